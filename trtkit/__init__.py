@@ -1,0 +1,40 @@
+"""Build checked TensorRT engines, then profile and debug them.
+
+The names in `__all__` are the public API; every module path is private. They load on first use, so importing
+trtkit imports neither TensorRT, CUDA nor onnx.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from trtkit.errors import GateError as GateError
+    from trtkit.errors import InputError as InputError
+    from trtkit.errors import TrtkitError as TrtkitError
+    from trtkit.errors import UnsupportedError as UnsupportedError
+    from trtkit.options import BuilderOptions as BuilderOptions
+    from trtkit.options import Check as Check
+    from trtkit.options import Precision as Precision
+
+_MODULES = {
+    "BuilderOptions": "options",
+    "Check": "options",
+    "GateError": "errors",
+    "InputError": "errors",
+    "Precision": "options",
+    "TrtkitError": "errors",
+    "UnsupportedError": "errors",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'trtkit' has no attribute {name!r}")
+    return getattr(import_module(f"trtkit.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, "__version__"])

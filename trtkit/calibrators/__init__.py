@@ -1,0 +1,1 @@
+"""Sources of `{name: array}` samples, and calibration caches."""

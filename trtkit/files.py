@@ -1,0 +1,101 @@
+"""Reading users' files with clear errors, and writing ours atomically."""
+
+import codecs
+import dataclasses
+import hashlib
+import json
+import math
+import os
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from trtkit.errors import InputError, TrtkitError
+
+PathLike = str | os.PathLike[str]
+
+
+def read_bytes(path: PathLike, limit: int = -1) -> bytes:
+    try:
+        with Path(path).open("rb") as file:
+            return file.read(limit)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def read_text(path: PathLike) -> str:
+    """UTF-8, or the UTF-16 that PowerShell's `>` writes, with any BOM removed and newlines made `\\n`."""
+    data = read_bytes(path)
+    try:
+        text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: PathLike) -> Any:
+    try:
+        # TensorRT writes raw control characters into strings.
+        return json.loads(read_text(path), strict=False)
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}.") from error
+    except RecursionError as error:
+        raise InputError(f"{path} nests its JSON too deeply to be read.") from error
+
+
+def digest(path: PathLike) -> str:
+    """SHA-256 of a file."""
+    total = hashlib.sha256()
+    try:
+        with Path(path).open("rb") as file:
+            while block := file.read(1 << 20):
+                total.update(block)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    return total.hexdigest()
+
+
+@contextmanager
+def atomic(path: PathLike) -> Iterator[IO[bytes]]:
+    """A file that replaces `path` when the block ends, and vanishes if the block fails."""
+    path = Path(path)
+    scratch = path.parent / f".trtkit-{secrets.token_hex(8)}.tmp"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with scratch.open("xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            scratch.replace(path)
+        finally:
+            scratch.unlink(missing_ok=True)
+    except OSError as error:
+        raise TrtkitError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def write(path: PathLike, content: bytes | str) -> None:
+    with atomic(path) as file:
+        file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+
+
+def plain(value: Any) -> Any:
+    """Dataclasses, paths and numpy numbers as strict JSON values; NaN and infinities become strings."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = (field.name for field in dataclasses.fields(value) if not field.name.startswith("_"))
+        return {name: plain(getattr(value, name)) for name in fields}
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if hasattr(value, "tolist"):
+        return plain(value.tolist())
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    return value if value is None or isinstance(value, str | int | float) else str(value)
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(plain(value), indent=2) + "\n"

@@ -1,0 +1,1 @@
+"""Loading, rewriting, running and saving ONNX graphs. Nothing here knows TensorRT."""

@@ -1,0 +1,95 @@
+"""Small building blocks for graph passes."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from trtkit.errors import InputError
+from trtkit.shapes import TensorSpec
+
+Array = NDArray[Any]
+
+
+def name_of(item: ir.Value | ir.Node) -> str:
+    """Loading names every node and value, which the types of onnx-ir cannot know."""
+    assert item.name is not None
+    return item.name
+
+
+def operand(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def constant(value: ir.Value | None) -> Array | None:
+    return None if value is None or value.const_value is None else value.const_value.numpy()
+
+
+def all_values(model: ir.Model) -> Iterator[ir.Value]:
+    for graph in model.graphs():
+        yield from graph.inputs
+        yield from graph.initializers.values()
+        for node in graph:
+            yield from (value for value in node.outputs if value.name)
+
+
+def tensors(model: ir.Model) -> dict[str, ir.Value]:
+    """The main graph's inputs and computed tensors, in graph order."""
+    values = [*model.graph.inputs, *(value for node in model.graph for value in node.outputs)]
+    return {value.name: value for value in values if value.name}
+
+
+def spec_of(value: ir.Value) -> TensorSpec:
+    if value.dtype is None or value.shape is None or not isinstance(value.type, ir.TensorType):
+        raise InputError(f"'{value.name}' is not a tensor of known type and rank. Export the model with its shapes.")
+    shape = tuple(size if isinstance(size, int) and size >= 0 else -1 for size in value.shape)
+    return TensorSpec(name_of(value), value.dtype.numpy().name, shape)
+
+
+def input_specs(model: ir.Model) -> list[TensorSpec]:
+    return [spec_of(value) for value in model.graph.inputs]
+
+
+class Editor:
+    """Adds nodes and constants to a model under names that are unique in every scope."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self.model = model
+        self._taken = {value.name for value in all_values(model)} | {node.name for node in model.graph.all_nodes()}
+
+    def name(self, wanted: str) -> str:
+        name, count = wanted, 1
+        while name in self._taken:
+            count += 1
+            name = f"{wanted}_{count}"
+        self._taken.add(name)
+        return name
+
+    def constant(self, name: str, array: Array | np.generic, graph: ir.Graph | None = None) -> ir.Value:
+        tensor = ir.tensor(np.asarray(array), name=self.name(name))
+        value = ir.val(tensor.name, tensor.dtype, tensor.shape, const_value=tensor)
+        (self.model.graph if graph is None else graph).register_initializer(value)
+        return value
+
+    def insert(
+        self,
+        before: ir.Node | None,
+        op_type: str,
+        inputs: Sequence[ir.Value | None],
+        name: str,
+        dtype: ir.DataType | None = None,
+        **attributes: Any,
+    ) -> ir.Value:
+        """A node before another, or last in the main graph. Its result has the first input's shape and type."""
+        first = inputs[0]
+        assert first is not None
+        name = self.name(name)
+        result = ir.val(name, dtype or first.dtype, first.shape)
+        node = ir.node(op_type, inputs, attributes, outputs=[result], name=name)
+        if before is None:
+            self.model.graph.append(node)
+        else:
+            before.prepend(node)
+        return result

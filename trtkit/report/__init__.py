@@ -1,0 +1,1 @@
+"""Tables, JSON and HTML from plain result objects."""

@@ -1,0 +1,1 @@
+"""The only importers of TensorRT, pycuda and CUDA, each on first use."""
