@@ -1,0 +1,78 @@
+"""Half precision as a float32 graph, since onnxruntime on a CPU computes FP16 in FP32 and has little BF16."""
+
+import numpy as np
+import onnx_ir as ir
+
+from trtkit.graph.edit import Editor, all_values, name_of
+from trtkit.graph.weights import derive
+
+FLOAT = ir.DataType.FLOAT
+HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+# Attributes that name the type of a node's result.
+TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
+# Each element of the result is an element of an input.
+MOVING = {
+    "Compress", "Concat", "DepthToSpace", "Dropout", "Expand", "Flatten", "Gather", "GatherElements", "GatherND",
+    "GlobalMaxPool", "Identity", "Max", "MaxPool", "Min", "Pad", "ReduceMax", "ReduceMin", "Relu", "Reshape",
+    "ReverseSequence", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "TopK", "Transpose", "Trilu", "Unsqueeze",
+    "Where",
+}  # fmt: skip
+
+
+def simulate_half(model: ir.Model) -> ir.Model:
+    """A float32 copy that rounds wherever the model holds a half-precision tensor, under that tensor's name.
+
+    Inputs and outputs of half type become float32 too.
+    """
+    model = model.clone()
+    editor = Editor(model)
+    halves = {value: value.dtype for value in all_values(model) if value.dtype in HALF_TYPES}
+    for value in halves:
+        is_tensor = isinstance(value.type, ir.TensorType)
+        value.type = ir.TensorType(FLOAT) if is_tensor else ir.SequenceType(ir.TensorType(FLOAT))
+        if value.const_value is not None:
+            value.const_value = _widen(value.const_value)
+    for node in list(model.graph.all_nodes()):
+        for name, attribute in list(node.attributes.items()):
+            if name in (*TYPE_ATTRIBUTES, "precision") and attribute.value in HALF_TYPES:
+                node.attributes[name] = ir.AttrInt64(name, FLOAT)
+            elif attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype in HALF_TYPES:
+                node.attributes[name] = ir.AttrTensor(name, _widen(attribute.value))
+        if node.op_type not in MOVING:
+            for value in node.outputs:
+                if (half := halves.get(value)) and isinstance(value.type, ir.TensorType):
+                    _round(value, half, editor)
+    return model
+
+
+def cast_after(value: ir.Value, dtype: ir.DataType, name: str, editor: Editor) -> ir.Value:
+    """A Cast straight after the node that computes a value, or at the start of its graph."""
+    name = editor.name(name)
+    result = ir.val(name, dtype, value.shape)
+    cast = ir.node("Cast", [value], {"to": int(dtype)}, outputs=[result], name=name)
+    graph = value.graph
+    assert graph is not None
+    if (producer := value.producer()) is not None:
+        producer.append(cast)
+    elif len(graph):
+        graph.insert_before(graph[0], cast)
+    else:
+        graph.append(cast)
+    return result
+
+
+def _widen(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    return derive(tensor, lambda array: array.astype(np.float32), FLOAT)
+
+
+def _round(value: ir.Value, half: ir.DataType, editor: Editor) -> None:
+    name, uses, graph = name_of(value), list(value.uses()), value.graph
+    assert graph is not None
+    rounded = cast_after(cast_after(value, half, f"{name}_half", editor), FLOAT, f"{name}_rounded", editor)
+    value.name, rounded.name = editor.name(f"{name}_exact"), name
+    for node, index in uses:
+        node.replace_input_with(index, rounded)
+    if value.is_graph_output():
+        for index, output in enumerate(graph.outputs):
+            if output is value:
+                graph.outputs[index] = rounded

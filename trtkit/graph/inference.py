@@ -1,0 +1,88 @@
+"""Type and shape inference that copies no big weights."""
+
+from collections.abc import Iterator
+
+import onnx
+import onnx_ir as ir
+from onnx.shape_inference import InferenceError, infer_shapes
+
+from trtkit.errors import TrtkitError
+from trtkit.graph.weights import skeleton
+
+_FAILURES = (InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError)
+
+
+def is_standard(node: ir.Node | onnx.NodeProto) -> bool:
+    """Whether ONNX defines the op. TensorRT's plugins often sit in the default domain too."""
+    return not node.domain and onnx.defs.has(node.op_type)
+
+
+def infer_types(model: ir.Model, strict: bool = False) -> None:
+    """Refresh types and shapes in place. What cannot be inferred keeps its declared type and rank.
+
+    With `strict`, a graph whose types or shapes contradict each other is an error.
+    """
+    proto, _ = skeleton(model)
+    for graph in proto_graphs(proto.graph):
+        _forget(graph, keep_output_types=strict)
+    try:
+        inferred = _infer(proto, strict)
+    except _FAILURES as error:
+        if strict:
+            raise TrtkitError(f"The graph is inconsistent: {str(error).strip().splitlines()[0]}") from error
+        return
+    found = {
+        info.name: info.type
+        for graph in proto_graphs(inferred.graph)
+        for info in (*graph.input, *graph.output, *graph.value_info)
+        if info.type.WhichOneof("value")
+    }
+    for scope in model.graphs():
+        computed = [value for node in scope for value in node.outputs]
+        for value in computed if scope is model.graph else [*scope.inputs, *computed]:
+            if value.name in found:
+                _update(value, found[value.name])
+
+
+def proto_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from proto_graphs(attribute.g)
+
+
+def _infer(proto: onnx.ModelProto, strict: bool) -> onnx.ModelProto:
+    try:
+        return infer_shapes(proto, check_type=strict, strict_mode=strict, data_prop=True)
+    except _FAILURES:
+        # Data propagation gives up on some valid graphs.
+        return infer_shapes(proto, check_type=strict, strict_mode=strict)
+
+
+def _forget(graph: onnx.GraphProto, keep_output_types: bool) -> None:
+    """Drop what may be stale. Only a plugin's declared outputs cannot be worked out again."""
+    stale = {name for node in graph.node if is_standard(node) for name in node.output}
+    opaque = {name for node in graph.node for name in node.output} - stale
+    kept = [info for info in graph.value_info if info.name in opaque]
+    del graph.value_info[:]
+    graph.value_info.extend(kept)
+    for info in graph.output:
+        if info.name in stale and info.type.HasField("tensor_type"):
+            if keep_output_types:
+                info.type.tensor_type.ClearField("shape")
+            else:
+                info.ClearField("type")
+
+
+def _update(value: ir.Value, found: onnx.TypeProto) -> None:
+    value.type = ir.serde.deserialize_type_proto_for_type(found) or value.type
+    old, new = value.shape, ir.serde.deserialize_type_proto_for_shape(found)
+    if new is not None:
+        # Inference invents names for the sizes that it does not know.
+        new = ir.Shape([None if str(size).startswith("unk__") else size for size in new])
+    if old is not None and not value.is_graph_output():
+        old = ir.Shape([None if isinstance(size, int) else size for size in old])
+    if old is not None and new is not None and len(old) == len(new):
+        new = ir.Shape([old[axis] if new.is_unknown_dim(axis) else new[axis] for axis in range(len(new))])
+    value.shape = old if new is None else new

@@ -1,0 +1,155 @@
+"""Reading a model from disk, with its external data left there."""
+
+import mmap
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from trtkit import sniff
+from trtkit.errors import InputError
+from trtkit.files import PathLike, read_bytes
+from trtkit.graph.normal_form import normalize
+from trtkit.graph.weights import ExternalWeight, initializers, is_big
+
+_PROTOBUF_LIMIT = 1 << 31
+
+
+def load_model(path: PathLike, weights: PathLike | None = None) -> ir.Model:
+    """An ONNX model, or a Caffe network with its `weights`, in normal form."""
+    path = Path(path)
+    if _is_caffe(path):
+        from trtkit.graph.caffe import convert
+
+        model: ir.Model = convert(path, None if weights is None else Path(weights))
+        normalize(model)
+        return model
+    if weights is not None:
+        raise InputError(f"Only a Caffe network takes a separate file of weights, and {path} is not one.")
+    model = _read(path)
+    try:
+        _attach_data(model, path)
+        normalize(model)
+    except (ValueError, TypeError, KeyError, IndexError, AssertionError, RuntimeError) as error:
+        raise _invalid(path, error) from error
+    return model
+
+
+def model_files(path: PathLike, weights: PathLike | None = None) -> list[Path]:
+    """The model's own file, then every file that holds its weights."""
+    path = Path(path)
+    if _is_caffe(path):
+        data = path.with_suffix(".caffemodel") if weights is None else Path(weights)
+        return [path, data] if data.is_file() else [path]
+    model = _read(path)
+    tensors = [tensor for _, tensor in initializers(model)] + [a.as_tensor() for _, a in _tensor_attributes(model)]
+    locations = {str(tensor.location) for tensor in tensors if isinstance(tensor, ir.ExternalTensor)}
+    return [path, *(_data_file(path, location) for location in sorted(locations))]
+
+
+def _is_caffe(path: Path) -> bool:
+    kind = sniff.kind(path)
+    return kind == "caffe" or (kind == "text" and path.suffix.lower() == ".prototxt")
+
+
+def _read(path: Path) -> ir.Model:
+    kind = sniff.kind(path)
+    if kind not in ("onnx", "unknown"):
+        raise InputError(sniff.explain(path))
+    if path.stat().st_size >= _PROTOBUF_LIMIT:
+        raise InputError(f"{path} is over 2 GB, which no ONNX file can be. Export the model with external data.")
+    try:
+        proto = onnx.ModelProto.FromString(read_bytes(path))
+    except DecodeError:
+        proto = onnx.ModelProto()
+    if not proto.graph.output or not proto.opset_import:
+        if kind == "unknown":
+            raise InputError(sniff.explain(path))
+        raise InputError(f"{path} starts like an ONNX model but is damaged or cut short. Download or export it again.")
+    for opset in proto.opset_import:
+        opset.domain = "" if opset.domain == "ai.onnx" else opset.domain
+    try:
+        return ir.serde.deserialize_model(proto)
+    except (ir.serde.SerdeError, ValueError) as error:
+        raise _invalid(path, error) from error
+
+
+def _invalid(path: Path, error: BaseException) -> InputError:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    reason = str(error).partition("\n")[0][:200].rstrip(".")
+    return InputError(f"{path} is not a valid ONNX model: {reason}. Export it again.")
+
+
+def _tensor_attributes(model: ir.Model) -> Iterator[tuple[ir.Node, ir.Attr]]:
+    for body in (model.graph, *model.functions.values()):
+        for node in body.all_nodes():
+            for attribute in list(node.attributes.values()):
+                if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
+                    yield node, attribute
+
+
+def _attach_data(model: ir.Model, path: Path) -> None:
+    """Back every tensor with an array. One left in the protobuf would be copied at each use."""
+    # onnx-ir maps the file anew for each tensor, which runs out of file descriptors.
+    maps: dict[str, tuple[Path, mmap.mmap]] = {}
+
+    def attach(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if tensor.dtype == ir.DataType.STRING:
+            return tensor
+        if not isinstance(tensor, ir.ExternalTensor):
+            return ir.Tensor(tensor.numpy(), tensor.dtype)
+        if not tensor.size:
+            return ir.Tensor(np.empty(tensor.shape.numpy(), tensor.dtype.numpy()))
+        location = str(tensor.location)
+        if location not in maps:
+            file = _data_file(path, location)
+            maps[location] = file, _map(file)
+        return _mapped_tensor(tensor, *maps[location])
+
+    for value, tensor in initializers(model):
+        value.const_value = attach(tensor)
+    for node, attribute in _tensor_attributes(model):
+        node.attributes[attribute.name] = ir.AttrTensor(attribute.name, attach(attribute.as_tensor()))
+
+
+def _data_file(model: Path, location: str) -> Path:
+    file = model.parent / location
+    # In a download cache the model and its data are both links into one store, which counts as the model's folder.
+    folders = (model.parent.resolve(), model.resolve().parent)
+    if Path(location).is_absolute() or not any(file.resolve().is_relative_to(folder) for folder in folders):
+        raise InputError(
+            f"{model} takes its weights from '{location}', which is outside its folder. "
+            "Save the model with its data beside it."
+        )
+    if not file.is_file():
+        raise InputError(f"{model} keeps its weights in {file}, which is missing. Copy that file beside the model.")
+    return file
+
+
+def _map(file: Path) -> mmap.mmap:
+    if not file.stat().st_size or sniff.kind(file) == "lfs":
+        raise InputError(sniff.explain(file))
+    with file.open("rb") as opened:
+        return mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _mapped_tensor(tensor: ir.ExternalTensor, file: Path, data: mmap.mmap) -> ir.TensorProtocol:
+    start, shape = tensor.offset or 0, tensor.shape.numpy()
+    if start + tensor.nbytes > len(data):
+        raise InputError(
+            f"{file} is cut short: it has {len(data):,} bytes, and the weight '{tensor.name}' ends at "
+            f"{start + tensor.nbytes:,}. Download or export it again."
+        )
+    raw = np.frombuffer(data, np.uint8, tensor.nbytes, start)
+    if not is_big(tensor):
+        raw = raw.copy()
+    view: ir.TensorProtocol
+    if tensor.dtype.bitwidth < 8:
+        view = ir.PackedTensor(raw, tensor.dtype, shape=shape)
+    else:
+        view = ir.Tensor(raw.view(tensor.dtype.numpy()).reshape(shape))
+    return ExternalWeight(lambda: view, tensor.dtype, shape, file.resolve())

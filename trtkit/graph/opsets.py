@@ -1,0 +1,136 @@
+"""Moving a model to a later opset."""
+
+import logging
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx import version_converter
+
+from trtkit.errors import InputError, TrtkitError
+from trtkit.graph.edit import Editor, input_specs, name_of
+from trtkit.graph.inference import is_standard, proto_graphs
+from trtkit.graph.normal_form import normalize, set_weight
+from trtkit.graph.session import Session
+from trtkit.graph.weights import initializers, skeleton
+
+log = logging.getLogger(__name__)
+
+_HIDDEN = "trtkit.plugins"
+_GRID_MODES = {"bilinear": "linear", "bicubic": "cubic"}
+
+
+def opset_of(model: ir.Model) -> int:
+    return model.opset_imports.get("", 1)
+
+
+def upgrade(model: ir.Model, opset: int) -> ir.Model:
+    """A copy at `opset` with the same names, or the model itself if it is there already or later."""
+    if opset_of(model) >= opset:
+        return model
+    if opset_of(model) < 13:
+        result = _convert(model, min(opset, 13))
+        _check_same(model, result)
+    else:
+        result = model.clone()
+    # From 13 on few ops change their meaning, so they are adapted here: ONNX's converter takes quadratic time.
+    editor = Editor(result)
+    for node in list(result.graph.all_nodes()):
+        if not node.domain:
+            _adapt(node, range(opset_of(result) + 1, opset + 1), editor)
+    result.opset_imports[""] = opset
+    needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
+    result.ir_version = max(result.ir_version, needed)
+    return result
+
+
+def _adapt(node: ir.Node, crossed: range, editor: Editor) -> None:
+    op, attributes = node.op_type, node.attributes
+
+    def to_input(index: int, name: str, value: object) -> None:
+        attributes.pop(name, None)
+        node.resize_inputs(index + 1)
+        node.replace_input_with(index, editor.constant(f"{node.name}_{name}", np.array(value, np.int64), node.graph))
+
+    if op == "RoiAlign" and 16 in crossed:
+        attributes.add(ir.AttrString("coordinate_transformation_mode", "output_half_pixel"))
+    elif op.startswith("Reduce") and 18 in crossed and "axes" in attributes and is_standard(node):
+        to_input(1, "axes", attributes["axes"].value)
+    elif op == "Split" and 18 in crossed and not any(value is not None for value in node.inputs[1:]):
+        node.resize_inputs(1)
+        attributes.add(ir.AttrInt64("num_outputs", len(node.outputs)))
+    elif op == "GridSample" and 20 in crossed and (mode := attributes.get_string("mode")) in _GRID_MODES:
+        attributes.add(ir.AttrString("mode", _GRID_MODES[mode or ""]))
+    elif op == "DFT" and 20 in crossed:
+        to_input(2, "axis", attributes.get_int("axis", 1))
+    elif op == "GroupNormalization" and 21 in crossed:
+        _spread_over_channels(node, editor)
+
+
+def _spread_over_channels(node: ir.Node, editor: Editor) -> None:
+    """GroupNormalization's scale and bias were per group, and are per channel from opset 21."""
+    data = node.inputs[0]
+    channels = data.shape[1] if data is not None and data.shape is not None else None
+    for index, value in enumerate(node.inputs[1:], 1):
+        if value is None or value.const_value is None or not isinstance(channels, int):
+            raise InputError(f"Cannot upgrade the GroupNormalization '{node.name}'. Export the model at opset 21.")
+        spread = np.repeat(value.const_value.numpy(), channels // value.const_value.size)
+        node.replace_input_with(index, editor.constant(f"{value.name}_per_channel", spread, node.graph))
+
+
+def _convert(model: ir.Model, opset: int) -> ir.Model:
+    proto, omitted = skeleton(model)
+    # The converter passes over other domains, but stops at an unknown op in the default one.
+    proto.opset_import.add(domain=_HIDDEN, version=1)
+    for graph in proto_graphs(proto.graph):
+        for op in graph.node:
+            if not op.domain and not is_standard(op):
+                op.domain = _HIDDEN
+    try:
+        result = ir.serde.deserialize_model(version_converter.convert_version(proto, opset))
+    except (RuntimeError, ValueError, version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
+        reason = str(error).strip().splitlines()[0].rpartition("failed: ")[2].rstrip(".")
+        raise InputError(
+            f"Cannot upgrade the model from opset {opset_of(model)}: {reason}. Export it at opset 13 or later."
+        ) from error
+    result.opset_imports.pop(_HIDDEN, None)
+    result.metadata_props.update(model.metadata_props)
+    for value, tensor in initializers(result):
+        set_weight(value, omitted.get(name_of(value), tensor))
+    names = {node.outputs[0].name: node.name for node in model.graph.all_nodes() if node.outputs}
+    for node in result.graph.all_nodes():
+        if node.domain == _HIDDEN:
+            node.domain = ""
+        if node.op_type == "Resize" and opset_of(model) < 11 <= opset:
+            # The converter leaves the defaults of opset 11, which sample elsewhere.
+            node.name = names.get(node.outputs[0].name, node.name)
+            node.attributes.add(ir.AttrString("coordinate_transformation_mode", "asymmetric"))
+            node.attributes.add(ir.AttrString("nearest_mode", "floor"))
+    normalize(result)
+    return result
+
+
+def _check_same(old: ir.Model, new: ir.Model) -> None:
+    if any(node.op_type.startswith(("Random", "Multinomial")) for node in old.graph.all_nodes()):
+        return
+    random = np.random.default_rng(0)
+    try:
+        feed = {}
+        for spec in input_specs(old):
+            shape = [size if size >= 0 else 64 if axis else 1 for axis, size in enumerate(spec.shape)]
+            data = random.uniform(0, 1, shape) if "float" in spec.dtype else np.ones(shape)
+            feed[spec.name] = data.astype(spec.dtype)
+        expected = Session(old).run(feed)
+    except TrtkitError as error:
+        log.info("The upgrade from opset %d is unchecked. %s", opset_of(old), error)
+        return
+    for name, got in Session(new).run(feed).items():
+        want = expected[name]
+        if not isinstance(want, np.ndarray) or want.dtype.kind not in "fiub":
+            continue
+        slack = 1e-3 * np.abs(want[np.isfinite(want)].astype(np.float64)).max(initial=0)
+        if got.shape != want.shape or not np.allclose(got, want, rtol=0, atol=slack, equal_nan=True):
+            raise InputError(
+                f"Upgrading the model from opset {opset_of(old)} changes its output '{name}'. "
+                "Export it at opset 13 or later."
+            )

@@ -1,0 +1,65 @@
+"""Writing a model, to keep or for TensorRT's parser."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import onnx_ir as ir
+
+from trtkit import files
+from trtkit.graph.weights import ExternalWeight, initializers, is_big, reference
+
+# Protobuf stops at 2 GiB, and the graph needs some of that.
+_FILE_LIMIT = (1 << 31) - (1 << 26)
+# Serialising in memory holds two more copies of the weights.
+_MEMORY_LIMIT = 1 << 29
+_ALIGNMENT = 64
+
+
+def save_model(model: ir.Model, path: files.PathLike) -> None:
+    """Write atomically. Weights that were external, or that pass 2 GB, go into `<path>.data`."""
+    if _is_external(model, _FILE_LIMIT):
+        _save_with_data(model, Path(path))
+    else:
+        files.write(path, _to_bytes(model))
+
+
+@contextmanager
+def serialized(model: ir.Model) -> Iterator[bytes | Path]:
+    """The model as bytes or, if it is large or has external weights, as a file that lasts as long as the block."""
+    if not _is_external(model, _MEMORY_LIMIT):
+        yield _to_bytes(model)
+        return
+    with tempfile.TemporaryDirectory(prefix="trtkit-", ignore_cleanup_errors=True) as folder:
+        path = Path(folder, "model.onnx")
+        _save_with_data(model, path)
+        yield path
+
+
+def _to_bytes(model: ir.Model) -> bytes:
+    data: bytes = ir.serde.serialize_model(model).SerializeToString()
+    return data
+
+
+def _is_external(model: ir.Model, limit: int) -> bool:
+    tensors = [tensor for _, tensor in initializers(model) if is_big(tensor)]
+    return any(isinstance(t, ExternalWeight) for t in tensors) or sum(t.nbytes for t in tensors) > limit
+
+
+def _save_with_data(model: ir.Model, path: Path) -> None:
+    model = model.clone()
+    sources = {tensor.file for _, tensor in initializers(model) if isinstance(tensor, ExternalWeight)}
+    data_path, count = path.with_name(f"{path.name}.data"), 1
+    while data_path.resolve() in sources:
+        count += 1
+        data_path = path.with_name(f"{path.name}.{count}.data")
+    # Neither file replaces an older one until both are written.
+    with files.atomic(path) as graph_file, files.atomic(data_path) as data_file:
+        for value, tensor in initializers(model):
+            if is_big(tensor):
+                data_file.write(bytes(-data_file.tell() % _ALIGNMENT))
+                value.const_value = reference(tensor, data_path.name, data_file.tell())
+                data_file.write(tensor.tobytes())
+        graph_file.write(_to_bytes(model))
+        graph_file.flush()
