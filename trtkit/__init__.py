@@ -10,6 +10,10 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from trtkit.calibrators.sources import DataFiles as DataFiles
+    from trtkit.calibrators.sources import ImageFolder as ImageFolder
+    from trtkit.calibrators.sources import Preprocess as Preprocess
+    from trtkit.calibrators.sources import RandomData as RandomData
     from trtkit.errors import GateError as GateError
     from trtkit.errors import InputError as InputError
     from trtkit.errors import TrtkitError as TrtkitError
@@ -21,9 +25,13 @@ if TYPE_CHECKING:
 _MODULES = {
     "BuilderOptions": "options",
     "Check": "options",
+    "DataFiles": "calibrators.sources",
     "GateError": "errors",
+    "ImageFolder": "calibrators.sources",
     "InputError": "errors",
     "Precision": "options",
+    "Preprocess": "calibrators.sources",
+    "RandomData": "calibrators.sources",
     "TrtkitError": "errors",
     "UnsupportedError": "errors",
 }

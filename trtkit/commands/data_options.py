@@ -1,0 +1,100 @@
+"""The DATA options, which several commands share."""
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+
+from trtkit.calibrators import sources
+from trtkit.calibrators.sources import Data, DataFiles, ImageFolder, Preprocess, RandomData
+from trtkit.errors import InputError
+from trtkit.options import flag
+
+
+def _choice(kind: Any) -> click.ParamType:
+    return click.Choice(get_args(kind), case_sensitive=False)
+
+
+_PATH = click.Path(path_type=Path)
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "images": {"type": _PATH, "metavar": "DIR", "help": "A folder of pictures like those the model will see."},
+    "data": {
+        "type": _PATH,
+        "metavar": "PATH",
+        "help": "A .npy or .npz file, a folder of them, Polygraphy JSON, or a script with load_data(). "
+        "With neither this nor --images, the data is random.",
+    },
+    "samples": {"type": int, "metavar": "N", "help": "Use a seeded draw of N samples."},
+    "seed": {"type": int, "metavar": "N", "help": "The seed of that draw, and of random data.  [default: 0]"},
+    "range": {"multiple": True, "metavar": "NAME:LO,HI", "help": "Bounds of an input's random data. Repeatable."},
+    "preprocess": {"type": _choice(sources.Preset), "help": "A preset for --images.  [default: yolo]"},
+    "resize": {"type": _choice(sources.Resize), "help": "How a picture is fitted to the input."},
+    "mean": {"metavar": "R,G,B", "help": "Subtracted from the 0-to-1 values."},
+    "std": {"metavar": "R,G,B", "help": "Divides them after that."},
+    "bgr": {"is_flag": True, "help": "The model takes blue first. --mean and --std stay in RGB order."},
+    "no_scale": {"is_flag": True, "help": "Keep values from 0 to 255; --mean and --std are then on that scale."},
+    "pad_value": {"type": int, "metavar": "0..255", "help": "The grey of a letterbox's padding.  [default: 114]"},
+    "pad_position": {"type": _choice(sources.PadPosition), "help": "Where the picture sits in a letterbox."},
+    "interpolation": {"type": _choice(sources.Interpolation), "help": "The resizing filter.  [default: bilinear]"},
+    "layout": {"type": _choice(sources.Layout), "help": "Where the channels are, if the shape does not tell."},
+}
+_ANY_SOURCE = ("images", "data", "samples", "seed", "range")
+
+
+def data_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Add the options, and hand the command `data`, which is None if none of them was given."""
+
+    @functools.wraps(command)
+    def with_data(*args: Any, **values: Any) -> Any:
+        data = to_data({name: values.pop(name) for name in _OPTIONS})
+        return command(*args, data=data, **values)
+
+    decorated: Callable[..., Any] = with_data
+    for name, settings in reversed(_OPTIONS.items()):
+        decorated = click.option(flag(name), name, **settings)(decorated)
+    return decorated
+
+
+def to_data(values: dict[str, Any]) -> Data:
+    """The source that these options' values describe."""
+    given = {name: value for name, value in values.items() if value not in (None, ()) and value is not False}
+    if not given:
+        return None
+    if "images" in given and "data" in given:
+        raise InputError("--images and --data are both given. Choose one.")
+    if "range" in given and ("images" in given or "data" in given):
+        raise InputError("--range only bounds random data. Leave it out, or leave out --images and --data.")
+    samples, seed = given.get("samples"), given.get("seed", 0)
+    picture = {name: value for name, value in given.items() if name not in _ANY_SOURCE}
+    if "images" in given:
+        picture |= {name: _numbers(picture[name], name) for name in ("mean", "std") if name in picture}
+        preset, scale = picture.pop("preprocess", None), not picture.pop("no_scale", False)
+        return ImageFolder(given["images"], Preprocess(preset, scale=scale, **picture), samples, seed)
+    if picture:
+        raise InputError(f"{flag(next(iter(picture)))} only applies to pictures. Give them with --images.")
+    if "data" in given:
+        return DataFiles(given["data"], samples, seed)
+    return RandomData(samples, seed, _ranges(given.get("range", ())))
+
+
+def _numbers(text: str, option: str) -> tuple[float, ...]:
+    try:
+        return tuple(map(float, re.split(r"\s*,\s*|\s+", text.strip().strip("()[]").strip())))
+    except ValueError:
+        raise InputError(f"{flag(option)} needs numbers with commas between them, not '{text}'.") from None
+
+
+def _ranges(texts: Sequence[str]) -> dict[str, tuple[float, float]]:
+    ranges = {}
+    for text in texts:
+        name, _, numbers = text.rpartition(":")
+        name, bounds = name.strip().strip("'\""), _numbers(numbers, "range")
+        if len(bounds) != 2:
+            raise InputError(f"--range '{text}' should look like NAME:LO,HI.")
+        if name in ranges:
+            raise InputError(f"--range is given twice for '{name}'. Keep one.")
+        ranges[name] = bounds[0], bounds[1]
+    return ranges
