@@ -1,7 +1,15 @@
+import functools
+import json
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+
+from trtkit.options import BuilderOptions
+from trtkit.runtime.backend import load_backend
+from trtkit.runtime.device import why_no_gpu
+from trtkit.runtime.target import target_of, usable_gpu
 
 
 @pytest.fixture(scope="session")
@@ -11,3 +19,39 @@ def shared():
     if not folder:
         pytest.skip("TRTKIT_TEST_DATA does not name the folder of test data")
     return Path(folder)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (reason := why_engines_cannot_run()):
+        pytest.skip(reason)
+
+
+@functools.cache
+def why_engines_cannot_run():
+    if reason := why_no_gpu():
+        return f"no GPU: {reason}"
+    backend = load_backend()
+    return None if usable_gpu(target_of(backend, BuilderOptions()), 0) else f"{backend} does not support this GPU"
+
+
+@pytest.fixture(params=["pycuda", "cuda-bindings"])
+def device_library(request, monkeypatch):
+    """Runs a GPU test under each device library."""
+    if request.param == "pycuda":
+        pytest.importorskip("pycuda")
+    monkeypatch.setenv("TRTKIT_DEVICE_LIBRARY", request.param)
+    return request.param
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command line in this process, and gives its `code`, `out`, `err` and, after --json, `json`."""
+    from trtkit.cli import run
+
+    def invoke(*arguments):
+        capsys.readouterr()
+        code = run([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=code, out=out, err=err, json=json.loads(out) if "--json" in arguments else None)
+
+    return invoke

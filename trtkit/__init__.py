@@ -21,11 +21,13 @@ if TYPE_CHECKING:
     from trtkit.options import BuilderOptions as BuilderOptions
     from trtkit.options import Check as Check
     from trtkit.options import Precision as Precision
+    from trtkit.runtime.engine import Engine as Engine
 
 _MODULES = {
     "BuilderOptions": "options",
     "Check": "options",
     "DataFiles": "calibrators.sources",
+    "Engine": "runtime.engine",
     "GateError": "errors",
     "ImageFolder": "calibrators.sources",
     "InputError": "errors",

@@ -7,6 +7,7 @@ import json
 import math
 import os
 import secrets
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -74,6 +75,17 @@ def atomic(path: PathLike) -> Iterator[IO[bytes]]:
             scratch.unlink(missing_ok=True)
     except OSError as error:
         raise TrtkitError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+@contextmanager
+def locked(path: PathLike) -> Iterator[None]:
+    """Take turns with this user's other processes, so that files written as a pair stay a pair."""
+    from filelock import FileLock
+
+    # The lock lives apart from the user's files, since it is never safe to delete.
+    name = hashlib.sha256(os.fsencode(Path.home()) + os.fsencode(Path(path).resolve())).hexdigest()[:24]
+    with FileLock(Path(tempfile.gettempdir()) / f"trtkit-{name}.lock"):
+        yield
 
 
 def write(path: PathLike, content: bytes | str) -> None:

@@ -1,0 +1,169 @@
+"""The option groups of commands that build or load an engine. Each hands the command one typed value."""
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+
+from trtkit import files
+from trtkit.errors import InputError
+from trtkit.options import BackendName, BuilderOptions, Check, Method, Precision
+
+Command = Callable[..., None]
+Decorator = Callable[[Command], Command]
+FILE = click.Path(path_type=Path, dir_okay=False)
+
+
+def parse_size(text: str) -> int:
+    """Bytes from `512M` or `2GiB`. A bare number is MiB, as in trtexec."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([KMG])(?:I?B)?|(B))?", text.strip().upper())
+    if not match:
+        raise InputError(f"'{text}' is not a size. Write it like 512M or 2G.")
+    return int(float(match[1]) * 1024 ** "BKMG".index(match[2] or match[3] or "M"))
+
+
+def parse_pair(text: str, where: str, form: str) -> tuple[str, str]:
+    """Split at the last colon, since names contain colons."""
+    name, _, value = text.rpartition(":")
+    if not name.strip() or not value.strip():
+        raise InputError(f"{where}: '{text}' should look like {form}.")
+    return name.strip(), value.strip()
+
+
+def parse_range(text: str, where: str) -> tuple[str, float]:
+    name, value = parse_pair(text, where, "NAME:MAX")
+    try:
+        return name, float(value)
+    except ValueError:
+        raise InputError(f"{where}: the range '{value}' should be one number, such as 6.5.") from None
+
+
+def read_ranges(path: Path) -> dict[str, float]:
+    """Lines of `NAME: MAX`; empty lines and those that start with `#` are skipped."""
+    lines = [(number, line.strip()) for number, line in enumerate(files.read_text(path).split("\n"), 1)]
+    ranges = dict(parse_range(line, f"{path}, line {number}") for number, line in lines if line[:1] not in ("", "#"))
+    if not ranges:
+        raise InputError(f"{path} holds no ranges. Write a line of NAME: MAX for each tensor.")
+    return ranges
+
+
+def _group(keyword: str, make: Callable[..., object], options: Sequence[Any]) -> Decorator:
+    """Adds click options, and passes `make(**those that were given)` as `keyword`."""
+
+    def decorate(function: Command) -> Command:
+        names: list[str] = []
+
+        @functools.wraps(function)
+        def command(**arguments: Any) -> None:
+            values = {name: arguments.pop(name) for name in names}
+            given = {name: value for name, value in values.items() if value not in (None, ())}
+            function(**{keyword: make(**given)}, **arguments)
+
+        for option in reversed(options):
+            option(command)
+            names.append(command.__click_params__[-1].name)  # type: ignore[attr-defined]
+        return command
+
+    return decorate
+
+
+def _choice(kind: type, name: str) -> click.Choice[str]:
+    return click.Choice(get_args(next(item.type for item in fields(kind) if item.name == name)), case_sensitive=False)
+
+
+def _flag(*names: str, help: str) -> Any:
+    return click.option(*names, is_flag=True, default=None, help=help)
+
+
+def _precision(
+    layer_precision: Sequence[str] = (), tensor_range: Sequence[str] = (), range_file: Path | None = None, **rest: Any
+) -> Precision:
+    layers = dict(parse_pair(text, "--layer-precision", "GLOB:fp32") for text in layer_precision)
+    ranges = read_ranges(range_file) if range_file else {}
+    ranges |= dict(parse_range(text, "--tensor-range") for text in tensor_range)
+    kinds: dict[str, Any] = {glob: kind.lower() for glob, kind in layers.items()}
+    return Precision(layer_precision=kinds, tensor_ranges=ranges, **rest)
+
+
+precision_options = _group(
+    "precision",
+    _precision,
+    [
+        _flag("--int8", help="Run convolutions and matrix products in INT8."),
+        _flag("--fp16", help="Run in FP16 where the values fit. With --int8, this is the fast choice."),
+        _flag("--bf16", help="Run in BF16."),
+        click.option("--method", type=click.Choice(get_args(Method)), help="How INT8 ranges are chosen [auto]."),
+        click.option("--percentile", type=float, help="For --method percentile [99.99]."),
+        click.option("--calibrator", type=_choice(Precision, "calibrator"), help="trtkit's, or TensorRT's [explicit]."),
+        click.option("--calibrate-on", type=_choice(Precision, "calibrate_on"), help="Where to calibrate [auto]."),
+        click.option("--calib-cache", type=FILE, help="Read the calibration from this file, or write it there."),
+        click.option("--keep-float", multiple=True, metavar="GLOB", help="Keep these nodes out of INT8."),
+        click.option("--keep-fp32", multiple=True, metavar="GLOB", help="Keep these nodes in FP32."),
+        click.option("--layer-precision", multiple=True, metavar="GLOB:TYPE", help="int8, fp16, bf16 or fp32."),
+        click.option("--tensor-range", multiple=True, metavar="NAME:MAX", help="Set a tensor's INT8 range."),
+        click.option("--tensor-ranges", "range_file", type=FILE, help="A file with a line of NAME: MAX per tensor."),
+        click.option("--input-type", type=_choice(Precision, "input_type"), help="uint8 takes NHWC bytes [model]."),
+    ],
+)
+
+check_options = _group(
+    "check",
+    Check,
+    [
+        click.option("--max-error", type=float, help="Gate: the largest relative L2 error of any output."),
+        click.option("--min-agreement", type=float, help="Gate: the least share of top-1 classes or boxes that agree."),
+        click.option("--min-int8-share", type=float, help="The least INT8 that meeting a gate may leave [0.5]."),
+        click.option("--check-samples", type=int, help="The most samples that the check uses [32]."),
+        click.option("--check-on", type=_choice(Check, "check_on"), help="engine demands a check on the GPU [auto]."),
+        click.option("--mask", metavar="INPUT", help="Leave out the output positions where this input is 0."),
+    ],
+)
+
+shape_option = click.option(
+    "--shape",
+    "shapes",
+    multiple=True,
+    metavar="NAME:SHAPE",
+    help="1x3x224x224 or MIN..OPT..MAX. Repeat a name for more profiles.",
+)
+weights_option = click.option("--weights", type=FILE, help="A Caffe model's weights [the .caffemodel beside it].")
+plugin_option = click.option("--plugin", "plugins", type=FILE, multiple=True, help="A plugin library or Python file.")
+
+_RUNTIME = [
+    click.option("--backend", type=click.Choice(get_args(BackendName)), help="Which TensorRT to use [auto]."),
+    click.option("--device", type=int, help="The GPU's index [0]."),
+    plugin_option,
+]
+
+runtime_options = _group("options", BuilderOptions, _RUNTIME)
+
+builder_options = _group(
+    "options",
+    BuilderOptions,
+    [
+        *_RUNTIME,
+        click.option("--workspace", type=parse_size, metavar="SIZE", help="The builder's scratch memory, such as 2G."),
+        click.option("--optimization-level", type=int, help="0 builds quickest, 5 searches longest [3]."),
+        click.option("--tf32/--no-tf32", default=None, help="Let FP32 layers use TF32 [on]."),
+        click.option("--timing-cache", type=FILE, help="Reuse and extend kernel timings."),
+        _flag("--version-compatible", help="Let later TensorRTs load the engine."),
+        click.option(
+            "--hardware-compatibility",
+            type=_choice(BuilderOptions, "hardware_compatibility"),
+            help="Let other GPUs run the engine [none].",
+        ),
+        click.option("--target-gpu", "target_gpus", multiple=True, metavar="CC", help="RTX: build for 8.9, say."),
+        click.option("--dla-core", type=int, help="Run on this DLA core."),
+        _flag("--gpu-fallback", help="Run on the GPU the layers that DLA cannot."),
+        click.option(
+            "--extra-output", "extra_outputs", multiple=True, metavar="GLOB", help="Output these tensors too."
+        ),
+        click.option("--debug-tensor", "debug_tensors", multiple=True, metavar="GLOB", help="Mark for dump-tensors."),
+        _flag("--debug-unfused", help="Mark for dump-tensors every tensor that survives fusion."),
+        click.option("--layer-detail/--no-layer-detail", default=None, help="Keep the detail that profile shows [on]."),
+    ],
+)

@@ -1,0 +1,96 @@
+"""Where a command's results, warnings and errors go."""
+
+import functools
+import logging
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from trtkit import files
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+Result = TypeVar("Result")
+JSON_VERSION = 1
+
+
+class Output:
+    """Results go to standard output, as text or as one JSON object; all else goes to standard error."""
+
+    def __init__(self, command: str | None, as_json: bool) -> None:
+        self.command, self.as_json = command, as_json
+        self.verbose = False
+        self.stdout = sys.stdout
+        self._log: Any = None
+
+    def __enter__(self) -> "Output":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._log:
+            self._log.detach()
+
+    def start(self, verbose: bool, quiet: bool, tensorrt_log: str | None) -> None:
+        from trtkit.report.log import LogDisplay
+
+        self.verbose = verbose
+        # TensorRT's errors are quoted in ours when they matter, and some that it logs are harmless.
+        threshold = tensorrt_log or ("info" if verbose else "critical")
+        self._log = LogDisplay(logging.WARNING if quiet else logging.INFO, getattr(logging, threshold.upper()))
+
+    def show(self, result: Result, render: "Callable[[Console, Result], None]") -> None:
+        if self.as_json:
+            self._print_json(0, None, result)
+        else:
+            from trtkit.report.text import console
+
+            render(console(self.stdout), result)
+
+    def fail(self, code: int, message: str, result: object = None) -> int:
+        from trtkit.report.text import printable
+
+        if self.verbose:
+            traceback.print_exc()
+        click.echo(f"Error: {printable(message, keep_lines=True)}", err=True)
+        if self.as_json:
+            self._print_json(code, message, result)
+        return code
+
+    def _print_json(self, code: int, error: str | None, result: object) -> None:
+        envelope = {
+            "format": "trtkit.result",
+            "version": JSON_VERSION,
+            "command": self.command,
+            "ok": code == 0,
+            "exit_code": code,
+            "error": error,
+            "warnings": self._log.warnings if self._log else [],
+            "result": result,
+        }
+        click.echo(files.to_json(envelope), self.stdout, nl=False)
+
+
+def output_options(function: Callable[..., None]) -> Callable[..., None]:
+    """Adds the options that every command has, and hands the command an `Output` as `out`."""
+
+    @click.option("--json", "as_json", is_flag=True, help="Print one JSON object, on failure too.")
+    @click.option("-q", "--quiet", is_flag=True, help="Show no progress and no notes.")
+    @click.option("-v", "--verbose", is_flag=True, help="Show TensorRT's log, and a traceback on errors.")
+    @click.option(
+        "--tensorrt-log",
+        type=click.Choice(["error", "warning", "info", "debug"]),
+        help="Show TensorRT's log from this severity.",
+    )
+    @functools.wraps(function)
+    def command(as_json: bool, quiet: bool, verbose: bool, tensorrt_log: str | None, **arguments: Any) -> None:
+        out: Output = click.get_current_context().obj
+        out.start(verbose, quiet, tensorrt_log)
+        with redirect_stdout(sys.stderr):  # for users' scripts that print
+            function(out=out, **arguments)
+
+    return command

@@ -1,0 +1,60 @@
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from trtkit.commands.build_options import (
+    FILE,
+    check_options,
+    precision_options,
+    runtime_options,
+    shape_option,
+    weights_option,
+)
+from trtkit.commands.data_options import data_options
+from trtkit.commands.output import Output, output_options
+from trtkit.options import BuilderOptions, Check, Precision
+
+if TYPE_CHECKING:
+    from trtkit.calibrators.sources import Data
+
+
+@click.command()
+@click.argument("model", type=click.Path(path_type=Path))
+@click.option("-o", "--output", type=FILE, required=True, help="The ONNX model to write.")
+@precision_options
+@data_options
+@shape_option
+@check_options
+@runtime_options
+@weights_option
+@click.option("--portable", is_flag=True, help="Write Q/DQ in FP32 at an opset that TensorRT 8.6 parses.")
+@output_options
+def command(
+    model: Path,
+    output: Path,
+    precision: Precision,
+    data: "Data",
+    shapes: tuple[str, ...],
+    check: Check,
+    options: BuilderOptions,
+    weights: Path | None,
+    portable: bool,
+    out: Output,
+) -> None:
+    """Write a reduced-precision ONNX model, INT8 by default. It needs no TensorRT."""
+    from trtkit.quantization.api import quantize
+    from trtkit.report.build import show_quantize
+
+    result = quantize(
+        model,
+        output,
+        precision=precision,
+        data=data,
+        shapes=shapes,
+        check=check,
+        options=options,
+        weights=weights,
+        portable=portable,
+    )
+    out.show(result, show_quantize)

@@ -1,0 +1,51 @@
+"""What a build measures. These are stored in the engine's record, so a new field needs a default."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class OutputError:
+    """Errors are relative L2, `|got - want| / |want|`, and infinite for a NaN or infinity that the reference lacks."""
+
+    name: str
+    error: float
+    worst_channel: int | None = None
+    worst_channel_error: float | None = None
+    lost_channels: int = 0
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """A comparison with the float model.
+
+    `ran_on` is `simulation` or `engine`, and `agreement_kind` is `top-1` or `boxes`. `held_out` says that the samples
+    played no part in calibration. `shapes` lists the further shapes at which the engine was run.
+    """
+
+    ran_on: str
+    samples: int
+    held_out: bool
+    error: float
+    outputs: tuple[OutputError, ...]
+    agreement: float | None = None
+    agreement_kind: str | None = None
+    collapsed: bool = False
+    shapes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Int8Summary:
+    """`share` is the part of the weighted layers' multiply-adds that runs in INT8.
+
+    `float_nodes` maps the weighted layers left out to the reason. `worst_layers` maps layers to the output error that
+    each causes alone; it is measured only after a collapse or a missed gate.
+    """
+
+    method: str
+    source: str
+    samples: int
+    layers: int
+    share: float
+    repairs: tuple[str, ...] = ()
+    float_nodes: dict[str, str] = field(default_factory=dict)
+    worst_layers: dict[str, float] = field(default_factory=dict)

@@ -1,0 +1,112 @@
+"""Finding a TensorRT, and describing it by what it can do."""
+
+import functools
+import importlib
+import importlib.util
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from trtkit.errors import InputError, UnsupportedError
+
+_MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
+_INSTALL = {"tensorrt": "pip install tensorrt", "rtx": "pip install tensorrt-rtx"}
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    strong_typing: bool
+    precision_flags: bool
+    explicit_batch_flag: bool
+    native_calibrator: bool
+    bf16: bool
+    debug_listener: bool
+    unfused_debug_tensors: bool
+    progress_monitor: bool
+    python_plugins: bool
+    timing_cache: bool
+    runtime_cache: bool
+    target_gpus: bool
+    builds_without_gpu: bool
+    dla: bool
+
+
+@dataclass(frozen=True)
+class Backend:
+    """`name` is `tensorrt` or `rtx`, and `trt` the module, which only this package may touch."""
+
+    name: str
+    version: str
+    can: Capabilities
+    trt: Any
+
+    def __str__(self) -> str:
+        return describe(self.name, self.version)
+
+    def require(self, present: bool, feature: str, remedy: str = "Leave it out") -> None:
+        if not present:
+            raise UnsupportedError(f"{self} does not have {feature}. {remedy}.")
+
+
+def describe(name: str, version: str) -> str:
+    return f"{'TensorRT-RTX' if name == 'rtx' else 'TensorRT'} {version}"
+
+
+def requested(name: str) -> str:
+    """The backend asked for by argument, else by TRTKIT_BACKEND, else `auto`."""
+    if name == "auto":
+        name = os.environ.get("TRTKIT_BACKEND", "").strip().lower() or "auto"
+    if name not in ("auto", *_MODULES):
+        raise InputError(f"The backend (--backend or TRTKIT_BACKEND) must be auto, tensorrt or rtx, not '{name}'.")
+    return name
+
+
+def installed() -> list[str]:
+    """The backends that are present, the preferred one first. They may still fail to import."""
+    return [name for name, module in _MODULES.items() if importlib.util.find_spec(module)]
+
+
+def load_backend(name: str = "auto") -> Backend:
+    name = requested(name)
+    present = installed()
+    if name == "auto":
+        if not present:
+            raise UnsupportedError(f"No TensorRT is installed. Run `{_INSTALL['tensorrt']}`.")
+        name = present[0]
+    elif name not in present:
+        raise UnsupportedError(f"The backend '{name}' is not installed. Run `{_INSTALL[name]}`.")
+    return _load(name)
+
+
+@functools.cache
+def _load(name: str) -> Backend:
+    try:
+        trt = importlib.import_module(_MODULES[name])
+        return Backend(name, trt.__version__, _detect(trt, rtx=name == "rtx"), trt)
+    except Exception as error:
+        # RTX is no fallback here: its engines would not load where this user's TensorRT engines go.
+        other = ", or pass --backend rtx to use TensorRT-RTX" if name == "tensorrt" else ""
+        raise UnsupportedError(
+            f"{_MODULES[name]} is installed but does not load: {error}. Reinstall it with `{_INSTALL[name]}`{other}."
+        ) from error
+
+
+def _detect(trt: Any, rtx: bool) -> Capabilities:
+    strong_typing = hasattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED")
+    return Capabilities(
+        strong_typing=strong_typing,
+        precision_flags=hasattr(trt.BuilderFlag, "FP16"),
+        explicit_batch_flag=not strong_typing,
+        native_calibrator=hasattr(trt, "IInt8EntropyCalibrator2"),
+        bf16=hasattr(trt.DataType, "BF16"),
+        debug_listener=hasattr(trt, "IDebugListener"),
+        unfused_debug_tensors=hasattr(trt.INetworkDefinition, "mark_unfused_tensors_as_debug_tensors"),
+        progress_monitor=hasattr(trt, "IProgressMonitor"),
+        # RTX has the classes and calls for the next two, but aborts on a Python plugin and keeps no timings.
+        python_plugins=hasattr(trt, "IPluginV3") and not rtx,
+        timing_cache=not rtx,
+        runtime_cache=hasattr(trt, "IRuntimeCache"),
+        target_gpus=hasattr(trt.IBuilderConfig, "set_compute_capability"),
+        builds_without_gpu=rtx,
+        dla=hasattr(trt.IBuilderConfig, "DLA_core") and not rtx,
+    )

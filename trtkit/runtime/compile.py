@@ -1,0 +1,192 @@
+"""From an ONNX model to a plan: the one place that drives TensorRT's parser and builder."""
+
+import logging
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from trtkit import files, progress
+from trtkit.errors import InputError, TrtkitError
+from trtkit.options import BuilderOptions
+from trtkit.runtime.backend import Backend
+from trtkit.runtime.callbacks import Guard, implement
+from trtkit.runtime.configure import configure, pin_to_fp32
+from trtkit.runtime.device import open_device
+from trtkit.runtime.log import cause, collect_errors, logger_of
+from trtkit.runtime.plugins import load_plugins
+from trtkit.shapes import ShapeProfile
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class WeakTyping:
+    """Precision by builder flags, for TensorRT 8.6, its own calibrator and DLA.
+
+    `nodes` names every ONNX node, so that the layers which the parser adds can be told from them.
+    """
+
+    flags: Sequence[str] = ()
+    fp32_nodes: Collection[str] = ()
+    nodes: Collection[str] = ()
+
+
+@dataclass(frozen=True)
+class Job:
+    """`source` is a serialized model, or the file of one with external data.
+
+    `prepare` is called with TensorRT's builder, network and config just before the build, and returns a context
+    manager that surrounds it.
+    """
+
+    source: bytes | Path
+    profiles: Sequence[ShapeProfile]
+    options: BuilderOptions = field(default_factory=BuilderOptions)
+    name: str = "trtkit"
+    weak_typing: WeakTyping | None = None
+    debug_tensors: Sequence[str] = ()
+    shape_values: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    prepare: Callable[[Any, Any, Any], Any] | None = None
+
+
+@dataclass(frozen=True)
+class Compiled:
+    plan: bytes
+    debug_tensors: tuple[str, ...]
+
+
+def compile_plan(backend: Backend, job: Job) -> Compiled:
+    with ExitStack() as stack:
+        builder, network, parser = stack.enter_context(_parser(backend, job.options, job.weak_typing is None))
+        if problems := _parse(parser, job.source):
+            raise InputError(
+                f"{backend} cannot parse the model: {problems[0]}. Replace that node, or supply a --plugin."
+            )
+        network.name = job.name
+        config = builder.create_builder_config()
+        configure(backend, builder, config, job.options)
+        _add_profiles(builder, network, config, job)
+        if job.weak_typing:
+            for flag in job.weak_typing.flags:
+                config.set_flag(getattr(backend.trt.BuilderFlag, flag))
+            pin_to_fp32(backend, network, config, job.weak_typing.fp32_nodes, job.weak_typing.nodes)
+        marked = _mark_debug(backend, network, job)
+        if job.options.timing_cache:
+            stack.enter_context(_timing_cache(config, Path(job.options.timing_cache)))
+        if job.prepare:
+            stack.enter_context(job.prepare(builder, network, config))
+        return Compiled(_build(backend, builder, network, config), marked)
+
+
+def parser_problems(backend: Backend, source: bytes | Path, options: BuilderOptions) -> list[str]:
+    """What the parser rejects in a model, a line for each node."""
+    with _parser(backend, options, strongly_typed=True) as (_, _, parser):
+        return _parse(parser, source)
+
+
+@contextmanager
+def _parser(backend: Backend, options: BuilderOptions, strongly_typed: bool) -> Iterator[tuple[Any, Any, Any]]:
+    trt = backend.trt
+    with ExitStack() as stack:
+        if not backend.can.builds_without_gpu or options.device:
+            stack.enter_context(open_device(options.device, f"Building with {backend}").active())
+        load_plugins(backend, options.plugins)
+        with collect_errors() as errors:
+            try:
+                builder = trt.Builder(logger_of(backend))
+            except TypeError as error:  # what the bindings raise for a null builder
+                raise TrtkitError(f"{backend} could not start: {cause(errors)}. Run `trtkit doctor`.") from error
+        flags = 0
+        if backend.can.explicit_batch_flag:
+            flags |= 1 << int(trt.NetworkDefinitionCreationFlag.EXPLICIT_BATCH)
+        if backend.can.strong_typing and (strongly_typed or not backend.can.precision_flags):
+            flags |= 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+        network = builder.create_network(flags)
+        # The parser owns the weights, so it must outlive the build.
+        yield builder, network, trt.OnnxParser(network, logger_of(backend))
+
+
+def _parse(parser: Any, source: bytes | Path) -> list[str]:
+    with collect_errors() as logged:
+        if parser.parse_from_file(str(source)) if isinstance(source, Path) else parser.parse(source):
+            return []
+    problems = []
+    for error in map(parser.get_error, range(parser.num_errors)):
+        # TensorRT 8.6 gives only the node's index, and names it in the log.
+        if hasattr(error, "node_name") and error.node_name():
+            where = f"node '{error.node_name()}' ({error.node_operator()})"
+        else:
+            where = next((line for line in logged if "While parsing node" in line), "the graph").rstrip(":")
+        reason = " ".join(error.desc().split()).rstrip(".")
+        detail = next((line for line in logged if "Error Code" in line and "CUDA error 35" not in line), None)
+        problems.append(f"{where}: {reason}" + (f" ({cause([detail])})" if detail and not problems else ""))
+    return problems or [cause(logged)]
+
+
+def _add_profiles(builder: Any, network: Any, config: Any, job: Job) -> None:
+    inputs = [network.get_input(index) for index in range(network.num_inputs)]
+    varying = [tensor for tensor in inputs if -1 in tuple(tensor.shape) or tensor.is_shape_tensor]
+    for ranges in job.profiles if varying else ():
+        profile = builder.create_optimization_profile()
+        for tensor in varying:
+            if not tensor.is_shape_tensor:
+                shapes = ranges[tensor.name]
+                profile.set_shape(tensor.name, shapes.min, shapes.opt, shapes.max)
+            elif values := list(job.shape_values.get(tensor.name, ())):
+                log.warning("Input '%s' holds a shape; the engine accepts only its value %s.", tensor.name, values)
+                profile.set_shape_input(tensor.name, values, values, values)
+            else:
+                raise InputError(f"Input '{tensor.name}' holds a shape. Give --data that contains its value.")
+        config.add_optimization_profile(profile)
+
+
+def _mark_debug(backend: Backend, network: Any, job: Job) -> tuple[str, ...]:
+    if job.options.debug_unfused:
+        network.mark_unfused_tensors_as_debug_tensors()
+    wanted = set(job.debug_tensors)
+    marked = []
+    for layer in map(network.get_layer, range(network.num_layers) if wanted else ()):
+        for tensor in map(layer.get_output, range(layer.num_outputs)):
+            if tensor.name not in wanted or not tensor.is_execution_tensor or tensor.is_shape_tensor:
+                continue
+            if backend.can.debug_listener:
+                if not network.mark_debug(tensor):
+                    continue
+            elif not tensor.is_network_output:
+                network.mark_output(tensor)
+            marked.append(tensor.name)
+    return tuple(marked)
+
+
+@contextmanager
+def _timing_cache(config: Any, path: Path) -> Iterator[None]:
+    stored = files.read_bytes(path) if path.exists() else b""
+    cache = config.create_timing_cache(stored)
+    usable = cache is not None and config.set_timing_cache(cache, False)
+    if not usable:
+        log.warning("%s is no timing cache of this TensorRT and GPU. It is neither used nor replaced.", path)
+    yield
+    if usable:
+        files.write(path, bytes(config.get_timing_cache().serialize()))
+
+
+def _build(backend: Backend, builder: Any, network: Any, config: Any) -> bytes:
+    guard = Guard()
+    with collect_errors() as errors, progress.task("Building the engine") as advance, guard.watching():
+        if backend.can.progress_monitor:
+
+            def step_complete(phase: str, step: int) -> bool:
+                advance(1)
+                return True
+
+            # Returning False, as the guard does after Ctrl-C, cancels the build.
+            methods = {"step_complete": guard.wrap(step_complete, on_failure=False)}
+            methods |= dict.fromkeys(("phase_start", "phase_finish"), lambda *_: None)
+            monitor = implement(backend.trt.IProgressMonitor, methods)
+            config.progress_monitor = monitor
+        plan = builder.build_serialized_network(network, config)
+    if plan is None:
+        raise TrtkitError(f"{backend} could not build the engine: {cause(errors)}.")
+    return bytes(plan)

@@ -1,0 +1,80 @@
+"""Builder options as settings of TensorRT's builder config."""
+
+from collections.abc import Collection
+from typing import Any
+
+from trtkit.options import BuilderOptions
+from trtkit.runtime.backend import Backend
+from trtkit.runtime.target import rtx_capabilities, target_of
+
+
+def _compatibility_level(options: BuilderOptions) -> str:
+    return options.hardware_compatibility.upper().replace("-", "_")
+
+
+def require_options(backend: Backend, options: BuilderOptions) -> None:
+    """Fail by name on an option that this TensorRT lacks. It is quick, so that it can come before calibration."""
+    trt, can = backend.trt, backend.can
+    if options.timing_cache:
+        backend.require(can.timing_cache, "--timing-cache", "It times no kernels while building, so leave that out")
+    if options.version_compatible:
+        backend.require(hasattr(trt.BuilderFlag, "VERSION_COMPATIBLE"), "--version-compatible")
+    if options.hardware_compatibility != "none":
+        present = hasattr(trt.HardwareCompatibilityLevel, _compatibility_level(options)) and not can.target_gpus
+        remedy = "Use --target-gpu" if can.target_gpus else "Use ampere-plus"
+        backend.require(present, f"--hardware-compatibility {options.hardware_compatibility}", remedy)
+    if options.debug_unfused:
+        backend.require(can.unfused_debug_tensors, "--debug-unfused", "Use --debug-tensor, or TensorRT 10.12 or later")
+    if options.dla_core is not None:
+        backend.require(can.dla, "--dla-core")
+
+
+def configure(backend: Backend, builder: Any, config: Any, options: BuilderOptions) -> None:
+    require_options(backend, options)
+    trt = backend.trt
+    if options.workspace is not None:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace)
+    if options.optimization_level is not None:
+        config.builder_optimization_level = options.optimization_level
+    if not options.tf32:
+        config.clear_flag(trt.BuilderFlag.TF32)
+    if options.version_compatible:
+        config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
+    if options.hardware_compatibility != "none":
+        config.hardware_compatibility_level = getattr(trt.HardwareCompatibilityLevel, _compatibility_level(options))
+    if options.layer_detail:
+        config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
+    if backend.can.target_gpus and options.target_gpus:
+        chosen = target_of(backend, options).compute_capabilities
+        config.num_compute_capabilities = len(chosen)
+        for index, capability in enumerate(chosen):
+            config.set_compute_capability(getattr(trt.ComputeCapability, rtx_capabilities(backend)[capability]), index)
+    if options.dla_core is not None:
+        cores = builder.num_DLA_cores
+        backend.require(options.dla_core < cores, f"DLA core {options.dla_core} here", f"This machine has {cores}")
+        config.default_device_type = trt.DeviceType.DLA
+        config.DLA_core = options.dla_core
+        if options.gpu_fallback:
+            config.set_flag(trt.BuilderFlag.GPU_FALLBACK)
+
+
+def pin_to_fp32(backend: Backend, network: Any, config: Any, pinned: Collection[str], nodes: Collection[str]) -> None:
+    """Keep nodes in FP32 in a weakly typed network, with the constants and reshapes that the parser adds for them."""
+    if not pinned or not backend.can.precision_flags:
+        return
+    trt = backend.trt
+    config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
+    needed: set[str] = set()
+    for layer in map(network.get_layer, reversed(range(network.num_layers))):
+        outputs = [layer.get_output(index) for index in range(layer.num_outputs)]
+        added_for_pinned = layer.name not in nodes and any(tensor.name in needed for tensor in outputs)
+        if not (layer.name in pinned or added_for_pinned):
+            continue
+        if layer.type in (trt.LayerType.QUANTIZE, trt.LayerType.DEQUANTIZE):
+            continue
+        if any(tensor.dtype != trt.DataType.FLOAT or tensor.is_shape_tensor for tensor in outputs):
+            continue
+        layer.precision = trt.DataType.FLOAT
+        for index in range(layer.num_outputs):
+            layer.set_output_type(index, trt.DataType.FLOAT)
+        needed |= {tensor.name for tensor in map(layer.get_input, range(layer.num_inputs)) if tensor is not None}

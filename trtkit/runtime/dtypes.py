@@ -1,0 +1,30 @@
+"""TensorRT's data types as numpy's. `trt.nptype` fails for BF16, FP8 and the 4-bit types."""
+
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (teaches numpy the names below)
+import numpy as np
+
+from trtkit.errors import UnsupportedError
+
+_NAMES = {
+    "FLOAT": "float32",
+    "HALF": "float16",
+    "BF16": "bfloat16",
+    "FP8": "float8_e4m3fn",
+    "E8M0": "float8_e8m0fnu",
+    "FP4": "float4_e2m1fn",
+    "INT4": "int4",
+    "INT8": "int8",
+    "UINT8": "uint8",
+    "INT32": "int32",
+    "INT64": "int64",
+    "BOOL": "bool",
+}
+
+
+def numpy_type(data_type: Any) -> np.dtype[Any]:
+    """numpy gives a 4-bit element a whole byte, where TensorRT packs two into one."""
+    if data_type.name not in _NAMES:
+        raise UnsupportedError(f"trtkit does not know TensorRT's type {data_type.name}. Upgrade trtkit.")
+    return np.dtype(_NAMES[data_type.name])

@@ -1,0 +1,185 @@
+"""One execution context with its stream and buffers. Use it inside `with engine.device.active():`."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from trtkit.errors import InputError, TrtkitError
+from trtkit.names import listing, suggest
+from trtkit.runtime.callbacks import Guard, implement
+from trtkit.runtime.device import Bytes, Device
+from trtkit.runtime.loading import LoadedEngine
+from trtkit.runtime.log import cause, collect_errors
+from trtkit.shapes import Dims, TensorSpec, show
+
+
+@dataclass
+class Binding:
+    """A tensor's device memory and its pinned twin. Both only grow, and the twin is made on first use."""
+
+    device: Device
+    dtype: np.dtype[Any]
+    on_host: bool
+    shape: Dims = ()
+    pointer: int = 0
+    capacity: int = -1
+    pinned: Bytes | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def reserve(self, size: int) -> int:
+        """The address to give TensorRT, with room for `size` bytes."""
+        if size > self.capacity:
+            self.free()
+            self.pointer, self.capacity = self.device.allocate(size), size
+        return self._pinned().ctypes.data if self.on_host else self.pointer
+
+    def host(self) -> NDArray[Any]:
+        """A view that is valid until the next `reserve` or `free`."""
+        return self._pinned()[: self.nbytes].view(self.dtype).reshape(self.shape)
+
+    def _pinned(self) -> Bytes:
+        if self.pinned is None:
+            self.pinned = self.device.allocate_pinned(self.capacity)
+        return self.pinned
+
+    def free(self) -> None:
+        if self.pointer:
+            self.device.free(self.pointer)
+        if self.pinned is not None:
+            self.device.free_pinned(self.pinned)
+        self.pointer, self.capacity, self.pinned = 0, -1, None
+
+
+class Execution:
+    """The steps of an inference: `bind`, `upload`, `enqueue`, `download` and `results`. Only the last waits."""
+
+    def __init__(self, engine: LoadedEngine, profile: int = 0, runtime_config: Any = None) -> None:
+        if not 0 <= profile < len(engine.profiles):
+            raise InputError(f"The engine has no profile {profile}: it has {len(engine.profiles)}, counted from 0.")
+        self.engine, self.device, self.profile = engine, engine.device, profile
+        with collect_errors() as errors:
+            self.context = engine.native.create_execution_context(*([runtime_config] if runtime_config else []))
+        if self.context is None:
+            raise TrtkitError(f"{engine.backend} cannot run this engine on {engine.gpu}: {cause(errors)}.")
+        self.stream = self.device.create_stream()
+        self.guard = Guard()
+        self.inputs = {spec.name: self._binding(spec) for spec in engine.inputs}
+        self.outputs = {spec.name: self._binding(spec) for spec in engine.outputs}
+        self.data_dependent: set[str] = set()
+        reallocate = self.guard.wrap(self._reallocate, on_failure=0)
+        self._allocator = implement(
+            engine.backend.trt.IOutputAllocator,
+            {
+                "reallocate_output": reallocate,
+                "reallocate_output_async": reallocate,
+                "notify_shape": self.guard.wrap(self._notify_shape),
+            },
+        )
+        if profile:
+            self.use_profile(profile)
+
+    def _binding(self, spec: TensorSpec) -> Binding:
+        on_host = self.engine.native.get_tensor_location(spec.name).name == "HOST"
+        return Binding(self.device, np.dtype(spec.dtype), on_host)
+
+    def _reallocate(self, name: str, memory: object, size: int, *_: object) -> int:
+        return self.outputs[name].reserve(size)
+
+    def _notify_shape(self, name: str, shape: Any) -> None:
+        self.outputs[name].shape = tuple(shape)
+
+    def use_profile(self, profile: int) -> None:
+        with collect_errors() as errors:
+            if not self.context.set_optimization_profile_async(profile, self.stream):
+                raise TrtkitError(f"Cannot use the engine's profile {profile}: {cause(errors)}.")
+        self.profile = profile
+
+    def bind(self, feed: Mapping[str, ArrayLike]) -> None:
+        """Set the shapes, find room for every tensor, and copy the inputs to pinned memory."""
+        for name in feed.keys() - self.inputs.keys():
+            raise InputError(f"The engine has no input '{name}'. {suggest(name, self.inputs)}")
+        if missing := [name for name in self.inputs if name not in feed]:
+            raise InputError(f"No data was given for the input {listing(missing)}.")
+        for name, binding in self.inputs.items():
+            array, shapes = np.asarray(feed[name]), self.engine.profiles[self.profile][name]
+            if not shapes.holds(array.shape):
+                raise InputError(
+                    f"Input '{name}' is {show(array.shape)}, but the engine takes {shapes}. "
+                    "Change the data, or build again with a --shape that covers it."
+                )
+            _require_convertible(name, array, binding.dtype)
+            binding.shape = array.shape
+            self.context.set_tensor_address(name, binding.reserve(binding.nbytes))
+            np.copyto(binding.host(), array, casting="unsafe")
+            if -1 in tuple(self.engine.native.get_tensor_shape(name)):
+                self.context.set_input_shape(name, array.shape)
+        for name, binding in self.outputs.items():
+            self._bind_output(name, binding)
+
+    def _bind_output(self, name: str, binding: Binding) -> None:
+        with collect_errors() as errors:
+            dims = self.context.get_tensor_shape(name)
+            try:
+                shape = tuple(dims)
+            except ValueError as error:  # an invalid Dims has a negative length
+                raise InputError(f"The inputs' shapes do not fit together: {cause(errors)}.") from error
+        if name not in self.data_dependent and any(size < 0 for size in shape):
+            self.data_dependent.add(name)
+            self.context.set_output_allocator(name, self._allocator)
+        if name not in self.data_dependent:
+            binding.shape = shape
+            self.context.set_tensor_address(name, binding.reserve(binding.nbytes))
+
+    def upload(self, stream: int | None = None) -> None:
+        for binding in self.inputs.values():
+            if not binding.on_host:
+                self.device.upload(binding.pointer, binding.host(), stream or self.stream)
+
+    def enqueue(self) -> None:
+        with collect_errors() as errors:
+            started = self.context.execute_async_v3(self.stream)
+        self.guard.check()
+        if not started:
+            raise TrtkitError(f"The engine failed to run: {cause(errors)}.")
+
+    def download(self, stream: int | None = None) -> None:
+        for binding in self.outputs.values():
+            if binding.nbytes and not binding.on_host:
+                self.device.download(binding.host(), binding.pointer, stream or self.stream)
+
+    def results(self) -> dict[str, NDArray[Any]]:
+        self.device.synchronize(self.stream)
+        return {
+            name: binding.host().copy() if binding.nbytes else np.empty(binding.shape, binding.dtype)
+            for name, binding in self.outputs.items()
+        }
+
+    def close(self) -> None:
+        if self.context is None:
+            return
+        try:
+            self.device.synchronize(self.stream)
+        finally:
+            self.context = self._allocator = None
+            for binding in (*self.inputs.values(), *self.outputs.values()):
+                binding.free()
+            self.device.free_stream(self.stream)
+
+
+def _require_convertible(name: str, array: NDArray[Any], dtype: np.dtype[Any]) -> None:
+    """Floats may be rounded. Integers must survive, as INT64 indices do where TensorRT 8.6 has made them INT32."""
+    if array.dtype == dtype:
+        return
+    if dtype.kind in "iub":
+        fits = array.dtype.kind in "iub" and np.array_equal(array.astype(dtype), array)
+    else:
+        fits = array.dtype.kind == "f" or "float" in array.dtype.name
+    if not fits:
+        raise InputError(f"Input '{name}' is {array.dtype}, with values that the engine's {dtype} would misread.")

@@ -1,0 +1,59 @@
+"""TensorRT's log, passed to Python's `logging` as `trtkit.tensorrt`, whose level is the severity threshold."""
+
+import functools
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from trtkit.runtime.backend import Backend
+
+log = logging.getLogger("trtkit.tensorrt")
+
+_LEVELS = {
+    "INTERNAL_ERROR": logging.CRITICAL,
+    "ERROR": logging.ERROR,
+    "WARNING": logging.WARNING,
+    "INFO": logging.INFO,
+    "VERBOSE": logging.DEBUG,
+}
+_collectors: dict[object, list[str]] = {}
+_lock = threading.Lock()
+
+
+@functools.cache
+def logger_of(backend: Backend) -> Any:
+    """TensorRT keeps the first logger that it is given for the life of the process, so there is only one."""
+    trt = backend.trt
+
+    class Logger(trt.ILogger):  # type: ignore[misc, name-defined]
+        def log(self, severity: Any, message: str) -> None:
+            level = _LEVELS.get(severity.name, logging.INFO)
+            if level >= logging.ERROR:
+                with _lock:
+                    for errors in _collectors.values():
+                        errors.append(message)
+            log.log(level, "%s", message)
+
+    return Logger()
+
+
+@contextmanager
+def collect_errors() -> Iterator[list[str]]:
+    """The errors logged during the block. They explain a failure but do not prove one."""
+    key = object()
+    errors: list[str] = []
+    with _lock:
+        _collectors[key] = errors
+    try:
+        yield errors
+    finally:
+        with _lock:
+            del _collectors[key]
+
+
+def cause(errors: list[str]) -> str:
+    """The first error is the cause. Without a GPU, RTX adds CUDA error 35 to whatever went wrong."""
+    relevant = [error for error in errors if "CUDA error 35" not in error] or errors
+    return " ".join(relevant[0].split())[:600].rstrip(".") if relevant else "it gave no reason (try --verbose)"
