@@ -1,0 +1,75 @@
+"""Self-contained HTML pages. Every string is escaped unless it is `Html`, so that users' text stays text."""
+
+import base64
+import hashlib
+import html
+from collections.abc import Iterable, Mapping, Sequence
+from importlib import resources
+
+from trtkit.report.text import printable
+
+
+class Html(str):
+    """Markup that is already safe."""
+
+
+def escape(value: object) -> Html:
+    if isinstance(value, Html):
+        return value
+    return Html("" if value is None else html.escape(printable(str(value))))
+
+
+def tag(name: str, /, *children: object, **attributes: object) -> Html:
+    """An element. `class_` becomes `class` and `data_sort` `data-sort`; attributes that are None are left out."""
+    pairs = "".join(
+        f' {key.rstrip("_").replace("_", "-")}="{escape(str(value))}"'
+        for key, value in attributes.items()
+        if value is not None
+    )
+    return Html(f"<{name}{pairs}>{''.join(map(escape, children))}</{name}>")
+
+
+def cell(*children: object, **attributes: object) -> Html:
+    return tag("td", *children, **attributes)
+
+
+def number(value: float | None, form: str) -> Html:
+    """A cell that shows `format(value, form)` and sorts by the value."""
+    return cell("" if value is None else format(value, form), class_="number", data_sort=value)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[Html]], total: Sequence[Html] = (), **named: object) -> Html:
+    """Rows of `cell` and `number`. A click on a heading sorts them, and the `total` row stays last."""
+    rows = list(rows)
+    numeric = [item.startswith('<td class="number"') for item in rows[0]] if rows else [False] * len(headings)
+    head = (
+        tag("th", tag("button", heading, type="button"), class_="number" if right else None)
+        for heading, right in zip(headings, numeric, strict=True)
+    )
+    parts = tag("thead", tag("tr", *head)), tag("tbody", *(tag("tr", *row) for row in rows))
+    return tag("div", tag("table", *parts, tag("tfoot", tag("tr", *total)) if total else None, **named), class_="wide")
+
+
+def facts(values: Mapping[str, object]) -> Html:
+    """Labelled values; those that are None are left out."""
+    pairs = (tag("div", tag("dt", label), tag("dd", value)) for label, value in values.items() if value is not None)
+    return tag("dl", *pairs)
+
+
+def asset(name: str) -> str:
+    """The text of a file in this package."""
+    return resources.files("trtkit.report").joinpath(name).read_text(encoding="utf-8")
+
+
+def page(title: str, *body: object, style: str = "") -> str:
+    """A whole page under the heading `title`. Its policy lets it load nothing, and run only the sorting script."""
+    script = asset("page.js")
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    policy = f"default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
+    return (
+        '<!doctype html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
+        f'<meta http-equiv="Content-Security-Policy" content="{policy}">\n'
+        f"{tag('title', title)}\n<style>\n{asset('page.css')}{style}</style>\n</head>\n"
+        f"<body>\n{tag('main', tag('h1', title), *body)}\n<script>{script}</script>\n</body>\n</html>\n"
+    )
