@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from trtkit.calibrators.native import Calibrator as Calibrator
     from trtkit.calibrators.sources import DataFiles as DataFiles
     from trtkit.calibrators.sources import ImageFolder as ImageFolder
     from trtkit.calibrators.sources import Preprocess as Preprocess
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "BuilderOptions": "options",
+    "Calibrator": "calibrators.native",
     "Check": "options",
     "DataFiles": "calibrators.sources",
     "Engine": "runtime.engine",

@@ -11,7 +11,7 @@ from itertools import accumulate
 import numpy as np
 
 from trtkit.calibrators.feeds import Feed
-from trtkit.calibrators.samples import Array, batch_inputs, fixed_batch, is_float, is_mask
+from trtkit.calibrators.samples import Array, batch_inputs, fixed_batch, is_float, is_mask, repeat_to
 from trtkit.calibrators.storage import Spool, Stored
 from trtkit.errors import InputError
 from trtkit.names import listing, suggest
@@ -115,12 +115,7 @@ class Arrays:
         if (block.arrays[name].dtype, block.shapes[name]) == (out.dtype, out.shape):
             _read(block, row, name, out)
         else:
-            values = _read(block, row, name)
-            for axis, size in enumerate(out.shape):
-                if values.shape[axis] != size:
-                    if not values.shape[axis]:
-                        raise InputError(f"'{name}' is empty in {self.label(index)}, so cannot fill {show(out.shape)}.")
-                    values = values.take(np.arange(size), axis, mode="wrap")
+            values = repeat_to(_read(block, row, name), out.shape, f"'{name}' in {self.label(index)}")
             with np.errstate(invalid="ignore", over="ignore"):
                 out[...] = values
             if not is_float(out.dtype) and not np.array_equal(out, values):

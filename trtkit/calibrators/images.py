@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from trtkit.calibrators.samples import Array, dtype_of, is_float, known_shape
 from trtkit.calibrators.sources import IMAGE_SUFFIXES, ImageFolder, Layout, Preprocess, find_files, resolve
@@ -42,7 +42,7 @@ class Pictures:
                 f"Input '{spec.name}' is {spec.dtype} {show(spec.shape)}, not a float or uint8 picture. Use --data."
             )
         shape = known_shape(spec, shapes)
-        self.settings = replace(resolve(data.preprocess), layout=_layout(spec.name, shape, data.preprocess.layout))
+        self.settings = replace(resolve(data.preprocess), layout=find_layout(spec.name, shape, data.preprocess.layout))
         self._shapes = {spec.name: (1, *shape[1:]) if len(shape) == 4 else shape}
         self._rank = len(shape)
         self._planar = self.settings.layout == "nchw"
@@ -114,7 +114,7 @@ def normalization(settings: Preprocess, channels: int = 3) -> tuple[tuple[float,
     return tuple(1 / (top * std) for _, std in pairs), tuple(-mean / std for mean, std in pairs)
 
 
-def _layout(name: str, shape: Dims, wanted: Layout | None) -> Layout:
+def find_layout(name: str, shape: Dims, wanted: Layout | None) -> Layout:
     channels: dict[Layout, int] = {"nchw": shape[-3], "nhwc": shape[-1]}
     for layout, count in channels.items():
         if count in (1, 3) and wanted in (None, layout):
@@ -140,7 +140,7 @@ def _open(path: Path, mode: str) -> Image.Image:
         elif picture.mode == "P":
             picture = picture.convert("RGBA")  # straight to RGB warns about transparency
         return picture if picture.mode == mode else picture.convert(mode)
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise InputError(f"{path} is not a picture, or is damaged. Remove or replace it.") from error
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         raise InputError(f"Cannot read the picture {path}: {str(error).rstrip('.')}. Remove or replace it.") from error

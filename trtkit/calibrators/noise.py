@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -71,13 +72,14 @@ class Noise:
 def _bounds(spec: TensorSpec, given: tuple[float, float] | None, table: int | None) -> tuple[float, float]:
     """Both ends are included."""
     dtype = dtype_of(spec)
+    limits: Any = ml_dtypes  # its finfo and iinfo know numpy's types too
     least: float
     most: float
     if is_float(dtype):
-        most = float(ml_dtypes.finfo(dtype).max)
+        most = float(limits.finfo(dtype).max)
         least = -most
     else:
-        least, most = (0, 1) if dtype.kind == "b" else (ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max)
+        least, most = (0, 1) if dtype.kind == "b" else (limits.iinfo(dtype).min, limits.iinfo(dtype).max)
     if given is not None:
         low, high = given if is_float(dtype) else (math.ceil(given[0]), math.floor(given[1]))
         if not least <= low <= high <= most:

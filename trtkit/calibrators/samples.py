@@ -83,3 +83,13 @@ def allocate(spec: TensorSpec, shape: Dims) -> Array:
             f"Input '{spec.name}' at {show(shape)} has more than the {MAX_ELEMENTS:,} elements that a tensor may hold."
         )
     return np.empty(shape, dtype_of(spec))
+
+
+def repeat_to(values: Array, shape: Dims, label: str) -> Array:
+    """Repeated or cropped along each axis, so that it holds only values which really occur."""
+    for axis, size in enumerate(shape):
+        if values.shape[axis] != size:
+            if not values.size:
+                raise InputError(f"{label} is empty, so it cannot fill the shape {show(shape)}. Give other data.")
+            values = values.take(np.arange(size), axis, mode="wrap")
+    return values

@@ -14,7 +14,7 @@ from trtkit.errors import InputError
 from trtkit.options import flag
 
 
-def _choice(kind: Any) -> click.ParamType:
+def _choice(kind: Any) -> Any:
     return click.Choice(get_args(kind), case_sensitive=False)
 
 
