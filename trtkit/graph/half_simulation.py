@@ -4,19 +4,11 @@ import numpy as np
 import onnx_ir as ir
 
 from trtkit.graph.edit import Editor, all_values, name_of
+from trtkit.graph.half_types import FLOAT, HALF_TYPES, MOVING, cast_after, replace_output
 from trtkit.graph.weights import derive
 
-FLOAT = ir.DataType.FLOAT
-HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
-# Attributes that name the type of a node's result.
-TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
-# Each element of the result is an element of an input.
-MOVING = {
-    "Compress", "Concat", "DepthToSpace", "Dropout", "Expand", "Flatten", "Gather", "GatherElements", "GatherND",
-    "GlobalMaxPool", "Identity", "Max", "MaxPool", "Min", "Pad", "ReduceMax", "ReduceMin", "Relu", "Reshape",
-    "ReverseSequence", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "TopK", "Transpose", "Trilu", "Unsqueeze",
-    "Where",
-}  # fmt: skip
+# Attributes that name the type in which a node computes.
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "precision")
 
 
 def simulate_half(model: ir.Model) -> ir.Model:
@@ -34,7 +26,7 @@ def simulate_half(model: ir.Model) -> ir.Model:
             value.const_value = _widen(value.const_value)
     for node in list(model.graph.all_nodes()):
         for name, attribute in list(node.attributes.items()):
-            if name in (*TYPE_ATTRIBUTES, "precision") and attribute.value in HALF_TYPES:
+            if name in _TYPE_ATTRIBUTES and attribute.value in HALF_TYPES:
                 node.attributes[name] = ir.AttrInt64(name, FLOAT)
             elif attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype in HALF_TYPES:
                 node.attributes[name] = ir.AttrTensor(name, _widen(attribute.value))
@@ -45,34 +37,14 @@ def simulate_half(model: ir.Model) -> ir.Model:
     return model
 
 
-def cast_after(value: ir.Value, dtype: ir.DataType, name: str, editor: Editor) -> ir.Value:
-    """A Cast straight after the node that computes a value, or at the start of its graph."""
-    name = editor.name(name)
-    result = ir.val(name, dtype, value.shape)
-    cast = ir.node("Cast", [value], {"to": int(dtype)}, outputs=[result], name=name)
-    graph = value.graph
-    assert graph is not None
-    if (producer := value.producer()) is not None:
-        producer.append(cast)
-    elif len(graph):
-        graph.insert_before(graph[0], cast)
-    else:
-        graph.append(cast)
-    return result
-
-
 def _widen(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     return derive(tensor, lambda array: array.astype(np.float32), FLOAT)
 
 
 def _round(value: ir.Value, half: ir.DataType, editor: Editor) -> None:
-    name, uses, graph = name_of(value), list(value.uses()), value.graph
-    assert graph is not None
+    name, uses = name_of(value), list(value.uses())
     rounded = cast_after(cast_after(value, half, f"{name}_half", editor), FLOAT, f"{name}_rounded", editor)
     value.name, rounded.name = editor.name(f"{name}_exact"), name
     for node, index in uses:
         node.replace_input_with(index, rounded)
-    if value.is_graph_output():
-        for index, output in enumerate(graph.outputs):
-            if output is value:
-                graph.outputs[index] = rounded
+    replace_output(value, rounded)

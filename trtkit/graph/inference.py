@@ -27,6 +27,8 @@ def infer_types(model: ir.Model, strict: bool = False) -> None:
         _forget(graph, keep_output_types=strict)
     try:
         inferred = _infer(proto, strict)
+        if _hint_reshape_ranks(inferred.graph):
+            inferred = _infer(inferred, strict)
     except _FAILURES as error:
         if strict:
             raise TrtkitError(f"The graph is inconsistent: {str(error).strip().splitlines()[0]}") from error
@@ -58,6 +60,19 @@ def _infer(proto: onnx.ModelProto, strict: bool) -> onnx.ModelProto:
     except _FAILURES:
         # Data propagation gives up on some valid graphs.
         return infer_shapes(proto, check_type=strict, strict_mode=strict)
+
+
+def _hint_reshape_ranks(graph: onnx.GraphProto) -> bool:
+    """A Reshape to a computed shape has as many axes as that shape has entries, which ONNX does not always see."""
+    types = {info.name: info.type.tensor_type for info in (*graph.input, *graph.output, *graph.value_info)}
+    hinted = False
+    for node in graph.node:
+        if node.op_type == "Reshape" and len(node.input) == 2 and {node.input[1], *node.output} <= types.keys():
+            result, entries = types[node.output[0]], types[node.input[1]].shape.dim
+            if not result.HasField("shape") and len(entries) == 1 and 0 < entries[0].dim_value <= 64:
+                result.shape.dim.extend([onnx.TensorShapeProto.Dimension()] * entries[0].dim_value)
+                hinted = True
+    return hinted
 
 
 def _forget(graph: onnx.GraphProto, keep_output_types: bool) -> None:

@@ -85,7 +85,7 @@ def _invalid(path: Path, error: BaseException) -> InputError:
 
 
 def _tensor_attributes(model: ir.Model) -> Iterator[tuple[ir.Node, ir.Attr]]:
-    for body in (model.graph, *model.functions.values()):
+    for body in (model.graph, *(function.graph for function in model.functions.values())):
         for node in body.all_nodes():
             for attribute in list(node.attributes.values()):
                 if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():

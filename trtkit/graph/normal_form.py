@@ -67,7 +67,7 @@ def _name_uniquely(model: ir.Model) -> None:
     _rename(values, ["value"] * len(values))
 
 
-def _rename(items: Sequence[ir.Node] | Sequence[ir.Value], defaults: Sequence[str]) -> None:
+def _rename(items: Sequence[ir.Node | ir.Value], defaults: Sequence[str]) -> None:
     taken = {item.name for item in items}
     seen: set[str] = set()
     counts: dict[str, int] = {}

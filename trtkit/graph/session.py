@@ -12,7 +12,8 @@ import onnxruntime as ort
 
 from trtkit.errors import InputError, TrtkitError, UnsupportedError
 from trtkit.graph.edit import Array, all_values, name_of, tensors
-from trtkit.graph.half_simulation import HALF_TYPES, simulate_half
+from trtkit.graph.half_simulation import simulate_half
+from trtkit.graph.half_types import HALF_TYPES
 from trtkit.graph.normal_form import drop_unused_weights
 from trtkit.graph.weights import is_big, skeleton
 from trtkit.names import suggest
@@ -108,13 +109,14 @@ def _open(model: ir.Model) -> tuple[Any, list[Any]]:
     proto.ir_version = min(proto.ir_version, max(needed, 10))
     options = ort.SessionOptions()
     options.log_severity_level = 4
+    # The last level re-lays the weights, which makes opening ResNet-50 six times slower and running it a tenth faster.
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     if hasattr(os, "sched_getaffinity"):
         # onnxruntime counts the machine's cores, not those that a container may use.
-        cores = len(os.sched_getaffinity(0))
-        options.intra_op_num_threads = cores
+        options.intra_op_num_threads = len(os.sched_getaffinity(0))
     for key, setting in _SETTINGS.items():
         options.add_session_config_entry(key, setting)
-    arrays = [np.require(tensor.numpy(), requirements="CA") for tensor in omitted.values()]
+    arrays = [np.require(tensor.numpy(), requirements=["C", "A"]) for tensor in omitted.values()]
     values = [ort.OrtValue.ortvalue_from_numpy(array) for array in arrays]
     if values:
         options.add_external_initializers(list(omitted), values)
