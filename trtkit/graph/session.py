@@ -47,17 +47,19 @@ class Session:
         self._widened: dict[str, np.dtype[Any]] = {}
         if not self._computed:
             return
-        halves = {name_of(value): value.dtype for value in all_values(part) if value.dtype in HALF_TYPES}
+        halves = {value: value.dtype for value in all_values(part) if value.dtype in HALF_TYPES}
+        typed = {dtype for value, dtype in halves.items() if not _is_rounding(value)}
         # onnxruntime has few BF16 kernels, and its Python binding takes no BF16 arrays.
-        if ir.DataType.BFLOAT16 not in halves.values():
+        if ir.DataType.BFLOAT16 not in typed:
             try:
-                self._session, self._weights = _open(part)
+                # Its fusions swallow casts, and with them the rounding and overflow that are being simulated.
+                self._session, self._weights = _open(part, optimize=not halves)
                 return
             except TrtkitError:
-                if not halves:
+                if not typed:
                     raise
-        self._widened = {name: dtype.numpy() for name, dtype in halves.items() if dtype is not None}
-        self._session, self._weights = _open(simulate_half(part))
+        self._widened = {name_of(value): dtype.numpy() for value, dtype in halves.items() if dtype is not None}
+        self._session, self._weights = _open(simulate_half(part), optimize=False)
 
     def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
         for name in (*self._inputs, *set(self.outputs).difference(self._computed)):
@@ -75,6 +77,12 @@ class Session:
             for name, array in zip(self._computed, arrays, strict=True):
                 results[name] = array.astype(self._widened[name]) if name in self._widened else array
         return {name: results[name] for name in self.outputs}
+
+
+def _is_rounding(value: ir.Value) -> bool:
+    """Whether a half-precision tensor lives only between two casts."""
+    nodes = [value.producer(), *value.consumers()]
+    return not value.is_graph_output() and all(node is not None and node.op_type == "Cast" for node in nodes)
 
 
 def _part(model: ir.Model, outputs: Sequence[str]) -> ir.Model:
@@ -101,7 +109,7 @@ def _part(model: ir.Model, outputs: Sequence[str]) -> ir.Model:
     return model
 
 
-def _open(model: ir.Model) -> tuple[Any, list[Any]]:
+def _open(model: ir.Model, optimize: bool) -> tuple[Any, list[Any]]:
     """A session, and the arrays that must outlive it."""
     proto, omitted = skeleton(model, lambda tensor: is_big(tensor) and tensor.dtype.numpy().isbuiltin == 1)
     # Exporters stamp their newest IR version on models that use nothing from it.
@@ -110,7 +118,8 @@ def _open(model: ir.Model) -> tuple[Any, list[Any]]:
     options = ort.SessionOptions()
     options.log_severity_level = 4
     # The last level re-lays the weights, which makes opening ResNet-50 six times slower and running it a tenth faster.
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    levels = ort.GraphOptimizationLevel
+    options.graph_optimization_level = levels.ORT_ENABLE_EXTENDED if optimize else levels.ORT_DISABLE_ALL
     if hasattr(os, "sched_getaffinity"):
         # onnxruntime counts the machine's cores, not those that a container may use.
         options.intra_op_num_threads = len(os.sched_getaffinity(0))
