@@ -15,10 +15,13 @@ if TYPE_CHECKING:
     from trtkit.calibrators.sources import ImageFolder as ImageFolder
     from trtkit.calibrators.sources import Preprocess as Preprocess
     from trtkit.calibrators.sources import RandomData as RandomData
+    from trtkit.config import build_config as build_config
+    from trtkit.diagnosis import doctor as doctor
     from trtkit.errors import GateError as GateError
     from trtkit.errors import InputError as InputError
     from trtkit.errors import TrtkitError as TrtkitError
     from trtkit.errors import UnsupportedError as UnsupportedError
+    from trtkit.inspection import inspect as inspect
     from trtkit.options import BuilderOptions as BuilderOptions
     from trtkit.options import Check as Check
     from trtkit.options import Precision as Precision
@@ -38,6 +41,9 @@ _MODULES = {
     "RandomData": "calibrators.sources",
     "TrtkitError": "errors",
     "UnsupportedError": "errors",
+    "build_config": "config",
+    "doctor": "diagnosis",
+    "inspect": "inspection",
 }
 __all__ = list(_MODULES)
 

@@ -16,6 +16,8 @@ from trtkit.errors import GateError, TrtkitError
 COMMANDS = (
     "build",
     "quantize",
+    "inspect",
+    "doctor",
 )
 
 

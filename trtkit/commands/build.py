@@ -1,63 +1,56 @@
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import click
+from click.core import ParameterSource
 
-from trtkit.commands.build_options import (
-    FILE,
-    builder_options,
-    check_options,
-    precision_options,
-    shape_option,
-    weights_option,
-)
-from trtkit.commands.data_options import data_options
+from trtkit.commands import trtexec
+from trtkit.commands.build_arguments import PARAMETERS, to_arguments
+from trtkit.commands.build_options import FILE
 from trtkit.commands.output import Output, output_options
-from trtkit.options import BuilderOptions, Check, Precision
-
-if TYPE_CHECKING:
-    from trtkit.calibrators.sources import Data
+from trtkit.errors import GateError
 
 
-@click.command()
-@click.argument("model", type=click.Path(path_type=Path))
-@click.option("-o", "--output", type=FILE, help="The engine to write [MODEL with the suffix .trt].")
-@precision_options
-@data_options
-@shape_option
-@check_options
-@builder_options
-@weights_option
-@click.option("--save-onnx", type=FILE, help="Also write the model that TensorRT was given.")
-@click.option("--force", is_flag=True, help="Build even if the engine is up to date.")
+@click.command(cls=trtexec.Command, params=[*PARAMETERS.values(), *trtexec.OPTIONS])
+@click.option(
+    "--config",
+    type=FILE,
+    is_flag=False,
+    flag_value="trtkit.toml",
+    metavar="[FILE]",
+    help="Run the builds in this file [trtkit.toml]. Other options override it.",
+)
+@click.option("--only", multiple=True, metavar="GLOB", help="Run only the builds of --config with these names.")
 @output_options
-def command(
-    model: Path,
-    output: Path | None,
-    precision: Precision,
-    data: "Data",
-    shapes: tuple[str, ...],
-    check: Check,
-    options: BuilderOptions,
-    weights: Path | None,
-    save_onnx: Path | None,
-    force: bool,
-    out: Output,
-) -> None:
+def command(config: Path | None, only: tuple[str, ...], out: Output, **values: Any) -> None:
     """Build an engine from an ONNX or Caffe model, and check it against that model."""
-    from trtkit.builder import build
-    from trtkit.report.build import show_build
+    source = click.get_current_context().get_parameter_source
+    given = trtexec.translate({name: values[name] for name in values if source(name) is ParameterSource.COMMANDLINE})
+    if config:
+        _build_config(config, only, given, out)
+    elif only:
+        raise click.UsageError("--only picks builds from a file. Add --config.")
+    elif "model" not in given:
+        raise click.UsageError("Give a MODEL, or --config for the builds in trtkit.toml.")
+    else:
+        arguments = to_arguments(given)
 
-    result = build(
-        model,
-        output,
-        precision=precision,
-        data=data,
-        shapes=shapes,
-        check=check,
-        options=options,
-        weights=weights,
-        save_onnx=save_onnx,
-        force=force,
-    )
-    out.show(result, show_build)
+        from trtkit.builder import build
+        from trtkit.report.build import show_build
+
+        out.show(build(**arguments), show_build)
+
+
+def _build_config(path: Path, only: tuple[str, ...], given: dict[str, Any], out: Output) -> None:
+    from trtkit.config import read_builds, run_builds
+
+    builds = read_builds(path, only, given)
+
+    from trtkit.report.config import show_builds
+
+    try:
+        out.show(run_builds(builds), show_builds)
+    except GateError as error:
+        if not out.as_json and isinstance(error.result, dict):
+            out.show(error.result, show_builds)
+        raise

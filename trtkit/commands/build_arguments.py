@@ -1,0 +1,44 @@
+"""The options that describe one build. The command line and trtkit.toml both take theirs from here."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import click
+
+from trtkit.commands.build_options import (
+    FILE,
+    builder_options,
+    check_options,
+    precision_options,
+    shape_option,
+    weights_option,
+)
+from trtkit.commands.data_options import data_options
+
+
+@click.command()
+@click.argument("model", type=click.Path(path_type=Path), required=False)
+@click.option("-o", "--output", type=FILE, help="The engine to write [MODEL with the suffix .trt].")
+@precision_options
+@data_options
+@shape_option
+@check_options
+@builder_options
+@weights_option
+@click.option("--save-onnx", type=FILE, help="Also write the model that TensorRT was given.")
+@click.option("--force", is_flag=True, help="Build even if the engine is up to date.")
+def _describe(into: dict[str, Any], force: bool | None, **arguments: Any) -> None:
+    into.update(arguments, force=bool(force))
+
+
+PARAMETERS = {str(parameter.name): parameter for parameter in _describe.params}
+
+
+def to_arguments(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The keyword arguments of `trtkit.build`, from the values that were given, by parameter name."""
+    absent = {name: () if parameter.multiple else None for name, parameter in PARAMETERS.items()}
+    arguments: dict[str, Any] = {}
+    assert _describe.callback
+    _describe.callback(into=arguments, **{**absent, **values})
+    return arguments

@@ -1,0 +1,18 @@
+from typing import get_args
+
+import click
+
+from trtkit.commands.output import Output, output_options
+from trtkit.options import BackendName
+
+
+@click.command()
+@click.option("--backend", type=click.Choice(get_args(BackendName)), default="auto", help="Which TensorRT to try.")
+@click.option("--device", type=int, default=0, help="The GPU's index [0].")
+@output_options
+def command(backend: BackendName, device: int, out: Output) -> None:
+    """Show what is installed, what works, and how to mend the rest."""
+    from trtkit.diagnosis import doctor
+    from trtkit.report.doctor import show_diagnosis
+
+    out.show(doctor(backend=backend, device=device), show_diagnosis)

@@ -1,0 +1,36 @@
+"""The doctor's findings."""
+
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+from trtkit.diagnosis import Diagnosis, Finding
+from trtkit.report.text import printable, size
+
+
+def show_diagnosis(console: Console, result: Diagnosis) -> None:
+    machine = result.machine
+    jetson = f", Jetson Linux {machine.jetson}" if machine.jetson else ""
+    driver = " ".join(filter(None, (machine.driver, machine.cuda and f"for CUDA {machine.cuda}")))
+    for line in (
+        f"trtkit {result.trtkit} on Python {machine.python}, {machine.system} {machine.architecture}{jetson}",
+        f"Packages: {', '.join(f'{name} {version}' for name, version in machine.packages.items())}",
+        f"Driver: {driver or 'none'}",
+        *(f"GPU {index}: {gpu}, {size(gpu.memory)}" for index, gpu in enumerate(result.gpus)),
+    ):
+        console.print(printable(line), soft_wrap=True)
+    _show_findings(console, "Tried here", result.findings, "bold red")
+    if result.features:
+        _show_findings(console, "Features of this TensorRT", result.features, "dim")
+
+
+def _show_findings(console: Console, title: str, findings: Sequence[Finding], failure_style: str) -> None:
+    console.print(f"\n{title}", style="bold")
+    for finding in findings:
+        mark = ("yes", "green") if finding.works else ("no ", failure_style)
+        detail = printable(f": {finding.detail}") if finding.detail else ""
+        console.print(Text.assemble("  ", mark, f"  {finding.name}{detail}"), soft_wrap=True)
+        for command in finding.commands:
+            # Unwrapped, so that it can be copied.
+            console.print(f"         {command}", style="bold", soft_wrap=True)

@@ -1,0 +1,96 @@
+"""What `inspect` found."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+
+from rich.console import Console
+from rich.table import Column, Table
+
+from trtkit.inspection import CacheInfo, EngineContents, EngineInfo, ModelInfo, ModelTensor
+from trtkit.report.text import printable, size
+from trtkit.runtime.backend import describe
+from trtkit.shapes import show
+
+
+def show_inspection(console: Console, info: ModelInfo | EngineInfo | CacheInfo) -> None:
+    if isinstance(info, ModelInfo):
+        _show_model(console, info)
+    elif isinstance(info, EngineInfo):
+        _show_engine(console, info)
+    else:
+        _line(console, f"{info.path}: a calibration cache, {info.header}, with {len(info.ranges):,} tensors")
+        rows = ((name, f"{limit:.6g}", f"{limit / 127:.6g}") for name, limit in info.ranges.items())
+        _table(console, ("Tensor", "Range", "Scale"), rows)
+
+
+def _line(console: Console, text: str, style: str | None = None) -> None:
+    console.print(printable(text), style=style, soft_wrap=True)
+
+
+def _table(console: Console, titles: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(*(Column(title, overflow="fold") for title in titles), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(printable, row))
+    console.print()
+    console.print(table)
+
+
+def _counts(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in counts.items()) or "none"
+
+
+def _model_row(role: str, tensor: ModelTensor) -> tuple[str, ...]:
+    shape = "?" if tensor.shape is None else " x ".join(map(str, tensor.shape)) or "scalar"
+    return role, tensor.name, tensor.dtype or "?", shape
+
+
+def _show_model(console: Console, info: ModelInfo) -> None:
+    opsets = ", ".join(f"{domain} {version}" for domain, version in info.opsets.items())
+    _line(console, f"{info.path}: a model{f' from {info.producer}' if info.producer else ''}, opset {opsets}")
+    rows = [_model_row("input", t) for t in info.inputs] + [_model_row("output", t) for t in info.outputs]
+    _table(console, ("", "Name", "Type", "Shape"), rows)
+    console.print()
+    _line(console, f"Nodes: {_counts(info.operators)}")
+    _line(console, f"Weights: {_counts(info.weights)}")
+    _line(console, f"Computed tensors: {_counts(info.activations)}")
+    _line(console, f"Quantized tensors: {_counts(info.quantized)}")
+    if info.not_parsed:
+        _line(console, f"TensorRT's parser was not asked: {info.not_parsed}")
+    elif not info.rejected:
+        _line(console, f"{info.parser} parses it.")
+    else:
+        _line(console, f"{info.parser} rejects:", "bold")
+        for problem in info.rejected:
+            _line(console, f"  {problem}")
+
+
+def _show_engine(console: Console, info: EngineInfo) -> None:
+    header = info.header
+    maker = describe(header.backend, header.version or "8 or older") if header.backend else "an unknown TensorRT"
+    _line(console, f"{info.path}: an engine of {size(info.size)}, whose header suggests {maker}")
+    if info.record:
+        from trtkit.report.build import show_record
+
+        show_record(console, info.record)
+    else:
+        _line(console, "It has no record: trtkit did not build it, or its .json file is missing or another build's.")
+    if header.metadata is not None:
+        _line(console, f"Metadata before the plan: {json.dumps(header.metadata, ensure_ascii=False)}")
+    if info.contents:
+        _show_contents(console, info.contents)
+    else:
+        _line(console, f"Bindings, profiles, layers and memory are not shown. {info.not_loaded}")
+
+
+def _show_contents(console: Console, contents: EngineContents) -> None:
+    rows = [
+        (role, spec.name, spec.dtype, show(spec.shape), *(str(p.get(spec.name, "")) for p in contents.profiles))
+        for role, specs in (("input", contents.inputs), ("output", contents.outputs))
+        for spec in specs
+    ]
+    _table(console, ("", "Name", "Type", "Shape", *(f"Profile {i}" for i in range(len(contents.profiles)))), rows)
+    layers = ((layer.name, layer.type or "", "; ".join(layer.outputs)) for layer in contents.layers)
+    _table(console, ("Layer", "Type", "Output"), layers)
+    console.print()
+    memory = size(contents.context_memory)
+    _line(console, f"{len(contents.layers):,} layers. Each execution context needs {memory}, beside the weights.")

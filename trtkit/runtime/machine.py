@@ -1,0 +1,71 @@
+"""Facts about the machine that hold even where the Python packages for CUDA are broken."""
+
+import ctypes
+import platform
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+_PACKAGES = ("cuda-bindings", "pycuda", "numpy", "onnx", "onnx-ir", "onnxruntime", "onnxruntime-gpu", "polygraphy")
+
+
+@dataclass(frozen=True)
+class Machine:
+    """`cuda` is the newest CUDA that the driver supports, and `jetson` the release of Jetson Linux."""
+
+    python: str
+    system: str
+    architecture: str
+    jetson: str | None
+    driver: str | None
+    cuda: str | None
+    packages: dict[str, str]
+
+
+def describe_machine() -> Machine:
+    versions = {str(package.name).lower().replace("_", "-"): package.version for package in metadata.distributions()}
+    names = [name for name in versions if name.startswith("tensorrt") and not name.endswith(("-libs", "-bindings"))]
+    return Machine(
+        python=platform.python_version(),
+        system=platform.system(),
+        architecture=platform.machine(),
+        jetson=_jetson_release(),
+        driver=_driver_release(),
+        cuda=_driver_cuda(),
+        # With two on the path, as in a venv that sees the system's packages, the first is the one imported.
+        packages={name: metadata.version(name) for name in (*sorted(names), *_PACKAGES) if name in versions},
+    )
+
+
+def _jetson_release() -> str | None:
+    try:
+        text = Path("/etc/nv_tegra_release").read_text(errors="replace")
+    except OSError:
+        return None
+    return text.partition(", GCID")[0].partition("\n")[0].strip("# ") or "unknown"
+
+
+def _driver_release() -> str | None:
+    if not (program := shutil.which("nvidia-smi")):
+        return None
+    try:
+        query = [program, "--query-gpu=driver_version", "--format=csv,noheader"]
+        answer = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return answer.split()[0] if answer.strip()[:1].isdigit() else None
+
+
+def _driver_cuda() -> str | None:
+    """Asked of the driver itself, since it decides which cuda-bindings to install."""
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return None
+    version = ctypes.c_int()
+    if driver.cuDriverGetVersion(ctypes.byref(version)) or not version.value:
+        return None
+    return f"{version.value // 1000}.{version.value % 1000 // 10}"
