@@ -1,0 +1,71 @@
+"""One pass over the data on the CPU, which folds tensors into histograms and peaks."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from trtkit import progress
+from trtkit.calibrators.dataset import Dataset
+from trtkit.errors import InputError
+from trtkit.graph.edit import Array, Editor, tensors
+from trtkit.graph.session import Session
+from trtkit.quantization.histogram import Histogram, finite_peak
+from trtkit.quantization.rescale import inverse_for, rescaled_name
+
+
+@dataclass(frozen=True)
+class Observed:
+    """Histograms of the tensors to quantize, and the largest finite magnitude of those that may go to half precision."""
+
+    histograms: dict[str, Histogram]
+    peaks: dict[str, float]
+
+
+def with_rescaled(model: ir.Model, factors: Mapping[str, Array]) -> ir.Model:
+    """A copy that has each rescaled tensor beside its original, so that one pass can measure both."""
+    model = model.clone()
+    editor, known = Editor(model), tensors(model)
+    for name, by_channel in factors.items():
+        inverse = editor.constant(f"{name}/factors", inverse_for(known[name], by_channel))
+        editor.insert(None, "Mul", [known[name], inverse], rescaled_name(name))
+    return model
+
+
+def non_finite(tensor: str, sample: str, data: Dataset) -> InputError:
+    remedy = "Bound the random data with --range, or give real data" if data.synthetic else "Mend or remove that sample"
+    return InputError(f"The float model computes NaN or infinity in '{tensor}' for {sample}. {remedy}.")
+
+
+def observe_on_cpu(
+    model: ir.Model, counted: Sequence[str], watched: Sequence[str], data: Dataset, batch_size: int, threads: int
+) -> Observed:
+    session = Session(model, [*counted, *watched])
+    histograms = {name: Histogram() for name in counted}
+    peaks = dict.fromkeys(watched, 0.0)
+
+    def fold(name: str, array: Array) -> bool:
+        if name in histograms:
+            return histograms[name].add(array)
+        peaks[name] = max(peaks[name], finite_peak(array)[0])
+        return True
+
+    with ThreadPoolExecutor(threads) as pool, progress.task("Calibrating", len(data)) as advance:
+        for batch in data.batches(batch_size):
+            arrays = session.run(batch.feed)
+            for name, finite in zip(arrays, list(pool.map(fold, arrays, arrays.values())), strict=True):
+                if not finite:
+                    raise non_finite(name, _culprit(arrays[name], batch.labels), data)
+            del arrays  # or two batches of tensors would be held at once
+            advance(batch.count)
+    return Observed(histograms, {name: histograms[name].peak if name in histograms else peaks[name] for name in peaks})
+
+
+def _culprit(array: Array, labels: Sequence[str]) -> str:
+    if array.ndim and len(array) >= len(labels):
+        bad = ~np.isfinite(array).reshape(len(array), -1).all(1)
+        if len(array) == len(labels) or bad[: len(labels)].any():
+            return labels[int(bad.argmax())]
+    return " or ".join(labels)

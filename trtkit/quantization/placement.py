@@ -1,0 +1,125 @@
+"""Where Q/DQ pairs go, so that TensorRT can fuse them away."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from trtkit.graph.edit import name_of
+from trtkit.quantization.layers import Layer, find_layers, is_weighted
+
+_ACTIVATIONS = {"Relu", "LeakyRelu", "PRelu", "Clip", "HardSwish", "Mish", "Elu", "BatchNormalization"}
+_GATES = {"Sigmoid", "HardSigmoid"}
+_AVERAGES = {"AveragePool", "GlobalAveragePool"}
+_KEEP_SCALE = {"MaxPool", "Concat"}
+
+
+@dataclass(frozen=True)
+class Edge:
+    """An activation that reaches input `index` of `node` through Q/DQ, for the sake of the layer `owner`."""
+
+    tensor: str
+    node: str
+    index: int
+    owner: str
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Each set in `ties` holds tensors that share one scale."""
+
+    layers: dict[str, Layer]
+    edges: tuple[Edge, ...]
+    ties: tuple[frozenset[str], ...]
+
+    @property
+    def tensors(self) -> list[str]:
+        return list(dict.fromkeys(edge.tensor for edge in self.edges))
+
+
+def place(model: ir.Model, keep_float: Collection[str]) -> Placement:
+    layers = {name: layer for name, layer in find_layers(model)[0].items() if name not in keep_float}
+    order = {node: index for index, node in enumerate(model.graph)}
+    # Past the last weighted layer lies the decoding tail, where boxes and scores of unlike sizes meet.
+    body: set[ir.Node] = set()
+    for node in reversed(model.graph):
+        if any(is_weighted(later) or later in body for later in node.successors()):
+            body.add(node)
+    edges: list[Edge] = []
+    fused: dict[ir.Value, str] = {}  # the results that come out of an INT8 convolution's kernel, with its name
+    for node in model.graph:
+        name, result = name_of(node), node.outputs[0]
+        if name in layers:
+            edges.append(Edge(layers[name].input, name, 0, name))
+            if node.op_type == "Conv":
+                fused[result] = name
+        elif name in keep_float:
+            continue
+        elif (source := _activated(node)) in fused:
+            fused[result] = fused[source]
+        elif node.op_type == "Add" and node in body and (edge := _skip_edge(node, fused, order)):
+            edges.append(edge)
+            fused[result] = edge.owner
+        elif node.op_type in _AVERAGES and node in body and (source := node.inputs[0]) in fused and _used_once(source):
+            edges.append(Edge(name_of(source), name, 0, fused[source]))
+    return Placement(layers, tuple(edges), _ties(model, {edge.tensor for edge in edges}))
+
+
+def _used_once(value: ir.Value) -> bool:
+    return len(value.uses()) == 1 and not value.is_graph_output()
+
+
+def _activated(node: ir.Node) -> ir.Value | None:
+    """The input of an activation function that ends in this node."""
+    if node.op_type in _ACTIVATIONS:
+        return node.inputs[0]
+    if node.op_type == "Mul":  # SiLU and hard-swish are x * gate(x)
+        for value, gate in (node.inputs, node.inputs[::-1]):
+            maker = gate.producer() if gate else None
+            if maker and maker.op_type in _GATES and maker.inputs[0] is value:
+                return value
+    return None
+
+
+def _skip_edge(add: ir.Node, fused: dict[ir.Value, str], order: dict[ir.Node, int]) -> Edge | None:
+    """A residual Add joins the kernel of the convolution on one side if the other side arrives in INT8."""
+    first, second = add.inputs
+    assert first is not None and second is not None
+    if first is second or first.const_value is not None or second.const_value is not None or _broadcasts(first, second):
+        return None
+    sides = [(index, value) for index, value in enumerate((first, second)) if value in fused and _used_once(value)]
+    if not sides:
+        return None
+    index, branch = max(sides, key=lambda side: (len(list(_chain(side[1]))), order[next(_chain(side[1]))]))
+    return Edge(name_of((second, first)[index]), name_of(add), 1 - index, fused[branch])
+
+
+def _chain(value: ir.Value | None) -> Iterator[ir.Node]:
+    """The nodes that lead to a value, back to the nearest fork. A block's branch is longer than its shortcut."""
+    while value is not None and (node := value.producer()):
+        yield node
+        value = _activated(node) or (node.inputs[0] if node.inputs else None)
+        if value is None or (len(value.uses()) > 1 and node.op_type != "Mul"):
+            return
+
+
+def _broadcasts(first: ir.Value, second: ir.Value) -> bool:
+    if first.shape is None or second.shape is None:
+        return False
+    pairs = zip(first.shape[1:], second.shape[1:], strict=False)
+    return len(first.shape) != len(second.shape) or any(a != b and 1 in (a, b) for a, b in pairs)
+
+
+def _ties(model: ir.Model, quantized: set[str]) -> tuple[frozenset[str], ...]:
+    """TensorRT moves a Q back through MaxPool and Concat, and requantizes where it meets another scale."""
+    upstream: dict[str, set[str]] = {}
+    groups: dict[str, frozenset[str]] = {}
+    for node in model.graph:
+        if node.op_type in _KEEP_SCALE:
+            inputs = {name_of(value) for value in node.inputs if value is not None}
+            result = name_of(node.outputs[0])
+            upstream[result] = (inputs & quantized).union(*(upstream.get(name, ()) for name in inputs))
+            if result in quantized and upstream[result]:
+                group = frozenset({result}).union(*(groups.get(name, {name}) for name in upstream[result]))
+                groups.update(dict.fromkeys(group, group))
+    return tuple(dict.fromkeys(groups.values()))
