@@ -65,8 +65,8 @@ def _prepare(requirement, folder):
     shutil.rmtree(folder, ignore_errors=True)
     _call(sys.executable, "-m", "pip", "install", "--no-deps", "--only-binary=:all:", "--target", folder, requirement)
     (module,) = folder.glob("tensorrt_bindings/tensorrt*.so")
-    # TensorRT's symbols are those without a version, as libc's have, that are not Python's.
-    symbols = re.findall(r" U ((?!_?Py)\w+)$", _call("nm", "-D", "-u", module), re.MULTILINE)
+    # What has no symbol version, as most of libc has, and is neither Python's nor dlopen's is TensorRT's.
+    symbols = re.findall(r" U ((?!_?Py|dl)\w+)$", _call("nm", "-D", "-u", module), re.MULTILINE)
     stubs = folder / "stubs"
     stubs.mkdir()
     (stubs / "stubs.c").write_text("".join(f"void *{symbol}(void) {{ return 0; }}\n" for symbol in symbols))

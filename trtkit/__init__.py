@@ -25,7 +25,10 @@ if TYPE_CHECKING:
     from trtkit.options import BuilderOptions as BuilderOptions
     from trtkit.options import Check as Check
     from trtkit.options import Precision as Precision
+    from trtkit.plugins.max_pool import MaxPoolPlugin as MaxPoolPlugin
     from trtkit.runtime.engine import Engine as Engine
+    from trtkit.runtime.plugin_base import Plugin as Plugin
+    from trtkit.runtime.plugin_base import PluginTensor as PluginTensor
 
 _MODULES = {
     "BuilderOptions": "options",
@@ -36,6 +39,9 @@ _MODULES = {
     "GateError": "errors",
     "ImageFolder": "calibrators.sources",
     "InputError": "errors",
+    "MaxPoolPlugin": "plugins.max_pool",
+    "Plugin": "runtime.plugin_base",
+    "PluginTensor": "runtime.plugin_base",
     "Precision": "options",
     "Preprocess": "calibrators.sources",
     "RandomData": "calibrators.sources",
