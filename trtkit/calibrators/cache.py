@@ -1,5 +1,6 @@
 """TensorRT's calibration cache: a header, then a line of `name: scale` for each tensor, in big-endian float32 hex."""
 
+import logging
 import math
 import re
 import struct
@@ -8,6 +9,9 @@ from dataclasses import dataclass
 from trtkit import files
 from trtkit.errors import InputError
 from trtkit.files import PathLike
+from trtkit.names import listing
+
+log = logging.getLogger(__name__)
 
 _HEADER = re.compile(r"TRT-[0-9A-Za-z.]+-[A-Za-z0-9]+")
 _REMEDY = "Delete it and calibrate again, with --images or --data."
@@ -52,7 +56,10 @@ def parse(text: str, origin: str) -> Cache:
                 raise ValueError(f"'{name}' has a second, different scale")
         except ValueError as error:
             raise InputError(f"{origin}, line {number}: {error}. {_REMEDY}") from None
-    return Cache(header, ranges)
+    # A tensor that holds an additive mask has an infinite range, and the rest of such a cache is sound.
+    if unbounded := [name for name, limit in ranges.items() if limit == math.inf]:
+        log.warning("%s has an infinite range for %s, which is ignored.", origin, listing(unbounded))
+    return Cache(header, {name: limit for name, limit in ranges.items() if limit < math.inf})
 
 
 def _entry(line: str) -> tuple[str, float]:
@@ -65,8 +72,8 @@ def _entry(line: str) -> tuple[str, float]:
     if len(digits) < 8 and int(digits, 16):
         raise ValueError(f"the scale of '{name}' has {len(digits)} of 8 hex digits; the file may be cut short")
     (scale,) = struct.unpack(">f", bytes.fromhex(digits.zfill(8)))
-    if not 0 <= scale < math.inf:
-        raise ValueError(f"the scale of '{name}' is {scale:g}, where a positive, finite number is needed")
+    if not scale >= 0:
+        raise ValueError(f"the scale of '{name}' is {scale:g}, where a positive number is needed")
     return name, 127 * scale
 
 

@@ -68,7 +68,7 @@ def optimum_shapes(network: Any, profile: Any) -> dict[str, Dims]:
             shapes[spec.name] = tuple(ranges[1])
         else:
             raise InputError(
-                f"Input '{spec.name}' is {show(spec.shape)}. Pass attach() the optimization profile that sets its shape."
+                f"Input '{spec.name}' is {show(spec.shape)}. Pass attach() the optimization profile that sizes it."
             )
     return shapes
 
