@@ -133,6 +133,8 @@ def _variances(nodes: Sequence[ir.Node], fixed: set[ir.Value]) -> Reasons:
     for node in nodes:
         if node.op_type in ("ReduceL2", "ReduceSumSquare"):
             starts.append(node)
+        elif node.op_type == "LpNormalization":
+            yield node, "normalization"
         elif _is_square(node) and any(user.op_type in _SUMS for user in _users(node)):
             starts.append(node)
             # Subtracting the mean cancels the leading digits, so it belongs with the square.

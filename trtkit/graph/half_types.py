@@ -33,6 +33,13 @@ _FLOAT_OPS = {
     "GridSample", "HammingWindow", "HannWindow", "MaxRoiPool", "MelWeightMatrix", "Multinomial", "RandomNormal",
     "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Range", "RoiAlign", "STFT",
 }  # fmt: skip
+# TensorRT's parser refuses these types, or expands the op with FP32 constants.
+_UNPARSED = {
+    DTYPES["fp16"]: {"Celu", "MeanVarianceNormalization"},
+    DTYPES["bf16"]: {
+        "Celu", "GRU", "GlobalLpPool", "HardSwish", "LpNormalization", "LpPool", "MeanVarianceNormalization", "Mish",
+    },
+}  # fmt: skip
 
 
 def floats(values: Sequence[ir.Value | None]) -> list[ir.Value]:
@@ -63,7 +70,7 @@ def obstacle(node: ir.Node, half: ir.DataType, opset: int) -> str | None:
         return "not all of its tensors have a known type"
     inputs = () if node.op_type in ANY_INPUT else tuple(half_inputs(node))
     outputs = tuple(index for index, value in enumerate(node.outputs) if value in half_outputs(node))
-    if node.op_type in _FLOAT_OPS or not _allows(node.op_type, opset, half, inputs, outputs):
+    if node.op_type in _FLOAT_OPS | _UNPARSED[half] or not _allows(node.op_type, opset, half, inputs, outputs):
         return f"{node.op_type} needs FP32"
     return None
 

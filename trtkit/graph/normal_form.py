@@ -26,6 +26,8 @@ def normalize(model: ir.Model) -> None:
     model.graph.inputs.extend(inputs)
     _check_connected(model)
     model.graph.sort()
+    # A model of nothing but plugins may name no opset of ONNX's own.
+    model.opset_imports.setdefault("", 13)
     for node in model.graph.all_nodes():
         model.opset_imports.setdefault(node.domain, 1)
     _name_uniquely(model)

@@ -97,17 +97,24 @@ def _convert(model: ir.Model, opset: int) -> ir.Model:
     result.metadata_props.update(model.metadata_props)
     for value, tensor in initializers(result):
         set_weight(value, omitted.get(name_of(value), tensor))
-    names = {node.outputs[0].name: node.name for node in model.graph.all_nodes() if node.outputs}
+    _restore_names(model, result)
     for node in result.graph.all_nodes():
         if node.domain == _HIDDEN:
             node.domain = ""
         if node.op_type == "Resize" and opset_of(model) < 11 <= opset:
             # The converter leaves the defaults of opset 11, which sample elsewhere.
-            node.name = names.get(node.outputs[0].name, node.name)
             node.attributes.add(ir.AttrString("coordinate_transformation_mode", "asymmetric"))
             node.attributes.add(ir.AttrString("nearest_mode", "floor"))
     normalize(result)
     return result
+
+
+def _restore_names(old: ir.Model, new: ir.Model) -> None:
+    """The converter makes new nodes for the ops that ONNX renamed."""
+    for family in (("Upsample", "Resize"), ("Scatter", "ScatterElements")):
+        before, after = ([node for node in model.graph.all_nodes() if node.op_type in family] for model in (old, new))
+        for original, node in zip(before, after, strict=True):
+            node.name, node.outputs[0].name = original.name, original.outputs[0].name
 
 
 def _check_same(old: ir.Model, new: ir.Model) -> None:

@@ -112,6 +112,10 @@ def _part(model: ir.Model, outputs: Sequence[str]) -> ir.Model:
 def _open(model: ir.Model, optimize: bool) -> tuple[Any, list[Any]]:
     """A session, and the arrays that must outlive it."""
     proto, omitted = skeleton(model, lambda tensor: is_big(tensor) and tensor.dtype.numpy().isbuiltin == 1)
+    for opset in proto.opset_import:
+        # Opset 22 only adds BF16 types, and onnxruntime has not registered all its kernels for it.
+        if not opset.domain and opset.version == 22:
+            opset.version = 21
     # Exporters stamp their newest IR version on models that use nothing from it.
     needed = onnx.helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True)
     proto.ir_version = min(proto.ir_version, max(needed, 10))
