@@ -254,12 +254,19 @@ def test_qdq_pairs_take_the_type_of_their_consumers(load, half, kept):
     assert error_of(typed, model, {"x": models.normal(4, 32)}) < 0.03
 
 
+def test_stored_integers_get_the_nearest_scale(load):
+    text = "(float[2] x) => (float[2] y) { d = DequantizeLinear <axis = 0> (w, s)  y = Mul (x, d) }"
+    typed = convert(load(models.model(text, w=np.int8([1, 1]), s=[1.0001, 1e-12])), "fp16", {})
+    assert constant(node(typed, "d").inputs[1]).tolist() == [1, 2**-24]
+
+
 @both
 def test_tensorrt_builds_ops_whose_half_types_it_lacks(load, half):
     trt = pytest.importorskip("tensorrt_rtx")
     proto = models.model(
         """(float[1, 8, 6, 6] x) => (float[1, 8, 1, 1] y) {
-            a = Conv (x, w)  b = Celu (a)  c = HardSwish (b)  d = Mish (c)  e = MeanVarianceNormalization (d)
+            a = Conv (x, w)  b = Celu (a)  c = HardSwish (b)  d = Mish (c)
+            e = MeanVarianceNormalization <axes = [0, 2, 3]> (d)
             f = ConvTranspose (e, w)  g = LpNormalization <axis = 1> (f)  y = GlobalLpPool (g)
         }""",
         opset=18,

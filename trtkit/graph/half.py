@@ -1,8 +1,7 @@
 """Range-aware FP16 and BF16: measure `observed_tensors`, then `plan_half`, `convert_half` and `simulate_half`."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
@@ -15,8 +14,10 @@ from trtkit.graph.half_types import (
     BF16_OPSET,
     DTYPES,
     FLOAT,
+    LARGEST,
     MOVING,
     QDQ,
+    SMALLEST_NORMAL,
     cast_after,
     floats,
     half_inputs,
@@ -34,6 +35,8 @@ from trtkit.options import Half
 __all__ = ["convert_half", "observed_tensors", "plan_half", "simulate_half"]
 
 _FP16_SCALES_OPSET = 19
+
+Rounding = Callable[[Array], Array]
 
 
 def convert_half(model: ir.Model, half: Half, fp32_nodes: Collection[str]) -> ir.Model:
@@ -90,8 +93,8 @@ def _follows(node: ir.Node, names: set[str]) -> bool:
 
 
 def _fits(factors: Array, half: ir.DataType) -> bool:
-    limits, sizes = ml_dtypes.finfo(half.numpy()), np.abs(factors[factors != 0])
-    return peak(sizes) <= float(limits.max) and bool(np.all(sizes >= float(limits.smallest_normal)))
+    sizes = np.abs(factors[factors != 0])
+    return peak(sizes) <= LARGEST[half] and bool(np.all(sizes >= SMALLEST_NORMAL[half]))
 
 
 def _duplicate(node: ir.Node, uses: Collection[tuple[ir.Node, int]], editor: Editor) -> ir.Node:
@@ -111,7 +114,7 @@ class _Retyper:
     def __init__(self, half: Half, editor: Editor) -> None:
         self.suffix, self.half, self.editor = half, DTYPES[half], editor
         self.casts: dict[ir.Value, ir.Value] = {}
-        self.weights: dict[tuple[ir.Value, bool], ir.Value] = {}
+        self.weights: dict[tuple[ir.Value, Rounding], ir.Value] = {}
 
     def run(self, chosen: set[ir.Node]) -> None:
         nodes = list(self.editor.model.graph.all_nodes())
@@ -131,7 +134,7 @@ class _Retyper:
             if value.dtype == dtype:
                 continue
             if value.is_initializer():
-                node.replace_input_with(index, self._weight(value, node.op_type in QDQ and index == 1))
+                node.replace_input_with(index, self._weight(value, self._rounding(node, index)))
             else:
                 node.replace_input_with(index, self._cast(value, dtype))
         for (original, _), converted in self.weights.items():
@@ -161,27 +164,36 @@ class _Retyper:
             self.casts[value] = cast_after(value, dtype, name, self.editor)
         return self.casts[value]
 
-    def _weight(self, value: ir.Value, is_scale: bool) -> ir.Value:
-        if (value, is_scale) not in self.weights:
+    def _weight(self, value: ir.Value, rounding: Rounding) -> ir.Value:
+        if (value, rounding) not in self.weights:
             assert value.const_value is not None and value.graph is not None
             converted = ir.Value(name=self.editor.name(f"{value.name}_{self.suffix}"))
-            set_weight(converted, derive(value.const_value, self._round_up if is_scale else self._narrow, self.half))
+            set_weight(converted, derive(value.const_value, rounding, self.half))
             value.graph.register_initializer(converted)
-            self.weights[value, is_scale] = converted
-        return self.weights[value, is_scale]
+            self.weights[value, rounding] = converted
+        return self.weights[value, rounding]
 
     def _narrow(self, array: Array) -> Array:
         """Finite numbers stay finite, since zero times infinity is NaN."""
-        largest = float(ml_dtypes.finfo(self.half.numpy()).max)
+        largest = LARGEST[self.half]
         if peak(array) > largest:
             array = np.where(np.isfinite(array), np.clip(array, -largest, largest), array)
         return array.astype(self.half.numpy())
 
-    def _round_up(self, scale: Array) -> Array:
-        """A scale rounded down would clip the peak, and TensorRT rejects zero."""
-        largest = float(ml_dtypes.finfo(self.half.numpy()).max)
-        scale = np.minimum(scale, np.float32(largest))
-        nearest = np.asarray(scale).astype(self.half.numpy())
-        # Positive floats are in the order of their bit patterns.
-        short = (nearest.astype(np.float32) < scale) | (nearest.astype(np.float32) == 0)
+    def _rounding(self, node: ir.Node, index: int) -> Rounding:
+        if node.op_type not in QDQ or index != 1:
+            return self._narrow
+        # Integers that are already stored cannot make up for a larger scale, so every layer would gain a little.
+        is_stored = node.op_type == "DequantizeLinear" and constant(node.inputs[0]) is not None
+        return self._nearest_scale if is_stored else self._covering_scale
+
+    def _nearest_scale(self, scale: Array) -> Array:
+        """TensorRT rejects a scale of zero. Positive floats are in the order of their bit patterns."""
+        bits = np.asarray(self._narrow(scale)).view(np.uint16)
+        return np.asarray(np.maximum(bits, 1), np.uint16).view(self.half.numpy())
+
+    def _covering_scale(self, scale: Array) -> Array:
+        """Rounded up, since a smaller scale would clip the peak."""
+        nearest = self._nearest_scale(scale)
+        short = nearest.astype(np.float32) < np.minimum(scale, np.float32(LARGEST[self.half]))
         return np.asarray(nearest.view(np.uint16) + short, np.uint16).view(self.half.numpy())

@@ -2,13 +2,23 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
 from trtkit.graph.edit import constant, name_of, operand
 from trtkit.graph.half_ranges import constants_of, huge_constants, magnitudes, peak
-from trtkit.graph.half_types import BF16_OPSET, DTYPES, MOVING, QDQ, floats, half_inputs, obstacle, subgraphs
+from trtkit.graph.half_types import (
+    BF16_OPSET,
+    DTYPES,
+    LARGEST,
+    MOVING,
+    QDQ,
+    SMALLEST_NORMAL,
+    floats,
+    half_inputs,
+    obstacle,
+    subgraphs,
+)
 from trtkit.graph.inference import is_standard
 from trtkit.graph.opsets import opset_of
 from trtkit.options import Half
@@ -40,8 +50,7 @@ def plan_half(
     """
     nodes = list(model.graph.all_nodes())
     candidates = {node for node in nodes if _computes_floats(node)}
-    limits = ml_dtypes.finfo(DTYPES[half].numpy())
-    largest, smallest = float(limits.max) / HEADROOM, float(limits.smallest_normal)
+    largest, smallest = LARGEST[DTYPES[half]] / HEADROOM, SMALLEST_NORMAL[DTYPES[half]]
     opset = max(opset_of(model), BF16_OPSET if half == "bf16" else 0)
     fixed, counted = _independent_of_floats(model)
     chosen = set(nodes) if only is None else _named(nodes, only)

@@ -41,7 +41,7 @@ def constants_of(node: ir.Node) -> list[Array]:
 
 def magnitudes(model: ir.Model, peaks: Mapping[str, float]) -> dict[ir.Value, float]:
     """An upper estimate for each computed or input tensor about which something is known."""
-    known = {value: peaks[value.name] for value in model.graph.inputs if value.name in peaks}
+    known = {value: peaks[name_of(value)] for value in model.graph.inputs if value.name in peaks}
     for node in model.graph.all_nodes():
         derived = _derive(node, known)
         for value in floats(node.outputs):

@@ -12,6 +12,8 @@ from trtkit.graph.inference import is_standard
 FLOAT = ir.DataType.FLOAT
 DTYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 HALF_TYPES = tuple(DTYPES.values())
+LARGEST = {DTYPES["fp16"]: (2 - 2**-10) * 2.0**15, DTYPES["bf16"]: (2 - 2**-7) * 2.0**127}
+SMALLEST_NORMAL = {DTYPES["fp16"]: 2.0**-14, DTYPES["bf16"]: 2.0**-126}
 # Convolutions and most other ops take BF16 from this opset on.
 BF16_OPSET = 22
 QDQ = ("QuantizeLinear", "DequantizeLinear")
@@ -33,11 +35,12 @@ _FLOAT_OPS = {
     "GridSample", "HammingWindow", "HannWindow", "MaxRoiPool", "MelWeightMatrix", "Multinomial", "RandomNormal",
     "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Range", "RoiAlign", "STFT",
 }  # fmt: skip
-# TensorRT's parser refuses these types, or expands the op with FP32 constants.
-_UNPARSED = {
+# TensorRT refuses these ops in that type, or its parser expands them with FP32 constants.
+_UNSUPPORTED = {
     DTYPES["fp16"]: {"Celu", "MeanVarianceNormalization"},
     DTYPES["bf16"]: {
-        "Celu", "GRU", "GlobalLpPool", "HardSwish", "LpNormalization", "LpPool", "MeanVarianceNormalization", "Mish",
+        "Celu", "ConvTranspose", "GRU", "GlobalLpPool", "HardSwish", "LpNormalization", "LpPool",
+        "MeanVarianceNormalization", "Mish",
     },
 }  # fmt: skip
 
@@ -70,7 +73,7 @@ def obstacle(node: ir.Node, half: ir.DataType, opset: int) -> str | None:
         return "not all of its tensors have a known type"
     inputs = () if node.op_type in ANY_INPUT else tuple(half_inputs(node))
     outputs = tuple(index for index, value in enumerate(node.outputs) if value in half_outputs(node))
-    if node.op_type in _FLOAT_OPS | _UNPARSED[half] or not _allows(node.op_type, opset, half, inputs, outputs):
+    if node.op_type in _FLOAT_OPS | _UNSUPPORTED[half] or not _allows(node.op_type, opset, half, inputs, outputs):
         return f"{node.op_type} needs FP32"
     return None
 
