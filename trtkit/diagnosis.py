@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from trtkit import __version__
 from trtkit.errors import TrtkitError
 from trtkit.options import BackendName, BuilderOptions
-from trtkit.runtime.backend import Backend, load_backend, requested
+from trtkit.runtime.backend import Backend, installed, load_backend, requested
 from trtkit.runtime.device import Gpu, device_library, find_gpu, gpus, why_no_gpu
 from trtkit.runtime.machine import Machine, describe_machine
 from trtkit.runtime.target import target_of, usable_gpu
@@ -60,7 +60,7 @@ def doctor(*, backend: BackendName = "auto", device: int = 0) -> Diagnosis:
     try:
         chosen = load_backend(backend)
     except TrtkitError as error:
-        findings.append(missing_tensorrt(machine, wanted, str(error)))
+        findings.append(_no_tensorrt(machine, wanted, str(error)))
     else:
         findings += [_tensorrt(machine, chosen), *_build_and_run(machine, chosen, options)]
         for name, capability, where in _FEATURES:
@@ -85,17 +85,20 @@ def _install(machine: Machine, backend: str) -> tuple[str, ...]:
         )
     if machine.system not in ("Linux", "Windows"):
         return ()
-    return (f"pip install {'tensorrt-rtx' if backend == 'rtx' else 'tensorrt'}{f'-cu{major}' if major else ''}",)
+    package = ("tensorrt-rtx" if backend == "rtx" else "tensorrt") + (f"-cu{major}" if major else "")
+    return (f"pip install {'--force-reinstall ' if backend in installed() else ''}{package}",)
 
 
-def missing_tensorrt(machine: Machine, backend: str, error: str) -> Finding:
+def _no_tensorrt(machine: Machine, backend: str, error: str) -> Finding:
     if machine.jetson:
         error = "A Jetson needs JetPack's own TensorRT, which this Python does not load. Let a venv see the system's."
     elif machine.system not in ("Linux", "Windows"):
         error = f"There is no TensorRT for {machine.system}. `trtkit quantize` works without one."
     else:
+        # The command that follows suits this driver better than the error's own advice.
         error = error.partition(" Run `pip")[0].partition(" Reinstall it")[0]
-    return Finding("TensorRT", False, error, _install(machine, backend))
+    broken = next(iter(installed()), "tensorrt")
+    return Finding("TensorRT", False, error, _install(machine, broken if backend == "auto" else backend))
 
 
 def check_bindings(machine: Machine) -> Iterator[Finding]:

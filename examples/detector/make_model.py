@@ -37,7 +37,8 @@ HEAD = """
 
 def to_onnx(output, nodes, weights):
     model = onnx.parser.parse_model(
-        f'<ir_version: 8, opset_import: ["": 17]> squares (float[1, 3, {SIDE}, {SIDE}] images) => ({output}) {{{nodes}}}'
+        '<ir_version: 8, opset_import: ["": 17]>'
+        f"squares (float[1, 3, {SIDE}, {SIDE}] images) => ({output}) {{{nodes}}}"
     )
     for node in model.graph.node:
         node.name = f"/{node.output[0]}/{node.op_type}"

@@ -1,0 +1,56 @@
+import ast
+import inspect
+import pkgutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import trtkit
+from trtkit.cli import COMMANDS
+
+HEAVY = {"numpy", "onnx", "onnx_ir", "onnxruntime", "PIL", "rich", "tensorrt", "tensorrt_rtx", "cuda", "pycuda"}
+
+
+def imported_by(code):
+    script = f"import sys\n{code}\nprint(*sys.modules, file=sys.stderr)"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    return {name.partition(".")[0] for name in done.stderr.split()}
+
+
+def test_help_imports_nothing_heavy():
+    lines = [["--help"], ["--version"], *([command, "--help"] for command in COMMANDS)]
+    modules = imported_by(f"from trtkit.cli import run\nassert not any(run(line) for line in {lines})")
+    assert "click" in modules
+    assert not modules & HEAVY
+
+
+def test_the_public_names_import_no_tensorrt_or_cuda():
+    modules = imported_by("from trtkit import *")
+    assert "onnx" in modules
+    assert not modules & {"tensorrt", "tensorrt_rtx", "cuda", "pycuda"}
+
+
+def test_type_checkers_see_the_same_names_from_the_same_modules():
+    tree = ast.parse(Path(trtkit.__file__).read_text("utf-8"))
+    (block,) = (node for node in tree.body if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING")
+    # Only `import name as name` re-exports.
+    declared = {alias.asname: node.module for node in block.body for alias in node.names}
+    assert declared == {name: f"trtkit.{trtkit._MODULES[name]}" for name in trtkit.__all__}
+
+
+@pytest.mark.parametrize("name", trtkit.__all__)
+def test_a_public_name_is_a_documented_function_or_class(name):
+    item = getattr(trtkit, name)
+    assert inspect.isfunction(item) or inspect.isclass(item)
+    assert item.__doc__
+    assert name in dir(trtkit)
+
+
+def test_no_module_shadows_a_public_name():
+    assert not {module.name for module in pkgutil.iter_modules(trtkit.__path__)} & set(trtkit.__all__)
+
+
+def test_any_other_name_is_an_attribute_error():
+    assert not hasattr(trtkit, "biuld")
