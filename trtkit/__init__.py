@@ -15,8 +15,11 @@ if TYPE_CHECKING:
     from trtkit.calibrators.sources import ImageFolder as ImageFolder
     from trtkit.calibrators.sources import Preprocess as Preprocess
     from trtkit.calibrators.sources import RandomData as RandomData
+    from trtkit.comparison.api import compare as compare
     from trtkit.config import build_config as build_config
+    from trtkit.debug_writer import DebugWriter as DebugWriter
     from trtkit.diagnosis import doctor as doctor
+    from trtkit.dumping.api import dump_tensors as dump_tensors
     from trtkit.errors import GateError as GateError
     from trtkit.errors import InputError as InputError
     from trtkit.errors import TrtkitError as TrtkitError
@@ -26,6 +29,12 @@ if TYPE_CHECKING:
     from trtkit.options import Check as Check
     from trtkit.options import Precision as Precision
     from trtkit.plugins.max_pool import MaxPoolPlugin as MaxPoolPlugin
+    from trtkit.profiler import Profiler as Profiler
+    from trtkit.profiling.results import Profile as Profile
+    from trtkit.profiling.results import Timing as Timing
+    from trtkit.profiling.run import profile as profile
+    from trtkit.report.compare_html import comparison_page as comparison_page
+    from trtkit.report.profile_files import export_profile as export_profile
     from trtkit.runtime.engine import Engine as Engine
     from trtkit.runtime.plugin_base import Plugin as Plugin
     from trtkit.runtime.plugin_base import PluginTensor as PluginTensor
@@ -35,6 +44,7 @@ _MODULES = {
     "Calibrator": "calibrators.native",
     "Check": "options",
     "DataFiles": "calibrators.sources",
+    "DebugWriter": "debug_writer",
     "Engine": "runtime.engine",
     "GateError": "errors",
     "ImageFolder": "calibrators.sources",
@@ -44,12 +54,20 @@ _MODULES = {
     "PluginTensor": "runtime.plugin_base",
     "Precision": "options",
     "Preprocess": "calibrators.sources",
+    "Profile": "profiling.results",
+    "Profiler": "profiler",
     "RandomData": "calibrators.sources",
+    "Timing": "profiling.results",
     "TrtkitError": "errors",
     "UnsupportedError": "errors",
     "build_config": "config",
+    "compare": "comparison.api",
+    "comparison_page": "report.compare_html",
     "doctor": "diagnosis",
+    "dump_tensors": "dumping.api",
+    "export_profile": "report.profile_files",
     "inspect": "inspection",
+    "profile": "profiling.run",
 }
 __all__ = list(_MODULES)
 

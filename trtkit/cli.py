@@ -16,6 +16,9 @@ from trtkit.errors import GateError, TrtkitError
 COMMANDS = (
     "build",
     "quantize",
+    "profile",
+    "dump-tensors",
+    "compare",
     "inspect",
     "doctor",
 )

@@ -15,21 +15,23 @@ def layer_information(engine: LoadedEngine, context: Any = None) -> dict[str, An
     With an execution context whose input shapes are set, dynamic dimensions are resolved.
     """
     with engine.device.active():
-        inspector = engine.native.create_engine_inspector()
+        return read_inspector(engine.backend.trt, engine.native, context)
+
+
+def read_inspector(trt: Any, native: Any, context: Any = None) -> dict[str, Any]:
+    inspector = native.create_engine_inspector()
+    try:
         if context is not None:
             inspector.execution_context = context
-        try:
-            text = inspector.get_engine_information(engine.backend.trt.LayerInformationFormat.JSON)
-        except UnicodeDecodeError:  # the bindings fail on a name that is not UTF-8
-            text = None
-        finally:
-            del inspector
-    try:
         # TensorRT writes raw control characters into strings.
-        information = json.loads(text or "", strict=False)
+        information = json.loads(inspector.get_engine_information(trt.LayerInformationFormat.JSON) or "", strict=False)
     except ValueError:
         information = None
     if not isinstance(information, dict) or not isinstance(information.get("Layers"), list):
-        log.warning("%s gave no readable description of the engine's layers.", engine.backend)
+        log.warning("TensorRT gave no readable description of the engine's layers.")
         return {"Layers": []}
     return information
+
+
+def names_in(information: dict[str, Any]) -> list[str]:
+    return [str(layer.get("Name", "") if isinstance(layer, dict) else layer) for layer in information["Layers"]]

@@ -1,0 +1,132 @@
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from trtkit import files
+from trtkit.commands.build_options import FILE, Command, builder_options, precision_options
+from trtkit.commands.data_options import data_options
+from trtkit.commands.output import Output, output_options
+from trtkit.errors import GateError, InputError
+
+if TYPE_CHECKING:
+    from trtkit.profiling.results import Profile
+
+log = logging.getLogger(__name__)
+
+_TIMING: dict[str, tuple[str, dict[str, Any]]] = {
+    "cuda_graph": ("--cuda-graph/--no-cuda-graph", {"help": "Launch each query as a CUDA graph [on]."}),
+    "transfers": ("--transfers/--no-transfers", {"help": "Copy the inputs and outputs for each query [off]."}),
+    "streams": ("--streams", {"type": int, "help": "Contexts that run at once [1]."}),
+    "warmup": ("--warmup", {"type": float, "metavar": "MS", "help": "Run untimed for this long first [200]."}),
+    "iterations": ("--iterations", {"type": int, "help": "Queries to time on each stream [at least 10]."}),
+    "duration": (
+        "--duration",
+        {"type": float, "metavar": "SECONDS", "help": "The least time [3; 0 with --iterations]."},
+    ),
+    "profile": ("--profile", {"type": int, "help": "The optimization profile [the first that covers --shape]."}),
+    "runtime_cache": ("--runtime-cache", {"type": FILE, "help": "RTX: reuse and extend compiled kernels."}),
+}
+_EXPORTS = {
+    "json": ("--save", "Write the profile as JSON, to open later or to use as a baseline."),
+    "html": ("--html", "Write a page with charts and a sortable table."),
+    "markdown": ("--markdown", "Write a summary for a CI job."),
+    "csv": ("--csv", "Write a row for each layer."),
+    "trace": ("--trace", "Write a Chrome trace, for Perfetto."),
+    "trtexec-profile": ("--export-profile", "Write layer times as trtexec's --exportProfile does."),
+    "trtexec-times": ("--export-times", "Write each query's times as trtexec's --exportTimes does."),
+}
+
+
+def _timing_options(function: Command) -> Command:
+    for name, (flags, settings) in reversed(_TIMING.items()):
+        function = click.option(flags, name, default=None, **settings)(function)
+    return function
+
+
+def _export_options(function: Command) -> Command:
+    for flag, text in reversed(_EXPORTS.values()):
+        function = click.option(flag, type=FILE, help=text)(function)
+    return function
+
+
+@click.command()
+@click.argument("sources", nargs=-1, required=True, type=click.Path(path_type=Path), metavar="ENGINE|MODEL|PROFILE...")
+@click.option("--shape", "shapes", multiple=True, metavar="NAME:SHAPE", help="The shape to time [the optimum].")
+@_timing_options
+@click.option("--sort", type=click.Choice(["time", "median", "p95", "calls", "name", "order"]), default="time")
+@click.option("--top", type=click.IntRange(0), default=20, metavar="N", help="Rows to show; 0 shows all [20].")
+@click.option("--group-by", type=click.Choice(["type", "precision", "module"]), help="Show sums instead of layers.")
+@click.option("--depth", type=click.IntRange(1), default=1, metavar="N", help="Parts in a module's name [1].")
+@click.option("--baseline", type=FILE, help="A saved profile or an engine to compare with.")
+@click.option("--max-slowdown", type=float, metavar="PERCENT", help="Gate: how much slower the median may be.")
+@click.option("--allow-mismatch", is_flag=True, help="Gate or merge across GPUs, shapes or settings.")
+@click.option("--merge", is_flag=True, help="Add the profiles up into one.")
+@click.option("--layer-info", type=FILE, help="trtexec's --exportLayerInfo, to describe the layers of its profile.")
+@_export_options
+@data_options
+@precision_options
+@builder_options
+@output_options
+def command(
+    sources: tuple[Path, ...],
+    merge: bool,
+    sort: str,
+    top: int,
+    group_by: str | None,
+    depth: int,
+    out: Output,
+    **rest: Any,
+) -> None:
+    """Show where an engine's time goes, and gate it against a baseline.
+
+    A model is built first, with the precision and builder options. Saved profiles, trtkit's or trtexec's, need no GPU.
+    """
+    from trtkit.profiling.results import Timing
+    from trtkit.profiling.run import profile
+    from trtkit.profiling.views import View
+    from trtkit.report.profile import show_profiles
+    from trtkit.report.profile_files import FOR_ONE, render
+
+    view = View(sort, top, group_by, depth)
+    timing = Timing(**{name: value for name in _TIMING if (value := rest.pop(name)) is not None})
+    exports = {kind: path for kind, (flag, _) in _EXPORTS.items() if (path := rest.pop(flag[2:].replace("-", "_")))}
+    _require_apart(exports, [*sources, rest["baseline"], rest["layer_info"]])
+    for kind in exports.keys() & FOR_ONE.keys() if len(sources) > 1 and not merge else ():
+        raise InputError(f"{_EXPORTS[kind][0]} writes one profile. Give one file, or add --merge.")
+
+    profiles: list[Profile] = []
+    missed: list[GateError] = []
+    for source in [sources] if merge else sources:
+        try:
+            profiles.append(profile(source, timing=timing, **rest))
+        except GateError as error:
+            if error.result is None or not hasattr(error.result, "regression"):
+                raise
+            profiles.append(error.result)  # type: ignore[arg-type]
+            missed.append(error)
+    # The reports matter most when the gate is missed, and the table is shown even if a file cannot be written.
+    if not out.as_json:
+        out.show(profiles, lambda console, _: show_profiles(console, profiles, view))
+    for path, text in [(path, render(profiles, kind, view)) for kind, path in exports.items()]:
+        files.write(path, text)
+        log.info("Wrote %s", path)
+    result = {"profiles": profiles}
+    if missed:
+        worst = max(missed, key=lambda error: error.exit_code)
+        raise type(worst)("\n".join(map(str, missed)), result)
+    if out.as_json:
+        out.show(result, lambda *_: None)
+
+
+def _require_apart(exports: Mapping[str, Path], inputs: Sequence[Path | None]) -> None:
+    """Saving over the baseline would let the next run pass a gate that this one missed."""
+    taken = {path.resolve() for path in inputs if path}
+    for kind, path in exports.items():
+        if path.resolve() in taken:
+            raise InputError(
+                f"{_EXPORTS[kind][0]} would overwrite {path}, which this command also uses. Choose another."
+            )
+        taken.add(path.resolve())

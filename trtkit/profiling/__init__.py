@@ -1,0 +1,1 @@
+"""Where an engine's time goes: measuring, joining with the inspector, saved profiles and the speed gate."""

@@ -1,0 +1,136 @@
+"""Layer times joined with the engine inspector's description, and traced back to ONNX nodes."""
+
+import re
+from collections import deque
+from collections.abc import Iterable, Mapping
+from dataclasses import fields, replace
+from typing import Any
+
+from trtkit.profiler import LayerTime
+from trtkit.profiling.results import Layer
+from trtkit.record import Record
+from trtkit.shapes import show
+
+# The inspector spells types in several ways: "Half", "FP16", or a sentence such as "Row major linear FP32".
+_TYPES = {
+    "BF16": "bf16|bfloat16",
+    "FP16": "fp16|half|float16",
+    "FP8": r"fp8\w*",
+    "FP4": r"fp4\w*",
+    "FP32": "fp32|float|float32",
+    "INT8": "int8",
+    "INT4": "int4",
+    "UINT8": "uint8",
+    "INT32": "int32",
+    "INT64": "int64",
+    "BOOL": "bool",
+}
+_NOT_ARITHMETIC = ("UINT8", "INT32", "INT64", "BOOL")
+# Entries are set apart by a control character or by nothing, and a node's name may hold brackets.
+_ONNX_LAYER = re.compile(r"\[ONNX Layer: (.*?)\](?=[\x1e\x1f]|\s*\[ONNX Layer: |\s*$)", re.DOTALL)
+_FOREIGN = re.compile(r"\{ForeignNode\[(.*)\]\}", re.DOTALL)
+_PROFILE_SUFFIX = re.compile(r" \[profile \d+\]")
+_ADDED_NODE = re.compile(r".*/(quantize|dequantize|rescale|to_\w+)(_\d+)?", re.DOTALL)
+_INTERNAL_NAME = re.compile(r"\(Unnamed Layer|__my|ONNXTRT_|reshape_(before|after)_|\[trainStation")
+_REFORMAT_NAMES = ("Reformatting CopyNode", "Reformat ")
+
+
+def join(
+    times: Iterable[LayerTime], information: Mapping[str, Any] | None, record: Record | None = None
+) -> list[Layer]:
+    """The nth row with a name gets the nth description with that name. A row with none keeps what its name tells."""
+    described: dict[str, deque[dict[str, Any]]] = {}
+    for entry in information["Layers"] if information else ():
+        if isinstance(entry, dict):
+            described.setdefault(plain_name(str(entry.get("Name"))), deque()).append(entry)
+    layers = []
+    for row in times:
+        layer = Layer(**{item.name: getattr(row, item.name) for item in fields(LayerTime)})
+        layer = replace(layer, type=_type_from_name(row.name), nodes=_nodes_from_name(row.name))
+        if entries := described.get(plain_name(row.name)):
+            layer = _describe(layer, entries.popleft() if len(entries) > 1 else entries[0])
+        layers.append(replace(layer, reason=_reason(layer, record)))
+    return layers
+
+
+def plain_name(name: str) -> str:
+    return _PROFILE_SUFFIX.sub("", name)
+
+
+def is_reformat(layer: Layer) -> bool:
+    return layer.type == "Reformat"
+
+
+def is_opaque(layer: Layer) -> bool:
+    """Whether it is a whole subgraph that TensorRT's compiler, Myelin, times as one."""
+    return layer.type == "Myelin"
+
+
+def _describe(layer: Layer, entry: Mapping[str, Any]) -> Layer:
+    inputs, outputs = (_tensors(entry.get(side)) for side in ("Inputs", "Outputs"))
+    told = _own(_ONNX_LAYER.findall(str(entry.get("Metadata", ""))))
+    tactic = entry.get("TacticName") or entry.get("TacticValue")
+    layer = replace(
+        layer,
+        type=str(entry["LayerType"]) if entry.get("LayerType") else layer.type,
+        inputs=tuple(map(_show_tensor, inputs)),
+        outputs=tuple(map(_show_tensor, outputs)),
+        tactic=str(tactic) if tactic and not re.fullmatch("0x0+", str(tactic)) else None,
+    )
+    # A compiled subgraph has precisions of its own inside, of which its inputs and outputs say nothing.
+    precision = None if is_opaque(layer) else _precision([*inputs, *outputs])
+    return replace(layer, precision=precision, nodes=told or (() if is_reformat(layer) else layer.nodes))
+
+
+def _tensors(value: object) -> list[dict[str, Any]]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def _type_of(tensor: Mapping[str, Any]) -> str | None:
+    text = str(tensor.get("Datatype") or tensor.get("DataType") or tensor.get("Format/Datatype"))
+    return next((name for name, words in _TYPES.items() if re.search(rf"\b({words})\b", text, re.IGNORECASE)), None)
+
+
+def _precision(tensors: Iterable[Mapping[str, Any]]) -> str | None:
+    """The type of the first operand that holds numbers rather than indices or flags."""
+    types = [kind for kind in map(_type_of, tensors) if kind]
+    return next((kind for kind in types if kind not in _NOT_ARITHMETIC), types[0] if types else None)
+
+
+def _show_tensor(tensor: Mapping[str, Any]) -> str:
+    dims = tensor.get("Dimensions")
+    shape = show(dims) if isinstance(dims, list) and all(isinstance(size, int) for size in dims) else "?"
+    return f"{shape} {_type_of(tensor) or ''}".strip()
+
+
+def _type_from_name(name: str) -> str | None:
+    return "Reformat" if name.startswith(_REFORMAT_NAMES) else "Myelin" if _FOREIGN.match(name) else None
+
+
+def _nodes_from_name(name: str) -> tuple[str, ...]:
+    """TensorRT names a fused layer after its parts, and a compiled subgraph after its first and last."""
+    if name.startswith(_REFORMAT_NAMES):
+        return ()
+    name = re.sub(r"_myl\d+_\d+$", "", plain_name(name))
+    if foreign := _FOREIGN.match(name):
+        name = foreign[1].replace("...", " + ")
+    if "PWN(" in name:
+        name = re.sub(r"PWN\(|\)+(?=$|, | \+ )", "", name).replace(", ", " + ")
+    parts = re.split(r" \+ | \|\| ", name)
+    # An INT8 layer's name starts with its weights and the node that quantizes them.
+    if len(parts) > 2 and re.fullmatch(re.escape(parts[0]) + r"[/_](q|quantize\w*)", parts[1], re.IGNORECASE):
+        parts = parts[2:]
+    return _own(part for part in parts if not _INTERNAL_NAME.match(part))
+
+
+def _own(nodes: Iterable[str]) -> tuple[str, ...]:
+    """Each once, without those that trtkit added, which the user's model does not have."""
+    return tuple(node for node in dict.fromkeys(nodes) if node and not _ADDED_NODE.fullmatch(node))
+
+
+def _reason(layer: Layer, record: Record | None) -> str | None:
+    if record is None or layer.precision == "INT8":
+        return None
+    recorded = [record.int8.float_nodes if record.int8 else {}, {} if layer.precision == "FP16" else record.fp32_nodes]
+    reasons = dict.fromkeys(why[node] for why in recorded for node in layer.nodes if node in why)
+    return "; ".join(reasons) or None

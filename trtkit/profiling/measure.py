@@ -1,0 +1,133 @@
+"""Profiling an engine on the GPU: one run for latency, and another with a profiler attached for the layers."""
+
+import logging
+import math
+from contextlib import closing, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from trtkit import __version__, progress
+from trtkit.calibrators.dataset import batch_inputs, open_dataset
+from trtkit.calibrators.sources import Data
+from trtkit.errors import InputError
+from trtkit.options import BuilderOptions
+from trtkit.profiler import Profiler
+from trtkit.profiling.findings import with_findings
+from trtkit.profiling.join import join
+from trtkit.profiling.latency import summarize
+from trtkit.profiling.results import Profile, Setup, Timing
+from trtkit.runtime.bench import (
+    Bench,
+    CaptureError,
+    defer_reports,
+    launcher,
+    run_profiled,
+    runtime_config,
+    shape_values,
+)
+from trtkit.runtime.device import cuda_version
+from trtkit.runtime.inspector import layer_information, names_in
+from trtkit.runtime.loading import LoadedEngine, load_engine
+from trtkit.runtime.timing import Timeline, time_queries
+from trtkit.shapes import Dims, Shapes, given_shapes, show
+
+log = logging.getLogger(__name__)
+
+LAYER_RUN_MS = 500
+MAX_LAYER_ITERATIONS = 500
+
+
+def measure(path: Path, timing: Timing, data: Data, shapes: Shapes, options: BuilderOptions) -> Profile:
+    with closing(load_engine(path, options.backend, options.device, options.plugins)) as engine:
+        index, dims = _choose_shapes(engine, timing.profile, shapes)
+        dataset = open_dataset(data, engine.inputs, dims)
+        feed = dataset.feed(dims) | (shape_values(engine, index) if dataset.synthetic else {})
+        log.info("Data: %s", dataset.description)
+        batched = batch_inputs(engine.inputs)
+        batch = next((dims[spec.name][0] for spec in engine.inputs if spec.name in batched), 1)
+        with engine.device.active(), runtime_config(engine, timing.runtime_cache) as config:
+            bench = Bench(engine, index, feed, config)
+            with progress.task(f"Timing {path.name}"):
+                timeline, graph = _time(bench, timing)
+                latency = summarize(timeline, batch)
+                profiler, information = _time_layers(bench, timing, graph, max(latency.compute_ms, 1e-3))
+        setup = Setup(
+            gpu=engine.gpu.name,
+            compute_capability=engine.gpu.compute_capability,
+            tensorrt=str(engine.backend),
+            cuda=cuda_version(),
+            trtkit=__version__,
+            engine=str(path),
+            precision=engine.record.precision if engine.record else None,
+            shapes={name: show(shape) for name, shape in dims.items()},
+            data=dataset.description,
+            profile=index,
+            cuda_graph=graph,
+            transfers=timing.transfers,
+            streams=timing.streams,
+            warmup_ms=timing.warmup,
+        )
+    layers = tuple(join(profiler.layers(), information, engine.record))
+    total = profiler.total() if layers else None
+    return with_findings(Profile(path.name, setup, latency, layers, total, _timeline=timeline))
+
+
+def _choose_shapes(engine: LoadedEngine, wanted: int | None, shapes: Shapes) -> tuple[int, dict[str, Dims]]:
+    """An optimization profile, and its optimum for each input that was given no shape."""
+    given = {}
+    for name, ranges in given_shapes(engine.inputs, shapes).items():
+        if len(ranges) > 1 or ranges[0].min != ranges[0].max:
+            raise InputError(
+                f"An engine is timed at one shape. Give '{name}' one --shape, such as {show(ranges[0].opt)}."
+            )
+        given[name] = ranges[0].opt
+    count = len(engine.profiles)
+    if wanted is not None and wanted >= count:
+        raise InputError(f"The engine has no profile {wanted}: it has {count}, counted from 0.")
+    candidates = range(count) if wanted is None else [wanted]
+    for index in candidates:
+        if all(engine.profiles[index][name].holds(shape) for name, shape in given.items()):
+            return index, {name: ranges.opt for name, ranges in engine.profiles[index].items()} | given
+    takes = "; or ".join(", ".join(f"{name}:{engine.profiles[index][name]}" for name in given) for index in candidates)
+    raise InputError(f"The engine takes {takes}. Choose a --shape within that, or build it again.")
+
+
+def _time(bench: Bench, timing: Timing) -> tuple[Timeline, bool]:
+    """The queries' times, and whether they ran as a CUDA graph."""
+    try:
+        return time_queries(
+            bench,
+            streams=timing.streams,
+            graph=timing.cuda_graph,
+            transfers=timing.transfers,
+            warmup_ms=timing.warmup,
+            iterations=timing.least_iterations,
+            seconds=timing.least_seconds,
+        ), timing.cuda_graph
+    except CaptureError as error:
+        log.warning("The engine cannot run as a CUDA graph (%s), so it is timed without one.", str(error))
+    return _time(bench, replace(timing, cuda_graph=False))
+
+
+def _time_layers(bench: Bench, timing: Timing, graph: bool, query_ms: float) -> tuple[Profiler, dict[str, Any]]:
+    budget_ms = min(LAYER_RUN_MS, timing.least_seconds * 1e3)
+    iterations = timing.iterations or max(10, min(int(budget_ms / query_ms), MAX_LAYER_ITERATIONS))
+    # The GPU is warm by now, but this context is new.
+    warmup = min(math.ceil(timing.warmup / query_ms), 10)
+    with bench.execution() as execution:
+        information = layer_information(bench.engine, execution.context)
+        profiler = Profiler(warmup=warmup, layers=names_in(information)).attach(execution.context)
+        defer_reports(execution)
+        with suppress(CaptureError), launcher(execution, graph) as launch:
+            for _ in range(warmup + iterations):
+                with profiler.iteration():
+                    if not run_profiled(execution, launch):
+                        break
+    if profiler.total().total_ms:
+        return profiler, information
+    if graph:
+        log.info("TensorRT gives no layer times inside a CUDA graph here, so the layers are timed without one.")
+        return _time_layers(bench, timing, False, query_ms)
+    log.warning("TensorRT gave no layer times for this engine.")
+    return profiler, information

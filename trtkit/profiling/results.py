@@ -1,0 +1,162 @@
+"""What is asked of a profile and what it holds. These are stored in saved profiles, so a new field needs a default."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from trtkit.errors import InputError
+from trtkit.files import PathLike
+from trtkit.options import flag
+from trtkit.profiler import LayerTime
+
+MAX_STREAMS = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    """How an engine is timed. Each field is the command-line option of the same name.
+
+    `warmup` is in milliseconds and `duration` in seconds, as in trtexec. With neither `iterations` nor `duration` a
+    run has at least 10 iterations and 3 seconds. `profile` defaults to the first that covers the shapes.
+    """
+
+    cuda_graph: bool = True
+    transfers: bool = False
+    streams: int = 1
+    warmup: float = 200
+    iterations: int | None = None
+    duration: float | None = None
+    profile: int | None = None
+    runtime_cache: PathLike | None = None
+
+    def __post_init__(self) -> None:
+        for name, least in (("streams", 1), ("warmup", 0), ("iterations", 1), ("duration", 0), ("profile", 0)):
+            value = getattr(self, name)
+            if value is not None and not least <= value < math.inf:
+                raise InputError(f"{flag(name)} must be a number from {least} up, not {value}.")
+        if self.streams > MAX_STREAMS:
+            raise InputError(f"--streams must be at most {MAX_STREAMS}, not {self.streams}.")
+
+    @property
+    def least_iterations(self) -> int:
+        return self.iterations or 10
+
+    @property
+    def least_seconds(self) -> float:
+        return self.duration if self.duration is not None else 0 if self.iterations else 3
+
+
+@dataclass(frozen=True)
+class Layer(LayerTime):
+    """A layer's times, with what the engine says of it. `reason` is why the build kept it at its precision."""
+
+    type: str | None = None
+    precision: str | None = None
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+    tactic: str | None = None
+    nodes: tuple[str, ...] = ()
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Latency:
+    """Of one query: its compute, and its transfers if they were on. The last four times are medians.
+
+    `variation` is the deviation over the mean. Noise leaves the true median between `median_low_ms` and
+    `median_high_ms`, which are None if there were too few queries to tell.
+    """
+
+    queries: int
+    queries_per_second: float
+    samples_per_second: float | None
+    min_ms: float
+    median_ms: float
+    mean_ms: float
+    p90_ms: float
+    p95_ms: float
+    p99_ms: float
+    max_ms: float
+    variation: float
+    median_low_ms: float | None
+    median_high_ms: float | None
+    enqueue_ms: float
+    upload_ms: float
+    compute_ms: float
+    download_ms: float
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Where and how a profile was measured. `cuda_graph` is what ran, which may not be what was asked for."""
+
+    gpu: str
+    compute_capability: str
+    tensorrt: str
+    cuda: str
+    trtkit: str
+    engine: str
+    precision: str | None
+    shapes: dict[str, str]
+    data: str
+    profile: int
+    cuda_graph: bool
+    transfers: bool
+    streams: int
+    warmup_ms: float
+
+
+@dataclass(frozen=True)
+class Change:
+    """Layers that do the same work in the baseline and now, with their time in one iteration."""
+
+    nodes: tuple[str, ...]
+    baseline_layers: tuple[str, ...]
+    layers: tuple[str, ...]
+    baseline_ms: float
+    ms: float
+    baseline_precision: str | None
+    precision: str | None
+
+
+@dataclass(frozen=True)
+class Regression:
+    """A profile against its baseline. Slowdowns are in percent, and noise allows any from `least` to `most`.
+
+    `basis` is `latency`, or `layers` if a side has only layer times. `verdict` is `passed`, `failed`, `undecided`,
+    or None with no limit.
+    """
+
+    baseline: str
+    basis: str
+    baseline_ms: float
+    ms: float
+    slowdown: float
+    least_slowdown: float | None
+    most_slowdown: float | None
+    max_slowdown: float | None
+    verdict: str | None
+    mismatches: tuple[str, ...]
+    changes: tuple[Change, ...]
+
+
+@dataclass(frozen=True)
+class Profile:
+    """`layers` and their `total` come from a run with a profiler attached, and `latency` from one without.
+
+    trtexec's files and a `Profiler` give only one of the two, and no `setup`.
+    """
+
+    name: str
+    setup: Setup | None = None
+    latency: Latency | None = None
+    layers: tuple[Layer, ...] = ()
+    total: LayerTime | None = None
+    findings: tuple[str, ...] = ()
+    regression: Regression | None = None
+    _timeline: Any = field(default=None, repr=False, compare=False)
+
+    @property
+    def iterations(self) -> int:
+        """Those that the layer times cover."""
+        return self.total.invocations if self.total else 0

@@ -1,0 +1,43 @@
+"""Writing profiles to files."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+from trtkit import files
+from trtkit.errors import InputError
+from trtkit.files import PathLike
+from trtkit.profiling.exports import to_csv, to_trace, trtexec_profile, trtexec_times
+from trtkit.profiling.results import Profile
+from trtkit.profiling.saved import to_saved
+from trtkit.profiling.views import View
+from trtkit.report.profile_markdown import to_markdown
+from trtkit.report.profile_page import to_html
+
+Format = Literal["json", "trtexec-profile", "trtexec-times", "csv", "trace", "markdown", "html"]
+
+FOR_ONE: dict[str, Callable[[Profile], str]] = {
+    "json": to_saved,
+    "trtexec-profile": trtexec_profile,
+    "trtexec-times": trtexec_times,
+}
+_FOR_SEVERAL: dict[str, Callable[[Sequence[Profile], View], str]] = {
+    "csv": lambda profiles, _: to_csv(profiles),
+    "trace": lambda profiles, _: to_trace(profiles),
+    "markdown": to_markdown,
+    "html": to_html,
+}
+
+
+def export_profile(profile: Profile | Sequence[Profile], path: PathLike, format: Format = "json") -> None:
+    """Write a profile. `json` is the form that `profile` opens again; the last four formats also take several."""
+    files.write(path, render([profile] if isinstance(profile, Profile) else profile, format, View()))
+
+
+def render(profiles: Sequence[Profile], format: str, view: View) -> str:
+    if format in _FOR_SEVERAL:
+        return _FOR_SEVERAL[format](profiles, view)
+    if format not in FOR_ONE:
+        raise InputError(f"The format must be one of {', '.join([*FOR_ONE, *_FOR_SEVERAL])}, not {format!r}.")
+    if len(profiles) != 1:
+        raise InputError(f"The format {format} holds one profile, not {len(profiles)}. Write a file for each.")
+    return FOR_ONE[format](profiles[0])
