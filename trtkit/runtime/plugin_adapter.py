@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trtkit.errors import TrtkitError
+from trtkit.errors import TrtkitError, UnsupportedError
 from trtkit.runtime import plugin_base
 from trtkit.runtime.backend import Backend
 from trtkit.runtime.dtypes import numpy_type
@@ -19,6 +19,11 @@ from trtkit.runtime.plugin_base import Plugin, PluginTensor
 def creator_of(backend: Backend, kind: type[Plugin]) -> Any:
     """The cache keeps the creator alive, as the registry needs."""
     trt = backend.trt
+    # Bindings that predate numpy 2, such as 10.3's, silently repeat a field's first value.
+    if trt.PluginField("", np.arange(2, dtype=np.int32), trt.PluginFieldType.INT32).data.tolist() != [0, 1]:
+        raise UnsupportedError(
+            f"{backend} misreads the fields of Python plugins under numpy {np.__version__}. Install numpy<2."
+        )
 
     def create_plugin(name: str, fields: Any, phase: Any) -> Any:
         given = {field.name: field.data for field in fields}
@@ -116,7 +121,7 @@ def _implement(
 def output_expressions(trt: Any, plugin: Plugin, inputs: Any, expr_builder: Any) -> list[list[Any]]:
     """The plugin's shape function, run on TensorRT's expressions for its inputs' sizes."""
 
-    def expression(size: Any) -> Any:
+    def expression(size: "Symbol | int") -> Any:
         return size.expression if isinstance(size, Symbol) else expr_builder.constant(int(size))
 
     def operator(operation: Any, reflected: bool = False) -> Callable[[Any, Any], Any]:

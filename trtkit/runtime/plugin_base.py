@@ -109,7 +109,10 @@ def create(kind: type[Plugin], attributes: Mapping[str, Any]) -> Plugin:
             raise InputError(f"{subject} must fit int32, which {array.tolist()} does not.")
         items = tuple(map(field.element, array))
         values[field.name] = items[0] if field.scalar else items
-    return kind(**values)
+    try:
+        return kind(**values)
+    except ValueError as error:
+        raise InputError(f"{kind.__name__} refuses its fields: {error}") from error
 
 
 def save(plugin: Plugin) -> bytes:

@@ -18,8 +18,6 @@ from trtkit.runtime.plugin_files import existing, is_python, plugins_in
 log = logging.getLogger(__name__)
 
 _BUNDLED = {"MaxPoolPlugin": Path(__file__).parents[1] / "plugins" / "max_pool.py"}
-# The parser implements these itself, as it does every op that starts with TRT_, though ONNX does not define them.
-_PARSER_OPS = {"ImageScaler", "ParametricSoftplus", "ScaledTanh"}
 # NVIDIA's plugins, besides those that end in _TRT.
 _STANDARD = {
     "CoordConvAC",
@@ -54,13 +52,13 @@ def load_plugins(backend: Backend, paths: Sequence[PathLike]) -> None:
 
 
 def require_ops(backend: Backend, op_types: Iterable[str]) -> None:
-    """Fail on an op that neither ONNX defines nor a plugin implements. Call `load_plugins` first."""
+    """Fail on an op that neither ONNX, the parser nor a plugin knows. Call `load_plugins` first."""
     import onnx
 
     _load_standard(backend)
-    known = {creator.name for creator in _creators(backend)} | _PARSER_OPS
+    known = {creator.name for creator in _creators(backend)}
     for op in sorted(set(op_types) - known):
-        if onnx.defs.has(op) or op.startswith("TRT_"):
+        if onnx.defs.has(op) or _parser_implements(backend, op):
             continue
         if op in _BUNDLED:
             _require_python_plugins(backend, op)
@@ -79,6 +77,19 @@ def require_ops(backend: Backend, op_types: Iterable[str]) -> None:
             f"The model uses the op {op}, which is neither part of ONNX nor a loaded plugin. "
             "Pass the library or Python file that implements it with --plugin."
         )
+
+
+def _parser_implements(backend: Backend, op: str) -> bool:
+    """Each release has some ops of its own, such as onnxruntime's SimplifiedLayerNormalization."""
+    trt = backend.trt
+    try:
+        builder = trt.Builder(logger_of(backend))
+    except TypeError:  # what the bindings raise for a null builder, as where there is no GPU
+        return False
+    flags = 1 << int(trt.NetworkDefinitionCreationFlag.EXPLICIT_BATCH) if backend.can.explicit_batch_flag else 0
+    network = builder.create_network(flags)
+    parser = trt.OnnxParser(network, logger_of(backend))
+    return bool(parser.supports_operator(op))
 
 
 def _require_python_plugins(backend: Backend, subject: str) -> None:
