@@ -1,0 +1,74 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+import click
+
+from trtkit import files
+from trtkit.commands.build_options import FILE, runtime_options, shape_option
+from trtkit.commands.data_options import data_options
+from trtkit.commands.output import Output, output_options
+from trtkit.errors import GateError, InputError
+from trtkit.options import BuilderOptions
+
+if TYPE_CHECKING:
+    from trtkit.calibrators.sources import Data
+
+
+@click.command()
+@click.argument("reference", metavar="A", type=click.Path(path_type=Path))
+@click.argument("other", metavar="B", type=click.Path(path_type=Path))
+@click.option("--tensor", "tensors", multiple=True, metavar="GLOB", help="Compare these tensors [all that both have].")
+@click.option("--max-error", type=float, help="Gate: the largest relative L2 error of any compared tensor.")
+@click.option("--model", type=FILE, help="The ONNX graph to trace through, if neither side leads to it.")
+@click.option("--html", type=FILE, help="Also write a page with plots.")
+@click.option("--save-results", type=FILE, help="Also write both sides' tensors as Polygraphy's results JSON.")
+@data_options
+@shape_option
+@runtime_options
+@output_options
+def command(
+    reference: Path,
+    other: Path,
+    tensors: tuple[str, ...],
+    max_error: float | None,
+    model: Path | None,
+    html: Path | None,
+    save_results: Path | None,
+    data: "Data",
+    shapes: tuple[str, ...],
+    options: BuilderOptions,
+    out: Output,
+) -> None:
+    """Find the first tensor of B that goes wrong, against the reference A.
+
+    Each is a model, an engine, a dump folder of trtkit or trtexec, or Polygraphy's results JSON.
+    """
+    from trtkit.comparison.api import compare
+    from trtkit.comparison.results import Comparison
+    from trtkit.report.compare import show_comparison
+    from trtkit.report.compare_html import comparison_page
+
+    if html and html.resolve() in {path.resolve() for path in (reference, other, model, save_results) if path}:
+        raise InputError(f"--html would overwrite {html}. Choose another file.")
+    missed = None
+    try:
+        result = compare(
+            reference,
+            other,
+            data=data,
+            shapes=shapes,
+            tensors=tensors,
+            max_error=max_error,
+            model=model,
+            save_results=save_results,
+            options=options,
+        )
+    except GateError as error:
+        result, missed = cast(Comparison, error.result), error
+    if html:
+        files.write(html, comparison_page(result))
+    # In JSON, the result of a missed gate goes out with the error.
+    if not (missed and out.as_json):
+        out.show(result, show_comparison)
+    if missed:
+        raise missed

@@ -1,0 +1,1 @@
+"""Comparing two runs tensor by tensor, and tracing their difference to its source."""

@@ -1,0 +1,1 @@
+"""Dumping the tensors inside a model or an engine."""

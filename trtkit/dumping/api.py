@@ -1,0 +1,165 @@
+"""`dump_tensors`: run an engine or a model once, and write the tensors inside it."""
+
+import logging
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+import onnx_ir as ir
+
+from trtkit import files, progress, sniff
+from trtkit.calibrators.dataset import Batch
+from trtkit.calibrators.sources import Data, ImageFolder, RandomData
+from trtkit.debug_writer import DebugWriter, check_formats
+from trtkit.dumping import feeds, runners
+from trtkit.dumping.like import Reproduction, Settings, reproduce, settings_like
+from trtkit.dumping.subjects import build_debug_engine, open_engine, simulate
+from trtkit.errors import InputError
+from trtkit.files import PathLike
+from trtkit.graph.edit import Array, input_specs, name_of
+from trtkit.options import BuilderOptions, Precision
+from trtkit.record import read_record
+from trtkit.shapes import ShapeProfile, Shapes, TensorSpec
+from trtkit.tensor_files.folder import older_dump
+from trtkit.tensor_files.summary import DumpedTensor
+
+log = logging.getLogger(__name__)
+
+MAX_ARRAY_SAMPLES = 8
+
+
+@dataclass(frozen=True)
+class Dump:
+    """`skipped` has the model's tensors that could not be dumped, each with the reason.
+
+    `changes_fusion` says that marking kept layers apart, so that this is not quite the engine that would be deployed.
+    """
+
+    folder: Path
+    source: str
+    runtime: str
+    precision: str | None
+    data: str
+    samples: tuple[str, ...]
+    tensors: tuple[DumpedTensor, ...]
+    skipped: dict[str, str]
+    first_non_finite: str | None
+    changes_fusion: bool
+    like: Reproduction | None
+
+
+def dump_tensors(
+    source: PathLike,
+    output: PathLike,
+    *,
+    tensors: Sequence[str] = (),
+    formats: Sequence[str] = ("npy",),
+    assigned: Mapping[str, PathLike] | None = None,
+    runtime: Literal["tensorrt", "onnxruntime"] = "tensorrt",
+    precision: Precision = Precision(),  # noqa: B008
+    like: PathLike | None = None,
+    data: Data = None,
+    shapes: Shapes = (),
+    options: BuilderOptions = BuilderOptions(),  # noqa: B008
+    weights: PathLike | None = None,
+) -> Dump:
+    """Run an engine or a model on the first batch of `data`, and write its tensors into the folder `output`.
+
+    `tensors` holds globs; with none, all that can be dumped is. With no `formats`, only the summary is written.
+    A model gets a debug engine, or a simulation in onnxruntime, in `precision` or as the engine `like` was built.
+    """
+    source, output = Path(source), Path(output)
+    globs = [tensors] if isinstance(tensors, str) else list(tensors)
+    globs += list(assigned or ()) if globs else []
+    formats = check_formats(formats)
+    data = list(data) if isinstance(data, Iterator) else data  # calibration reads it too
+    is_engine = _check_request(source, runtime, precision, like)
+    older_dump(output)  # refuse the folder before the long build
+    settings = Settings(precision, options, shapes, data)
+    if like is not None:
+        settings = settings_like(Path(like), settings)
+        data, shapes = settings.data if data is None else data, shapes or settings.shapes
+    with ExitStack() as stack:
+        kept: list[str] = []
+        if is_engine:
+            model = runners.recorded_model(read_record(source))
+            subject = open_engine(source, globs, options, model, stack)
+        else:
+            model = runners.load_runnable(source, weights, settings.options.plugins)
+            kept = [name_of(value) for value in model.graph.outputs] if like is not None else []
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="trtkit-")))
+            if not settings.shapes:
+                feed = _first_batch(data, input_specs(model), shapes, (), model)[0].feed
+                dynamic = {spec.name: feed[spec.name].shape for spec in input_specs(model) if -1 in spec.shape}
+                settings = replace(settings, shapes=dynamic)
+            if runtime == "onnxruntime":
+                subject = simulate(source, model, globs, kept, settings, weights, scratch)
+            else:
+                subject = build_debug_engine(source, model, globs, kept, settings, weights, scratch, stack)
+        batch, description = _first_batch(data, subject.inputs, shapes, subject.profiles, model)
+        metadata = {"runtime": runtime, "precision": subject.precision, "data": description, "samples": batch.labels}
+        if subject.model_path:
+            metadata |= {"model": subject.model_path, "model_sha256": files.digest(subject.model_path)}
+        outputs: dict[str, Array] = {}
+        stack.enter_context(files.locked(output))
+        known = {**metadata, "quantized": subject.pairs}
+        writer = DebugWriter(output, formats=formats, assigned=assigned, engine_name=str(source), metadata=known)
+        with writer, progress.task("Dumping tensors") as advance:
+
+            def emit(name: str, array: Array) -> None:
+                if name in kept:
+                    outputs[name] = array
+                if runners.matches(name, globs):
+                    if formats and not writer.tensors:
+                        writer.write_inputs(batch.feed)
+                    writer.write(name, array)
+                    advance(1)
+
+            subject.run(batch.feed, emit)
+    reproduction = None
+    if like is not None and model is not None:
+        if settings.precision.input_type == "model":
+            reproduction = reproduce(Path(like), settings.options, model, batch.feed, outputs)
+        else:
+            log.warning("Cannot tell whether the fault of %s shows, since its input is not the model's.", like)
+    dumped = {tensor.name for tensor in writer.tensors}
+    return Dump(
+        folder=output,
+        source=str(source),
+        runtime=runtime,
+        precision=subject.precision,
+        data=description,
+        samples=tuple(batch.labels),
+        tensors=tuple(writer.tensors),
+        skipped={
+            name: why for name, why in subject.skipped.items() if name not in dumped and runners.matches(name, globs)
+        },
+        first_non_finite=next((t.name for t in writer.tensors if t.statistics.nan or t.statistics.inf), None),
+        changes_fusion=subject.changes_fusion,
+        like=reproduction,
+    )
+
+
+def _check_request(source: Path, runtime: str, precision: Precision, like: PathLike | None) -> bool:
+    """Whether the source is an engine."""
+    if runtime not in ("tensorrt", "onnxruntime"):
+        raise InputError(f"--runtime must be tensorrt or onnxruntime, not {runtime!r}.")
+    if sniff.kind(source) != "engine" and read_record(source) is None:
+        return False
+    if runtime == "onnxruntime" or like is not None or precision != Precision():
+        option = "--runtime onnxruntime" if runtime == "onnxruntime" else "--like" if like else "A precision option"
+        raise InputError(f"{option} applies to a model, and {source} is an engine. Give the model that it came from.")
+    return True
+
+
+def _first_batch(
+    data: Data, inputs: Sequence[TensorSpec], shapes: Shapes, profiles: Sequence[ShapeProfile], model: ir.Model | None
+) -> tuple[Batch, str]:
+    wanted = feeds.wanted_shapes(inputs, shapes, profiles)
+    dataset = feeds.open_data(data, inputs, wanted, model)
+    # A few arrays are likely the very batch that goes wrong. Many are a calibration set.
+    whole = not isinstance(data, ImageFolder | RandomData | None) and len(dataset) <= MAX_ARRAY_SAMPLES
+    return next(feeds.batches(dataset, wanted, len(dataset) if whole else 1)), dataset.description

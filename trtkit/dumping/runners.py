@@ -1,0 +1,126 @@
+"""Getting the tensors out of a model on the CPU, or out of an engine."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from trtkit.debug_writer import HOW_TO_MARK
+from trtkit.errors import InputError
+from trtkit.files import PathLike
+from trtkit.graph.edit import Array, all_values, name_of, tensors
+from trtkit.graph.half_simulation import simulate_half
+from trtkit.graph.half_types import HALF_TYPES
+from trtkit.graph.load import load_model
+from trtkit.graph.session import Session
+from trtkit.names import select
+from trtkit.options import BuilderOptions
+from trtkit.plugins.equivalents import substitute
+from trtkit.record import Record
+from trtkit.runtime.debug_engine import DebugEngine
+from trtkit.shapes import Dims
+from trtkit.tensor_files.encoding import from_bytes
+
+log = logging.getLogger(__name__)
+
+
+def load_runnable(path: PathLike, weights: PathLike | None, plugins: Sequence[PathLike]) -> ir.Model:
+    """A model with standard ops in place of the plugins that have an equivalent."""
+    return substitute(load_model(path, weights), plugins)
+
+
+def matches(name: str, globs: Sequence[str]) -> bool:
+    return not globs or any(name == glob or fnmatchcase(name, glob) for glob in globs)
+
+
+def computed_tensors(model: ir.Model) -> tuple[list[str], dict[str, str]]:
+    """The tensors that onnxruntime can hand over, in graph order, and the others, each with the reason."""
+    names: list[str] = []
+    skipped: dict[str | None, str] = {}
+    for node in model.graph:
+        fixed = all(
+            not value or value.is_initializer() or skipped.get(value.name) == "a weight" for value in node.inputs
+        )
+        for value in filter(lambda value: value.name, node.outputs):
+            dtype = value.dtype
+            if fixed and node.op_type in ("QuantizeLinear", "DequantizeLinear") and not value.is_graph_output():
+                skipped[value.name] = "a weight"
+            elif not isinstance(value.type, ir.TensorType | None) or dtype == ir.DataType.STRING:
+                skipped[value.name] = "not a tensor of numbers"
+            elif dtype is not None and dtype.numpy().isbuiltin != 1 and dtype not in HALF_TYPES:
+                skipped[value.name] = "of a type that onnxruntime cannot hand over"
+            else:
+                names.append(name_of(value))
+    inner = (value for graph in model.graph.subgraphs() for node in graph for value in node.outputs if value.name)
+    skipped |= {value.name: "inside a subgraph" for value in inner}
+    return names, {str(name): reason for name, reason in skipped.items()}
+
+
+class ModelRunner:
+    """Runs a model in onnxruntime, with half precision rounding and overflowing as it would on a GPU."""
+
+    def __init__(self, model: ir.Model, names: Sequence[str]) -> None:
+        self._types = {name: value.dtype for name, value in tensors(model).items() if value.dtype is not None}
+        has_half = any(value.dtype in HALF_TYPES for value in all_values(model))
+        self._session = Session(simulate_half(model) if has_half else model, names)
+
+    def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
+        given = {name: self._as_declared(name, array) for name, array in feed.items()}
+        given |= {name: given[name].astype(np.float32) for name in given if self._types.get(name) in HALF_TYPES}
+        return {name: self._as_declared(name, array) for name, array in self._session.run(given).items()}
+
+    def _as_declared(self, name: str, array: Array) -> Array:
+        with np.errstate(all="ignore"):
+            return np.asarray(array, self._types[name].numpy() if name in self._types else None)
+
+
+def marks_unfused(record: Record) -> bool:
+    return bool(record.settings.get("options", {}).get("debug_unfused"))
+
+
+class EngineRunner:
+    """Runs an engine for the debug tensors and outputs that match `globs`, or for all of them."""
+
+    def __init__(self, path: Path, globs: Sequence[str], options: BuilderOptions) -> None:
+        self._engine = DebugEngine(path, options)
+        self._globs = globs
+        loaded = self._engine.loaded
+        self.inputs, self.profiles, self.record = loaded.inputs, loaded.profiles, loaded.record
+        self.outputs = [spec.name for spec in loaded.outputs]
+        self.heard: set[str] = set()
+
+    def run(self, feed: Mapping[str, Array], emit: Callable[[str, Array], None]) -> None:
+        """Only the tensor that `emit` is working on is in the host's memory."""
+
+        def sink(name: str, dtype: np.dtype[Any], shape: Dims, copy: Callable[[], Array]) -> None:
+            if matches(name, self._globs):
+                emit(name, from_bytes(copy(), dtype, shape))
+
+        self.heard = self._engine.run(feed, sink)
+
+    def close(self) -> None:
+        self._engine.close()
+
+
+def require_marked(path: Path, globs: Sequence[str], known: Sequence[str], marked: bool) -> None:
+    """Silence would look like success, so a name that the engine cannot give is an error."""
+    if not marked and not globs:
+        raise InputError(f"{path} has no debug tensors. {HOW_TO_MARK}, or give dump-tensors the model instead.")
+    try:
+        select(globs, known, "--tensor", f"debug tensor or output of {path}")
+    except InputError as error:
+        raise InputError(f"{error} {HOW_TO_MARK} to mark others.") from None
+
+
+def recorded_model(record: Record | None) -> ir.Model | None:
+    """The model that an engine was built from, if it is still there."""
+    with suppress(InputError):
+        if record:
+            weights = next((file for file in record.model_files if file.endswith(".caffemodel")), None)
+            return load_model(record.model, weights)
+    return None

@@ -1,0 +1,97 @@
+"""What `compare` found, for the terminal."""
+
+import math
+
+from rich.console import Console
+
+from trtkit.comparison.results import Comparison, Suspect, TensorDifference
+from trtkit.names import listing
+from trtkit.report.dump import print_rows
+from trtkit.report.text import printable
+from trtkit.shapes import show
+
+
+def show_comparison(console: Console, result: Comparison) -> None:
+    wrong = result.first_wrong.tensor if result.first_wrong else None
+    headings = ("Error", "Added", "Largest", "Cosine", "Worst channel", "NaN", "Inf", "Op", "Tensor")
+    print_rows(console, headings, ((_row(row), "bold red" if row.name == wrong else None) for row in result.tensors))
+    if result.suspects:
+        console.print("\nThe largest sources of error")
+        rows = ([_number(s.added_error), _number(s.output_error), source_of(s), s.tensor] for s in result.suspects[:5])
+        print_rows(console, ("Adds", "At outputs", "Source", "Tensor"), ((row, None) for row in rows))
+    console.print()
+    for label, value in facts_of(result).items():
+        console.print(printable(f"{label}: {value}"), soft_wrap=True)
+    headline, *details = verdict(result)
+    console.print(printable(headline), style="bold red" if wrong else "bold", soft_wrap=True)
+    for line in details:
+        console.print(printable(line), soft_wrap=True)
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:.3g}"
+
+
+def _row(row: TensorDifference) -> list[str]:
+    channel = "" if row.worst_channel is None else f"{row.worst_channel}: {row.worst_channel_error:.3g}"
+    cosine = "" if row.cosine is None else f"{row.cosine:.5f}"
+    numbers = map(_number, (row.error, row.added_error, row.largest_difference))
+    return [*numbers, cosine, channel, both(row.nan), both(row.inf), printable(row.op_type or ""), row.name]
+
+
+def both(counts: tuple[int, int]) -> str:
+    return f"{counts[0]} / {counts[1]}" if any(counts) else "0"
+
+
+def source_of(suspect: Suspect) -> str:
+    return "its Q/DQ pair" if suspect.cause == "quantization" else printable(suspect.op_type or "unknown node")
+
+
+def facts_of(result: Comparison) -> dict[str, str]:
+    facts = {"Reference": result.reference, "Other": result.other, "Data": result.data}
+    if result.samples and result.traced_sample:
+        facts["Samples"] = f"{result.samples}, of which the worst was traced: {result.traced_sample}"
+    facts["Compared"] = f"{len(result.tensors):,} tensors, with errors up to {result.error:.3g}"
+    for side, names in (("reference", result.only_in_reference), ("other", result.only_in_other)):
+        if names:
+            facts[f"Only in the {side}"] = listing(names, 3)
+    return facts
+
+
+def verdict(result: Comparison) -> list[str]:
+    """A headline, then its details."""
+    wrong = result.first_wrong
+    if wrong is None:
+        if result.max_error is not None and result.error <= result.max_error:
+            return [f"Every tensor is within --max-error {result.max_error:g}."]
+        if not result.suspects:
+            return ["The two are identical." if result.error == 0 else "The two agree, but for rounding."]
+        return ["No one node stands out: the error builds up from many small ones."]
+    maker = f", made by the node {wrong.node} ({wrong.op_type})" if wrong.node else ""
+    lines = [f"First wrong tensor: {wrong.tensor}{maker}.", _cause(wrong, result)]
+    if wrong.output_error is not None:
+        effect = "NaN or infinity" if math.isinf(wrong.output_error) else f"an error of {wrong.output_error:.3g}"
+        lines.append(f"That alone gives the reference's outputs {effect}.")
+    if wrong.hidden_nodes and wrong.cause == "node":
+        lines.append(f"The cause may also be {listing(wrong.hidden_nodes[::-1], 4)}, whose results were not compared.")
+    if not result.measured:
+        lines.append("This is inferred from where the error jumps. To have it measured, give the ONNX file as --model.")
+    return lines
+
+
+def _cause(wrong: Suspect, result: Comparison) -> str:
+    if wrong.cause == "quantization":
+        return (
+            f"Its Q/DQ pair adds an error of {wrong.added_error:.3g}: the INT8 range is {wrong.int8_range:.4g}, and "
+            f"the tensor reaches {wrong.largest_value:.4g}. Set the range with --tensor-range, or name the nodes "
+            "that read it in --keep-float."
+        )
+    row = next(row for row in result.tensors if row.name == wrong.tensor)
+    if row.shapes[0] != row.shapes[1]:
+        return f"It is {show(row.shapes[0])} in the reference and {show(row.shapes[1])} in the other."
+    if math.isinf(wrong.added_error):
+        return (
+            f"NaN or infinity starts here (reference / other: NaN {both(row.nan)}, infinite {both(row.inf)}). "
+            "In half precision that is an overflow: use --keep-fp32."
+        )
+    return f"It adds an error of {wrong.added_error:.3g}, and inherits {row.inherited_error or 0:.3g}."

@@ -1,0 +1,70 @@
+"""What `dump-tensors` wrote."""
+
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+
+from trtkit.dumping.api import Dump
+from trtkit.dumping.like import Reproduction
+from trtkit.names import listing
+from trtkit.report.text import printable
+from trtkit.shapes import show
+from trtkit.tensor_files.summary import SUMMARY, DumpedTensor
+
+
+def show_dump(console: Console, dump: Dump) -> None:
+    headings = ("Type", "Shape", "Min", "Max", "Mean", "Std", "NaN", "Inf", "Zero", "Tensor")
+    broken = next((tensor for tensor in dump.tensors if tensor.statistics.nan or tensor.statistics.inf), None)
+    print_rows(console, headings, ((_row(tensor), "bold red" if tensor is broken else None) for tensor in dump.tensors))
+    how = "onnxruntime" if dump.runtime == "onnxruntime" else "TensorRT"
+    how += "" if dump.precision is None else f", {dump.precision}"
+    how += " simulated" if dump.runtime == "onnxruntime" and dump.precision != "FP32" else ""
+    written = dump.folder if any(tensor.files for tensor in dump.tensors) else dump.folder / SUMMARY
+    lines = [
+        f"{len(dump.tensors):,} tensors of {dump.source} ({how}) are in {written}.",
+        f"Data: one run, on {len(dump.samples)} ({listing(dump.samples, 3)}) of {dump.data}",
+    ]
+    for reason in dict.fromkeys(dump.skipped.values()):
+        names = [name for name, why in dump.skipped.items() if why == reason]
+        lines.append(f"Not dumped ({reason}): {listing(names, 5)}.")
+    if dump.changes_fusion:
+        lines.append(
+            "Marking a tensor prevents its fusion, so a debug engine may compute differently from the real one."
+        )
+    if dump.like:
+        lines.append(_verdict(dump.like))
+    console.print()
+    for line in lines:
+        console.print(printable(line), soft_wrap=True)
+    if broken:
+        counts = f"{broken.statistics.nan:,} NaN and {broken.statistics.inf:,} infinite values"
+        console.print(
+            printable(f"First non-finite tensor: {broken.name}, with {counts}."), style="bold red", soft_wrap=True
+        )
+    else:
+        console.print("Every value is finite.")
+
+
+def _row(tensor: DumpedTensor) -> list[str]:
+    found = tensor.statistics
+    numbers = (f"{value:.4g}" for value in (found.min, found.max, found.avg, found.std))
+    return [tensor.type, show(tensor.shape), *numbers, *map(str, (found.nan, found.inf, found.zero)), tensor.name]
+
+
+def _verdict(like: Reproduction) -> str:
+    theirs = f"{like.engine_error:.3g}" + ("" if like.same_data else " in its record, on other samples,")
+    figures = f"its output error is {theirs} and this dump's is {like.dump_error:.3g}"
+    if like.shows is None:
+        return f"{like.engine} has no fault to show on this data: {figures}."
+    if like.shows:
+        return f"The fault of {like.engine} still shows: {figures}."
+    return f"The fault of {like.engine} does not show: {figures}. Mark fewer tensors, or try --debug-unfused."
+
+
+def print_rows(console: Console, headings: Sequence[str], rows: Iterable[tuple[Sequence[str], str | None]]) -> None:
+    """Rows with their styles. The last column is a name, never folded, so that it can be searched and copied."""
+    styled = [(headings, "bold"), *rows]
+    widths = [max(len(cells[column]) for cells, _ in styled) for column in range(len(headings) - 1)]
+    for cells, style in styled:
+        line = "  ".join([*map(str.rjust, cells, widths), cells[-1]])
+        console.print(printable(line), style=style, soft_wrap=True)
