@@ -1,7 +1,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -10,9 +10,6 @@ from trtkit.commands.build_options import FILE, Command, builder_options, precis
 from trtkit.commands.data_options import data_options
 from trtkit.commands.output import Output, output_options
 from trtkit.errors import GateError, InputError
-
-if TYPE_CHECKING:
-    from trtkit.profiling.results import Profile
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +53,12 @@ def _export_options(function: Command) -> Command:
 @click.argument("sources", nargs=-1, required=True, type=click.Path(path_type=Path), metavar="ENGINE|MODEL|PROFILE...")
 @click.option("--shape", "shapes", multiple=True, metavar="NAME:SHAPE", help="The shape to time [the optimum].")
 @_timing_options
-@click.option("--sort", type=click.Choice(["time", "median", "p95", "calls", "name", "order"]), default="time")
+@click.option(
+    "--sort",
+    type=click.Choice(["time", "median", "p95", "calls", "name", "order"]),
+    default="time",
+    help="The rows' order [time].",
+)
 @click.option("--top", type=click.IntRange(0), default=20, metavar="N", help="Rows to show; 0 shows all [20].")
 @click.option("--group-by", type=click.Choice(["type", "precision", "module"]), help="Show sums instead of layers.")
 @click.option("--depth", type=click.IntRange(1), default=1, metavar="N", help="Parts in a module's name [1].")
@@ -84,7 +86,7 @@ def command(
 
     A model is built first, with the precision and builder options. Saved profiles, trtkit's or trtexec's, need no GPU.
     """
-    from trtkit.profiling.results import Timing
+    from trtkit.profiling.results import Profile, Timing
     from trtkit.profiling.run import profile
     from trtkit.profiling.views import View
     from trtkit.report.profile import show_profiles
@@ -103,9 +105,9 @@ def command(
         try:
             profiles.append(profile(source, timing=timing, **rest))
         except GateError as error:
-            if error.result is None or not hasattr(error.result, "regression"):
+            if not isinstance(error.result, Profile):  # the build's own gate
                 raise
-            profiles.append(error.result)  # type: ignore[arg-type]
+            profiles.append(error.result)
             missed.append(error)
     # The reports matter most when the gate is missed, and the table is shown even if a file cannot be written.
     if not out.as_json:

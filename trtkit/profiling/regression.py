@@ -142,7 +142,7 @@ def _precisions(layers: Sequence[Layer]) -> str | None:
 
 
 def _matched(old: Sequence[Layer], new: Sequence[Layer]) -> list[list[int]]:
-    """Groups of indices into `old + new`. Layers of one name are a pair; the rest are linked by the nodes they share."""
+    """Groups of indices into `old + new`. Layers of one name are a pair, and shared nodes link the rest."""
     layers, names = (*old, *new), [*numbered(old), *numbered(new)]
     uses = Counter(names)
     leader = list(range(len(layers)))
@@ -155,7 +155,9 @@ def _matched(old: Sequence[Layer], new: Sequence[Layer]) -> list[list[int]]:
 
     first: dict[object, int] = {}
     for index, (layer, name) in enumerate(zip(layers, names, strict=True)):
-        for link in (name,) if uses[name] == 2 else layer.nodes:
+        # A reformat has no node, and is named after its neighbour: the tensors that it converts say which it is.
+        tensors = [(layer.type, layer.inputs, layer.outputs)] if layer.outputs else []
+        for link in [name] if uses[name] == 2 else layer.nodes or tensors:
             leader[find(index)] = find(first.setdefault(link, index))
     groups: dict[int, list[int]] = {}
     for index in range(len(layers)):

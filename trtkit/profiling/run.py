@@ -35,11 +35,11 @@ _RUNTIME_OPTIONS = ("backend", "device", "plugins")
 def profile(
     source: Source | Sequence[Source],
     *,
-    timing: Timing = Timing(),
+    timing: Timing = Timing(),  # noqa: B008
     data: Data = None,
     shapes: Shapes = (),
-    precision: Precision = Precision(),
-    options: BuilderOptions = BuilderOptions(),
+    precision: Precision = Precision(),  # noqa: B008
+    options: BuilderOptions = BuilderOptions(),  # noqa: B008
     layer_info: PathLike | None = None,
     baseline: Source | None = None,
     max_slowdown: float | None = None,
@@ -139,9 +139,9 @@ class _Request:
         return _Engine(path, self.shapes) if kind == "engine" else _Engine(self._build(path), ())
 
     def _build(self, model: Path) -> Path:
+        require_gpu(self.options.device, "Profiling")
         from trtkit.builder import build
 
-        require_gpu(self.options.device, "Profiling")
         # A name of its own: MODEL.trt may be an engine that the user built with other options.
         output = model.with_suffix(f".{self.precision.label.lower().replace('+', '-')}.profile.trt")
         built = build(model, output, precision=self.precision, data=self.data, shapes=self.shapes, options=self.options)

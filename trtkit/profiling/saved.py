@@ -1,8 +1,9 @@
 """Reading saved profiles: trtkit's own, and trtexec's --exportProfile and --exportTimes."""
 
 import math
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import fields, replace
 from pathlib import Path
+from types import GenericAlias
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,6 @@ from trtkit.record import restore
 from trtkit.runtime.timing import Timeline
 
 FORMAT, VERSION = "trtkit.profile", 1
-_TEXT_FIELDS = ("name", "type", "precision", "tactic", "reason", "nodes", "inputs", "outputs")
 
 
 def to_saved(profile: Profile) -> str:
@@ -97,18 +97,18 @@ def _require_sound(profile: Profile) -> None:
     """A NaN, a zero or bounds in the wrong order would decide a gate, so nothing of the kind gets in."""
     if not profile.layers and profile.latency is None:
         raise ValueError("it holds no times")
+    for part in (profile.setup, profile.latency, profile.total, *profile.layers):
+        for item in fields(part) if part else ():
+            if not _fits(value := getattr(part, item.name), item.type):
+                raise ValueError(f"{item.name} cannot be {value!r}")
     if profile.layers and profile.iterations < 1:
         raise ValueError("it holds no iterations")
-    for part in (profile.latency, profile.total, *profile.layers):
-        for item in fields(part) if is_dataclass(part) else ():
-            value = getattr(part, item.name)
-            if item.name in _TEXT_FIELDS:
-                texts = value if isinstance(value, tuple) else ("" if item.default is None and not value else value,)
-                sound = all(isinstance(text, str) for text in texts)
-            else:
-                sound = value is None or 0 <= value < math.inf
-            if not sound:
-                raise ValueError(f"{item.name} cannot be {value!r}")
     latency = profile.latency
     if latency and not (latency.median_low_ms or 0) <= latency.median_ms <= (latency.median_high_ms or math.inf):
         raise ValueError("its median lies outside its own bounds")
+
+
+def _fits(value: Any, kind: Any) -> bool:
+    if isinstance(value, tuple | dict) and isinstance(kind, GenericAlias):
+        return all(isinstance(text, str) for text in value)
+    return isinstance(value, kind) and (not isinstance(value, int | float) or 0 <= value < math.inf)

@@ -1,8 +1,11 @@
 """What the terminal, Markdown and HTML forms of a profile all say."""
 
+import re
 from collections.abc import Sequence
 
 from trtkit.profiling.results import Change, Latency, Profile, Regression, Setup
+
+_REFORMAT = re.compile(r"^Reformatting CopyNode for (In|Out)put Tensor \d+ to ")
 
 
 def summary(profile: Profile) -> dict[str, str]:
@@ -27,7 +30,7 @@ def _latency(latency: Latency) -> dict[str, str]:
     samples = "" if latency.samples_per_second is None else f", {latency.samples_per_second:,.1f} samples/s"
     parts = {name: getattr(latency, f"{name}_ms") for name in ("enqueue", "upload", "compute", "download")}
     return {
-        "Latency": f"{latency.median_ms:.4f} ms median of {latency.queries:,} queries, variation {latency.variation:.1%}",
+        "Latency": f"{latency.median_ms:.4f} ms median of {latency.queries:,}, variation {latency.variation:.1%}",
         "Spread": ", ".join(f"{name} {ms:.4f}" for name, ms in figures.items()) + " ms",
         "Parts": ", ".join(f"{name} {ms:.4f}" for name, ms in parts.items() if ms) + " ms",
         "Throughput": f"{latency.queries_per_second:,.1f} queries/s{samples}",
@@ -35,7 +38,7 @@ def _latency(latency: Latency) -> dict[str, str]:
 
 
 def layers_caption(profile: Profile) -> str:
-    return f"Layer times in ms, from {profile.iterations:,} iterations with a profiler attached, which adds time."
+    return f"Layer times in ms, from {profile.iterations:,} iterations with the profiler, which adds time."
 
 
 def verdict(found: Regression) -> str:
@@ -68,7 +71,9 @@ def change_note(change: Change) -> str:
 def label(nodes: Sequence[str], name: str, width: int) -> str:
     """As many of a layer's nodes as fit, or its name if it has none. Later nodes drop the first one's folders."""
     if not nodes:
-        return shorten(name, width)
+        return shorten(
+            _REFORMAT.sub(lambda match: "Reformat into " if match[1] == "In" else "Reformat after ", name), width
+        )
     folders = nodes[0].split("/")[:-1]
     prefixes = ["/".join(folders[:count]) + "/" for count in range(len(folders), 1, -1)]
     text, shown = nodes[0], 1
