@@ -15,6 +15,7 @@ import onnx
 from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
 from sklearn.datasets import load_digits
+from threadpoolctl import threadpool_limits
 
 CHANNELS = (1, 16, 32, 32)
 EPOCHS, BATCH, RATE = 10, 32, 0.004
@@ -92,7 +93,8 @@ def main(folder):
             path.parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray(pixels[index]).save(path)
     images = pixels[training, :, :, None].astype(np.float32) / 255
-    onnx.save(to_onnx(*train(images, digits.target[training], random)), folder / "digits.onnx")
+    with threadpool_limits(1):  # on matrices this small, more threads only wait for each other
+        onnx.save(to_onnx(*train(images, digits.target[training], random)), folder / "digits.onnx")
     print(f"Trained {folder / 'digits.onnx'} on {len(training)} images.")
 
 
