@@ -36,9 +36,9 @@ HEAD = """
 
 
 def to_onnx(output, nodes, weights):
+    body = "{" + nodes + "}"
     model = onnx.parser.parse_model(
-        '<ir_version: 8, opset_import: ["": 17]>'
-        f"squares (float[1, 3, {SIDE}, {SIDE}] images) => ({output}) {{{nodes}}}"
+        f'<ir_version: 8, opset_import: ["": 17]> squares (float[1, 3, {SIDE}, {SIDE}] images) => ({output}) {body}'
     )
     for node in model.graph.node:
         node.name = f"/{node.output[0]}/{node.op_type}"
