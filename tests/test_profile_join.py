@@ -57,6 +57,7 @@ def test_the_layout_with_separate_format_and_type():
     [
         ("w + w/quantize + /a/Conv + /a/Relu [profile 1]", ("/a/Conv", "/a/Relu")),
         ("/a/Conv + PWN(PWN(/a/Sigmoid), /a/Mul)", ("/a/Conv", "/a/Sigmoid", "/a/Mul")),
+        ("/a/Add_output_0_fp32 + norm_fp32", ("norm_fp32",)),
         ("/a/Conv || /b/Conv", ("/a/Conv", "/b/Conv")),
         ("/fc/MatMul_myl2_11", ("/fc/MatMul",)),
         ("{ForeignNode[/emb/Gather...(Unnamed Layer* 9) [Shuffle] + /out/Add]}", ("/emb/Gather", "/out/Add")),

@@ -141,7 +141,9 @@ def test_layers_are_matched_by_nodes_when_fusions_differ(engine, make):
     assert changes[0].baseline_layers == ("/conv1/Conv + /act1/Relu", "/maxpool/MaxPool")
     assert (changes[0].layers, changes[0].baseline_ms) == ((engine.times[1][0],), 0.375)
     assert sum(change.ms for change in changes) == pytest.approx(recorded_ms(engine))
-    assert next(change for change in changes if change.layers == ("input_Q",)).baseline_ms == recorded["times"][0][1]
+    assert next(change for change in changes if change.layers == ("input_Q",)).baseline_layers == (
+        recorded["times"][0][0],
+    )
     gemm = next(change for change in changes if change.layers == ("/fc/Gemm",))
     assert (gemm.baseline_precision, gemm.precision) == ("INT8", "FP16")
 
@@ -153,6 +155,8 @@ def test_what_json_prints_serves_as_a_baseline(engine, cli, tmp_path):
 
 
 def test_a_model_is_built_apart_from_the_users_engine(make, monkeypatch, cli, tmp_path):
+    pytest.importorskip("tensorrt_rtx")
+    monkeypatch.setenv("TRTKIT_BACKEND", "rtx")
     monkeypatch.setattr("trtkit.profiling.run.require_gpu", lambda *_: None)
     model, theirs, ours = (
         models.save(models.cnn(2), tmp_path / "cnn.onnx"),

@@ -4,6 +4,7 @@ import pytest
 import trtkit
 from tests import models
 from trtkit import BuilderOptions, Precision, Profiler, Timing
+from trtkit.runtime.backend import load_backend
 from trtkit.runtime.execution import Execution
 from trtkit.runtime.loading import load_engine
 
@@ -65,6 +66,8 @@ def test_a_profiler_on_a_context_of_the_users_own(engine):
 
 
 def test_data_dependent_shapes_and_no_layer_detail(tmp_path, caplog):
+    if load_backend().name == "rtx":
+        pytest.skip("TensorRT-RTX has no NonZero")
     proto = models.model("(float[64] x) => (int64[1, N] y) { positive = Relu (x)  y = NonZero (positive) }")
     result = trtkit.profile(
         models.save(proto, tmp_path / "nonzero.onnx"),

@@ -30,7 +30,8 @@ _NOT_ARITHMETIC = ("UINT8", "INT32", "INT64", "BOOL")
 _ONNX_LAYER = re.compile(r"\[ONNX Layer: (.*?)\](?=[\x1e\x1f]|\s*\[ONNX Layer: |\s*$)", re.DOTALL)
 _FOREIGN = re.compile(r"\{ForeignNode\[(.*)\]\}", re.DOTALL)
 _PROFILE_SUFFIX = re.compile(r" \[profile \d+\]")
-_ADDED_NODE = re.compile(r".*/(quantize|dequantize|rescale|to_\w+)(_\d+)?", re.DOTALL)
+# trtkit's casts are named after a tensor. Only those of an exporter's tensors are sure not to be the user's nodes.
+_ADDED_NODE = re.compile(r".*(/quantize|/dequantize|/rescale|_output_\d+(_fp16|_bf16|_fp32)+)(_\d+)?", re.DOTALL)
 _INTERNAL_NAME = re.compile(r"\(Unnamed Layer|__my|ONNXTRT_|reshape_(before|after)_|\[trainStation")
 _REFORMAT_NAMES = ("Reformatting CopyNode", "Reformat ")
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trtkit import sniff
+from trtkit.builder import build
 from trtkit.calibrators.sources import Data
 from trtkit.errors import InputError
 from trtkit.files import PathLike
@@ -38,8 +39,8 @@ def profile(
     timing: Timing = Timing(),  # noqa: B008
     data: Data = None,
     shapes: Shapes = (),
-    precision: Precision = Precision(),  # noqa: B008
-    options: BuilderOptions = BuilderOptions(),  # noqa: B008
+    precision: Precision = Precision(),
+    options: BuilderOptions = BuilderOptions(),
     layer_info: PathLike | None = None,
     baseline: Source | None = None,
     max_slowdown: float | None = None,
@@ -140,8 +141,6 @@ class _Request:
 
     def _build(self, model: Path) -> Path:
         require_gpu(self.options.device, "Profiling")
-        from trtkit.builder import build
-
         # A name of its own: MODEL.trt may be an engine that the user built with other options.
         output = model.with_suffix(f".{self.precision.label.lower().replace('+', '-')}.profile.trt")
         built = build(model, output, precision=self.precision, data=self.data, shapes=self.shapes, options=self.options)
