@@ -10,6 +10,9 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from trtkit.builder import BuildResult as BuildResult
+    from trtkit.builder import build as build
+    from trtkit.builder import load_or_build as load_or_build
     from trtkit.calibrators.native import Calibrator as Calibrator
     from trtkit.calibrators.sources import DataFiles as DataFiles
     from trtkit.calibrators.sources import ImageFolder as ImageFolder
@@ -33,6 +36,8 @@ if TYPE_CHECKING:
     from trtkit.profiling.results import Profile as Profile
     from trtkit.profiling.results import Timing as Timing
     from trtkit.profiling.run import profile as profile
+    from trtkit.quantization.api import QuantizeResult as QuantizeResult
+    from trtkit.quantization.api import quantize as quantize
     from trtkit.report.compare_html import comparison_page as comparison_page
     from trtkit.report.profile_files import export_profile as export_profile
     from trtkit.runtime.engine import Engine as Engine
@@ -40,6 +45,11 @@ if TYPE_CHECKING:
     from trtkit.runtime.plugin_base import PluginTensor as PluginTensor
 
 _MODULES = {
+    "build": "builder",
+    "load_or_build": "builder",
+    "BuildResult": "builder",
+    "quantize": "quantization.api",
+    "QuantizeResult": "quantization.api",
     "BuilderOptions": "options",
     "Calibrator": "calibrators.native",
     "Check": "options",

@@ -8,7 +8,7 @@ import math
 import os
 import secrets
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -56,6 +56,23 @@ def digest(path: PathLike) -> str:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     return total.hexdigest()
+
+
+def digest_all(paths: Iterable[PathLike]) -> str:
+    return hashlib.sha256("".join(map(digest, paths)).encode()).hexdigest()
+
+
+def require_outputs(outputs: Iterable[PathLike | None], inputs: Iterable[PathLike]) -> None:
+    """Fail before the work if an output would replace an input or another output, or cannot be written."""
+    taken = {Path(path).resolve() for path in inputs}
+    for output in filter(None, outputs):
+        path = Path(output).resolve()
+        if path in taken:
+            raise InputError(f"{output} is already an input or an output of this command. Choose another path.")
+        taken.add(path)
+        folder = next(parent for parent in path.parents if parent.exists())
+        if path.is_dir() or not folder.is_dir():
+            raise InputError(f"Cannot write {output}: {'it is a folder' if path.is_dir() else f'{folder} is a file'}.")
 
 
 @contextmanager

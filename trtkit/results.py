@@ -19,7 +19,7 @@ class Accuracy:
     """A comparison with the float model.
 
     `ran_on` is `simulation` or `engine`, and `agreement_kind` is `top-1` or `boxes`. `held_out` says that the samples
-    played no part in calibration. `shapes` lists the further shapes at which the engine was run.
+    played no part in calibration. `shapes` lists the shapes at which the engine was run.
     """
 
     ran_on: str
@@ -35,7 +35,7 @@ class Accuracy:
 
 @dataclass(frozen=True)
 class Int8Summary:
-    """`share` is the part of the weighted layers' multiply-adds that runs in INT8.
+    """`share` is the part of the weighted layers' multiply-adds that runs in INT8; TensorRT's calibrator tells none.
 
     `float_nodes` maps the weighted layers left out to the reason. `worst_layers` maps layers to the output error that
     each causes alone; it is measured only after a collapse or a missed gate.
@@ -44,8 +44,8 @@ class Int8Summary:
     method: str
     source: str
     samples: int
-    layers: int
-    share: float
+    layers: int | None
+    share: float | None
     repairs: tuple[str, ...] = ()
     float_nodes: dict[str, str] = field(default_factory=dict)
     worst_layers: dict[str, float] = field(default_factory=dict)

@@ -21,11 +21,10 @@ from trtkit.calibrators.samples import batch_inputs as batch_inputs
 from trtkit.calibrators.sources import Data, DataFiles, ImageFolder, Preprocess, RandomData, draw
 from trtkit.calibrators.storage import Spool
 from trtkit.errors import InputError
-from trtkit.shapes import Dims, TensorSpec
+from trtkit.shapes import Dims, ShapeProfile, ShapeRange, TensorSpec
+from trtkit.threads import thread_count
 
 log = logging.getLogger(__name__)
-
-MAX_THREADS = 16
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ class Dataset:
 
     def batches(self, size: int) -> Iterator[Batch]:
         """Every sample once, in order. Threads prepare the next batches while the caller works on this one."""
-        threads = _threads()
+        threads = thread_count()
         pending: deque[tuple[Batch, list[Future[None]]]] = deque()
         pool = ThreadPoolExecutor(threads, thread_name_prefix="trtkit-data")
         try:
@@ -87,6 +86,17 @@ class Dataset:
         finally:
             pool.shutdown(cancel_futures=True)
 
+    def profile(self, size: int) -> ShapeProfile:
+        """The shapes that `batches(size)` yields."""
+        fixed = fixed_batch(self.inputs)
+        seen = [self._shapes(group[0], fixed or len(group)) for group in self._groups(fixed or max(size, 1))]
+        profile = {}
+        for spec in self.inputs:
+            by_axis = list(zip(*(shapes[spec.name] for shapes in seen), strict=True))
+            largest = tuple(map(max, by_axis))
+            profile[spec.name] = ShapeRange(tuple(map(min, by_axis)), largest, largest)
+        return profile
+
     def feed(self, shapes: Mapping[str, Dims]) -> dict[str, Array]:
         """One feed of exactly these shapes, from the first samples. Arrays are repeated or cropped to fit."""
         first = self._indices[0]
@@ -97,7 +107,7 @@ class Dataset:
         jobs = [(first, name, out) for name, out in feed.items() if name not in batched]
         for name in sorted(batched):
             jobs += [(self._indices[row % len(self)], name, out) for row, out in enumerate(feed[name][:, np.newaxis])]
-        with ThreadPoolExecutor(_threads()) as pool:
+        with ThreadPoolExecutor(thread_count()) as pool:
             list(pool.map(lambda job: self._samples.fill(*job), jobs))
         return feed
 
@@ -143,11 +153,6 @@ class Dataset:
         for job in jobs:
             job.result()
         return batch
-
-
-def _threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, MAX_THREADS)
 
 
 def open_dataset(

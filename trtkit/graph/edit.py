@@ -69,7 +69,7 @@ class Editor:
 
     def constant(self, name: str, array: Array | np.generic, graph: ir.Graph | None = None) -> ir.Value:
         tensor = ir.tensor(np.asarray(array), name=self.name(name))
-        value = ir.val(tensor.name, tensor.dtype, tensor.shape, const_value=tensor)
+        value = ir.val(tensor.name, tensor.dtype, ir.Shape(tensor.shape.numpy()), const_value=tensor)
         (self.model.graph if graph is None else graph).register_initializer(value)
         return value
 

@@ -18,7 +18,7 @@ def choose_range(histogram: Histogram, method: str, percentile: float = 99.99) -
         return by_percentile(histogram, percentile)
     if method == "max":
         return histogram.peak
-    return by_squared_error(histogram, clipping_weight={"mse": 1, "cautious": 16}[method])
+    return by_squared_error(histogram, clipping_weight=1)
 
 
 def by_percentile(histogram: Histogram, percentile: float) -> float:
@@ -30,12 +30,14 @@ def by_percentile(histogram: Histogram, percentile: float) -> float:
 def by_squared_error(histogram: Histogram, clipping_weight: float) -> float:
     """The least rounding and clipping error.
 
-    Clipping errors share a sign and fall on the strongest responses, so they can deserve a weight above 1.
+    Which of the two hurts a model more varies, so `--method auto` searches over the weight.
     """
+    if not histogram.counts.any():
+        return 1.0
     edges, counts = histogram.occupied()
     values = ((edges[:-1] + edges[1:]) / 2)[counts > 0]
     counts = counts[counts > 0]
-    limits = histogram.peak * 2 ** np.linspace(0, -8, 129)[:, None]
+    limits = histogram.peak * 2 ** np.linspace(0, -6, 97)[:, None]
     steps = limits / LEVELS
     # Averaging the rounding error over a step keeps the choice from following the pattern of the bins.
     rounding = np.minimum(values**2, steps**2 / 12)

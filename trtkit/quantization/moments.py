@@ -12,6 +12,7 @@ from trtkit.calibrators.dataset import Dataset
 from trtkit.graph.edit import Array
 from trtkit.graph.session import Session
 from trtkit.quantization.layers import Layer
+from trtkit.threads import workers
 
 BLOCK = 288  # columns whose covariance is kept together: 32 channels of a 3x3 kernel
 ROWS = 4096  # patches drawn for each layer, over all samples
@@ -19,7 +20,7 @@ ROWS = 4096  # patches drawn for each layer, over all samples
 
 @dataclass(frozen=True)
 class Moments:
-    """By channel: the largest magnitude, the share of values that are not zero, and the variance.
+    """By channel: the largest magnitude in each half of the samples, the share of values that are not zero, and the variance.
 
     By column of the layer's matrix: `means`, and `covariances` as groups x blocks x columns x columns.
     """
@@ -45,19 +46,22 @@ class _Sums:
     def __init__(self, layer: Layer) -> None:
         self.layer = layer
         self.rows = 0
-        self.peaks = np.zeros(layer.inputs, np.float32)
+        self.batches = 0
+        self.peaks = np.zeros((2, layer.inputs), np.float32)
         self.active: Array | float = 0.0
         self.first: Array | float = 0.0
         self.second: Array | float = 0.0
         self.origin: Array | None = None
 
-    def add(self, array: Array, count: int, generator: np.random.Generator) -> None:
+    def add(self, array: Array, count: int) -> None:
         layer = self.layer
         if not array.size:
             return
         others = tuple(axis for axis in range(array.ndim) if axis != layer.channel_axis % array.ndim)
-        self.peaks = np.maximum(self.peaks, np.maximum(array.max(others), -array.min(others)))
-        patches = _patches(layer, array, count, generator)
+        halves = self.peaks[self.batches % 2]
+        np.maximum(halves, np.maximum(array.max(others), -array.min(others)), out=halves)
+        self.batches += 1
+        patches = _patches(layer, array, count, np.random.default_rng(self.batches))
         self.rows += len(patches)
         self.active += np.count_nonzero(patches.reshape(len(patches), layer.inputs, -1)[..., layer.taps // 2], axis=0)
         patches = patches.reshape(len(patches), layer.groups, -1)
@@ -75,7 +79,8 @@ class _Sums:
         covariances = self.second / self.rows - blocked(offset)[..., None] * blocked(offset)[..., None, :]
         by_column = np.einsum("gbii->gbi", covariances).reshape(self.layer.groups, -1)[:, : offset.shape[1]]
         variances = np.maximum(by_column, 0).reshape(self.layer.inputs, -1).mean(1)
-        return Moments(self.peaks, np.asarray(self.active) / self.rows, variances, self.origin + offset, covariances)
+        peaks = self.peaks if self.batches > 1 else self.peaks[[0, 0]]
+        return Moments(peaks, np.asarray(self.active) / self.rows, variances, self.origin + offset, covariances)
 
 
 def _patches(layer: Layer, array: Array, count: int, generator: np.random.Generator) -> Array:
@@ -103,12 +108,11 @@ def measure_moments(model: ir.Model, layers: Mapping[str, Layer], data: Dataset,
     }
     sums = {view: _Sums(layers[name]) for name, view in views.items()}
     session = Session(model, [total.layer.input for total in sums.values()])
-    generator = np.random.default_rng(0)
-    with progress.task("Measuring channels", len(data)) as advance:
-        for batch in data.batches(batch_size):
-            arrays = session.run(batch.feed)
-            for total in sums.values():
-                total.add(arrays[total.layer.input], math.ceil(ROWS * batch.count / len(data)), generator)
+    with workers() as pool, progress.task("Measuring channels", len(data)) as advance:
+        for batch in data.batches(min(batch_size, math.ceil(len(data) / 2))):
+            arrays, rows = session.run(batch.feed), math.ceil(ROWS * batch.count / len(data))
+            for job in [pool.submit(total.add, arrays[total.layer.input], rows) for total in sums.values()]:
+                job.result()
             advance(batch.count)
     found = {view: total.moments() for view, total in sums.items() if total.rows}
     return {name: found[view] for name, view in views.items() if view in found}

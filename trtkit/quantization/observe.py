@@ -1,7 +1,6 @@
 """One pass over the data on the CPU, which folds tensors into histograms and peaks."""
 
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +13,7 @@ from trtkit.graph.edit import Array, Editor, tensors
 from trtkit.graph.session import Session
 from trtkit.quantization.histogram import Histogram, finite_peak
 from trtkit.quantization.rescale import inverse_for, rescaled_name
+from trtkit.threads import workers
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def non_finite(tensor: str, sample: str, data: Dataset) -> InputError:
 
 
 def observe_on_cpu(
-    model: ir.Model, counted: Sequence[str], watched: Sequence[str], data: Dataset, batch_size: int, threads: int
+    model: ir.Model, counted: Sequence[str], watched: Sequence[str], data: Dataset, batch_size: int
 ) -> Observed:
     session = Session(model, [*counted, *watched])
     histograms = {name: Histogram() for name in counted}
@@ -52,7 +52,7 @@ def observe_on_cpu(
         peaks[name] = max(peaks[name], finite_peak(array)[0])
         return True
 
-    with ThreadPoolExecutor(threads) as pool, progress.task("Calibrating", len(data)) as advance:
+    with workers() as pool, progress.task("Calibrating", len(data)) as advance:
         for batch in data.batches(batch_size):
             arrays = session.run(batch.feed)
             for name, finite in zip(arrays, list(pool.map(fold, arrays, arrays.values())), strict=True):

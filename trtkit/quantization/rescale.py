@@ -15,6 +15,10 @@ from trtkit.quantization.moments import Moments
 from trtkit.quantization.placement import Placement
 
 _COMMUTE = {"Relu", "LeakyRelu", "PRelu", "MaxPool"}  # f(k * x) == k * f(x) for k > 0
+# The exponent of a channel's peak, the exponent of its largest weight, and the floor under peaks relative to the median.
+_CHOICES = [
+    (*exponents, floor) for exponents in ((0.5, 0), (0.75, 0), (1, 0), (0.5, 0.5), (0.75, 0.25)) for floor in (1e-4, 1)
+]
 
 Fold = tuple[ir.Node, int, int]
 """A node, the index of a constant input, and the axis of that constant which runs over channels."""
@@ -93,16 +97,21 @@ def choose_factors(model: ir.Model, placement: Placement, moments: Mapping[str, 
 
 def _best_factors(readers: Sequence[tuple[Layer, Array]], moments: Moments) -> Array | None:
     """Try ways to share the unevenness between activation and weights, under a model of rounding noise."""
-    peaks = moments.peaks.astype(np.float64)
-    if not peaks.any():
+    halves = moments.peaks.astype(np.float64)
+    peaks = halves.max(0)
+    if not halves.any(1).all() or not np.isfinite(peaks).all():
         return None
-    # A channel that seldom fired in these samples may well fire harder in others.
-    typical = np.median(peaks[peaks > 0])
-    peaks = np.where(moments.active < 0.01, np.maximum(peaks, typical), np.maximum(peaks, typical * 1e-4))
     gains = sum(np.square(_by_channel(layer, weight)).sum((1, 3)).reshape(-1) for layer, weight in readers)
     magnitudes = [(layer, np.abs(_by_channel(layer, weight)).max(3)) for layer, weight in readers]
     columns = np.max([magnitude.max(1).reshape(-1) for _, magnitude in magnitudes], axis=0)
     columns = np.maximum(columns, columns.max() * 1e-4 + 1e-30)
+
+    def factors_from(seen: Array, activation: float, weight: float, floor: float) -> Array:
+        # A channel that was quiet in these samples may be loud in others, so none is taken to be under a floor.
+        typical = np.median(seen[seen > 0])
+        lowest = np.where(moments.active < 0.01, max(floor, 1), floor) * typical
+        result: Array = np.maximum(seen, lowest) ** activation / columns**weight
+        return result
 
     def noise(factors: Array) -> float:
         total = (peaks / factors).max() ** 2 * (factors**2 * gains * moments.active).sum()
@@ -112,10 +121,12 @@ def _best_factors(readers: Sequence[tuple[Layer, Array]], moments: Moments) -> A
             total += np.square(steps).sum(1) @ energy
         return float(total)
 
-    shares = [(0.25, 0.0), (0.5, 0.0), (0.75, 0.0), (1.0, 0.0), (0.5, 0.5), (0.75, 0.25)]
-    best = min((peaks**activation / columns**weight for activation, weight in shares), key=noise)
-    if noise(best) > 0.8 * noise(np.ones_like(peaks)):
+    # Factors made from half of the samples are judged on the peaks of all, which shows when they trust too much.
+    predicted = {choice: noise(factors_from(halves[0], *choice)) for choice in _CHOICES}
+    choice = min(predicted, key=predicted.__getitem__)
+    if not predicted[choice] < 0.9 * noise(np.ones_like(peaks)):
         return None
+    best = factors_from(peaks, *choice)
     result: Array = (best / np.median(best)).astype(np.float32)
     return result
 
@@ -126,9 +137,9 @@ def _by_channel(layer: Layer, weight: Array) -> Array:
     return matrix.reshape(*matrix.shape[:2], -1, layer.taps)
 
 
-def inverse_for(model_value: ir.Value, factors: Array) -> Array:
+def inverse_for(value: ir.Value, factors: Array) -> Array:
     """What to multiply the tensor by, shaped to broadcast against it."""
-    _, layer = next(_readers(model_value))
+    _, layer = next(_readers(value))
     return (1 / factors).reshape(-1, *(1,) * (len(layer.shape) - 2))
 
 

@@ -1,7 +1,6 @@
 """Repairs to the weights: rounding that cancels its own error, and a bias for the error that remains on average."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -13,29 +12,45 @@ from trtkit.quantization.moments import Moments, blocked
 from trtkit.quantization.recipe import Recipe
 from trtkit.quantization.rescale import rescale
 from trtkit.quantization.rewrite import bias_slot, nearest_codes
+from trtkit.threads import workers
 
 DAMPING = 0.05
 _STRIP = 24  # columns rounded one by one before their errors are passed on in a single product
 
 
-def repair_weights(
-    model: ir.Model, recipe: Recipe, layers: Mapping[str, Layer], moments: Mapping[str, Moments], rounding: bool
-) -> Recipe:
-    """The recipe with bias corrections for its factors and, with `rounding`, better codes."""
-    codes, biases = {}, {}
+def _shrink(layer: Layer, recipe: Recipe) -> Array:
+    """What rescaling multiplies each column of the layer's input by."""
+    return 1 / layer.per_column(recipe.factors.get(layer.input, np.ones(layer.inputs, np.float32)))
+
+
+def better_codes(
+    model: ir.Model, recipe: Recipe, layers: Mapping[str, Layer], moments: Mapping[str, Moments]
+) -> dict[str, Array]:
+    nodes = {name_of(node): node for node in rescale(model, recipe.factors).graph if node.name in moments}
+
+    def codes(name: str) -> Array:
+        layer, weight = layers[name], weight_of(nodes[name])
+        shrink = blocked(_shrink(layer, recipe))
+        covariances = moments[name].covariances * shrink[..., None] * shrink[..., None, :]
+        matrix = layer.as_matrix(weight / layer.weight_scales(weight))
+        return layer.from_matrix(round_with_feedback(matrix, covariances))
+
+    with workers() as pool:
+        return dict(zip(nodes, pool.map(codes, nodes), strict=True))
+
+
+def bias_corrections(
+    model: ir.Model, recipe: Recipe, layers: Mapping[str, Layer], moments: Mapping[str, Moments]
+) -> dict[str, Array]:
+    """Each layer's rounding error times its mean float input. Matching output means layer after layer diverges."""
+    corrections = {}
     for node in rescale(model, recipe.factors).graph:
-        if (name := name_of(node)) not in moments:
-            continue
-        layer, weight = layers[name], weight_of(node)
-        shrink = 1 / layer.per_column(recipe.factors.get(layer.input, np.ones(layer.inputs, np.float32)))
-        scales = layer.weight_scales(weight)
-        if rounding:
-            covariances = moments[name].covariances * blocked(shrink)[..., None] * blocked(shrink)[..., None, :]
-            codes[name] = layer.from_matrix(round_with_feedback(layer.as_matrix(weight / scales), covariances))
-        if bias_slot(node):
-            lost = layer.as_matrix(weight - (codes[name] if rounding else nearest_codes(layer, weight)) * scales)
-            biases[name] = (lost @ (moments[name].means * shrink)[..., None]).reshape(-1)
-    return replace(recipe, codes=codes, biases=biases)
+        if (name := name_of(node)) in moments and bias_slot(node):
+            layer, weight = layers[name], weight_of(node)
+            codes = recipe.codes[name] if name in recipe.codes else nearest_codes(layer, weight)
+            lost = layer.as_matrix(weight - codes * layer.weight_scales(weight))
+            corrections[name] = (lost @ (moments[name].means * _shrink(layer, recipe))[..., None]).reshape(-1)
+    return corrections
 
 
 def round_with_feedback(matrix: Array, covariances: Array) -> Array:

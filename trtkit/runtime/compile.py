@@ -112,7 +112,7 @@ def _parse(parser: Any, source: bytes | Path) -> list[str]:
     with collect_errors() as logged:
         if parser.parse_from_file(str(source)) if isinstance(source, Path) else parser.parse(source):
             return []
-    problems = []
+    problems: list[str] = []
     for error in map(parser.get_error, range(parser.num_errors)):
         # TensorRT 8.6 gives only the node's index, and names it in the log.
         if hasattr(error, "node_name") and error.node_name():

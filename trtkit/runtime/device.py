@@ -152,7 +152,7 @@ class Device:
     def allocate_pinned(self, size: int) -> Bytes:
         """Page-locked host memory. No view of it may be used after `free_pinned`."""
         size = max(size, 1)
-        return np.frombuffer((ctypes.c_uint8 * size).from_address(int(_call("cuMemHostAlloc", size, 0))), np.uint8)
+        return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(int(_call("cuMemHostAlloc", size, 0))))
 
     def free_pinned(self, buffer: Bytes) -> None:
         _driver().cuMemFreeHost(buffer.ctypes.data)

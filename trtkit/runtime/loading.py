@@ -49,10 +49,9 @@ def load_engine(
     content = source if isinstance(source, bytes) else files.read_bytes(source)
     record = None if isinstance(source, bytes) else read_record(source, hashlib.sha256(content).hexdigest())
     header, plan = split_plan(content, origin)
-    if header.backend is None and record is None and not isinstance(source, bytes):
-        # Only a file that is recognisably something else is refused: a later TensorRT may change its first bytes.
-        if sniff.kind(source) != "unknown":
-            raise InputError(sniff.explain(source))
+    # Only a file that is recognisably something else is refused: a later TensorRT may change its first bytes.
+    if not (header.backend or record or isinstance(source, bytes)) and sniff.kind(source) != "unknown":
+        raise InputError(sniff.explain(source))
     built_by = record.target.backend if record else header.backend
     if requested(backend) == "auto" and built_by in installed():
         backend = str(built_by)

@@ -1,0 +1,170 @@
+"""The work of a build, in order: load, reduce precision, compile, check, write."""
+
+import hashlib
+import logging
+import os
+from typing import Any
+
+import onnx_ir as ir
+
+from trtkit import __version__, files, names
+from trtkit.advice import TIMING_ONLY
+from trtkit.calibrators.native import NativeCalibration
+from trtkit.graph.edit import all_values, name_of, tensors
+from trtkit.graph.load import model_files
+from trtkit.graph.save import save_model, serialized
+from trtkit.graph.session import CannotRun
+from trtkit.plugins.equivalents import is_standard
+from trtkit.quantization.engine_check import check_engine
+from trtkit.quantization.pipeline import Reduction
+from trtkit.quantization.rescale import rescaled_name
+from trtkit.quantization.subject import Subject, prepare
+from trtkit.record import Record, record_path, write_engine
+from trtkit.results import Int8Summary
+from trtkit.reuse import Request
+from trtkit.runtime.backend import Backend
+from trtkit.runtime.compile import Job, WeakTyping, compile_plan
+from trtkit.runtime.plugins import load_plugins, require_ops
+from trtkit.runtime.target import usable_gpu
+
+log = logging.getLogger(__name__)
+
+
+def make_engine(request: Request, backend: Backend) -> Record:
+    precision, options, check = request.precision, request.options, request.check
+    sources = model_files(request.model, request.weights)
+    outputs = [request.output, record_path(request.output), request.save_onnx, precision.calib_cache]
+    files.require_outputs([*outputs, options.timing_cache], [*sources, *options.plugins])
+    key = request.inputs_key(sources)
+
+    subject = prepare(request.model, request.weights, precision, request.data, request.shapes, options)
+    load_plugins(backend, options.plugins)
+    require_ops(backend, {node.op_type for node in subject.model.graph.all_nodes() if not is_standard(node)})
+    debugged = names.select(options.debug_tensors, list(tensors(subject.model)), "--debug-tensor", "tensor")
+
+    reduction = Reduction(subject, precision, check, key["model"])
+    on_engine = _checks_on_engine(request, reduction)
+    reduction.run(simulate=not on_engine)
+
+    weak = not backend.can.strong_typing or reduction.native or options.dla_core is not None
+    model = reduction.portable() if weak else reduction.typed()
+    native = _native_calibration(backend, reduction) if reduction.native else None
+    timing_only = reduction.timing_only or subject.model.graph.name == TIMING_ONLY
+    with serialized(model) as source:
+        job = Job(
+            source,
+            subject.profiles,
+            options,
+            name=TIMING_ONLY if timing_only else f"trtkit {reduction.label}",
+            weak_typing=_weak_typing(model, reduction) if weak else None,
+            debug_tensors=[*debugged, *map(rescaled_name, debugged)],
+            shape_values=_shape_values(subject),
+            prepare=native.attach if native else None,
+        )
+        compiled = compile_plan(backend, job)
+
+    if on_engine and reduction.check_data is not None:
+        _check_on_engine(compiled.plan, reduction)
+
+    if request.save_onnx:
+        if timing_only:
+            model.graph.name = TIMING_ONLY
+        save_model(model, request.save_onnx)
+    reduction.save_cache(native.produced if native else None)
+    record = Record(
+        plan_sha256=hashlib.sha256(compiled.plan).hexdigest(),
+        trtkit=__version__,
+        model=str(request.model.resolve()),
+        target=request.target,
+        precision=reduction.label,
+        timing_only=timing_only,
+        data=subject.data.description if reduction.check_data is not None else None,
+        profiles=tuple({name: str(ranges) for name, ranges in profile.items()} for profile in subject.profiles),
+        int8=_native_summary(reduction) if native else reduction.summary,
+        fp32_nodes=reduction.fp32_nodes,
+        accuracy=reduction.accuracy,
+        plugins=tuple(request.settings()["options"]["plugins"]),
+        debug_tensors=compiled.debug_tensors,
+        dla_core=options.dla_core,
+        model_files=() if request.weights else tuple(_relative(path, request) for path in sources[1:]),
+        settings=request.settings(),
+        key=key | request.outputs_key(),
+    )
+    write_engine(request.output, compiled.plan, record)
+    return record
+
+
+def _relative(path: files.PathLike, request: Request) -> str:
+    return os.path.relpath(path, request.model.parent).replace(os.sep, "/")
+
+
+def _checks_on_engine(request: Request, reduction: Reduction) -> bool:
+    if not usable_gpu(request.target, request.options.device):
+        return False
+    if reduction.native or request.check.check_on != "auto":
+        return reduction.native or request.check.check_on == "engine"
+    # Past a plugin such as NMS, the slightest change reorders the outputs. What goes into it compares better.
+    return not (reduction.subject.beyond_cpu and reduction.subject.checked)
+
+
+def _check_on_engine(plan: bytes, reduction: Reduction) -> None:
+    assert reduction.check_data is not None
+    check = reduction.check
+    try:
+        accuracy = check_engine(plan, reduction.subject, reduction.check_data, check.mask, reduction.held_out)
+    except CannotRun as error:
+        if check.gated or check.check_on == "engine":
+            raise
+        log.warning("Accuracy is not checked: %s", error)
+    else:
+        reduction.judge(accuracy)
+
+
+def _weak_typing(model: ir.Model, reduction: Reduction) -> WeakTyping:
+    """Precision as builder flags. Whatever must not be half precision is pinned."""
+    nodes = {name_of(node): node for node in model.graph.all_nodes()}
+    flags = reduction.label.split("+") if reduction.label != "FP32" else []
+    # A quantized layer takes its precision from its Q/DQ pairs.
+    quantized = {
+        name for name, node in nodes.items() if any(n.op_type == "DequantizeLinear" for n in node.predecessors())
+    }
+    pinned = reduction.pinned(model)
+    if "FP16" not in flags and any(value.dtype == ir.DataType.FLOAT16 for value in all_values(model)):
+        flags.append("FP16")
+        pinned = {name for name, node in nodes.items() if node.outputs[0].dtype == ir.DataType.FLOAT}
+    if reduction.native:
+        pinned |= reduction.selection.not_int8.keys()
+    return WeakTyping(flags, pinned - quantized, nodes.keys())
+
+
+def _native_calibration(backend: Backend, reduction: Reduction) -> NativeCalibration:
+    subject, cached = reduction.subject, reduction.cached
+    minmax = reduction.precision.method == "max" or (cached is not None and "MinMax" in cached.cache.header)
+    return NativeCalibration(
+        backend,
+        None if cached else reduction.fit_data,
+        {name: ranges.opt for name, ranges in subject.profiles[0].items()},
+        algorithm="minmax" if minmax else "entropy2",
+        cache=cached.cache if cached else None,
+        device=subject.options.device,
+    )
+
+
+def _native_summary(reduction: Reduction) -> Int8Summary:
+    source = "cache" if reduction.cached else "random data" if reduction.timing_only else "data"
+    samples = reduction.cached.samples if reduction.cached else len(reduction.fit_data)
+    return Int8Summary("native", source, samples, None, None, float_nodes=reduction.selection.not_int8)
+
+
+def _shape_values(subject: Subject) -> dict[str, Any]:
+    """The values of small integer inputs, in case the parser takes one for a shape."""
+    graph, first = subject.model.graph, subject.profiles[0]
+    small = [
+        name_of(value)
+        for value in graph.inputs
+        if value.dtype in (ir.DataType.INT32, ir.DataType.INT64) and len(first[name_of(value)].opt) <= 1
+    ]
+    if not small or subject.data.synthetic:
+        return {}
+    feed = subject.data.feed({name: ranges.opt for name, ranges in first.items()})
+    return {name: feed[name].reshape(-1).tolist() for name in small}

@@ -1,0 +1,101 @@
+"""`--method auto`: ranges and repairs chosen by their measured effect on the model's outputs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from trtkit import progress
+from trtkit.graph.edit import Array
+from trtkit.quantization.check import Reference
+from trtkit.quantization.histogram import Histogram
+from trtkit.quantization.methods import by_squared_error, choose_range
+from trtkit.quantization.moments import Moments
+from trtkit.quantization.placement import place
+from trtkit.quantization.recipe import Recipe
+from trtkit.quantization.rescale import rescale
+from trtkit.quantization.rewrite import apply_recipe
+from trtkit.quantization.rounding import better_codes, bias_corrections
+
+# The search is bounded by arithmetic and not by the clock, so that its result is the same on any machine.
+BUDGET = 5e11
+MAX_REFINEMENTS = 32
+MIN_GAIN = 0.03  # a change of ranges that gains less is as likely to be the luck of the samples
+
+
+def samples_to_search(work: float) -> int:
+    """Fewer for a model whose every trial is dear."""
+    return int(np.clip(BUDGET / 8 / max(work, 1), 8, 32))
+
+
+class _Best:
+    """The recipe that has measured best so far."""
+
+    def __init__(self, reference: Reference, first: Recipe, advance: Callable[[int], None]) -> None:
+        self.reference, self.advance = reference, advance
+        self.trials = 0
+        self.recipe, self.loss = first, self._measure(first)
+
+    def _measure(self, recipe: Recipe) -> float:
+        self.trials += 1
+        self.advance(1)
+        return self.reference.compare(apply_recipe(self.reference.subject.model, recipe, weight_pairs=False)).loss()
+
+    def offer(self, recipe: Recipe, min_gain: float = 0) -> bool:
+        loss = self._measure(recipe)
+        better = loss < self.loss * (1 - min_gain)
+        if better:
+            self.recipe, self.loss = recipe, loss
+        return better
+
+
+def search(
+    reference: Reference,
+    start: Recipe,
+    histograms: Mapping[str, Histogram],
+    moments: Mapping[str, Moments],
+    factors: Mapping[str, Array],
+) -> Recipe:
+    """Start from entropy and keep each change that measures better. Ranges in `start` are the user's, and stay."""
+    subject = reference.subject
+
+    def weighted(weight: float) -> dict[str, float]:
+        return {name: by_squared_error(histogram, weight) for name, histogram in histograms.items()} | {**start.ranges}
+
+    entropy = {name: choose_range(histogram, "entropy") for name, histogram in histograms.items()} | {**start.ranges}
+    with progress.task("Trying ranges and repairs") as advance:
+        best = _Best(reference, replace(start, ranges=entropy), advance)
+        plain = replace(start, ranges=weighted(1))
+        best.offer(plain)
+        if factors:
+            best.offer(replace(plain, factors=factors))
+        unrepaired = best.recipe
+        best.offer(replace(unrepaired, biases=bias_corrections(subject.model, unrepaired, subject.layers, moments)))
+        rounded = replace(unrepaired, codes=better_codes(subject.model, unrepaired, subject.layers, moments))
+        if best.recipe.biases:
+            best.offer(replace(rounded, biases=bias_corrections(subject.model, rounded, subject.layers, moments)))
+        else:
+            best.offer(rounded)
+        for weights in ((1 / 4, 1 / 16), (4, 32)):
+            if best.offer(replace(best.recipe, ranges=weighted(weights[0])), MIN_GAIN):
+                best.offer(replace(best.recipe, ranges=weighted(weights[1])), MIN_GAIN)
+                break
+        cost = sum(subject.work.values()) * sum(batch.count for batch in reference.batches)
+        trials = min(MAX_REFINEMENTS, int(BUDGET / max(cost, 1)) - best.trials)
+        used = place(rescale(subject.model, best.recipe.factors), start.float_nodes).tensors
+        _refine(best, [name for name in used if name not in start.ranges], histograms, trials // 2)
+    return best.recipe
+
+
+def _refine(best: _Best, names: Sequence[str], histograms: Mapping[str, Histogram], groups: int) -> None:
+    """Narrow or widen the ranges of one stretch of the graph at a time: of single tensors, in a small model."""
+    groups = min(groups, len(names))
+    for index in range(groups):
+        stretch = names[index * len(names) // groups : (index + 1) * len(names) // groups]
+        for change in (0.75, 1.5):
+            ranges = best.recipe.ranges
+            moved = {name: min(ranges[name] * change, histograms[name].peak or 1.0) for name in stretch}
+            if moved.items() - ranges.items() and best.offer(
+                replace(best.recipe, ranges={**ranges, **moved}), MIN_GAIN
+            ):
+                break

@@ -1,0 +1,56 @@
+"""Which nodes the user's options put in which precision."""
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from trtkit import names
+from trtkit.errors import InputError
+from trtkit.graph.edit import name_of
+from trtkit.options import Precision
+from trtkit.quantization.layers import find_layers, not_worth_it
+from trtkit.quantization.subject import Subject
+
+
+@dataclass(frozen=True)
+class Selection:
+    """`not_int8` maps nodes to the reason. `only_half` is None when every node may go to half precision."""
+
+    not_int8: dict[str, str]
+    int8: set[str]
+    fp32: set[str]
+    only_half: set[str] | None
+
+
+def select(model: ir.Model, precision: Precision) -> Selection:
+    """A later `--layer-precision` overrides an earlier one, and the `--keep` options override them all."""
+    nodes = [name_of(node) for node in model.graph.all_nodes()]
+    kinds = {
+        name: kind
+        for glob, kind in precision.layer_precision.items()
+        for name in names.select([glob], nodes, "--layer-precision", "node")
+    }
+    not_int8 = {name: f"--layer-precision {kind}" for name, kind in kinds.items() if kind != "int8"}
+    not_int8 |= dict.fromkeys(names.select(precision.keep_float, nodes, "--keep-float", "node"), "--keep-float")
+    kept = names.select(precision.keep_fp32, nodes, "--keep-fp32", "node")
+    not_int8 |= dict.fromkeys(kept, "--keep-fp32")
+    return Selection(
+        not_int8,
+        int8={name for name, kind in kinds.items() if kind == "int8"},
+        fp32={*kept, *(name for name, kind in kinds.items() if kind == "fp32")},
+        only_half=None
+        if precision.fp16 or precision.bf16
+        else {n for n, kind in kinds.items() if kind == precision.half},
+    )
+
+
+def float_nodes(subject: Subject, precision: Precision, selection: Selection) -> dict[str, str]:
+    """Every node that is to stay out of INT8, with the reason."""
+    layers, unfit = find_layers(subject.model)
+    if not layers and (halves := [reason for reason in unfit.values() if "FLOAT16" in reason]):
+        raise InputError(f"The model cannot be quantized: {halves[0]}. Export it in FP32, and use --int8 --fp16.")
+    if precision.int8:
+        passed_over = not_worth_it(layers, subject.sizes, subject.work)
+    else:
+        passed_over = dict.fromkeys(layers, "no --layer-precision asks for INT8")
+    return unfit | {name: why for name, why in passed_over.items() if name not in selection.int8} | selection.not_int8

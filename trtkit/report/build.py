@@ -1,0 +1,98 @@
+"""What `build` and `quantize` print."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+
+from trtkit.builder import BuildResult
+from trtkit.names import listing
+from trtkit.record import Record
+from trtkit.report.text import printable, size
+from trtkit.results import Accuracy, Int8Summary
+
+if TYPE_CHECKING:
+    from trtkit.quantization.api import QuantizeResult
+
+Rows = Iterator[tuple[str, str]]
+
+
+def show_build(console: Console, result: BuildResult) -> None:
+    verb = "Up to date:" if result.reused else "Built"
+    _headline(console, f"{verb} {result.engine} ({size(result.engine.stat().st_size)})")
+    show_record(console, result.record)
+
+
+def show_record(console: Console, record: Record) -> None:
+    rows = [("For", str(record.target))]
+    for index, profile in enumerate(record.profiles):
+        shapes = "  ".join(f"{name}:{ranges}" for name, ranges in profile.items())
+        rows.append((f"Profile {index}" if len(record.profiles) > 1 else "Shapes", shapes))
+    rows += _precision_rows(record)
+    if record.plugins:
+        rows.append(("Plugins", listing(record.plugins)))
+    if record.debug_tensors:
+        rows.append(("Debug", f"{listing(record.debug_tensors, 3)}; marking changes fusion, and so speed"))
+    _print_rows(console, rows)
+
+
+def show_quantize(console: Console, result: "QuantizeResult") -> None:
+    _headline(console, f"Wrote {result.model}")
+    _print_rows(console, list(_precision_rows(result)))
+
+
+def _headline(console: Console, text: str) -> None:
+    console.print(printable(text), style="bold", soft_wrap=True)
+
+
+def _print_rows(console: Console, rows: list[tuple[str, str]]) -> None:
+    for label, text in rows:
+        console.print(f"  {label:<10} {printable(text)}", soft_wrap=True)
+
+
+def _precision_rows(result: "Record | QuantizeResult") -> Rows:
+    yield "Precision", result.precision + (" (timing only: calibrated on random data)" if result.timing_only else "")
+    if result.data:
+        yield "Data", result.data
+    if result.int8:
+        yield from _int8_rows(result.int8)
+    yield from _by_reason("FP32", result.fp32_nodes)
+    if result.accuracy:
+        yield from _accuracy_rows(result.accuracy)
+
+
+def _int8_rows(int8: Int8Summary) -> Rows:
+    if int8.share is not None:
+        yield "INT8", f"{int8.layers} layers, {int8.share:.1%} of the multiply-adds"
+    samples = f"{int8.samples} samples of " if int8.samples and int8.source != "cache" else ""
+    repairs = f", with {listing(int8.repairs)}" if int8.repairs else ""
+    yield "Ranges", f"{int8.method}, from {samples}{int8.source}{repairs}"
+    yield from _by_reason("Not INT8", int8.float_nodes)
+    if int8.worst_layers:
+        yield "Worst", listing(f"{name} (error {error:.3g} alone)" for name, error in int8.worst_layers.items())
+
+
+def _by_reason(label: str, nodes: Mapping[str, str]) -> Rows:
+    grouped = defaultdict(list)
+    for name, reason in nodes.items():
+        grouped[reason].append(name)
+    for reason, names in list(grouped.items())[:6]:
+        yield label, f"{listing(names, 4)}: {reason}"
+    if len(grouped) > 6:
+        yield label, "and more, which --json lists"
+
+
+def _accuracy_rows(accuracy: Accuracy) -> Rows:
+    where = "on the engine" if accuracy.ran_on == "engine" else "in simulation"
+    held_out = ", none used in calibration" if accuracy.held_out else ""
+    yield "Check", f"{where}, {accuracy.samples} samples{held_out}" + (": COLLAPSED" if accuracy.collapsed else "")
+    if len(accuracy.shapes) > 1:
+        yield "", f"at {listing(accuracy.shapes, 4)}"
+    for output in accuracy.outputs:
+        text = f"{output.name}: error {output.error:.3g}"
+        if output.worst_channel_error is not None:
+            text += f", worst channel {output.worst_channel} at {output.worst_channel_error:.3g}"
+        yield "", text + (f", {output.lost_channels} channels lost" if output.lost_channels else "")
+    if accuracy.agreement is not None:
+        yield "", f"{accuracy.agreement_kind} agreement {accuracy.agreement:.1%}"

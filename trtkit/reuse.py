@@ -1,0 +1,106 @@
+"""Whether an engine on disk is still the one that a build would make. It imports nothing slow."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from trtkit import __version__, files
+from trtkit.calibrators.sources import Data, DataFiles, ImageFolder, RandomData, fingerprint
+from trtkit.files import PathLike
+from trtkit.options import BuilderOptions, Check, Precision
+from trtkit.record import Record, Target
+
+_REASONS = {
+    "model": "the model or its weights changed",
+    "precision": "the precision options changed",
+    "shapes": "the shapes changed",
+    "check": "the check or its gates changed",
+    "options": "the builder options changed",
+    "data": "the data or its preprocessing changed",
+    "plugins": "a plugin changed",
+    "calib_cache": "the calibration cache changed",
+    "saved_onnx": "the file for --save-onnx is missing or changed",
+    "tensorrt": "the TensorRT changed",
+    "gpu": "the GPU changed",
+    "trtkit": "trtkit changed",
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of one build."""
+
+    model: Path
+    output: Path
+    precision: Precision
+    data: Data
+    shapes: Sequence[str]
+    check: Check
+    options: BuilderOptions
+    weights: PathLike | None
+    save_onnx: PathLike | None
+    target: Target
+
+    def settings(self) -> dict[str, Any]:
+        """For the record, from which the build can be repeated in any folder."""
+        data, cache = self.data, self.precision.calib_cache
+        if isinstance(data, ImageFolder | DataFiles):
+            data = replace(data, path=Path(data.path).resolve())
+        described = isinstance(data, ImageFolder | DataFiles | RandomData)
+        settings: dict[str, Any] = files.plain(
+            {
+                "precision": replace(self.precision, calib_cache=cache and Path(cache).resolve()),
+                "options": replace(self.options, plugins=[Path(path).resolve() for path in self.options.plugins]),
+                "check": self.check,
+                "shapes": self.shapes,
+                "weights": self.weights and Path(self.weights).resolve(),
+                "data": {"kind": type(data).__name__, **files.plain(data)} if described else None,
+            }
+        )
+        return settings
+
+    def inputs_key(self, model_files: Sequence[Path]) -> dict[str, Any]:
+        """Content counts and paths do not, so that a moved or freshly checked-out project builds nothing."""
+        precision = replace(self.precision, calib_cache=None)
+        key: dict[str, Any] = files.plain(
+            {
+                "model": files.digest_all(model_files),
+                "precision": [precision, list(precision.layer_precision)],  # the order of its globs matters
+                "shapes": self.shapes,
+                "check": self.check,
+                "options": replace(self.options, plugins=(), timing_cache=None, backend="auto", device=0),
+                "data": fingerprint(self.data),
+                "plugins": files.digest_all(self.options.plugins),
+                "tensorrt": [self.target.backend, self.target.version],
+                "gpu": [self.target.gpu, self.target.compute_capabilities],
+                "trtkit": __version__,
+            }
+        )
+        return key
+
+    def outputs_key(self) -> dict[str, Any]:
+        """The files that a build may itself write, and so can be hashed only after it."""
+        cache = self.precision.calib_cache
+        return {
+            "calib_cache": _digest_existing([cache, f"{cache}.trtkit"]) if cache else None,
+            "saved_onnx": _digest_existing([self.save_onnx]) if self.save_onnx else None,
+        }
+
+
+def _digest_existing(paths: Sequence[PathLike]) -> str:
+    return files.digest_all([path for path in paths if Path(path).is_file()])
+
+
+def why_rebuild(request: Request, record: Record) -> str | None:
+    # The record lists the weight files, which saves parsing the model: if that changed, so did its own hash.
+    beside = [request.model.parent / name for name in record.model_files]
+    sources = [request.model, *([Path(request.weights)] if request.weights else beside)]
+    if not all(path.is_file() for path in sources):
+        return _REASONS["model"]
+    key = request.inputs_key(sources) | request.outputs_key()
+    if key["data"] is None:
+        return "nothing shows that a script or an iterable gives the same data"
+    if request.save_onnx is None:
+        del key["saved_onnx"]
+    return ", and ".join(_REASONS[part] for part in key if key[part] != record.key.get(part)) or None

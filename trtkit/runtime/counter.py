@@ -1,0 +1,78 @@
+"""Histograms of an engine's tensors, counted where they are: on the GPU."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from importlib.resources import files
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtkit.runtime.execution import Execution
+from trtkit.runtime.loading import LoadedEngine
+
+BINS = 1 << 15
+_ROW_BYTES = (BINS + 1) * 8
+_THREADS = 512
+
+
+@contextmanager
+def counting(engine: LoadedEngine, names: Sequence[str]) -> Iterator["Counter"]:
+    """A counter of those float32 inputs and outputs."""
+    with engine.device.active(), ExitStack() as stack:
+        yield Counter(engine, names, stack)
+
+
+class Counter:
+    """`add` does not wait for the GPU: the host stages one batch, and the bus carries it, while another is counted."""
+
+    def __init__(self, engine: LoadedEngine, names: Sequence[str], stack: ExitStack) -> None:
+        device = self._device = engine.device
+        self._ptx = files(__package__).joinpath("histogram.ptx").read_text()
+        self._blocks = 4 * engine.gpu.multiprocessors
+        self._rows = {name: row for row, name in enumerate(names)}
+        self._shapes: list[tuple[int, ...]] = []
+        self._table = device.allocate(len(names) * _ROW_BYTES)
+        stack.callback(device.free, self._table)
+        self._copies = device.create_stream()
+        stack.callback(device.free_stream, self._copies)
+        self._uploaded, self._consumed = device.create_event(), device.create_event()
+        for event in (self._uploaded, self._consumed):
+            stack.callback(device.free_event, event)
+        self._execution = Execution(engine)
+        stack.callback(self._execution.close)
+        device.zero(self._table, len(names) * _ROW_BYTES, self._execution.stream)
+
+    def add(self, feed: Mapping[str, NDArray[Any]]) -> None:
+        device, execution = self._device, self._execution
+        shapes = [array.shape for array in feed.values()]
+        if shapes == self._shapes:
+            device.wait(self._uploaded)  # the pinned memory is free again
+        else:
+            device.synchronize(execution.stream)  # buffers may be about to move
+        self._shapes = shapes
+        execution.bind(feed)
+        execution.upload(self._copies)
+        device.record(self._uploaded, self._copies)
+        device.order_after(execution.stream, self._uploaded)
+        self._count(execution.inputs)
+        execution.enqueue()
+        device.record(self._consumed, execution.stream)
+        device.order_after(self._copies, self._consumed)
+        self._count(execution.outputs)
+
+    def _count(self, bindings: Mapping[str, Any]) -> None:
+        for name, binding in bindings.items():
+            if name in self._rows and (size := binding.nbytes // 4):
+                row = self._table + self._rows[name] * _ROW_BYTES
+                arguments = np.uint64(binding.pointer), np.uint64(size), np.uint64(row)
+                blocks = min(self._blocks, size // (32 * _THREADS) + 1)
+                self._device.launch(self._ptx, "count", blocks, _THREADS, arguments, self._execution.stream)
+
+    def totals(self) -> dict[str, tuple[NDArray[np.int64], float]]:
+        """Each tensor's counts and its largest finite magnitude."""
+        table = np.empty((len(self._rows), BINS + 1), np.int64)
+        self._device.download(table, self._table, self._execution.stream)
+        self._device.synchronize(self._execution.stream)
+        peaks = table[:, BINS].astype(np.uint32).view(np.float32)
+        return {name: (table[row, :BINS], float(peaks[row])) for name, row in self._rows.items()}

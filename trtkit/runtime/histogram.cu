@@ -1,0 +1,32 @@
+// Folds a float32 tensor into a histogram of the top 15 bits of each magnitude, as quantization/histogram.py does.
+// tools/compile_kernels.py makes the .ptx beside this file.
+
+#define BINS 32768
+// Magnitudes from 2^-40 to 2^24 are counted in shared memory; the rare others go straight to global memory.
+#define FIRST ((127 - 40) * 128)
+#define WINDOW (64 * 128)
+
+// `counts` has BINS + 1 entries. The last holds the bits of the largest finite magnitude.
+extern "C" __global__ void count(const unsigned* values, unsigned long long size, unsigned long long* counts) {
+    __shared__ unsigned window[WINDOW];
+    __shared__ unsigned block_peak;
+    for (int bin = threadIdx.x; bin < WINDOW; bin += blockDim.x) window[bin] = 0;
+    if (threadIdx.x == 0) block_peak = 0;
+    __syncthreads();
+
+    unsigned peak = 0;
+    const unsigned long long stride = (unsigned long long)gridDim.x * blockDim.x;
+    for (unsigned long long i = (unsigned long long)blockIdx.x * blockDim.x + threadIdx.x; i < size; i += stride) {
+        const unsigned magnitude = values[i] & 0x7fffffffu;
+        const unsigned bin = magnitude >> 16;
+        if (magnitude < 0x7f800000u && magnitude > peak) peak = magnitude;
+        if (bin - FIRST < WINDOW) atomicAdd(&window[bin - FIRST], 1u);
+        else if (bin) atomicAdd(&counts[bin], 1ull);
+    }
+    atomicMax(&block_peak, peak);
+    __syncthreads();
+
+    for (int bin = threadIdx.x; bin < WINDOW; bin += blockDim.x)
+        if (window[bin]) atomicAdd(&counts[FIRST + bin], (unsigned long long)window[bin]);
+    if (threadIdx.x == 0) atomicMax(&counts[BINS], (unsigned long long)block_peak);
+}
