@@ -26,8 +26,8 @@ SUSPECTS = 10
 def blame(run: Run, trace: Trace, model: ir.Model | None) -> tuple[Suspect | None, list[Suspect]]:
     """The first source that stands out, if one does, and the largest sources, the worst first.
 
-    In reduced precision every node adds something, and a large error may be harmless, as a clamped attention mask is.
-    So the likely sources are planted in the model one at a time, to see what each does to its outputs.
+    In reduced precision every node adds something, and a large error may be harmless, if a normalisation undoes
+    it. So the likely sources are planted in the model one at a time, to see what each does to its outputs.
     """
     steps = [step for step in trace.steps if step.suspect.added_error > FP32_NOISE]
     largest = sorted(steps, key=lambda step: -step.suspect.added_error)[:SUSPECTS]

@@ -9,8 +9,20 @@ from trtkit.graph.edit import Array
 from trtkit.quantization.metrics import channel_errors, relative_error
 
 BINS = 64
-# Half precision has no room for an attention mask's minus infinity, or its stand-in, but this much hides as well.
-_MASKED = -1e4
+
+_MASK, _HALF_MASK = -1e8, -1e4
+
+
+def without_masks(want: Array, got: Array, *others: Array) -> list[Array]:
+    """The arrays, with zero wherever an attention mask hides a position in both `want` and `got`.
+
+    FP16 clamps the mask's huge negative number to one that hides just as well, and beside it no other error would show.
+    """
+    arrays = [want, got, *others]
+    if want.dtype.kind != "f" or got.shape != want.shape or not float(np.fmin.reduce(want, None, initial=0)) <= _MASK:
+        return arrays
+    hidden = (want.astype(np.float64) <= _MASK) & (got <= _HALF_MASK)
+    return [np.where(hidden, 0, array) for array in arrays]
 
 
 def gap(got: Array, want: Array) -> Array:
@@ -19,7 +31,7 @@ def gap(got: Array, want: Array) -> Array:
         difference = np.subtract(got, want, dtype=np.float64)
         if np.isfinite(difference).all():
             return np.asarray(difference)
-        same = (got == want) | (np.isnan(got) & np.isnan(want)) | (np.isneginf(want) & (got <= _MASKED))
+        same = (got == want) | (np.isnan(got) & np.isnan(want))
     return np.where(same, 0, difference)
 
 
@@ -32,6 +44,7 @@ def error_of(got: Array, want: Array) -> float:
     """Either side may be the broken one, so a NaN that only the reference has counts too."""
     if np.array_equal(got, want):
         return 0.0
+    want, got = without_masks(want, got)
     if got.shape == want.shape and not np.isfinite(want).all() and not np.isfinite(gap(got, want)).all():
         return math.inf
     return relative_error(got, want)
@@ -39,6 +52,8 @@ def error_of(got: Array, want: Array) -> float:
 
 def describe(name: str, got: Array, want: Array, error: float) -> TensorDifference:
     largest, cosine, channels = math.inf, None, None
+    nan, inf = ((int(test(want).sum()), int(test(got).sum())) for test in (np.isnan, np.isinf))
+    want, got = without_masks(want, got)
     if got.shape == want.shape:
         largest = float(np.nan_to_num(np.abs(gap(got, want)).max(initial=0), nan=math.inf, posinf=math.inf))
         if math.isfinite(error):
@@ -55,13 +70,13 @@ def describe(name: str, got: Array, want: Array, error: float) -> TensorDifferen
         cosine=cosine,
         worst_channel=None if channels is None else int(channels.argmax()),
         worst_channel_error=None if channels is None else float(channels.max()),
-        nan=(int(np.isnan(want).sum()), int(np.isnan(got).sum())),
-        inf=(int(np.isinf(want).sum()), int(np.isinf(got).sum())),
+        nan=nan,
+        inf=inf,
     )
 
 
 def histograms(name: str, got: Array, want: Array) -> Histograms:
-    sides = [array[np.isfinite(array)].astype(np.float64) for array in (want, got)]
+    sides = [array[np.isfinite(array)].astype(np.float64) for array in without_masks(want, got)]
     ends = [float(end) for side in sides if side.size for end in (side.min(), side.max())] or [0.0]
     low, high = min(ends), max(ends)
     high = max(high, low + max(abs(low) * 1e-6, 1e-30))

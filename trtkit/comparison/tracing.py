@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from trtkit.comparison.difference import gap, norm
+from trtkit.comparison.difference import gap, norm, without_masks
 from trtkit.comparison.experiments import Edge, reads, replay
 from trtkit.comparison.results import Suspect
 from trtkit.comparison.sides import Side, Values
@@ -173,16 +173,18 @@ def _added(
     if not replays or any(name not in again or not again[name].shape == want.shape == got.shape for again in replays):
         return max(error - inherited, 0), None
 
-    def residual() -> Array:
+    def measure() -> tuple[float, Array]:
+        ours, theirs, ours_again, theirs_again = without_masks(want, got, replays[0][name], replays[1][name])
+        # The model itself may turn slightly different inputs into NaN, and then this node is where it starts.
+        if not math.isfinite(error):
+            return math.inf, gap(theirs, ours)
         with np.errstate(invalid="ignore"):
-            return np.asarray(gap(got, replays[1][name]) - gap(want, replays[0][name]))
+            residual = gap(theirs, theirs_again) - gap(ours, ours_again)
+        size = max(norm(ours), norm(theirs_again)) or 1.0
+        return norm(residual) / size, residual * (norm(ours) / size)
 
-    size, found = max(norm(want), norm(replays[1][name])), residual()
-    # The model itself may turn slightly different inputs into NaN, and then this node is where it starts.
-    if not math.isfinite(error):
-        return math.inf, partial(gap, got, want) if want.dtype.kind == "f" else None
-    added = norm(found) / size if size else 0.0
-    return added, (lambda: residual() * (norm(want) / size)) if want.dtype.kind == "f" and size else None
+    # Only a few deltas will be wanted, and keeping them all would double the memory in use.
+    return measure()[0], (lambda: measure()[1]) if want.dtype.kind == "f" else None
 
 
 def _pair_steps(run: Run, value: ir.Value, edges: Mapping[Edge, tuple[str, Grids]]) -> list[Step]:
