@@ -61,7 +61,9 @@ class Context:
         self.addresses[name] = address
 
     def get_tensor_shape(self, name):
-        return self.session.run({spec.name: np.zeros(self.shapes[spec.name], spec.dtype) for spec in self.specs})[name].shape
+        return self.session.run({spec.name: np.zeros(self.shapes[spec.name], spec.dtype) for spec in self.specs})[
+            name
+        ].shape
 
     def set_debug_listener(self, listener):
         self.listener = listener
@@ -93,7 +95,9 @@ def install(monkeypatch, listener=True):
         record = read_record(path, files.digest(path))
         model = load_model(record.model)
         heard = list(record.debug_tensors) if listener else []
-        outputs = list(dict.fromkeys([value.name for value in model.graph.outputs] + ([] if listener else [*record.debug_tensors])))
+        outputs = list(
+            dict.fromkeys([value.name for value in model.graph.outputs] + ([] if listener else [*record.debug_tensors]))
+        )
         inputs, backend = input_specs(model), load_backend("rtx")
         native = SimpleNamespace(
             create_execution_context=lambda: Context(model, outputs, heard, faults.get(path.name, 1)),

@@ -30,4 +30,6 @@ def call(trt, listener, name, data, kind="FLOAT", shape=None):
     """As TensorRT calls a listener with a tensor on the host."""
     memory = ctypes.create_string_buffer(bytes(data))
     dims = trt.Dims(np.shape(data) if shape is None else shape)
-    listener.process_debug_tensor(ctypes.addressof(memory), trt.TensorLocation.HOST, getattr(trt.DataType, kind), dims, name, 0)
+    listener.process_debug_tensor(
+        ctypes.addressof(memory), trt.TensorLocation.HOST, getattr(trt.DataType, kind), dims, name, 0
+    )

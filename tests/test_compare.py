@@ -66,7 +66,9 @@ def quantized(proto, ranges):
         grid = {f"{name}_s": np.float32(limit / 127), f"{name}_z": np.int8(0)}
         proto.graph.initializer.extend(numpy_helper.from_array(np.array(value), key) for key, value in grid.items())
         proto.graph.node.append(helper.make_node("QuantizeLinear", [name, *grid], [f"{name}_q"], f"{name}_Q"))
-        proto.graph.node.append(helper.make_node("DequantizeLinear", [f"{name}_q", *grid], [f"{name}_dq"], f"{name}_DQ"))
+        proto.graph.node.append(
+            helper.make_node("DequantizeLinear", [f"{name}_q", *grid], [f"{name}_dq"], f"{name}_DQ")
+        )
     return proto
 
 
@@ -227,13 +229,20 @@ def test_a_dump_of_trtexec(cli, tmp_path, monkeypatch, with_summary):
         for file, gain in zip(files.values(), (1, -factor, factor), strict=True):
             np.save(tmp_path / folder / file, np.float32([1, 2, 3]) * gain)
         if with_summary:
-            entries = [{"name": name, "shape": [3], "type": "FLOAT", "files": {"numpy": file}} for name, file in files.items()]
+            entries = [
+                {"name": name, "shape": [3], "type": "FLOAT", "files": {"numpy": file}} for name, file in files.items()
+            ]
             (tmp_path / folder / "tensor_summary.json").write_text(json.dumps({"metadata": {}, "tensors": entries}))
     assert "--data" in cli("compare", "model.onnx", "bad").err
     result = trtkit.compare("model.onnx", "bad", data=trtkit.DataFiles("x.npy"))
     assert [row.name for row in result.tensors] == list(files) and result.first_wrong.node == "c_node"
     bare, traced = trtkit.compare("good", "bad"), trtkit.compare("good", "bad", model="model.onnx")
-    assert (bare.first_wrong.tensor, bare.measured, traced.first_wrong.node, traced.measured) == ("c", False, "c_node", True)
+    assert (bare.first_wrong.tensor, bare.measured, traced.first_wrong.node, traced.measured) == (
+        "c",
+        False,
+        "c_node",
+        True,
+    )
 
 
 def test_polygraphy_reads_our_results_and_we_read_its(cli, pair):

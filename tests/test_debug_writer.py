@@ -153,7 +153,9 @@ def test_memory_holds_one_tensor_at_a_time(tmp_path):
     tracemalloc.start()
     with DebugWriter(tmp_path, formats=()) as writer:
         for _ in range(6):
-            writer.process_debug_tensor(array.ctypes.data, trt.TensorLocation.HOST, trt.DataType.FLOAT, array.shape, "t", 0)
+            writer.process_debug_tensor(
+                array.ctypes.data, trt.TensorLocation.HOST, trt.DataType.FLOAT, array.shape, "t", 0
+            )
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(writer.tensors) == 6 and peak < 2 * array.nbytes

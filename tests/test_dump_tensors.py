@@ -161,7 +161,9 @@ def test_a_model_gets_a_debug_engine(cli, model, faults):
     assert trtkit.compare(model, "dump").error < 1e-5
 
 
-@pytest.mark.parametrize(("gains", "verdict"), [((2, 2), "still shows"), ((2, 1), "does not show"), ((1, 1), "no fault")])
+@pytest.mark.parametrize(
+    ("gains", "verdict"), [((2, 2), "still shows"), ((2, 1), "does not show"), ((1, 1), "no fault")]
+)
 def test_like_says_whether_the_fault_still_shows(cli, model, engines, monkeypatch, gains, verdict):
     from tests import listening_engine
 

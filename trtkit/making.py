@@ -11,10 +11,11 @@ from trtkit import __version__, files, names
 from trtkit.advice import TIMING_ONLY
 from trtkit.calibrators.native import NativeCalibration
 from trtkit.graph.edit import all_values, name_of, tensors
+from trtkit.graph.inference import is_standard
 from trtkit.graph.load import model_files
 from trtkit.graph.save import save_model, serialized
 from trtkit.graph.session import CannotRun
-from trtkit.plugins.equivalents import is_standard
+from trtkit.plugins.equivalents import plugin_nodes
 from trtkit.quantization.engine_check import check_engine
 from trtkit.quantization.pipeline import Reduction
 from trtkit.quantization.rescale import rescaled_name
@@ -39,6 +40,7 @@ def make_engine(request: Request, backend: Backend) -> Record:
 
     subject = prepare(request.model, request.weights, precision, request.data, request.shapes, options)
     load_plugins(backend, options.plugins)
+    plugin_nodes(subject.model, options.plugins)  # names an ill-suited attribute, where the parser would not
     require_ops(backend, {node.op_type for node in subject.model.graph.all_nodes() if not is_standard(node)})
     debugged = names.select(options.debug_tensors, list(tensors(subject.model)), "--debug-tensor", "tensor")
 

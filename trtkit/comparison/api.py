@@ -39,7 +39,7 @@ def compare(
     max_error: float | None = None,
     model: PathLike | None = None,
     save_results: PathLike | None = None,
-    options: BuilderOptions = BuilderOptions(),  # noqa: B008
+    options: BuilderOptions = BuilderOptions(),
 ) -> Comparison:
     """Compare every tensor that two models, engines, dump folders or Polygraphy results share, or those in `tensors`.
 

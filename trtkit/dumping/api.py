@@ -59,11 +59,11 @@ def dump_tensors(
     formats: Sequence[str] = ("npy",),
     assigned: Mapping[str, PathLike] | None = None,
     runtime: Literal["tensorrt", "onnxruntime"] = "tensorrt",
-    precision: Precision = Precision(),  # noqa: B008
+    precision: Precision = Precision(),
     like: PathLike | None = None,
     data: Data = None,
     shapes: Shapes = (),
-    options: BuilderOptions = BuilderOptions(),  # noqa: B008
+    options: BuilderOptions = BuilderOptions(),
     weights: PathLike | None = None,
 ) -> Dump:
     """Run an engine or a model on the first batch of `data`, and write its tensors into the folder `output`.

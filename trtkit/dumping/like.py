@@ -30,7 +30,7 @@ class Settings:
     options: BuilderOptions
     shapes: Shapes
     data: Data
-    check: Check = Check()  # noqa: RUF009  (it is frozen)
+    check: Check = Check()
 
 
 @dataclass(frozen=True)

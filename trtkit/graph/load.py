@@ -14,17 +14,18 @@ from trtkit.errors import InputError
 from trtkit.files import PathLike, read_bytes
 from trtkit.graph.normal_form import normalize
 from trtkit.graph.weights import ExternalWeight, initializers, is_big
+from trtkit.shapes import Shapes
 
 _PROTOBUF_LIMIT = 1 << 31
 
 
-def load_model(path: PathLike, weights: PathLike | None = None) -> ir.Model:
-    """An ONNX model, or a Caffe network with its `weights`, in normal form."""
+def load_model(path: PathLike, weights: PathLike | None = None, shapes: Shapes = ()) -> ir.Model:
+    """An ONNX model, or a Caffe network with its `weights` and reshaped to `shapes`, in normal form."""
     path = Path(path)
     if _is_caffe(path):
         from trtkit.graph.caffe import convert
 
-        model: ir.Model = convert(path, None if weights is None else Path(weights))
+        model: ir.Model = convert(path, None if weights is None else Path(weights), shapes)
         normalize(model)
         return model
     if weights is not None:
@@ -42,8 +43,10 @@ def model_files(path: PathLike, weights: PathLike | None = None) -> list[Path]:
     """The model's own file, then every file that holds its weights."""
     path = Path(path)
     if _is_caffe(path):
-        data = path.with_suffix(".caffemodel") if weights is None else Path(weights)
-        return [path, data] if data.is_file() else [path]
+        from trtkit.graph.caffe import find_weights
+
+        data = find_weights(path) if weights is None else Path(weights)
+        return [path, data] if data else [path]
     model = _read(path)
     tensors = [tensor for _, tensor in initializers(model)] + [a.as_tensor() for _, a in _tensor_attributes(model)]
     locations = {str(tensor.location) for tensor in tensors if isinstance(tensor, ir.ExternalTensor)}

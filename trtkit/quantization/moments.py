@@ -20,7 +20,7 @@ ROWS = 4096  # patches drawn for each layer, over all samples
 
 @dataclass(frozen=True)
 class Moments:
-    """By channel: the largest magnitude in each half of the samples, the share of values that are not zero, and the variance.
+    """By channel: the peak in each half of the samples, the share of values that are not zero, and the variance.
 
     By column of the layer's matrix: `means`, and `covariances` as groups x blocks x columns x columns.
     """

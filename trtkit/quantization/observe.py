@@ -18,7 +18,7 @@ from trtkit.threads import workers
 
 @dataclass(frozen=True)
 class Observed:
-    """Histograms of the tensors to quantize, and the largest finite magnitude of those that may go to half precision."""
+    """Histograms of the tensors to quantize, and the finite peaks of those that may go to half precision."""
 
     histograms: dict[str, Histogram]
     peaks: dict[str, float]

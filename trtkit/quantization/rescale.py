@@ -15,7 +15,7 @@ from trtkit.quantization.moments import Moments
 from trtkit.quantization.placement import Placement
 
 _COMMUTE = {"Relu", "LeakyRelu", "PRelu", "MaxPool"}  # f(k * x) == k * f(x) for k > 0
-# The exponent of a channel's peak, the exponent of its largest weight, and the floor under peaks relative to the median.
+# The exponents of a channel's peak and of its largest weight, and the floor under peaks relative to the median.
 _CHOICES = [
     (*exponents, floor) for exponents in ((0.5, 0), (0.75, 0), (1, 0), (0.5, 0.5), (0.75, 0.25)) for floor in (1e-4, 1)
 ]

@@ -15,11 +15,12 @@ from trtkit.errors import InputError
 from trtkit.files import PathLike
 from trtkit.graph.edit import input_specs, name_of, tensors
 from trtkit.graph.indices import index_limits
+from trtkit.graph.inference import is_standard
 from trtkit.graph.load import load_model
 from trtkit.graph.opsets import upgrade
 from trtkit.graph.session import Session
 from trtkit.options import BuilderOptions, Precision
-from trtkit.plugins.equivalents import is_standard, substitute
+from trtkit.plugins.equivalents import substitute
 from trtkit.quantization.layers import Layer, find_layers, is_weighted
 from trtkit.shapes import Dims, ShapeProfile, ShapeRange, Shapes, resolve_profiles
 
@@ -100,7 +101,7 @@ def prepare(
     shapes: Shapes,
     options: BuilderOptions,
 ) -> Subject:
-    model = load_model(path, weights)
+    model = load_model(path, weights, shapes)
     if precision.any_int8:
         model = upgrade(model, PER_CHANNEL_OPSET)
     profiles = resolve_profiles(input_specs(model), shapes)

@@ -112,6 +112,8 @@ def _parse(parser: Any, source: bytes | Path) -> list[str]:
     with collect_errors() as logged:
         if parser.parse_from_file(str(source)) if isinstance(source, Path) else parser.parse(source):
             return []
+    causes = [line for line in logged if "Error Code" in line or line.startswith("Plugin error:")]
+    detail = next((line for line in causes if "CUDA error 35" not in line), None)
     problems: list[str] = []
     for error in map(parser.get_error, range(parser.num_errors)):
         # TensorRT 8.6 gives only the node's index, and names it in the log.
@@ -120,7 +122,6 @@ def _parse(parser: Any, source: bytes | Path) -> list[str]:
         else:
             where = next((line for line in logged if "While parsing node" in line), "the graph").rstrip(":")
         reason = " ".join(error.desc().split()).rstrip(".")
-        detail = next((line for line in logged if "Error Code" in line and "CUDA error 35" not in line), None)
         problems.append(f"{where}: {reason}" + (f" ({cause([detail])})" if detail and not problems else ""))
     return problems or [cause(logged)]
 
