@@ -118,7 +118,7 @@ class Execution:
             binding.shape = array.shape
             self.context.set_tensor_address(name, binding.reserve(binding.nbytes))
             np.copyto(binding.host(), array, casting="unsafe")
-            if -1 in tuple(self.engine.native.get_tensor_shape(name)):
+            if len(self.engine.profiles) > 1 or -1 in tuple(self.engine.native.get_tensor_shape(name)):
                 self.context.set_input_shape(name, array.shape)
         for name, binding in self.outputs.items():
             self._bind_output(name, binding)

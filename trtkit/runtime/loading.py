@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from trtkit import files, sniff
@@ -69,6 +69,7 @@ def load_engine(
             raise _why_not_loaded(origin, errors, header, record, chosen, gpu)
         inputs, outputs = (_specs(engine, mode) for mode in ("INPUT", "OUTPUT"))
         profiles = tuple(_profile(engine, inputs, index) for index in range(engine.num_optimization_profiles))
+    inputs = tuple(_across_profiles(spec, profiles) for spec in inputs)
     if record and record.timing_only:
         log.warning("%s was calibrated on random data. It is good for timing only.", origin)
     return LoadedEngine(chosen, cuda, gpu, record, header, inputs, outputs, profiles, engine, runtime)
@@ -84,9 +85,17 @@ def _specs(engine: Any, mode: str) -> tuple[TensorSpec, ...]:
 
 def _profile(engine: Any, inputs: Sequence[TensorSpec], index: int) -> ShapeProfile:
     def shapes(spec: TensorSpec) -> Any:
-        return map(tuple, engine.get_tensor_profile_shape(spec.name, index)) if -1 in spec.shape else [spec.shape] * 3
+        varies = -1 in spec.shape or engine.num_optimization_profiles > 1
+        return map(tuple, engine.get_tensor_profile_shape(spec.name, index)) if varies else [spec.shape] * 3
 
     return {spec.name: ShapeRange(*shapes(spec)) for spec in inputs}
+
+
+def _across_profiles(spec: TensorSpec, profiles: Sequence[ShapeProfile]) -> TensorSpec:
+    """A dimension that the first profile fixes may be reported as static, whatever the others allow."""
+    ends = [shape for profile in profiles for shape in (profile[spec.name].min, profile[spec.name].max)]
+    sizes = zip(spec.shape, *ends, strict=True)
+    return replace(spec, shape=tuple(axis[0] if len(set(axis)) == 1 else -1 for axis in sizes))
 
 
 def _why_not_loaded(
