@@ -80,35 +80,39 @@ def _flag(*names: str, help: str) -> Any:
 
 
 def _precision(
-    layer_precision: Sequence[str] = (), tensor_range: Sequence[str] = (), range_file: Path | None = None, **rest: Any
+    layer_precision: Sequence[str] = (),
+    tensor_range: Sequence[str] = (),
+    range_file: Path | None = None,
+    int8_by_default: bool = False,
+    **rest: Any,
 ) -> Precision:
     layers = dict(parse_pair(text, "--layer-precision", "GLOB:fp32") for text in layer_precision)
     ranges = read_ranges(range_file) if range_file else {}
     ranges |= dict(parse_range(text, "--tensor-range") for text in tensor_range)
     kinds: dict[str, Any] = {glob: kind.lower() for glob, kind in layers.items()}
+    if int8_by_default and not {"int8", "fp16", "bf16"} & {*rest, *kinds.values()}:
+        rest["int8"] = True
     return Precision(layer_precision=kinds, tensor_ranges=ranges, **rest)
 
 
-precision_options = _group(
-    "precision",
-    _precision,
-    [
-        _flag("--int8", help="Run convolutions and matrix products in INT8."),
-        _flag("--fp16", help="Run in FP16 where the values fit. With --int8, this is the fast choice."),
-        _flag("--bf16", help="Run in BF16."),
-        click.option("--method", type=click.Choice(get_args(Method)), help="How INT8 ranges are chosen [auto]."),
-        click.option("--percentile", type=float, help="For --method percentile [99.99]."),
-        click.option("--calibrator", type=_choice(Precision, "calibrator"), help="trtkit's, or TensorRT's [explicit]."),
-        click.option("--calibrate-on", type=_choice(Precision, "calibrate_on"), help="Where to calibrate [auto]."),
-        click.option("--calib-cache", type=FILE, help="Read the calibration from this file, or write it there."),
-        click.option("--keep-float", multiple=True, metavar="GLOB", help="Keep these nodes out of INT8."),
-        click.option("--keep-fp32", multiple=True, metavar="GLOB", help="Keep these nodes in FP32."),
-        click.option("--layer-precision", multiple=True, metavar="GLOB:TYPE", help="int8, fp16, bf16 or fp32."),
-        click.option("--tensor-range", multiple=True, metavar="NAME:MAX", help="Set a tensor's INT8 range."),
-        click.option("--tensor-ranges", "range_file", type=FILE, help="A file with a line of NAME: MAX per tensor."),
-        click.option("--input-type", type=_choice(Precision, "input_type"), help="uint8 takes NHWC bytes [model]."),
-    ],
-)
+_PRECISION = [
+    _flag("--int8", help="Run convolutions and matrix products in INT8."),
+    _flag("--fp16", help="Run in FP16 where the values fit. With --int8, this is the fast choice."),
+    _flag("--bf16", help="Run in BF16."),
+    click.option("--method", type=click.Choice(get_args(Method)), help="How INT8 ranges are chosen [auto]."),
+    click.option("--percentile", type=float, help="For --method percentile [99.99]."),
+    click.option("--calibrator", type=_choice(Precision, "calibrator"), help="trtkit's, or TensorRT's [explicit]."),
+    click.option("--calibrate-on", type=_choice(Precision, "calibrate_on"), help="Where to calibrate [auto]."),
+    click.option("--calib-cache", type=FILE, help="Read the calibration from this file, or write it there."),
+    click.option("--keep-float", multiple=True, metavar="GLOB", help="Keep these nodes out of INT8."),
+    click.option("--keep-fp32", multiple=True, metavar="GLOB", help="Keep these nodes in FP32."),
+    click.option("--layer-precision", multiple=True, metavar="GLOB:TYPE", help="int8, fp16, bf16 or fp32."),
+    click.option("--tensor-range", multiple=True, metavar="NAME:MAX", help="Set a tensor's INT8 range."),
+    click.option("--tensor-ranges", "range_file", type=FILE, help="A file with a line of NAME: MAX per tensor."),
+    click.option("--input-type", type=_choice(Precision, "input_type"), help="uint8 takes NHWC bytes [model]."),
+]
+precision_options = _group("precision", _precision, _PRECISION)
+quantize_precision_options = _group("precision", functools.partial(_precision, int8_by_default=True), _PRECISION)
 
 check_options = _group(
     "check",

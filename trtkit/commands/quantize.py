@@ -6,7 +6,7 @@ import click
 from trtkit.commands.build_options import (
     FILE,
     check_options,
-    precision_options,
+    quantize_precision_options,
     runtime_options,
     shape_option,
     weights_option,
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("model", type=click.Path(path_type=Path))
 @click.option("-o", "--output", type=FILE, required=True, help="The ONNX model to write.")
-@precision_options
+@quantize_precision_options
 @data_options
 @shape_option
 @check_options
