@@ -101,6 +101,7 @@ def install(monkeypatch, listener=True):
         inputs, backend = input_specs(model), load_backend("rtx")
         native = SimpleNamespace(
             create_execution_context=lambda: Context(model, outputs, heard, faults.get(path.name, 1)),
+            get_tensor_format=lambda name: trt.TensorFormat.LINEAR,
             get_tensor_location=lambda name: trt.TensorLocation.DEVICE,
             get_tensor_shape={spec.name: spec.shape for spec in inputs}.get,
         )

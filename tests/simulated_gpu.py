@@ -2,6 +2,7 @@
 
 import json
 from contextlib import nullcontext
+from enum import Enum
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -26,6 +27,7 @@ class IProfiler:
 
 
 LayerInformationFormat = SimpleNamespace(JSON="json")
+ProfilingVerbosity = Enum("ProfilingVerbosity", "LAYER_NAMES_ONLY DETAILED")
 
 
 class Device:
@@ -101,11 +103,14 @@ class Context:
     def __init__(self, engine):
         self.engine, self.device = engine, engine.device
         self.profiler, self.enqueue_emits_profile = None, True
+        self.nvtx_verbosity = engine.profiling_verbosity
 
     def set_tensor_address(self, name, address):
         pass
 
     def set_optimization_profile_async(self, profile, stream):
+        if self.engine.profile_in_use:
+            raise RuntimeError("Error in set optimization profile async.")
         return True
 
     def set_input_shape(self, name, shape):
@@ -121,7 +126,7 @@ class Context:
             self.device.capturing = self._run
             return True
         self._run(stream)
-        self.device.now += self.engine.enqueue_ms
+        self.device.now += self.engine.enqueue_ms * (2 if self.nvtx_verbosity is ProfilingVerbosity.DETAILED else 1)
         if self.profiler and self.enqueue_emits_profile:
             self.report_to_profiler()
         return True
@@ -144,6 +149,7 @@ class Engine:
         self.device, self.information, self.times = device, recorded["inspector"], recorded["times"]
         self.pace, self.runs, self.enqueue_ms, self.capturable = lambda run: 1, 0, 0.02, True
         self.gpu, self.record, self.shape = "NVIDIA H100", None, None
+        self.profiling_verbosity, self.format, self.profile_in_use = ProfilingVerbosity.DETAILED, "LINEAR", False
 
     def create_execution_context(self):
         return Context(self)
@@ -151,6 +157,9 @@ class Engine:
     def create_engine_inspector(self):
         text = json.dumps(self.information).replace("\\u001e", "\x1e")
         return SimpleNamespace(get_engine_information=lambda form: text)
+
+    def get_tensor_format(self, name):
+        return SimpleNamespace(name=self.format)
 
     def get_tensor_location(self, name):
         return SimpleNamespace(name="DEVICE")
@@ -165,7 +174,11 @@ class Engine:
         return self
 
     def loaded(self):
-        trt = SimpleNamespace(IOutputAllocator=object, LayerInformationFormat=LayerInformationFormat)
+        trt = SimpleNamespace(
+            IOutputAllocator=object,
+            LayerInformationFormat=LayerInformationFormat,
+            ProfilingVerbosity=ProfilingVerbosity,
+        )
         backend = Backend("tensorrt", "8.6.0", SimpleNamespace(runtime_cache=False), trt)
         profiles = [{"input": ShapeRange(*((n, 3, 4, 4) for n in sizes))} for sizes in ((1, 32, 32), (33, 48, 64))]
         specs = (TensorSpec("input", "float32", (-1, 3, 4, 4)),), (TensorSpec("logits", "float32", (-1, 10)),)

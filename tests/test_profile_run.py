@@ -51,6 +51,22 @@ def test_latency_holds_neither_the_warm_up_nor_the_profiler(engine, graph):
     assert (result.setup.cuda_graph, engine.device.live) == (graph, {})
 
 
+def test_layer_detail_does_not_slow_the_enqueue(engine):
+    latency = trtkit.profile(engine.path, timing=replace(QUICK, cuda_graph=False)).latency
+    assert latency.enqueue_ms == pytest.approx(engine.enqueue_ms + simulated_gpu.CALL_MS)
+
+
+def test_an_engine_that_cannot_be_run_says_why(engine, cli):
+    engine.profile_in_use = True
+    assert "Cannot use the engine's profile 1" in cli("profile", engine.path, "--profile", 1).err
+    engine.is_shape_inference_io = lambda name: True
+    assert "'input' holds a shape. Give --data" in cli("profile", engine.path).err
+    engine.is_shape_inference_io, engine.format = lambda name: False, "CHW32"
+    done = cli("profile", engine.path)
+    assert done.code == 2 and "'input' is float32 in the format CHW32" in done.err
+    assert not engine.runs
+
+
 def test_streams_and_transfers(engine, caplog):
     engine.device.copy_ms = 2
     latency = trtkit.profile(engine.path, timing=replace(QUICK, streams=3, transfers=True)).latency

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trtkit import files
-from trtkit.errors import TrtkitError
+from trtkit.errors import InputError, TrtkitError
 from trtkit.files import PathLike
 from trtkit.runtime.execution import Execution
 from trtkit.runtime.loading import LoadedEngine
@@ -46,6 +46,9 @@ class Bench:
                 stack.callback(engine.close)
             execution = Execution(engine, self.profile, self.config)
             stack.callback(execution.close)
+            # Layer detail also goes into NVTX markers, which slows every enqueue. trtexec turns that off too.
+            if engine.native.profiling_verbosity.name == "DETAILED":
+                execution.context.nvtx_verbosity = engine.backend.trt.ProfilingVerbosity.LAYER_NAMES_ONLY
             execution.bind(self.feed)
             execution.upload()
             execution.device.synchronize(execution.stream)
@@ -91,9 +94,14 @@ def shape_values(engine: LoadedEngine, profile: int) -> dict[str, NDArray[Any]]:
     native = engine.native
     values = {}
     for spec in engine.inputs:
-        if native.is_shape_inference_io(spec.name):
-            read = getattr(native, "get_tensor_profile_values", None) or native.get_profile_shape_input
-            values[spec.name] = np.array(read(profile, spec.name)[1], spec.dtype).reshape(spec.shape)
+        if not native.is_shape_inference_io(spec.name):
+            continue
+        # TensorRT 8.6 has only get_profile_shape_input, whose binding drops all but the first value.
+        if not hasattr(native, "get_tensor_profile_values"):
+            raise InputError(f"Input '{spec.name}' holds a shape. Give --data that contains its value.")
+        # The binding takes its arguments in this order, though it names them the other way round.
+        optimum = native.get_tensor_profile_values(profile, spec.name)[1]
+        values[spec.name] = np.array(optimum, spec.dtype).reshape(spec.shape)
     return values
 
 

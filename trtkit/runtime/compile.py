@@ -14,7 +14,7 @@ from trtkit.runtime.backend import Backend
 from trtkit.runtime.callbacks import Guard, implement
 from trtkit.runtime.configure import configure, pin_to_fp32
 from trtkit.runtime.device import open_device
-from trtkit.runtime.log import cause, collect_errors, logger_of
+from trtkit.runtime.log import cause, collect_errors, logger_of, not_started
 from trtkit.runtime.plugins import load_plugins
 from trtkit.shapes import ShapeProfile
 
@@ -97,15 +97,20 @@ def _parser(backend: Backend, options: BuilderOptions, strongly_typed: bool) -> 
             try:
                 builder = trt.Builder(logger_of(backend))
             except TypeError as error:  # what the bindings raise for a null builder
-                raise TrtkitError(f"{backend} could not start: {cause(errors)}. Run `trtkit doctor`.") from error
+                raise not_started(backend, errors) from error
         flags = 0
         if backend.can.explicit_batch_flag:
             flags |= 1 << int(trt.NetworkDefinitionCreationFlag.EXPLICIT_BATCH)
         if backend.can.strong_typing and (strongly_typed or not backend.can.precision_flags):
             flags |= 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
         network = builder.create_network(flags)
+        parser = trt.OnnxParser(network, logger_of(backend))
+        # The plugin that 8.6 takes for InstanceNormalization is compatible with no other version or GPU.
+        portable = options.version_compatible or options.hardware_compatibility != "none"
+        if portable and hasattr(trt, "OnnxParserFlag") and hasattr(trt.OnnxParserFlag, "NATIVE_INSTANCENORM"):
+            parser.set_flag(trt.OnnxParserFlag.NATIVE_INSTANCENORM)
         # The parser owns the weights, so it must outlive the build.
-        yield builder, network, trt.OnnxParser(network, logger_of(backend))
+        yield builder, network, parser
 
 
 def _parse(parser: Any, source: bytes | Path) -> list[str]:
@@ -140,12 +145,14 @@ def _add_profiles(builder: Any, network: Any, config: Any, job: Job) -> None:
                 profile.set_shape_input(tensor.name, values, values, values)
             else:
                 raise InputError(f"Input '{tensor.name}' holds a shape. Give --data that contains its value.")
-        config.add_optimization_profile(profile)
+        with collect_errors() as errors:
+            if config.add_optimization_profile(profile) < 0:
+                raise InputError(f"TensorRT refuses these shapes: {cause(errors)}. Check --shape.")
 
 
 def _mark_debug(backend: Backend, network: Any, job: Job) -> tuple[str, ...]:
-    if job.options.debug_unfused:
-        network.mark_unfused_tensors_as_debug_tensors()
+    if job.options.debug_unfused and not network.mark_unfused_tensors_as_debug_tensors():
+        raise TrtkitError(f"{backend} cannot mark this model's unfused tensors. Use --debug-tensor.")
     wanted = set(job.debug_tensors)
     marked = []
     for layer in map(network.get_layer, range(network.num_layers) if wanted else ()):
@@ -189,5 +196,7 @@ def _build(backend: Backend, builder: Any, network: Any, config: Any) -> bytes:
             config.progress_monitor = monitor
         plan = builder.build_serialized_network(network, config)
     if plan is None:
+        found = not any("nvinfer_lean" in error for error in errors)
+        backend.require(found, "its lean runtime, which --version-compatible needs", "Install tensorrt-lean to match")
         raise TrtkitError(f"{backend} could not build the engine: {cause(errors)}.")
     return bytes(plan)

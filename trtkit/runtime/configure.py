@@ -1,6 +1,8 @@
 """Builder options as settings of TensorRT's builder config."""
 
 from collections.abc import Collection
+from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
 from trtkit.options import BuilderOptions
@@ -18,7 +20,9 @@ def require_options(backend: Backend, options: BuilderOptions) -> None:
     if options.timing_cache:
         backend.require(can.timing_cache, "--timing-cache", "It times no kernels while building, so leave that out")
     if options.version_compatible:
-        backend.require(hasattr(trt.BuilderFlag, "VERSION_COMPATIBLE"), "--version-compatible")
+        # RTX has the flag, but not the lean runtime that goes into the plan.
+        present = hasattr(trt.BuilderFlag, "VERSION_COMPATIBLE") and backend.name != "rtx"
+        backend.require(present, "--version-compatible")
     if options.hardware_compatibility != "none":
         present = hasattr(trt.HardwareCompatibilityLevel, _compatibility_level(options)) and not can.target_gpus
         remedy = "Use --target-gpu" if can.target_gpus else "Use ampere-plus"
@@ -40,6 +44,9 @@ def configure(backend: Backend, builder: Any, config: Any, options: BuilderOptio
         config.clear_flag(trt.BuilderFlag.TF32)
     if options.version_compatible:
         config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
+        # pip keeps the lean runtime in a package of its own, where the builder finds it only once it is loaded.
+        with suppress(ImportError):
+            import_module("tensorrt_lean_libs")
     if options.hardware_compatibility != "none":
         config.hardware_compatibility_level = getattr(trt.HardwareCompatibilityLevel, _compatibility_level(options))
     if options.layer_detail:
@@ -48,7 +55,8 @@ def configure(backend: Backend, builder: Any, config: Any, options: BuilderOptio
         chosen = target_of(backend, options).compute_capabilities
         config.num_compute_capabilities = len(chosen)
         for index, capability in enumerate(chosen):
-            config.set_compute_capability(getattr(trt.ComputeCapability, rtx_capabilities(backend)[capability]), index)
+            member = getattr(trt.ComputeCapability, rtx_capabilities(backend)[capability])
+            backend.require(config.set_compute_capability(member, index), f"a target {capability}")
     if options.dla_core is not None:
         cores = builder.num_DLA_cores
         backend.require(options.dla_core < cores, f"DLA core {options.dla_core} here", f"This machine has {cores}")

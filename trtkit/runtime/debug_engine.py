@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from trtkit.files import PathLike
 from trtkit.options import BuilderOptions
+from trtkit.record import Record
 from trtkit.runtime.device import Bytes
 from trtkit.runtime.dtypes import numpy_type
 from trtkit.runtime.execution import Execution
@@ -17,6 +18,10 @@ from trtkit.shapes import Dims
 
 Sink = Callable[[str, np.dtype[Any], Dims, Callable[[], Bytes]], None]
 """Takes a tensor's name, type and shape, and a function that copies its bytes, valid until the sink returns."""
+
+
+def marks_unfused(record: Record) -> bool:
+    return bool(record.settings.get("options", {}).get("debug_unfused"))
 
 
 class DebugEngine:
@@ -39,10 +44,10 @@ class DebugEngine:
             return True
 
         with execution.device.active():
-            self._choose_profile(feed)
+            execution.choose_profile(feed)
             execution.bind(feed)
             if self.loaded.backend.can.debug_listener:
-                unfused = record is None or record.settings.get("options", {}).get("debug_unfused", False)
+                unfused = record is None or marks_unfused(record)
                 self._listener = listen(execution.context, execution.guard.wrap(process, on_failure=False), unfused)
             execution.upload()
             with execution.guard.watching():
@@ -61,15 +66,6 @@ class DebugEngine:
         sink: Sink, name: str, address: int, on_host: bool, dtype: np.dtype[Any], shape: Dims, stream: int
     ) -> None:
         sink(name, dtype, shape, lambda: copy_tensor(address, on_host, dtype, shape, stream))
-
-    def _choose_profile(self, feed: Mapping[str, ArrayLike]) -> None:
-        covering = [
-            index
-            for index, profile in enumerate(self.loaded.profiles)
-            if all(name in feed and shapes.holds(np.shape(feed[name])) for name, shapes in profile.items())
-        ]
-        if covering and self._execution.profile not in covering:
-            self._execution.use_profile(covering[0])
 
     def close(self) -> None:
         try:

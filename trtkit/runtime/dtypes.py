@@ -21,6 +21,7 @@ _NAMES = {
     "INT64": "int64",
     "BOOL": "bool",
 }
+PACKED = ("int4", "float4_e2m1fn")
 
 
 def numpy_type(data_type: Any) -> np.dtype[Any]:

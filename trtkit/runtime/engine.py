@@ -5,7 +5,6 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from trtkit.errors import TrtkitError
@@ -48,13 +47,7 @@ class Engine:
         with self._lock, execution.device.active():
             if not self._close.alive:
                 raise TrtkitError("This engine has been closed.")
-            covering = [
-                index
-                for index, profile in enumerate(self.profiles)
-                if all(name in feed and shapes.holds(np.shape(feed[name])) for name, shapes in profile.items())
-            ]
-            if covering and execution.profile not in covering:
-                execution.use_profile(covering[0])
+            execution.choose_profile(feed)
             execution.bind(feed)
             execution.upload()
             execution.enqueue()

@@ -12,6 +12,7 @@ from trtkit.errors import InputError, TrtkitError
 from trtkit.names import listing, suggest
 from trtkit.runtime.callbacks import Guard, implement
 from trtkit.runtime.device import Bytes, Device
+from trtkit.runtime.dtypes import PACKED
 from trtkit.runtime.loading import LoadedEngine
 from trtkit.runtime.log import cause, collect_errors
 from trtkit.shapes import Dims, TensorSpec, show
@@ -63,6 +64,8 @@ class Execution:
     def __init__(self, engine: LoadedEngine, profile: int = 0, runtime_config: Any = None) -> None:
         if not 0 <= profile < len(engine.profiles):
             raise InputError(f"The engine has no profile {profile}: it has {len(engine.profiles)}, counted from 0.")
+        for spec in (*engine.inputs, *engine.outputs):
+            _require_plain_layout(engine, spec)
         self.engine, self.device, self.profile = engine, engine.device, profile
         with collect_errors() as errors:
             self.context = engine.native.create_execution_context(*([runtime_config] if runtime_config else []))
@@ -97,9 +100,22 @@ class Execution:
 
     def use_profile(self, profile: int) -> None:
         with collect_errors() as errors:
-            if not self.context.set_optimization_profile_async(profile, self.stream):
-                raise TrtkitError(f"Cannot use the engine's profile {profile}: {cause(errors)}.")
+            try:
+                self.context.set_optimization_profile_async(profile, self.stream)
+            except RuntimeError as error:  # the bindings never return False
+                raise TrtkitError(f"Cannot use the engine's profile {profile}: {cause(errors)}.") from error
         self.profile = profile
+        self.data_dependent.clear()  # TensorRT 8.6 has separate bindings for each profile
+
+    def choose_profile(self, feed: Mapping[str, ArrayLike]) -> None:
+        """Change to a profile that covers the feed's shapes, if this one does not and another does."""
+        covering = [
+            index
+            for index, profile in enumerate(self.engine.profiles)
+            if all(name in feed and shapes.holds(np.shape(feed[name])) for name, shapes in profile.items())
+        ]
+        if covering and self.profile not in covering:
+            self.use_profile(covering[0])
 
     def bind(self, feed: Mapping[str, ArrayLike]) -> None:
         """Set the shapes, find room for every tensor, and copy the inputs to pinned memory."""
@@ -171,6 +187,16 @@ class Execution:
             for binding in (*self.inputs.values(), *self.outputs.values()):
                 binding.free()
             self.device.free_stream(self.stream)
+
+
+def _require_plain_layout(engine: LoadedEngine, spec: TensorSpec) -> None:
+    """Other formats pad, reorder or pack values, so an array's bytes would be misread, or too few."""
+    layout = engine.native.get_tensor_format(spec.name).name
+    if layout != "LINEAR" or spec.dtype in PACKED:
+        raise InputError(
+            f"The engine's tensor '{spec.name}' is {spec.dtype} in the format {layout}. trtkit runs only engines whose "
+            "inputs and outputs are LINEAR, with 8 bits or more to a value. Build it again with `trtkit build`."
+        )
 
 
 def _require_convertible(name: str, array: NDArray[Any], dtype: np.dtype[Any]) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 from trtkit.errors import TrtkitError, UnsupportedError
 from trtkit.runtime.callbacks import implement
 from trtkit.runtime.device import Bytes, current_device, why_no_gpu
+from trtkit.runtime.dtypes import PACKED
 from trtkit.runtime.log import cause, collect_errors
 
 
@@ -42,7 +43,7 @@ def listen(context: Any, callback: Callable[..., Any], unfused: bool = True) -> 
 def copy_tensor(address: int, on_host: bool, dtype: np.dtype[Any], shape: Sequence[int], stream: int) -> Bytes:
     """A tensor's bytes, after the work that is already on `stream`."""
     count = math.prod(shape)
-    data = np.empty((count + 1) // 2 if dtype.name in ("int4", "float4_e2m1fn") else count * dtype.itemsize, np.uint8)
+    data = np.empty((count + 1) // 2 if dtype.name in PACKED else count * dtype.itemsize, np.uint8)
     if not data.size:
         return data
     if not address:

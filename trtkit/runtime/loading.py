@@ -13,7 +13,7 @@ from trtkit.record import Record, read_record
 from trtkit.runtime.backend import Backend, describe, installed, load_backend, requested
 from trtkit.runtime.device import Device, Gpu, open_device, require_gpu
 from trtkit.runtime.dtypes import numpy_type
-from trtkit.runtime.log import cause, collect_errors, logger_of
+from trtkit.runtime.log import cause, collect_errors, logger_of, not_started
 from trtkit.runtime.plan import Header, split_plan
 from trtkit.runtime.plugins import load_plugins
 from trtkit.shapes import ShapeProfile, ShapeRange, TensorSpec
@@ -60,7 +60,10 @@ def load_engine(
     cuda = open_device(device)
     with cuda.active(), collect_errors() as errors:
         load_plugins(chosen, plugins)
-        runtime = chosen.trt.Runtime(logger_of(chosen))
+        try:
+            runtime = chosen.trt.Runtime(logger_of(chosen))
+        except TypeError as error:  # what the bindings raise for a null runtime
+            raise not_started(chosen, errors) from error
         runtime.engine_host_code_allowed = True  # a version-compatible plan carries its own runtime
         if record and record.dla_core is not None:
             runtime.DLA_core = record.dla_core

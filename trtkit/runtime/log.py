@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from trtkit.errors import UnsupportedError
 from trtkit.runtime.backend import Backend
 
 log = logging.getLogger("trtkit.tensorrt")
@@ -57,3 +58,8 @@ def cause(errors: list[str]) -> str:
     """The first error is the cause. Without a GPU, RTX adds CUDA error 35 to whatever went wrong."""
     relevant = [error for error in errors if "CUDA error 35" not in error] or errors
     return " ".join(relevant[0].split())[:600].rstrip(".") if relevant else "it gave no reason (try --verbose)"
+
+
+def not_started(backend: Backend, errors: list[str]) -> UnsupportedError:
+    """For a null builder or runtime. The usual cause is a driver older than the CUDA that TensorRT was built for."""
+    return UnsupportedError(f"{backend} could not start: {cause(errors)}. Run `trtkit doctor`.")

@@ -120,7 +120,7 @@ def _register(backend: Backend, kind: type[Plugin]) -> None:
 def _load_library(backend: Backend, path: Path) -> ctypes.CDLL:
     before = len(_creators(backend))
     try:
-        library = ctypes.CDLL(str(path))
+        library = ctypes.CDLL(str(path), winmode=0)  # so that Windows looks for its dependencies on PATH
     except OSError as error:
         raise InputError(
             f"The plugin library {path} does not load: {str(error).removeprefix(f'{path}: ')}. "
