@@ -112,6 +112,13 @@ def test_the_figures(tmp_path):
     assert (u.error, u.nan, again.name, again.error, again.inf) == (np.inf, (1, 0), "u#2", 0, (1, 1))
 
 
+def test_a_sequence_is_not_taken_for_the_channels(tmp_path):
+    text = "(float[N, T, 8] x) => (float[N, T, 8] y) { y = Mul (x, gain) }"
+    paths = [models.save(models.model(text, gain=[1.0] * 7 + [last]), tmp_path / f"{last}.onnx") for last in (1.0, 3.0)]
+    (row,) = trtkit.compare(*paths, shapes="x:1x4x8").tensors
+    assert (row.worst_channel, row.worst_channel_error) == (7, pytest.approx(2))
+
+
 def test_of_two_faults_the_first_is_named_though_the_second_is_worse(pair):
     result = trtkit.compare(pair[0], models.save(scaled(models.cnn(), w0=1.05, w2=3), "two.onnx"))
     assert (result.first_wrong.tensor, [suspect.tensor for suspect in result.suspects]) == ("stem", ["conv2", "stem"])
@@ -162,7 +169,10 @@ def test_faults_in_a_real_detector(shared, tmp_path, fault):
         loud = scaled(proto, **{convs[20].input[1]: 1000, convs[21].input[1]: 1000})
         reference = models.save(loud, tmp_path / "loud.onnx")
         in_half(reference, other)
-    assert trtkit.compare(reference, other, data=data).first_wrong.tensor == tensor
+    found = trtkit.compare(reference, other, data=data).first_wrong
+    maker = next(node.name for node in proto.graph.node if tensor in node.output)
+    assert (found.tensor, found.node) == (tensor, maker)
+    assert (found.cause == "quantization", found.added_error == np.inf) == (fault == "scale", fault == "overflow")
 
 
 def test_every_sample_counts_and_the_worst_is_traced(tmp_path):
@@ -176,7 +186,8 @@ def test_every_sample_counts_and_the_worst_is_traced(tmp_path):
 def test_a_change_of_shape_and_a_subgraph(tmp_path):
     text = """(float[4] x, bool go) => (float[M] y) {
         part = Slice (x, start, end)
-        y = If (go) <then_branch = a () => (float[M] r) { r = Relu (part) }, else_branch = b () => (float[M] n) { n = Neg (part) }>
+        y = If (go) <then_branch = a () => (float[M] r) { r = Relu (part) },
+                     else_branch = b () => (float[M] n) { n = Neg (part) }>
     }"""
     paths = [models.save(models.model(text, start=[0], end=[end]), tmp_path / f"{end}.onnx") for end in (3, 2)]
     result = trtkit.compare(*paths)
@@ -299,7 +310,7 @@ def test_bad_requests(cli, pair, tmp_path):
         "holds no tensors": [dump(cli, pair[0], "summary", "--summary-only")],
         "0000_stem.npy is damaged": [cut],
         "later trtkit": [later],
-        "overwrite": [pair[1], "--html", pair[1]],
+        "already an input": [pair[1], "--html", pair[1]],
         "Cannot read": ["missing.onnx"],
     }
     for reason, arguments in cases.items():

@@ -1,11 +1,12 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
 
 import trtkit
 from tests import models
-from tests.test_compare import TOKENS, in_half, transformer
+from tests.test_compare import TOKENS, in_half, scaled, transformer
 from trtkit import BuilderOptions, Precision
 from trtkit.record import read_record
 from trtkit.runtime.device import why_no_gpu
@@ -28,7 +29,7 @@ def engines(tmp_path_factory):
     pytest.importorskip("tensorrt_rtx")
     folder = tmp_path_factory.mktemp("engines")
     path = models.save(models.cnn(), folder / "model.onnx")
-    marks = {"marked": {"debug_tensors": ["relu*"]}, "unfused": {"debug_unfused": True}, "plain": {}}
+    marks = {"marked": {"debug_tensors": ["relu*"]}, "unfused": {"debug_unfused": True}, "plain": {}, "again": {}}
     options = {name: BuilderOptions(backend="rtx", optimization_level=0, **mark) for name, mark in marks.items()}
     return {name: trtkit.build(path, folder / f"{name}.trt", options=options[name]).engine for name in marks}
 
@@ -81,7 +82,8 @@ def test_what_cannot_be_dumped_is_listed(cli, tmp_path):
     text = """(float[4] x, bool go) => (float[4] y) {
         list = SequenceConstruct (x)
         first = SequenceAt (list, zero)
-        y = If (go) <then_branch = a () => (float[4] r) { r = Relu (first) }, else_branch = b () => (float[4] n) { n = Neg (x) }>
+        y = If (go) <then_branch = a () => (float[4] r) { r = Relu (first) },
+                     else_branch = b () => (float[4] n) { n = Neg (x) }>
     }"""
     done = cli("dump-tensors", models.save(models.model(text, zero=0), tmp_path / "m.onnx"), "-o", tmp_path / "d", *CPU)
     assert "(not a tensor of numbers): list." in done.out and "(inside a subgraph): r, n." in done.out
@@ -101,6 +103,7 @@ def test_bad_requests(cli, model, engines, tmp_path):
     cases = {
         "Did you mean relu1": [model, *CPU, "--tensor", "rleu1"],
         "not a format": [model, *CPU, "--format", "npz"],
+        "already an input": [model, *CPU, "--tensor-file", f"logits:{model}"],
         "Choose one": [model, *CPU, "--format", "npy", "--summary-only"],
         "is an engine": [engines["marked"], "--fp16"],
         "needs the record": [model, "--like", model],
@@ -122,8 +125,9 @@ def test_without_a_gpu_the_cpu_is_offered(cli, model):
 
 def test_rtx_builds_both_kinds_of_marking(engines):
     assert read_record(engines["marked"]).debug_tensors == ("relu0", "relu1", "relu2")
-    sizes = {name: path.stat().st_size for name, path in engines.items()}
-    assert sizes["plain"] not in (sizes["marked"], sizes["unfused"])
+    plans = {name: path.read_bytes() for name, path in engines.items()}
+    # Two builds give the same bytes, so a difference comes from the marking.
+    assert plans["plain"] == plans["again"] and len(set(plans.values())) == 3
 
 
 def test_a_marked_engine(cli, model, engines, faults):
@@ -181,3 +185,29 @@ def test_like_takes_the_precision_and_the_data_from_the_record(cli, model):
     assert like.json["result"]["precision"] == "INT8" and like.json["result"]["like"]["shows"]
     assert cli("dump-tensors", model, "-o", "same", *CPU, *settings).code == 0
     assert trtkit.compare("like", "same").error == 0
+
+
+def test_a_rescaled_tensor_answers_to_its_name_in_the_model(cli, tmp_path):
+    proto = models.cnn()
+    gains = np.geomspace(0.01, 100, 32, dtype=np.float32)
+    factors = {"w1": gains[:, None, None, None], "b1": gains, "w2": 1 / gains[:, None, None]}
+    path = models.save(scaled(proto, **factors), tmp_path / "uneven.onnx")
+    np.save(tmp_path / "x.npy", models.normal(12, 3, 16, 16))
+    options = "--int8", "--data", tmp_path / "x.npy", "--tensor", "relu1", "--json"
+    assert list(arrays(cli("dump-tensors", path, "-o", tmp_path / "dump", *CPU, *options))) == ["relu1/rescaled"]
+
+
+def test_a_model_that_changed_since_the_build_is_not_traced_through(cli, model, faults):
+    assert cli("build", model, "--debug-tensor", "relu*", *RTX).code == 0
+    assert trtkit.compare("model.trt", "model.trt").measured
+    models.save(models.cnn(gain=2), model)
+    assert not trtkit.compare("model.trt", "model.trt").measured
+
+
+def test_a_caffe_network_at_another_size(cli, shared, tmp_path):
+    network, weights = (shared / f"models/mtcnn/det1.{suffix}" for suffix in ("prototxt", "caffemodel"))
+    alone, shape = shutil.copy(network, tmp_path), ("--shape", "data:1x3x40x30")
+    done = cli("dump-tensors", alone, "--weights", weights, "-o", tmp_path / "dump", *CPU, *shape, "--json")
+    assert arrays(done)["prob1"].shape == (1, 2, 15, 10)
+    assert cli("compare", network, tmp_path / "dump", *shape, "--max-error", 0).code == 0
+    assert trtkit.compare(tmp_path / "dump", tmp_path / "dump").measured

@@ -7,7 +7,7 @@ from trtkit import files
 from trtkit.commands.build_options import FILE, runtime_options, shape_option
 from trtkit.commands.data_options import data_options
 from trtkit.commands.output import Output, output_options
-from trtkit.errors import GateError, InputError
+from trtkit.errors import GateError
 from trtkit.options import BuilderOptions
 
 if TYPE_CHECKING:
@@ -48,8 +48,7 @@ def command(
     from trtkit.report.compare import show_comparison
     from trtkit.report.compare_html import comparison_page
 
-    if html and html.resolve() in {path.resolve() for path in (reference, other, model, save_results) if path}:
-        raise InputError(f"--html would overwrite {html}. Choose another file.")
+    files.require_outputs([html, save_results], [path for path in (reference, other, model) if path])
     missed = None
     try:
         result = compare(

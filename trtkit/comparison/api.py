@@ -8,7 +8,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from trtkit import progress
+from trtkit import files, progress
 from trtkit.calibrators.sources import Data
 from trtkit.comparison import difference
 from trtkit.comparison.blame import blame
@@ -46,15 +46,15 @@ def compare(
     `model` supplies the graph where neither side leads to one. Raises GateError if any tensor is over `max_error`.
     """
     Check(max_error=max_error)  # for its refusal of a negative limit
-    if save_results and Path(save_results).resolve() in {
-        Path(path).resolve() for path in (reference, other, model) if path
-    }:
-        raise InputError(f"--save-results would overwrite {save_results}. Choose another file.")
+    files.require_outputs([save_results], [path for path in (reference, other, model) if path])
     globs = [tensors] if isinstance(tensors, str) else list(tensors)
     with ExitStack() as stack:
         # Given twice, a results file has its first runner compared with its last.
-        sides = [open_side(Path(path), globs, options, runner, stack) for path, runner in ((reference, 0), (other, -1))]
-        graph = load_runnable(model, None, options.plugins) if model else _graph_of(sides)
+        sides = [
+            open_side(Path(path), globs, shapes, options, runner, stack)
+            for path, runner in ((reference, 0), (other, -1))
+        ]
+        graph = load_runnable(model, None, shapes, options.plugins) if model else _graph_of(sides)
         _restore_names(sides, graph)
         description, trials = plan_trials(sides, data, shapes, graph)
         rows: dict[str, TensorDifference] = {}
@@ -63,9 +63,8 @@ def compare(
         with progress.task("Comparing tensors") as advance:
             for index, trial in enumerate(trials):
                 values = [side.run(trial.feed) if side.run else side.recorded[index] for side in sides]
-                run = Run(
-                    sides, values, trial.feed, _measure(_shared(sides, values, trial.feed, globs, graph), values, rows)
-                )
+                names = _shared(sides, values, trial.feed, globs, graph)
+                run = Run(sides, values, trial.feed, _measure(names, values, rows, graph))
                 if worst is None or _badness(run, graph) > _badness(worst, graph):
                     worst, label = run, trial.label
                 for side, runs in enumerate(saved if save_results else ()):
@@ -135,14 +134,18 @@ def _shared(
     return names
 
 
-def _measure(names: Sequence[str], values: Sequence[Values], rows: dict[str, TensorDifference]) -> dict[str, float]:
+def _measure(
+    names: Sequence[str], values: Sequence[Values], rows: dict[str, TensorDifference], graph: ir.Model | None
+) -> dict[str, float]:
     """The errors on one feed. `rows` keeps each tensor's worst."""
-    errors = {}
+    errors, known = {}, tensors_of(graph) if graph else {}
     for name in names:
         want, got = values[0][name], values[1][name]
         errors[name] = difference.error_of(got, want)
         if name not in rows or errors[name] > rows[name].error:
-            rows[name] = difference.describe(name, got, want, errors[name])
+            declared = known[name].shape if name in known else None
+            dims = tuple(size if isinstance(size, int) else -1 for size in declared or ())
+            rows[name] = difference.describe(name, got, want, errors[name], dims)
     return errors
 
 

@@ -6,7 +6,8 @@ import numpy as np
 
 from trtkit.comparison.results import Histograms, TensorDifference
 from trtkit.graph.edit import Array
-from trtkit.quantization.metrics import channel_errors, relative_error
+from trtkit.quantization.metrics import channel_axis, channel_errors, relative_error
+from trtkit.shapes import Dims
 
 BINS = 64
 
@@ -50,7 +51,8 @@ def error_of(got: Array, want: Array) -> float:
     return relative_error(got, want)
 
 
-def describe(name: str, got: Array, want: Array, error: float) -> TensorDifference:
+def describe(name: str, got: Array, want: Array, error: float, declared: Dims) -> TensorDifference:
+    """`declared` is the shape in the graph, if known. Its dynamic axes, such as a sequence's, are not channels."""
     largest, cosine, channels = math.inf, None, None
     nan, inf = ((int(test(want).sum()), int(test(got).sum())) for test in (np.isnan, np.isinf))
     want, got = without_masks(want, got)
@@ -61,7 +63,12 @@ def describe(name: str, got: Array, want: Array, error: float) -> TensorDifferen
             ours, theirs = got[finite].astype(np.float64), want[finite].astype(np.float64)
             lengths = np.linalg.norm(ours) * np.linalg.norm(theirs)
             cosine = float(np.clip(ours @ theirs / lengths, -1, 1)) if lengths else float(error == 0)
-        channels = channel_errors(got, want) if error and want.size else None
+        axis = channel_axis(declared) if len(declared) == want.ndim else None
+        axis = channel_axis(want.shape) if axis is None else axis
+        if error and want.size and axis is not None:
+            channels = channel_errors(
+                *(np.moveaxis(side, axis, -1).reshape(-1, want.shape[axis]) for side in (got, want))
+            )
     return TensorDifference(
         name=name,
         shapes=(want.shape, got.shape),

@@ -16,9 +16,9 @@ from trtkit.dumping.pairs import Pair, find_pairs
 from trtkit.errors import InputError
 from trtkit.graph.edit import Array, input_specs
 from trtkit.options import BuilderOptions
-from trtkit.plugins.equivalents import substitute
 from trtkit.record import read_record, restore
-from trtkit.shapes import ShapeProfile, TensorSpec
+from trtkit.runtime.debug_engine import marks_unfused
+from trtkit.shapes import ShapeProfile, Shapes, TensorSpec
 from trtkit.tensor_files.encoding import widen
 from trtkit.tensor_files.folder import DumpFolder, numbered
 from trtkit.tensor_files.polygraphy_results import read_results
@@ -47,22 +47,24 @@ class Side:
     pairs: Sequence[Pair] = field(default_factory=list)
 
 
-def open_side(path: Path, globs: Sequence[str], options: BuilderOptions, runner: int, stack: ExitStack) -> Side:
+def open_side(
+    path: Path, globs: Sequence[str], shapes: Shapes, options: BuilderOptions, runner: int, stack: ExitStack
+) -> Side:
     """`runner` is which of a results file's runners to take."""
     kind = sniff.kind(path)
     if kind == "folder" or (kind == "json" and path.name == SUMMARY):
-        return _folder(path if kind == "folder" else path.parent, options)
+        return _folder(path if kind == "folder" else path.parent, shapes, options)
     if kind == "json":
         found = read_results(path)
         name, runs = found[runner]
         return Side(f"{path} ({name})" if len(found) > 1 else str(path), recorded=runs)
     if kind == "engine" or read_record(path):
         return _engine(path, globs, options, stack)
-    return _model(path, globs, options)
+    return _model(path, globs, shapes, options)
 
 
-def _model(path: Path, globs: Sequence[str], options: BuilderOptions) -> Side:
-    model = runners.load_runnable(path, None, options.plugins)
+def _model(path: Path, globs: Sequence[str], shapes: Shapes, options: BuilderOptions) -> Side:
+    model = runners.load_runnable(path, None, shapes, options.plugins)
     names, _ = runners.computed_tensors(model)
     # With no match, all are computed, so that the error can offer the nearest names.
     runner = runners.ModelRunner(model, [name for name in names if runners.matches(name, globs)] or names)
@@ -76,7 +78,7 @@ def _model(path: Path, globs: Sequence[str], options: BuilderOptions) -> Side:
 def _engine(path: Path, globs: Sequence[str], options: BuilderOptions, stack: ExitStack) -> Side:
     runner = stack.enter_context(closing(runners.EngineRunner(path, globs, options)))
     record = runner.record
-    if record and not record.debug_tensors and not runners.marks_unfused(record):
+    if record and not record.debug_tensors and not marks_unfused(record):
         log.info("%s has no debug tensors, so only its outputs are compared. %s to see inside.", path, HOW_TO_MARK)
 
     def run(feed: Values) -> Values:
@@ -85,25 +87,21 @@ def _engine(path: Path, globs: Sequence[str], options: BuilderOptions, stack: Ex
         runner.run(feed, lambda name, array: values.__setitem__(numbered(name, counts), widen(array)))
         return values
 
-    def origin() -> ir.Model | None:
-        model = runners.recorded_model(record)
-        return None if model is None else substitute(model, options.plugins)
-
-    return Side(str(path), run, runner.inputs, runner.profiles, origin=origin)
+    return Side(
+        str(path), run, runner.inputs, runner.profiles, origin=lambda: runners.recorded_model(record, options.plugins)
+    )
 
 
-def _folder(path: Path, options: BuilderOptions) -> Side:
+def _folder(path: Path, shapes: Shapes, options: BuilderOptions) -> Side:
     dump = DumpFolder(path)
+    sizes = {name: array.shape for name, array in (dump.inputs or {}).items()}
 
     def origin() -> ir.Model | None:
-        model = dump.metadata.get("model")
-        with suppress(InputError):
-            if (
-                isinstance(model, str)
-                and Path(model).is_file()
-                and files.digest(model) == dump.metadata.get("model_sha256")
-            ):
-                return runners.load_runnable(model, None, options.plugins)
+        model, weights = dump.metadata.get("model"), dump.metadata.get("weights")
+        if isinstance(model, str) and isinstance(weights, str | None) and Path(model).is_file():
+            with suppress(InputError):
+                if files.digest(model) == dump.metadata.get("model_sha256"):
+                    return runners.load_runnable(model, weights, sizes or shapes, options.plugins)
         return None
 
     try:

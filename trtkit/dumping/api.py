@@ -72,23 +72,24 @@ def dump_tensors(
     A model gets a debug engine, or a simulation in onnxruntime, in `precision` or as the engine `like` was built.
     """
     source, output = Path(source), Path(output)
-    globs = [tensors] if isinstance(tensors, str) else list(tensors)
+    globs = [*([tensors] if isinstance(tensors, str) else tensors), *options.debug_tensors]
     globs += list(assigned or ()) if globs else []
     formats = check_formats(formats)
     data = list(data) if isinstance(data, Iterator) else data  # calibration reads it too
     is_engine = _check_request(source, runtime, precision, like)
+    files.require_outputs((assigned or {}).values(), [path for path in (source, like, weights) if path])
     older_dump(output)  # refuse the folder before the long build
-    settings = Settings(precision, options, shapes, data)
+    settings = Settings(precision, options, shapes, data, weights)
     if like is not None:
         settings = settings_like(Path(like), settings)
         data, shapes = settings.data if data is None else data, shapes or settings.shapes
     with ExitStack() as stack:
         kept: list[str] = []
         if is_engine:
-            model = runners.recorded_model(read_record(source))
+            model = runners.recorded_model(read_record(source), options.plugins)
             subject = open_engine(source, globs, options, model, stack)
         else:
-            model = runners.load_runnable(source, weights, settings.options.plugins)
+            model = runners.load_runnable(source, settings.weights, settings.shapes, settings.options.plugins)
             kept = [name_of(value) for value in model.graph.outputs] if like is not None else []
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="trtkit-")))
             if not settings.shapes:
@@ -96,17 +97,26 @@ def dump_tensors(
                 dynamic = {spec.name: feed[spec.name].shape for spec in input_specs(model) if -1 in spec.shape}
                 settings = replace(settings, shapes=dynamic)
             if runtime == "onnxruntime":
-                subject = simulate(source, model, globs, kept, settings, weights, scratch)
+                subject = simulate(source, model, globs, kept, settings, scratch)
             else:
-                subject = build_debug_engine(source, model, globs, kept, settings, weights, scratch, stack)
+                subject = build_debug_engine(source, model, globs, kept, settings, scratch, stack)
         batch, description = _first_batch(data, subject.inputs, shapes, subject.profiles, model)
-        metadata = {"runtime": runtime, "precision": subject.precision, "data": description, "samples": batch.labels}
+        metadata: dict[str, object] = {
+            "runtime": runtime,
+            "precision": subject.precision,
+            "data": description,
+            "samples": batch.labels,
+        }
         if subject.model_path:
-            metadata |= {"model": subject.model_path, "model_sha256": files.digest(subject.model_path)}
+            metadata |= {
+                "model": Path(subject.model_path).resolve(),
+                "model_sha256": files.digest(subject.model_path),
+                "weights": subject.weights and Path(subject.weights).resolve(),
+            }
+        metadata["quantized"] = subject.pairs
         outputs: dict[str, Array] = {}
         stack.enter_context(files.locked(output))
-        known = {**metadata, "quantized": subject.pairs}
-        writer = DebugWriter(output, formats=formats, assigned=assigned, engine_name=str(source), metadata=known)
+        writer = DebugWriter(output, formats=formats, assigned=assigned, engine_name=str(source), metadata=metadata)
         with writer, progress.task("Dumping tensors") as advance:
 
             def emit(name: str, array: Array) -> None:
@@ -125,7 +135,7 @@ def dump_tensors(
             reproduction = reproduce(Path(like), settings.options, model, batch.feed, outputs)
         else:
             log.warning("Cannot tell whether the fault of %s shows, since its input is not the model's.", like)
-    dumped = {tensor.name for tensor in writer.tensors}
+    dumped = {tensor.name.removesuffix(runners.RESCALED) for tensor in writer.tensors}
     return Dump(
         folder=output,
         source=str(source),

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from trtkit.calibrators.sources import Data, DataFiles, ImageFolder, Preprocess, RandomData
 from trtkit.dumping.runners import EngineRunner, ModelRunner
 from trtkit.errors import InputError, UnsupportedError
+from trtkit.files import PathLike
 from trtkit.graph.edit import Array, name_of
 from trtkit.options import BuilderOptions, Check, Precision
 from trtkit.quantization.metrics import relative_error
@@ -30,6 +31,7 @@ class Settings:
     options: BuilderOptions
     shapes: Shapes
     data: Data
+    weights: PathLike | None
     check: Check = Check()
 
 
@@ -76,7 +78,7 @@ def settings_like(engine: Path, given: Settings) -> Settings:
         if precision.any_int8 and precision.calib_cache is None:
             log.warning("The data that calibrated %s is not at hand, so the ranges may differ from its own.", engine)
     chosen = {name: value for name, value in vars(given.options).items() if value != getattr(BuilderOptions(), name)}
-    return Settings(precision, replace(options, **chosen), shapes, data, check)
+    return Settings(precision, replace(options, **chosen), shapes, data, given.weights or stored.get("weights"), check)
 
 
 def _restore_data(stored: Mapping[str, object] | None) -> Data:

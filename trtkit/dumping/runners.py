@@ -1,6 +1,5 @@
 """Getting the tensors out of a model on the CPU, or out of an engine."""
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from trtkit.debug_writer import HOW_TO_MARK
+from trtkit import files
 from trtkit.errors import InputError
 from trtkit.files import PathLike
 from trtkit.graph.edit import Array, all_values, name_of, tensors
@@ -21,21 +20,30 @@ from trtkit.graph.session import Session
 from trtkit.names import select
 from trtkit.options import BuilderOptions
 from trtkit.plugins.equivalents import substitute
+from trtkit.quantization.rescale import rescaled_name
 from trtkit.record import Record
 from trtkit.runtime.debug_engine import DebugEngine
-from trtkit.shapes import Dims
+from trtkit.shapes import Dims, Shapes
 from trtkit.tensor_files.encoding import from_bytes
 
-log = logging.getLogger(__name__)
+RESCALED = rescaled_name("")
 
 
-def load_runnable(path: PathLike, weights: PathLike | None, plugins: Sequence[PathLike]) -> ir.Model:
+def load_runnable(path: PathLike, weights: PathLike | None, shapes: Shapes, plugins: Sequence[PathLike]) -> ir.Model:
     """A model with standard ops in place of the plugins that have an equivalent."""
-    return substitute(load_model(path, weights), plugins)
+    return substitute(load_model(path, weights, shapes), plugins)
 
 
 def matches(name: str, globs: Sequence[str]) -> bool:
-    return not globs or any(name == glob or fnmatchcase(name, glob) for glob in globs)
+    """A tensor that quantization has rescaled still answers to its name in the model."""
+    names = {name, name.removesuffix(RESCALED)}
+    return not globs or any(glob in names or any(fnmatchcase(name, glob) for name in names) for glob in globs)
+
+
+def choose(globs: Sequence[str], known: Sequence[str], kind: str) -> list[str]:
+    """The names that match, or with no globs all. A glob that matches nothing is an error."""
+    select(globs, list(dict.fromkeys([*known, *(name.removesuffix(RESCALED) for name in known)])), "--tensor", kind)
+    return [name for name in known if matches(name, globs)]
 
 
 def computed_tensors(model: ir.Model) -> tuple[list[str], dict[str, str]]:
@@ -79,10 +87,6 @@ class ModelRunner:
             return np.asarray(array, self._types[name].numpy() if name in self._types else None)
 
 
-def marks_unfused(record: Record) -> bool:
-    return bool(record.settings.get("options", {}).get("debug_unfused"))
-
-
 class EngineRunner:
     """Runs an engine for the debug tensors and outputs that match `globs`, or for all of them."""
 
@@ -107,20 +111,12 @@ class EngineRunner:
         self._engine.close()
 
 
-def require_marked(path: Path, globs: Sequence[str], known: Sequence[str], marked: bool) -> None:
-    """Silence would look like success, so a name that the engine cannot give is an error."""
-    if not marked and not globs:
-        raise InputError(f"{path} has no debug tensors. {HOW_TO_MARK}, or give dump-tensors the model instead.")
-    try:
-        select(globs, known, "--tensor", f"debug tensor or output of {path}")
-    except InputError as error:
-        raise InputError(f"{error} {HOW_TO_MARK} to mark others.") from None
-
-
-def recorded_model(record: Record | None) -> ir.Model | None:
-    """The model that an engine was built from, if it is still there."""
+def recorded_model(record: Record | None, plugins: Sequence[PathLike]) -> ir.Model | None:
+    """The model that an engine was built from, if it is still there and has not changed."""
     with suppress(InputError):
         if record:
-            weights = next((file for file in record.model_files if file.endswith(".caffemodel")), None)
-            return load_model(record.model, weights)
+            weights = record.settings.get("weights")
+            beside = [Path(record.model).parent / name for name in record.model_files]
+            if files.digest_all([record.model, *([weights] if weights else beside)]) == record.key.get("model"):
+                return load_runnable(record.model, weights, record.settings.get("shapes", ()), plugins)
     return None

@@ -7,17 +7,18 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from trtkit.debug_writer import HOW_TO_MARK
 from trtkit.dumping import runners
 from trtkit.dumping.like import Settings
 from trtkit.dumping.pairs import Pair, find_pairs
 from trtkit.dumping.runners import EngineRunner, ModelRunner
-from trtkit.errors import UnsupportedError
+from trtkit.errors import InputError, UnsupportedError
 from trtkit.files import PathLike
 from trtkit.graph.edit import Array, input_specs, name_of
 from trtkit.graph.load import load_model
-from trtkit.names import select
 from trtkit.options import BuilderOptions, Precision
-from trtkit.record import read_record
+from trtkit.record import Record, read_record
+from trtkit.runtime.debug_engine import marks_unfused
 from trtkit.runtime.device import why_no_gpu
 from trtkit.shapes import ShapeProfile, TensorSpec
 
@@ -32,7 +33,8 @@ class Subject:
     run: Callable[[Mapping[str, Array], Emit], None]
     precision: str | None
     profiles: Sequence[ShapeProfile] = ()
-    model_path: str | None = None
+    model_path: PathLike | None = None
+    weights: PathLike | None = None
     pairs: Sequence[Pair] = ()
     skipped: dict[str, str] = field(default_factory=dict)
     changes_fusion: bool = False
@@ -42,37 +44,43 @@ def open_engine(
     path: Path, globs: Sequence[str], options: BuilderOptions, model: ir.Model | None, stack: ExitStack
 ) -> Subject:
     record = read_record(path)
-    unfused = record is None or runners.marks_unfused(record)
-    if record and not unfused and (model or not globs):
+    unfused = record is None or marks_unfused(record)
+    extra_outputs = bool(record and record.settings.get("options", {}).get("extra_outputs"))
+    if record and not unfused and not extra_outputs and (model or not globs):
         # The record tells, with no need of a GPU.
         outputs = [name_of(value) for value in model.graph.outputs] if model else []
-        extra = record.settings.get("options", {}).get("extra_outputs")
-        if not extra:
-            runners.require_marked(path, globs, [*record.debug_tensors, *outputs], bool(record.debug_tensors))
+        _require_marked(path, globs, [*record.debug_tensors, *outputs], bool(record.debug_tensors))
     runner = stack.enter_context(closing(EngineRunner(path, globs, options)))
 
     def run(feed: Mapping[str, Array], emit: Emit) -> None:
         runner.run(feed, emit)
         marked = [*sorted(runner.heard), *(name for name in runner.outputs if record and name in record.debug_tensors)]
-        runners.require_marked(
-            path, globs, [*marked, *runner.outputs], bool(marked) or _has_extra_outputs(runner, model)
-        )
+        _require_marked(path, globs, [*marked, *runner.outputs], bool(marked) or extra_outputs)
 
     subject = Subject(runner.inputs, run, record.precision if record else None, runner.profiles)
-    subject.changes_fusion = record is None or bool(record.debug_tensors)
+    subject.changes_fusion = record is None or bool(record.debug_tensors) or extra_outputs
     if record and model:
-        names, skipped = runners.computed_tensors(model)
-        why = "fused, or renamed by TensorRT" if unfused else "not marked when the engine was built"
-        subject.skipped = {
-            name: "marked, but TensorRT did not report it" if name in record.debug_tensors else why for name in names
-        }
-        subject.skipped |= skipped
-        subject.model_path = record.model
+        subject.skipped = _absent(model, record, "not marked when the engine was built")
+        subject.model_path, subject.weights = record.model, record.settings.get("weights")
     return subject
 
 
-def _has_extra_outputs(runner: EngineRunner, model: ir.Model | None) -> bool:
-    return model is not None and len(runner.outputs) > len(model.graph.outputs)
+def _require_marked(path: Path, globs: Sequence[str], known: Sequence[str], marked: bool) -> None:
+    """Silence would look like success, so a name that the engine cannot give is an error."""
+    if not marked and not globs:
+        raise InputError(f"{path} has no debug tensors. {HOW_TO_MARK}, or give dump-tensors the model instead.")
+    try:
+        runners.choose(globs, known, f"debug tensor or output of {path}")
+    except InputError as error:
+        raise InputError(f"{error} {HOW_TO_MARK} to mark others.") from None
+
+
+def _absent(model: ir.Model, record: Record, unmarked: str) -> dict[str, str]:
+    """For each of the model's tensors, the reason to give if the engine does not hand it over."""
+    names, skipped = runners.computed_tensors(model)
+    marked = {name.removesuffix(runners.RESCALED) for name in record.debug_tensors}
+    why = "fused, or renamed by TensorRT" if marks_unfused(record) else unmarked
+    return {name: "marked, but TensorRT did not report it" if name in marked else why for name in names} | skipped
 
 
 def simulate(
@@ -81,10 +89,9 @@ def simulate(
     globs: Sequence[str],
     kept: Sequence[str],
     settings: Settings,
-    weights: PathLike | None,
     scratch: Path,
 ) -> Subject:
-    precision = settings.precision
+    precision, weights = settings.precision, settings.weights
     if precision != Precision():
         from trtkit.quantization.api import quantize
 
@@ -98,10 +105,10 @@ def simulate(
             options=settings.options,
             weights=weights,
         )
-        model = runners.load_runnable(scratch / "model.onnx", None, settings.options.plugins)
+        model = runners.load_runnable(scratch / "model.onnx", None, (), settings.options.plugins)
     names, skipped = runners.computed_tensors(model)
     inputs = input_specs(model)
-    chosen = select(globs, [*(spec.name for spec in inputs), *names], "--tensor", "tensor that can be dumped") or names
+    chosen = runners.choose(globs, [*(spec.name for spec in inputs if globs), *names], "tensor that can be dumped")
     runner = ModelRunner(model, [*chosen, *kept])
 
     def run(feed: Mapping[str, Array], emit: Emit) -> None:
@@ -109,7 +116,9 @@ def simulate(
         for name in list(results):
             emit(name, results.pop(name))
 
-    return Subject(inputs, run, precision.label, (), str(source.resolve()), find_pairs(model), skipped)
+    return Subject(
+        inputs, run, precision.label, model_path=source, weights=weights, pairs=find_pairs(model), skipped=skipped
+    )
 
 
 def build_debug_engine(
@@ -118,14 +127,12 @@ def build_debug_engine(
     globs: Sequence[str],
     kept: Sequence[str],
     settings: Settings,
-    weights: PathLike | None,
     scratch: Path,
     stack: ExitStack,
 ) -> Subject:
     from trtkit.builder import build
 
-    names, skipped = runners.computed_tensors(model)
-    select(globs, names, "--tensor", "tensor that can be dumped")
+    runners.choose(globs, runners.computed_tensors(model)[0], "tensor that can be dumped")
     if reason := why_no_gpu():
         raise UnsupportedError(
             f"Running an engine needs an NVIDIA GPU, but {reason}. Add --runtime onnxruntime to dump from the CPU."
@@ -141,15 +148,18 @@ def build_debug_engine(
         shapes=settings.shapes,
         check=settings.check,
         options=options,
-        weights=weights,
+        weights=settings.weights,
         save_onnx=scratch / "model.onnx",
     )
     runner = stack.enter_context(closing(EngineRunner(built.engine, [*globs, *kept] if globs else (), options)))
-    marked = built.record.debug_tensors
-    why = "fused, or renamed by TensorRT" if options.debug_unfused else "a shape, a constant, or not in the network"
-    skipped = {name: "marked, but TensorRT did not report it" if name in marked else why for name in names} | skipped
-    pairs = find_pairs(load_model(scratch / "model.onnx"))
-    path = str(source.resolve())
     return Subject(
-        runner.inputs, runner.run, built.record.precision, runner.profiles, path, pairs, skipped, bool(marked)
+        runner.inputs,
+        runner.run,
+        built.record.precision,
+        runner.profiles,
+        model_path=source,
+        weights=settings.weights,
+        pairs=find_pairs(load_model(scratch / "model.onnx")),
+        skipped=_absent(model, built.record, "a shape, a constant, or not in the network"),
+        changes_fusion=bool(built.record.debug_tensors),
     )

@@ -5,6 +5,7 @@ import math
 from rich.console import Console
 
 from trtkit.comparison.results import Comparison, Suspect, TensorDifference
+from trtkit.dumping.runners import RESCALED
 from trtkit.names import listing
 from trtkit.report.dump import print_rows
 from trtkit.report.text import printable
@@ -55,6 +56,8 @@ def facts_of(result: Comparison) -> dict[str, str]:
     for side, names in (("reference", result.only_in_reference), ("other", result.only_in_other)):
         if names:
             facts[f"Only in the {side}"] = listing(names, 3)
+    if rescaled := sum(name.endswith(RESCALED) for name in (*result.only_in_reference, *result.only_in_other)):
+        facts["Rescaled by quantization"] = f"{rescaled:,} tensors, which cannot be compared"
     return facts
 
 

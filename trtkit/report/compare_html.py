@@ -135,7 +135,9 @@ def _plot(result: Comparison) -> Html:
         parts.append(
             tag("rect", hint, x=round(x - step / 2, 1), y=_TOP, width=round(step, 2), height=_HEIGHT, class_="spot")
         )
-    return tag("svg", *parts, viewBox=f"0 0 {_WIDTH} {bottom + 24}", role="img", aria_label="Error along the graph")
+    return tag(
+        "svg", *parts, viewBox=f"0 0 {_WIDTH + 16} {bottom + 24}", role="img", aria_label="Error along the graph"
+    )
 
 
 def _histogram(found: Histograms) -> Html:

@@ -6,6 +6,7 @@ from rich.console import Console
 
 from trtkit.dumping.api import Dump
 from trtkit.dumping.like import Reproduction
+from trtkit.dumping.runners import RESCALED
 from trtkit.names import listing
 from trtkit.report.text import printable
 from trtkit.shapes import show
@@ -22,8 +23,13 @@ def show_dump(console: Console, dump: Dump) -> None:
     written = dump.folder if any(tensor.files for tensor in dump.tensors) else dump.folder / SUMMARY
     lines = [
         f"{len(dump.tensors):,} tensors of {dump.source} ({how}) are in {written}.",
-        f"Data: one run, on {len(dump.samples)} ({listing(dump.samples, 3)}) of {dump.data}",
+        f"Data: {dump.data}",
+        f"Run once, on {listing(dump.samples, 3)}.",
     ]
+    if rescaled := sum(tensor.name.endswith(RESCALED) for tensor in dump.tensors):
+        lines.append(
+            f"Rescaled by quantization: {rescaled:,} tensors, whose values are not meant to match the model's."
+        )
     for reason in dict.fromkeys(dump.skipped.values()):
         names = [name for name, why in dump.skipped.items() if why == reason]
         lines.append(f"Not dumped ({reason}): {listing(names, 5)}.")
