@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests import models, pictures
 from trtkit.options import BuilderOptions
 from trtkit.runtime.backend import load_backend
 from trtkit.runtime.device import why_no_gpu
@@ -41,6 +42,17 @@ def device_library(request, monkeypatch):
         pytest.importorskip("pycuda")
     monkeypatch.setenv("TRTKIT_DEVICE_LIBRARY", request.param)
     return request.param
+
+
+@pytest.fixture
+def workdir(tmp_path, monkeypatch):
+    """A working directory with `model.onnx` and `images`, in which TensorRT-RTX builds as if there were no GPU."""
+    pytest.importorskip("tensorrt_rtx")
+    monkeypatch.setenv("TRTKIT_BACKEND", "rtx")
+    monkeypatch.setattr("trtkit.runtime.device.why_no_gpu", lambda: "no NVIDIA driver was found")
+    monkeypatch.chdir(tmp_path)
+    models.save(models.cnn(), "model.onnx")
+    pictures.folder(tmp_path / "images")
 
 
 @pytest.fixture
