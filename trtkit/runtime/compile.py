@@ -162,6 +162,8 @@ def _mark_debug(backend: Backend, network: Any, job: Job) -> tuple[str, ...]:
             if backend.can.debug_listener:
                 if not network.mark_debug(tensor):
                     continue
+            elif layer.type.name in ("QUANTIZE", "DEQUANTIZE") and not tensor.is_network_output:
+                continue  # a pair has to fuse with the layer that reads it, which an output inside it would prevent
             elif not tensor.is_network_output:
                 network.mark_output(tensor)
             marked.append(tensor.name)
