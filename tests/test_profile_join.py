@@ -6,7 +6,7 @@ from tests.simulated_gpu import recording
 from trtkit import Profile, Profiler
 from trtkit.profiler import LayerTime
 from trtkit.profiling.findings import with_findings
-from trtkit.profiling.join import join
+from trtkit.profiling.join import brief_name, join
 from trtkit.profiling.views import View, groups
 from trtkit.record import Record
 from trtkit.results import Int8Summary
@@ -67,6 +67,15 @@ def test_the_layout_with_separate_format_and_type():
 )
 def test_without_detail_nodes_come_from_the_name(name, nodes):
     assert one(name).nodes == nodes
+
+
+@pytest.mark.parametrize(
+    ("side", "neighbour", "brief"),
+    [("In", "w + w/quantize + /a/Conv + /a/Relu", "into /a/Conv"), ("Out", "reshape_after_b", "after reshape_after_b")],
+)
+def test_a_reformat_is_called_after_its_neighbours_first_node(side, neighbour, brief):
+    assert brief_name(f"Reformatting CopyNode for {side}put Tensor 0 to {neighbour}") == f"Reformat {brief}"
+    assert brief_name(neighbour) == neighbour
 
 
 def test_a_foreign_node_lists_its_nodes_and_claims_no_precision():

@@ -1,5 +1,4 @@
 import logging
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -89,13 +88,16 @@ def command(
     from trtkit.profiling.results import Profile, Timing
     from trtkit.profiling.run import profile
     from trtkit.profiling.views import View
+    from trtkit.record import record_path
     from trtkit.report.profile import show_profiles
     from trtkit.report.profile_files import FOR_ONE, render
 
     view = View(sort, top, group_by, depth)
     timing = Timing(**{name: value for name in _TIMING if (value := rest.pop(name)) is not None})
     exports = {kind: path for kind, (flag, _) in _EXPORTS.items() if (path := rest.pop(flag[2:].replace("-", "_")))}
-    _require_apart(exports, [*sources, rest["baseline"], rest["layer_info"]])
+    # Saving over the baseline would let the next run pass a gate that this one missed.
+    read = [path for path in (*sources, rest["baseline"], rest["layer_info"]) if path]
+    files.require_outputs([*exports.values(), timing.runtime_cache], [*read, *map(record_path, read)])
     for kind in exports.keys() & FOR_ONE.keys() if len(sources) > 1 and not merge else ():
         raise InputError(f"{_EXPORTS[kind][0]} writes one profile. Give one file, or add --merge.")
 
@@ -121,14 +123,3 @@ def command(
         raise type(worst)("\n".join(map(str, missed)), result)
     if out.as_json:
         out.show(result, lambda *_: None)
-
-
-def _require_apart(exports: Mapping[str, Path], inputs: Sequence[Path | None]) -> None:
-    """Saving over the baseline would let the next run pass a gate that this one missed."""
-    taken = {path.resolve() for path in inputs if path}
-    for kind, path in exports.items():
-        if path.resolve() in taken:
-            raise InputError(
-                f"{_EXPORTS[kind][0]} would overwrite {path}, which this command also uses. Choose another."
-            )
-        taken.add(path.resolve())

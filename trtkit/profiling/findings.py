@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from trtkit.names import listing
-from trtkit.profiling.join import is_opaque, is_reformat
+from trtkit.profiling.join import brief_name, is_opaque, is_reformat
 from trtkit.profiling.results import Layer, Profile
 
 WORTH_MENTION = 0.01
@@ -41,8 +41,8 @@ def _reformats(layers: Sequence[Layer]) -> Iterator[str]:
     what = f", from {worst.inputs[0]} to {worst.outputs[0]}" if worst.inputs and worst.outputs else ""
     yield (
         f"Reformats, which only change a tensor's type or layout, take {_share(reformats):.1%} of the time. "
-        f"The largest is '{worst.name}' ({worst.share:.1%}){what}. They sit at the engine's inputs and outputs "
-        "and wherever the precision changes, so narrower inputs and fewer changes of precision shrink them."
+        f"The largest is '{brief_name(worst.name)}' ({worst.share:.1%}){what}. They sit at the engine's inputs and "
+        "outputs and wherever the precision changes, so narrower inputs and fewer changes of precision shrink them."
     )
 
 

@@ -33,6 +33,7 @@ _PROFILE_SUFFIX = re.compile(r" \[profile \d+\]")
 # trtkit's casts are named after a tensor. Only those of an exporter's tensors are sure not to be the user's nodes.
 _ADDED_NODE = re.compile(r".*(/quantize|/dequantize|/rescale|_output_\d+(_fp16|_bf16|_fp32)+)(_\d+)?", re.DOTALL)
 _INTERNAL_NAME = re.compile(r"\(Unnamed Layer|__my|ONNXTRT_|reshape_(before|after)_|\[trainStation")
+_REFORMAT_BESIDE = re.compile(r"Reformatting CopyNode for (In|Out)put Tensor \d+ to (.*)", re.DOTALL)
 _REFORMAT_NAMES = ("Reformatting CopyNode", "Reformat ")
 
 
@@ -56,6 +57,13 @@ def join(
 
 def plain_name(name: str) -> str:
     return _PROFILE_SUFFIX.sub("", name)
+
+
+def brief_name(name: str) -> str:
+    """A reformat's name quotes the whole of its neighbour's, where that layer's first node says enough."""
+    if not (match := _REFORMAT_BESIDE.fullmatch(name)):
+        return name
+    return f"Reformat {'into' if match[1] == 'In' else 'after'} {(*_nodes_from_name(match[2]), match[2])[0]}"
 
 
 def is_reformat(layer: Layer) -> bool:

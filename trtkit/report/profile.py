@@ -6,6 +6,7 @@ from rich import box
 from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 from trtkit.profiling.results import Profile
 from trtkit.profiling.views import View
@@ -40,12 +41,10 @@ def show_profiles(console: Console, profiles: Sequence[Profile], view: View) -> 
 
 
 def _show_pairs(console: Console, pairs: Sequence[tuple[str, str]]) -> None:
-    table = Table.grid(padding=(0, 1))
-    table.add_column(style="dim", no_wrap=True)
-    table.add_column(overflow="fold")
+    indent = max((len(name) for name, _ in pairs), default=0) + 1
     for name, text in pairs:
-        table.add_row(name, printable(text))
-    console.print(table)
+        for index, line in enumerate(Text(printable(text)).wrap(console, max(console.width - indent, 8))):
+            console.print(Text.assemble((f"{'' if index else name:{indent}}", "dim"), line.plain.rstrip()))
 
 
 def _show_grid(console: Console, grid: Grid) -> None:

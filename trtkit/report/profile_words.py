@@ -1,11 +1,9 @@
 """What the terminal, Markdown and HTML forms of a profile all say."""
 
-import re
 from collections.abc import Sequence
 
+from trtkit.profiling.join import brief_name
 from trtkit.profiling.results import Change, Latency, Profile, Regression, Setup
-
-_REFORMAT = re.compile(r"^Reformatting CopyNode for (In|Out)put Tensor \d+ to ")
 
 
 def summary(profile: Profile) -> dict[str, str]:
@@ -71,9 +69,7 @@ def change_note(change: Change) -> str:
 def label(nodes: Sequence[str], name: str, width: int) -> str:
     """As many of a layer's nodes as fit, or its name if it has none. Later nodes drop the first one's folders."""
     if not nodes:
-        return shorten(
-            _REFORMAT.sub(lambda match: "Reformat into " if match[1] == "In" else "Reformat after ", name), width
-        )
+        return shorten(brief_name(name), width)
     folders = nodes[0].split("/")[:-1]
     prefixes = ["/".join(folders[:count]) + "/" for count in range(len(folders), 1, -1)]
     text, shown = nodes[0], 1
