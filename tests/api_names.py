@@ -21,6 +21,7 @@ CLASSES = {
     "engine": "ICudaEngine",
     "expr_builder": "IExprBuilder",
     "inspector": "EngineInspector",
+    "jit": "IRuntimeConfig",
     "layer": "ILayer",
     "native": "ICudaEngine",
     "network": "INetworkDefinition",

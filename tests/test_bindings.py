@@ -6,6 +6,8 @@ import json
 import pytest
 
 from tests import bindings
+from tests.api_names import Checker, runtime_sources
+from trtkit.runtime.backend import load_backend
 
 FAULTY = """
 def build(backend, config: Any, unlisted: Any):
@@ -54,6 +56,13 @@ def test_every_name_exists(version):
     reached = {"Builder.build_serialized_network", "IExecutionContext.execute_async_v3", "trt.IPluginV3"}
     assert reached <= set(found["seen"])
     assert ("IBuilderConfig.int8_calibrator" in found["seen"]) == version.startswith("10.")
+
+
+def test_every_name_exists_in_rtx():
+    pytest.importorskip("tensorrt_rtx")
+    checker = Checker(load_backend("rtx"))
+    assert not checker.check(*runtime_sources(bindings.ROOT))
+    assert {"IRuntimeConfig.set_runtime_cache", "IExecutionContext.nvtx_verbosity"} <= checker.seen
 
 
 @pytest.mark.parametrize("version", bindings.VERSIONS)

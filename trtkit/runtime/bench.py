@@ -113,15 +113,15 @@ def runtime_config(engine: LoadedEngine, cache_path: PathLike | None) -> Iterato
     if not backend.can.runtime_cache:
         yield None
         return
-    config = engine.native.create_runtime_config()
+    jit = engine.native.create_runtime_config()
     # By default a slower kernel runs while the right one compiles, and a CUDA graph would keep it for good.
-    config.dynamic_shapes_kernel_specialization_strategy = backend.trt.DynamicShapesKernelSpecializationStrategy.EAGER
-    cache = config.create_runtime_cache()
+    jit.dynamic_shapes_kernel_specialization_strategy = backend.trt.DynamicShapesKernelSpecializationStrategy.EAGER
+    cache = jit.create_runtime_cache()
     content = files.read_bytes(cache_path) if cache_path and Path(cache_path).exists() else b""
     if content and not cache.deserialize(content):
         log.warning("%s is not a runtime cache for this GPU and TensorRT. Delete it to have a new one.", cache_path)
         cache_path = None
-    config.set_runtime_cache(cache)
-    yield config
+    jit.set_runtime_cache(cache)
+    yield jit
     if cache_path:
         files.write(cache_path, bytes(cache.serialize()))

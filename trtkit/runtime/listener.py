@@ -17,7 +17,7 @@ from trtkit.runtime.log import cause, collect_errors
 
 
 def make_listener(trt: Any, callback: Callable[..., Any]) -> Any:
-    """An `IDebugListener` of the module `trt`. TensorRT does not keep it alive."""
+    """An `IDebugListener` of the module `trt`. Not every TensorRT keeps it alive."""
     if not hasattr(trt, "IDebugListener"):
         raise UnsupportedError(
             "This TensorRT has no debug listener. Make the tensors outputs of the network, as "

@@ -77,7 +77,9 @@ def fields_of(kind: type[Plugin]) -> list[Field]:
     hints = {
         name: hint for name, hint in typing.get_type_hints(kind).items() if typing.get_origin(hint) is not ClassVar
     }
-    declared = {field.name: field for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else {}
+    declared: dict[str, dataclasses.Field[Any]] = {}
+    if dataclasses.is_dataclass(kind):
+        declared = {field.name: field for field in dataclasses.fields(kind)}
     fields = []
     for name, hint in hints.items():
         if name not in declared:

@@ -7,6 +7,7 @@ import inspect
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 from trtkit.errors import InputError, TrtkitError
 from trtkit.files import PathLike
@@ -42,7 +43,9 @@ def _run(path: Path) -> list[type[Plugin]]:
         raise
     except (Exception, SystemExit) as error:
         raise InputError(f"The plugin file {path} failed with {error!r}. Run it with python to see where.") from error
-    classes = [item for item in vars(module).values() if inspect.isclass(item) and Plugin in item.__mro__[1:]]
+    classes: list[Any] = [
+        item for item in vars(module).values() if inspect.isclass(item) and Plugin in item.__mro__[1:]
+    ]
     for kind in classes:
         # An abstract class is fine as a base of others.
         if inspect.isabstract(kind) and not kind.__subclasses__():
