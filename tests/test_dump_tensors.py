@@ -3,6 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import trtkit
 from tests import models
@@ -104,6 +105,7 @@ def test_bad_requests(cli, model, engines, tmp_path):
         "Did you mean relu1": [model, *CPU, "--tensor", "rleu1"],
         "not a format": [model, *CPU, "--format", "npz"],
         "already an input": [model, *CPU, "--tensor-file", f"logits:{model}"],
+        "cannot be simulated": [model, *CPU, "--int8", "--calibrator", "native"],
         "Choose one": [model, *CPU, "--format", "npy", "--summary-only"],
         "is an engine": [engines["marked"], "--fp16"],
         "needs the record": [model, "--like", model],
@@ -211,3 +213,17 @@ def test_a_caffe_network_at_another_size(cli, shared, tmp_path):
     assert arrays(done)["prob1"].shape == (1, 2, 15, 10)
     assert cli("compare", network, tmp_path / "dump", *shape, "--max-error", 0).code == 0
     assert trtkit.compare(tmp_path / "dump", tmp_path / "dump").measured
+
+
+def test_an_input_of_bytes(cli, model, tmp_path):
+    (tmp_path / "images").mkdir()
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (16, 16, 3), np.uint8)).save("images/a.png")
+    bad, images = models.save(scaled(models.cnn(), w1=1.5), "bad.onnx"), ("--images", "images")
+    floats = arrays(cli("dump-tensors", model, "-o", "floats", *CPU, *images, "--json"))
+    as_bytes = arrays(cli("dump-tensors", model, "-o", "good", *CPU, *images, "--input-type", "uint8", "--json"))
+    assert models.error(as_bytes["logits"], floats["logits"]) < 1e-5
+    assert cli("dump-tensors", bad, "-o", "bad", *CPU, *images, "--input-type", "uint8").code == 0
+    result = trtkit.compare("good", "bad")
+    assert result.first_wrong.node == "conv1_node" and result.measured
+    done = cli("compare", model, "good")
+    assert done.code == 2 and "uint8 1x16x16x3" in done.err

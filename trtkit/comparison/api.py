@@ -15,7 +15,7 @@ from trtkit.comparison.blame import blame
 from trtkit.comparison.results import Comparison, Histograms, Suspect, TensorDifference
 from trtkit.comparison.sides import Side, Values, open_side
 from trtkit.comparison.tracing import Run, Trace, trace
-from trtkit.comparison.trials import plan_trials
+from trtkit.comparison.trials import graph_feed, plan_trials
 from trtkit.dumping.runners import load_runnable
 from trtkit.errors import GateError, InputError
 from trtkit.files import PathLike
@@ -64,11 +64,11 @@ def compare(
             for index, trial in enumerate(trials):
                 values = [side.run(trial.feed) if side.run else side.recorded[index] for side in sides]
                 names = _shared(sides, values, trial.feed, globs, graph)
-                run = Run(sides, values, trial.feed, _measure(names, values, rows, graph))
+                run = Run(sides, values, graph_feed(graph, trial.feed), _measure(names, values, rows, graph))
                 if worst is None or _badness(run, graph) > _badness(worst, graph):
                     worst, label = run, trial.label
                 for side, runs in enumerate(saved if save_results else ()):
-                    runs.append({name: run.value(side, name) for name in (*run.errors, *run.feed)})
+                    runs.append({name: values[side][name] for name in names} | dict(trial.feed))
                 counts.append(trial.samples)
                 advance(1)
     assert worst is not None

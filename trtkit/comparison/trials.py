@@ -1,7 +1,7 @@
 """Giving both sides the same inputs."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -11,7 +11,7 @@ from trtkit.calibrators.sources import Data
 from trtkit.comparison.sides import Side, Values
 from trtkit.dumping import feeds
 from trtkit.errors import InputError
-from trtkit.graph.edit import input_specs
+from trtkit.graph.edit import Array, input_specs
 from trtkit.names import listing
 from trtkit.shapes import Shapes, TensorSpec, show
 from trtkit.tensor_files.encoding import widen
@@ -38,7 +38,7 @@ def plan_trials(
         _require_same_inputs(*live)
     recordings = [side for side in sides if not side.run]
     if recordings:
-        return _recorded(recordings, inputs, bool(live), data, shapes, model)
+        return _recorded(recordings, inputs, live, data, shapes, model)
     # An engine's inputs are the stricter: they have ranges, and may be static where the model's are not.
     strict = max(live, key=lambda side: (bool(side.profiles), -sum(spec.shape.count(-1) for spec in side.inputs)))
     wanted = feeds.wanted_shapes(strict.inputs, shapes, strict.profiles)
@@ -49,25 +49,43 @@ def plan_trials(
     return dataset.description, trials
 
 
-def _require_same_inputs(first: Side, second: Side) -> None:
-    ours, theirs = ({spec.name: spec.shape for spec in side.inputs} for side in (first, second))
-    fit = ours.keys() == theirs.keys() and all(
-        len(ours[name]) == len(shape)
-        and all(-1 in sizes or sizes[0] == sizes[1] for sizes in zip(ours[name], shape, strict=True))
-        for name, shape in theirs.items()
+def graph_feed(model: ir.Model | None, feed: Values) -> Values:
+    """The feed, less any input that `--input-type uint8` has made unlike the graph's."""
+    specs = {spec.name: spec for spec in input_specs(model)} if model else {}
+    return {name: array for name, array in feed.items() if name not in specs or _fit(specs[name], _spec(name, array))}
+
+
+def _spec(name: str, array: Array) -> TensorSpec:
+    return TensorSpec(name, array.dtype.name, array.shape)
+
+
+def _fit(first: TensorSpec, second: TensorSpec) -> bool:
+    """Other types may differ, as INT64 does on TensorRT 8.6, but bytes mean something else than floats do."""
+    return (
+        (first.dtype == "uint8") == (second.dtype == "uint8")
+        and len(first.shape) == len(second.shape)
+        and all(-1 in sizes or sizes[0] == sizes[1] for sizes in zip(first.shape, second.shape, strict=True))
     )
-    if not fit:
-        takes = [listing(f"{name} {show(shape)}" for name, shape in inputs.items()) for inputs in (ours, theirs)]
+
+
+def _require_same_inputs(first: Side, second: Side) -> None:
+    theirs = {spec.name: spec for spec in second.inputs}
+    if len(first.inputs) != len(theirs) or not all(
+        spec.name in theirs and _fit(spec, theirs[spec.name]) for spec in first.inputs
+    ):
+        takes = [
+            listing(f"{spec.name} {spec.dtype} {show(spec.shape)}" for spec in side.inputs) for side in (first, second)
+        ]
         raise InputError(
             f"{first.label} takes {takes[0]}, but {second.label} takes {takes[1]}, so they cannot share data. "
-            "Compare two forms of one model."
+            "Compare two forms of one model, with the same --shape and --input-type."
         )
 
 
 def _recorded(
     sides: Sequence[Side],
     inputs: Sequence[TensorSpec],
-    needed: bool,
+    live: Sequence[Side],
     data: Data,
     shapes: Shapes,
     model: ir.Model | None,
@@ -82,6 +100,10 @@ def _recorded(
         side, given = known[0]
         if missing := [spec.name for spec in inputs if spec.name not in given[0]]:
             raise InputError(f"{side.label} has no input '{missing[0]}', so it is from another model. Check the paths.")
+        for reader in live:
+            _require_same_inputs(
+                reader, replace(side, inputs=[_spec(spec.name, given[0][spec.name]) for spec in inputs])
+            )
         if data is not None and inputs:
             sizes = {spec.name: given[0][spec.name].shape for spec in inputs}
             if not _same(feeds.open_data(data, inputs, sizes, model).feed(sizes), given[0]):
@@ -92,7 +114,7 @@ def _recorded(
             _trial(index, count, given[index], inputs) for index in range(count)
         )
     if data is None or not inputs:
-        if needed:
+        if live:
             raise InputError(f"{sides[0].label} does not hold the inputs that it was made from. Give them with --data.")
         return "not recorded", (_trial(index, count, {}, ()) for index in range(count))
     wanted = feeds.wanted_shapes(inputs, shapes)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from trtkit.builder import build
 from trtkit.debug_writer import HOW_TO_MARK
 from trtkit.dumping import runners
 from trtkit.dumping.like import Settings
@@ -16,7 +17,9 @@ from trtkit.errors import InputError, UnsupportedError
 from trtkit.files import PathLike
 from trtkit.graph.edit import Array, input_specs, name_of
 from trtkit.graph.load import load_model
-from trtkit.options import BuilderOptions, Precision
+from trtkit.options import BuilderOptions
+from trtkit.quantization.api import quantize
+from trtkit.quantization.subject import prepare
 from trtkit.record import Record, read_record
 from trtkit.runtime.debug_engine import marks_unfused
 from trtkit.runtime.device import why_no_gpu
@@ -92,20 +95,26 @@ def simulate(
     scratch: Path,
 ) -> Subject:
     precision, weights = settings.precision, settings.weights
-    if precision != Precision():
-        from trtkit.quantization.api import quantize
-
+    if precision.calibrator == "native":
+        raise InputError(
+            "TensorRT's own calibrator cannot be simulated. Give its cache with --int8 --calib-cache FILE, "
+            "or dump on a GPU."
+        )
+    if precision.label != "FP32":
         quantize(
             source,
             scratch / "model.onnx",
             precision=precision,
             data=settings.data,
             shapes=settings.shapes,
-            check=settings.check,
+            check=replace(settings.check, check_on="auto"),
             options=settings.options,
             weights=weights,
         )
         model = runners.load_runnable(scratch / "model.onnx", None, (), settings.options.plugins)
+    elif precision.input_type != "model":
+        prepared = prepare(source, weights, precision, settings.data, settings.shapes, settings.options)
+        model = prepared.runnable(prepared.model)
     names, skipped = runners.computed_tensors(model)
     inputs = input_specs(model)
     chosen = runners.choose(globs, [*(spec.name for spec in inputs if globs), *names], "tensor that can be dumped")
@@ -130,8 +139,6 @@ def build_debug_engine(
     scratch: Path,
     stack: ExitStack,
 ) -> Subject:
-    from trtkit.builder import build
-
     runners.choose(globs, runners.computed_tensors(model)[0], "tensor that can be dumped")
     if reason := why_no_gpu():
         raise UnsupportedError(
