@@ -1,0 +1,56 @@
+"""Each tool that writes a Q/DQ model: its time, its memory, and the model's accuracy in simulation."""
+
+import subprocess
+import sys
+from collections.abc import Collection
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.measure import TRTKIT, Row, run_command
+from benchmarks.workload import Workload, simulate
+
+NAMES = ("trtkit", "trtkit-entropy", "modelopt", "onnxruntime")
+PEER_BATCH = 8
+
+
+def compare(work: Workload, names: Collection[str], peer_python: str, folder: Path) -> dict[str, Row]:
+    """Leaves each model in `folder` as NAME.onnx. The peers get the images already decoded, which is not timed."""
+    arrays = folder / "calibration.npy"
+    batches = work.dataset(work.calibration).batches(PEER_BATCH)
+    np.save(arrays, np.concatenate([batch.feed[work.input.name][: batch.count] for batch in batches]))
+    rows = {}
+    for name in (name for name in NAMES if name in names):
+        if (
+            name == "modelopt"
+            and subprocess.run([peer_python, "-c", "import modelopt"], capture_output=True).returncode
+        ):
+            print(f"ModelOpt is not installed for {peer_python}, and is left out.", file=sys.stderr)
+            continue
+        output = folder / f"{name}.onnx"
+        rows[name] = run_command(_command(name, work, arrays, output, peer_python), folder / f"{name}.log")
+        if "failed" not in rows[name]:
+            rows[name] |= work.score(simulate(output))
+    arrays.unlink()
+    return rows
+
+
+def _command(name: str, work: Workload, arrays: Path, output: Path, peer_python: str) -> list[str | Path]:
+    if name == "modelopt":
+        settings = {
+            "onnx_path": work.model,
+            "output_path": output,
+            "quantize_mode": "int8",
+            "calibration_method": "entropy",
+            "calibration_data_path": arrays,
+            "calibration_shapes": work.shape_text(PEER_BATCH),
+            "calibration_eps": "cpu",
+            "high_precision_dtype": "fp32",
+            "opset": 17,
+        }
+        return [peer_python, "-m", "modelopt.onnx.quantization", *(f"--{k}={v}" for k, v in settings.items())]
+    if name == "onnxruntime":
+        script = Path(__file__).with_name("onnxruntime_quantizer.py")
+        return [sys.executable, script, work.model, arrays, work.input.name, str(work.shape(PEER_BATCH)[0]), output]
+    method = ["--method=entropy"] if name == "trtkit-entropy" else []
+    return [*TRTKIT, "quantize", work.model, "-o", output, *work.flags, *method]
