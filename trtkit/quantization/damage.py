@@ -64,9 +64,10 @@ def relax(
     reference: Reference, recipe: Recipe, passes: Callable[[Recipe], bool], allowed: Callable[[Recipe], bool]
 ) -> tuple[Recipe | None, dict[str, float]]:
     """A recipe that `passes` with few more float layers, or None if no `allowed` one does; and the layers tried."""
-    ranking, ranked, chosen = worst_first(reference, recipe), {}, []
+    ranked: dict[str, float] = {}
+    chosen: list[str] = []
     with progress.task("Returning layers to float") as advance:
-        for name, error in ranking:
+        for name, error in worst_first(reference, recipe):
             ranked[name] = error
             if not allowed(with_float(recipe, [*chosen, name])):
                 continue

@@ -57,4 +57,4 @@ class Histogram:
         edges, counts = self.occupied()
         below = np.interp(np.linspace(0, self.peak, bins + 1), edges, np.concatenate([[0], np.cumsum(counts)]))
         below[-1] = counts.sum()
-        return np.diff(below)
+        return np.asarray(np.diff(below))

@@ -68,7 +68,8 @@ class Layer:
         """A scale per output channel, shaped to broadcast against the weight."""
         others = tuple(axis for axis in range(weight.ndim) if axis != self.axis)
         peaks = np.maximum(weight.max(others, keepdims=True), -weight.min(others, keepdims=True))
-        return np.maximum(peaks / np.float32(127), np.float32(MIN_WEIGHT_SCALE))
+        scales: Array = np.maximum(peaks / np.float32(127), np.float32(MIN_WEIGHT_SCALE))
+        return scales
 
 
 def weight_of(node: ir.Node) -> Array:
@@ -101,7 +102,7 @@ def describe(node: ir.Node) -> Layer | str:
         op_type=node.op_type,
         input=name_of(source),
         shape=shape,
-        axis=0 if node.op_type == "Conv" or node.attributes.get_int("transB", 0) else 1,
+        axis=0 if node.op_type == "Conv" or node.attributes.get_int("transB") == 1 else 1,
         groups=node.attributes.get_int("group", 1),
         strides=tuple(node.attributes.get_ints("strides", ones)),
         dilations=tuple(node.attributes.get_ints("dilations", ones)),

@@ -12,7 +12,7 @@ from trtkit.quantization import boxes
 from trtkit.results import Accuracy, OutputError
 from trtkit.shapes import Dims
 
-COLLAPSE_ERROR = 0.5
+COLLAPSE_ERROR = 0.35
 COLLAPSE_AGREEMENT = {"top-1": 0.8, "boxes": 0.5}
 
 

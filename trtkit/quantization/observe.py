@@ -65,7 +65,7 @@ def observe_on_cpu(
 
 def _culprit(array: Array, labels: Sequence[str]) -> str:
     if array.ndim and len(array) >= len(labels):
-        bad = ~np.isfinite(array).reshape(len(array), -1).all(1)
+        bad = np.asarray(~np.isfinite(array).reshape(len(array), -1).all(1))
         if len(array) == len(labels) or bad[: len(labels)].any():
             return labels[int(bad.argmax())]
     return " or ".join(labels)

@@ -84,11 +84,11 @@ class Reduction:
     def label(self) -> str:
         """The precision that was reached, which has no INT8 if no layer could take it."""
         quantized = self.prequantized or self.native or self.calibrated is not None
-        return "+".join(filter(None, [quantized and "INT8", (self.precision.half or "").upper()])) or "FP32"
+        return "+".join(filter(None, ["INT8" if quantized else "", (self.precision.half or "").upper()])) or "FP32"
 
     @property
     def summary(self) -> Int8Summary | None:
-        return self.calibrated and int8.summarize(self.subject, self.calibrated, self.worst_layers)
+        return int8.summarize(self.subject, self.calibrated, self.worst_layers) if self.calibrated else None
 
     def portable(self, recipe: Recipe | None = None) -> ir.Model:
         """Q/DQ in an FP32 graph."""

@@ -19,7 +19,7 @@ from trtkit.quantization.rounding import better_codes, bias_corrections
 
 # The search is bounded by arithmetic and not by the clock, so that its result is the same on any machine.
 BUDGET = 5e11
-MAX_REFINEMENTS = 32
+MAX_REFINEMENTS = 16
 MIN_GAIN = 0.03  # a change of ranges that gains less is as likely to be the luck of the samples
 
 
@@ -69,6 +69,11 @@ def search(
         best.offer(plain)
         if factors:
             best.offer(replace(plain, factors=factors))
+        for weights in ((1 / 4, 1 / 16), (4, 32)):
+            if best.offer(replace(best.recipe, ranges=weighted(weights[0])), MIN_GAIN):
+                best.offer(replace(best.recipe, ranges=weighted(weights[1])), MIN_GAIN)
+                break
+        # What a repair of the weights gains shows best once the activations' noise is least.
         unrepaired = best.recipe
         best.offer(replace(unrepaired, biases=bias_corrections(subject.model, unrepaired, subject.layers, moments)))
         rounded = replace(unrepaired, codes=better_codes(subject.model, unrepaired, subject.layers, moments))
@@ -76,10 +81,6 @@ def search(
             best.offer(replace(rounded, biases=bias_corrections(subject.model, rounded, subject.layers, moments)))
         else:
             best.offer(rounded)
-        for weights in ((1 / 4, 1 / 16), (4, 32)):
-            if best.offer(replace(best.recipe, ranges=weighted(weights[0])), MIN_GAIN):
-                best.offer(replace(best.recipe, ranges=weighted(weights[1])), MIN_GAIN)
-                break
         cost = sum(subject.work.values()) * sum(batch.count for batch in reference.batches)
         trials = min(MAX_REFINEMENTS, int(BUDGET / max(cost, 1)) - best.trials)
         used = place(rescale(subject.model, best.recipe.factors), start.float_nodes).tensors

@@ -1,0 +1,108 @@
+import numpy as np
+import pytest
+
+import trtkit
+from tests import models
+from tests.models import normal
+from tests.quantizing import error_on, quantize, uneven_depthwise
+from trtkit.quantization.metrics import Tally
+
+DATA = normal(48, 16, 8, 8)
+
+
+def judge(got, want, mask=None):
+    tally = Tally({"y": (-1, *want.shape[1:])})
+    tally.add({"y": got}, {"y": want}, len(want), mask)
+    return tally.accuracy("simulation", held_out=False)
+
+
+def head():
+    """Boxes from 0 to 640 beside scores from 0 to 1, as YOLOv8 gives them."""
+    output = np.random.default_rng(0).random((4, 7, 100))
+    output[:, :4] *= np.array([640, 640, 60, 60])[:, None]
+    return output
+
+
+def test_lost_scores_are_a_collapse_though_the_whole_tensor_looks_fine():
+    got = head()
+    got[:, 4:] = 0
+    accuracy = judge(got, head())
+    assert accuracy.error < 0.01 and accuracy.collapsed
+    assert (accuracy.outputs[0].lost_channels, accuracy.agreement, accuracy.agreement_kind) == (3, 0, "boxes")
+    assert judge(head() * np.array([1, 1, 0.95, 0.95, 0.9, 0.9, 0.9])[:, None], head()).agreement == 1
+
+
+def test_a_nan_fails_only_where_the_reference_has_none():
+    want = normal(4, 3, 5, 5)
+    got = want.copy()
+    got[0, 0, 0, 0] = np.nan
+    assert judge(got, want).error == np.inf and judge(got, want).collapsed
+    assert judge(got, got).error == 0
+
+
+def test_padding_positions_can_be_masked_out():
+    want, mask = normal(2, 6, 4), np.arange(6) < np.array([[3], [5]])
+    got = np.where(mask[..., None], want, 9)
+    assert judge(got, want, mask).error == 0 < judge(got, want).error
+
+
+def test_top_1_agreement():
+    want = np.eye(10)
+    assert judge(want[[0, 1, 2, 3, 4, 5, 6, 0, 0, 0]], want).agreement == 0.7
+
+
+def test_a_collapse_with_no_gate_is_a_warning_that_names_the_worst_layer(tmp_path, caplog):
+    got = quantize(tmp_path, uneven_depthwise(), DATA, method="entropy")
+    assert next(iter(got.result.int8.worst_layers)) == "depthwise_node"
+    assert "ACCURACY COLLAPSED" in caplog.text and "depthwise_node" in caplog.text
+
+
+def test_a_gate_returns_only_the_worst_layer_to_float(tmp_path):
+    got = quantize(tmp_path, uneven_depthwise(), DATA, {"max_error": 0.05}, method="max")
+    assert list(got.result.int8.float_nodes) == ["depthwise_node"]
+    assert (got.result.accuracy.held_out, got.result.accuracy.samples, got.result.int8.samples) == (True, 16, 32)
+    assert error_on(got, {"x": normal(8, 16, 8, 8, seed=1)}) < 0.05
+
+
+def test_samples_that_judge_the_gate_play_no_part_in_calibration(tmp_path):
+    data = np.ones((12, 16, 8, 8), np.float32) * np.arange(1, 13, dtype=np.float32)[:, None, None, None]
+    fitted = {
+        round(
+            quantize(tmp_path, uneven_depthwise(), np.roll(data, shift, 0), {"max_error": 9}, method="max").ranges["x"]
+        )
+        for shift in range(12)
+    }
+    assert 12 in fitted and len(fitted) > 1
+
+
+@pytest.mark.parametrize("gate", [("--max-error", "1e-9"), ("--max-error", "0.05", "--min-int8-share", "0.99")])
+def test_a_gate_that_cannot_hold_is_exit_3_and_keeps_the_old_engine(cli, tmp_path, gate):
+    path = models.save(uneven_depthwise(), tmp_path / "m.onnx")
+    np.save(tmp_path / "data.npy", DATA)
+    old = trtkit.build(path).engine.read_bytes()
+    done = cli("build", path, "--int8", "--method", "max", "--data", tmp_path / "data.npy", *gate, "--json")
+    assert done.code == 3 and "depthwise_node" in done.json["error"]
+    assert done.json["result"]["accuracy"]["error"] > 0.05
+    assert (tmp_path / "m.trt").read_bytes() == old
+
+
+def test_an_agreement_gate_mends_a_classifier(tmp_path):
+    proto = uneven_depthwise()
+    tail = models.model("(float[N, 16, 8, 8] y) => (float[N, 1024] logits) { logits = Flatten (y) }")
+    proto.graph.node.extend(tail.graph.node)
+    proto.graph.output[0].CopyFrom(tail.graph.output[0])
+    got = quantize(tmp_path, proto, DATA, {"min_agreement": 0.8}, method="max")
+    assert list(got.result.int8.float_nodes) == ["depthwise_node"] and got.result.accuracy.agreement >= 0.8
+
+
+@pytest.mark.parametrize(
+    ("data", "check", "cause"),
+    [
+        (None, {"max_error": 1}, "random data"),
+        (DATA, {"min_agreement": 0.5}, "class scores"),
+        (DATA[:1], {"max_error": 1}, "more data"),
+    ],
+)
+def test_a_gate_that_does_not_apply_is_bad_usage(tmp_path, data, check, cause):
+    with pytest.raises(trtkit.InputError, match=cause):
+        quantize(tmp_path, uneven_depthwise(), data, check, method="max")
