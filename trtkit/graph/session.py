@@ -18,7 +18,6 @@ from trtkit.graph.normal_form import drop_unused_weights
 from trtkit.graph.weights import is_big, skeleton
 from trtkit.names import suggest
 
-_LACKING = re.compile(r"NOT_IMPLEMENTED|No Op registered|not a registered function|official support|Unsupported model")
 _SETTINGS = {
     # Q/DQ pairs stay as they are, in floating point: no integer kernels, no quantized biases, no merged pairs.
     "session.disable_quant_qdq": "1",
@@ -138,9 +137,8 @@ def _open(model: ir.Model, optimize: bool) -> tuple[Any, list[Any]]:
             proto.SerializeToString(), options, providers=["CPUExecutionProvider"], enable_fallback=0
         )
     except Exception as error:
-        if _LACKING.search(str(error)):
-            raise CannotRun(f"onnxruntime cannot run this model: {_reason(error)}.") from error
-        raise TrtkitError(f"onnxruntime rejects the model: {_reason(error)}.") from error
+        # It also refuses some valid models, so whether this one is invalid is for TensorRT's parser to say.
+        raise CannotRun(f"onnxruntime cannot run this model: {_reason(error)}.") from error
     return session, [arrays, values]
 
 
