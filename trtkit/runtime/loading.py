@@ -121,6 +121,7 @@ def _why_not_loaded(
     )
     other_gpu = any(word in error.lower() for error in errors for word in ("compute", "device", "version"))
     sides = f"It was built for {built}; this is {backend} on {gpu}"
-    if same_tensorrt and not other_gpu and not record:
+    wrong_size = "Size specified in header" in reason or "header.size" in reason
+    if not record and (wrong_size or (same_tensorrt and not other_gpu)):
         return InputError(f"{origin} does not load: {reason}. {sides}. It may be cut short: copy or build it again.")
     return UnsupportedError(f"{origin} does not load: {reason}. {sides}. Build it again here with `trtkit build`.")
