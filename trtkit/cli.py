@@ -24,7 +24,13 @@ COMMANDS = (
 )
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "max_content_width": 110,
+        "token_normalize_func": str.strip,
+    }
+)
 @click.version_option(__version__, prog_name="trtkit")
 def group() -> None:
     """Build checked TensorRT engines, then profile and debug them.
