@@ -46,9 +46,6 @@ class Bench:
                 stack.callback(engine.close)
             execution = Execution(engine, self.profile, self.config)
             stack.callback(execution.close)
-            # Layer detail also goes into NVTX markers, which slows every enqueue. trtexec turns that off too.
-            if engine.native.profiling_verbosity.name == "DETAILED":
-                execution.context.nvtx_verbosity = engine.backend.trt.ProfilingVerbosity.LAYER_NAMES_ONLY
             execution.bind(self.feed)
             execution.upload()
             execution.device.synchronize(execution.stream)
@@ -87,6 +84,13 @@ def run_profiled(execution: Execution, launch: Callable[[], None]) -> bool:
 def defer_reports(execution: Execution) -> None:
     """Reporting from inside the enqueue would wait for the GPU, which a capture does not allow."""
     execution.context.enqueue_emits_profile = False
+
+
+def shorten_markers(execution: Execution) -> None:
+    """An engine with layer detail writes it into NVTX markers too, which slows every enqueue."""
+    engine = execution.engine
+    if engine.native.profiling_verbosity.name == "DETAILED":
+        execution.context.nvtx_verbosity = engine.backend.trt.ProfilingVerbosity.LAYER_NAMES_ONLY
 
 
 def shape_values(engine: LoadedEngine, profile: int) -> dict[str, NDArray[Any]]:

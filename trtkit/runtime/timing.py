@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from trtkit.runtime.bench import Bench, launcher
+from trtkit.runtime.bench import Bench, launcher, shorten_markers
 from trtkit.runtime.execution import Execution
 
 COLUMNS = (
@@ -63,6 +63,7 @@ class _Lane:
         self, stack: ExitStack, index: int, execution: Execution, graph: bool, transfers: bool, rows: _Rows
     ) -> None:
         self.index, self.execution, self.device, self.rows = index, execution, execution.device, rows
+        shorten_markers(execution)
         self.launch = stack.enter_context(launcher(execution, graph))
         self.copy_streams = [self._stream(stack) for _ in range(2 if transfers else 0)]
         # Deep enough that the GPU never waits for Python. Without a graph a query is hundreds of launches, and more
