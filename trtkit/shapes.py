@@ -4,7 +4,7 @@ import logging
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 
 from trtkit.errors import InputError
 from trtkit.names import suggest
@@ -59,6 +59,8 @@ def parse_shape(text: str) -> tuple[str, ShapeRange]:
     shapes = ShapeRange(*(parts * 3)[:3])
     if len(shapes.min) != len(shapes.max) or not shapes.holds(shapes.opt):
         raise InputError(f"--shape '{text}' needs MIN <= OPT <= MAX in every dimension, all of one rank.")
+    if 0 in shapes.opt:
+        raise InputError(f"--shape '{text}' is empty. Only the MIN of MIN..OPT..MAX may have a size of 0.")
     if math.prod(shapes.max) > MAX_ELEMENTS:
         raise InputError(f"--shape '{text}' has more than the {MAX_ELEMENTS:,} elements that a tensor may hold.")
     return name.strip().strip("'\""), shapes
@@ -84,9 +86,10 @@ def resolve_profiles(inputs: Sequence[TensorSpec], shapes: Shapes) -> list[Shape
     for name, ranges in given.items():
         if len(ranges) not in (1, count):
             raise InputError(f"'{name}' has {len(ranges)} shapes for {count} profiles. Give it one, or one for each.")
+    leader = next((spec.name for spec in inputs if spec.name in given and spec.shape[:1] == (-1,)), None)
     for spec in inputs:
         if spec.name not in given:
-            given[spec.name] = [_default_range(spec)]
+            given[spec.name] = _default_ranges(spec, leader, given)
     return [{spec.name: (given[spec.name] * count)[index] for spec in inputs} for index in range(count)]
 
 
@@ -113,17 +116,20 @@ def given_shapes(inputs: Sequence[TensorSpec], shapes: Shapes) -> dict[str, list
     return given
 
 
-def _default_range(spec: TensorSpec) -> ShapeRange:
+def _default_ranges(spec: TensorSpec, leader: str | None, given: Mapping[str, list[ShapeRange]]) -> list[ShapeRange]:
     if -1 in spec.shape[1:]:
         example = "x".join("N" if size < 0 else str(size) for size in spec.shape)
         raise InputError(
             f"Input '{spec.name}' is {show(spec.shape)}. Give its size with --shape {spec.name}:{example}, "
             "or a range as MIN..OPT..MAX."
         )
+    if -1 in spec.shape and leader is not None:
+        log.info("Input '%s' has a dynamic batch, set to that of '%s'. Use --shape for another.", spec.name, leader)
+        return [ShapeRange(*((end[0], *spec.shape[1:]) for end in astuple(ranges))) for ranges in given[leader]]
     if -1 in spec.shape:
         log.info("Input '%s' has a dynamic batch, set to 1. Use --shape for another size or a range.", spec.name)
     shape = tuple(1 if size < 0 else size for size in spec.shape)
-    return ShapeRange(shape, shape, shape)
+    return [ShapeRange(shape, shape, shape)]
 
 
 def with_shapes(inputs: Sequence[TensorSpec], shapes: Mapping[str, Dims]) -> list[TensorSpec]:
