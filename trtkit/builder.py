@@ -49,7 +49,7 @@ def build(
 ) -> BuildResult:
     """Build an engine from an ONNX or Caffe model and check it, unless the one at `output` is up to date.
 
-    The engine goes beside the model, as `.trt`, by default. After any error the files on disk are as they were.
+    The engine goes beside the model, as `.trt`, by default. After any error the old engine is as it was.
     """
     model = Path(model)
     read_bytes(model, 1)
@@ -59,6 +59,7 @@ def build(
     target = target_of(backend, options)
     _require_engine_check(target, check, options)
     request = Request(model, engine, precision, data, as_texts(shapes), check, options, weights, save_onnx, target)
+    request.require_outputs()
 
     record, reason = read_record(engine), None
     if engine.exists():
@@ -126,6 +127,6 @@ def _advise(backend: Backend, precision: Precision, options: BuilderOptions, rec
     gpu = find_gpu(options.device)
     if gpu and not usable_gpu(record.target, options.device):
         log.warning("The engine does not run on this machine's %s. It is for %s.", gpu, record.target)
-    if precision.int8 and not precision.half:
+    if precision.int8 and record.precision == "INT8":
         log.info("The layers that are not INT8 run in FP32. --int8 --fp16 is the fast choice.")
     warn_of_accuracy(record.timing_only, record.accuracy, record.int8)

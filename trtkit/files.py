@@ -7,9 +7,10 @@ import json
 import math
 import os
 import secrets
+import stat
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -64,19 +65,33 @@ def digest_all(paths: Iterable[PathLike]) -> str:
 
 def require_outputs(outputs: Iterable[PathLike | None], inputs: Iterable[PathLike]) -> None:
     """Fail before the work if an output would replace an input or another output, or cannot be written."""
-    taken = {Path(path).resolve() for path in inputs}
+    taken = {os.path.realpath(path) for path in inputs}
     for output in filter(None, outputs):
-        path = Path(output).resolve()
+        path = os.path.realpath(output)
         if path in taken:
             raise InputError(f"{output} is already an input or an output of this command. Choose another path.")
         taken.add(path)
-        folder = next(parent for parent in path.parents if parent.exists())
-        if path.is_dir() or not folder.is_dir():
-            raise InputError(f"Cannot write {output}: {'it is a folder' if path.is_dir() else f'{folder} is a file'}.")
+        try:
+            obstacle = _obstacle(Path(output).absolute())
+        except OSError as error:
+            obstacle = error.strerror
+        if obstacle:
+            raise InputError(f"Cannot write {output}: {obstacle}. Choose another path.")
+
+
+def _obstacle(path: Path) -> str | None:
+    with suppress(FileNotFoundError, NotADirectoryError):
+        # Writing replaces what is there, which must never happen to a pipe or a device.
+        if not stat.S_ISREG(path.stat().st_mode):
+            return "it is a folder" if path.is_dir() else "it is not a regular file"
+    folder = next(parent for parent in path.parents if parent.exists())
+    if not folder.is_dir():
+        return f"{folder} is a file"
+    return None if os.access(folder, os.W_OK) else f"{folder} is read-only"
 
 
 @contextmanager
-def atomic(path: PathLike) -> Iterator[IO[bytes]]:
+def atomic(path: PathLike, before_move: Callable[[], None] = lambda: None) -> Iterator[IO[bytes]]:
     """A file that replaces `path` when the block ends, and vanishes if the block fails."""
     path = Path(path)
     scratch = path.parent / f".trtkit-{secrets.token_hex(8)}.tmp"
@@ -87,6 +102,7 @@ def atomic(path: PathLike) -> Iterator[IO[bytes]]:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
+            before_move()
             scratch.replace(path)
         finally:
             scratch.unlink(missing_ok=True)
@@ -101,13 +117,26 @@ def locked(path: PathLike) -> Iterator[None]:
 
     # The lock lives apart from the user's files, since it is never safe to delete.
     name = hashlib.sha256(os.fsencode(Path.home()) + os.fsencode(Path(path).resolve())).hexdigest()[:24]
-    with FileLock(Path(tempfile.gettempdir()) / f"trtkit-{name}.lock"):
+    lock = FileLock(Path(tempfile.gettempdir()) / f"trtkit-{name}.lock")
+    try:
+        lock.acquire()
+    except OSError as error:
+        raise TrtkitError(f"Cannot lock {lock.lock_file}: {error.strerror}. Set TMPDIR to another folder.") from error
+    try:
         yield
+    finally:
+        lock.release()
 
 
 def write(path: PathLike, content: bytes | str) -> None:
     with atomic(path) as file:
         file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+
+
+def write_pair(first: PathLike, content: bytes, second: PathLike, second_content: bytes) -> None:
+    """Both files are on disk before either is moved into place, so a full disk leaves the old pair. `first` leads."""
+    with atomic(second, before_move=lambda: write(first, content)) as file:
+        file.write(second_content)
 
 
 def plain(value: Any) -> Any:

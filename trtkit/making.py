@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
@@ -10,6 +11,7 @@ import onnx_ir as ir
 from trtkit import __version__, files, names
 from trtkit.advice import TIMING_ONLY
 from trtkit.calibrators.native import NativeCalibration
+from trtkit.errors import InputError
 from trtkit.graph.edit import all_values, name_of, tensors
 from trtkit.graph.inference import is_standard
 from trtkit.graph.load import model_files
@@ -20,7 +22,7 @@ from trtkit.quantization.engine_check import check_engine
 from trtkit.quantization.pipeline import Reduction
 from trtkit.quantization.rescale import rescaled_name
 from trtkit.quantization.subject import Subject, prepare
-from trtkit.record import Record, record_path, write_engine
+from trtkit.record import Record, write_engine
 from trtkit.results import Int8Summary
 from trtkit.reuse import Request
 from trtkit.runtime.backend import Backend
@@ -34,11 +36,18 @@ log = logging.getLogger(__name__)
 def make_engine(request: Request, backend: Backend) -> Record:
     precision, options, check = request.precision, request.options, request.check
     sources = model_files(request.model, request.weights)
-    outputs = [request.output, record_path(request.output), request.save_onnx, precision.calib_cache]
-    files.require_outputs([*outputs, options.timing_cache], [*sources, *options.plugins])
-    key = request.inputs_key(sources)
+    # A cache that exists may be only read, and so may lie in a read-only folder.
+    new_cache = precision.calib_cache if precision.calib_cache and not Path(precision.calib_cache).is_file() else None
+    files.require_outputs([request.output, request.save_onnx, new_cache], sources)
+    key, before = request.inputs_key(sources), request.outputs_key()
 
     subject = prepare(request.model, request.weights, precision, request.data, request.shapes, options)
+    inherited_noise = subject.model.graph.name == TIMING_ONLY
+    if inherited_noise and check.gated:
+        raise InputError(
+            f"{request.model} was calibrated on random data, so an accuracy gate on it means nothing. "
+            "Build from the float model, with --images or --data."
+        )
     load_plugins(backend, options.plugins)
     plugin_nodes(subject.model, options.plugins)  # names an ill-suited attribute, where the parser would not
     require_ops(backend, {node.op_type for node in subject.model.graph.all_nodes() if not is_standard(node)})
@@ -47,11 +56,13 @@ def make_engine(request: Request, backend: Backend) -> Record:
     reduction = Reduction(subject, precision, check, key["model"])
     on_engine = _checks_on_engine(request, reduction)
     reduction.run(simulate=not on_engine)
+    if request.data is not None and precision.label == "FP32" and reduction.check_data is None:
+        log.info("An FP32 build is not checked on the data unless it has a gate or --check-on engine.")
 
     weak = not backend.can.strong_typing or reduction.native or options.dla_core is not None
     model = reduction.portable() if weak else reduction.typed()
     native = _native_calibration(backend, reduction) if reduction.native else None
-    timing_only = reduction.timing_only or subject.model.graph.name == TIMING_ONLY
+    timing_only = reduction.timing_only or inherited_noise
     with serialized(model) as source:
         job = Job(
             source,
@@ -73,6 +84,9 @@ def make_engine(request: Request, backend: Backend) -> Record:
             model.graph.name = TIMING_ONLY
         save_model(model, request.save_onnx)
     reduction.save_cache(native.produced if native else None)
+    key |= request.outputs_key()
+    if reduction.cached:  # what was read counts, though another build may have replaced it since
+        key["calib_cache"] = before["calib_cache"]
     record = Record(
         plan_sha256=hashlib.sha256(compiled.plan).hexdigest(),
         trtkit=__version__,
@@ -90,7 +104,7 @@ def make_engine(request: Request, backend: Backend) -> Record:
         dla_core=options.dla_core,
         model_files=() if request.weights else tuple(_relative(path, request) for path in sources[1:]),
         settings=request.settings(),
-        key=key | request.outputs_key(),
+        key=key,
     )
     write_engine(request.output, compiled.plan, record)
     return record
@@ -141,6 +155,8 @@ def _weak_typing(model: ir.Model, reduction: Reduction) -> WeakTyping:
 
 def _native_calibration(backend: Backend, reduction: Reduction) -> NativeCalibration:
     subject, cached = reduction.subject, reduction.cached
+    if cached and cached.recipe:
+        log.warning("TensorRT's calibrator takes only the cache's ranges, and not its repairs or float layers.")
     minmax = reduction.precision.method == "max" or (cached is not None and "MinMax" in cached.cache.header)
     return NativeCalibration(
         backend,

@@ -69,12 +69,10 @@ def record_path(engine: PathLike) -> Path:
 
 
 def write_engine(path: PathLike, plan: bytes, record: Record) -> None:
-    """Both files are complete before either is moved into place, so a full disk leaves the old pair."""
+    """A kill between the two files leaves the old record beside the new plan, where its hash gives it away."""
     text = files.to_json({"format": FORMAT, "version": VERSION, **files.plain(record)})
-    with files.locked(path), files.atomic(record_path(path)) as file:
-        file.write(text.encode())
-        file.flush()
-        files.write(path, plan)
+    with files.locked(path):
+        files.write_pair(path, plan, record_path(path), text.encode())
 
 
 def read_record(engine: PathLike, plan_sha256: str | None = None) -> Record | None:
@@ -107,4 +105,6 @@ def restore(kind: Any, value: Any) -> Any:
         return tuple(restore(arguments[0], item) for item in value)
     if origin in (dict, Mapping):
         return {name: restore(arguments[1], item) for name, item in value.items()}
+    if kind in (str, int, bool) and not isinstance(value, str if kind is str else int):
+        raise TypeError(f"{value!r} is no {kind.__name__}")
     return float(value) if kind is float else value

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from trtkit import __version__, files
+from trtkit import __version__, files, sniff
 from trtkit.calibrators.sources import Data, DataFiles, ImageFolder, RandomData, fingerprint
 from trtkit.files import PathLike
 from trtkit.options import BuilderOptions, Check, Precision
-from trtkit.record import Record, Target
+from trtkit.record import Record, Target, record_path
 
 _REASONS = {
     "model": "the model or its weights changed",
@@ -41,6 +41,15 @@ class Request:
     weights: PathLike | None
     save_onnx: PathLike | None
     target: Target
+
+    def require_outputs(self) -> None:
+        """Fail on a file that cannot be written, or that would replace one which the build reads."""
+        cache = self.precision.calib_cache
+        written = [self.output, record_path(self.output), self.save_onnx, self.options.timing_cache]
+        read = [self.model, self.weights, *self.options.plugins]
+        if isinstance(self.data, ImageFolder | DataFiles):
+            read.append(self.data.path)
+        files.require_outputs(written, filter(None, [*read, cache, cache and f"{cache}.trtkit"]))
 
     def settings(self) -> dict[str, Any]:
         """For the record, from which the build can be repeated in any folder."""
@@ -81,10 +90,10 @@ class Request:
 
     def outputs_key(self) -> dict[str, Any]:
         """The files that a build may itself write, and so can be hashed only after it."""
-        cache = self.precision.calib_cache
+        cache, saved = self.precision.calib_cache, self.save_onnx
         return {
             "calib_cache": _digest_existing([cache, f"{cache}.trtkit"]) if cache else None,
-            "saved_onnx": _digest_existing([self.save_onnx]) if self.save_onnx else None,
+            "saved_onnx": _digest_existing([saved, f"{saved}.data"]) if saved else None,
         }
 
 
@@ -92,10 +101,19 @@ def _digest_existing(paths: Sequence[PathLike]) -> str:
     return files.digest_all([path for path in paths if Path(path).is_file()])
 
 
-def why_rebuild(request: Request, record: Record) -> str | None:
+def _model_files(request: Request, record: Record) -> list[Path]:
+    if request.weights:
+        return [request.model, Path(request.weights)]
+    if sniff.kind(request.model) == "caffe":
+        from trtkit.graph.load import model_files  # slow, but a prototxt does not say which weights are its own
+
+        return model_files(request.model)
     # The record lists the weight files, which saves parsing the model: if that changed, so did its own hash.
-    beside = [request.model.parent / name for name in record.model_files]
-    sources = [request.model, *([Path(request.weights)] if request.weights else beside)]
+    return [request.model, *(request.model.parent / name for name in record.model_files)]
+
+
+def why_rebuild(request: Request, record: Record) -> str | None:
+    sources = _model_files(request, record)
     if not all(path.is_file() for path in sources):
         return _REASONS["model"]
     key = request.inputs_key(sources) | request.outputs_key()

@@ -20,7 +20,7 @@ FILE = click.Path(path_type=Path, dir_okay=False)
 
 def parse_size(text: str) -> int:
     """Bytes from `512M` or `2GiB`. A bare number is MiB, as in trtexec."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([KMG])(?:I?B)?|(B))?", text.strip().upper())
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?)\s*(?:([KMG])(?:I?B)?|(B))?", text.strip().upper())
     if not match:
         raise InputError(f"'{text}' is not a size. Write it like 512M or 2G.")
     return int(float(match[1]) * 1024 ** "BKMG".index(match[2] or match[3] or "M"))
@@ -86,10 +86,12 @@ def _precision(
     int8_by_default: bool = False,
     **rest: Any,
 ) -> Precision:
-    layers = dict(parse_pair(text, "--layer-precision", "GLOB:fp32") for text in layer_precision)
+    kinds: dict[str, Any] = {}
+    for glob, kind in (parse_pair(text, "--layer-precision", "GLOB:fp32") for text in layer_precision):
+        kinds.pop(glob, None)  # the later of two globs wins, so a repeated one moves to the end
+        kinds[glob] = kind.lower()
     ranges = read_ranges(range_file) if range_file else {}
     ranges |= dict(parse_range(text, "--tensor-range") for text in tensor_range)
-    kinds: dict[str, Any] = {glob: kind.lower() for glob, kind in layers.items()}
     if int8_by_default and not {"int8", "fp16", "bf16"} & {*rest, *kinds.values()}:
         rest["int8"] = True
     return Precision(layer_precision=kinds, tensor_ranges=ranges, **rest)

@@ -5,6 +5,7 @@ the others are the repairs. A cache that it does not vouch for is another tool's
 """
 
 import hashlib
+import io
 import json
 import logging
 import zipfile
@@ -15,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from trtkit import files
+from trtkit import files, sniff
 from trtkit.calibrators import cache as text_format
 from trtkit.calibrators.cache import Cache
 from trtkit.errors import InputError
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 FORMAT, VERSION = "trtkit.calibration", 1
 HEADER = "TRT-8XXX-EntropyCalibration2"  # what writers other than TensorRT put there
 _ARRAYS = ("factors", "codes", "biases")
+_ABOUT = ("provenance", "recipe", "cache", "replaces", "peaks", "samples")
 _CHANGES = {
     "model": "the model has changed",
     "data": "the data or its preprocessing has changed",
@@ -63,6 +65,12 @@ def load(path: PathLike, now: Provenance, has_data: bool) -> Stored | None:
     with files.locked(path):
         if not Path(path).exists():
             return _recalibrate(path, None, has_data)
+        if (kind := sniff.kind(path)) not in ("cache", "text", "empty", "unknown"):
+            raise InputError(
+                sniff.explain(path)
+                if kind in ("lfs", "html")
+                else f"{path} is not a calibration cache. Check the path."
+            )
         cache = text_format.read(path)
         about, arrays = _read_companion(companion(path))
     if about and _digest(cache) == about["replaces"] != about["cache"]:
@@ -96,6 +104,14 @@ def _digest(cache: Cache) -> str:
     return hashlib.sha256(text_format.render(cache).encode()).hexdigest()
 
 
+def _digest_if_ours(path: PathLike) -> str | None:
+    try:
+        digest, (about, _) = _digest(text_format.read(path)), _read_companion(companion(path))
+    except InputError:
+        return None
+    return digest if digest in (about.get("cache"), about.get("replaces")) else None
+
+
 def _read_companion(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     if not path.exists():
         return {}, {}
@@ -105,7 +121,8 @@ def _read_companion(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         about = json.loads(arrays["about"].tobytes())
         if about["format"] != FORMAT or about["version"] > VERSION:
             raise InputError(f"{path} is from a later trtkit. Upgrade trtkit, or delete it to use only the ranges.")
-    except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
+        about = {name: about[name] for name in _ABOUT}
+    except (OSError, ValueError, KeyError, TypeError, EOFError, RuntimeError, zipfile.BadZipFile) as error:
         raise InputError(f"{path} is damaged. Delete it to use only the ranges, or both files to calibrate.") from error
     return about, arrays
 
@@ -122,10 +139,13 @@ def save(
             about["recipe"][kind] = list(getattr(recipe, kind))
             arrays |= {f"{kind}{index}": array for index, array in enumerate(getattr(recipe, kind).values())}
     with files.locked(path):
-        about["replaces"] = _digest(text_format.read(path)) if Path(path).exists() else None
+        about["replaces"] = None
+        if Path(path).exists():
+            about["replaces"] = _digest_if_ours(path)
+            if about["replaces"] is None:
+                log.warning("%s is not written: something else has put a file there meanwhile.", path)
+                return
+        archive = io.BytesIO()
+        np.savez(archive, about=np.frombuffer(files.to_json(about).encode(), np.uint8), **arrays)
         # The companion lands first and names the cache that it replaces, so a kill in between is noticed.
-        with files.atomic(path) as cache_file:
-            cache_file.write(text.encode())
-            cache_file.flush()
-            with files.atomic(companion(path)) as file:
-                np.savez(file, about=np.frombuffer(files.to_json(about).encode(), np.uint8), **arrays)
+        files.write_pair(companion(path), archive.getvalue(), path, text.encode())

@@ -1,0 +1,45 @@
+"""What trtkit 0.1 wrote must keep opening."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import trtkit
+from tests import models
+from trtkit.record import read_record
+
+FEED = {"input": (np.arange(768, dtype=np.float32) * 37 % 101 / 100).reshape(1, 3, 16, 16)}
+
+
+@pytest.fixture(autouse=True)
+def stored(workdir):
+    shutil.copytree(Path(__file__).parent / "data" / "version-1", ".", dirs_exist_ok=True)
+
+
+def test_a_record(cli):
+    record = read_record("old.plan")
+    assert (record.precision, record.target.compute_capabilities) == ("INT8+FP16", ("8.9",))
+    assert (record.int8.float_nodes, record.accuracy.outputs[0].worst_channel) == ({"output_node": "--keep-fp32"}, 4)
+    assert "output: error 0.00785" in cli("inspect", "old.plan").out
+    assert "the precision options changed" in trtkit.build("model.onnx", "old.plan").rebuilt_because
+
+
+def test_a_cache_and_its_companion():
+    precision = trtkit.Precision(int8=True, calib_cache="model.cache")
+    result = trtkit.quantize("model.onnx", "int8.onnx", precision=precision)
+    assert result.int8.repairs == ("channel rescaling", "weight rounding", "bias correction")
+    assert list(result.int8.float_nodes) == ["output_node"]
+    expected = np.load("expected.npy")
+    assert models.error(models.run("int8.onnx", FEED)["output"], expected) < 1e-3
+    assert models.error(models.run("model.onnx", FEED)["output"], expected) > 3e-3
+
+
+def test_a_config():
+    builds = trtkit.build_config()
+    assert {name: (each.engine.as_posix(), each.record.precision) for name, each in builds.items()} == {
+        "half": ("half.trt", "FP16"),
+        "cached": ("engines/cached.plan", "INT8"),
+    }
+    assert builds["half"].record.profiles == ({"input": "1x3x16x16..2x3x16x16..4x3x16x16"},)
