@@ -167,6 +167,33 @@ def test_external_data_cannot_be_outside_the_folder(external, tmp_path, way):
         load_model(external)
 
 
+@pytest.mark.parametrize("place", ["strings", "list attribute", "branch in a function"])
+def test_external_data_is_confined_wherever_the_tensor_is(tmp_path, place):
+    (tmp_path / "outside").write_bytes(bytes(8))
+    tensor = onnx.TensorProto(name="w", dims=[2], data_type=onnx.TensorProto.FLOAT, data_location="EXTERNAL")
+    tensor.external_data.add(key="location", value="../outside")
+    proto = models.model("(float[2] x, bool c) => (float[2] y) { y = mine.Op (x, c) }")
+    proto.opset_import.add(domain="mine", version=1)
+    if place == "strings":
+        tensor.data_type = onnx.TensorProto.STRING
+        proto.graph.initializer.append(tensor)
+    elif place == "list attribute":
+        proto.graph.node[0].attribute.append(onnx.helper.make_attribute("tables", [tensor]))
+    else:
+        function = onnx.parser.parse_function(
+            """<domain: "mine", opset_import: ["": 17]> Op (x, c) => (y) {
+                y = If (c) <then_branch = g () => (a) { a = Add (x, w) }, else_branch = h () => (b) { b = Neg (x) }>
+            }"""
+        )
+        function.node[0].attribute[0].g.initializer.append(tensor)
+        proto.functions.append(function)
+    (tmp_path / "inside").mkdir()
+    (tmp_path / "inside" / "model.onnx").write_bytes(proto.SerializeToString())
+    for read in (load_model, model_files):
+        with pytest.raises(InputError, match="outside its folder"):
+            read(tmp_path / "inside" / "model.onnx")
+
+
 def test_a_download_cache_of_links_loads(external, tmp_path):
     (tmp_path / "snapshot").mkdir()
     for index, file in enumerate(model_files(external)):

@@ -1,7 +1,8 @@
 """Reading a model from disk, with its external data left there."""
 
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from google.protobuf.message import DecodeError
 from trtkit import sniff
 from trtkit.errors import InputError
 from trtkit.files import PathLike, read_bytes
-from trtkit.graph.normal_form import normalize
+from trtkit.graph.normal_form import inline_functions, normalize
 from trtkit.graph.weights import ExternalWeight, initializers, is_big
 from trtkit.shapes import Shapes
 
@@ -30,12 +31,10 @@ def load_model(path: PathLike, weights: PathLike | None = None, shapes: Shapes =
         return model
     if weights is not None:
         raise InputError(f"Only a Caffe network takes a separate file of weights, and {path} is not one.")
-    model = _read(path)
-    try:
+    with _as_invalid(path):
+        model = _read(path)
         _attach_data(model, path)
         normalize(model)
-    except (ValueError, TypeError, KeyError, IndexError, AssertionError, RuntimeError) as error:
-        raise _invalid(path, error) from error
     return model
 
 
@@ -47,10 +46,12 @@ def model_files(path: PathLike, weights: PathLike | None = None) -> list[Path]:
 
         data = find_weights(path) if weights is None else Path(weights)
         return [path, data] if data else [path]
-    model = _read(path)
-    tensors = [tensor for _, tensor in initializers(model)] + [a.as_tensor() for _, a in _tensor_attributes(model)]
-    locations = {str(tensor.location) for tensor in tensors if isinstance(tensor, ir.ExternalTensor)}
-    return [path, *(_data_file(path, location) for location in sorted(locations))]
+    with _as_invalid(path):
+        model = _read(path)
+        tensors = [tensor for _, tensor in initializers(model)]
+        tensors += [tensor for _, attribute in _tensor_attributes(model) for tensor in _tensors_in(attribute)]
+        locations = {str(tensor.location) for tensor in tensors if isinstance(tensor, ir.ExternalTensor)}
+        return [path, *(_data_file(path, location) for location in sorted(locations))]
 
 
 def _is_caffe(path: Path) -> bool:
@@ -74,25 +75,34 @@ def _read(path: Path) -> ir.Model:
         raise InputError(f"{path} starts like an ONNX model but is damaged or cut short. Download or export it again.")
     for opset in proto.opset_import:
         opset.domain = "" if opset.domain == "ai.onnx" else opset.domain
+    model = ir.serde.deserialize_model(proto)
+    # Before the data is attached, so that the tensors inside functions are found like any others.
+    inline_functions(model)
+    return model
+
+
+@contextmanager
+def _as_invalid(path: Path) -> Iterator[None]:
+    """onnx-ir has no one error for a malformed model."""
     try:
-        return ir.serde.deserialize_model(proto)
-    except (ir.serde.SerdeError, ValueError) as error:
-        raise _invalid(path, error) from error
-
-
-def _invalid(path: Path, error: BaseException) -> InputError:
-    while error.__cause__ is not None:
-        error = error.__cause__
-    reason = str(error).partition("\n")[0][:200].rstrip(".")
-    return InputError(f"{path} is not a valid ONNX model: {reason}. Export it again.")
+        yield
+    except (ValueError, TypeError, LookupError, AssertionError, RuntimeError) as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        reason = str(cause).partition("\n")[0][:200].rstrip(".")
+        raise InputError(f"{path} is not a valid ONNX model: {reason}. Export it again.") from error
 
 
 def _tensor_attributes(model: ir.Model) -> Iterator[tuple[ir.Node, ir.Attr]]:
-    for body in (model.graph, *(function.graph for function in model.functions.values())):
-        for node in body.all_nodes():
-            for attribute in list(node.attributes.values()):
-                if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
-                    yield node, attribute
+    for node in model.graph.all_nodes():
+        for attribute in list(node.attributes.values()):
+            if attribute.type in (ir.AttributeType.TENSOR, ir.AttributeType.TENSORS) and not attribute.is_ref():
+                yield node, attribute
+
+
+def _tensors_in(attribute: ir.Attr) -> Sequence[ir.TensorProtocol]:
+    return [attribute.as_tensor()] if attribute.type == ir.AttributeType.TENSOR else attribute.as_tensors()
 
 
 def _attach_data(model: ir.Model, path: Path) -> None:
@@ -101,10 +111,8 @@ def _attach_data(model: ir.Model, path: Path) -> None:
     maps: dict[str, tuple[Path, mmap.mmap]] = {}
 
     def attach(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        if tensor.dtype == ir.DataType.STRING:
-            return tensor
         if not isinstance(tensor, ir.ExternalTensor):
-            return ir.Tensor(tensor.numpy(), tensor.dtype)
+            return tensor if tensor.dtype == ir.DataType.STRING else ir.Tensor(tensor.numpy(), tensor.dtype)
         if not tensor.size:
             return ir.Tensor(np.empty(tensor.shape.numpy(), tensor.dtype.numpy()))
         location = str(tensor.location)
@@ -116,7 +124,9 @@ def _attach_data(model: ir.Model, path: Path) -> None:
     for value, tensor in initializers(model):
         value.const_value = attach(tensor)
     for node, attribute in _tensor_attributes(model):
-        node.attributes[attribute.name] = ir.AttrTensor(attribute.name, attach(attribute.as_tensor()))
+        attached = [attach(tensor) for tensor in _tensors_in(attribute)]
+        content = attached[0] if attribute.type == ir.AttributeType.TENSOR else attached
+        node.attributes[attribute.name] = ir.Attr(attribute.name, attribute.type, content)
 
 
 def _data_file(model: Path, location: str) -> Path:

@@ -18,9 +18,7 @@ def normalize(model: ir.Model) -> None:
     """In place: no local functions, constants as initializers, sorted, unique names, types and shapes."""
     # Before IR version 4 every weight had to be an input too.
     model.ir_version = max(model.ir_version, 4)
-    if model.functions:
-        InlinePass()(model)
-        model.functions.clear()
+    inline_functions(model)
     inputs = [value for value in model.graph.inputs if not value.is_initializer()]
     model.graph.inputs.clear()
     model.graph.inputs.extend(inputs)
@@ -40,6 +38,12 @@ def normalize(model: ir.Model) -> None:
                 set_weight(value, value.const_value)
     _name_uniquely(model)
     infer_types(model)
+
+
+def inline_functions(model: ir.Model) -> None:
+    if model.functions:
+        InlinePass()(model)
+        model.functions.clear()
 
 
 def set_weight(value: ir.Value, tensor: ir.TensorProtocol) -> None:
