@@ -42,7 +42,7 @@ def tensors(model: ir.Model) -> dict[str, ir.Value]:
 
 
 def spec_of(value: ir.Value) -> TensorSpec:
-    if value.dtype is None or value.shape is None or not isinstance(value.type, ir.TensorType):
+    if not value.dtype or value.shape is None or not isinstance(value.type, ir.TensorType):
         raise InputError(f"'{value.name}' is not a tensor of known type and rank. Export the model with its shapes.")
     shape = tuple(size if isinstance(size, int) and size >= 0 else -1 for size in value.shape)
     return TensorSpec(name_of(value), value.dtype.numpy().name, shape)
@@ -68,8 +68,9 @@ class Editor:
         return name
 
     def constant(self, name: str, array: Array | np.generic, graph: ir.Graph | None = None) -> ir.Value:
-        tensor = ir.tensor(np.asarray(array), name=self.name(name))
-        value = ir.val(tensor.name, tensor.dtype, ir.Shape(tensor.shape.numpy()), const_value=tensor)
+        # ir.tensor would test the array against protocols, which takes longer than all the rest.
+        tensor = ir.Tensor(np.asarray(array), name=self.name(name))
+        value = ir.val(tensor.name, const_value=tensor)
         (self.model.graph if graph is None else graph).register_initializer(value)
         return value
 

@@ -63,10 +63,12 @@ def skeleton(
     model: ir.Model, omit: Callable[[ir.TensorProtocol], bool] = is_big
 ) -> tuple[onnx.ModelProto, dict[str, ir.TensorProtocol]]:
     """The model with its big weights marked as external, and those weights by name."""
-    model = model.clone()
-    omitted = {}
-    for value, tensor in initializers(model):
-        if omit(tensor):
-            omitted[name_of(value)] = tensor
+    omitted = {value: tensor for value, tensor in initializers(model) if omit(tensor)}
+    # Swapped out and back, since a clone of the graph would cost more than serialising it.
+    try:
+        for value, tensor in omitted.items():
             value.const_value = reference(tensor, "omitted")
-    return ir.serde.serialize_model(model), omitted
+        return ir.serde.serialize_model(model), {name_of(value): tensor for value, tensor in omitted.items()}
+    finally:
+        for value, tensor in omitted.items():
+            value.const_value = tensor
