@@ -157,6 +157,7 @@ def cut_short(path):
         ("a.npz", lambda path: path.write_bytes(b"PK\3\4"), "Cannot use"),
         ("a.npz", lambda path: np.savez(path, xs=ROWS), "no array for the input 'x'. Did you mean xs"),
         ("a.json", lambda path: path.write_text("[1]"), "Polygraphy"),
+        ("a.json", lambda path: path.write_text('{"x": {"array": "UEsDBA=="}}'), "Polygraphy"),
         ("a.py", lambda path: path.write_text("x = 1"), "load_data"),
         ("a.npy", lambda path: None, "Cannot read"),
     ],

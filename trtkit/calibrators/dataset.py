@@ -26,6 +26,8 @@ from trtkit.threads import thread_count
 
 log = logging.getLogger(__name__)
 
+_BYTES_AHEAD = 512 << 20
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -79,7 +81,7 @@ class Dataset:
         try:
             for group in self._groups(fixed_batch(self.inputs) or max(size, 1)):
                 pending.append(self._start(group, pool))
-                while sum(batch.count for batch, _ in pending) - pending[0][0].count >= 2 * threads:
+                while _is_enough([batch for batch, _ in pending][1:], 2 * threads):
                     yield self._finish(*pending.popleft())
             while pending:
                 yield self._finish(*pending.popleft())
@@ -153,6 +155,11 @@ class Dataset:
         for job in jobs:
             job.result()
         return batch
+
+
+def _is_enough(ahead: Sequence[Batch], samples: int) -> bool:
+    size = sum(array.nbytes for batch in ahead for array in batch.feed.values())
+    return size >= _BYTES_AHEAD or sum(batch.count for batch in ahead) >= samples
 
 
 def open_dataset(

@@ -14,7 +14,7 @@ import numpy as np
 from trtkit import files
 from trtkit.calibrators.samples import Array, is_float
 from trtkit.calibrators.sources import ARRAY_SUFFIXES, find_files
-from trtkit.calibrators.storage import Spool, Stored, open_arrays
+from trtkit.calibrators.storage import DAMAGED, Spool, Stored, open_arrays
 from trtkit.errors import InputError, TrtkitError
 
 Feed = Stored | Mapping[str, Stored]
@@ -62,9 +62,8 @@ def _numbers(value: Any, label: str) -> Array:
     except (TypeError, ValueError, RuntimeError):
         array = None
     if array is None or not (array.dtype.kind in "biu" or is_float(array.dtype)):
-        raise InputError(
-            f"Expected an array of numbers for {label}, not {type(value).__name__}. Yield {{input name: array}}."
-        )
+        found = f"one of {value.dtype}" if isinstance(value, np.ndarray) else type(value).__name__
+        raise InputError(f"Expected an array of numbers for {label}, not {found}. Yield {{input name: array}}.")
     return array
 
 
@@ -91,7 +90,7 @@ def _read_polygraphy(path: Path) -> list[dict[str, Array]]:
     try:
         feeds = content if isinstance(content, list) else [content]
         return [{name: _decode(value) for name, value in feed.items()} for feed in feeds]
-    except (AttributeError, EOFError, KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, TypeError, OSError, *DAMAGED) as error:
         raise InputError(
             f"{path} is not a list of numpy inputs in Polygraphy's JSON. Write it with `polygraphy run --save-inputs`."
         ) from error

@@ -14,6 +14,7 @@ from trtkit.names import suggest
 from trtkit.shapes import Dims, TensorSpec
 
 DEFAULT_SAMPLES = 32
+_PIECE = 1 << 16
 
 
 class Noise:
@@ -61,12 +62,15 @@ class Noise:
         number = index if name in self._batched else index // self._batch
         generator = np.random.default_rng([self._seed, number, self._names.index(name)])
         low, high = self.bounds[name]
-        if is_float(out.dtype):
-            share = generator.random(out.shape)
-            out[...] = low * (1 - share) + high * share if low < high else low
-        else:
-            wide = np.uint64 if out.dtype == np.uint64 else np.int64
-            out[...] = generator.integers(int(low), int(high), out.shape, dtype=wide, endpoint=True)
+        # In pieces, since the numbers are drawn in 64 bits.
+        for start in range(0, out.size, _PIECE):
+            piece = out.reshape(-1)[start : start + _PIECE]
+            if is_float(out.dtype):
+                share = generator.random(piece.shape)
+                piece[...] = low * (1 - share) + high * share if low < high else low
+            else:
+                wide = np.uint64 if out.dtype == np.uint64 else np.int64
+                piece[...] = generator.integers(int(low), int(high), piece.shape, dtype=wide, endpoint=True)
 
 
 def _bounds(spec: TensorSpec, given: tuple[float, float] | None, table: int | None) -> tuple[float, float]:

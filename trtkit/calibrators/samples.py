@@ -13,6 +13,7 @@ from trtkit.errors import InputError
 from trtkit.shapes import MAX_ELEMENTS, Dims, TensorSpec, show
 
 Array = NDArray[Any]
+MAX_INPUT_BYTES = 4 << 30
 
 
 class Samples(Protocol):
@@ -30,7 +31,7 @@ class Samples(Protocol):
         """Samples of one kind can share a batch. None is a whole feed, which is neither split nor merged."""
 
     def fill(self, index: int, name: str, out: Array) -> None:
-        """Write one input of the sample into `out`, adapting it to that shape."""
+        """Write one input of the sample into the contiguous `out`, adapting it to that shape."""
 
 
 def batch_inputs(inputs: Sequence[TensorSpec]) -> set[str]:
@@ -55,7 +56,9 @@ def known_shape(spec: TensorSpec, shapes: Mapping[str, Dims]) -> Dims:
     if -1 in shape[1:]:
         example = "x".join("N" if size < 0 else str(size) for size in shape)
         raise InputError(f"Input '{spec.name}' is {show(shape)}. Give its size with --shape {spec.name}:{example}.")
-    return tuple(1 if size < 0 else size for size in shape)
+    shape = tuple(1 if size < 0 else size for size in shape)
+    require_size(spec, shape)
+    return shape
 
 
 def dtype_of(spec: TensorSpec) -> np.dtype[Any]:
@@ -77,11 +80,20 @@ def is_mask(name: str) -> bool:
     return bool(re.search("mask(?!ed)", name.lower()))
 
 
-def allocate(spec: TensorSpec, shape: Dims) -> Array:
+def require_size(spec: TensorSpec, shape: Dims) -> None:
     if math.prod(shape) > MAX_ELEMENTS:
         raise InputError(
             f"Input '{spec.name}' at {show(shape)} has more than the {MAX_ELEMENTS:,} elements that a tensor may hold."
         )
+    if (size := math.prod(shape) * dtype_of(spec).itemsize) > MAX_INPUT_BYTES:
+        raise InputError(
+            f"Data for '{spec.name}' at {show(shape)} would take {size / 2**30:.1f} GiB, over the limit of "
+            f"{MAX_INPUT_BYTES >> 30} GiB for one input. Use a smaller --shape."
+        )
+
+
+def allocate(spec: TensorSpec, shape: Dims) -> Array:
+    require_size(spec, shape)
     return np.empty(shape, dtype_of(spec))
 
 

@@ -20,6 +20,8 @@ from trtkit.errors import InputError, TrtkitError
 from trtkit.shapes import Dims
 
 MAX_SPOOL_BYTES = 64 << 30
+# What numpy and zipfile raise for a damaged array.
+DAMAGED = (ValueError, EOFError, RuntimeError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error)
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ def open_arrays(path: Path, spool: Spool) -> Stored | dict[str, Stored]:
             return arrays
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
-    except (ValueError, EOFError, RuntimeError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error) as error:
+    except DAMAGED as error:
         raise InputError(f"Cannot use {path}: {error}. Write it with numpy.save or numpy.savez.") from error
 
 
