@@ -26,7 +26,7 @@ def select(globs: Iterable[str], known: Sequence[str], option: str, kind: str) -
     chosen: set[str] = set()
     for glob in globs:
         # A name such as `layer[0]` must match itself, though as a glob it would not.
-        matches = {name for name in known if name == glob or fnmatchcase(name, glob)}
+        matches = {name for name in known if name in (glob, glob.strip()) or fnmatchcase(name, glob.strip())}
         if not matches:
             raise InputError(f"{option} '{glob}' matches no {kind}. {suggest(glob, known)}")
         chosen |= matches

@@ -58,6 +58,8 @@ def plan_half(
         ((node, "kept on request") for node in _named(nodes, keep)),
         ((node, "not selected") for node in candidates - chosen),
         ((node, why) for node in candidates if (why := obstacle(node, DTYPES[half], opset))),
+        # TensorRT-RTX fails to build a Scan with casts in its body.
+        ((inner, "inside a Scan") for node in nodes if node.op_type == "Scan" for inner in _with_inner(node)),
         ((node, f"constant of size {size:.3g}") for node, size in huge_constants(model, largest).items()),
         _variances(nodes, fixed),
         _epsilons(nodes, fixed, smallest),

@@ -6,7 +6,7 @@ from functools import cache
 import onnx
 import onnx_ir as ir
 
-from trtkit.graph.edit import Editor
+from trtkit.graph.edit import Editor, operand
 from trtkit.graph.inference import is_standard
 
 FLOAT = ir.DataType.FLOAT
@@ -30,10 +30,11 @@ ANY_INPUT = {"Cast", "Shape", "Size"}
 # ONNX allows half precision here, but these are sizes, rates and indices.
 _FLOAT_INPUTS = {"Resize": (1, 2), "Upsample": (1,), "OneHot": (0, 1), "Dropout": (1,)}
 # TensorRT has these in FP32 only, or they make positions and running sums, which need its 24 bits.
+# TensorScatter's cache must be an input of the network, with no Cast before it.
 _FLOAT_OPS = {
     "AffineGrid", "Bernoulli", "BitCast", "BlackmanWindow", "Constant", "CumSum", "DFT", "Det", "EyeLike",
     "GridSample", "HammingWindow", "HannWindow", "MaxRoiPool", "MelWeightMatrix", "Multinomial", "RandomNormal",
-    "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Range", "RoiAlign", "STFT",
+    "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Range", "RoiAlign", "STFT", "TensorScatter",
 }  # fmt: skip
 # TensorRT refuses these ops in that type, or its parser expands them with FP32 constants.
 _UNSUPPORTED = {
@@ -75,6 +76,9 @@ def obstacle(node: ir.Node, half: ir.DataType, opset: int) -> str | None:
     outputs = tuple(index for index, value in enumerate(node.outputs) if value in half_outputs(node))
     if node.op_type in _FLOAT_OPS | _UNSUPPORTED[half] or not _allows(node.op_type, opset, half, inputs, outputs):
         return f"{node.op_type} needs FP32"
+    # The parser fills the steps past a sequence's end with FP32 zeros.
+    if node.op_type in ("GRU", "LSTM", "RNN") and operand(node, 4) is not None:
+        return f"{node.op_type} with sequence lengths needs FP32"
     return None
 
 
