@@ -48,15 +48,11 @@ class Session:
             return
         halves = {value: value.dtype for value in all_values(part) if value.dtype in HALF_TYPES}
         typed = {dtype for value, dtype in halves.items() if not _is_rounding(value)}
-        # onnxruntime has few BF16 kernels, and its Python binding takes no BF16 arrays.
-        if ir.DataType.BFLOAT16 not in typed:
-            try:
-                # Its fusions swallow casts, and with them the rounding and overflow that are being simulated.
-                self._session, self._weights = _open(part, optimize=not halves)
-                return
-            except TrtkitError:
-                if not typed:
-                    raise
+        # onnxruntime silently computes FP16 in FP32, and has few BF16 kernels, so both are simulated.
+        if not typed:
+            # Its fusions swallow casts, and with them the rounding and overflow that are being simulated.
+            self._session, self._weights = _open(part, optimize=not halves)
+            return
         self._widened = {name_of(value): dtype.numpy() for value, dtype in halves.items() if dtype is not None}
         self._session, self._weights = _open(simulate_half(part), optimize=False)
 
