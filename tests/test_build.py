@@ -141,6 +141,20 @@ def test_what_would_overflow_fp16_is_named_and_stays_fp32(build, seen, case):
     assert models.error(ReferenceEvaluator(done.saved).run(None, feed)[0], models.run(proto, feed)["y"]) < 0.01
 
 
+def test_the_check_really_rounds_to_half_precision(cli):
+    """onnxruntime on its own would compute this in FP32, and find no error."""
+    proto = models.model("(float[N, 6] x) => (float[N, 6] y) { big = Add (x, c)  y = Sub (big, c) }", c=4096.0)
+    done = cli("build", models.save(proto, "cancel.onnx"), "--fp16", "--max-error", 0.5)
+    assert done.code == 3, done.out
+
+
+def test_the_label_says_what_the_engine_computes_in(build):
+    done = build("--fp16", "--keep-fp32", "*")
+    assert done.record.precision == "FP32" and "No layer runs in FP16" in done.err
+    halves = models.model("(float16[2, 6] x) => (float16[2, 6] y) { y = Tanh (x) }")
+    assert build(model=models.save(halves, "half.onnx")).record.precision == "FP16"
+
+
 def test_a_real_detector_from_photographs(build, shared):
     Path("det.onnx").write_bytes((shared / "models/FastestDet.onnx").read_bytes())
     photographs = ("--images", shared / "images/calibration", "--resize", "stretch", "--samples", 4)
@@ -247,6 +261,12 @@ def test_the_defaults(build, seen):
     assert "dynamic batch, set to 1" in done.err
 
 
+def test_a_tensor_that_cannot_be_marked_is_named(build):
+    done = build("--debug-tensor", "input", "--debug-tensor", "relu[01]")
+    assert done.record.debug_tensors == ("relu0", "relu1")
+    assert "for debugging: input." in done.err
+
+
 def test_inputs_that_share_a_batch_need_one_shape(build):
     proto = models.model("(float[N, 4] a, float[N, 4] b) => (float[N, 4] y) { y = Add (a, b) }")
     record = build("--fp16", "--shape", "a:2x4..4x4..8x4", model=models.save(proto, "two.onnx")).record
@@ -269,6 +289,8 @@ def test_inputs_that_share_a_batch_need_one_shape(build):
         (["--gpu-fallback"], 2, "--dla-core"),
         (["-o", "model.onnx"], 2, "already an input"),
         (["-o", "images"], 2, "is a directory"),
+        (["-o", "engines/"], 2, "names a folder"),
+        (["--int8", "--percentile", 99], 2, "--method percentile"),
         (["-o", "model.onnx/a.trt"], 2, "is a file"),
         (["-o", "a" * 300], 2, "too long"),
         (["--save-onnx", "model.trt.json"], 2, "already an input or an output"),
@@ -292,6 +314,7 @@ def test_inputs_that_share_a_batch_need_one_shape(build):
         (["--fp16", "--check-on", "engine"], 4, "--check-on engine needs a GPU"),
         (["--timing-cache", "timings"], 4, "--timing-cache"),
         (["--hardware-compatibility", "ampere-plus"], 4, "--hardware-compatibility ampere-plus"),
+        (["--version-compatible"], 4, "--version-compatible"),
         (["--dla-core", 0], 4, "--dla-core"),
         (["--target-gpu", "6.1"], 4, "--target-gpu takes"),
         (["--device", 99], 4, "no GPU 99"),

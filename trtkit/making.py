@@ -62,19 +62,22 @@ def make_engine(request: Request, backend: Backend) -> Record:
     weak = not backend.can.strong_typing or reduction.native or options.dla_core is not None
     model = reduction.portable() if weak else reduction.typed()
     native = _native_calibration(backend, reduction) if reduction.native else None
+    label = _label(model, reduction, weak)
     timing_only = reduction.timing_only or inherited_noise
     with serialized(model) as source:
         job = Job(
             source,
             subject.profiles,
             options,
-            name=TIMING_ONLY if timing_only else f"trtkit {reduction.label}",
+            name=TIMING_ONLY if timing_only else f"trtkit {label}",
             weak_typing=_weak_typing(model, reduction) if weak else None,
             debug_tensors=[*debugged, *map(rescaled_name, debugged)],
             shape_values=_shape_values(subject),
             prepare=native.attach if native else None,
         )
         compiled = compile_plan(backend, job)
+    if unmarked := [name for name in debugged if name not in compiled.debug_tensors]:
+        log.warning("TensorRT cannot mark inputs, constants or shapes for debugging: %s.", names.listing(unmarked))
 
     if on_engine and reduction.check_data is not None:
         _check_on_engine(compiled.plan, reduction)
@@ -92,7 +95,7 @@ def make_engine(request: Request, backend: Backend) -> Record:
         trtkit=__version__,
         model=str(request.model.resolve()),
         target=request.target,
-        precision=reduction.label,
+        precision=label,
         timing_only=timing_only,
         data=subject.data.description if reduction.check_data is not None else None,
         profiles=tuple({name: str(ranges) for name, ranges in profile.items()} for profile in subject.profiles),
@@ -112,6 +115,19 @@ def make_engine(request: Request, backend: Backend) -> Record:
 
 def _relative(path: files.PathLike, request: Request) -> str:
     return os.path.relpath(path, request.model.parent).replace(os.sep, "/")
+
+
+def _label(model: ir.Model, reduction: Reduction, weak: bool) -> str:
+    """What the engine computes in, which is not always what was asked: a model may be in half precision already."""
+    types, asked = {value.dtype for value in all_values(model)}, reduction.label.split("+")
+    present = {
+        "INT8": "INT8" in asked,
+        "FP16": ir.DataType.FLOAT16 in types or (weak and "FP16" in asked),
+        "BF16": ir.DataType.BFLOAT16 in types or (weak and "BF16" in asked),
+    }
+    if (half := reduction.precision.half) and not present[half.upper()]:
+        log.warning("No layer runs in %s: every node is kept in FP32, or has another type.", half.upper())
+    return "+".join(filter(present.get, present)) or "FP32"
 
 
 def _checks_on_engine(request: Request, reduction: Reduction) -> bool:

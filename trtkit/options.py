@@ -67,6 +67,8 @@ class Precision:
         for name in ("method", "calibrator", "calibrate_on", "calib_cache", "keep_float", "tensor_ranges"):
             if not self.any_int8 and getattr(self, name) not in ("auto", "explicit", None, (), {}):
                 raise InputError(f"{flag(name)} only applies to INT8. Add --int8.")
+        if self.percentile != Precision.percentile and self.method != "percentile":
+            raise InputError("--percentile only applies to --method percentile. Add that.")
 
     def _kinds(self) -> set[str]:
         return {kind for kind in ("int8", "fp16", "bf16") if getattr(self, kind)} | {*self.layer_precision.values()}

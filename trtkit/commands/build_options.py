@@ -1,6 +1,7 @@
 """The option groups of commands that build or load an engine. Each hands the command one typed value."""
 
 import functools
+import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import fields
@@ -15,7 +16,16 @@ from trtkit.options import BackendName, BuilderOptions, Check, Method, Precision
 
 Command = Callable[..., None]
 Decorator = Callable[[Command], Command]
-FILE = click.Path(path_type=Path, dir_okay=False)
+
+
+class _File(click.Path):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if isinstance(value, str) and value.endswith(("/", os.sep)):  # which a Path would forget
+            self.fail(f"'{value}' names a folder. Add the file's name.", param, ctx)
+        return super().convert(value, param, ctx)
+
+
+FILE = _File(path_type=Path, dir_okay=False)
 
 
 def parse_size(text: str) -> int:

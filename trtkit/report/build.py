@@ -59,12 +59,12 @@ def _precision_rows(result: "Record | QuantizeResult") -> Rows:
         yield from _int8_rows(result.int8)
     yield from _by_reason("FP32", result.fp32_nodes)
     if result.accuracy:
-        yield from _accuracy_rows(result.accuracy)
+        yield from _accuracy_rows(result.accuracy, calibrated=result.int8 is not None)
 
 
 def _int8_rows(int8: Int8Summary) -> Rows:
     if int8.share is not None:
-        yield "INT8", f"{int8.layers} layers, {int8.share:.1%} of the multiply-adds"
+        yield "INT8", f"{int8.layers} layer{'' if int8.layers == 1 else 's'}, {int8.share:.1%} of the multiply-adds"
     samples = f"{int8.samples} samples of " if int8.samples and int8.source != "cache" else ""
     repairs = f", with {listing(int8.repairs)}" if int8.repairs else ""
     yield "Ranges", f"{int8.method}, from {samples}{int8.source}{repairs}"
@@ -83,9 +83,9 @@ def _by_reason(label: str, nodes: Mapping[str, str]) -> Rows:
         yield label, "and more, which --json lists"
 
 
-def _accuracy_rows(accuracy: Accuracy) -> Rows:
+def _accuracy_rows(accuracy: Accuracy, calibrated: bool) -> Rows:
     where = "on the engine" if accuracy.ran_on == "engine" else "in simulation"
-    held_out = ", none used in calibration" if accuracy.held_out else ""
+    held_out = ", none used in calibration" if accuracy.held_out and calibrated else ""
     yield "Check", f"{where}, {accuracy.samples} samples{held_out}" + (": COLLAPSED" if accuracy.collapsed else "")
     if len(accuracy.shapes) > 1:
         yield "", f"at {listing(accuracy.shapes, 4)}"
