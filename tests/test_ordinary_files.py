@@ -144,6 +144,17 @@ def test_external_data_is_found_from_another_folder_and_stays_external(build, ex
     assert saved_error(models.cnn(), FEED) < 0.02
 
 
+@pytest.mark.parametrize("opset", [11, 17])
+def test_replacing_every_weight_keeps_the_model_external_and_its_source_intact(build, tmp_path, opset):
+    text = "(float[N, 4, 32] x) => (float[N, 4, 32] y) { y = MatMul (x, w) }"
+    proto = models.model(text, opset, w=models.weight(32, 32))
+    onnx.save(proto, "net.onnx", save_as_external_data=True, location="saved.onnx.data")
+    before = (tmp_path / "saved.onnx.data").read_bytes()
+    assert record_of(build("net.onnx", *INT8))["int8"]["layers"] == 1
+    assert (tmp_path / "saved.onnx.data").read_bytes() == before
+    assert (tmp_path / "saved.onnx.2.data").stat().st_size == len(before)
+
+
 def test_broken_external_data_is_named(build, external, tmp_path):
     data = external.with_name("net weights.bin")
     data.write_bytes(data.read_bytes()[:-4])

@@ -14,7 +14,7 @@ from trtkit import sniff
 from trtkit.errors import InputError
 from trtkit.files import PathLike, read_bytes
 from trtkit.graph.normal_form import inline_functions, normalize
-from trtkit.graph.weights import ExternalWeight, initializers, is_big
+from trtkit.graph.weights import ExternalWeight, initializers, is_big, set_data_files
 from trtkit.shapes import Shapes
 
 _PROTOBUF_LIMIT = 1 << 31
@@ -127,6 +127,7 @@ def _attach_data(model: ir.Model, path: Path) -> None:
         attached = [attach(tensor) for tensor in _tensors_in(attribute)]
         content = attached[0] if attribute.type == ir.AttributeType.TENSOR else attached
         node.attributes[attribute.name] = ir.Attr(attribute.name, attribute.type, content)
+    set_data_files(model, (file.resolve() for file, _ in maps.values()))
 
 
 def _data_file(model: Path, location: str) -> Path:
@@ -165,4 +166,4 @@ def _mapped_tensor(tensor: ir.ExternalTensor, file: Path, data: mmap.mmap) -> ir
         view = ir.PackedTensor(raw, tensor.dtype, shape=shape)
     else:
         view = ir.Tensor(raw.view(tensor.dtype.numpy()).reshape(shape))
-    return ExternalWeight(lambda: view, tensor.dtype, shape, file.resolve())
+    return ExternalWeight(lambda: view, tensor.dtype, shape)

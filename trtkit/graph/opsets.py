@@ -12,7 +12,7 @@ from trtkit.graph.edit import Editor, input_specs, name_of
 from trtkit.graph.inference import is_standard, proto_graphs
 from trtkit.graph.normal_form import normalize, set_weight
 from trtkit.graph.session import Session
-from trtkit.graph.weights import initializers, skeleton
+from trtkit.graph.weights import data_files, initializers, set_data_files, skeleton
 
 log = logging.getLogger(__name__)
 
@@ -95,6 +95,7 @@ def _convert(model: ir.Model, opset: int) -> ir.Model:
         ) from error
     result.opset_imports.pop(_HIDDEN, None)
     result.metadata_props.update(model.metadata_props)
+    set_data_files(result, data_files(model))
     for value, tensor in initializers(result):
         set_weight(value, omitted.get(name_of(value), tensor))
     _restore_names(model, result)

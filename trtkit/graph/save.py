@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from trtkit import files
-from trtkit.graph.weights import ExternalWeight, initializers, is_big, reference
+from trtkit.graph.weights import data_files, initializers, is_big, reference
 
 # Protobuf stops at 2 GiB, and the graph needs some of that.
 _FILE_LIMIT = (1 << 31) - (1 << 26)
@@ -43,15 +43,14 @@ def _to_bytes(model: ir.Model) -> bytes:
 
 
 def _is_external(model: ir.Model, limit: int) -> bool:
-    tensors = [tensor for _, tensor in initializers(model) if is_big(tensor)]
-    return any(isinstance(t, ExternalWeight) for t in tensors) or sum(t.nbytes for t in tensors) > limit
+    size = sum(tensor.nbytes for _, tensor in initializers(model) if is_big(tensor))
+    return size > (0 if data_files(model) else limit)
 
 
 def _save_with_data(model: ir.Model, path: Path) -> None:
     model = model.clone()
-    sources = {tensor.file for _, tensor in initializers(model) if isinstance(tensor, ExternalWeight)}
     data_path, count = path.with_name(f"{path.name}.data"), 1
-    while data_path.resolve() in sources:
+    while data_path.resolve() in data_files(model):
         count += 1
         data_path = path.with_name(f"{path.name}.{count}.data")
     # Neither file replaces an older one until both are written.

@@ -1,6 +1,6 @@
 """Handling weights without copying them: those that stay on disk, and graphs serialised without them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +13,17 @@ from trtkit.graph.edit import Array, name_of
 class ExternalWeight(ir.LazyTensor):
     """A tensor that is read from an external data file, or computed from one, each time that it is needed."""
 
-    def __init__(
-        self, read: Callable[[], ir.TensorProtocol], dtype: ir.DataType, shape: Sequence[int], file: Path
-    ) -> None:
+    def __init__(self, read: Callable[[], ir.TensorProtocol], dtype: ir.DataType, shape: Sequence[int]) -> None:
         super().__init__(read, dtype, ir.Shape(shape))
-        self.file = file
+
+
+def data_files(model: ir.Model) -> frozenset[Path]:
+    """The external data files that the model was loaded from, even if a pass has replaced all their weights."""
+    return frozenset(model.graph.meta.get("trtkit.data_files", ()))
+
+
+def set_data_files(model: ir.Model, paths: Iterable[Path]) -> None:
+    model.graph.meta["trtkit.data_files"] = frozenset(paths)
 
 
 def derive(
@@ -32,9 +38,7 @@ def derive(
         return ir.Tensor(np.asarray(change(tensor.numpy()), order="C"))
 
     if isinstance(tensor, ExternalWeight):
-        return ExternalWeight(
-            read, dtype or tensor.dtype, tensor.shape.numpy() if shape is None else shape, tensor.file
-        )
+        return ExternalWeight(read, dtype or tensor.dtype, tensor.shape.numpy() if shape is None else shape)
     return read()
 
 
