@@ -7,7 +7,6 @@ the nth build at its nth moment, until one runs out of moments. `race FOLDER` bu
 import itertools
 import multiprocessing
 import os
-import random
 import shutil
 import signal
 import sys
@@ -61,9 +60,16 @@ def killed(folder, moment):
 
 
 def racing(folder, index, start):
-    pauses = random.Random(index)
-    surround(making, "compile_plan", after=lambda: start.wait(120))
-    surround(Path, "replace", lambda: time.sleep(pauses.uniform(0, 0.05)))
+    """Unless the builds take turns, the last to write one file of a pair is the first to write the other."""
+    real = Path.replace
+
+    def replace(scratch, target):
+        second_of_pair = target.suffix in (".json", ".cache")
+        time.sleep(0.15 * (3 - index) if second_of_pair else 0.05 * index)
+        return real(scratch, target)
+
+    Path.replace = replace
+    surround(Reduction, "save_cache", lambda: start.wait(120))
     surround(making, "write_engine", lambda: start.wait(120))
     build(folder, f"images{index}")
 
