@@ -1,6 +1,7 @@
 import ast
 import inspect
 import pkgutil
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -54,3 +55,8 @@ def test_no_module_shadows_a_public_name():
 
 def test_any_other_name_is_an_attribute_error():
     assert not hasattr(trtkit, "biuld")
+
+
+def test_the_manual_lists_every_public_name():
+    page = (Path(__file__).parents[1] / "docs" / "api.md").read_text("utf-8")
+    assert set(trtkit.__all__) <= set(re.findall(r"^(?:\| )?`(\w+)", page, re.MULTILINE))
