@@ -21,6 +21,8 @@ def test_a_residual_network_is_quantized_where_tensorrt_fuses(tmp_path):
     assert producers(got.model, "conv1_node") == ["DequantizeLinear", "DequantizeLinear", None]
     assert producers(got.model, "sum_node") == ["Conv", "DequantizeLinear"]
     assert list(got.result.int8.float_nodes) == ["logits_node"]
+    convolutions = [node for node in got.model.graph.node if node.op_type == "Conv"]
+    assert [onnx.helper.get_node_attr_value(node, "kernel_shape") for node in convolutions] == [[3, 3]] * 3
     assert sorted(scale.size for scale in got.scales) == [1, 1, 1, 1, 32, 32, 32]
     assert 1e-4 < error_on(got, {"input": PICTURES}) < 0.02
     assert got.result.accuracy.error == pytest.approx(error_on(got, {"input": PICTURES}), rel=0.02)

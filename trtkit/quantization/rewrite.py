@@ -46,6 +46,8 @@ def apply_recipe(model: ir.Model, recipe: Recipe, *, weight_pairs: bool = True) 
         if weight_pairs:
             rounded = _pair(editor, node, rounded, name_of(rounded), scales.reshape(-1), axis=layer.axis)
         node.replace_input_with(1, rounded)
+        if layer.is_convolution:  # TensorRT 8.6 reads the size only from weights that are constants
+            node.attributes["kernel_shape"] = ir.AttrInt64s("kernel_shape", layer.shape[2:])
         if name in recipe.biases:
             _add_to_bias(editor, node, recipe.biases[name])
     drop_unused_weights(model)

@@ -12,8 +12,9 @@ from trtkit.errors import InputError, TrtkitError
 from trtkit.options import BuilderOptions
 from trtkit.runtime.backend import Backend
 from trtkit.runtime.callbacks import Guard, implement
-from trtkit.runtime.configure import configure, pin_to_fp32
+from trtkit.runtime.configure import configure, drop_missing_libraries, pin_to_fp32
 from trtkit.runtime.device import open_device
+from trtkit.runtime.dtypes import known_dims
 from trtkit.runtime.log import cause, collect_errors, logger_of, not_started
 from trtkit.runtime.plugins import load_plugins
 from trtkit.shapes import ShapeProfile
@@ -121,20 +122,30 @@ def _parse(parser: Any, source: bytes | Path) -> list[str]:
     detail = next((line for line in causes if "CUDA error 35" not in line), None)
     problems: list[str] = []
     for error in map(parser.get_error, range(parser.num_errors)):
-        # TensorRT 8.6 gives only the node's index, and names it in the log.
-        if hasattr(error, "node_name") and error.node_name():
-            where = f"node '{error.node_name()}' ({error.node_operator()})"
-        else:
-            where = next((line for line in logged if "While parsing node" in line), "the graph").rstrip(":")
         reason = " ".join(error.desc().split()).rstrip(".")
-        problems.append(f"{where}: {reason}" + (f" ({cause([detail])})" if detail and not problems else ""))
+        reason = "it does not implement this operator" if reason == "false" else reason
+        reason += f" ({cause([detail])})" if detail and not problems else ""
+        problems.append(f"{_place(error, source)}: {reason}")
     return problems or [cause(logged)]
+
+
+def _place(error: Any, source: bytes | Path) -> str:
+    if hasattr(error, "node_name") and error.node_operator():
+        return f"node '{error.node_name()}' ({error.node_operator()})"
+    # TensorRT 8.6 gives only the node's index.
+    import onnx
+
+    nodes = onnx.ModelProto.FromString(files.read_bytes(source) if isinstance(source, Path) else source).graph.node
+    node = nodes[error.node()] if 0 <= error.node() < len(nodes) else None
+    return "the graph" if node is None else f"node '{node.name}' ({node.op_type})"
 
 
 def _add_profiles(builder: Any, network: Any, config: Any, job: Job) -> None:
     inputs = [network.get_input(index) for index in range(network.num_inputs)]
     varying = [tensor for tensor in inputs if -1 in tuple(tensor.shape) or tensor.is_shape_tensor]
-    for ranges in job.profiles if varying else ():
+    # Without a profile, TensorRT 8.6 cannot tell the rank of an output whose shape depends on the data.
+    open_ended = any(-1 in known_dims(network.get_output(index).shape) for index in range(network.num_outputs))
+    for ranges in job.profiles if varying else job.profiles[: int(open_ended)]:
         profile = builder.create_optimization_profile()
         for tensor in varying:
             if not tensor.is_shape_tensor:
@@ -197,6 +208,10 @@ def _build(backend: Backend, builder: Any, network: Any, config: Any) -> bytes:
             monitor = implement(backend.trt.IProgressMonitor, methods)
             config.progress_monitor = monitor
         plan = builder.build_serialized_network(network, config)
+        if plan is None and drop_missing_libraries(backend, config, errors):
+            guard.check()
+            errors.clear()
+            plan = builder.build_serialized_network(network, config)
     if plan is None:
         found = not any("nvinfer_lean" in error for error in errors)
         backend.require(found, "its lean runtime, which --version-compatible needs", "Install tensorrt-lean to match")

@@ -1,5 +1,7 @@
 """Builder options as settings of TensorRT's builder config."""
 
+import logging
+import re
 from collections.abc import Collection
 from contextlib import suppress
 from importlib import import_module
@@ -8,6 +10,8 @@ from typing import Any
 from trtkit.options import BuilderOptions
 from trtkit.runtime.backend import Backend
 from trtkit.runtime.target import rtx_capabilities, target_of
+
+log = logging.getLogger(__name__)
 
 
 def _compatibility_level(options: BuilderOptions) -> str:
@@ -86,3 +90,15 @@ def pin_to_fp32(backend: Backend, network: Any, config: Any, pinned: Collection[
         for index in range(layer.num_outputs):
             layer.set_output_type(index, trt.DataType.FLOAT)
         needed |= {tensor.name for tensor in map(layer.get_input, range(layer.num_inputs)) if tensor is not None}
+
+
+def drop_missing_libraries(backend: Backend, config: Any, errors: Collection[str]) -> bool:
+    """TensorRT 8.6 loads cuBLAS and cuDNN for any network with a plugin, though few plugins call them."""
+    if not any(re.search("cublas|cudnn", error, re.I) and "load" in error.lower() for error in errors):
+        return False
+    sources = backend.trt.TacticSource.__members__
+    external = sum(1 << int(source) for name, source in sources.items() if name.startswith(("CUBLAS", "CUDNN")))
+    if not config.get_tactic_sources() & external:
+        return False
+    log.warning("cuBLAS or cuDNN does not load, so the engine is built without them. A plugin that needs them fails.")
+    return bool(config.set_tactic_sources(config.get_tactic_sources() & ~external))

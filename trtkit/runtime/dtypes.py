@@ -1,4 +1,4 @@
-"""TensorRT's data types as numpy's. `trt.nptype` fails for BF16, FP8 and the 4-bit types."""
+"""TensorRT's data types and shapes as numpy's. `trt.nptype` fails for BF16, FP8 and the 4-bit types."""
 
 from typing import Any
 
@@ -29,3 +29,11 @@ def numpy_type(data_type: Any) -> np.dtype[Any]:
     if data_type.name not in _NAMES:
         raise UnsupportedError(f"trtkit does not know TensorRT's type {data_type.name}. Upgrade trtkit.")
     return np.dtype(_NAMES[data_type.name])
+
+
+def known_dims(dims: Any) -> tuple[int, ...]:
+    """TensorRT's `Dims` as a tuple. Those of unknown rank, whose length is negative, count as one open dimension."""
+    try:
+        return tuple(dims)
+    except ValueError:
+        return (-1,)

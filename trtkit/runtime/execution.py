@@ -145,7 +145,9 @@ class Execution:
             try:
                 shape = tuple(dims)
             except ValueError as error:  # an invalid Dims has a negative length
-                raise InputError(f"The inputs' shapes do not fit together: {cause(errors)}.") from error
+                if any(-1 in spec.shape for spec in self.engine.inputs):
+                    raise InputError(f"The inputs' shapes do not fit together: {cause(errors)}.") from error
+                shape = (-1,)  # TensorRT 8.6, asked for a data-dependent shape in an engine with no profile
         if name not in self.data_dependent and any(size < 0 for size in shape):
             self.data_dependent.add(name)
             self.context.set_output_allocator(name, self._allocator)

@@ -12,7 +12,7 @@ from trtkit.files import PathLike
 from trtkit.record import Record, read_record
 from trtkit.runtime.backend import Backend, describe, installed, load_backend, requested
 from trtkit.runtime.device import Device, Gpu, open_device, require_gpu
-from trtkit.runtime.dtypes import numpy_type
+from trtkit.runtime.dtypes import known_dims, numpy_type
 from trtkit.runtime.log import cause, collect_errors, logger_of, not_started
 from trtkit.runtime.plan import Header, split_plan
 from trtkit.runtime.plugins import load_plugins
@@ -80,7 +80,7 @@ def load_engine(
 
 def _specs(engine: Any, mode: str) -> tuple[TensorSpec, ...]:
     return tuple(
-        TensorSpec(name, numpy_type(engine.get_tensor_dtype(name)).name, tuple(engine.get_tensor_shape(name)))
+        TensorSpec(name, numpy_type(engine.get_tensor_dtype(name)).name, known_dims(engine.get_tensor_shape(name)))
         for name in map(engine.get_tensor_name, range(engine.num_io_tensors))
         if engine.get_tensor_mode(name).name == mode
     )
