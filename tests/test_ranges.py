@@ -60,7 +60,7 @@ def test_mse_has_the_least_squared_error():
     assert error(choose_range(histogram_of(values), "mse")) < 1.03 * best
 
 
-def test_entropy_is_the_cut_of_a_plain_search():
+def test_entropy_is_among_the_best_cuts_of_a_plain_search():
     histogram = histogram_of(np.random.default_rng(0).standard_t(5, size=400_000))
     counts = histogram.linear(2048)
 
@@ -72,8 +72,19 @@ def test_entropy_is_the_cut_of_a_plain_search():
         p, q = p / p.sum(), q / q.sum()
         return np.inf if (q[p > 0] == 0).any() else (p[p > 0] * np.log(p[p > 0] / q[p > 0])).sum()
 
-    cut = min(range(128, 2049), key=divergence)
-    assert choose_range(histogram, "entropy") == pytest.approx(histogram.peak * cut / 2048)
+    curve = {cut: divergence(cut) for cut in range(128, 2049)}
+    good = [histogram.peak * cut / 2048 for cut in curve if curve[cut] < 1.1 * min(curve.values())]
+    assert histogram.peak / 10 < min(good) < choose_range(histogram, "entropy") < max(good) < histogram.peak / 2
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("seed", range(8))
+def test_ranges_hardly_move_under_the_rounding_of_tf32(method, seed):
+    generator = np.random.default_rng(seed)
+    values = generator.standard_t(4, size=1_000_000)
+    rounded = values * generator.normal(1, 1e-3, values.shape)
+    first, second = (choose_range(histogram_of(each), method) for each in (values, rounded))
+    assert first == pytest.approx(second, rel=0.02)
 
 
 def test_the_cache_holds_the_ranges_of_the_method(tmp_path):

@@ -7,6 +7,7 @@ from trtkit.quantization.histogram import Histogram
 
 LEVELS = 127
 ENTROPY_BINS = 2048
+SHARPNESS = 12
 
 
 def choose_range(histogram: Histogram, method: str, percentile: float = 99.99) -> float:
@@ -37,12 +38,14 @@ def by_squared_error(histogram: Histogram, clipping_weight: float) -> float:
     edges, counts = histogram.occupied()
     values = ((edges[:-1] + edges[1:]) / 2)[counts > 0]
     counts = counts[counts > 0]
-    limits = histogram.peak * 2 ** np.linspace(0, -6, 97)[:, None]
-    steps = limits / LEVELS
-    # Averaging the rounding error over a step keeps the choice from following the pattern of the bins.
-    rounding = np.minimum(values**2, steps**2 / 12)
-    errors = np.where(values > limits, clipping_weight * (values - limits) ** 2 + rounding, rounding) @ counts
-    return float(limits[errors.argmin(), 0])
+    best, span = histogram.peak / 8, 3.0  # in powers of two, to each side
+    for _ in range(3):
+        limits = np.minimum(best * 2 ** np.linspace(span, -span, 17), histogram.peak)[:, None]
+        # Averaging the rounding error over a step keeps the choice from following the pattern of the bins.
+        rounding = np.minimum(values**2, (limits / LEVELS) ** 2 / 12)
+        errors = np.where(values > limits, clipping_weight * (values - limits) ** 2 + rounding, rounding) @ counts
+        best, span = float(limits[errors.argmin(), 0]), span / 8
+    return best
 
 
 def by_entropy(histogram: Histogram) -> float:
@@ -64,8 +67,13 @@ def by_entropy(histogram: Histogram) -> float:
     divergence = p_log_p[cuts - 1] + last * _log(last) - (level_mass * log_q).sum(1) - clipped * log_q[:, -1]
     # A cut that keeps almost nothing scores a perfect 0, as P and Q are then one and the same spike.
     divergence[(counts[cuts - 1] == 0) | (clipped > 0.1)] = np.inf
-    best = len(cuts) - 1 - int(divergence[::-1].argmin())
-    return float(cuts[best] * histogram.peak / ENTROPY_BINS)
+    if np.isinf(divergence).all():
+        return histogram.peak
+    # The curve is jagged, and its lowest point jumps by tens of percent when a GPU rounds differently from a CPU.
+    # A mean of the cuts, weighted steeply towards the lowest, does not.
+    divergence = np.maximum(divergence, 1e-12)
+    cut = np.exp(np.average(np.log(cuts), weights=(divergence.min() / divergence) ** SHARPNESS / cuts))
+    return min(float(cut) / ENTROPY_BINS, 1) * histogram.peak
 
 
 def _log(values: Array) -> Array:
