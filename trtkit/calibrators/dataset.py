@@ -81,7 +81,7 @@ class Dataset:
         try:
             for group in self._groups(fixed_batch(self.inputs) or max(size, 1)):
                 pending.append(self._start(group, pool))
-                while _is_enough([batch for batch, _ in pending][1:], 2 * threads):
+                while _is_enough([batch for batch, _ in pending][1:], 4 * threads):
                     yield self._finish(*pending.popleft())
             while pending:
                 yield self._finish(*pending.popleft())

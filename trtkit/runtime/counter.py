@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trtkit.runtime.execution import Execution
+from trtkit.runtime.execution import Binding, Execution
 from trtkit.runtime.loading import LoadedEngine
 
 BINS = 1 << 15
 _ROW_BYTES = (BINS + 1) * 8
+_ENTRY_BYTES = 3 * 8  # a Tensor of histogram.cu
 _THREADS = 512
 
 
@@ -29,11 +30,14 @@ class Counter:
     def __init__(self, engine: LoadedEngine, names: Sequence[str], stack: ExitStack) -> None:
         device = self._device = engine.device
         self._ptx = files(__package__).joinpath("histogram.ptx").read_text()
-        self._blocks = 4 * engine.gpu.multiprocessors
+        self._share = engine.gpu.multiprocessors
         self._rows = {name: row for row, name in enumerate(names)}
         self._shapes: list[tuple[int, ...]] = []
-        self._table = device.allocate(len(names) * _ROW_BYTES)
-        stack.callback(device.free, self._table)
+        self._listed: dict[int, list[tuple[int, int, int]]] = {}
+        memory = [device.allocate(len(names) * size) for size in (_ROW_BYTES, _ENTRY_BYTES, _ENTRY_BYTES)]
+        self._table, self._input_list, self._output_list = memory
+        for pointer in memory:
+            stack.callback(device.free, pointer)
         self._copies = device.create_stream()
         stack.callback(device.free_stream, self._copies)
         self._uploaded, self._consumed = device.create_event(), device.create_event()
@@ -46,28 +50,41 @@ class Counter:
     def add(self, feed: Mapping[str, NDArray[Any]]) -> None:
         device, execution = self._device, self._execution
         shapes = [array.shape for array in feed.values()]
-        if shapes == self._shapes:
+        # An input that lives on the host holds a shape, so its values may change the outputs' sizes.
+        if shapes == self._shapes and not any(binding.on_host for binding in execution.inputs.values()):
             device.wait(self._uploaded)  # the pinned memory is free again
+            for name, binding in execution.inputs.items():
+                np.copyto(binding.host(), feed[name], casting="unsafe")
         else:
             device.synchronize(execution.stream)  # buffers may be about to move
+            execution.bind(feed)
         self._shapes = shapes
-        execution.bind(feed)
         execution.upload(self._copies)
         device.record(self._uploaded, self._copies)
         device.order_after(execution.stream, self._uploaded)
-        self._count(execution.inputs)
+        self._count(execution.inputs, self._input_list)
         execution.enqueue()
         device.record(self._consumed, execution.stream)
         device.order_after(self._copies, self._consumed)
-        self._count(execution.outputs)
+        self._count(execution.outputs, self._output_list)
 
-    def _count(self, bindings: Mapping[str, Any]) -> None:
-        for name, binding in bindings.items():
-            if name in self._rows and (size := binding.nbytes // 4):
-                row = self._table + self._rows[name] * _ROW_BYTES
-                arguments = np.uint64(binding.pointer), np.uint64(size), np.uint64(row)
-                blocks = min(self._blocks, size // (32 * _THREADS) + 1)
-                self._device.launch(self._ptx, "count", blocks, _THREADS, arguments, self._execution.stream)
+    def _count(self, bindings: Mapping[str, Binding], address: int) -> None:
+        """One launch for all the tensors, since the host would take longer over a launch each than the GPU does."""
+        device, stream = self._device, self._execution.stream
+        tensors = [
+            (binding.pointer, binding.nbytes // 4, self._table + self._rows[name] * _ROW_BYTES)
+            for name, binding in bindings.items()
+            if name in self._rows
+        ]
+        if not tensors:
+            return
+        if tensors != self._listed.get(address):
+            self._listed[address] = tensors
+            entries = np.array(tensors, np.uint64)
+            device.upload(address, entries, stream)
+            device.synchronize(stream)
+        arguments = np.uint64(address), np.uint32(self._share)
+        device.launch(self._ptx, "count", len(tensors) * self._share, _THREADS, arguments, stream)
 
     def totals(self) -> dict[str, tuple[NDArray[np.int64], float]]:
         """Each tensor's counts and its largest finite magnitude."""

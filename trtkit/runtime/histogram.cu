@@ -1,4 +1,4 @@
-// Folds a float32 tensor into a histogram of the top 15 bits of each magnitude, as quantization/histogram.py does.
+// Folds float32 tensors into histograms of the top 15 bits of each magnitude, as quantization/histogram.py does.
 // tools/compile_kernels.py makes the .ptx beside this file.
 
 #define BINS 32768
@@ -6,8 +6,21 @@
 #define FIRST ((127 - 40) * 128)
 #define WINDOW (64 * 128)
 
-// `counts` has BINS + 1 entries. The last holds the bits of the largest finite magnitude.
-extern "C" __global__ void count(const unsigned* values, unsigned long long size, unsigned long long* counts) {
+struct Tensor {
+    const unsigned* values;
+    unsigned long long size;
+    unsigned long long* counts;  // BINS + 1 entries. The last holds the bits of the largest finite magnitude.
+};
+
+// Each tensor has `share` consecutive blocks, of which a small one uses few.
+extern "C" __global__ void count(const Tensor* tensors, unsigned share) {
+    const Tensor tensor = tensors[blockIdx.x / share];
+    const unsigned* values = tensor.values;
+    const unsigned long long size = tensor.size, block = blockIdx.x % share;
+    unsigned long long* counts = tensor.counts;
+    const unsigned long long blocks = min((unsigned long long)share, size / (64 * blockDim.x) + 1);
+    if (block >= blocks) return;
+
     __shared__ unsigned window[WINDOW];
     __shared__ unsigned block_peak;
     for (int bin = threadIdx.x; bin < WINDOW; bin += blockDim.x) window[bin] = 0;
@@ -15,8 +28,8 @@ extern "C" __global__ void count(const unsigned* values, unsigned long long size
     __syncthreads();
 
     unsigned peak = 0;
-    const unsigned long long stride = (unsigned long long)gridDim.x * blockDim.x;
-    for (unsigned long long i = (unsigned long long)blockIdx.x * blockDim.x + threadIdx.x; i < size; i += stride) {
+    const unsigned long long stride = blocks * blockDim.x;
+    for (unsigned long long i = block * blockDim.x + threadIdx.x; i < size; i += stride) {
         const unsigned magnitude = values[i] & 0x7fffffffu;
         const unsigned bin = magnitude >> 16;
         if (magnitude < 0x7f800000u && magnitude > peak) peak = magnitude;
