@@ -9,14 +9,19 @@ import os
 import secrets
 import stat
 import tempfile
+import zipfile
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from tokenize import TokenError
 from typing import IO, Any
 
 from trtkit.errors import InputError, TrtkitError
 
 PathLike = str | os.PathLike[str]
+# What numpy and zipfile raise for a damaged array.
+DAMAGED_ARRAY = (ValueError, EOFError, RuntimeError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error)
 
 
 def read_bytes(path: PathLike, limit: int = -1) -> bytes:

@@ -14,8 +14,9 @@ import numpy as np
 from trtkit import files
 from trtkit.calibrators.samples import Array, is_float
 from trtkit.calibrators.sources import ARRAY_SUFFIXES, find_files
-from trtkit.calibrators.storage import DAMAGED, Spool, Stored, open_arrays
+from trtkit.calibrators.storage import Spool, Stored, open_arrays
 from trtkit.errors import InputError, TrtkitError
+from trtkit.files import DAMAGED_ARRAY
 
 Feed = Stored | Mapping[str, Stored]
 MAX_FEEDS = 200_000
@@ -90,7 +91,7 @@ def _read_polygraphy(path: Path) -> list[dict[str, Array]]:
     try:
         feeds = content if isinstance(content, list) else [content]
         return [{name: _decode(value) for name, value in feed.items()} for feed in feeds]
-    except (AttributeError, KeyError, TypeError, OSError, *DAMAGED) as error:
+    except (AttributeError, KeyError, TypeError, OSError, *DAMAGED_ARRAY) as error:
         raise InputError(
             f"{path} is not a list of numpy inputs in Polygraphy's JSON. Write it with `polygraphy run --save-inputs`."
         ) from error

@@ -6,22 +6,19 @@ import shutil
 import tempfile
 import weakref
 import zipfile
-import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from tokenize import TokenError
 from typing import IO, Any
 
 import numpy as np
 
 from trtkit.calibrators.samples import Array
 from trtkit.errors import InputError, TrtkitError
+from trtkit.files import DAMAGED_ARRAY
 from trtkit.shapes import Dims
 
 MAX_SPOOL_BYTES = 64 << 30
-# What numpy and zipfile raise for a damaged array.
-DAMAGED = (ValueError, EOFError, RuntimeError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error)
 
 
 @dataclass(frozen=True)
@@ -88,7 +85,7 @@ def open_arrays(path: Path, spool: Spool) -> Stored | dict[str, Stored]:
             return arrays
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
-    except DAMAGED as error:
+    except DAMAGED_ARRAY as error:
         raise InputError(f"Cannot use {path}: {error}. Write it with numpy.save or numpy.savez.") from error
 
 

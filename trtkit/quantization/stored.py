@@ -8,7 +8,6 @@ import hashlib
 import io
 import json
 import logging
-import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -122,7 +121,7 @@ def _read_companion(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         if about["format"] != FORMAT or about["version"] > VERSION:
             raise InputError(f"{path} is from a later trtkit. Upgrade trtkit, or delete it to use only the ranges.")
         about = {name: about[name] for name in _ABOUT}
-    except (OSError, ValueError, KeyError, TypeError, EOFError, RuntimeError, zipfile.BadZipFile) as error:
+    except (OSError, KeyError, TypeError, *files.DAMAGED_ARRAY) as error:
         raise InputError(f"{path} is damaged. Delete it to use only the ranges, or both files to calibrate.") from error
     return about, arrays
 

@@ -24,7 +24,7 @@ def read_results(path: Path) -> list[Runner]:
             (str(runner), [{name: _decode(value) for name, value in run["outputs"].items()} for run in runs])
             for runner, runs in content["lst"]
         ]
-    except (AttributeError, EOFError, KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, TypeError, *files.DAMAGED_ARRAY) as error:
         raise InputError(
             f"{path} is not a file of numpy results in Polygraphy's JSON. "
             "Write one with `polygraphy run --save-outputs`, or give a dump's folder."
