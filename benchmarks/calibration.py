@@ -41,7 +41,8 @@ def on_gpu(subject: Subject) -> tuple[dict[str, Row], dict[str, Row]]:
     names, files = place(subject.model, ()).tensors, subject.data
     decoded = np.concatenate([next(iter(batch.feed.values()))[: batch.count] for batch in files.batches(BATCH)])
     arrays = replace(subject, source=[decoded]).data
-    on_cpu, seconds = timed(lambda: observe_on_cpu(subject.model, names, [], files, subject.batch_size()))
+    sizes = subject.batch_size(), subject.lanes(len(files))
+    on_cpu, seconds = timed(lambda: observe_on_cpu(subject.model, names, [], files, *sizes))
     rates: dict[str, Row] = {"CPU, JPEG files": {"images/s": len(files) / seconds}}
     repeated = {
         kind: data.subset(list(range(len(data))) * REPEATS)

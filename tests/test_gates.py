@@ -86,6 +86,17 @@ def test_a_gate_that_cannot_hold_is_exit_3_and_keeps_the_old_engine(cli, tmp_pat
     assert (tmp_path / "m.trt").read_bytes() == old
 
 
+def test_a_gate_does_not_compare_a_quantized_model_with_itself(tmp_path):
+    quantized = quantize(tmp_path, uneven_depthwise(), DATA, method="max").model
+    with pytest.raises(trtkit.InputError, match="already quantized"):
+        quantize(tmp_path, quantized, DATA, {"max_error": 0.01})
+
+
+def test_the_timing_only_label_outlives_a_second_pass(tmp_path):
+    noisy = quantize(tmp_path, uneven_depthwise(), None).model
+    assert quantize(tmp_path, noisy, DATA, fp16=True).result.timing_only
+
+
 def test_an_agreement_gate_mends_a_classifier(tmp_path):
     proto = uneven_depthwise()
     tail = models.model("(float[N, 16, 8, 8] y) => (float[N, 1024] logits) { logits = Flatten (y) }")

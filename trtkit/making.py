@@ -11,7 +11,6 @@ import onnx_ir as ir
 from trtkit import __version__, files, names
 from trtkit.advice import TIMING_ONLY
 from trtkit.calibrators.native import NativeCalibration
-from trtkit.errors import InputError
 from trtkit.graph.edit import all_values, name_of, tensors
 from trtkit.graph.inference import is_standard
 from trtkit.graph.load import model_files
@@ -42,12 +41,6 @@ def make_engine(request: Request, backend: Backend) -> Record:
     key, before = request.inputs_key(sources), request.outputs_key()
 
     subject = prepare(request.model, request.weights, precision, request.data, request.shapes, options)
-    inherited_noise = subject.model.graph.name == TIMING_ONLY
-    if inherited_noise and check.gated:
-        raise InputError(
-            f"{request.model} was calibrated on random data, so an accuracy gate on it means nothing. "
-            "Build from the float model, with --images or --data."
-        )
     load_plugins(backend, options.plugins)
     plugin_nodes(subject.model, options.plugins)  # names an ill-suited attribute, where the parser would not
     require_ops(backend, {node.op_type for node in subject.model.graph.all_nodes() if not is_standard(node)})
@@ -63,7 +56,7 @@ def make_engine(request: Request, backend: Backend) -> Record:
     model = reduction.portable() if weak else reduction.typed()
     native = _native_calibration(backend, reduction) if reduction.native else None
     label = _label(model, reduction, weak)
-    timing_only = reduction.timing_only or inherited_noise
+    timing_only = reduction.timing_only
     with serialized(model) as source:
         job = Job(
             source,

@@ -1,6 +1,6 @@
 """Running a model on the CPU with onnxruntime: the float reference, and the simulation of Q/DQ."""
 
-import os
+import gc
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,6 +17,7 @@ from trtkit.graph.half_types import HALF_TYPES
 from trtkit.graph.normal_form import drop_unused_weights
 from trtkit.graph.weights import is_big, skeleton
 from trtkit.names import suggest
+from trtkit.threads import thread_count
 
 _SETTINGS = {
     # Q/DQ pairs stay as they are, in floating point: no integer kernels, no quantized biases, no merged pairs.
@@ -31,9 +32,12 @@ class CannotRun(UnsupportedError):
 
 
 class Session:
-    """Computes `outputs`, which are any of the main graph's tensors, or else the model's own outputs."""
+    """Computes `outputs`, which are any of the main graph's tensors, or else the model's own outputs.
 
-    def __init__(self, model: ir.Model, outputs: Sequence[str] | None = None) -> None:
+    `lanes` is how many threads will call `run` at once. The cores are shared between them.
+    """
+
+    def __init__(self, model: ir.Model, outputs: Sequence[str] | None = None, lanes: int = 1) -> None:
         known = {**model.graph.initializers, **tensors(model)}
         self.outputs = list(dict.fromkeys(map(name_of, model.graph.outputs) if outputs is None else outputs))
         for name in self.outputs:
@@ -51,10 +55,10 @@ class Session:
         # onnxruntime silently computes FP16 in FP32, and has few BF16 kernels, so both are simulated.
         if not typed:
             # Its fusions swallow casts, and with them the rounding and overflow that are being simulated.
-            self._session, self._weights = _open(part, optimize=not halves)
+            self._session, self._weights = _open(part, lanes, optimize=not halves)
             return
         self._widened = {name_of(value): dtype.numpy() for value, dtype in halves.items() if dtype is not None}
-        self._session, self._weights = _open(simulate_half(part), optimize=False)
+        self._session, self._weights = _open(simulate_half(part), lanes, optimize=False)
 
     def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
         for name in (*self._inputs, *set(self.outputs).difference(self._computed)):
@@ -104,7 +108,7 @@ def _part(model: ir.Model, outputs: Sequence[str]) -> ir.Model:
     return model
 
 
-def _open(model: ir.Model, optimize: bool) -> tuple[Any, list[Any]]:
+def _open(model: ir.Model, lanes: int, optimize: bool) -> tuple[Any, list[Any]]:
     """A session, and the arrays that must outlive it."""
     proto, omitted = skeleton(model, lambda tensor: is_big(tensor) and tensor.dtype.numpy().isbuiltin == 1)
     for opset in proto.opset_import:
@@ -119,11 +123,13 @@ def _open(model: ir.Model, optimize: bool) -> tuple[Any, list[Any]]:
     # The last level re-lays the weights, which makes opening ResNet-50 six times slower and running it a tenth faster.
     levels = ort.GraphOptimizationLevel
     options.graph_optimization_level = levels.ORT_ENABLE_EXTENDED if optimize else levels.ORT_DISABLE_ALL
-    if hasattr(os, "sched_getaffinity"):
-        # onnxruntime counts the machine's cores, not those that a container may use.
-        options.intra_op_num_threads = len(os.sched_getaffinity(0))
+    # Left alone, onnxruntime counts the machine's cores, not those that a container may use.
+    options.intra_op_num_threads = max(1, thread_count() // lanes)
     for key, setting in _SETTINGS.items():
         options.add_session_config_entry(key, setting)
+    # Graphs are reference cycles, so those of earlier trials would keep their weights until a full collection.
+    if sum(tensor.nbytes for tensor in omitted.values()) > 64 << 20:
+        gc.collect()
     arrays = [np.require(tensor.numpy(), requirements=["C", "A"]) for tensor in omitted.values()]
     values = [ort.OrtValue.ortvalue_from_numpy(array) for array in arrays]
     if values:

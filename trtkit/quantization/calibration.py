@@ -43,7 +43,7 @@ def calibrate(
     factors = {}
     probe, rest = data.split(MOMENT_SAMPLES)
     if searching:
-        moments = measure_moments(subject.runnable(subject.model), placement.layers, probe, subject.batch_size())
+        moments = measure_moments(subject, placement.layers, probe)
         factors = choose_factors(subject.model, placement, moments)
         factors = {name: each for name, each in factors.items() if name not in start.ranges}
     counted = [*placement.tensors, *map(rescaled_name, factors)]
@@ -75,7 +75,9 @@ def observe(
         with exposing(model, [*counted, *watched], data.profile(size), subject.options) as engine:
             return count_on_gpu(engine, counted, watched, data, size)
     watched = [name for name in watched if name not in subject.beyond_cpu]
-    return observe_on_cpu(subject.runnable(model), counted, watched, data, subject.batch_size())
+    return observe_on_cpu(
+        subject.runnable(model), counted, watched, data, subject.batch_size(), subject.lanes(len(data))
+    )
 
 
 def why_no_engines(options: BuilderOptions) -> str | None:

@@ -1,6 +1,6 @@
 """Comparing a reduced-precision model with its float original, by simulation."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -15,6 +15,7 @@ from trtkit.quantization.metrics import Tally
 from trtkit.quantization.subject import Subject
 from trtkit.results import Accuracy
 from trtkit.shapes import Dims
+from trtkit.threads import in_lanes
 
 Arrays = Mapping[str, Array]
 Runner = Callable[[Arrays], Arrays]
@@ -32,12 +33,11 @@ class Reference:
 
     @classmethod
     def simulated(cls, subject: Subject, data: Dataset, mask: str | None) -> "Reference":
-        batches = list(data.batches(subject.batch_size(budget=192 << 20)))
-        return cls.of(subject, batches, mask, Session(subject.runnable(subject.model), subject.checked).run)
+        batches = list(data.batches(subject.batch_size()))
+        return cls.of(subject, batches, _answers(subject, subject.model, subject.checked, batches), mask)
 
     @classmethod
-    def of(cls, subject: Subject, batches: Sequence[Batch], mask: str | None, run: Runner) -> "Reference":
-        answers = [run(batch.feed) for batch in batches]
+    def of(cls, subject: Subject, batches: Sequence[Batch], answers: Sequence[Arrays], mask: str | None) -> "Reference":
         known = tensors(subject.model)
         shapes = {name: _stable_shape(known.get(name), [each[name] for each in answers]) for name in answers[0]}
         leading = batches[0].feed[mask].shape if mask else ()
@@ -58,15 +58,23 @@ class Reference:
         tally.add(got, want, batch.count, mask)
 
     def compare(self, model: ir.Model) -> Tally:
-        session = Session(self.subject.runnable(model), list(self.shapes))
+        return self.tally(_answers(self.subject, model, list(self.shapes), self.batches))
+
+    def tally(self, answers: Iterable[Arrays]) -> Tally:
         tally = Tally(self.shapes)
-        for batch, want in zip(self.batches, self.answers, strict=True):
-            self.add(tally, batch, session.run(batch.feed), want)
+        for batch, got, want in zip(self.batches, answers, self.answers, strict=True):
+            self.add(tally, batch, got, want)
         return tally
 
     def simulate(self, model: ir.Model, held_out: bool) -> Accuracy:
         with progress.task("Checking against the float model"):
             return self.compare(model).accuracy("simulation", held_out)
+
+
+def _answers(subject: Subject, model: ir.Model, outputs: Sequence[str], batches: Sequence[Batch]) -> list[Arrays]:
+    lanes = min(len(batches), subject.lanes(sum(batch.count for batch in batches)))
+    session = Session(subject.runnable(model), outputs, lanes)
+    return list(in_lanes(session.run, [batch.feed for batch in batches], lanes))
 
 
 def _stable_shape(value: ir.Value | None, arrays: Sequence[Array]) -> Dims:

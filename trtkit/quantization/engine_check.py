@@ -37,11 +37,8 @@ def check_engine(plan: bytes, subject: Subject, data: Dataset, mask: str | None,
             run_float = Session(subject.runnable(subject.model)).run
         run = runner(plan)
         batches = list(_fitting(subject, data))
-        reference = Reference.of(subject, batches, mask, run_float)
-        tally = Tally(reference.shapes)
-        for batch, want in zip(batches, reference.answers, strict=True):
-            reference.add(tally, batch, run(batch.feed), want)
-        accuracy = tally.accuracy("engine", held_out)
+        reference = Reference.of(subject, batches, [run_float(batch.feed) for batch in batches], mask)
+        accuracy = reference.tally(run(batch.feed) for batch in batches).accuracy("engine", held_out)
         seen = {_label(batch.feed) for batch in batches}
         for feed in _corners(subject, data):
             if _label(feed) not in seen:
@@ -78,7 +75,9 @@ def _fitting(subject: Subject, data: Dataset) -> Iterator[Batch]:
 def _corners(subject: Subject, data: Dataset) -> Iterator[Arrays]:
     for profile in subject.profiles:
         for corner in ("min", "opt", "max"):
-            yield data.feed({name: getattr(ranges, corner) for name, ranges in profile.items()})
+            shapes = {name: getattr(ranges, corner) for name, ranges in profile.items()}
+            if not any(0 in shape for shape in shapes.values()):
+                yield data.feed(shapes)
 
 
 def _worse(accuracy: Accuracy, corner: Accuracy) -> Accuracy:

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-import onnx_ir as ir
 
 from trtkit import progress
 from trtkit.calibrators.dataset import Dataset
 from trtkit.graph.edit import Array
 from trtkit.graph.session import Session
 from trtkit.quantization.layers import Layer
-from trtkit.threads import workers
+from trtkit.quantization.subject import Subject
+from trtkit.threads import in_lanes, workers
 
 BLOCK = 288  # columns whose covariance is kept together: 32 channels of a 3x3 kernel
 ROWS = 4096  # patches drawn for each layer, over all samples
@@ -52,6 +52,7 @@ class _Sums:
         self.first: Array | float = 0.0
         self.second: Array | float = 0.0
         self.origin: Array | None = None
+        self.waiting: list[Array] = []
 
     def add(self, array: Array, count: int) -> None:
         layer = self.layer
@@ -70,11 +71,19 @@ class _Sums:
             self.origin = patches.mean(0)
         patches = patches - self.origin
         self.first += patches.sum(0)
-        blocks = np.ascontiguousarray(blocked(patches).transpose(1, 2, 0, 3))
+        self.waiting.append(patches)
+        if sum(map(len, self.waiting)) >= BLOCK:  # a product of fewer rows costs less than adding it up does
+            self._multiply()
+
+    def _multiply(self) -> None:
+        blocks = np.ascontiguousarray(blocked(np.concatenate(self.waiting)).transpose(1, 2, 0, 3))
         self.second += blocks.swapaxes(2, 3) @ blocks
+        self.waiting.clear()
 
     def moments(self) -> Moments:
         assert self.origin is not None
+        if self.waiting:
+            self._multiply()
         offset = np.asarray(self.first) / self.rows
         covariances = self.second / self.rows - blocked(offset)[..., None] * blocked(offset)[..., None, :]
         by_column = np.einsum("gbii->gbi", covariances).reshape(self.layer.groups, -1)[:, : offset.shape[1]]
@@ -99,7 +108,7 @@ def _patches(layer: Layer, array: Array, count: int, generator: np.random.Genera
     return np.ascontiguousarray(patches.swapaxes(1, 2)).reshape(len(chosen), -1)
 
 
-def measure_moments(model: ir.Model, layers: Mapping[str, Layer], data: Dataset, batch_size: int) -> dict[str, Moments]:
+def measure_moments(subject: Subject, layers: Mapping[str, Layer], data: Dataset) -> dict[str, Moments]:
     # Layers that read one tensor through the same window, as query, key and value do, share their sums.
     views = {
         name: (layer.input, layer.channel_axis, layer.shape[2:], layer.groups, layer.dilations)
@@ -107,12 +116,14 @@ def measure_moments(model: ir.Model, layers: Mapping[str, Layer], data: Dataset,
         if layer.op_type != "ConvTranspose"
     }
     sums = {view: _Sums(layers[name]) for name, view in views.items()}
-    session = Session(model, [total.layer.input for total in sums.values()])
+    lanes = subject.lanes(len(data))
+    session = Session(subject.runnable(subject.model), [total.layer.input for total in sums.values()], lanes)
+    batches = data.batches(min(subject.batch_size(), math.ceil(len(data) / 2)))
     with workers() as pool, progress.task("Measuring channels", len(data)) as advance:
-        for batch in data.batches(min(batch_size, math.ceil(len(data) / 2))):
-            arrays, rows = session.run(batch.feed), math.ceil(ROWS * batch.count / len(data))
+        for count, arrays in in_lanes(lambda batch: (batch.count, session.run(batch.feed)), batches, lanes):
+            rows = math.ceil(ROWS * count / len(data))
             for job in [pool.submit(total.add, arrays[total.layer.input], rows) for total in sums.values()]:
                 job.result()
-            advance(batch.count)
+            advance(count)
     found = {view: total.moments() for view, total in sums.items() if total.rows}
     return {name: found[view] for name, view in views.items() if view in found}

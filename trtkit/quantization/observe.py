@@ -2,18 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from threading import Lock
 
 import numpy as np
 import onnx_ir as ir
 
 from trtkit import progress
-from trtkit.calibrators.dataset import Dataset
+from trtkit.calibrators.dataset import Batch, Dataset
 from trtkit.errors import InputError
 from trtkit.graph.edit import Array, Editor, tensors
 from trtkit.graph.session import Session
 from trtkit.quantization.histogram import Histogram, finite_peak
 from trtkit.quantization.rescale import inverse_for, rescaled_name
-from trtkit.threads import workers
+from trtkit.threads import in_lanes
 
 
 @dataclass(frozen=True)
@@ -40,26 +41,25 @@ def non_finite(tensor: str, sample: str, data: Dataset) -> InputError:
 
 
 def observe_on_cpu(
-    model: ir.Model, counted: Sequence[str], watched: Sequence[str], data: Dataset, batch_size: int
+    model: ir.Model, counted: Sequence[str], watched: Sequence[str], data: Dataset, batch_size: int, lanes: int
 ) -> Observed:
-    session = Session(model, [*counted, *watched])
+    session = Session(model, [*counted, *watched], lanes)
     histograms = {name: Histogram() for name in counted}
     peaks = dict.fromkeys(watched, 0.0)
+    locks = {name: Lock() for name in session.outputs}
 
-    def fold(name: str, array: Array) -> bool:
-        if name in histograms:
-            return histograms[name].add(array)
-        peaks[name] = max(peaks[name], finite_peak(array)[0])
-        return True
+    def fold(batch: Batch) -> int:
+        for name, array in session.run(batch.feed).items():
+            with locks[name]:
+                if name not in histograms:
+                    peaks[name] = max(peaks[name], finite_peak(array)[0])
+                elif not histograms[name].add(array):
+                    raise non_finite(name, _culprit(array, batch.labels), data)
+        return batch.count
 
-    with workers() as pool, progress.task("Calibrating", len(data)) as advance:
-        for batch in data.batches(batch_size):
-            arrays = session.run(batch.feed)
-            for name, finite in zip(arrays, list(pool.map(fold, arrays, arrays.values())), strict=True):
-                if not finite:
-                    raise non_finite(name, _culprit(arrays[name], batch.labels), data)
-            del arrays  # or two batches of tensors would be held at once
-            advance(batch.count)
+    with progress.task("Calibrating", len(data)) as advance:
+        for count in in_lanes(fold, data.batches(batch_size), lanes):
+            advance(count)
     return Observed(histograms, {name: histograms[name].peak if name in histograms else peaks[name] for name in peaks})
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from trtkit.advice import TIMING_ONLY
 from trtkit.calibrators.cache import Cache, render
 from trtkit.calibrators.dataset import Dataset
 from trtkit.calibrators.sources import RandomData, fingerprint
@@ -55,8 +56,15 @@ class Reduction:
         self.native = precision.calibrator == "native" and not self.prequantized
         self.has_data = not (subject.source is None or isinstance(subject.source, RandomData))
         self.peaks: Mapping[str, float] = {}
-        self.timing_only = self.held_out = False
+        self.timing_only = subject.model.graph.name == TIMING_ONLY
+        self.held_out = False
         self.check_data: Dataset | None = None
+        self._last_typed: tuple[Recipe | None, ir.Model] | None = None
+        if self.timing_only and self.check.gated:
+            raise InputError(
+                "The model was calibrated on random data, so an accuracy gate on it means nothing. "
+                "Start from the float model, with --images or --data."
+            )
         inputs = [spec.name for spec in input_specs(subject.model)]
         if (mask := self.check.mask) is not None and mask not in inputs:
             raise InputError(f"--mask '{mask}' names no input of the model. {suggest(mask, inputs)}")
@@ -66,9 +74,10 @@ class Reduction:
         precision = self.precision
         if precision.label == "FP32" and not self.check.gated and self.check.check_on != "engine":
             return
-        _announce(self.subject)
         start = self._start()
         self._split_data(start)
+        if self.check_data is not None:
+            _announce(self.subject)
         watched = observed_tensors(self.subject.model) if precision.half else []
         if start is not None and not self.native:
             self.calibrated = int8.obtain(
@@ -97,8 +106,11 @@ class Reduction:
 
     def typed(self, recipe: Recipe | None = None) -> ir.Model:
         """With half precision written into the graph as well."""
-        model = self.portable(recipe)
-        return convert_half(model, self.precision.half, self.pinned(model)) if self.precision.half else model
+        recipe = recipe or (self.calibrated.recipe if self.calibrated else None)
+        if self._last_typed is None or self._last_typed[0] is not recipe:
+            model, half = self.portable(recipe), self.precision.half
+            self._last_typed = recipe, convert_half(model, half, self.pinned(model)) if half else model
+        return self._last_typed[1]
 
     def pinned(self, model: ir.Model) -> set[str]:
         """The FP32 nodes, with any rescaling that was added in front of them."""
@@ -145,7 +157,7 @@ class Reduction:
         """Every sample calibrates, unless a gate needs some that played no part."""
         data, check = self.subject.data, self.check
         fits = start is not None and (self.native or int8.needs_calibration(self.subject, start))
-        self.timing_only = fits and not self.has_data and self.cached is None
+        self.timing_only |= fits and not self.has_data and self.cached is None
         self.fit_data, self.held_out = data, not fits
         if (start is not None or self.prequantized) and not self.has_data and check.gated:
             raise InputError("An accuracy gate on INT8 means nothing on random data. Give --images or --data.")
@@ -176,6 +188,13 @@ class Reduction:
 
     def _simulate(self) -> None:
         assert self.check_data is not None
+        if self.prequantized and not self.precision.half:
+            if self.check.gated:
+                raise InputError(
+                    "The model is already quantized, so a simulation has nothing to compare it with. "
+                    "Start from the float model, or use --check-on engine."
+                )
+            return
         try:
             if not self.subject.checked:
                 raise CannotRun("onnxruntime cannot run the model's plugins.")
@@ -228,6 +247,15 @@ class Reduction:
         if accuracy.collapsed and self.calibrated and self.subject.checked and not self.timing_only:
             assert self.check_data is not None
             recipe, mask = self.calibrated.recipe, self.check.mask
+            if accuracy.ran_on == "engine":
+                simulated = Reference.simulated(self.subject, self.check_data, mask).simulate(self.typed(), False)
+                if not simulated.collapsed and simulated.error < accuracy.error / 2:
+                    log.warning(
+                        "In simulation the error is only %.3g, so the fault may lie with this TensorRT. "
+                        "Try fewer precision flags, or another TensorRT.",
+                        simulated.error,
+                    )
+                    return
             self.worst_layers = self.worst_layers or damage.worst_layers(self.subject, self.check_data, mask, recipe)
 
     def save_cache(self, native_text: str | None = None) -> None:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from trtkit import names
 from trtkit.calibrators.byte_data import accept_bytes, as_bytes
 from trtkit.calibrators.dataset import Dataset, open_dataset
+from trtkit.calibrators.samples import fixed_batch
 from trtkit.calibrators.sources import Data
 from trtkit.errors import InputError
 from trtkit.files import PathLike
@@ -23,8 +24,10 @@ from trtkit.options import BuilderOptions, Precision
 from trtkit.plugins.equivalents import substitute
 from trtkit.quantization.layers import Layer, find_layers, is_weighted
 from trtkit.shapes import Dims, ShapeProfile, ShapeRange, Shapes, resolve_profiles
+from trtkit.threads import thread_count
 
 PER_CHANNEL_OPSET = 13
+LANE_BUDGET = 1536 << 20  # bytes of activations in all lanes together
 
 
 @dataclass(frozen=True)
@@ -87,10 +90,19 @@ class Subject:
         """Multiply-adds per sample, by layer."""
         return {name: layer.work(self.sizes[layer.input]) for name, layer in self.layers.items()}
 
-    def batch_size(self, budget: int = 96 << 20, limit: int = 16) -> int:
+    def batch_size(self, budget: int = 64 << 20, limit: int = 16) -> int:
         """How many samples' activations fit in about `budget` bytes."""
+        return max(1, min(limit, budget // self._sample_bytes))
+
+    def lanes(self, samples: int) -> int:
+        """How many batches to run side by side, which keeps many cores busier than sharing each layer between them."""
+        size = fixed_batch(self.data.inputs) or self.batch_size()
+        return max(1, min(thread_count(), math.ceil(samples / size), LANE_BUDGET // (size * self._sample_bytes)))
+
+    @property
+    def _sample_bytes(self) -> int:
         inputs = sum(math.prod(ranges.opt[1:]) for ranges in self.profiles[0].values())
-        return max(1, min(limit, budget // (4 * max(sum(self.sizes.values()), inputs, 1))))
+        return 4 * max(sum(self.sizes.values()), inputs, 1)
 
 
 def prepare(

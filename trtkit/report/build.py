@@ -67,7 +67,8 @@ def _int8_rows(int8: Int8Summary) -> Rows:
         yield "INT8", f"{int8.layers} layer{'' if int8.layers == 1 else 's'}, {int8.share:.1%} of the multiply-adds"
     samples = f"{int8.samples} samples of " if int8.samples and int8.source != "cache" else ""
     repairs = f", with {listing(int8.repairs)}" if int8.repairs else ""
-    yield "Ranges", f"{int8.method}, from {samples}{int8.source}{repairs}"
+    method = "" if int8.method in ("cache", "given") else f"{int8.method}, "
+    yield "Ranges", f"{method}from {samples}{int8.source}{repairs}"
     yield from _by_reason("Not INT8", int8.float_nodes)
     if int8.worst_layers:
         yield "Worst", listing(f"{name} (error {error:.3g} alone)" for name, error in int8.worst_layers.items())
