@@ -8,6 +8,7 @@ from trtkit.errors import InputError
 
 _MAGIC = {b"ptrt": "tensorrt", b"ftrt": "tensorrt", b"vtrt": "rtx"}
 MAX_PREFIX = 16 << 20
+MAX_NESTING = 32
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,14 @@ def split_plan(content: bytes, origin: str) -> tuple[Header, bytes]:
             metadata = json.loads(content[4 : 4 + length])
         except (ValueError, RecursionError) as error:
             raise InputError(f"The metadata at the start of {origin} is not JSON. Export it again.") from error
+        if _nests_deeper(metadata, MAX_NESTING):
+            raise InputError(f"The metadata at the start of {origin} nests over {MAX_NESTING} deep. Export it again.")
         content = content[4 + length :]
     backend = _MAGIC.get(content[:4])
     versioned = content[:4] in (b"ftrt", b"vtrt") and len(content) >= 28
     return Header(backend, ".".join(map(str, content[24:28])) if versioned else None, metadata), content
+
+
+def _nests_deeper(value: object, levels: int) -> bool:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return any(not levels or _nests_deeper(item, levels - 1) for item in items)

@@ -1,0 +1,77 @@
+"""The limits of docs/limits.md that no other test reaches, and that no file is unpickled."""
+
+import base64
+import io
+import itertools
+import json
+import os
+
+import numpy as np
+import pytest
+
+import trtkit
+from tests import models
+from trtkit.calibrators import feeds, storage
+from trtkit.runtime.plan import MAX_PREFIX
+
+
+@pytest.fixture
+def model(tmp_path):
+    return models.save(models.cnn(), tmp_path / "model.onnx")
+
+
+def test_json_that_nests_too_deeply(cli, model, tmp_path):
+    (tmp_path / "deep.json").write_text("[" * 1_000_000)
+    for arguments in (["profile"], ["quantize", model, "-o", tmp_path / "out.onnx", "--data"]):
+        result = cli(*arguments, tmp_path / "deep.json")
+        assert result.code == 2 and "deep.json nests its JSON too deeply" in result.err
+
+
+@pytest.mark.parametrize(
+    ("inside", "message"),
+    [(b" " * MAX_PREFIX, "claims 16,777,218 bytes"), (b'"a":' + b"[" * 600 + b"]" * 600, "nests over 32 deep")],
+    ids=["long", "deep"],
+)
+def test_metadata_before_an_engine(cli, tmp_path, inside, message):
+    metadata = b"{" + inside + b"}"
+    (tmp_path / "a.engine").write_bytes(len(metadata).to_bytes(4, "little") + metadata + b"ftrt")
+    result = cli("inspect", tmp_path / "a.engine")
+    assert result.code == 2 and message in result.err
+
+
+def test_a_model_file_past_what_protobuf_reads(cli, model):
+    os.truncate(model, 1 << 31)
+    result = cli("quantize", model, "-o", model.with_name("out.onnx"))
+    model.unlink()
+    assert result.code == 2 and "over 2 GB" in result.err
+
+
+@pytest.mark.parametrize(
+    ("module", "limit", "value", "message"),
+    [(feeds, "MAX_FEEDS", 20, "over 20 items"), (storage, "MAX_SPOOL_BYTES", 10_000, "Give fewer samples")],
+)
+def test_data_that_never_ends(model, monkeypatch, module, limit, value, message):
+    monkeypatch.setattr(module, limit, value)
+    with pytest.raises(trtkit.InputError, match=message):
+        trtkit.quantize(model, model.with_name("out.onnx"), data=itertools.repeat(models.normal(1, 3, 16, 16)))
+
+
+class MakesAFolder:
+    """When it is unpickled."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+@pytest.mark.parametrize("suffix", [".npy", ".npz", ".json"])
+def test_nothing_is_unpickled(cli, model, tmp_path, suffix):
+    array, content = np.array([MakesAFolder(tmp_path / "ran")]), io.BytesIO()
+    (np.savez if suffix == ".npz" else np.save)(content, array)
+    polygraphy = json.dumps([{"input": {"array": base64.b64encode(content.getvalue()).decode()}}])
+    data = tmp_path / f"data{suffix}"
+    data.write_bytes(polygraphy.encode() if suffix == ".json" else content.getvalue())
+    assert cli("quantize", model, "-o", tmp_path / "out.onnx", "--data", data).code == 2
+    assert not (tmp_path / "ran").exists()
