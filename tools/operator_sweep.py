@@ -23,12 +23,13 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime as ort
 import tensorrt_rtx as trt
 from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import trtkit
+from trtkit.graph.load import load_model
+from trtkit.graph.session import Session
 
 # The largest relative L2 error that counts as close.
 TOLERANCES = {"fp16": 0.01, "bf16": 0.05, "int8": 0.05, "int8+fp16": 0.05}
@@ -104,36 +105,33 @@ def build_unchanged(case: Case) -> dict[str, object]:
     return {"outcome": "rejected" if builder.build_serialized_network(network, config) is None else "accepted"}
 
 
-def build_reduced(case: Case, precision: str) -> dict[str, object]:
-    with tempfile.TemporaryDirectory() as folder:
-        source, reduced = Path(folder, "model.onnx"), Path(folder, "reduced.onnx")
-        onnx.save(case.model, source)
-        try:
-            result = trtkit.build(
-                source,
-                precision=trtkit.Precision(**dict.fromkeys(precision.split("+"), True)),
-                data=[case.feed],
-                options=trtkit.BuilderOptions(backend="rtx"),
-                check=trtkit.Check(check_on="simulation"),
-                save_onnx=reduced,
-            )
-        except trtkit.TrtkitError as error:
-            return {"outcome": "refused", "detail": str(error)}
-        except Exception as error:
-            return {"outcome": "unexpected", "detail": f"{type(error).__name__}: {error}"}
-        error = distance(onnx.load(reduced), case)
-    reached = {"reached": result.record.precision, "error": error}
-    if error is not None and error <= TOLERANCES[precision]:
-        return {"outcome": "close", **reached}
-    # Random operators, for example, miss their expected output in any precision.
-    before = distance(case.model, case)
-    if before is None or before > TOLERANCES[precision]:
-        return {"outcome": "no reference", **reached}
-    accuracy = result.record.accuracy
-    return {"outcome": "far, and reported" if accuracy and accuracy.collapsed else "far", **reached}
+def build_reduced(case: Case, precision: str, folder: Path) -> dict[str, object]:
+    source, reduced = folder / "model.onnx", folder / "reduced.onnx"
+    onnx.save(case.model, source)
+    try:
+        record = trtkit.build(
+            source,
+            precision=trtkit.Precision(**dict.fromkeys(precision.split("+"), True)),
+            data=[case.feed],
+            options=trtkit.BuilderOptions(backend="rtx"),
+            check=trtkit.Check(check_on="simulation"),
+            save_onnx=reduced,
+        ).record
+    except trtkit.TrtkitError as error:
+        return {"outcome": "refused", "detail": str(error)}
+    except Exception as error:
+        return {"outcome": "unexpected", "detail": f"{type(error).__name__}: {error}"}
+    after = distance(reduced, case)
+    if after is not None and after <= TOLERANCES[precision]:
+        outcome = "close"
+    elif (before := distance(source, case)) is None or before > TOLERANCES[precision]:
+        outcome = "no reference"  # random operators, for example, miss their expected output in any precision
+    else:
+        outcome = "far, and reported" if record.accuracy and record.accuracy.collapsed else "far"
+    return {"outcome": outcome, "reached": record.precision, "error": after}
 
 
-def distance(model: onnx.ModelProto, case: Case) -> float | None:
+def distance(model: Path, case: Case) -> float | None:
     """The worst output's relative L2 error, or None if the model cannot be run."""
     if (outputs := run(model, case.feed)) is None:
         return None
@@ -152,16 +150,13 @@ def distance(model: onnx.ModelProto, case: Case) -> float | None:
     return float(worst)
 
 
-def run(model: onnx.ModelProto, feed: dict[str, np.ndarray]) -> list[np.ndarray] | None:
-    """By onnxruntime, or by ONNX's own evaluator for the types and opsets that onnxruntime lacks."""
-    options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
+def run(path: Path, feed: dict[str, np.ndarray]) -> list[np.ndarray] | None:
+    """By onnxruntime with half precision's rounding simulated, or by ONNX's evaluator for what onnxruntime lacks."""
     try:
-        return ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"]).run(None, feed)
-    except Exception:
+        return list(Session(load_model(path)).run(feed).values())
+    except trtkit.TrtkitError:
         try:
-            return ReferenceEvaluator(model).run(None, feed)
+            return ReferenceEvaluator(str(path)).run(None, feed)
         except Exception:
             return None
 
@@ -190,7 +185,9 @@ def work(path: Path, glob: str) -> None:
                 continue
             note(case, step, {"outcome": "crashed"})  # stands if this process dies
             faulthandler.dump_traceback_later(SECONDS_PER_STEP, exit=True)
-            note(case, step, build_unchanged(case) if step == "unchanged" else build_reduced(case, step))
+            with tempfile.TemporaryDirectory() as folder:
+                result = build_unchanged(case) if step == "unchanged" else build_reduced(case, step, Path(folder))
+            note(case, step, result)
             faulthandler.cancel_dump_traceback_later()
 
 
