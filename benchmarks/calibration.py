@@ -19,7 +19,7 @@ from trtkit.quantization.placement import place
 from trtkit.quantization.subject import Subject, prepare
 
 Result = TypeVar("Result")
-BATCH, REPEATS = 32, 16
+BATCH, REPEATS = 32, 24
 
 
 def timed(job: Callable[[], Result]) -> tuple[Result, float]:
@@ -45,7 +45,7 @@ def on_gpu(subject: Subject) -> tuple[dict[str, Row], dict[str, Row]]:
     on_cpu, seconds = timed(lambda: observe_on_cpu(subject.model, names, [], files, *sizes))
     rates: dict[str, Row] = {"CPU, JPEG files": {"images/s": len(files) / seconds}}
     repeated = {
-        kind: data.subset(list(range(len(data))) * REPEATS)
+        kind: data.subset(list(range(len(data) // BATCH * BATCH)) * REPEATS)
         for kind, data in (("arrays", arrays), ("JPEG files", files))
     }
     profile = files.profile(BATCH)

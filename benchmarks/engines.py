@@ -1,7 +1,9 @@
 """Engines on the GPU: their accuracy and latency. They are built and timed one at a time."""
 
 import statistics
+import sys
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import trtkit
@@ -31,6 +33,7 @@ def compare(
         if "failed" not in rows[name]:
             built[name] = path
             rows[name] |= _score(work, path)
+        print(name, rows[name], file=sys.stderr, flush=True)
     for column, transfers in (("ms", False), ("ms with transfers", True)):
         # Taking turns spreads any drift of the GPU's clocks over all the engines.
         rounds = [{name: _latency(path, transfers) for name, path in built.items()} for _ in range(ROUNDS)]
@@ -42,7 +45,7 @@ def compare(
 def _score(work: Workload, path: Path) -> dict[str, float]:
     with trtkit.Engine(path) as engine:
         (source,) = engine.inputs
-        spec = type(source)(source.name, source.dtype, engine.profiles[0][source.name].opt)
+        spec = replace(source, shape=engine.profiles[0][source.name].opt)
         return work.score(lambda batch: engine.infer({source.name: batch})[engine.outputs[0].name], spec)
 
 

@@ -51,6 +51,14 @@ def test_auto_is_no_worse_than_entropy_on_unseen_samples(tmp_path, seed):
     assert auto < entropy
 
 
+def test_the_result_does_not_depend_on_the_number_of_cores(tmp_path, monkeypatch):
+    written = []
+    for cores in (1, 16):
+        monkeypatch.setattr("os.sched_getaffinity", lambda _, cores=cores: range(cores), raising=False)
+        written.append(quantize(tmp_path, models.cnn(), normal(80, 3, 16, 16) ** 3).model)
+    assert written[0] == written[1]
+
+
 def test_rescaling_repairs_uneven_channels_without_a_new_node(tmp_path):
     data = normal(48, 16, 8, 8)
     plain, auto = (quantize(tmp_path, uneven_depthwise(), data, method=method) for method in ("mse", "auto"))

@@ -20,26 +20,29 @@ def thread_count() -> int:
 
 
 @contextmanager
-def workers() -> Iterator[ThreadPoolExecutor]:
-    """A thread per core. BLAS is held to one, since its idle threads spin and starve onnxruntime's."""
-    pool = ThreadPoolExecutor(thread_count(), thread_name_prefix="trtkit")
+def serial_blas() -> Iterator[None]:
+    """BLAS's idle threads spin, and starve ours and onnxruntime's."""
     with threadpool_limits(1, "blas"):
-        try:
-            yield pool
-        finally:
-            pool.shutdown(cancel_futures=True)
+        yield
+
+
+@contextmanager
+def workers(count: int | None = None) -> Iterator[ThreadPoolExecutor]:
+    """A thread per core, by default. What has not started when the block ends is dropped."""
+    pool = ThreadPoolExecutor(count or thread_count(), thread_name_prefix="trtkit")
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def in_lanes(function: Callable[[Item], Result], items: Iterable[Item], lanes: int) -> Iterator[Result]:
     """`map` on that many threads, which runs ahead of the caller by no more than one item each."""
     pending: deque[Future[Result]] = deque()
-    pool = ThreadPoolExecutor(lanes, thread_name_prefix="trtkit-lane")
-    try:
+    with workers(lanes) as pool:
         for item in items:
             pending.append(pool.submit(function, item))
             if len(pending) > lanes:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)

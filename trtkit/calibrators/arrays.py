@@ -110,6 +110,24 @@ class Arrays:
         shared = (_read(block, row, name) for name in block.arrays if name not in self._batched)
         return *block.shapes.values(), *(hashlib.sha256(value.tobytes()).digest() for value in shared)
 
+    def adjoin(self, indices: Sequence[int]) -> bool:
+        """Whether `fill_all` can read these samples in one piece for each input."""
+        block, row = self._find(indices[0])
+        as_stored = all(
+            block.pieces[spec.name] == block.samples and block.arrays[spec.name].dtype == spec.dtype
+            for spec in self._inputs
+        )
+        in_a_row = list(indices) == list(range(indices[0], indices[0] + min(len(indices), block.samples - row)))
+        return as_stored and in_a_row and len(self._batched) == len(self._inputs)
+
+    def fill_all(self, indices: Sequence[int], feed: Mapping[str, Array]) -> None:
+        block, row = self._find(indices[0])
+        for name, out in feed.items():
+            block.arrays[name].read(row, out, len(indices))
+            if is_float(out.dtype) and not np.isfinite(out).all():
+                for index, part in zip(indices, out[:, np.newaxis], strict=True):
+                    self.fill(index, name, part)  # which names the sample
+
     def fill(self, index: int, name: str, out: Array) -> None:
         block, row = self._find(index)
         if (block.arrays[name].dtype, block.shapes[name]) == (out.dtype, out.shape):

@@ -22,7 +22,7 @@ from trtkit.calibrators.sources import Data, DataFiles, ImageFolder, Preprocess,
 from trtkit.calibrators.storage import Spool
 from trtkit.errors import InputError
 from trtkit.shapes import Dims, ShapeProfile, ShapeRange, TensorSpec
-from trtkit.threads import thread_count
+from trtkit.threads import thread_count, workers
 
 log = logging.getLogger(__name__)
 
@@ -75,18 +75,14 @@ class Dataset:
 
     def batches(self, size: int) -> Iterator[Batch]:
         """Every sample once, in order. Threads prepare the next batches while the caller works on this one."""
-        threads = thread_count()
         pending: deque[tuple[Batch, list[Future[None]]]] = deque()
-        pool = ThreadPoolExecutor(threads, thread_name_prefix="trtkit-data")
-        try:
+        with workers() as pool:
             for group in self._groups(fixed_batch(self.inputs) or max(size, 1)):
                 pending.append(self._start(group, pool))
-                while _is_enough([batch for batch, _ in pending][1:], 4 * threads):
+                while _is_enough([batch for batch, _ in pending][1:], 4 * thread_count()):
                     yield self._finish(*pending.popleft())
             while pending:
                 yield self._finish(*pending.popleft())
-        finally:
-            pool.shutdown(cancel_futures=True)
 
     def profile(self, size: int) -> ShapeProfile:
         """The shapes that `batches(size)` yields."""
@@ -109,7 +105,7 @@ class Dataset:
         jobs = [(first, name, out) for name, out in feed.items() if name not in batched]
         for name in sorted(batched):
             jobs += [(self._indices[row % len(self)], name, out) for row, out in enumerate(feed[name][:, np.newaxis])]
-        with ThreadPoolExecutor(thread_count()) as pool:
+        with workers() as pool:
             list(pool.map(lambda job: self._samples.fill(*job), jobs))
         return feed
 
@@ -148,6 +144,9 @@ class Dataset:
                     self._samples.fill(group[row], name, out)
 
         batch = Batch(feed, len(group), [self._samples.label(index) for index in group])
+        full = all(array.shape[:1] == (len(group),) for array in feed.values())
+        if full and isinstance(self._samples, Arrays) and self._samples.adjoin(group):
+            return batch, [pool.submit(self._samples.fill_all, group, feed)]
         return batch, [pool.submit(load, row) for row in range(len(group))]
 
     @staticmethod

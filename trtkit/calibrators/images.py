@@ -1,9 +1,12 @@
 """A folder of pictures as samples."""
 
+import io
 import logging
+import os
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -18,6 +21,7 @@ log = logging.getLogger(__name__)
 
 CROP_FRACTION = 0.875
 # Named, because Pillow would otherwise hand a PostScript file called `a.jpg` to Ghostscript.
+_WHOLE_BYTES = 16 << 20
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 _FILTERS = {
     "nearest": Image.Resampling.NEAREST,
@@ -79,8 +83,7 @@ class Pictures:
         if self._bytes:
             planes[...] = pixels
         elif planes.dtype == np.float32:
-            planes[...] = pixels
-            planes *= self._multiplier
+            np.multiply(pixels, self._multiplier, out=planes)
             planes += self._offset
         else:
             planes[...] = pixels * self._multiplier + self._offset
@@ -125,12 +128,25 @@ def find_layout(name: str, shape: Dims, wanted: Layout | None) -> Layout:
     )
 
 
+def _whole(path: Path) -> IO[bytes]:
+    """A file of ordinary size, read in few calls. At each one, a thread queues with the others for the interpreter."""
+    descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+    try:
+        size = os.fstat(descriptor).st_size
+        content = os.read(descriptor, size) if size <= _WHOLE_BYTES else b""
+    finally:
+        os.close(descriptor)
+    return io.BytesIO(content) if len(content) == size else path.open("rb")
+
+
 def _open(path: Path, mode: str) -> Image.Image:
     """The picture as a viewer shows it, in 8 bits."""
     try:
-        with path.open("rb") as file:
-            picture: Image.Image = Image.open(file, formats=_FORMATS)
-            picture.load()
+        with _whole(path) as file:
+            opened = Image.open(file, formats=_FORMATS)
+            opened.decodermaxblock = _WHOLE_BYTES
+            opened.load()
+            picture: Image.Image = opened
             ImageOps.exif_transpose(picture, in_place=True)
         if picture.mode.startswith("I"):
             # Pillow would clip 16-bit values at 255.

@@ -30,11 +30,11 @@ class Stored:
     dtype: np.dtype[Any]
     shape: Dims
 
-    def read(self, item: int, out: Array) -> None:
-        """Fill the contiguous `out` with the nth piece of its size."""
+    def read(self, item: int, out: Array, pieces: int = 1) -> None:
+        """Fill the contiguous `out` with that many equal pieces, from the nth."""
         try:
             with self.path.open("rb") as file:
-                file.seek(self.offset + item * out.nbytes)
+                file.seek(self.offset + item * out.nbytes // pieces)
                 size = file.readinto(out.reshape(-1).view(np.uint8).data)
         except OSError as error:
             raise InputError(f"Cannot read {self.path}: {error.strerror}.") from error

@@ -22,7 +22,7 @@ from trtkit.quantization.subject import Subject
 from trtkit.runtime.backend import load_backend
 from trtkit.runtime.device import find_gpu
 from trtkit.runtime.target import target_of, usable_gpu
-from trtkit.threads import thread_count
+from trtkit.threads import serial_blas, thread_count
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +32,7 @@ GPU_START_SECONDS = 25
 CPU_MULTIPLY_ADDS_PER_CORE = 25e9
 
 
+@serial_blas()
 def calibrate(
     subject: Subject, start: Recipe, data: Dataset, precision: Precision, check: Check, watched: Sequence[str]
 ) -> tuple[Recipe, dict[str, float]]:

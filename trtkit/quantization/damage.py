@@ -49,7 +49,7 @@ def worst_first(reference: Reference, recipe: Recipe, trials: float = math.inf) 
 
 def worst_layers(subject: Subject, data: Dataset, mask: str | None, recipe: Recipe) -> dict[str, float]:
     """The few worst, found quickly enough to go with a warning."""
-    cheap = sum(subject.work.values()) < 1e9
+    cheap = sum(subject.work.values()) < 1e9 and len(subject.model.graph) < 1000
     trials = 2 * math.ceil(math.log2(len(subject.layers))) * (3 if cheap else 1)
     with progress.task("Looking for the worst layers"):
         reference = Reference.simulated(subject, data.split(16 if cheap else 3)[0], mask)

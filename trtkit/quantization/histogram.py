@@ -14,15 +14,13 @@ BINS = 1 << 15
 INFINITY_BIN = 0x7F80
 EDGES = (np.arange(INFINITY_BIN + 1, dtype=np.uint32) << 16).view(np.float32).astype(np.float64)
 _HIGH_HALF = int(sys.byteorder == "little")
-_CHUNK = 1 << 18  # bincount widens its input to 64 bits, which is quick only while that fits in the cache
+_CHUNK = 1 << 20  # bincount takes 64 bits a value; smaller chunks have threads queue for the interpreter more often
 
 
-def finite_peak(array: Array) -> tuple[float, bool]:
-    """The largest finite magnitude, and whether every value is finite."""
+def finite_peak(array: Array) -> float:
+    """The largest finite magnitude."""
     peak = float(np.maximum(array.max(initial=0), -array.min(initial=0)))
-    if np.isfinite(peak):
-        return peak, True
-    return float(np.abs(array[np.isfinite(array)]).max(initial=0)), False
+    return peak if np.isfinite(peak) else float(np.abs(array[np.isfinite(array)]).max(initial=0))
 
 
 @dataclass
@@ -35,14 +33,14 @@ class Histogram:
     def add(self, array: Array) -> bool:
         """Count the values, and say whether all were finite."""
         high = np.ascontiguousarray(array, np.float32).reshape(-1).view(np.uint16)[_HIGH_HALF::2]
+        top = 0
         for start in range(0, len(high), _CHUNK):
-            signed = np.bincount(high[start : start + _CHUNK])
-            self.counts[: len(signed)] += signed[:BINS]
-            self.counts[: len(signed[BINS:])] += signed[BINS:]
-        self.counts[0] = 0
-        peak, finite = finite_peak(array)
-        self.peak = max(self.peak, peak)
-        return finite
+            counts = np.bincount(np.bitwise_and(high[start : start + _CHUNK], BINS - 1, dtype=np.intp))
+            self.counts[1 : len(counts)] += counts[1:]
+            top = max(top, len(counts) - 1)
+        if top >= INFINITY_BIN or EDGES[top + 1] > self.peak:  # or another pass could find no new peak
+            self.peak = max(self.peak, finite_peak(array))
+        return top < INFINITY_BIN
 
     def occupied(self) -> tuple[Array, Array]:
         """The edges of the bins from the lowest to the highest in use, and their counts."""

@@ -52,7 +52,7 @@ def observe_on_cpu(
         for name, array in session.run(batch.feed).items():
             with locks[name]:
                 if name not in histograms:
-                    peaks[name] = max(peaks[name], finite_peak(array)[0])
+                    peaks[name] = max(peaks[name], finite_peak(array))
                 elif not histograms[name].add(array):
                     raise non_finite(name, _culprit(array, batch.labels), data)
         return batch.count

@@ -35,7 +35,7 @@ def better_codes(
         matrix = layer.as_matrix(weight / layer.weight_scales(weight))
         return layer.from_matrix(round_with_feedback(matrix, covariances))
 
-    with workers() as pool:
+    with workers(2) as pool:  # the loop over columns is mostly Python, so more threads only wait on each other
         return dict(zip(nodes, pool.map(codes, nodes), strict=True))
 
 

@@ -1,7 +1,9 @@
 """`--method auto`: ranges and repairs chosen by their measured effect on the model's outputs."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 
@@ -16,10 +18,12 @@ from trtkit.quantization.recipe import Recipe
 from trtkit.quantization.rescale import rescale
 from trtkit.quantization.rewrite import apply_recipe
 from trtkit.quantization.rounding import better_codes, bias_corrections
+from trtkit.threads import in_lanes, thread_count
 
 # The search is bounded by arithmetic and not by the clock, so that its result is the same on any machine.
 BUDGET = 5e11
 MAX_REFINEMENTS = 16
+SMALL_MODEL = 64e6  # weights, of which several copies at once are no burden
 MIN_GAIN = 0.03  # a change of ranges that gains less is as likely to be the luck of the samples
 
 
@@ -34,19 +38,23 @@ class _Best:
     def __init__(self, reference: Reference, first: Recipe, advance: Callable[[int], None]) -> None:
         self.reference, self.advance = reference, advance
         self.trials = 0
-        self.recipe, self.loss = first, self._measure(first)
+        self.recipe, self.loss = first, math.inf
 
     def _measure(self, recipe: Recipe) -> float:
-        self.trials += 1
-        self.advance(1)
         return self.reference.compare(apply_recipe(self.reference.subject.model, recipe, weight_pairs=False)).loss()
 
-    def offer(self, recipe: Recipe, min_gain: float = 0) -> bool:
-        loss = self._measure(recipe)
-        better = loss < self.loss * (1 - min_gain)
-        if better:
-            self.recipe, self.loss = recipe, loss
-        return better
+    def offer(self, *makers: Callable[[], Recipe], min_gain: float = 0) -> bool:
+        """Try each recipe, and say whether one was kept."""
+        # With cores to spare, one trial's model is rewritten and opened while another's runs.
+        weights = sum(math.prod(layer.shape) for layer in self.reference.subject.layers.values())
+        lanes = 3 if thread_count() >= 8 and weights < SMALL_MODEL else 1
+        before = self.recipe
+        for recipe, loss in in_lanes(lambda make: (made := make(), self._measure(made)), makers, lanes):
+            self.trials += 1
+            self.advance(1)
+            if loss < self.loss * (1 - min_gain):
+                self.recipe, self.loss = recipe, loss
+        return self.recipe is not before
 
 
 def search(
@@ -59,28 +67,30 @@ def search(
     """Start from entropy and keep each change that measures better. Ranges in `start` are the user's, and stay."""
     subject = reference.subject
 
+    @cache
     def weighted(weight: float) -> dict[str, float]:
         return {name: by_squared_error(histogram, weight) for name, histogram in histograms.items()} | {**start.ranges}
+
+    def reweighted(recipe: Recipe, *weights: float) -> list[Callable[[], Recipe]]:
+        return [partial(replace, recipe, ranges=weighted(weight)) for weight in weights]
+
+    def rounded(recipe: Recipe) -> Recipe:
+        return replace(recipe, codes=better_codes(subject.model, recipe, subject.layers, moments))
+
+    def corrected(recipe: Recipe) -> Recipe:
+        return replace(recipe, biases=bias_corrections(subject.model, recipe, subject.layers, moments))
 
     entropy = {name: choose_range(histogram, "entropy") for name, histogram in histograms.items()} | {**start.ranges}
     with progress.task("Trying ranges and repairs") as advance:
         best = _Best(reference, replace(start, ranges=entropy), advance)
-        plain = replace(start, ranges=weighted(1))
-        best.offer(plain)
-        if factors:
-            best.offer(replace(plain, factors=factors))
-        for weights in ((1 / 4, 1 / 16), (4, 32)):
-            if best.offer(replace(best.recipe, ranges=weighted(weights[0])), MIN_GAIN):
-                best.offer(replace(best.recipe, ranges=weighted(weights[1])), MIN_GAIN)
-                break
+        rescaled = reweighted(replace(start, factors=factors), 1) if factors else []
+        best.offer(partial(replace, best.recipe), *reweighted(start, 1), *rescaled)
+        if best.offer(*reweighted(best.recipe, 1 / 4, 4), min_gain=MIN_GAIN):
+            further = 1 / 16 if best.recipe.ranges == weighted(1 / 4) else 32
+            best.offer(*reweighted(best.recipe, further), min_gain=MIN_GAIN)
         # What a repair of the weights gains shows best once the activations' noise is least.
-        unrepaired = best.recipe
-        best.offer(replace(unrepaired, biases=bias_corrections(subject.model, unrepaired, subject.layers, moments)))
-        rounded = replace(unrepaired, codes=better_codes(subject.model, unrepaired, subject.layers, moments))
-        if best.recipe.biases:
-            best.offer(replace(rounded, biases=bias_corrections(subject.model, rounded, subject.layers, moments)))
-        else:
-            best.offer(rounded)
+        plain = best.recipe
+        best.offer(lambda: corrected(plain), lambda: corrected(rounded(plain)))
         cost = sum(subject.work.values()) * sum(batch.count for batch in reference.batches)
         trials = min(MAX_REFINEMENTS, int(BUDGET / max(cost, 1)) - best.trials)
         used = place(rescale(subject.model, best.recipe.factors), start.float_nodes).tensors
@@ -97,6 +107,6 @@ def _refine(best: _Best, names: Sequence[str], histograms: Mapping[str, Histogra
             ranges = best.recipe.ranges
             moved = {name: min(ranges[name] * change, histograms[name].peak or 1.0) for name in stretch}
             if moved.items() - ranges.items() and best.offer(
-                replace(best.recipe, ranges={**ranges, **moved}), MIN_GAIN
+                partial(replace, best.recipe, ranges={**ranges, **moved}), min_gain=MIN_GAIN
             ):
                 break
