@@ -30,7 +30,13 @@ def compare(work: Workload, names: Collection[str], peer_python: str, folder: Pa
         output = folder / f"{name}.onnx"
         rows[name] = run_command(_command(name, work, arrays, output, peer_python), folder / f"{name}.log")
         if "failed" not in rows[name]:
-            rows[name] |= work.score(simulate(output))
+            try:
+                run = simulate(output)
+            except Exception as error:  # onnxruntime's errors share no narrower base
+                print(f"{output} does not load: {error}", file=sys.stderr)
+                rows[name]["failed"] = "its model does not load"
+            else:
+                rows[name] |= work.score(run)
     arrays.unlink()
     return rows
 
