@@ -1,5 +1,6 @@
 import json
 import shutil
+import zipfile
 
 import numpy as np
 import pytest
@@ -108,6 +109,10 @@ def test_bad_requests(cli, model, engines, tmp_path):
         "cannot be simulated": [model, *CPU, "--int8", "--calibrator", "native"],
         "Choose one": [model, *CPU, "--format", "npy", "--summary-only"],
         "is an engine": [engines["marked"], "--fp16"],
+        "A check option applies to a model": [engines["marked"], "--max-error", 0.1],
+        "nothing to check": [model, *CPU, "--max-error", 0.1],
+        "--check-on engine": [model, *CPU, "--fp16", "--check-on", "engine"],
+        "precision and check options": [model, "--like", engines["plain"], "--max-error", 0.1],
         "needs the record": [model, "--like", model],
         "Leave out the precision": [model, "--like", engines["plain"], "--fp16"],
         "no debug tensors. Build it again with `trtkit build --debug-tensor": [engines["plain"]],
@@ -227,3 +232,53 @@ def test_an_input_of_bytes(cli, model, tmp_path):
     assert result.first_wrong.node == "conv1_node" and result.measured
     done = cli("compare", model, "good")
     assert done.code == 2 and "uint8 1x16x16x3" in done.err
+
+
+def test_spaces_around_a_glob(cli, model):
+    globs = "--tensor", " relu[01] ", "--tensor", "logits"
+    assert list(arrays(cli("dump-tensors", model, "-o", "dump", *CPU, *globs, "--json"))) == [
+        "relu0",
+        "relu1",
+        "logits",
+    ]
+    compared = cli("compare", model, model, *globs, "--json").json["result"]["tensors"]
+    assert [row["name"] for row in compared] == ["relu0", "relu1", "logits"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "dump-tensors model.onnx -o dump --runtime onnxruntime --tensor-file logits:x.npy",
+        "compare model.onnx model.onnx --save-results x.npy",
+        "compare model.onnx model.onnx --html x.npy",
+        "profile model.onnx --save x.npy",
+    ],
+)
+def test_no_output_replaces_the_data(cli, model, line):
+    done = cli(*line.split(), "--data", "x.npy")
+    assert done.code == 2 and "already an input" in done.err, done.err
+    np.testing.assert_array_equal(np.load("x.npy"), models.normal(1, 3, 16, 16))
+
+
+@pytest.mark.parametrize("name", ["0000_logits.npy", "dump_inputs.npz"])
+def test_a_dump_with_a_damaged_header(cli, model, tmp_path, name):
+    assert cli("dump-tensors", model, "-o", "dump", *CPU, "--tensor", "logits").code == 0
+    path = tmp_path / "dump" / name
+    damaged = (tmp_path / "x.npy").read_bytes().replace(b"}", b"(", 1)
+    if path.suffix == ".npy":
+        path.write_bytes(damaged)
+    else:
+        with zipfile.ZipFile(path, "w") as archive:
+            archive.writestr("input.npy", damaged)
+    done = cli("compare", model, "dump")
+    assert done.code == 2 and name in done.err, done.err
+
+
+def test_gates_shape_the_model_that_is_dumped_as_they_do_a_build(cli, model):
+    np.save("calibration.npy", models.normal(12, 3, 16, 16))
+    line = "dump-tensors", model, "-o", "dump", *CPU, "--int8", "--method", "max", "--data", "calibration.npy"
+    line += "--tensor-range", "relu1:0.5", "--min-int8-share", 0.1
+    assert "relu1/quantize" in arrays(cli(*line, "--json"))
+    mended = arrays(cli(*line, "--max-error", 0.05, "--json"))
+    assert "input/quantize" in mended and "relu1/quantize" not in mended
+    assert cli(*line, "--max-error", 1e-6).code == 3

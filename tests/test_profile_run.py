@@ -205,6 +205,8 @@ def test_no_gpu_is_exit_4_before_any_build(cli, tmp_path):
         (["--html", "baseline.json/page.html"], "is a file"),
         (["baseline.json", "--save", "both.json"], "--merge"),
         (["--fp16"], "only applies when a model is built"),
+        (["--target-gpu", "8.9"], "--target-gpu only applies"),
+        (["--no-tf32"], "--no-tf32 only applies"),
         (["--duration", "inf"], "--duration"),
         (["--streams", 0], "--streams"),
         (["--profile", 2], "no profile 2"),

@@ -164,6 +164,23 @@ def test_another_machine(again, monkeypatch, target, reason):
     assert again("build", "model.onnx") == reason
 
 
+def test_the_recorded_settings_hold_in_any_folder():
+    options = trtkit.BuilderOptions(timing_cache="timings", plugins="mine.so")
+    paths = Path("model.onnx"), Path("model.trt")
+    request = reuse.Request(*paths, trtkit.Precision(), None, (), trtkit.Check(), options, None, None, None)
+    stored = request.settings()["options"]
+    assert [stored["timing_cache"], *stored["plugins"]] == [
+        str(Path(name).resolve()) for name in ("timings", "mine.so")
+    ]
+
+
+def test_a_user_with_no_home(again, monkeypatch):
+    """As in a container that runs under an arbitrary user id."""
+    monkeypatch.setattr(pytest.importorskip("pwd"), "getpwuid", {}.__getitem__)
+    monkeypatch.delenv("HOME", raising=False)
+    assert again("build", "model.onnx") == ""
+
+
 def test_another_trtkit(again, monkeypatch):
     again("build", "model.onnx")
     monkeypatch.setattr(reuse, "__version__", "99")

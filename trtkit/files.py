@@ -68,9 +68,9 @@ def digest_all(paths: Iterable[PathLike]) -> str:
     return hashlib.sha256("".join(map(digest, paths)).encode()).hexdigest()
 
 
-def require_outputs(outputs: Iterable[PathLike | None], inputs: Iterable[PathLike]) -> None:
+def require_outputs(outputs: Iterable[PathLike | None], inputs: Iterable[PathLike | None]) -> None:
     """Fail before the work if an output would replace an input or another output, or cannot be written."""
-    taken = {os.path.realpath(path) for path in inputs}
+    taken = {os.path.realpath(path) for path in inputs if path}
     for output in filter(None, outputs):
         path = os.path.realpath(output)
         if path in taken:
@@ -121,7 +121,8 @@ def locked(path: PathLike) -> Iterator[None]:
     from filelock import FileLock
 
     # The lock lives apart from the user's files, since it is never safe to delete.
-    name = hashlib.sha256(os.fsencode(Path.home()) + os.fsencode(Path(path).resolve())).hexdigest()[:24]
+    home = os.path.expanduser("~")  # noqa: PTH111  (Path.home raises for a user who has none)
+    name = hashlib.sha256(os.fsencode(home) + os.fsencode(Path(path).resolve())).hexdigest()[:24]
     lock = FileLock(Path(tempfile.gettempdir()) / f"trtkit-{name}.lock")
     try:
         lock.acquire()

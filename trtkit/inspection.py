@@ -18,7 +18,7 @@ from trtkit.graph.load import load_model
 from trtkit.graph.save import serialized
 from trtkit.graph.weights import initializers
 from trtkit.options import BuilderOptions
-from trtkit.record import Record, read_record
+from trtkit.record import Record, is_engine, read_record
 from trtkit.runtime.backend import load_backend, requested
 from trtkit.runtime.compile import parser_problems
 from trtkit.runtime.inspector import layer_information
@@ -121,8 +121,7 @@ def inspect(
     if kind == "cache":
         stored = cache.read(path)
         return CacheInfo(path, stored.header, stored.ranges)
-    # The record vouches for an engine whose first bytes a later TensorRT has changed.
-    if kind == "engine" or (kind == "unknown" and read_record(path)):
+    if is_engine(path):
         return _engine(path, options)
     return _model(path, weights, options)
 

@@ -21,12 +21,16 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f"The choices are: {listing(known)}." if known else "There are none to choose from."
 
 
+def fits(name: str, glob: str) -> bool:
+    """A name such as `layer[0]` must match itself, though as a glob it would not."""
+    return name in (glob, glob.strip()) or fnmatchcase(name, glob.strip())
+
+
 def select(globs: Iterable[str], known: Sequence[str], option: str, kind: str) -> list[str]:
     """The names that match any glob, in their own order. A glob that matches nothing is an error."""
     chosen: set[str] = set()
     for glob in globs:
-        # A name such as `layer[0]` must match itself, though as a glob it would not.
-        matches = {name for name in known if name in (glob, glob.strip()) or fnmatchcase(name, glob.strip())}
+        matches = {name for name in known if fits(name, glob)}
         if not matches:
             raise InputError(f"{option} '{glob}' matches no {kind}. {suggest(glob, known)}")
         chosen |= matches

@@ -13,9 +13,26 @@ Method = Literal["auto", "entropy", "percentile", "mse", "max"]
 Half = Literal["fp16", "bf16"]
 BackendName = Literal["auto", "tensorrt", "rtx"]
 
+# A list is named in the plural, and a switch that is on by default is set by its opposite.
+_FLAGS = {
+    "target_gpus": "--target-gpu",
+    "extra_outputs": "--extra-output",
+    "debug_tensors": "--debug-tensor",
+    "tf32": "--no-tf32",
+    "layer_detail": "--no-layer-detail",
+    "cuda_graph": "--no-cuda-graph",
+}
+
 
 def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    """The command-line option that changes a field."""
+    return _FLAGS.get(name) or "--" + name.replace("_", "-")
+
+
+def changed(options: Any) -> dict[str, Any]:
+    """The fields that do not have their defaults."""
+    default = type(options)()
+    return {name: value for name, value in vars(options).items() if value != getattr(default, name)}
 
 
 def _tidy(options: Any) -> None:

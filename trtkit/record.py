@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
-from trtkit import files
+from trtkit import files, sniff
 from trtkit.errors import InputError
 from trtkit.files import PathLike
 from trtkit.results import Accuracy, Int8Summary
@@ -91,6 +91,11 @@ def read_record(engine: PathLike, plan_sha256: str | None = None) -> Record | No
     except (InputError, KeyError, TypeError, ValueError, AttributeError):
         return None
     return record
+
+
+def is_engine(path: PathLike) -> bool:
+    """The record vouches for an engine whose first bytes a later TensorRT has changed."""
+    return sniff.kind(path) == "engine" or read_record(path) is not None
 
 
 def restore(kind: Any, value: Any) -> Any:

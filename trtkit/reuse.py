@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trtkit import __version__, files, sniff
-from trtkit.calibrators.sources import Data, DataFiles, ImageFolder, RandomData, fingerprint
+from trtkit.calibrators.sources import Data, DataFiles, ImageFolder, RandomData, fingerprint, path_of
 from trtkit.files import PathLike
 from trtkit.options import BuilderOptions, Check, Precision
 from trtkit.record import Record, Target, record_path
@@ -46,24 +46,23 @@ class Request:
         """Fail on a file that cannot be written, or that would replace one which the build reads."""
         cache = self.precision.calib_cache
         written = [self.output, record_path(self.output), self.save_onnx, self.options.timing_cache]
-        read = [self.model, self.weights, *self.options.plugins]
-        if isinstance(self.data, ImageFolder | DataFiles):
-            read.append(self.data.path)
-        files.require_outputs(written, filter(None, [*read, cache, cache and f"{cache}.trtkit"]))
+        read = [self.model, self.weights, path_of(self.data), *self.options.plugins]
+        files.require_outputs(written, [*read, cache, cache and f"{cache}.trtkit"])
 
     def settings(self) -> dict[str, Any]:
         """For the record, from which the build can be repeated in any folder."""
-        data, cache = self.data, self.precision.calib_cache
+        data, options = self.data, self.options
         if isinstance(data, ImageFolder | DataFiles):
             data = replace(data, path=Path(data.path).resolve())
+        plugins = [Path(path).resolve() for path in options.plugins]
         described = isinstance(data, ImageFolder | DataFiles | RandomData)
         settings: dict[str, Any] = files.plain(
             {
-                "precision": replace(self.precision, calib_cache=cache and Path(cache).resolve()),
-                "options": replace(self.options, plugins=[Path(path).resolve() for path in self.options.plugins]),
+                "precision": replace(self.precision, calib_cache=_absolute(self.precision.calib_cache)),
+                "options": replace(options, plugins=plugins, timing_cache=_absolute(options.timing_cache)),
                 "check": self.check,
                 "shapes": self.shapes,
-                "weights": self.weights and Path(self.weights).resolve(),
+                "weights": _absolute(self.weights),
                 "data": {"kind": type(data).__name__, **files.plain(data)} if described else None,
             }
         )
@@ -95,6 +94,10 @@ class Request:
             "calib_cache": _digest_existing([cache, f"{cache}.trtkit"]) if cache else None,
             "saved_onnx": _digest_existing([saved, f"{saved}.data"]) if saved else None,
         }
+
+
+def _absolute(path: PathLike | None) -> Path | None:
+    return Path(path).resolve() if path else None
 
 
 def _digest_existing(paths: Sequence[PathLike]) -> str:

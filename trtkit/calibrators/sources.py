@@ -156,6 +156,10 @@ Data = ImageFolder | DataFiles | RandomData | Iterable[Any] | None
 """An iterable yields `{name: array}`, or bare arrays for a model with one input. None is `RandomData()`."""
 
 
+def path_of(data: Data) -> PathLike | None:
+    return data.path if isinstance(data, ImageFolder | DataFiles) else None
+
+
 def find_files(path: PathLike, suffixes: Collection[str]) -> list[Path]:
     """The files of those types under a folder, in an order that is the same everywhere. A file stands for itself."""
 

@@ -1,17 +1,15 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import click
 
 from trtkit import files
+from trtkit.calibrators.sources import Data, path_of
 from trtkit.commands.build_options import FILE, runtime_options, shape_option
 from trtkit.commands.data_options import data_options
 from trtkit.commands.output import Output, output_options
 from trtkit.errors import GateError
 from trtkit.options import BuilderOptions
-
-if TYPE_CHECKING:
-    from trtkit.calibrators.sources import Data
 
 
 @click.command()
@@ -34,7 +32,7 @@ def command(
     model: Path | None,
     html: Path | None,
     save_results: Path | None,
-    data: "Data",
+    data: Data,
     shapes: tuple[str, ...],
     options: BuilderOptions,
     out: Output,
@@ -48,7 +46,7 @@ def command(
     from trtkit.report.compare import show_comparison
     from trtkit.report.compare_html import comparison_page
 
-    files.require_outputs([html, save_results], [path for path in (reference, other, model) if path])
+    files.require_outputs([html, save_results], [reference, other, model, path_of(data)])
     missed = None
     try:
         result = compare(

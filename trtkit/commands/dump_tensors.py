@@ -1,11 +1,13 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import click
 
+from trtkit.calibrators.sources import Data
 from trtkit.commands.build_options import (
     FILE,
     builder_options,
+    check_options,
     parse_pair,
     precision_options,
     shape_option,
@@ -14,10 +16,7 @@ from trtkit.commands.build_options import (
 from trtkit.commands.data_options import data_options
 from trtkit.commands.output import Output, output_options
 from trtkit.errors import InputError
-from trtkit.options import BuilderOptions, Precision
-
-if TYPE_CHECKING:
-    from trtkit.calibrators.sources import Data
+from trtkit.options import BuilderOptions, Check, Precision
 
 
 @click.command()
@@ -46,6 +45,7 @@ if TYPE_CHECKING:
 @precision_options
 @data_options
 @shape_option
+@check_options
 @builder_options
 @weights_option
 @output_options
@@ -59,8 +59,9 @@ def command(
     runtime: Literal["tensorrt", "onnxruntime"],
     like: Path | None,
     precision: Precision,
-    data: "Data",
+    data: Data,
     shapes: tuple[str, ...],
+    check: Check,
     options: BuilderOptions,
     weights: Path | None,
     out: Output,
@@ -83,6 +84,7 @@ def command(
         like=like,
         data=data,
         shapes=shapes,
+        check=check,
         options=options,
         weights=weights,
     )

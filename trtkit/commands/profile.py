@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from trtkit import files
+from trtkit.calibrators.sources import path_of
 from trtkit.commands.build_options import FILE, Command, builder_options, precision_options
 from trtkit.commands.data_options import data_options
 from trtkit.commands.output import Output, output_options
@@ -97,9 +98,12 @@ def command(
     exports = {kind: path for kind, (flag, _) in _EXPORTS.items() if (path := rest.pop(flag[2:].replace("-", "_")))}
     # Saving over the baseline would let the next run pass a gate that this one missed.
     read = [path for path in (*sources, rest["baseline"], rest["layer_info"]) if path]
-    files.require_outputs([*exports.values(), timing.runtime_cache], [*read, *map(record_path, read)])
-    for kind in exports.keys() & FOR_ONE.keys() if len(sources) > 1 and not merge else ():
-        raise InputError(f"{_EXPORTS[kind][0]} writes one profile. Give one file, or add --merge.")
+    files.require_outputs(
+        [*exports.values(), timing.runtime_cache], [*read, *map(record_path, read), path_of(rest["data"])]
+    )
+    for_one = [kind for kind in exports if kind in FOR_ONE]
+    if for_one and len(sources) > 1 and not merge:
+        raise InputError(f"{_EXPORTS[for_one[0]][0]} writes one profile. Give one file, or add --merge.")
 
     profiles: list[Profile] = []
     missed: list[GateError] = []

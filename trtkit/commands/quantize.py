@@ -1,8 +1,8 @@
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
+from trtkit.calibrators.sources import Data
 from trtkit.commands.build_options import (
     FILE,
     check_options,
@@ -14,9 +14,6 @@ from trtkit.commands.build_options import (
 from trtkit.commands.data_options import data_options
 from trtkit.commands.output import Output, output_options
 from trtkit.options import BuilderOptions, Check, Precision
-
-if TYPE_CHECKING:
-    from trtkit.calibrators.sources import Data
 
 
 @click.command()
@@ -34,7 +31,7 @@ def command(
     model: Path,
     output: Path,
     precision: Precision,
-    data: "Data",
+    data: Data,
     shapes: tuple[str, ...],
     check: Check,
     options: BuilderOptions,

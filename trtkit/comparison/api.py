@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from trtkit import files, progress
-from trtkit.calibrators.sources import Data
+from trtkit.calibrators.sources import Data, path_of
 from trtkit.comparison import difference
 from trtkit.comparison.blame import blame
 from trtkit.comparison.results import Comparison, Histograms, Suspect, TensorDifference
@@ -46,7 +46,7 @@ def compare(
     `model` supplies the graph where neither side leads to one. Raises GateError if any tensor is over `max_error`.
     """
     Check(max_error=max_error)  # for its refusal of a negative limit
-    files.require_outputs([save_results], [path for path in (reference, other, model) if path])
+    files.require_outputs([save_results], [reference, other, model, path_of(data)])
     globs = [tensors] if isinstance(tensors, str) else list(tensors)
     with ExitStack() as stack:
         # Given twice, a results file has its first runner compared with its last.

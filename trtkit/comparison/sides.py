@@ -16,7 +16,7 @@ from trtkit.dumping.pairs import Pair, find_pairs
 from trtkit.errors import InputError
 from trtkit.graph.edit import Array, input_specs
 from trtkit.options import BuilderOptions
-from trtkit.record import read_record, restore
+from trtkit.record import is_engine, restore
 from trtkit.runtime.debug_engine import marks_unfused
 from trtkit.shapes import ShapeProfile, Shapes, TensorSpec
 from trtkit.tensor_files.encoding import widen
@@ -58,7 +58,7 @@ def open_side(
         found = read_results(path)
         name, runs = found[runner]
         return Side(f"{path} ({name})" if len(found) > 1 else str(path), recorded=runs)
-    if kind == "engine" or read_record(path):
+    if is_engine(path):
         return _engine(path, globs, options, stack)
     return _model(path, globs, shapes, options)
 

@@ -10,9 +10,9 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from trtkit import files, progress, sniff
+from trtkit import files, progress
 from trtkit.calibrators.dataset import Batch
-from trtkit.calibrators.sources import Data, ImageFolder, RandomData
+from trtkit.calibrators.sources import Data, ImageFolder, RandomData, path_of
 from trtkit.debug_writer import DebugWriter, check_formats
 from trtkit.dumping import feeds, runners
 from trtkit.dumping.like import Reproduction, Settings, reproduce, settings_like
@@ -20,8 +20,8 @@ from trtkit.dumping.subjects import build_debug_engine, open_engine, simulate
 from trtkit.errors import InputError
 from trtkit.files import PathLike
 from trtkit.graph.edit import Array, input_specs, name_of
-from trtkit.options import BuilderOptions, Precision
-from trtkit.record import read_record
+from trtkit.options import BuilderOptions, Check, Precision, changed
+from trtkit.record import is_engine, read_record
 from trtkit.shapes import ShapeProfile, Shapes, TensorSpec
 from trtkit.tensor_files.folder import older_dump
 from trtkit.tensor_files.summary import DumpedTensor
@@ -63,29 +63,32 @@ def dump_tensors(
     like: PathLike | None = None,
     data: Data = None,
     shapes: Shapes = (),
+    check: Check = Check(),
     options: BuilderOptions = BuilderOptions(),
     weights: PathLike | None = None,
 ) -> Dump:
     """Run an engine or a model on the first batch of `data`, and write its tensors into the folder `output`.
 
     `tensors` holds globs; with none, all that can be dumped is. With no `formats`, only the summary is written.
-    A model gets a debug engine, or a simulation in onnxruntime, in `precision` or as the engine `like` was built.
+    A model gets a debug engine, or a simulation in onnxruntime, as `precision` and `check` would have it built, or as
+    the engine `like` was.
     """
     source, output = Path(source), Path(output)
     globs = [*([tensors] if isinstance(tensors, str) else tensors), *options.debug_tensors]
     globs += list(assigned or ()) if globs else []
     formats = check_formats(formats)
     data = list(data) if isinstance(data, Iterator) else data  # calibration reads it too
-    is_engine = _check_request(source, runtime, precision, like)
-    files.require_outputs((assigned or {}).values(), [path for path in (source, like, weights) if path])
+    settings = Settings(precision, options, shapes, data, weights, check)
+    from_engine = is_engine(source)
+    _check_request(source, from_engine, runtime, settings, like)
+    files.require_outputs((assigned or {}).values(), [source, like, weights, path_of(data)])
     older_dump(output)  # refuse the folder before the long build
-    settings = Settings(precision, options, shapes, data, weights)
     if like is not None:
         settings = settings_like(Path(like), settings)
         data, shapes = settings.data if data is None else data, shapes or settings.shapes
     with ExitStack() as stack:
         kept: list[str] = []
-        if is_engine:
+        if from_engine:
             model = runners.recorded_model(read_record(source), options.plugins)
             subject = open_engine(source, globs, options, model, stack)
         else:
@@ -153,16 +156,22 @@ def dump_tensors(
     )
 
 
-def _check_request(source: Path, runtime: str, precision: Precision, like: PathLike | None) -> bool:
-    """Whether the source is an engine."""
+def _check_request(source: Path, from_engine: bool, runtime: str, settings: Settings, like: PathLike | None) -> None:
     if runtime not in ("tensorrt", "onnxruntime"):
         raise InputError(f"--runtime must be tensorrt or onnxruntime, not {runtime!r}.")
-    if sniff.kind(source) != "engine" and read_record(source) is None:
-        return False
-    if runtime == "onnxruntime" or like is not None or precision != Precision():
-        option = "--runtime onnxruntime" if runtime == "onnxruntime" else "--like" if like else "A precision option"
-        raise InputError(f"{option} applies to a model, and {source} is an engine. Give the model that it came from.")
-    return True
+    simulated = runtime == "onnxruntime"
+    for option, given in (
+        ("--runtime onnxruntime", simulated),
+        ("--like", like is not None),
+        ("A precision option", changed(settings.precision)),
+        ("A check option", changed(settings.check)),
+    ):
+        if given and from_engine:
+            raise InputError(f"{option} applies to a model, and {source} is an engine. Give the model it came from.")
+    if simulated and settings.check.check_on == "engine":
+        raise InputError("--check-on engine needs an engine, and --runtime onnxruntime builds none. Choose one.")
+    if simulated and like is None and changed(settings.check) and settings.precision.label == "FP32":
+        raise InputError("The float model on the CPU has nothing to check. Add a precision, or drop the check options.")
 
 
 def _first_batch(

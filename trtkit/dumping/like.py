@@ -13,7 +13,7 @@ from trtkit.dumping.runners import EngineRunner, ModelRunner
 from trtkit.errors import InputError, UnsupportedError
 from trtkit.files import PathLike
 from trtkit.graph.edit import Array, name_of
-from trtkit.options import BuilderOptions, Check, Precision
+from trtkit.options import BuilderOptions, Check, Precision, changed
 from trtkit.quantization.metrics import relative_error
 from trtkit.record import read_record, record_path, restore
 from trtkit.shapes import Shapes
@@ -32,7 +32,7 @@ class Settings:
     shapes: Shapes
     data: Data
     weights: PathLike | None
-    check: Check = Check()
+    check: Check
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,10 @@ class Reproduction:
 
 def settings_like(engine: Path, given: Settings) -> Settings:
     """The engine's own settings, on this run's GPU and with its plugins."""
-    if given.precision != Precision():
-        raise InputError("--like takes the precision from the engine's record. Leave out the precision options.")
+    if changed(given.precision) or changed(given.check):
+        raise InputError(
+            "--like takes its settings from the engine's record. Leave out the precision and check options."
+        )
     record = read_record(engine)
     if record is None:
         raise InputError(
@@ -77,8 +79,8 @@ def settings_like(engine: Path, given: Settings) -> Settings:
         data = given.data
         if precision.any_int8 and precision.calib_cache is None:
             log.warning("The data that calibrated %s is not at hand, so the ranges may differ from its own.", engine)
-    chosen = {name: value for name, value in vars(given.options).items() if value != getattr(BuilderOptions(), name)}
-    return Settings(precision, replace(options, **chosen), shapes, data, given.weights or stored.get("weights"), check)
+    options = replace(options, **changed(given.options))
+    return Settings(precision, options, shapes, data, given.weights or stored.get("weights"), check)
 
 
 def _restore_data(stored: Mapping[str, object] | None) -> Data:

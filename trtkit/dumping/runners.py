@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from trtkit.graph.half_simulation import simulate_half
 from trtkit.graph.half_types import HALF_TYPES
 from trtkit.graph.load import load_model
 from trtkit.graph.session import Session
-from trtkit.names import select
+from trtkit.names import fits, select
 from trtkit.options import BuilderOptions
 from trtkit.plugins.equivalents import substitute
 from trtkit.quantization.rescale import rescaled_name
@@ -36,8 +35,7 @@ def load_runnable(path: PathLike, weights: PathLike | None, shapes: Shapes, plug
 
 def matches(name: str, globs: Sequence[str]) -> bool:
     """A tensor that quantization has rescaled still answers to its name in the model."""
-    names = {name, name.removesuffix(RESCALED)}
-    return not globs or any(glob in names or any(fnmatchcase(name, glob) for name in names) for glob in globs)
+    return not globs or any(fits(name, glob) or fits(name.removesuffix(RESCALED), glob) for glob in globs)
 
 
 def choose(globs: Sequence[str], known: Sequence[str], kind: str) -> list[str]:

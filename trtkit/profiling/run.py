@@ -4,7 +4,7 @@ import logging
 import math
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from trtkit.builder import build
 from trtkit.calibrators.sources import Data
 from trtkit.errors import InputError
 from trtkit.files import PathLike
-from trtkit.options import BuilderOptions, Precision, flag
+from trtkit.options import BuilderOptions, Precision, changed, flag
 from trtkit.profiler import Profiler
 from trtkit.profiling.findings import with_findings
 from trtkit.profiling.join import join
@@ -115,14 +115,14 @@ class _Request:
     def require_used(self, kinds: Sequence[str], timing: Timing) -> None:
         """An option that changed nothing would leave the user believing that it had."""
         if "model" not in kinds:
-            for name in (*_given(self.precision), *_given(self.options)):
+            for name in (*changed(self.precision), *changed(self.options)):
                 if name not in _RUNTIME_OPTIONS:
                     raise InputError(
                         f"{flag(name)} only applies when a model is built. Give the model, or leave it out."
                     )
         if set(kinds) == {"saved"}:
-            for name in (*_given(timing), *["shape"] * bool(self.shapes), *["data"] * (self.data is not None)):
-                raise InputError(f"{flag(name)} cannot change a saved profile. Give the engine, or leave it out.")
+            if given := [*changed(timing), *["shape"] * bool(self.shapes), *["data"] * (self.data is not None)]:
+                raise InputError(f"{flag(given[0])} cannot change a saved profile. Give the engine, or leave it out.")
         elif self.information and "saved" not in kinds:
             raise InputError("--layer-info only applies to trtexec's saved profiles. Leave it out.")
 
@@ -149,8 +149,3 @@ class _Request:
 
     def profile(self, item: Profile | _Engine, timing: Timing) -> Profile:
         return item if isinstance(item, Profile) else measure(item.path, timing, self.data, item.shapes, self.options)
-
-
-def _given(options: Any) -> list[str]:
-    default = type(options)()
-    return [item.name for item in fields(options) if getattr(options, item.name) != getattr(default, item.name)]

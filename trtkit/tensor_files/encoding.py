@@ -89,6 +89,6 @@ def read_tensor(path: Path, kind: Format, type_: str = "", shape: Sequence[int] 
             raise ValueError(f"it holds {array.dtype}, not numbers")
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Dump the tensors again.") from error
-    except (ValueError, TypeError, EOFError, OverflowError, SyntaxError) as error:
+    except (TypeError, OverflowError, *files.DAMAGED_ARRAY) as error:
         raise InputError(f"{path} is damaged: {str(error).rstrip('.')}. Dump the tensors again.") from error
     return widen(array)

@@ -3,7 +3,6 @@
 import logging
 import re
 import zipfile
-import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
@@ -67,7 +66,7 @@ def _read_inputs(path: Path) -> dict[str, Array]:
     try:
         with np.load(path, allow_pickle=False) as archive:
             return dict(archive)
-    except (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile, zlib.error) as error:
+    except (OSError, TypeError, *files.DAMAGED_ARRAY) as error:
         raise InputError(f"Cannot read the dump's inputs, {path}: {error}. Dump the tensors again.") from error
 
 
