@@ -168,8 +168,9 @@ class DebugWriter:
                     f"No debug tensor arrived: the engine did not run, or has none marked. {HOW_TO_MARK}, "
                     "or call mark_debug on the network's tensors."
                 )
-            for name in self._assigned.keys() - seen.keys():
-                raise InputError(f"No tensor '{name}' arrived for its assigned file. {suggest(name, seen)}")
+            for name in self._assigned:
+                if name not in seen:
+                    raise InputError(f"No tensor '{name}' arrived for its assigned file. {suggest(name, seen)}")
         except BaseException as error:
             self._abandon(error)
             raise

@@ -4,7 +4,7 @@ import logging
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass
 
 from trtkit.errors import InputError
 from trtkit.names import suggest
@@ -130,7 +130,3 @@ def _default_ranges(spec: TensorSpec, leader: str | None, given: Mapping[str, li
         log.info("Input '%s' has a dynamic batch, set to 1. Use --shape for another size or a range.", spec.name)
     shape = tuple(1 if size < 0 else size for size in spec.shape)
     return [ShapeRange(shape, shape, shape)]
-
-
-def with_shapes(inputs: Sequence[TensorSpec], shapes: Mapping[str, Dims]) -> list[TensorSpec]:
-    return [replace(spec, shape=shapes.get(spec.name, spec.shape)) for spec in inputs]

@@ -12,10 +12,11 @@ Kind = Literal[
     "torch", "zip", "archive", "safetensors", "tensorflow", "numpy", "image", "text", "unknown",
 ]  # fmt: skip
 
-_PLANS = (b"ptrt", b"ftrt", b"vtrt")
+# A plan's first bytes, and the backend that writes them.
+PLANS = {b"ptrt": "tensorrt", b"ftrt": "tensorrt", b"vtrt": "rtx"}
 _HEAD = 1 << 16
 _MAGIC: dict[Kind, tuple[bytes, ...]] = {
-    "engine": _PLANS,
+    "engine": tuple(PLANS),
     "torch": (b"\x80\x02", b"\x80\x03", b"\x80\x04\x95", b"\x80\x05\x95"),
     "archive": (b"\x1f\x8b\x08", b"\xfd7zXZ", b"7z\xbc\xaf"),
     "tensorflow": (b"\x89HDF",),
@@ -82,7 +83,7 @@ def _has_prefixed_plan(path: PathLike, length: int) -> bool:
     """Ultralytics writes a length and that much JSON before the plan."""
     with Path(path).open("rb") as file:
         file.seek(4 + length)
-        return file.read(4) in _PLANS
+        return file.read(4) in PLANS
 
 
 def _text_kind(text: str) -> Kind:

@@ -18,7 +18,7 @@ from trtkit.calibrators.images import Pictures
 from trtkit.calibrators.noise import Noise
 from trtkit.calibrators.samples import Array, Samples, allocate, fixed_batch
 from trtkit.calibrators.samples import batch_inputs as batch_inputs
-from trtkit.calibrators.sources import Data, DataFiles, ImageFolder, Preprocess, RandomData, draw
+from trtkit.calibrators.sources import Data, DataFiles, ImageFolder, RandomData, draw
 from trtkit.calibrators.storage import Spool
 from trtkit.errors import InputError
 from trtkit.shapes import Dims, ShapeProfile, ShapeRange, TensorSpec
@@ -47,7 +47,6 @@ class Dataset:
     _indices: Sequence[int]
     _origin: str
     synthetic: bool = False
-    preprocess: Preprocess | None = None
     default_preset: bool = False
 
     def __len__(self) -> int:
@@ -187,7 +186,6 @@ def open_dataset(
             pictures,
             _draw(len(pictures), data),
             f"images from {data.path}, preset {preset}: {pictures.describe()}",
-            preprocess=pictures.settings,
             default_preset=given.preset is None,
         )
     if isinstance(data, str | bytes | os.PathLike) or not (isinstance(data, DataFiles) or _is_iterable(data)):

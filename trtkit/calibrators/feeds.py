@@ -1,7 +1,5 @@
 """Reads users' feeds, `{name: array}`, from files, scripts and iterables."""
 
-import base64
-import io
 import runpy
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from trtkit import files
 from trtkit.calibrators.samples import Array, is_float
 from trtkit.calibrators.sources import ARRAY_SUFFIXES, find_files
 from trtkit.calibrators.storage import Spool, Stored, open_arrays
 from trtkit.errors import InputError, TrtkitError
-from trtkit.files import DAMAGED_ARRAY
+from trtkit.tensor_files.polygraphy_json import read_inputs
 
 Feed = Stored | Mapping[str, Stored]
 MAX_FEEDS = 200_000
@@ -28,7 +25,7 @@ def from_path(path: Path, spool: Spool) -> Iterator[tuple[str, Feed]]:
     if suffix == ".py":
         yield from _from_script(path, spool)
     elif suffix == ".json":
-        yield from from_iterable(_read_polygraphy(path), path.name, spool)
+        yield from from_iterable(read_inputs(path), path.name, spool)
     else:
         for file in find_files(path, ARRAY_SUFFIXES):
             yield file.name if file == path else file.relative_to(path).as_posix(), open_arrays(file, spool)
@@ -83,22 +80,3 @@ def _from_script(path: Path, spool: Spool) -> Iterator[tuple[str, Feed]]:
     finally:
         if folder in sys.path:
             sys.path.remove(folder)
-
-
-def _read_polygraphy(path: Path) -> list[dict[str, Array]]:
-    """What `polygraphy run --save-inputs` writes. Its own reader would import torch and rebuild any registered type."""
-    content = files.read_json(path)
-    try:
-        feeds = content if isinstance(content, list) else [content]
-        return [{name: _decode(value) for name, value in feed.items()} for feed in feeds]
-    except (AttributeError, KeyError, TypeError, OSError, *DAMAGED_ARRAY) as error:
-        raise InputError(
-            f"{path} is not a list of numpy inputs in Polygraphy's JSON. Write it with `polygraphy run --save-inputs`."
-        ) from error
-
-
-def _decode(value: Any) -> Array:
-    if not isinstance(value, dict):
-        return np.asarray(value)
-    loaded = np.load(io.BytesIO(base64.b64decode(value["array"])), allow_pickle=False)
-    return np.asarray(loaded if isinstance(loaded, np.ndarray) else loaded["arr_0"])

@@ -1,16 +1,13 @@
 """A folder of pictures as samples."""
 
-import io
 import logging
-import os
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import IO
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
 
+from trtkit.calibrators.picture import fit_picture, open_picture
 from trtkit.calibrators.samples import Array, dtype_of, is_float, known_shape
 from trtkit.calibrators.sources import IMAGE_SUFFIXES, ImageFolder, Layout, Preprocess, find_files, resolve
 from trtkit.errors import InputError
@@ -18,18 +15,6 @@ from trtkit.names import listing
 from trtkit.shapes import Dims, TensorSpec, show
 
 log = logging.getLogger(__name__)
-
-CROP_FRACTION = 0.875
-# Named, because Pillow would otherwise hand a PostScript file called `a.jpg` to Ghostscript.
-_WHOLE_BYTES = 16 << 20
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
-_FILTERS = {
-    "nearest": Image.Resampling.NEAREST,
-    "bilinear": Image.Resampling.BILINEAR,
-    "bicubic": Image.Resampling.BICUBIC,
-    "area": Image.Resampling.BOX,
-    "lanczos": Image.Resampling.LANCZOS,
-}
 
 
 class Pictures:
@@ -77,8 +62,8 @@ class Pictures:
         planes = out[0] if self._rank == 4 else out
         planes = planes if self._planar else planes.transpose(2, 0, 1)
         _, height, width = planes.shape
-        picture = _open(self._paths[index], "RGB" if self._channels == 3 else "L")
-        pixels = np.atleast_3d(np.asarray(_fit(picture, width, height, self.settings))).transpose(2, 0, 1)
+        picture = open_picture(self._paths[index], "RGB" if self._channels == 3 else "L")
+        pixels = np.atleast_3d(np.asarray(fit_picture(picture, width, height, self.settings))).transpose(2, 0, 1)
         pixels = pixels[::-1] if self.settings.bgr else pixels
         if self._bytes:
             planes[...] = pixels
@@ -126,60 +111,3 @@ def find_layout(name: str, shape: Dims, wanted: Layout | None) -> Layout:
         f"Input '{name}' is {show(shape)}, which is not a picture of 1 or 3 channels as "
         + (f"{wanted.upper()}. Leave out --layout." if wanted else "NCHW or NHWC. Use --data.")
     )
-
-
-def _whole(path: Path) -> IO[bytes]:
-    """A file of ordinary size, read in few calls. At each one, a thread queues with the others for the interpreter."""
-    descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
-    try:
-        size = os.fstat(descriptor).st_size
-        content = os.read(descriptor, size) if size <= _WHOLE_BYTES else b""
-    finally:
-        os.close(descriptor)
-    return io.BytesIO(content) if len(content) == size else path.open("rb")
-
-
-def _open(path: Path, mode: str) -> Image.Image:
-    """The picture as a viewer shows it, in 8 bits."""
-    try:
-        with _whole(path) as file:
-            opened = Image.open(file, formats=_FORMATS)
-            opened.decodermaxblock = _WHOLE_BYTES
-            opened.load()
-            picture: Image.Image = opened
-            ImageOps.exif_transpose(picture, in_place=True)
-        if picture.mode.startswith("I"):
-            # Pillow would clip 16-bit values at 255.
-            picture = Image.fromarray(np.rint(np.asarray(picture).clip(0, 65535) / 257).astype(np.uint8))
-        elif picture.mode == "F":
-            raise ValueError("its pixels are floats, whose range is unknown; pass such data with --data")
-        elif picture.mode == "P":
-            picture = picture.convert("RGBA")  # straight to RGB warns about transparency
-        return picture if picture.mode == mode else picture.convert(mode)
-    except UnidentifiedImageError as error:
-        raise InputError(f"{path} is not a picture, or is damaged. Remove or replace it.") from error
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        raise InputError(f"Cannot read the picture {path}: {str(error).rstrip('.')}. Remove or replace it.") from error
-
-
-def _fit(picture: Image.Image, width: int, height: int, settings: Preprocess) -> Image.Image:
-    method = _FILTERS[str(settings.interpolation)]
-    if settings.resize == "stretch":
-        return picture.resize((width, height), method)
-    if settings.resize == "crop":
-        factor = max(height / CROP_FRACTION / picture.height, width / CROP_FRACTION / picture.width)
-        size = round(picture.width * factor), round(picture.height * factor)
-        left, top = (size[0] - width) // 2, (size[1] - height) // 2
-        right, bottom = left + width, top + height
-        if size[0] * size[1] > 100 * width * height:
-            # Enlarging the whole of a thin strip would take gigabytes.
-            return picture.resize(
-                (width, height), method, (left / factor, top / factor, right / factor, bottom / factor)
-            )
-        return picture.resize(size, method).crop((left, top, right, bottom))
-    factor = min(height / picture.height, width / picture.width)
-    size = max(1, round(picture.width * factor)), max(1, round(picture.height * factor))
-    canvas = Image.new(picture.mode, (width, height), (settings.pad_value or 0,) * len(picture.mode))
-    centred = (width - size[0]) // 2, (height - size[1]) // 2
-    canvas.paste(picture.resize(size, method), centred if settings.pad_position == "center" else (0, 0))
-    return canvas

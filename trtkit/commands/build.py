@@ -46,7 +46,7 @@ def _build_config(path: Path, only: tuple[str, ...], given: dict[str, Any], out:
 
     builds = read_builds(path, only, given)
 
-    from trtkit.report.config import show_builds
+    from trtkit.report.build import show_builds
 
     try:
         out.show(run_builds(builds), show_builds)

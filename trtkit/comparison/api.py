@@ -24,7 +24,7 @@ from trtkit.names import listing, select
 from trtkit.options import BuilderOptions, Check
 from trtkit.shapes import Shapes
 from trtkit.tensor_files.folder import DumpFolder
-from trtkit.tensor_files.polygraphy_results import write_results
+from trtkit.tensor_files.polygraphy_json import write_results
 
 HISTOGRAMS = 4
 

@@ -21,7 +21,7 @@ from trtkit.runtime.debug_engine import marks_unfused
 from trtkit.shapes import ShapeProfile, Shapes, TensorSpec
 from trtkit.tensor_files.encoding import widen
 from trtkit.tensor_files.folder import DumpFolder, numbered
-from trtkit.tensor_files.polygraphy_results import read_results
+from trtkit.tensor_files.polygraphy_json import read_results
 from trtkit.tensor_files.summary import SUMMARY
 
 log = logging.getLogger(__name__)

@@ -11,8 +11,7 @@ import onnx_ir as ir
 from trtkit import files
 from trtkit.errors import InputError
 from trtkit.files import PathLike
-from trtkit.graph.edit import Array, all_values, name_of, tensors
-from trtkit.graph.half_simulation import simulate_half
+from trtkit.graph.edit import Array, name_of, tensors
 from trtkit.graph.half_types import HALF_TYPES
 from trtkit.graph.load import load_model
 from trtkit.graph.session import Session
@@ -68,16 +67,14 @@ def computed_tensors(model: ir.Model) -> tuple[list[str], dict[str, str]]:
 
 
 class ModelRunner:
-    """Runs a model in onnxruntime, with half precision rounding and overflowing as it would on a GPU."""
+    """A Session that takes arrays of any type, and gives each tensor the type that the model declares."""
 
     def __init__(self, model: ir.Model, names: Sequence[str]) -> None:
         self._types = {name: value.dtype for name, value in tensors(model).items() if value.dtype is not None}
-        has_half = any(value.dtype in HALF_TYPES for value in all_values(model))
-        self._session = Session(simulate_half(model) if has_half else model, names)
+        self._session = Session(model, names)
 
     def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
         given = {name: self._as_declared(name, array) for name, array in feed.items()}
-        given |= {name: given[name].astype(np.float32) for name in given if self._types.get(name) in HALF_TYPES}
         return {name: self._as_declared(name, array) for name, array in self._session.run(given).items()}
 
     def _as_declared(self, name: str, array: Array) -> Array:

@@ -9,7 +9,7 @@ from rich.console import Console
 from trtkit.builder import BuildResult
 from trtkit.names import listing
 from trtkit.record import Record
-from trtkit.report.text import printable, size
+from trtkit.report.text import print_line, size
 from trtkit.results import Accuracy, Int8Summary
 
 if TYPE_CHECKING:
@@ -20,8 +20,16 @@ Rows = Iterator[tuple[str, str]]
 
 def show_build(console: Console, result: BuildResult) -> None:
     verb = "Up to date:" if result.reused else "Built"
-    _headline(console, f"{verb} {result.engine} ({size(result.engine.stat().st_size)})")
+    print_line(console, f"{verb} {result.engine} ({size(result.engine.stat().st_size)})", "bold")
     show_record(console, result.record)
+
+
+def show_builds(console: Console, results: Mapping[str, BuildResult]) -> None:
+    for index, (name, result) in enumerate(results.items()):
+        if index:
+            console.print()
+        console.print(f"[{name}]", style="bold")
+        show_build(console, result)
 
 
 def show_record(console: Console, record: Record) -> None:
@@ -38,17 +46,13 @@ def show_record(console: Console, record: Record) -> None:
 
 
 def show_quantize(console: Console, result: "QuantizeResult") -> None:
-    _headline(console, f"Wrote {result.model}")
+    print_line(console, f"Wrote {result.model}", "bold")
     _print_rows(console, list(_precision_rows(result)))
-
-
-def _headline(console: Console, text: str) -> None:
-    console.print(printable(text), style="bold", soft_wrap=True)
 
 
 def _print_rows(console: Console, rows: list[tuple[str, str]]) -> None:
     for label, text in rows:
-        console.print(f"  {label:<10} {printable(text)}", soft_wrap=True)
+        print_line(console, f"  {label:<10} {text}")
 
 
 def _precision_rows(result: "Record | QuantizeResult") -> Rows:

@@ -7,8 +7,7 @@ from rich.console import Console
 from trtkit.comparison.results import Comparison, Suspect, TensorDifference
 from trtkit.dumping.runners import RESCALED
 from trtkit.names import listing
-from trtkit.report.dump import print_rows
-from trtkit.report.text import printable
+from trtkit.report.text import print_line, print_rows, printable
 from trtkit.shapes import show
 
 
@@ -22,11 +21,11 @@ def show_comparison(console: Console, result: Comparison) -> None:
         print_rows(console, ("Adds", "At outputs", "Source", "Tensor"), ((row, None) for row in rows))
     console.print()
     for label, value in facts_of(result).items():
-        console.print(printable(f"{label}: {value}"), soft_wrap=True)
+        print_line(console, f"{label}: {value}")
     headline, *details = verdict(result)
-    console.print(printable(headline), style="bold red" if wrong else "bold", soft_wrap=True)
+    print_line(console, headline, "bold red" if wrong else "bold")
     for line in details:
-        console.print(printable(line), soft_wrap=True)
+        print_line(console, line)
 
 
 def _number(value: float | None) -> str:

@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.text import Text
 
 from trtkit.diagnosis import Diagnosis, Finding
-from trtkit.report.text import printable, size
+from trtkit.report.text import print_line, printable, size
 
 
 def show_diagnosis(console: Console, result: Diagnosis) -> None:
@@ -19,7 +19,7 @@ def show_diagnosis(console: Console, result: Diagnosis) -> None:
         f"Driver: {driver or 'none'}",
         *(f"GPU {index}: {gpu}, {size(gpu.memory)}" for index, gpu in enumerate(result.gpus)),
     ):
-        console.print(printable(line), soft_wrap=True)
+        print_line(console, line)
     _show_findings(console, "Tried here", result.findings, "bold red")
     if result.features:
         _show_findings(console, "Features of this TensorRT", result.features, "dim")
@@ -32,5 +32,4 @@ def _show_findings(console: Console, title: str, findings: Sequence[Finding], fa
         detail = printable(f": {finding.detail}") if finding.detail else ""
         console.print(Text.assemble("  ", mark, f"  {finding.name}{detail}"), soft_wrap=True)
         for command in finding.commands:
-            # Unwrapped, so that it can be copied.
-            console.print(f"         {command}", style="bold", soft_wrap=True)
+            print_line(console, f"         {command}", "bold")

@@ -1,14 +1,12 @@
 """What `dump-tensors` wrote."""
 
-from collections.abc import Iterable, Sequence
-
 from rich.console import Console
 
 from trtkit.dumping.api import Dump
 from trtkit.dumping.like import Reproduction
 from trtkit.dumping.runners import RESCALED
 from trtkit.names import listing
-from trtkit.report.text import printable
+from trtkit.report.text import print_line, print_rows
 from trtkit.shapes import show
 from trtkit.tensor_files.summary import SUMMARY, DumpedTensor
 
@@ -41,12 +39,10 @@ def show_dump(console: Console, dump: Dump) -> None:
         lines.append(_verdict(dump.like))
     console.print()
     for line in lines:
-        console.print(printable(line), soft_wrap=True)
+        print_line(console, line)
     if broken:
         counts = f"{broken.statistics.nan:,} NaN and {broken.statistics.inf:,} infinite values"
-        console.print(
-            printable(f"First non-finite tensor: {broken.name}, with {counts}."), style="bold red", soft_wrap=True
-        )
+        print_line(console, f"First non-finite tensor: {broken.name}, with {counts}.", "bold red")
     else:
         console.print("Every value is finite.")
 
@@ -65,12 +61,3 @@ def _verdict(like: Reproduction) -> str:
     if like.shows:
         return f"The fault of {like.engine} still shows: {figures}."
     return f"The fault of {like.engine} does not show: {figures}. Mark fewer tensors, or try --debug-unfused."
-
-
-def print_rows(console: Console, headings: Sequence[str], rows: Iterable[tuple[Sequence[str], str | None]]) -> None:
-    """Rows with their styles. The last column is a name, never folded, so that it can be searched and copied."""
-    styled = [(headings, "bold"), *rows]
-    widths = [max(len(cells[column]) for cells, _ in styled) for column in range(len(headings) - 1)]
-    for cells, style in styled:
-        line = "  ".join([*map(str.rjust, cells, widths), cells[-1]])
-        console.print(printable(line), style=style, soft_wrap=True)

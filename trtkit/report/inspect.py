@@ -7,7 +7,8 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from trtkit.inspection import CacheInfo, EngineContents, EngineInfo, ModelInfo, ModelTensor
-from trtkit.report.text import printable, size
+from trtkit.report.build import show_record
+from trtkit.report.text import print_line, printable, size
 from trtkit.runtime.backend import describe
 from trtkit.shapes import show
 
@@ -18,13 +19,9 @@ def show_inspection(console: Console, info: ModelInfo | EngineInfo | CacheInfo) 
     elif isinstance(info, EngineInfo):
         _show_engine(console, info)
     else:
-        _line(console, f"{info.path}: a calibration cache, {info.header}, with {len(info.ranges):,} tensors")
+        print_line(console, f"{info.path}: a calibration cache, {info.header}, with {len(info.ranges):,} tensors")
         rows = ((name, f"{limit:.6g}", f"{limit / 127:.6g}") for name, limit in info.ranges.items())
         _table(console, ("Tensor", "Range", "Scale"), rows)
-
-
-def _line(console: Console, text: str, style: str | None = None) -> None:
-    console.print(printable(text), style=style, soft_wrap=True)
 
 
 def _table(console: Console, titles: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -46,40 +43,39 @@ def _model_row(role: str, tensor: ModelTensor) -> tuple[str, ...]:
 
 def _show_model(console: Console, info: ModelInfo) -> None:
     opsets = ", ".join(f"{domain} {version}" for domain, version in info.opsets.items())
-    _line(console, f"{info.path}: a model{f' from {info.producer}' if info.producer else ''}, opset {opsets}")
+    print_line(console, f"{info.path}: a model{f' from {info.producer}' if info.producer else ''}, opset {opsets}")
     rows = [_model_row("input", t) for t in info.inputs] + [_model_row("output", t) for t in info.outputs]
     _table(console, ("", "Name", "Type", "Shape"), rows)
     console.print()
-    _line(console, f"Nodes: {_counts(info.operators)}")
-    _line(console, f"Weights: {_counts(info.weights)}")
-    _line(console, f"Computed tensors: {_counts(info.activations)}")
-    _line(console, f"Quantized tensors: {_counts(info.quantized)}")
+    print_line(console, f"Nodes: {_counts(info.operators)}")
+    print_line(console, f"Weights: {_counts(info.weights)}")
+    print_line(console, f"Computed tensors: {_counts(info.activations)}")
+    print_line(console, f"Quantized tensors: {_counts(info.quantized)}")
     if info.not_parsed:
-        _line(console, f"TensorRT's parser was not asked: {info.not_parsed}")
+        print_line(console, f"TensorRT's parser was not asked: {info.not_parsed}")
     elif not info.rejected:
-        _line(console, f"{info.parser} parses it.")
+        print_line(console, f"{info.parser} parses it.")
     else:
-        _line(console, f"{info.parser} rejects:", "bold")
+        print_line(console, f"{info.parser} rejects:", "bold")
         for problem in info.rejected:
-            _line(console, f"  {problem}")
+            print_line(console, f"  {problem}")
 
 
 def _show_engine(console: Console, info: EngineInfo) -> None:
     header = info.header
     maker = describe(header.backend, header.version or "8 or older") if header.backend else "an unknown TensorRT"
-    _line(console, f"{info.path}: an engine of {size(info.size)}, whose header suggests {maker}")
+    print_line(console, f"{info.path}: an engine of {size(info.size)}, whose header suggests {maker}")
     if info.record:
-        from trtkit.report.build import show_record
-
         show_record(console, info.record)
     else:
-        _line(console, "It has no record: trtkit did not build it, or its .json file is missing or another build's.")
+        why = "trtkit did not build it, or its .json file is missing or another build's"
+        print_line(console, f"It has no record: {why}.")
     if header.metadata is not None:
-        _line(console, f"Metadata before the plan: {json.dumps(header.metadata, ensure_ascii=False)}")
+        print_line(console, f"Metadata before the plan: {json.dumps(header.metadata, ensure_ascii=False)}")
     if info.contents:
         _show_contents(console, info.contents)
     else:
-        _line(console, f"Bindings, profiles, layers and memory are not shown. {info.not_loaded}")
+        print_line(console, f"Bindings, profiles, layers and memory are not shown. {info.not_loaded}")
 
 
 def _show_contents(console: Console, contents: EngineContents) -> None:
@@ -93,4 +89,4 @@ def _show_contents(console: Console, contents: EngineContents) -> None:
     _table(console, ("Layer", "Type", "Output"), layers)
     console.print()
     memory = size(contents.context_memory)
-    _line(console, f"{len(contents.layers):,} layers. Each execution context needs {memory}, beside the weights.")
+    print_line(console, f"{len(contents.layers):,} layers. Each execution context needs {memory}, beside the weights.")

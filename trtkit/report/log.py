@@ -6,7 +6,7 @@ import sys
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
 from trtkit.progress import Task
-from trtkit.report.text import console, printable
+from trtkit.report.text import console, print_line, printable
 
 
 class LogDisplay(logging.Handler):
@@ -36,16 +36,13 @@ class LogDisplay(logging.Handler):
         if task := getattr(record, "task", None):
             self._advance(task)
         elif record.name == "trtkit.tensorrt":
-            self._print(f"TensorRT {record.levelname.lower()}: {message}", "dim")
+            print_line(self._console, f"TensorRT {record.levelname.lower()}: {message}", "dim")
         elif record.levelno >= logging.WARNING:
             if message not in self.warnings:
                 self.warnings.append(message)
-                self._print(f"Warning: {message}", "bold yellow")
+                print_line(self._console, f"Warning: {message}", "bold yellow")
         else:
-            self._print(message, None)
-
-    def _print(self, message: str, style: str | None) -> None:
-        self._console.print(printable(message), style=style, soft_wrap=True)
+            print_line(self._console, message)
 
     def _advance(self, task: Task) -> None:
         if task not in self._tasks:
@@ -60,7 +57,7 @@ class LogDisplay(logging.Handler):
 
     def _add_bar(self, task: Task) -> TaskID | None:
         if not self._console.is_terminal:
-            self._print(f"{task.title}...", None)
+            print_line(self._console, f"{task.title}...")
             return None
         if self._bars is None:
             columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()

@@ -8,7 +8,7 @@ from trtkit.profiling.results import Profile, Regression
 from trtkit.profiling.views import View, groups, precision_of
 from trtkit.report.profile_words import change_name, change_note
 
-TEXT_COLUMNS = ("Precision", "Type", "Output", "Tactic", "Note")
+TEXT_COLUMNS = ("Precision", "Type", "Output", "Note")
 
 
 @dataclass(frozen=True)

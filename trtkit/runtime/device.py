@@ -129,8 +129,6 @@ def _in_context(handle: int) -> "Device":
 class Device:
     """One CUDA context. Call everything inside `with device.active():`, and free what you create."""
 
-    library = "cuda-bindings"
-
     def __init__(self, context: Any) -> None:
         self._context = context
         self._functions: dict[tuple[str, str], Any] = {}

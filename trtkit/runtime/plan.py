@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from trtkit.errors import InputError
+from trtkit.sniff import PLANS
 
-_MAGIC = {b"ptrt": "tensorrt", b"ftrt": "tensorrt", b"vtrt": "rtx"}
 MAX_PREFIX = 16 << 20
 MAX_NESTING = 32
 
@@ -23,7 +23,7 @@ class Header:
 def split_plan(content: bytes, origin: str) -> tuple[Header, bytes]:
     """The header and the plan. Ultralytics puts a length and that much JSON in front, which becomes `metadata`."""
     metadata = None
-    if content[:4] not in _MAGIC and content[4:5] == b"{":
+    if content[:4] not in PLANS and content[4:5] == b"{":
         length = int.from_bytes(content[:4], "little")
         if length > min(MAX_PREFIX, len(content) - 4):
             raise InputError(f"{origin} claims {length:,} bytes of metadata, which cannot be. Export it again.")
@@ -34,7 +34,7 @@ def split_plan(content: bytes, origin: str) -> tuple[Header, bytes]:
         if _nests_deeper(metadata, MAX_NESTING):
             raise InputError(f"The metadata at the start of {origin} nests over {MAX_NESTING} deep. Export it again.")
         content = content[4 + length :]
-    backend = _MAGIC.get(content[:4])
+    backend = PLANS.get(content[:4])
     versioned = content[:4] in (b"ftrt", b"vtrt") and len(content) >= 28
     return Header(backend, ".".join(map(str, content[24:28])) if versioned else None, metadata), content
 

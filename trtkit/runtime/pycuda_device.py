@@ -12,8 +12,6 @@ from trtkit.runtime.device import Bytes, Device
 
 
 class PycudaDevice(Device):
-    library = "pycuda"
-
     def __init__(self, context: Any, index: int) -> None:
         super().__init__(context)
         try:

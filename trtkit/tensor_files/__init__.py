@@ -1,1 +1,1 @@
-"""Tensors on disk: the files of a dump folder, which follow trtexec's, and Polygraphy's results."""
+"""Tensors on disk: the files of a dump folder, which follow trtexec's, and Polygraphy's JSON."""

@@ -1,4 +1,7 @@
-"""The JSON of `polygraphy run --save-outputs`: for each runner, the tensors of each iteration."""
+"""The JSON of `polygraphy run --save-inputs` and `--save-outputs`.
+
+Polygraphy's own reader would rebuild any registered type, and unpickle torch's tensors.
+"""
 
 import base64
 import io
@@ -14,17 +17,31 @@ from trtkit.files import PathLike
 from trtkit.tensor_files.encoding import Array, is_numeric
 
 Runner = tuple[str, Sequence[Mapping[str, Array]]]
+_MALFORMED = (AttributeError, KeyError, TypeError, OSError, *files.DAMAGED_ARRAY)
+
+
+def read_inputs(path: Path) -> list[dict[str, Array]]:
+    content = files.read_json(path)
+    try:
+        return [
+            {name: _decode(value) if isinstance(value, dict) else np.asarray(value) for name, value in feed.items()}
+            for feed in (content if isinstance(content, list) else [content])
+        ]
+    except _MALFORMED as error:
+        raise InputError(
+            f"{path} is not a list of numpy inputs in Polygraphy's JSON. Write it with `polygraphy run --save-inputs`."
+        ) from error
 
 
 def read_results(path: Path) -> list[Runner]:
-    """Polygraphy's own reader would rebuild any registered type, and unpickle torch's tensors."""
+    """For each runner, the tensors of each iteration."""
     content = files.read_json(path)
     try:
         runners: list[Runner] = [
-            (str(runner), [{name: _decode(value) for name, value in run["outputs"].items()} for run in runs])
+            (str(runner), [{name: _decode(value["values"]) for name, value in run["outputs"].items()} for run in runs])
             for runner, runs in content["lst"]
         ]
-    except (AttributeError, KeyError, TypeError, *files.DAMAGED_ARRAY) as error:
+    except _MALFORMED as error:
         raise InputError(
             f"{path} is not a file of numpy results in Polygraphy's JSON. "
             "Write one with `polygraphy run --save-outputs`, or give a dump's folder."
@@ -35,7 +52,7 @@ def read_results(path: Path) -> list[Runner]:
 
 
 def _decode(value: Any) -> Array:
-    loaded = np.load(io.BytesIO(base64.b64decode(value["values"]["array"])), allow_pickle=False)
+    loaded = np.load(io.BytesIO(base64.b64decode(value["array"])), allow_pickle=False)
     array: Array = loaded if isinstance(loaded, np.ndarray) else loaded["arr_0"]
     if not is_numeric(array.dtype):
         raise ValueError(array.dtype)
