@@ -43,3 +43,11 @@ def test_a_config():
         "cached": ("engines/cached.plan", "INT8"),
     }
     assert builds["half"].record.profiles == ({"input": "1x3x16x16..2x3x16x16..4x3x16x16"},)
+
+
+def test_a_dump():
+    result = trtkit.compare("model.onnx", "dump")
+    assert result.data == "the inputs recorded in dump"
+    assert [row.name for row in result.tensors] == ["output"] and 1e-3 < result.error < 0.1
+    trtkit.dump_tensors("model.onnx", "dump", runtime="onnxruntime", formats=())
+    assert [path.name for path in Path("dump").iterdir()] == ["tensor_summary.json"]
