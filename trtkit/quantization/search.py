@@ -22,14 +22,14 @@ from trtkit.threads import in_lanes, thread_count
 
 # The search is bounded by arithmetic and not by the clock, so that its result is the same on any machine.
 BUDGET = 5e11
-MAX_REFINEMENTS = 16
+MAX_REFINEMENTS = 8
 SMALL_MODEL = 64e6  # weights, of which several copies at once are no burden
 MIN_GAIN = 0.03  # a change of ranges that gains less is as likely to be the luck of the samples
 
 
 def samples_to_search(work: float) -> int:
     """Fewer for a model whose every trial is dear."""
-    return int(np.clip(BUDGET / 8 / max(work, 1), 8, 32))
+    return int(np.clip(BUDGET / 8 / max(work, 1), 8, 96))
 
 
 class _Best:
