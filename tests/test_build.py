@@ -499,3 +499,13 @@ def test_a_fault_at_one_end_of_the_profile_misses_the_gate(cli, engine, batch, f
     done = cli("build", "model.onnx", *INT8, *IMAGES, "--shape", RANGE, "--max-error", 0.1, "--calib-cache", "a.cache")
     assert done.code == 3 and message in done.err
     assert listed() == INPUTS
+
+
+def test_quantize_does_not_replace_its_data(cli, tmp_path):
+    data = tmp_path / "data.npy"
+    np.save(data, models.normal(4, 3, 16, 16))
+    before = data.read_bytes()
+    done = cli(
+        "quantize", models.save(models.cnn(), tmp_path / "m.onnx"), "-o", data, "--data", data, "--method", "MAX"
+    )
+    assert done.code == 2 and "already an input" in done.err and data.read_bytes() == before

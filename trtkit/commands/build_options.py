@@ -111,7 +111,9 @@ _PRECISION = [
     _flag("--int8", help="Run convolutions and matrix products in INT8."),
     _flag("--fp16", help="Run in FP16 where the values fit. With --int8, this is the fast choice."),
     _flag("--bf16", help="Run in BF16."),
-    click.option("--method", type=click.Choice(get_args(Method)), help="How INT8 ranges are chosen [auto]."),
+    click.option(
+        "--method", type=click.Choice(get_args(Method), case_sensitive=False), help="How INT8 ranges are chosen [auto]."
+    ),
     click.option("--percentile", type=float, help="For --method percentile [99.99]."),
     click.option("--calibrator", type=_choice(Precision, "calibrator"), help="trtkit's, or TensorRT's [explicit]."),
     click.option("--calibrate-on", type=_choice(Precision, "calibrate_on"), help="Where to calibrate [auto]."),
@@ -150,7 +152,11 @@ weights_option = click.option("--weights", type=FILE, help="A Caffe model's weig
 plugin_option = click.option("--plugin", "plugins", type=FILE, multiple=True, help="A plugin library or Python file.")
 
 _RUNTIME = [
-    click.option("--backend", type=click.Choice(get_args(BackendName)), help="Which TensorRT to use [auto]."),
+    click.option(
+        "--backend",
+        type=click.Choice(get_args(BackendName), case_sensitive=False),
+        help="Which TensorRT to use [auto].",
+    ),
     click.option("--device", type=int, help="The GPU's index [0]."),
     plugin_option,
 ]

@@ -7,7 +7,12 @@ from trtkit.options import BackendName
 
 
 @click.command()
-@click.option("--backend", type=click.Choice(get_args(BackendName)), default="auto", help="Which TensorRT to try.")
+@click.option(
+    "--backend",
+    type=click.Choice(get_args(BackendName), case_sensitive=False),
+    default="auto",
+    help="Which TensorRT to try.",
+)
 @click.option("--device", type=int, default=0, help="The GPU's index [0].")
 @output_options
 def command(backend: BackendName, device: int, out: Output) -> None:

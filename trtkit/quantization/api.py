@@ -5,7 +5,7 @@ from pathlib import Path
 
 from trtkit import files
 from trtkit.advice import TIMING_ONLY, warn_of_accuracy
-from trtkit.calibrators.sources import Data
+from trtkit.calibrators.sources import Data, path_of
 from trtkit.errors import InputError
 from trtkit.files import PathLike
 from trtkit.graph.load import model_files
@@ -13,6 +13,7 @@ from trtkit.graph.opsets import opset_of
 from trtkit.graph.save import save_model
 from trtkit.options import BuilderOptions, Check, Precision
 from trtkit.quantization.pipeline import Reduction
+from trtkit.quantization.stored import companion
 from trtkit.quantization.subject import prepare
 from trtkit.results import Accuracy, Int8Summary
 from trtkit.shapes import Shapes
@@ -57,7 +58,10 @@ def quantize(
     if portable and precision.half:
         raise InputError("The portable form holds no half precision. Leave that to the builder's FP16 flag.")
     sources = model_files(model, weights)
-    files.require_outputs([output, precision.calib_cache], sources)
+    # A cache that exists may be only read, and so may lie in a read-only folder.
+    cache = [precision.calib_cache, companion(precision.calib_cache)] if precision.calib_cache else []
+    new, old = ([path for path in cache if Path(path).is_file() == exists] for exists in (False, True))
+    files.require_outputs([output, *new], [*sources, *old, path_of(data), *options.plugins])
     subject = prepare(model, weights, precision, data, shapes, options)
     if portable and opset_of(subject.model) > PORTABLE_OPSET:
         raise InputError(f"The portable form needs opset {PORTABLE_OPSET} or lower. Export the model with that.")
