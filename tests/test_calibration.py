@@ -29,6 +29,13 @@ def test_the_default_keeps_rare_peaks(tmp_path):
     assert models.error(ours[there], theirs[there]) < 0.05
 
 
+@pytest.mark.parametrize("index", [0, 100, 399])
+def test_the_default_keeps_a_peak_that_the_samples_it_tries_lack(tmp_path, index):
+    data = normal(400, 8, 2, 2)
+    data[index, 0, 0, 0] = 50
+    assert quantize(tmp_path, one_convolution(size=2), data).ranges["x"] > 40
+
+
 def test_a_collapse_of_entropy_is_noticed_and_a_safer_range_taken(tmp_path):
     # Most values sit on a few spikes, as behind a ReLU on a flat background, and the thin tail carries the signal.
     generator = np.random.default_rng(0)
@@ -66,6 +73,21 @@ def test_rescaling_repairs_uneven_channels_without_a_new_node(tmp_path):
     assert error_on(auto, unseen) < 0.05 < 0.5 < error_on(plain, unseen)
     assert "channel rescaling" in auto.result.int8.repairs
     assert [node.op_type for node in auto.model.graph.node] == [node.op_type for node in plain.model.graph.node]
+
+
+def test_rescaling_among_mostly_dead_channels_stays_within_fp16(tmp_path):
+    text = "(float[N, 16, 8, 8] x) => (float[N, 16, 8, 8] y) { a = Conv (x, w0)  r = Relu (a)  y = Conv (r, w1) }"
+    alive, gains = np.arange(16)[:, None, None] >= 10, np.logspace(-2, 2, 16)[:, None, None]
+    w0, w1 = weight(16, 16, 1, 1) * np.where(alive, gains, 1e-9)[:, None], weight(16, 16, 1, 1, seed=1)
+    proto = models.model(text, w0=w0, w1=w1 / np.where(alive, gains, 1e3))
+    result = quantize(tmp_path, proto, normal(48, 16, 8, 8), fp16=True).result
+    assert "channel rescaling" in result.int8.repairs and result.accuracy.error < 0.03
+
+
+def test_a_node_may_have_the_name_that_rescaling_would_give(tmp_path):
+    proto = uneven_depthwise()
+    proto.graph.node[0].name = "spread/rescaled"
+    assert "spread" in quantize(tmp_path, proto, normal(48, 16, 8, 8)).ranges
 
 
 @pytest.mark.parametrize(

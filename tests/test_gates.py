@@ -117,3 +117,54 @@ def test_an_agreement_gate_mends_a_classifier(tmp_path):
 def test_a_gate_that_does_not_apply_is_bad_usage(tmp_path, data, check, cause):
     with pytest.raises(trtkit.InputError, match=cause):
         quantize(tmp_path, uneven_depthwise(), data, check, method="max")
+
+
+def test_a_channel_that_seldom_fires_is_lost_only_if_it_matters():
+    want = np.maximum(normal(4, 8, 6, 6), 0)
+    want[:, 0] = 0
+    got = want.copy()
+    for size, lost in ((0.01, 0), (5, 1)):
+        want[0, 0, 0, 0] = size
+        assert judge(got, want).outputs[0].lost_channels == lost
+
+
+def test_probabilities_for_each_token_are_not_boxes():
+    scores = np.exp(4 * normal(4, 40, 200))
+    scores /= scores.sum(2, keepdims=True)
+    accuracy = judge(1.05 * scores, scores)
+    assert accuracy.agreement is None and not accuracy.collapsed
+    normalized = head() / np.array([640, 640, 640, 640, 1, 1, 1])[:, None]
+    assert judge(normalized, normalized).agreement_kind == "boxes"
+
+
+def test_agreement_is_judged_on_the_scores_and_not_on_a_regression_before_them():
+    want = {"offsets": normal(10, 4), "prob": np.eye(10)}
+    tally = Tally({"offsets": (-1, 4), "prob": (-1, 10)})
+    tally.add({**want, "prob": want["prob"][[1, *range(1, 10)]]}, want, 10)
+    assert tally.accuracy("simulation", held_out=False).agreement == 0.9
+
+
+@pytest.mark.parametrize(
+    ("output", "tail", "compared"),
+    [
+        ("int64[K, 3]", "y = NonMaxSuppression (boxes, scores, k, half, half)", {"boxes", "scores"}),
+        ("int64[1, 1, 64]", "y = ArgMax <axis = 1> (scores)", {"scores"}),
+        (
+            "float[1, 64, 4]",
+            "best = ReduceMax <axes = [1], keepdims = 0> (scores)  top, order = TopK (best, k)"
+            " flat = Reshape (order, k)  y = Gather <axis = 1> (boxes, flat)",
+            {"boxes", "scores"},
+        ),
+    ],
+)
+def test_a_final_choice_is_judged_by_what_goes_into_it(tmp_path, output, tail, compared):
+    text = f"""(float[1, 16, 8, 8] x) => ({output} y) {{
+        raw = Conv (x, w0)  boxes = Reshape (raw, rows)
+        logits = Conv (x, w1)  unit = Sigmoid (logits)  scores = Reshape (unit, columns)
+        {tail}
+    }}"""
+    weights = {"w0": models.weight(4, 16, 1, 1), "w1": models.weight(8, 16, 1, 1)}
+    proto = models.model(text, rows=[1, 64, 4], columns=[1, 8, 64], k=[64], half=[0.5], **weights)
+    result = quantize(tmp_path, proto, DATA, {"max_error": 0.03}).result
+    assert {each.name for each in result.accuracy.outputs} == compared
+    assert result.int8.layers == 2 and result.accuracy.error > 1e-3

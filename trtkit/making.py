@@ -128,8 +128,8 @@ def _checks_on_engine(request: Request, reduction: Reduction) -> bool:
         return False
     if reduction.native or request.check.check_on != "auto":
         return reduction.native or request.check.check_on == "engine"
-    # Past a plugin such as NMS, the slightest change reorders the outputs. What goes into it compares better.
-    return not (reduction.subject.beyond_cpu and reduction.subject.checked)
+    # Past NMS, a plugin or not, the slightest change reorders the outputs. What goes into it compares better.
+    return not (reduction.subject.unchecked and reduction.subject.checked)
 
 
 def _check_on_engine(plan: bytes, reduction: Reduction) -> None:

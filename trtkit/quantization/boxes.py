@@ -18,7 +18,10 @@ def is_detection_head(output: Array) -> bool:
     rows = _rows(output)
     if rows.shape[2] < 5 or rows.shape[1] < 2 * rows.shape[2]:
         return False
-    return bool(rows[..., 2:].min() >= 0 and rows[..., 4:].max() <= 1)
+    if not (rows[..., 2:].min() >= 0 and rows[..., 4:].max() <= 1):
+        return False
+    # Probabilities for each token lie in 0 to 1 as well, but a head's candidates are spread over the picture.
+    return bool(rows[..., :4].max() > 1 or (np.abs(np.median(rows[..., :2], axis=(0, 1)) - 0.5) < 0.25).all())
 
 
 def match(got: Array, want: Array) -> tuple[int, int]:

@@ -1,15 +1,18 @@
 """From data to a recipe: measure the model on the CPU or the GPU, then choose ranges."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
 
 from trtkit.calibrators.dataset import Dataset
 from trtkit.errors import TrtkitError, UnsupportedError
+from trtkit.graph.half_ranges import peak
+from trtkit.graph.session import Session
 from trtkit.options import BuilderOptions, Check, Precision
 from trtkit.quantization.check import Reference
+from trtkit.quantization.histogram import Histogram
 from trtkit.quantization.methods import choose_range
 from trtkit.quantization.moments import Moments, measure_moments
 from trtkit.quantization.observe import Observed, observe_on_cpu, with_rescaled
@@ -48,14 +51,28 @@ def calibrate(
         factors = choose_factors(subject.model, placement, moments)
         factors = {name: each for name, each in factors.items() if name not in start.ranges}
     counted = [*placement.tensors, *map(rescaled_name, factors)]
-    observed = observe(subject, with_rescaled(subject.model, factors), counted, watched, data, precision.calibrate_on)
+    model = with_rescaled(subject.model, factors)
+    observed = observe(subject, model, counted, watched, data, precision.calibrate_on)
     if searching:
         count = samples_to_search(sum(subject.work.values()))
         reference = Reference.simulated(subject, (rest if len(rest) >= count else data).split(count)[0], check.mask)
+        start = replace(start, ranges={**_rare_peaks(reference, model, observed.histograms), **start.ranges})
         return search(reference, start, observed.histograms, moments, factors), observed.peaks
     method = "mse" if precision.method == "auto" else precision.method
     ranges = {name: choose_range(each, method, precision.percentile) for name, each in observed.histograms.items()}
     return replace(start, method=method, ranges={**ranges, **start.ranges}), observed.peaks
+
+
+def _rare_peaks(reference: Reference, model: ir.Model, histograms: Mapping[str, Histogram]) -> dict[str, float]:
+    """MSE ranges for tensors whose peaks the search's few samples lack, so that clipping them would seem free."""
+    ranges = {name: choose_range(each, "mse") for name, each in histograms.items()}
+    peaked = [name for name, each in histograms.items() if ranges[name] > 8 * choose_range(each, "percentile", 99.9)]
+    if not peaked:
+        return {}
+    session, seen = Session(reference.subject.runnable(model), peaked), set[str]()
+    for batch in reference.batches:
+        seen.update(name for name, array in session.run(batch.feed).items() if peak(array) > ranges[name] / 2)
+    return {name: ranges[name] for name in peaked if name not in seen}
 
 
 def observe(

@@ -9,18 +9,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from trtkit.graph.edit import Array
+from trtkit.graph.half_ranges import peak
 
 BINS = 1 << 15
 INFINITY_BIN = 0x7F80
 EDGES = (np.arange(INFINITY_BIN + 1, dtype=np.uint32) << 16).view(np.float32).astype(np.float64)
 _HIGH_HALF = int(sys.byteorder == "little")
 _CHUNK = 1 << 20  # bincount takes 64 bits a value; smaller chunks have threads queue for the interpreter more often
-
-
-def finite_peak(array: Array) -> float:
-    """The largest finite magnitude."""
-    peak = float(np.maximum(array.max(initial=0), -array.min(initial=0)))
-    return peak if np.isfinite(peak) else float(np.abs(array[np.isfinite(array)]).max(initial=0))
 
 
 @dataclass
@@ -39,7 +34,7 @@ class Histogram:
             self.counts[1 : len(counts)] += counts[1:]
             top = max(top, len(counts) - 1)
         if top >= INFINITY_BIN or EDGES[top + 1] > self.peak:  # or another pass could find no new peak
-            self.peak = max(self.peak, finite_peak(array))
+            self.peak = max(self.peak, peak(array))
         return top < INFINITY_BIN
 
     def occupied(self) -> tuple[Array, Array]:

@@ -83,6 +83,15 @@ def is_weighted(node: ir.Node) -> bool:
     return node.domain == "" and node.op_type in WEIGHTED and weight is not None and weight.const_value is not None
 
 
+def before_layers(model: ir.Model) -> set[ir.Node]:
+    """The nodes whose results reach a weighted layer. The rest are the model's tail."""
+    body: set[ir.Node] = set()
+    for node in reversed(model.graph):
+        if any(is_weighted(later) or later in body for later in node.successors()):
+            body.add(node)
+    return body
+
+
 def describe(node: ir.Node) -> Layer | str:
     """The layer that a weighted node is, or the reason why it cannot run in INT8."""
     source, weight = node.inputs[:2]

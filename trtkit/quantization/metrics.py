@@ -141,8 +141,8 @@ class Tally:
         errors = _per_channel(difference, reference)
         # A class's score may well vanish when none of a few samples is near that class.
         vanished = (errors > 0.9) & (got < reference / 100) & (not is_class_scores(name, self.shapes[name]))
-        # So may a channel that a ReLU seldom lets through, and then by less than the others' noise.
-        vanished &= (zeros <= 0) | (reference >= difference.mean())
+        # So may a channel that a ReLU seldom lets through, and then only faintly.
+        vanished &= (zeros <= 0) | (reference >= reference.mean() / 100)
         return OutputError(name, error, int(errors.argmax()), float(errors.max()), int(vanished.sum()))
 
 

@@ -11,8 +11,9 @@ from trtkit import progress
 from trtkit.calibrators.dataset import Batch, Dataset
 from trtkit.errors import InputError
 from trtkit.graph.edit import Array, Editor, tensors
+from trtkit.graph.half_ranges import peak
 from trtkit.graph.session import Session
-from trtkit.quantization.histogram import Histogram, finite_peak
+from trtkit.quantization.histogram import Histogram
 from trtkit.quantization.rescale import inverse_for, rescaled_name
 from trtkit.threads import in_lanes
 
@@ -52,7 +53,7 @@ def observe_on_cpu(
         for name, array in session.run(batch.feed).items():
             with locks[name]:
                 if name not in histograms:
-                    peaks[name] = max(peaks[name], finite_peak(array))
+                    peaks[name] = max(peaks[name], peak(array))
                 elif not histograms[name].add(array):
                     raise non_finite(name, _culprit(array, batch.labels), data)
         return batch.count

@@ -205,8 +205,9 @@ class Reduction:
                 raise UnsupportedError(f"The gate cannot be simulated: {error} Use --check-on engine.") from error
             log.warning("Accuracy is not simulated: %s", error)
             return
-        if self.subject.beyond_cpu:
-            log.info("The simulation stops at the first plugin, and compares %s.", listing(self.subject.checked))
+        if self.subject.unchecked:
+            stop = "the first plugin" if self.subject.beyond_cpu else "the final NMS, TopK or ArgMax"
+            log.info("The simulation stops at %s, and compares %s.", stop, listing(self.subject.checked))
         if missed(self.accuracy, self.check) and self.calibrated:
             self._return_layers_to_float(reference, self.calibrated)
         self.judge(self.accuracy)

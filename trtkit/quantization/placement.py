@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from trtkit.graph.edit import name_of
-from trtkit.quantization.layers import Layer, find_layers, is_weighted
+from trtkit.quantization.layers import Layer, before_layers, find_layers
 
 _ACTIVATIONS = {"Relu", "LeakyRelu", "PRelu", "Clip", "HardSwish", "Mish", "Elu", "BatchNormalization"}
 _GATES = {"Sigmoid", "HardSigmoid"}
@@ -41,10 +41,7 @@ def place(model: ir.Model, keep_float: Collection[str]) -> Placement:
     layers = {name: layer for name, layer in find_layers(model)[0].items() if name not in keep_float}
     order = {node: index for index, node in enumerate(model.graph)}
     # Past the last weighted layer lies the decoding tail, where boxes and scores of unlike sizes meet.
-    body: set[ir.Node] = set()
-    for node in reversed(model.graph):
-        if any(is_weighted(later) or later in body for later in node.successors()):
-            body.add(node)
+    body = before_layers(model)
     edges: list[Edge] = []
     fused: dict[ir.Value, str] = {}  # the results that come out of an INT8 convolution's kernel, with its name
     for node in model.graph:

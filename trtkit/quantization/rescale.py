@@ -79,12 +79,13 @@ def _own_folds(node: ir.Node, reader: Layer, fixed: Sequence[int]) -> list[Fold]
 
 def choose_factors(model: ir.Model, placement: Placement, moments: Mapping[str, Moments]) -> dict[str, Array]:
     """Factors for each quantized tensor where they cost nothing at run time and are predicted to help."""
-    known = tensors(model)
+    editor, known = Editor(model), tensors(model)
     barred = {edge.tensor for edge in placement.edges if edge.node not in moments}.union(*placement.ties)
     factors = {}
     for name in placement.tensors:
         readers = list(_readers(known[name]))
-        if name in barred or rescaled_name(name) in known or len({layer.channel_axis for _, layer in readers}) != 1:
+        taken = editor.name(rescaled_name(name)) != rescaled_name(name)
+        if name in barred or taken or len({layer.channel_axis for _, layer in readers}) != 1:
             continue
         # Before a MatMul, a Mul joins the kernel that quantizes. Between convolutions it would split a fused kernel.
         if readers[0][1].is_convolution and not _folds(known[name], readers[0][1]):
@@ -127,7 +128,11 @@ def _best_factors(readers: Sequence[tuple[Layer, Array]], moments: Moments) -> A
     if not predicted[choice] < 0.9 * noise(np.ones_like(peaks)):
         return None
     best = factors_from(peaks, *choice)
-    result: Array = (best / np.median(best)).astype(np.float32)
+    best = best / np.median(best)
+    # Where most channels are all but dead, the median would take the live ones down to where FP16 has no digits.
+    if (shrunk := (peaks / best).max() / min(peaks.max(), 1)) < 1 / 64:
+        best *= shrunk
+    result: Array = best.astype(np.float32)
     return result
 
 

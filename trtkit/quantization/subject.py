@@ -22,7 +22,7 @@ from trtkit.graph.opsets import upgrade
 from trtkit.graph.session import Session
 from trtkit.options import BuilderOptions, Precision
 from trtkit.plugins.equivalents import substitute
-from trtkit.quantization.layers import Layer, find_layers, is_weighted
+from trtkit.quantization.layers import Layer, before_layers, find_layers, is_weighted
 from trtkit.shapes import Dims, ShapeProfile, ShapeRange, Shapes, resolve_profiles
 from trtkit.threads import thread_count
 
@@ -56,15 +56,30 @@ class Subject:
         return found
 
     @cached_property
-    def checked(self) -> list[str]:
-        """What a simulation compares: the outputs or, where they lie past a plugin, what goes into it."""
+    def unchecked(self) -> set[str]:
+        """The tensors past a plugin, or past a final choice such as NMS, which the slightest error reorders."""
         graph = self.model.graph
-        outputs = [name_of(value) for value in graph.outputs if value.name not in self.beyond_cpu]
-        blocked = [node for node in graph if any(value.name in self.beyond_cpu for value in node.outputs)]
+        body, computed, found = before_layers(self.model), set[ir.Node](), set(self.beyond_cpu)
+        for node in graph:
+            if is_weighted(node) or computed.intersection(node.predecessors()):
+                computed.add(node)
+                chooses = _is_choice(node) and node not in body
+                if chooses or any(value is not None and value.name in found for value in node.inputs):
+                    found.update(value.name for value in node.outputs if value.name)
+        return found
+
+    @cached_property
+    def checked(self) -> list[str]:
+        """What a simulation compares: the outputs or, where they are `unchecked`, what they are made from."""
+        graph = self.model.graph
+        outputs = [name_of(value) for value in graph.outputs if value.name not in self.unchecked]
+        blocked = [node for node in graph if any(value.name in self.unchecked for value in node.outputs)]
         if any(map(is_weighted, blocked)):
             return []
         entering = [value for node in blocked for value in node.inputs if value is not None and value.producer()]
-        return outputs + [name_of(value) for value in entering if value.name not in self.beyond_cpu]
+        entering = [value for value in entering if value.name not in self.unchecked]
+        numbers = [value for value in entering if value.dtype is None or value.dtype.is_floating_point()]
+        return list(dict.fromkeys(outputs + [name_of(value) for value in numbers or entering]))
 
     @cached_property
     def layers(self) -> dict[str, Layer]:
@@ -103,6 +118,12 @@ class Subject:
     def _sample_bytes(self) -> int:
         inputs = sum(math.prod(ranges.opt[1:]) for ranges in self.profiles[0].values())
         return 4 * max(sum(self.sizes.values()), inputs, 1)
+
+
+def _is_choice(node: ir.Node) -> bool:
+    if node.op_type == "ReduceMax":  # a candidate's best score, by which it is ranked
+        return any(later.op_type == "TopK" for later in node.successors())
+    return node.op_type in ("ArgMax", "ArgMin", "NonMaxSuppression", "TopK")
 
 
 def prepare(
