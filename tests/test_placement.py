@@ -28,7 +28,7 @@ def test_a_residual_network_is_quantized_where_tensorrt_fuses(tmp_path):
     assert got.result.accuracy.error == pytest.approx(error_on(got, {"input": PICTURES}), rel=0.02)
 
 
-def test_nothing_goes_inside_silu_and_a_concat_shares_its_scale(tmp_path):
+def test_nothing_goes_inside_silu_and_a_concat_shares_its_scale(tmp_path, caplog):
     text = """(float[N, 8, 8, 8] x) => (float[N, 8, 8, 8] y) {
         a = Conv (x, w0)  gate = Sigmoid (a)  silu = Mul (a, gate)
         b = Conv (silu, w1)
@@ -39,6 +39,8 @@ def test_nothing_goes_inside_silu_and_a_concat_shares_its_scale(tmp_path):
     ranges = quantize(tmp_path, proto, normal(8, 8, 8, 8), method="max").ranges
     assert set(ranges) == {"x", "silu", "both"}
     assert ranges["silu"] == ranges["both"]
+    quantize(tmp_path, proto, normal(8, 8, 8, 8), method="max", tensor_ranges={"silu": 1})
+    assert "share the largest of their ranges" in caplog.text
 
 
 def test_keep_float_leaves_a_layer_exact(tmp_path):

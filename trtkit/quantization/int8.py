@@ -35,7 +35,13 @@ def starting_recipe(subject: Subject, precision: Precision, float_nodes: Mapping
     for name in precision.tensor_ranges:
         if name not in known:
             raise InputError(f"A range is given for '{name}', which is no tensor of the model. {suggest(name, known)}")
-    if unused := precision.tensor_ranges.keys() - set(place(subject.model, float_nodes).tensors):
+    placement = place(subject.model, float_nodes)
+    for tied in placement.ties:
+        if len(tied) > 1 and tied & precision.tensor_ranges.keys():
+            log.warning(
+                "%s meet in a MaxPool or a Concat, and share the largest of their ranges.", listing(sorted(tied))
+            )
+    if unused := precision.tensor_ranges.keys() - set(placement.tensors):
         log.warning("These tensors are not quantized, so their ranges are not used: %s.", listing(sorted(unused)))
     return Recipe(precision.method, dict(precision.tensor_ranges), float_nodes)
 
