@@ -14,7 +14,7 @@ from trtkit.runtime.device import Gpu
 from trtkit.runtime.loading import LoadedEngine
 from trtkit.shapes import ShapeRange, TensorSpec
 
-RECORDINGS = Path(__file__).parent / "data" / "profiles"
+RECORDINGS = Path(__file__).parent / "fixtures" / "profiles"
 CALL_MS = 0.002
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import trtkit
+from tests import surface
 from trtkit.cli import COMMANDS
 
 HEAVY = {"numpy", "onnx", "onnx_ir", "onnxruntime", "PIL", "rich", "tensorrt", "tensorrt_rtx", "cuda", "pycuda"}
@@ -18,6 +19,22 @@ def imported_by(code):
     script = f"import sys\n{code}\nprint(*sys.modules, file=sys.stderr)"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     return {name.partition(".")[0] for name in done.stderr.split()}
+
+
+def released(part):
+    return set((Path(__file__).parent / "fixtures/version-1/surface" / f"{part}.txt").read_text().splitlines())
+
+
+def test_every_released_name_parameter_and_attribute_remains():
+    assert released("python") - set(surface.python_names()) == set()
+
+
+def test_every_released_flag_remains():
+    assert released("flags") - set(surface.flags()) == set()
+
+
+def test_every_released_json_key_remains(workdir, cli):
+    assert released("json") - set(surface.json_keys(cli)) == set()
 
 
 def test_help_imports_nothing_heavy():

@@ -9,13 +9,14 @@ import pytest
 import trtkit
 from tests import models
 from trtkit.record import read_record
+from trtkit.runtime import plugin_base
 
 FEED = {"input": (np.arange(768, dtype=np.float32) * 37 % 101 / 100).reshape(1, 3, 16, 16)}
 
 
 @pytest.fixture(autouse=True)
 def stored(workdir):
-    shutil.copytree(Path(__file__).parent / "data" / "version-1", ".", dirs_exist_ok=True)
+    shutil.copytree(Path(__file__).parent / "fixtures" / "version-1", ".", dirs_exist_ok=True)
 
 
 def test_a_record(cli):
@@ -34,6 +35,22 @@ def test_a_cache_and_its_companion():
     expected = np.load("expected.npy")
     assert models.error(models.run("int8.onnx", FEED)["output"], expected) < 1e-3
     assert models.error(models.run("model.onnx", FEED)["output"], expected) > 3e-3
+
+
+@pytest.mark.parametrize("with_data", [True, False])
+def test_a_gated_cache_is_used_without_calibrating_again(with_data):
+    before = Path("gated/model.cache.trtkit").read_bytes()
+    precision = trtkit.Precision(int8=True, method="max", calib_cache="gated/model.cache")
+    gated = {"data": trtkit.ImageFolder("gated/images"), "check": trtkit.Check(max_error=0.05)} if with_data else {}
+    result = trtkit.quantize("gated/model.onnx", "int8.onnx", precision=precision, **gated)
+    assert (result.int8.source, list(result.int8.float_nodes)) == ("cache", ["depthwise_node"])
+    assert Path("gated/model.cache.trtkit").read_bytes() == before
+    assert not with_data or (result.accuracy.held_out and result.accuracy.error == pytest.approx(0.0176, rel=0.05))
+
+
+def test_a_plugins_state():
+    plugin = plugin_base.restore(trtkit.MaxPoolPlugin, Path("plugin.state").read_bytes())
+    assert plugin == trtkit.MaxPoolPlugin(kernel_shape=(3, 2), strides=(2, 1), pads=(1, 0, 1, 1), pType=1)
 
 
 def test_a_config():
