@@ -7,8 +7,8 @@ from pathlib import Path
 from benchmarks import engines, quantizers
 from benchmarks.measure import print_table
 from benchmarks.workload import Workload, add_arguments
-from trtkit.options import BuilderOptions
-from trtkit.quantization.calibration import why_no_engines
+from trtkit.core.options import BuilderOptions
+from trtkit.search.calibration import why_no_engines
 
 
 def main() -> None:

@@ -11,12 +11,12 @@ import numpy as np
 from benchmarks.measure import Row, print_table
 from benchmarks.workload import Workload, add_arguments
 from trtkit import BuilderOptions, Check, Precision
-from trtkit.quantization.methods import choose_range
-from trtkit.quantization.observe import observe_on_cpu
-from trtkit.quantization.observe_gpu import count_on_gpu, exposing
-from trtkit.quantization.pipeline import Reduction
+from trtkit.calibrators.methods import choose_range
+from trtkit.calibrators.observe import observe_on_cpu
+from trtkit.calibrators.observe_gpu import count_on_gpu, exposing
+from trtkit.execution.workload import Subject, prepare
+from trtkit.pipeline.reduction import Reduction
 from trtkit.quantization.placement import place
-from trtkit.quantization.subject import Subject, prepare
 
 Result = TypeVar("Result")
 BATCH, REPEATS = 32, 24

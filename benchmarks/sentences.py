@@ -15,9 +15,9 @@ import numpy as np
 import trtkit
 from benchmarks.measure import Row, print_table
 from benchmarks.workload import Array
+from trtkit.execution.onnx_runner import Session
 from trtkit.graph.load import load_model
-from trtkit.graph.session import Session
-from trtkit.quantization.calibration import why_no_engines
+from trtkit.search.calibration import why_no_engines
 
 LENGTH, BATCH, CALIBRATION, EVALUATION = 64, 8, 200, 400
 Runner = Callable[[Mapping[str, Array]], Mapping[str, Array]]

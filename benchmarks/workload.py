@@ -12,8 +12,8 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 import trtkit
-from trtkit.calibrators.dataset import Dataset, open_dataset
-from trtkit.shapes import TensorSpec
+from trtkit.core.shapes import TensorSpec
+from trtkit.data.dataset import Dataset, open_dataset
 
 Array = NDArray[Any]
 STYLES: dict[str, dict[str, Any]] = {

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests import models, pictures
-from trtkit.options import BuilderOptions
+from tests.support import models, pictures
+from trtkit.core.options import BuilderOptions
 from trtkit.runtime.backend import load_backend
 from trtkit.runtime.device import why_no_gpu
 from trtkit.runtime.target import target_of, usable_gpu

@@ -17,10 +17,11 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import trtkit
-from tests import half_cases, models, pictures
-from trtkit import builder, making
-from trtkit.quantization import engine_check
-from trtkit.record import read_record
+from tests.support import half_cases, models, pictures
+from trtkit import builder
+from trtkit.core.record import read_record
+from trtkit.evaluation import engine_check
+from trtkit.pipeline import making
 from trtkit.runtime import compile as compiling
 from trtkit.runtime.backend import installed, load_backend
 from trtkit.runtime.device import Gpu

@@ -4,10 +4,10 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from tests import bindings
-from tests.tensor_types import CASES, call
+from tests.support import bindings
+from tests.support.tensor_types import CASES, call
 from trtkit import DebugWriter, InputError, TrtkitError
-from trtkit.tensor_files.encoding import read_tensor
+from trtkit.data.tensor_files.encoding import read_tensor
 
 trt = pytest.importorskip("tensorrt_rtx")
 
@@ -165,7 +165,7 @@ def test_memory_holds_one_tensor_at_a_time(tmp_path):
 def test_the_listener_under_other_bindings(tmp_path, version):
     script = f"""
         import sys, tensorrt as trt, trtkit
-        from tests.tensor_types import CASES, call
+        from tests.support.tensor_types import CASES, call
 
         assert sys.modules[trt.IExecutionContext.__module__].IDebugListener is trt.IDebugListener
         with trtkit.DebugWriter({str(tmp_path)!r}, formats=["raw"]) as writer:

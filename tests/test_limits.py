@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import trtkit
-from tests import models
-from trtkit.calibrators import feeds, storage
-from trtkit.runtime.plan import MAX_PREFIX
+from tests.support import models
+from trtkit.data import feeds, storage
+from trtkit.runtime.header import MAX_PREFIX
 
 
 @pytest.fixture

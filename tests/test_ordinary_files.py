@@ -9,10 +9,10 @@ import onnx
 import pytest
 from PIL import Image
 
-from tests import half_cases, models, pictures
-from tests.test_images import DISGUISES
+from tests.data.test_images import DISGUISES
+from tests.support import half_cases, models, pictures
+from trtkit.execution.onnx_runner import Session
 from trtkit.graph.load import load_model
-from trtkit.graph.session import Session
 
 FEED = {"input": pictures.tensor(4)}
 INT8 = ("--int8", "--method", "max")

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import trtkit
-from tests import simulated_gpu
+from tests.support import simulated_gpu
 from trtkit import InputError, Profiler
 
 

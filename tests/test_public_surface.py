@@ -1,4 +1,3 @@
-import ast
 import inspect
 import pkgutil
 import re
@@ -9,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import trtkit
-from tests import surface
+from tests.support import surface
 from trtkit.cli import COMMANDS
 
 HEAVY = {"numpy", "onnx", "onnx_ir", "onnxruntime", "PIL", "rich", "tensorrt", "tensorrt_rtx", "cuda", "pycuda"}
@@ -48,14 +47,6 @@ def test_the_public_names_import_no_tensorrt_or_cuda():
     modules = imported_by("from trtkit import *")
     assert "onnx" in modules
     assert not modules & {"tensorrt", "tensorrt_rtx", "cuda", "pycuda"}
-
-
-def test_type_checkers_see_the_same_names_from_the_same_modules():
-    tree = ast.parse(Path(trtkit.__file__).read_text("utf-8"))
-    (block,) = (node for node in tree.body if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING")
-    # Only `import name as name` re-exports.
-    declared = {alias.asname: node.module for node in block.body for alias in node.names}
-    assert declared == {name: f"trtkit.{trtkit._MODULES[name]}" for name in trtkit.__all__}
 
 
 @pytest.mark.parametrize("name", trtkit.__all__)

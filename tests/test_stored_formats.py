@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import trtkit
-from tests import models
-from trtkit.record import read_record
+from tests.support import models
+from trtkit.core.record import read_record
 from trtkit.runtime import plugin_base
 
 FEED = {"input": (np.arange(768, dtype=np.float32) * 37 % 101 / 100).reshape(1, 3, 16, 16)}

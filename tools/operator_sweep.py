@@ -28,8 +28,8 @@ from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import trtkit
+from trtkit.execution.onnx_runner import Session
 from trtkit.graph.load import load_model
-from trtkit.graph.session import Session
 
 # The largest relative L2 error that counts as close.
 TOLERANCES = {"fp16": 0.01, "bf16": 0.05, "int8": 0.05, "int8+fp16": 0.05}

@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trtkit.advice import warn_of_accuracy
-from trtkit.calibrators.sources import Data
-from trtkit.errors import InputError, UnsupportedError
-from trtkit.files import PathLike, read_bytes
-from trtkit.options import BuilderOptions, Check, Precision
-from trtkit.record import Record, Target, read_record
-from trtkit.reuse import Request, why_rebuild
+from trtkit.core.errors import InputError, UnsupportedError
+from trtkit.core.files import PathLike, read_bytes
+from trtkit.core.options import BuilderOptions, Check, Precision
+from trtkit.core.record import Record, Target, read_record
+from trtkit.core.shapes import Shapes, as_texts
+from trtkit.data.sources import Data
+from trtkit.pipeline.advice import warn_of_accuracy
+from trtkit.pipeline.reuse import Request, why_rebuild
 from trtkit.runtime.backend import Backend, load_backend, requested
 from trtkit.runtime.configure import require_options
 from trtkit.runtime.device import find_gpu
 from trtkit.runtime.target import target_of, usable_gpu
-from trtkit.shapes import Shapes, as_texts
 
 if TYPE_CHECKING:
     from trtkit.runtime.engine import Engine
@@ -66,7 +66,9 @@ def build(
         reason = "--force" if force else why_rebuild(request, record) if record else "it has no record of its build"
     reused = record is not None and reason is None
     if record is None or not reused:
-        from trtkit.making import make_engine  # onnx and onnxruntime take longer to import than a reuse may take
+        from trtkit.pipeline.making import (
+            make_engine,  # onnx and onnxruntime take longer to import than a reuse may take
+        )
 
         if reason:
             log.info("Rebuilding %s: %s.", engine, reason)

@@ -10,7 +10,7 @@ import click
 
 from trtkit import __version__
 from trtkit.commands.output import Output
-from trtkit.errors import GateError, TrtkitError
+from trtkit.core.errors import GateError, TrtkitError
 
 # Each is a module of trtkit.commands that defines `command`.
 COMMANDS = (

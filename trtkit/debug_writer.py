@@ -11,17 +11,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from trtkit import files
-from trtkit.errors import InputError, TrtkitError
-from trtkit.files import PathLike
-from trtkit.names import suggest
+from trtkit.core import files
+from trtkit.core.errors import InputError, TrtkitError
+from trtkit.core.files import PathLike
+from trtkit.core.names import suggest
+from trtkit.data.tensor_files import encoding
+from trtkit.data.tensor_files.encoding import SUFFIXES, Array, Format
+from trtkit.data.tensor_files.folder import file_stem, older_dump, write_inputs
+from trtkit.data.tensor_files.summary import FILE_KEYS, FORMAT, INPUTS, SUMMARY, VERSION, DumpedTensor, describe
 from trtkit.runtime.callbacks import Guard
 from trtkit.runtime.dtypes import numpy_type
 from trtkit.runtime.listener import copy_tensor, listen, make_listener
-from trtkit.tensor_files import encoding
-from trtkit.tensor_files.encoding import SUFFIXES, Array, Format
-from trtkit.tensor_files.folder import file_stem, older_dump, write_inputs
-from trtkit.tensor_files.summary import FILE_KEYS, FORMAT, INPUTS, SUMMARY, VERSION, DumpedTensor, describe
 
 HOW_TO_MARK = "Build it again with `trtkit build --debug-tensor GLOB` or `--debug-unfused`"
 _ASSIGNED: dict[str, Format] = {".npy": "npy", ".str": "text", ".txt": "text"}

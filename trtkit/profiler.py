@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from trtkit.errors import InputError
+from trtkit.core.errors import InputError
 from trtkit.runtime.callbacks import Guard
 from trtkit.runtime.inspector import names_in
 from trtkit.runtime.layer_times import attach, describe_layers

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import trtkit
-from tests import models, pictures
+from tests.support import models, pictures
 from trtkit.calibrators import cache as caches
 from trtkit.runtime.backend import load_backend
 from trtkit.runtime.device import gpus

@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 
 import trtkit
-from tests import models
-from tests.quantizing import quantize
-from trtkit.quantization.histogram import Histogram
-from trtkit.quantization.methods import choose_range
-from trtkit.quantization.observe import observe_on_cpu
-from trtkit.quantization.observe_gpu import count_on_gpu, exposing
-from trtkit.quantization.subject import prepare
+from tests.support import models
+from tests.support.quantizing import quantize
+from trtkit.calibrators.histogram import Histogram
+from trtkit.calibrators.methods import choose_range
+from trtkit.calibrators.observe import observe_on_cpu
+from trtkit.calibrators.observe_gpu import count_on_gpu, exposing
+from trtkit.execution.workload import prepare
 
 pytestmark = pytest.mark.gpu
 NAMES = ["input", "pooled", "relu1", "relu2"]

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import trtkit
-from tests import models
-from tests.tensor_types import CASES
+from tests.support import models
+from tests.support.tensor_types import CASES
 from trtkit import BuilderOptions, Precision
 from trtkit.runtime.backend import load_backend
 from trtkit.runtime.device import open_device

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import trtkit
-from tests import models
 from tests.gpu.test_plugins import detector
-from trtkit.record import Target, read_record, write_engine
+from tests.support import models
+from trtkit.core.record import Target, read_record, write_engine
 from trtkit.runtime.backend import load_backend
 from trtkit.runtime.device import gpus
 

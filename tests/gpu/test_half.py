@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import trtkit
-from tests import half_cases, models
+from tests.support import half_cases, models
 
 pytestmark = pytest.mark.gpu
 

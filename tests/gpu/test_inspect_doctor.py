@@ -3,9 +3,9 @@ import json
 import pytest
 
 import trtkit
-from tests import models
+from tests.support import models
+from trtkit.core.shapes import ShapeRange, TensorSpec
 from trtkit.runtime.backend import load_backend
-from trtkit.shapes import ShapeRange, TensorSpec
 
 pytestmark = pytest.mark.gpu
 

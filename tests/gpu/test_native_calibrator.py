@@ -3,11 +3,12 @@ import pytest
 from PIL import Image
 
 import trtkit
-from tests import models
+from tests.support import models
 from trtkit.calibrators import cache as caches
-from trtkit.calibrators.byte_data import accept_bytes, as_bytes
-from trtkit.calibrators.dataset import open_dataset
 from trtkit.calibrators.native import NativeCalibration
+from trtkit.core.shapes import TensorSpec, resolve_profiles
+from trtkit.data.byte_data import accept_bytes, as_bytes
+from trtkit.data.dataset import open_dataset
 from trtkit.graph.edit import input_specs
 from trtkit.graph.load import load_model
 from trtkit.graph.save import serialized
@@ -16,7 +17,6 @@ from trtkit.runtime.compile import Job, WeakTyping, compile_plan
 from trtkit.runtime.engine import Engine
 from trtkit.runtime.log import logger_of
 from trtkit.runtime.native import cache_header
-from trtkit.shapes import TensorSpec, resolve_profiles
 
 pytestmark = pytest.mark.gpu
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import trtkit
-from tests import models
+from tests.support import models
 from trtkit.runtime.backend import load_backend
 from trtkit.runtime.device import open_device
 

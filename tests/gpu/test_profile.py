@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import trtkit
-from tests import models
+from tests.support import models
 from trtkit import BuilderOptions, Precision, Profiler, Timing
 from trtkit.runtime.backend import load_backend
 from trtkit.runtime.execution import Execution

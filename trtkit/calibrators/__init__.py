@@ -1,1 +1,1 @@
-"""Sources of `{name: array}` samples, and calibration caches."""
+"""Statistics of a model's tensors, the ranges that follow from them, and calibration caches."""

@@ -6,10 +6,10 @@ import re
 import struct
 from dataclasses import dataclass
 
-from trtkit import files
-from trtkit.errors import InputError
-from trtkit.files import PathLike
-from trtkit.names import listing
+from trtkit.core import files
+from trtkit.core.errors import InputError
+from trtkit.core.files import PathLike
+from trtkit.core.names import listing
 
 log = logging.getLogger(__name__)
 

@@ -7,18 +7,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
 
-from trtkit import files, progress
 from trtkit.calibrators import cache as caches
 from trtkit.calibrators.cache import Cache
-from trtkit.calibrators.dataset import Dataset, open_dataset
-from trtkit.calibrators.samples import Array, batch_inputs, repeat_to
-from trtkit.calibrators.sources import Data
-from trtkit.errors import InputError
-from trtkit.files import PathLike
+from trtkit.core import files, progress
+from trtkit.core.errors import InputError
+from trtkit.core.files import PathLike
+from trtkit.core.shapes import Dims, show
+from trtkit.data.dataset import Dataset, open_dataset
+from trtkit.data.samples import Array, batch_inputs, repeat_to
+from trtkit.data.sources import Data
 from trtkit.runtime import native
 from trtkit.runtime.backend import Backend, installed, load_backend
 from trtkit.runtime.native import Algorithm
-from trtkit.shapes import Dims, show
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from trtkit.commands import trtexec
 from trtkit.commands.build_arguments import PARAMETERS, to_arguments
 from trtkit.commands.build_options import FILE
 from trtkit.commands.output import Output, output_options
-from trtkit.errors import GateError
+from trtkit.core.errors import GateError
 
 
 @click.command(cls=trtexec.Command, params=[*PARAMETERS.values(), *trtexec.OPTIONS])
@@ -42,7 +42,7 @@ def command(config: Path | None, only: tuple[str, ...], out: Output, **values: A
 
 
 def _build_config(path: Path, only: tuple[str, ...], given: dict[str, Any], out: Output) -> None:
-    from trtkit.config import read_builds, run_builds
+    from trtkit.commands.config import read_builds, run_builds
 
     builds = read_builds(path, only, given)
 

@@ -10,9 +10,9 @@ from typing import Any, get_args
 
 import click
 
-from trtkit import files
-from trtkit.errors import InputError
-from trtkit.options import BackendName, BuilderOptions, Check, Method, Precision
+from trtkit.core import files
+from trtkit.core.errors import InputError
+from trtkit.core.options import BackendName, BuilderOptions, Check, Method, Precision
 
 Command = Callable[..., None]
 Decorator = Callable[[Command], Command]

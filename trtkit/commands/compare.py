@@ -3,13 +3,13 @@ from typing import cast
 
 import click
 
-from trtkit import files
-from trtkit.calibrators.sources import Data, path_of
 from trtkit.commands.build_options import FILE, runtime_options, shape_option
 from trtkit.commands.data_options import data_options
 from trtkit.commands.output import Output, output_options
-from trtkit.errors import GateError
-from trtkit.options import BuilderOptions
+from trtkit.core import files
+from trtkit.core.errors import GateError
+from trtkit.core.options import BuilderOptions
+from trtkit.data.sources import Data, path_of
 
 
 @click.command()
@@ -41,8 +41,8 @@ def command(
 
     Each is a model, an engine, a dump folder of trtkit or trtexec, or Polygraphy's results JSON.
     """
-    from trtkit.comparison.api import compare
-    from trtkit.comparison.results import Comparison
+    from trtkit.debugging.comparison.api import compare
+    from trtkit.debugging.comparison.results import Comparison
     from trtkit.report.compare import show_comparison
     from trtkit.report.compare_html import comparison_page
 

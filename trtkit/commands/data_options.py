@@ -8,10 +8,10 @@ from typing import Any, get_args
 
 import click
 
-from trtkit.calibrators import sources
-from trtkit.calibrators.sources import Data, DataFiles, ImageFolder, Preprocess, RandomData
-from trtkit.errors import InputError
-from trtkit.options import flag
+from trtkit.core.errors import InputError
+from trtkit.core.options import flag
+from trtkit.data import sources
+from trtkit.data.sources import Data, DataFiles, ImageFolder, Preprocess, RandomData
 
 
 def _choice(kind: Any) -> Any:

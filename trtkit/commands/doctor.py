@@ -3,7 +3,7 @@ from typing import get_args
 import click
 
 from trtkit.commands.output import Output, output_options
-from trtkit.options import BackendName
+from trtkit.core.options import BackendName
 
 
 @click.command()
@@ -17,7 +17,7 @@ from trtkit.options import BackendName
 @output_options
 def command(backend: BackendName, device: int, out: Output) -> None:
     """Show what is installed, what works, and how to mend the rest."""
-    from trtkit.diagnosis import doctor
+    from trtkit.debugging.diagnosis import doctor
     from trtkit.report.doctor import show_diagnosis
 
     out.show(doctor(backend=backend, device=device), show_diagnosis)

@@ -3,7 +3,6 @@ from typing import Literal
 
 import click
 
-from trtkit.calibrators.sources import Data
 from trtkit.commands.build_options import (
     FILE,
     builder_options,
@@ -15,8 +14,9 @@ from trtkit.commands.build_options import (
 )
 from trtkit.commands.data_options import data_options
 from trtkit.commands.output import Output, output_options
-from trtkit.errors import InputError
-from trtkit.options import BuilderOptions, Check, Precision
+from trtkit.core.errors import InputError
+from trtkit.core.options import BuilderOptions, Check, Precision
+from trtkit.data.sources import Data
 
 
 @click.command()
@@ -67,7 +67,7 @@ def command(
     out: Output,
 ) -> None:
     """Run an engine or a model once, and write the tensors inside it."""
-    from trtkit.dumping.api import dump_tensors
+    from trtkit.debugging.dumping.api import dump_tensors
     from trtkit.report.dump import show_dump
 
     if summary_only and formats:

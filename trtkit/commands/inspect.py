@@ -4,7 +4,7 @@ import click
 
 from trtkit.commands.build_options import runtime_options, weights_option
 from trtkit.commands.output import Output, output_options
-from trtkit.options import BuilderOptions
+from trtkit.core.options import BuilderOptions
 
 
 @click.command()
@@ -14,7 +14,7 @@ from trtkit.options import BuilderOptions
 @output_options
 def command(file: Path, options: BuilderOptions, weights: Path | None, out: Output) -> None:
     """Describe a model, an engine or a calibration cache."""
-    from trtkit.inspection import inspect
+    from trtkit.debugging.inspection import inspect
     from trtkit.report.inspect import show_inspection
 
     out.show(inspect(file, options=options, weights=weights), show_inspection)

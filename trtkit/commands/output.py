@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from trtkit import files
+from trtkit.core import files
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -4,12 +4,12 @@ from typing import Any
 
 import click
 
-from trtkit import files
-from trtkit.calibrators.sources import path_of
 from trtkit.commands.build_options import FILE, Command, builder_options, precision_options
 from trtkit.commands.data_options import data_options
 from trtkit.commands.output import Output, output_options
-from trtkit.errors import GateError, InputError
+from trtkit.core import files
+from trtkit.core.errors import GateError, InputError
+from trtkit.data.sources import path_of
 
 log = logging.getLogger(__name__)
 
@@ -86,10 +86,10 @@ def command(
 
     A model is built first, with the precision and builder options. Saved profiles, trtkit's or trtexec's, need no GPU.
     """
+    from trtkit.core.record import record_path
     from trtkit.profiling.results import Profile, Timing
     from trtkit.profiling.run import profile
     from trtkit.profiling.views import View
-    from trtkit.record import record_path
     from trtkit.report.profile import show_profiles
     from trtkit.report.profile_files import FOR_ONE, render
 

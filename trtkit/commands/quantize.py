@@ -2,7 +2,6 @@ from pathlib import Path
 
 import click
 
-from trtkit.calibrators.sources import Data
 from trtkit.commands.build_options import (
     FILE,
     check_options,
@@ -13,7 +12,8 @@ from trtkit.commands.build_options import (
 )
 from trtkit.commands.data_options import data_options
 from trtkit.commands.output import Output, output_options
-from trtkit.options import BuilderOptions, Check, Precision
+from trtkit.core.options import BuilderOptions, Check, Precision
+from trtkit.data.sources import Data
 
 
 @click.command()
@@ -40,7 +40,7 @@ def command(
     out: Output,
 ) -> None:
     """Write a reduced-precision ONNX model, INT8 by default. It needs no TensorRT."""
-    from trtkit.quantization.api import quantize
+    from trtkit.pipeline.quantizing import quantize
     from trtkit.report.build import show_quantize
 
     result = quantize(

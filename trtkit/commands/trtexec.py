@@ -9,7 +9,7 @@ import click
 
 from trtkit.commands.build_arguments import PARAMETERS
 from trtkit.commands.build_options import parse_size
-from trtkit.errors import InputError
+from trtkit.core.errors import InputError
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from trtkit.errors import InputError
+from trtkit.core.errors import InputError
 from trtkit.graph.edit import Editor, name_of
 
 

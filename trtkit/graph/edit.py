@@ -7,8 +7,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from trtkit.errors import InputError
-from trtkit.shapes import TensorSpec
+from trtkit.core.errors import InputError
+from trtkit.core.shapes import TensorSpec
 
 Array = NDArray[Any]
 

@@ -6,7 +6,7 @@ import onnx
 import onnx_ir as ir
 from onnx.shape_inference import InferenceError, infer_shapes
 
-from trtkit.errors import TrtkitError
+from trtkit.core.errors import TrtkitError
 from trtkit.graph.weights import skeleton
 
 _FAILURES = (InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError)

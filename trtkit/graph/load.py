@@ -10,12 +10,12 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from trtkit import sniff
-from trtkit.errors import InputError
-from trtkit.files import PathLike, read_bytes
+from trtkit.core import sniff
+from trtkit.core.errors import InputError
+from trtkit.core.files import PathLike, read_bytes
+from trtkit.core.shapes import Shapes
 from trtkit.graph.normal_form import inline_functions, normalize
 from trtkit.graph.weights import ExternalWeight, initializers, is_big, set_data_files
-from trtkit.shapes import Shapes
 
 _PROTOBUF_LIMIT = 1 << 31
 

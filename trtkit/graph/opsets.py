@@ -7,11 +7,11 @@ import onnx
 import onnx_ir as ir
 from onnx import version_converter
 
-from trtkit.errors import InputError, TrtkitError
+from trtkit.core.errors import InputError, TrtkitError
+from trtkit.execution.onnx_runner import Session
 from trtkit.graph.edit import Editor, input_specs, name_of
 from trtkit.graph.inference import is_standard, proto_graphs
 from trtkit.graph.normal_form import normalize, set_weight
-from trtkit.graph.session import Session
 from trtkit.graph.weights import data_files, initializers, set_data_files, skeleton
 
 log = logging.getLogger(__name__)

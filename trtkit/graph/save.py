@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from trtkit import files
+from trtkit.core import files
 from trtkit.graph.weights import data_files, initializers, is_big, reference
 
 # Protobuf stops at 2 GiB, and the graph needs some of that.

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from trtkit.errors import InputError
-from trtkit.files import PathLike
+from trtkit.core.errors import InputError
+from trtkit.core.files import PathLike
 from trtkit.graph.edit import Editor, name_of
 from trtkit.graph.inference import is_standard
 from trtkit.graph.normal_form import normalize

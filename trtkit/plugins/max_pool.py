@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from trtkit.errors import InputError
+from trtkit.core.errors import InputError
 from trtkit.runtime.plugin_base import Plugin, PluginTensor
 
 _THREADS = 256

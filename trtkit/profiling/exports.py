@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from trtkit.errors import InputError
+from trtkit.core.errors import InputError
 from trtkit.profiling.results import Profile
 from trtkit.runtime.timing import COLUMNS
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from trtkit.names import listing
+from trtkit.core.names import listing
 from trtkit.profiling.join import brief_name, is_opaque, is_reformat
 from trtkit.profiling.results import Layer, Profile
 

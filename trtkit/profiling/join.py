@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import fields, replace
 from typing import Any
 
+from trtkit.core.record import Record
+from trtkit.core.shapes import show
 from trtkit.profiler import LayerTime
 from trtkit.profiling.results import Layer
-from trtkit.record import Record
-from trtkit.shapes import show
 
 # The inspector spells types in several ways: "Half", "FP16", or a sentence such as "Row major linear FP32".
 _TYPES = {

@@ -7,11 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trtkit import __version__, progress
-from trtkit.calibrators.dataset import batch_inputs, open_dataset
-from trtkit.calibrators.sources import Data
-from trtkit.errors import InputError
-from trtkit.options import BuilderOptions
+from trtkit import __version__
+from trtkit.core import progress
+from trtkit.core.errors import InputError
+from trtkit.core.options import BuilderOptions
+from trtkit.core.shapes import Dims, Shapes, given_shapes, show
+from trtkit.data.dataset import batch_inputs, open_dataset
+from trtkit.data.sources import Data
 from trtkit.profiler import Profiler
 from trtkit.profiling.findings import with_findings
 from trtkit.profiling.join import join
@@ -30,7 +32,6 @@ from trtkit.runtime.device import cuda_version
 from trtkit.runtime.inspector import layer_information, names_in
 from trtkit.runtime.loading import LoadedEngine, load_engine
 from trtkit.runtime.timing import Timeline, time_queries
-from trtkit.shapes import Dims, Shapes, given_shapes, show
 
 log = logging.getLogger(__name__)
 

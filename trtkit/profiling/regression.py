@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from trtkit.errors import GateError, InputError
+from trtkit.core.errors import GateError, InputError
 from trtkit.profiling.join import plain_name
 from trtkit.profiling.results import Change, Layer, Profile, Regression
 

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from trtkit.errors import InputError
-from trtkit.files import PathLike
-from trtkit.options import flag
+from trtkit.core.errors import InputError
+from trtkit.core.files import PathLike
+from trtkit.core.options import flag
 from trtkit.profiler import LayerTime
 
 MAX_STREAMS = 64

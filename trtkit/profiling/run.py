@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from trtkit import sniff
 from trtkit.builder import build
-from trtkit.calibrators.sources import Data
-from trtkit.errors import InputError
-from trtkit.files import PathLike
-from trtkit.options import BuilderOptions, Precision, changed, flag
+from trtkit.core import sniff
+from trtkit.core.errors import InputError
+from trtkit.core.files import PathLike
+from trtkit.core.options import BuilderOptions, Precision, changed, flag
+from trtkit.core.shapes import Shapes
+from trtkit.data.sources import Data
 from trtkit.profiler import Profiler
 from trtkit.profiling.findings import with_findings
 from trtkit.profiling.join import join
@@ -24,7 +25,6 @@ from trtkit.profiling.regression import compare, enforce
 from trtkit.profiling.results import Profile, Timing
 from trtkit.profiling.saved import read_layer_info, read_profile
 from trtkit.runtime.device import require_gpu
-from trtkit.shapes import Shapes
 
 log = logging.getLogger(__name__)
 

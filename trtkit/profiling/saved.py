@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from trtkit import files
-from trtkit.errors import InputError
-from trtkit.files import PathLike
+from trtkit.core import files
+from trtkit.core.errors import InputError
+from trtkit.core.files import PathLike
+from trtkit.core.record import restore
 from trtkit.profiler import LayerTime
 from trtkit.profiling.findings import with_findings
 from trtkit.profiling.join import join
 from trtkit.profiling.latency import summarize
 from trtkit.profiling.results import Profile
-from trtkit.record import restore
 from trtkit.runtime.timing import Timeline
 
 FORMAT, VERSION = "trtkit.profile", 1

@@ -1,1 +1,1 @@
-"""From a float model to a reduced-precision one: where, what range, how, and how good."""
+"""Number formats, and writing them into a graph. Graph in, graph out, and nothing is run."""

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from trtkit.errors import InputError
+from trtkit.core.errors import InputError
 from trtkit.graph.edit import constant, operand
 
 _INTEGER_OPS = (

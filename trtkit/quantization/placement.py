@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from trtkit.graph.edit import name_of
-from trtkit.quantization.layers import Layer, before_layers, find_layers
+from trtkit.graph.layers import Layer, before_layers, find_layers
 
 _ACTIVATIONS = {"Relu", "LeakyRelu", "PRelu", "Clip", "HardSwish", "Mish", "Elu", "BatchNormalization"}
 _GATES = {"Sigmoid", "HardSigmoid"}

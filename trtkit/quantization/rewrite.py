@@ -3,13 +3,13 @@
 import numpy as np
 import onnx_ir as ir
 
+from trtkit.calibrators.methods import LEVELS
 from trtkit.graph.edit import Array, Editor, constant, name_of, operand
+from trtkit.graph.layers import Layer, weight_of
 from trtkit.graph.normal_form import drop_unused_weights
-from trtkit.quantization.layers import Layer, weight_of
-from trtkit.quantization.methods import LEVELS
 from trtkit.quantization.placement import place
 from trtkit.quantization.recipe import Recipe
-from trtkit.quantization.rescale import rescale
+from trtkit.quantization.smoothing import rescale
 
 MIN_SCALE = 1e-30
 

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from trtkit import names
-from trtkit.errors import InputError
+from trtkit.core import names
+from trtkit.core.errors import InputError
+from trtkit.core.options import Precision
+from trtkit.execution.workload import Subject
 from trtkit.graph.edit import name_of
-from trtkit.options import Precision
-from trtkit.quantization.layers import find_layers, not_worth_it
-from trtkit.quantization.subject import Subject
+from trtkit.graph.layers import find_layers, not_worth_it
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 
 from trtkit.builder import BuildResult
-from trtkit.names import listing
-from trtkit.record import Record
+from trtkit.core.names import listing
+from trtkit.core.record import Record
+from trtkit.core.results import Accuracy, Int8Summary
 from trtkit.report.text import print_line, size
-from trtkit.results import Accuracy, Int8Summary
 
 if TYPE_CHECKING:
-    from trtkit.quantization.api import QuantizeResult
+    from trtkit.pipeline.quantizing import QuantizeResult
 
 Rows = Iterator[tuple[str, str]]
 

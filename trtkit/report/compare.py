@@ -4,11 +4,11 @@ import math
 
 from rich.console import Console
 
-from trtkit.comparison.results import Comparison, Suspect, TensorDifference
-from trtkit.dumping.runners import RESCALED
-from trtkit.names import listing
+from trtkit.core.names import listing
+from trtkit.core.shapes import show
+from trtkit.debugging.comparison.results import Comparison, Suspect, TensorDifference
+from trtkit.debugging.dumping.runners import RESCALED
 from trtkit.report.text import print_line, print_rows, printable
-from trtkit.shapes import show
 
 
 def show_comparison(console: Console, result: Comparison) -> None:

@@ -2,10 +2,10 @@
 
 import math
 
-from trtkit.comparison.results import Comparison, Histograms, TensorDifference
+from trtkit.core.shapes import show
+from trtkit.debugging.comparison.results import Comparison, Histograms, TensorDifference
 from trtkit.report.compare import both, facts_of, source_of, verdict
 from trtkit.report.page import Html, cell, facts, number, page, table, tag
-from trtkit.shapes import show
 
 _STYLE = """
 svg { width: 100%; height: auto; }

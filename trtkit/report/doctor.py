@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.text import Text
 
-from trtkit.diagnosis import Diagnosis, Finding
+from trtkit.debugging.diagnosis import Diagnosis, Finding
 from trtkit.report.text import print_line, printable, size
 
 

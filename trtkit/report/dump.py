@@ -2,13 +2,13 @@
 
 from rich.console import Console
 
-from trtkit.dumping.api import Dump
-from trtkit.dumping.like import Reproduction
-from trtkit.dumping.runners import RESCALED
-from trtkit.names import listing
+from trtkit.core.names import listing
+from trtkit.core.shapes import show
+from trtkit.data.tensor_files.summary import SUMMARY, DumpedTensor
+from trtkit.debugging.dumping.api import Dump
+from trtkit.debugging.dumping.like import Reproduction
+from trtkit.debugging.dumping.runners import RESCALED
 from trtkit.report.text import print_line, print_rows
-from trtkit.shapes import show
-from trtkit.tensor_files.summary import SUMMARY, DumpedTensor
 
 
 def show_dump(console: Console, dump: Dump) -> None:

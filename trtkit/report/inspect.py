@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from rich.console import Console
 from rich.table import Column, Table
 
-from trtkit.inspection import CacheInfo, EngineContents, EngineInfo, ModelInfo, ModelTensor
+from trtkit.core.shapes import show
+from trtkit.debugging.inspection import CacheInfo, EngineContents, EngineInfo, ModelInfo, ModelTensor
 from trtkit.report.build import show_record
 from trtkit.report.text import print_line, printable, size
 from trtkit.runtime.backend import describe
-from trtkit.shapes import show
 
 
 def show_inspection(console: Console, info: ModelInfo | EngineInfo | CacheInfo) -> None:

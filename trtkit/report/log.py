@@ -5,7 +5,7 @@ import sys
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
-from trtkit.progress import Task
+from trtkit.core.progress import Task
 from trtkit.report.text import console, print_line, printable
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Literal
 
-from trtkit import files
-from trtkit.errors import InputError
-from trtkit.files import PathLike
+from trtkit.core import files
+from trtkit.core.errors import InputError
+from trtkit.core.files import PathLike
 from trtkit.profiling.exports import to_csv, to_trace, trtexec_profile, trtexec_times
 from trtkit.profiling.results import Profile
 from trtkit.profiling.saved import to_saved

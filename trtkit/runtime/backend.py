@@ -7,7 +7,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from trtkit.errors import InputError, UnsupportedError
+from trtkit.core.errors import InputError, UnsupportedError
 
 _MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
 _INSTALL = {"tensorrt": "pip install tensorrt", "rtx": "pip install tensorrt-rtx"}

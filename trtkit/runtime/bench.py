@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trtkit import files
-from trtkit.errors import InputError, TrtkitError
-from trtkit.files import PathLike
+from trtkit.core import files
+from trtkit.core.errors import InputError, TrtkitError
+from trtkit.core.files import PathLike
 from trtkit.runtime.execution import Execution
 from trtkit.runtime.loading import LoadedEngine
 

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trtkit import files, progress
-from trtkit.errors import InputError, TrtkitError
-from trtkit.options import BuilderOptions
+from trtkit.core import files, progress
+from trtkit.core.errors import InputError, TrtkitError
+from trtkit.core.options import BuilderOptions
+from trtkit.core.shapes import ShapeProfile
 from trtkit.runtime.backend import Backend
 from trtkit.runtime.callbacks import Guard, implement
 from trtkit.runtime.configure import configure, drop_missing_libraries, pin_to_fp32
@@ -17,7 +18,6 @@ from trtkit.runtime.device import open_device
 from trtkit.runtime.dtypes import known_dims
 from trtkit.runtime.log import cause, collect_errors, logger_of, not_started
 from trtkit.runtime.plugins import load_plugins
-from trtkit.shapes import ShapeProfile
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
-from trtkit.options import BuilderOptions
+from trtkit.core.options import BuilderOptions
 from trtkit.runtime.backend import Backend
 from trtkit.runtime.target import rtx_capabilities, target_of
 

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from trtkit.files import PathLike
-from trtkit.options import BuilderOptions
-from trtkit.record import Record
+from trtkit.core.files import PathLike
+from trtkit.core.options import BuilderOptions
+from trtkit.core.record import Record
+from trtkit.core.shapes import Dims
 from trtkit.runtime.device import Bytes
 from trtkit.runtime.dtypes import numpy_type
 from trtkit.runtime.execution import Execution
 from trtkit.runtime.listener import copy_tensor, listen
 from trtkit.runtime.loading import load_engine
-from trtkit.shapes import Dims
 
 Sink = Callable[[str, np.dtype[Any], Dims, Callable[[], Bytes]], None]
 """Takes a tensor's name, type and shape, and a function that copies its bytes, valid until the sink returns."""

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trtkit.errors import InputError, TrtkitError, UnsupportedError
+from trtkit.core.errors import InputError, TrtkitError, UnsupportedError
 
 Bytes = NDArray[np.uint8]
 

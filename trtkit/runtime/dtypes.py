@@ -5,7 +5,7 @@ from typing import Any
 import ml_dtypes  # noqa: F401  (teaches numpy the names below)
 import numpy as np
 
-from trtkit.errors import UnsupportedError
+from trtkit.core.errors import UnsupportedError
 
 _NAMES = {
     "FLOAT": "float32",

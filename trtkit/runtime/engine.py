@@ -7,12 +7,12 @@ from typing import Any
 
 from numpy.typing import ArrayLike, NDArray
 
-from trtkit.errors import TrtkitError
-from trtkit.files import PathLike
-from trtkit.options import BackendName
+from trtkit.core.errors import TrtkitError
+from trtkit.core.files import PathLike
+from trtkit.core.options import BackendName
+from trtkit.core.shapes import ShapeProfile, TensorSpec
 from trtkit.runtime.execution import Execution
 from trtkit.runtime.loading import load_engine
-from trtkit.shapes import ShapeProfile, TensorSpec
 
 
 class Engine:

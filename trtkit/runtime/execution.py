@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from trtkit.errors import InputError, TrtkitError
-from trtkit.names import listing, suggest
+from trtkit.core.errors import InputError, TrtkitError
+from trtkit.core.names import listing, suggest
+from trtkit.core.shapes import Dims, TensorSpec, show
 from trtkit.runtime.callbacks import Guard, implement
 from trtkit.runtime.device import Bytes, Device
 from trtkit.runtime.dtypes import PACKED
 from trtkit.runtime.loading import LoadedEngine
 from trtkit.runtime.log import cause, collect_errors
-from trtkit.shapes import Dims, TensorSpec, show
 
 
 @dataclass

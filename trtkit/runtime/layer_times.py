@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from trtkit.errors import InputError
+from trtkit.core.errors import InputError
 from trtkit.runtime.callbacks import implement
 from trtkit.runtime.inspector import read_inspector
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from trtkit.errors import TrtkitError, UnsupportedError
+from trtkit.core.errors import TrtkitError, UnsupportedError
 from trtkit.runtime.callbacks import implement
 from trtkit.runtime.device import Bytes, current_device, why_no_gpu
 from trtkit.runtime.dtypes import PACKED

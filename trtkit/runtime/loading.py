@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from trtkit import files, sniff
-from trtkit.errors import InputError, TrtkitError, UnsupportedError
-from trtkit.files import PathLike
-from trtkit.record import Record, read_record
+from trtkit.core import files, sniff
+from trtkit.core.errors import InputError, TrtkitError, UnsupportedError
+from trtkit.core.files import PathLike
+from trtkit.core.record import Record, read_record
+from trtkit.core.shapes import ShapeProfile, ShapeRange, TensorSpec
 from trtkit.runtime.backend import Backend, describe, installed, load_backend, requested
 from trtkit.runtime.device import Device, Gpu, open_device, require_gpu
 from trtkit.runtime.dtypes import known_dims, numpy_type
+from trtkit.runtime.header import Header, split_plan
 from trtkit.runtime.log import cause, collect_errors, logger_of, not_started
-from trtkit.runtime.plan import Header, split_plan
 from trtkit.runtime.plugins import load_plugins
-from trtkit.shapes import ShapeProfile, ShapeRange, TensorSpec
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from trtkit.errors import UnsupportedError
+from trtkit.core.errors import UnsupportedError
 from trtkit.runtime.backend import Backend
 
 log = logging.getLogger("trtkit.tensorrt")

@@ -7,12 +7,12 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from trtkit.errors import InputError, TrtkitError, UnsupportedError
+from trtkit.core.errors import InputError, TrtkitError, UnsupportedError
+from trtkit.core.shapes import Dims, TensorSpec, show
 from trtkit.runtime.backend import Backend
 from trtkit.runtime.callbacks import Guard, implement
 from trtkit.runtime.device import Device, current_device, open_device
 from trtkit.runtime.dtypes import numpy_type
-from trtkit.shapes import Dims, TensorSpec, show
 
 Algorithm = Literal["entropy2", "entropy", "minmax"]
 Feed = Mapping[str, NDArray[Any]]

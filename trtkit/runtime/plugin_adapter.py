@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trtkit.errors import TrtkitError, UnsupportedError
+from trtkit.core.errors import TrtkitError, UnsupportedError
 from trtkit.runtime import plugin_base
 from trtkit.runtime.backend import Backend
 from trtkit.runtime.dtypes import numpy_type

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from trtkit.errors import InputError
+from trtkit.core.errors import InputError
+from trtkit.core.shapes import Dims
 from trtkit.runtime.device import current_device
-from trtkit.shapes import Dims
 
 if TYPE_CHECKING:
     import onnx

@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from trtkit.errors import InputError, TrtkitError
-from trtkit.files import PathLike
+from trtkit.core.errors import InputError, TrtkitError
+from trtkit.core.files import PathLike
 from trtkit.runtime.plugin_base import Plugin, fields_of
 
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from trtkit.errors import InputError, UnsupportedError
-from trtkit.files import PathLike
+from trtkit.core.errors import InputError, UnsupportedError
+from trtkit.core.files import PathLike
 from trtkit.runtime.backend import Backend
 from trtkit.runtime.log import cause, collect_errors, logger_of
 from trtkit.runtime.plugin_adapter import creator_of

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trtkit.errors import TrtkitError, UnsupportedError
+from trtkit.core.errors import TrtkitError, UnsupportedError
 from trtkit.runtime.device import Bytes, Device
 
 

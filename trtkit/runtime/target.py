@@ -2,9 +2,9 @@
 
 import re
 
-from trtkit.errors import InputError
-from trtkit.options import BuilderOptions
-from trtkit.record import Target
+from trtkit.core.errors import InputError
+from trtkit.core.options import BuilderOptions
+from trtkit.core.record import Target
 from trtkit.runtime.backend import Backend
 from trtkit.runtime.device import Gpu, find_gpu, require_gpu
 

@@ -6,10 +6,10 @@ from functools import reduce
 import numpy as np
 import onnx_ir as ir
 
+from trtkit.core.shapes import show
 from trtkit.graph.caffe.layer import Blob, Layer, fixed, require
 from trtkit.graph.caffe.schema import choice
 from trtkit.graph.edit import Array, constant, operand
-from trtkit.shapes import show
 
 
 def inner_product(layer: Layer) -> Blob:

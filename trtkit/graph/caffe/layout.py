@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from trtkit.core.shapes import Dims, show
 from trtkit.graph.caffe.layer import Blob, Layer, fixed, require
-from trtkit.shapes import Dims, show
 
 
 def _axis(x: Blob, settings: Any, old_name: str) -> int:

@@ -9,12 +9,12 @@ from typing import Any
 
 import onnx_ir as ir
 
-from trtkit.errors import InputError
+from trtkit.core.errors import InputError
+from trtkit.core.names import suggest
+from trtkit.core.shapes import Dims, Shapes, TensorSpec, given_shapes
 from trtkit.graph.caffe import arithmetic, layout, windows
 from trtkit.graph.caffe.layer import Blob, Layer, Names, require
 from trtkit.graph.caffe.reading import Definition, Network, find_weights, read_network, read_weights
-from trtkit.names import suggest
-from trtkit.shapes import Dims, Shapes, TensorSpec, given_shapes
 
 log = logging.getLogger(__name__)
 

@@ -11,12 +11,12 @@ import numpy as np
 from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
-from trtkit import files
-from trtkit.errors import InputError
+from trtkit.core import files
+from trtkit.core.errors import InputError
+from trtkit.core.names import listing
+from trtkit.core.shapes import Dims, show
 from trtkit.graph.caffe import schema
 from trtkit.graph.edit import Array
-from trtkit.names import listing
-from trtkit.shapes import Dims, show
 
 MAX_NESTING = 32  # Real networks nest five deep; protobuf's parser recurses.
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from trtkit.core.shapes import show
 from trtkit.graph.caffe.layer import Blob, Layer, fixed, require
 from trtkit.graph.caffe.schema import choice
-from trtkit.shapes import show
 
 
 def _per_axis(settings: Any, field: str, count: int, default: int) -> list[int]:

@@ -1,0 +1,113 @@
+import shlex
+from pathlib import Path
+
+import pytest
+
+import trtkit
+from tests.support import models
+from trtkit.commands import build, trtexec
+from trtkit.commands.build_arguments import PARAMETERS
+
+
+@pytest.fixture
+def arguments(cli, monkeypatch):
+    """What a command line asks of trtkit.build."""
+
+    def parse(line):
+        asked = {}
+        monkeypatch.setattr("trtkit.builder.build", asked.update)
+        assert cli("build", *shlex.split(line), "--json").code == 0
+        return asked
+
+    return parse
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("--saveEngine=out/m.plan", "-o out/m.plan"),
+        ("--best", "--int8 --fp16"),
+        ("--best --fp16", "--int8 --fp16"),
+        ("--int8 --calib=c.cache", "--int8 --calib-cache c.cache"),
+        ("--memPoolSize=workspace:2048M", "--workspace 2G"),
+        ("--memPoolSize=workspace:512", "--workspace 512M"),
+        ("--memPoolSize=workspace:1.5GiB", "--workspace 1536M"),
+        ("--timingCacheFile=t", "--timing-cache t"),
+        ("--builderOptimizationLevel=0", "--optimization-level 0"),
+        ("--noTF32", "--no-tf32"),
+        ("--staticPlugins=a.so --staticPlugins=b.so", "--plugin a.so --plugin b.so"),
+        ("--skipInference", ""),
+        ("--shapes=a:1x3,b:1x8", "--shape a:1x3 --shape b:1x8"),
+        ("--optShapes=a:2x3 --shapes=a:1x3", "--shape a:2x3"),
+        ("--optShapes=a:2x3,s:scalar", "--shape a:2x3"),
+        ("--shapes=\"'in:0':1x3,'a,b':4\"", "--shape in:0:1x3 --shape a,b:4"),
+        ("--shapes=in:0:1x3,0:1x8", "--shape in:0:1x3 --shape 0:1x8"),
+        ("--shapes=' a : 1,3, b:1,8 '", "--shape a:1,3 --shape b:1,8"),
+        (
+            "--minShapes=a:1x3,b:1x8 --optShapes=b:2x8,a:2x3,c:5 --maxShapes=a:4x3,b:4x8",
+            "--shape b:1x8..2x8..4x8 --shape a:1x3..2x3..4x3 --shape c:5",
+        ),
+    ],
+)
+def test_a_spelling_means_what_ours_does(arguments, theirs, ours):
+    assert arguments(f"--onnx=m.onnx {theirs}") == arguments(f"m.onnx {ours}")
+
+
+def test_a_trtexec_line_builds_an_engine(tmp_path, cli):
+    proto = models.model("(float[N, 3] a, float[N, 3] b) => (float[N, 3] y) { y = Mul (a, b) }")
+    proto.graph.input[0].name = proto.graph.node[0].input[0] = "a:0"
+    shown = cli(
+        "build",
+        f"--onnx={models.save(proto, tmp_path / 'm.onnx')}",
+        f"--saveEngine={tmp_path / 'm.plan'}",
+        *("--fp16", "--minShapes='a:0':1x3,b:1x3", "--optShapes='a:0':2x3,b:2x3", "--maxShapes='a:0':8x3,b:8x3"),
+        *("--memPoolSize=workspace:2048M", "--builderOptimizationLevel=0", "--noTF32", "--skipInference"),
+    )
+    assert shown.code == 0, shown.err
+    record = trtkit.inspect(tmp_path / "m.plan").record
+    assert (record.precision, record.profiles) == ("FP16", ({"a:0": "1x3..2x3..8x3", "b": "1x3..2x3..8x3"},))
+    assert record.settings["options"]["workspace"] == 2 << 30
+
+
+def test_best_says_what_it_means(cli):
+    assert "--best means --int8 --fp16" in cli("build", "--onnx=missing.onnx", "--best").err
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--onnx=other.onnx", "--onnx and MODEL"),
+        ("--saveEngine=a -o b", "--saveEngine and --output"),
+        ("--minShapes=a:1 --optShapes=a:2", "'a' has no --maxShapes"),
+        ("--minShapes=a:1 --maxShapes=a:2", "'a' has no --optShapes"),
+        ("--shapes=a:1xN,b:2", "should look like"),
+        ("--shapes=", "should look like"),
+        ("--shapes=a:1,a:2", "twice"),
+        ("--shapes=a:1 --shape b:1", "Keep one"),
+        ("--memPoolSize=workspace:1G,dlaSRAM:1", "only the workspace"),
+        ("--memPoolSize=workspace:lots", "not a size"),
+        ("--loadEngine=m.trt", "trtkit profile"),
+        ("--iterations=100", "trtkit profile"),
+        ("--useDLACore=0", "--dla-core"),
+        ("--tacticSources=+CUBLAS", "docs/trtexec.md"),
+        ("--fp61", "--fp16"),
+    ],
+)
+def test_what_does_not_carry_over_is_explained(cli, line, message):
+    shown = cli("build", "m.onnx", *line.split())
+    assert shown.code == 2
+    assert message in shown.err
+
+
+def test_the_spellings_are_in_the_manual_and_not_in_help(cli):
+    shown, manual = cli("build", "--help").out, (Path(__file__).parents[2] / "docs/trtexec.md").read_text("utf-8")
+    assert "--config" in shown
+    for option in trtexec.OPTIONS:
+        assert option.opts[0] not in shown.split()
+        assert f"`{option.opts[0]}" in manual
+
+
+def test_no_pointer_is_hidden_by_an_option_of_ours():
+    taken = {name for parameter in build.command.params for name in parameter.opts}
+    assert taken > {parameter.opts[0] for parameter in PARAMETERS.values()}
+    assert not taken & {f"--{spelling}" for spellings in trtexec._POINTERS for spelling in spellings.split()}

@@ -1,0 +1,96 @@
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+from tests.support import models
+from trtkit.core.errors import InputError, TrtkitError
+from trtkit.execution.onnx_runner import CannotRun, Session
+from trtkit.graph.load import load_model
+
+FEED = {"input": models.normal(2, 3, 16, 16)}
+
+
+@pytest.fixture
+def load(tmp_path):
+    return lambda proto: load_model(models.save(proto, tmp_path / "model.onnx"))
+
+
+def test_any_tensor_is_an_output_and_the_model_is_unchanged(load):
+    model = load(models.cnn())
+    before = ir.to_proto(model)
+    got = Session(model, ["relu0", "input", "stem", "logits"]).run(FEED)
+    assert list(got) == ["relu0", "input", "stem", "logits"]
+    np.testing.assert_array_equal(got["relu0"], np.maximum(got["stem"], 0))
+    np.testing.assert_array_equal(Session(model, ["input"]).run(FEED)["input"], FEED["input"])
+    assert models.error(got["logits"], models.run(models.cnn(), FEED)["logits"]) < 1e-5
+    assert ir.to_proto(model) == before
+    with pytest.raises(InputError, match="Did you mean logits"):
+        Session(model, ["logit"])
+
+
+def test_qdq_is_computed_in_float_as_written(load):
+    w, b, x = models.weight(32, 32).astype(np.float32), models.normal(32) / 1000, models.normal(4, 32)
+    proto = models.model(
+        """(float[4, 32] x) => (float[4, 32] y) {
+            q0 = QuantizeLinear (x, coarse, zero)  d0 = DequantizeLinear (q0, coarse, zero)
+            q1 = QuantizeLinear (d0, fine, zero)  d1 = DequantizeLinear (q1, fine, zero)
+            qw = QuantizeLinear (w, fine, zero)  dw = DequantizeLinear (qw, fine, zero)
+            y = Gemm (d1, dw, b)
+        }""",
+        w=w,
+        b=b,
+        coarse=0.5,
+        fine=0.03,
+        zero=np.int8(0),
+    )
+
+    def rounded(array, scale):
+        return np.clip(np.round(array / np.float32(scale)), -128, 127) * np.float32(scale)
+
+    want = rounded(rounded(x, 0.5), 0.03) @ rounded(w, 0.03) + b
+    np.testing.assert_allclose(Session(load(proto)).run({"x": x})["y"], want, atol=1e-5)
+
+
+def test_a_plugin_cannot_run_but_what_precedes_it_can(load):
+    model = load(models.model("(float[2] x) => (float[2] y) { a = Neg (x)  y = My_TRT (a) }"))
+    with pytest.raises(CannotRun, match="My_TRT"):
+        Session(model)
+    assert Session(model, ["a"]).run({"x": np.ones(2, np.float32)})["a"].tolist() == [-1, -1]
+
+
+def test_bad_data_is_one_short_error(load, capfd):
+    session = Session(load(models.model("(float[N] x, float[M] z) => (float[N] y) { y = Add (x, z) }")))
+    with pytest.raises(InputError, match="'z'"):
+        session.run({"x": models.normal(2)})
+    with pytest.raises(TrtkitError, match=r"y_node.*broadcast") as failure:
+        session.run({"x": models.normal(2), "z": models.normal(3)})
+    assert "\n" not in str(failure.value) and "onnxruntime::" not in str(failure.value)
+    assert capfd.readouterr().err == ""
+
+
+def test_an_ir_version_from_the_future_runs(load):
+    proto = models.cnn()
+    proto.ir_version = 99
+    assert Session(load(proto)).run(FEED)["logits"].shape == (2, 10)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_half_typed_models_run(load, dtype):
+    name, w, x = np.dtype(dtype).name, models.weight(32, 32).astype(dtype), models.normal(4, 32).astype(dtype)
+    model = load(models.model(f"({name}[4, 32] x) => ({name}[4, 32] y) {{ y = MatMul (x, w) }}", w=w))
+    got = Session(model).run({"x": x})["y"]
+    assert got.dtype == dtype
+    assert models.error(got, np.float32(x) @ np.float32(w)) < 0.01
+
+
+def test_big_weights_inside_a_subgraph(load):
+    values = ", ".join(map(str, range(400)))
+    proto = models.model(
+        f"""(float[400] x, bool c) => (float[400] y) {{ y = If (c) <
+            then_branch = g1 () => (float[400] a) {{
+                k = Constant <value = float[400] {{{values}}}> () a = Add (x, k) }},
+            else_branch = g2 () => (float[400] b) {{ b = Neg (x) }}> }}"""
+    )
+    got = Session(load(proto)).run({"x": np.zeros(400, np.float32), "c": np.array(True)})["y"]
+    assert got.tolist() == list(range(400))

@@ -1,0 +1,181 @@
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import trtkit
+from tests.support import models
+from tests.support.models import normal, weight
+from tests.support.quantizing import error_on, quantize, uneven_depthwise
+from trtkit.execution.onnx_runner import Session
+from trtkit.graph.layers import find_layers
+from trtkit.graph.load import load_model
+from trtkit.quantization.smoothing import rescale
+from trtkit.search.rounding import round_with_feedback
+
+
+def one_convolution(batch="N", size=32):
+    shape = f"float[{batch}, 8, {size}, {size}]"
+    return models.model(f"({shape} x) => ({shape} y) {{ y = Conv (x, w) }}", w=weight(8, 8, 1, 1))
+
+
+def test_the_default_keeps_rare_peaks(tmp_path):
+    data = normal(40, 8, 32, 32)
+    peaks = np.random.default_rng(0).random(data.shape) < 1e-4
+    data[peaks] = 50
+    got = quantize(tmp_path, one_convolution(), data)
+    ours, theirs = (models.run(model, {"x": data})["y"] for model in (got.model, got.source))
+    there = np.broadcast_to(peaks.any(1, keepdims=True), ours.shape)
+    assert models.error(ours[there], theirs[there]) < 0.05
+
+
+@pytest.mark.parametrize("index", [0, 100, 399])
+def test_the_default_keeps_a_peak_that_the_samples_it_tries_lack(tmp_path, index):
+    data = normal(400, 8, 2, 2)
+    data[index, 0, 0, 0] = 50
+    assert quantize(tmp_path, one_convolution(size=2), data).ranges["x"] > 40
+
+
+def test_a_collapse_of_entropy_is_noticed_and_a_safer_range_taken(tmp_path):
+    # Most values sit on a few spikes, as behind a ReLU on a flat background, and the thin tail carries the signal.
+    generator = np.random.default_rng(0)
+    data = generator.choice([0.11, 0.52, 0.9], (40, 8, 32, 32)).astype(np.float32)
+    tail = generator.random(data.shape) < 0.01
+    data[tail] = generator.uniform(0, 58, tail.sum())
+    entropy = quantize(tmp_path, one_convolution(), data, method="entropy")
+    assert entropy.ranges["x"] < 58 / 6 and entropy.result.accuracy.collapsed
+    auto = quantize(tmp_path, one_convolution(), data)
+    assert auto.ranges["x"] > 50 and auto.result.accuracy.error < 0.05
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_auto_is_no_worse_than_entropy_on_unseen_samples(tmp_path, seed):
+    data, unseen = (normal(48, 3, 16, 16, seed=2 * seed + offset) ** 3 for offset in (0, 1))
+    auto, entropy = (
+        error_on(quantize(tmp_path, models.cnn(), data, method=method), {"input": unseen})
+        for method in ("auto", "entropy")
+    )
+    assert auto < entropy
+
+
+def test_the_result_does_not_depend_on_the_number_of_cores(tmp_path, monkeypatch):
+    written = []
+    for cores in (1, 16):
+        monkeypatch.setattr("os.sched_getaffinity", lambda _, cores=cores: range(cores), raising=False)
+        written.append(quantize(tmp_path, models.cnn(), normal(80, 3, 16, 16) ** 3).model)
+    assert written[0] == written[1]
+
+
+def test_rescaling_repairs_uneven_channels_without_a_new_node(tmp_path):
+    data = normal(48, 16, 8, 8)
+    plain, auto = (quantize(tmp_path, uneven_depthwise(), data, method=method) for method in ("mse", "auto"))
+    unseen = {"x": normal(8, 16, 8, 8, seed=1)}
+    assert error_on(auto, unseen) < 0.05 < 0.5 < error_on(plain, unseen)
+    assert "channel rescaling" in auto.result.int8.repairs
+    assert [node.op_type for node in auto.model.graph.node] == [node.op_type for node in plain.model.graph.node]
+
+
+def test_rescaling_among_mostly_dead_channels_stays_within_fp16(tmp_path):
+    text = "(float[N, 16, 8, 8] x) => (float[N, 16, 8, 8] y) { a = Conv (x, w0)  r = Relu (a)  y = Conv (r, w1) }"
+    alive, gains = np.arange(16)[:, None, None] >= 10, np.logspace(-2, 2, 16)[:, None, None]
+    w0, w1 = weight(16, 16, 1, 1) * np.where(alive, gains, 1e-9)[:, None], weight(16, 16, 1, 1, seed=1)
+    proto = models.model(text, w0=w0, w1=w1 / np.where(alive, gains, 1e3))
+    result = quantize(tmp_path, proto, normal(48, 16, 8, 8), fp16=True).result
+    assert "channel rescaling" in result.int8.repairs and result.accuracy.error < 0.03
+
+
+def test_a_node_may_have_the_name_that_rescaling_would_give(tmp_path):
+    proto = uneven_depthwise()
+    proto.graph.node[0].name = "spread/rescaled"
+    assert "spread" in quantize(tmp_path, proto, normal(48, 16, 8, 8)).ranges
+
+
+@pytest.mark.parametrize(
+    "maker",
+    [
+        "t = LayerNormalization (x, g, b)",
+        "m = MatMul (x, w)  a = Add (m, b)  t = Relu (a)",
+        "m = Mul (x, g)  t = Add (b, m)",
+        "t = Tanh (x)",
+    ],
+)
+def test_a_rescaled_float_model_computes_the_same(tmp_path, maker):
+    text = f"""(float[4, 6, 16] x) => (float[4, 6, 16] y, float[4, 6, 16] z) {{
+        {maker}  y = MatMul (t, w)  z = MatMul (t, v)
+    }}"""
+    proto = models.model(text, g=weight(16), b=weight(16, seed=1), w=weight(16, 16), v=weight(16, 16, seed=1))
+    model, feed = load_model(models.save(proto, tmp_path / "m.onnx")), {"x": normal(4, 6, 16)}
+    factors = np.logspace(-1, 1, 16, dtype=np.float32)
+    rescaled = rescale(model, {"t": factors})
+    got, want = Session(rescaled, ["y", "z", "t/rescaled"]).run(feed), Session(model, ["y", "z", "t"]).run(feed)
+    assert max(models.error(got[name], want[name]) for name in "yz") < 1e-5
+    assert models.error(got["t/rescaled"] * factors, want["t"]) < 1e-5
+    assert find_layers(rescaled)[0]["y_node"].input == "t/rescaled"
+
+
+def test_rounding_with_feedback_beats_the_nearest_on_correlated_inputs():
+    inputs = normal(2000, 8) @ normal(8, 64) + normal(2000, 64, seed=1) / 10
+    matrix = 40 * normal(1, 32, 64).clip(-3, 3)
+    codes = round_with_feedback(matrix, np.cov(inputs.T)[None, None])
+    ours, nearest = (np.linalg.norm((matrix - rounded)[0] @ inputs.T) for rounded in (codes, np.rint(matrix)))
+    assert codes.dtype == np.int8 and ours < 0.6 * nearest
+
+
+def test_bias_correction_removes_the_mean_error_of_rounded_weights(tmp_path):
+    weights = weight(8, 32, 1, 1)
+    weights[:, 0] = 20  # on a channel that is always zero, so that it only coarsens the grid
+    text = "(float[N, 32, 8, 8] x) => (float[N, 8, 8, 8] y) { y = Conv (x, w) }"
+    data = 3 + normal(48, 32, 8, 8) / 10
+    data[:, 0] = 0
+    plain, auto = (quantize(tmp_path, models.model(text, w=weights), data, method=each) for each in ("max", "auto"))
+    assert "bias correction" in auto.result.int8.repairs
+    assert error_on(auto, {"x": data}) < error_on(plain, {"x": data}) / 5
+
+
+def test_the_last_sample_of_a_short_batch_counts(tmp_path):
+    data = normal(10, 8, 4, 4)
+    data[9, 0, 0, 0] = 77
+    got = quantize(tmp_path, one_convolution(batch=4, size=4), data, method="max")
+    assert got.ranges["x"] == pytest.approx(77)
+    assert got.result.int8.samples == got.result.accuracy.samples == 10
+
+
+def test_samples_of_several_lengths_all_count(cli, tmp_path):
+    proto = models.model("(float[N, L, 16] x) => (float[N, L, 16] y) { y = MatMul (x, w) }", w=weight(16, 16))
+    (tmp_path / "data").mkdir()
+    for length in (3, 7, 20):
+        np.save(tmp_path / "data" / f"{length}.npy", np.full((1, length, 16), 100 / length, np.float32))
+    cache = tmp_path / "ranges.cache"
+    options = "--data", tmp_path / "data", "--shape", "x:1x7x16", "--method", "max", "--calib-cache", cache
+    done = cli("quantize", models.save(proto, tmp_path / "m.onnx"), "-o", tmp_path / "q.onnx", *options)
+    assert done.code == 0 and "from 3 samples" in done.out
+    assert cli("inspect", cache).out.count("33.3") == 1
+
+
+@pytest.mark.parametrize("method", ["auto", "max"])
+def test_a_nan_in_an_activation_names_the_sample_and_the_tensor(tmp_path, method):
+    text = "(float[N, 8, 4, 4] x) => (float[N, 8, 4, 4] y) { root = Sqrt (x)  y = Conv (root, w) }"
+    data = np.abs(normal(10, 8, 4, 4))
+    data[6, 0, 0, 0] = -1
+    with pytest.raises(trtkit.InputError, match=r"NaN or infinity in 'root' for .*\b6\b"):
+        quantize(tmp_path, models.model(text, w=weight(8, 8, 1, 1)), data, method=method)
+    assert not (tmp_path / "int8.onnx").exists()
+
+
+def test_memory_does_not_grow_with_the_samples(tmp_path):
+    def peak(count):
+        tracemalloc.start()
+        quantize(tmp_path, one_convolution(), (normal(1, 8, 32, 32, seed=seed) for seed in range(count)), method="max")
+        try:
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    peak(1)
+    assert peak(1000) - peak(100) < 900 * 8 * 32 * 32 * 4 / 10
+
+
+def test_the_gpu_cannot_be_forced_where_there_is_none(tmp_path, monkeypatch):
+    monkeypatch.setattr("trtkit.search.calibration.find_gpu", lambda _: None)
+    with pytest.raises(trtkit.UnsupportedError, match="--calibrate-on gpu"):
+        quantize(tmp_path, one_convolution(), normal(4, 8, 32, 32), calibrate_on="gpu")

@@ -1,0 +1,50 @@
+"""Quantizing a small model, and reading the result without trtkit's help."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+import trtkit
+from tests.support import models
+
+
+def quantize(folder, proto, data, check=None, **precision):
+    """Gives trtkit's `result`, the `model` written, and `ranges` by quantized activation."""
+    source, output = models.save(proto, folder / "float.onnx"), folder / "int8.onnx"
+    precision = trtkit.Precision(int8=True, **precision)
+    result = trtkit.quantize(source, output, precision=precision, data=data, check=trtkit.Check(**(check or {})))
+    model = onnx.load(output)
+    onnx.checker.check_model(model, full_check=True)
+    constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    pairs = [node for node in model.graph.node if node.op_type == "QuantizeLinear"]
+    return SimpleNamespace(
+        result=result,
+        source=source,
+        model=model,
+        ranges={n.input[0]: 127 * float(constants[n.input[1]]) for n in pairs if n.input[0] not in constants},
+        scales=[constants[node.input[1]].astype(np.float64) for node in pairs],
+    )
+
+
+def error_on(quantized, feed):
+    got, want = models.run(quantized.model, feed), models.run(quantized.source, feed)
+    return max(models.error(got[name], want[name]) for name in want)
+
+
+def uneven_depthwise():
+    """`spread` gives its channels gains from 0.01 to 100, which `depthwise` undoes."""
+    gains = np.logspace(-2, 2, 16)
+    return models.model(
+        """(float[N, 16, 8, 8] x) => (float[N, 16, 8, 8] y) {
+            first = Conv <pads = [1, 1, 1, 1]> (x, w0)
+            spread = Conv (first, w1)
+            depthwise = Conv <group = 16, pads = [1, 1, 1, 1]> (spread, w2)
+            y = Conv <pads = [1, 1, 1, 1]> (depthwise, w3)
+        }""",
+        w0=models.weight(16, 16, 3, 3),
+        w1=models.weight(16, 16, 1, 1) * gains[:, None, None, None],
+        w2=models.weight(16, 1, 3, 3) / gains[:, None, None, None],
+        w3=models.weight(16, 16, 3, 3, seed=1),
+    )

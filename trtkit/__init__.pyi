@@ -1,0 +1,35 @@
+from .builder import BuildResult as BuildResult
+from .builder import build as build
+from .builder import load_or_build as load_or_build
+from .calibrators.native import Calibrator as Calibrator
+from .commands.config import build_config as build_config
+from .core.errors import GateError as GateError
+from .core.errors import InputError as InputError
+from .core.errors import TrtkitError as TrtkitError
+from .core.errors import UnsupportedError as UnsupportedError
+from .core.options import BuilderOptions as BuilderOptions
+from .core.options import Check as Check
+from .core.options import Precision as Precision
+from .data.sources import DataFiles as DataFiles
+from .data.sources import ImageFolder as ImageFolder
+from .data.sources import Preprocess as Preprocess
+from .data.sources import RandomData as RandomData
+from .debug_writer import DebugWriter as DebugWriter
+from .debugging.comparison.api import compare as compare
+from .debugging.diagnosis import doctor as doctor
+from .debugging.dumping.api import dump_tensors as dump_tensors
+from .debugging.inspection import inspect as inspect
+from .pipeline.quantizing import QuantizeResult as QuantizeResult
+from .pipeline.quantizing import quantize as quantize
+from .plugins.max_pool import MaxPoolPlugin as MaxPoolPlugin
+from .profiler import Profiler as Profiler
+from .profiling.results import Profile as Profile
+from .profiling.results import Timing as Timing
+from .profiling.run import profile as profile
+from .report.compare_html import comparison_page as comparison_page
+from .report.profile_files import export_profile as export_profile
+from .runtime.engine import Engine as Engine
+from .runtime.plugin_base import Plugin as Plugin
+from .runtime.plugin_base import PluginTensor as PluginTensor
+
+__version__: str

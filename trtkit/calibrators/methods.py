@@ -1,0 +1,80 @@
+"""From a histogram to a range: the magnitude that INT8's 127 stands for."""
+
+import numpy as np
+
+from trtkit.calibrators.histogram import Histogram
+from trtkit.graph.edit import Array
+
+LEVELS = 127
+ENTROPY_BINS = 2048
+SHARPNESS = 12
+
+
+def choose_range(histogram: Histogram, method: str, percentile: float = 99.99) -> float:
+    if not histogram.counts.any():
+        return 1.0  # any range will do for a tensor of zeros, but TensorRT refuses a scale of 0
+    if method == "entropy":
+        return by_entropy(histogram)
+    if method == "percentile":
+        return by_percentile(histogram, percentile)
+    if method == "max":
+        return histogram.peak
+    return by_squared_error(histogram, clipping_weight=1)
+
+
+def by_percentile(histogram: Histogram, percentile: float) -> float:
+    edges, counts = histogram.occupied()
+    below = np.cumsum(counts)
+    return float(edges[1 + min(int(np.searchsorted(below, below[-1] * percentile / 100)), len(counts) - 1)])
+
+
+def by_squared_error(histogram: Histogram, clipping_weight: float) -> float:
+    """The least rounding and clipping error.
+
+    Which of the two hurts a model more varies, so `--method auto` searches over the weight.
+    """
+    if not histogram.counts.any():
+        return 1.0
+    edges, counts = histogram.occupied()
+    values = ((edges[:-1] + edges[1:]) / 2)[counts > 0]
+    counts = counts[counts > 0]
+    best, span = histogram.peak / 8, 3.0  # in powers of two, to each side
+    for _ in range(3):
+        limits = np.minimum(best * 2 ** np.linspace(span, -span, 17), histogram.peak)[:, None]
+        # Averaging the rounding error over a step keeps the choice from following the pattern of the bins.
+        rounding = np.minimum(values**2, (limits / LEVELS) ** 2 / 12)
+        errors = np.where(values > limits, clipping_weight * (values - limits) ** 2 + rounding, rounding) @ counts
+        best, span = float(limits[errors.argmin(), 0]), span / 8
+    return best
+
+
+def by_entropy(histogram: Histogram) -> float:
+    """The cut whose clipped distribution P is closest, in KL divergence, to Q, its 128-level version.
+
+    Q is flat over the occupied bins of a level, so every cut can be scored at once from running sums.
+    """
+    counts = histogram.linear(ENTROPY_BINS)
+    counts /= counts.sum()
+    mass, occupied, p_log_p = (
+        np.concatenate([[0], np.cumsum(part)]) for part in (counts, counts > 0, counts * _log(counts))
+    )
+    cuts = np.arange(LEVELS + 1, ENTROPY_BINS + 1)
+    bounds = -(-cuts[:, None] * np.arange(LEVELS + 2) // (LEVELS + 1))
+    level_mass, level_bins = np.diff(mass[bounds]), np.diff(occupied[bounds])
+    log_q = _log(level_mass / np.maximum(level_bins, 1) / np.maximum(mass[cuts, None], 1e-300))
+    clipped = np.maximum(1 - mass[cuts], 0)
+    last = counts[cuts - 1] + clipped
+    divergence = p_log_p[cuts - 1] + last * _log(last) - (level_mass * log_q).sum(1) - clipped * log_q[:, -1]
+    # A cut that keeps almost nothing scores a perfect 0, as P and Q are then one and the same spike.
+    divergence[(counts[cuts - 1] == 0) | (clipped > 0.1)] = np.inf
+    if np.isinf(divergence).all():
+        return histogram.peak
+    # The curve is jagged, and its lowest point jumps by tens of percent when a GPU rounds differently from a CPU.
+    # A mean of the cuts, weighted steeply towards the lowest, does not.
+    divergence = np.maximum(divergence, 1e-12)
+    cut = np.exp(np.average(np.log(cuts), weights=(divergence.min() / divergence) ** SHARPNESS / cuts))
+    return min(float(cut) / ENTROPY_BINS, 1) * histogram.peak
+
+
+def _log(values: Array) -> Array:
+    return np.log(np.maximum(values, 1e-300))

@@ -1,0 +1,129 @@
+"""What each layer's input looks like, channel by channel: the statistics behind the repairs."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from trtkit.core import progress
+from trtkit.core.threads import in_lanes, workers
+from trtkit.data.dataset import Dataset
+from trtkit.execution.onnx_runner import Session
+from trtkit.execution.workload import Subject
+from trtkit.graph.edit import Array
+from trtkit.graph.layers import Layer
+
+BLOCK = 288  # columns whose covariance is kept together: 32 channels of a 3x3 kernel
+ROWS = 4096  # patches drawn for each layer, over all samples
+
+
+@dataclass(frozen=True)
+class Moments:
+    """By channel: the peak in each half of the samples, the share of values that are not zero, and the variance.
+
+    By column of the layer's matrix: `means`, and `covariances` as groups x blocks x columns x columns.
+    """
+
+    peaks: Array
+    active: Array
+    variances: Array
+    means: Array
+    covariances: Array
+
+
+def blocked(columns: Array) -> Array:
+    """The last axis cut into equal blocks, padded with zeros."""
+    width = columns.shape[-1]
+    count = math.ceil(width / BLOCK)
+    size = math.ceil(width / count)
+    if count * size > width:
+        columns = np.pad(columns, [(0, 0)] * (columns.ndim - 1) + [(0, count * size - width)])
+    return columns.reshape(*columns.shape[:-1], count, size)
+
+
+class _Sums:
+    def __init__(self, layer: Layer) -> None:
+        self.layer = layer
+        self.rows = 0
+        self.batches = 0
+        self.peaks = np.zeros((2, layer.inputs), np.float32)
+        self.active: Array | float = 0.0
+        self.first: Array | float = 0.0
+        self.second: Array | float = 0.0
+        self.origin: Array | None = None
+        self.waiting: list[Array] = []
+
+    def add(self, array: Array, count: int) -> None:
+        layer = self.layer
+        if not array.size:
+            return
+        others = tuple(axis for axis in range(array.ndim) if axis != layer.channel_axis % array.ndim)
+        halves = self.peaks[self.batches % 2]
+        np.maximum(halves, np.maximum(array.max(others), -array.min(others)), out=halves)
+        self.batches += 1
+        patches = _patches(layer, array, count, np.random.default_rng(self.batches))
+        self.rows += len(patches)
+        self.active += np.count_nonzero(patches.reshape(len(patches), layer.inputs, -1)[..., layer.taps // 2], axis=0)
+        patches = patches.reshape(len(patches), layer.groups, -1)
+        # Sums taken about a rough mean keep their precision when a channel has a large offset.
+        if self.origin is None:
+            self.origin = patches.mean(0)
+        patches = patches - self.origin
+        self.first += patches.sum(0)
+        self.waiting.append(patches)
+        if sum(map(len, self.waiting)) >= BLOCK:  # a product of fewer rows costs less than adding it up does
+            self._multiply()
+
+    def _multiply(self) -> None:
+        blocks = np.ascontiguousarray(blocked(np.concatenate(self.waiting)).transpose(1, 2, 0, 3))
+        self.second += blocks.swapaxes(2, 3) @ blocks
+        self.waiting.clear()
+
+    def moments(self) -> Moments:
+        assert self.origin is not None
+        if self.waiting:
+            self._multiply()
+        offset = np.asarray(self.first) / self.rows
+        covariances = self.second / self.rows - blocked(offset)[..., None] * blocked(offset)[..., None, :]
+        by_column = np.einsum("gbii->gbi", covariances).reshape(self.layer.groups, -1)[:, : offset.shape[1]]
+        variances = np.maximum(by_column, 0).reshape(self.layer.inputs, -1).mean(1)
+        peaks = self.peaks if self.batches > 1 else self.peaks[[0, 0]]
+        return Moments(peaks, np.asarray(self.active) / self.rows, variances, self.origin + offset, covariances)
+
+
+def _patches(layer: Layer, array: Array, count: int, generator: np.random.Generator) -> Array:
+    """Up to `count` of the rows that the layer multiplies by its matrix. Windows are centred and padded with zeros."""
+    shape = (len(array), *array.shape[2:]) if layer.is_convolution else (array.size // layer.inputs,)
+    chosen = np.sort(generator.choice(math.prod(shape), min(count, math.prod(shape)), replace=False))
+    if not layer.is_convolution:
+        return array.reshape(-1, layer.inputs)[chosen]
+    sample, *centre = np.unravel_index(chosen, shape)
+    kernel = np.array(layer.shape[2:])[:, None]
+    offsets = (np.indices(layer.shape[2:]).reshape(len(kernel), -1) - kernel // 2) * np.array(layer.dilations)[:, None]
+    spots = np.array(centre)[:, :, None] + offsets[:, None, :]
+    inside = ((spots >= 0) & (spots < np.array(shape[1:])[:, None, None])).all(0)
+    flat = np.ravel_multi_index(tuple(spots), shape[1:], mode="clip")
+    patches = array.reshape(*array.shape[:2], -1)[sample[:, None], :, flat] * inside[..., None]
+    return np.ascontiguousarray(patches.swapaxes(1, 2)).reshape(len(chosen), -1)
+
+
+def measure_moments(subject: Subject, layers: Mapping[str, Layer], data: Dataset) -> dict[str, Moments]:
+    # Layers that read one tensor through the same window, as query, key and value do, share their sums.
+    views = {
+        name: (layer.input, layer.channel_axis, layer.shape[2:], layer.groups, layer.dilations)
+        for name, layer in layers.items()
+        if layer.op_type != "ConvTranspose"
+    }
+    sums = {view: _Sums(layers[name]) for name, view in views.items()}
+    lanes = subject.lanes(len(data))
+    session = Session(subject.runnable(subject.model), [total.layer.input for total in sums.values()], lanes)
+    batches = data.batches(min(subject.batch_size(), math.ceil(len(data) / 2)))
+    with workers() as pool, progress.task("Measuring channels", len(data)) as advance:
+        for count, arrays in in_lanes(lambda batch: (batch.count, session.run(batch.feed)), batches, lanes):
+            rows = math.ceil(ROWS * count / len(data))
+            for job in [pool.submit(total.add, arrays[total.layer.input], rows) for total in sums.values()]:
+                job.result()
+            advance(count)
+    found = {view: total.moments() for view, total in sums.items() if total.rows}
+    return {name: found[view] for name, view in views.items() if view in found}

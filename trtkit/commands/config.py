@@ -1,0 +1,197 @@
+"""trtkit.toml: named builds with shared defaults. Its keys are the options of `trtkit build`, without the dashes."""
+
+import logging
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from trtkit.commands.build_arguments import PARAMETERS, to_arguments
+from trtkit.core import files
+from trtkit.core.errors import GateError, InputError, TrtkitError
+from trtkit.core.files import PathLike
+from trtkit.core.names import select, suggest
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+if TYPE_CHECKING:
+    from trtkit.builder import BuildResult
+
+log = logging.getLogger(__name__)
+
+FORMAT, VERSION = "trtkit.config", 1
+
+Values = dict[str, Any]
+"""Options' values by parameter name, as click would give them."""
+
+_KEYS = {parameter.opts[-1].removeprefix("--"): parameter for parameter in PARAMETERS.values()}
+_SECTIONS = ("format", "version", "defaults", "builds")
+_PICTURE = (
+    "preprocess", "resize", "mean", "std", "bgr", "no_scale", "pad_value", "pad_position", "interpolation", "layout",
+)  # fmt: skip
+# Choosing one of two alternatives sets aside what a lower level said about the other.
+_DISPLACES = {
+    "images": ("data", "range"),
+    "data": ("images", "range", *_PICTURE),
+    "range": ("images", "data", *_PICTURE),
+    "fp16": ("bf16",),
+    "bf16": ("fp16",),
+}
+
+
+def build_config(
+    path: PathLike = "trtkit.toml", *, only: Sequence[str] = (), overrides: Mapping[str, Any] | None = None
+) -> "dict[str, BuildResult]":
+    """Run the builds in a trtkit.toml, or those whose names match a glob in `only`, and return them by name.
+
+    `overrides` takes the file's keys and values, with paths relative to the working directory. A missed gate does not
+    stop the other builds: it is raised at the end, with the builds that passed as its `result`.
+    """
+    with _within("overrides"):
+        given = _read_table(overrides or {}, Path())
+    return run_builds(read_builds(Path(path), [only] if isinstance(only, str) else only, given))
+
+
+def read_builds(path: Path, only: Sequence[str], given: Values) -> dict[str, dict[str, Any]]:
+    """The arguments of `trtkit.build` by build name. The keys of every build are checked, chosen or not."""
+    document = _read_document(path)
+    with _within(f"{path}, [defaults]"):
+        defaults = _read_table(document.get("defaults", {}), path.parent)
+    tables = {}
+    for name, table in document["builds"].items():
+        with _within(f"{path}, [builds.{name}]"):
+            if not re.fullmatch(r"\w[\w.+-]{0,99}", name):
+                raise InputError("The name is also the engine's file name. Use letters, digits, '.', '_' and '-'.")
+            tables[name] = _read_table(table, path.parent)
+    builds = {}
+    for name in select(only or ["*"], list(tables), "--only", f"build in {path}"):
+        with _within(f"{path}, [builds.{name}]"):
+            values = _merge({"output": path.parent / f"{name}.trt"}, defaults, tables[name], given)
+            if "model" not in values:
+                raise InputError('There is no model. Add model = "FILE.onnx".')
+            builds[name] = to_arguments(values)
+    _require_distinct_outputs(builds)
+    return builds
+
+
+def run_builds(builds: Mapping[str, Mapping[str, Any]]) -> "dict[str, BuildResult]":
+    from trtkit.builder import build
+
+    results, missed = {}, []
+    for name, arguments in builds.items():
+        log.info("Build '%s'", name)
+        try:
+            with _within(f"Build '{name}'"):
+                results[name] = build(**arguments)
+        except GateError as error:
+            missed.append(str(error))
+    if missed:
+        raise GateError("\n".join(missed), results)
+    return results
+
+
+@contextmanager
+def _within(place: str) -> Iterator[None]:
+    """Say where an error arose, and keep its type and so its exit code."""
+    try:
+        yield
+    except TrtkitError as error:
+        error.args = (f"{place}: {error}",)
+        raise
+
+
+def _read_document(path: Path) -> dict[str, Any]:
+    text = files.read_text(path)
+    try:
+        document: dict[str, Any] = tomllib.loads(text)
+    except ValueError as error:
+        hint = " Write paths with / or in 'single quotes'." if re.search(r'"[^"\n]*\\', text) else ""
+        raise InputError(f"{path} is not valid TOML: {error}.{hint}") from error
+    except RecursionError as error:
+        raise InputError(f"{path} nests too deeply to be read.") from error
+    version = document.get("version", 1)
+    if document.get("format", FORMAT) != FORMAT or type(version) is not int or version < 1:
+        raise InputError(f'{path} is not a trtkit.toml, which starts with format = "{FORMAT}" and version = {VERSION}.')
+    if version > VERSION:
+        raise InputError(f"{path} has version {version}, and this trtkit reads up to {VERSION}. Upgrade trtkit.")
+    for key in document:
+        if key not in _SECTIONS:
+            advice = "Put it under [defaults]." if _spelling(key) in _KEYS else suggest(key, _SECTIONS)
+            raise InputError(f"{path}: Unknown key '{key}' at the top. {advice}")
+    if not isinstance(document.get("builds"), dict) or not document["builds"]:
+        raise InputError(f"{path} has no builds. Add a table such as [builds.NAME], with a model.")
+    return document
+
+
+def _spelling(key: str) -> str:
+    return key.strip().replace("_", "-")
+
+
+def _read_table(table: object, folder: Path) -> Values:
+    if not isinstance(table, Mapping):
+        raise InputError("This should be a table of options, under a heading such as [builds.NAME].")
+    values = {}
+    for key, value in table.items():
+        parameter = _KEYS.get(_spelling(key))
+        if parameter is None:
+            raise InputError(f"Unknown key '{key}'. {suggest(key, _KEYS)}")
+        if parameter.name in values:
+            raise InputError(f"'{key}' is given twice, in two spellings. Keep one.")
+        values[str(parameter.name)] = _read_value(key, value, parameter, folder)
+    return values
+
+
+def _read_value(key: str, value: object, parameter: click.Parameter, folder: Path) -> object:
+    if isinstance(parameter, click.Option) and parameter.is_flag:
+        if not isinstance(value, bool):
+            raise InputError(f"'{key}' must be true or false, with no quotes, not {value!r}.")
+        return value
+
+    def convert(text: str) -> object:
+        try:
+            return parameter.type(str(folder / text) if isinstance(parameter.type, click.Path) else text)
+        except click.BadParameter as error:
+            raise InputError(f"'{key}' has a bad value: {error.message}") from error
+
+    if not parameter.multiple:
+        return convert(_text(key, value))
+    if isinstance(value, Mapping):
+        return tuple(convert(f"{name}:{_text(key, item)}") for name, item in value.items())
+    return tuple(convert(_text(key, item)) for item in (value if isinstance(value, list | tuple) else [value]))
+
+
+def _text(key: str, value: object) -> str:
+    """A value as it would be typed after its option. A list of numbers gets commas."""
+    if isinstance(value, list | tuple) and value and all(type(item) in (int, float) for item in value):
+        return ",".join(map(str, value))
+    if isinstance(value, bool) or not isinstance(value, str | int | float | Path):
+        raise InputError(f"'{key}' takes text or a number there, not {value!r}.")
+    if not str(value).strip() or "\0" in str(value):
+        raise InputError(f"'{key}' cannot be {value!r}. Give it a value, or leave it out.")
+    return str(value).strip()
+
+
+def _merge(*levels: Values) -> Values:
+    merged: Values = {}
+    for level in levels:
+        displaced = {other for name, value in level.items() if value for other in _DISPLACES.get(name, ())}
+        merged = {name: value for name, value in merged.items() if name not in displaced} | level
+    return merged
+
+
+def _require_distinct_outputs(builds: Mapping[str, Mapping[str, Any]]) -> None:
+    writers: dict[Path, str] = {}
+    for name, arguments in builds.items():
+        for path in filter(None, (arguments["output"], arguments["save_onnx"])):
+            if (other := writers.setdefault(path.resolve(), name)) != name:
+                raise InputError(
+                    f"The builds '{other}' and '{name}' would both write {path}. "
+                    "Give each its own file, or pick one with --only."
+                )

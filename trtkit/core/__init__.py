@@ -1,0 +1,1 @@
+"""What every other package needs: errors, options, results, shapes, files and progress."""

@@ -1,0 +1,37 @@
+"""Matching what users type against the names in a model."""
+
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+
+from trtkit.core.errors import InputError
+
+
+def listing(names: Iterable[str], limit: int = 8) -> str:
+    """`a, b and 3 more`."""
+    names = list(names)
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the names nearest to a wrong one."""
+    known = list(known)
+    if near := get_close_matches(name.strip("*"), known, n=3, cutoff=0.5):
+        return f"Did you mean {' or '.join(near)}?"
+    return f"The choices are: {listing(known)}." if known else "There are none to choose from."
+
+
+def fits(name: str, glob: str) -> bool:
+    """A name such as `layer[0]` must match itself, though as a glob it would not."""
+    return name in (glob, glob.strip()) or fnmatchcase(name, glob.strip())
+
+
+def select(globs: Iterable[str], known: Sequence[str], option: str, kind: str) -> list[str]:
+    """The names that match any glob, in their own order. A glob that matches nothing is an error."""
+    chosen: set[str] = set()
+    for glob in globs:
+        matches = {name for name in known if fits(name, glob)}
+        if not matches:
+            raise InputError(f"{option} '{glob}' matches no {kind}. {suggest(glob, known)}")
+        chosen |= matches
+    return [name for name in known if name in chosen]

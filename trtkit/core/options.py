@@ -1,0 +1,158 @@
+"""What the user asks of a build, as frozen values. Each field is the command-line option of the same name."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, get_args, get_origin
+
+from trtkit.core.errors import InputError
+from trtkit.core.files import PathLike
+
+Method = Literal["auto", "entropy", "percentile", "mse", "max"]
+Half = Literal["fp16", "bf16"]
+BackendName = Literal["auto", "tensorrt", "rtx"]
+
+# A list is named in the plural, and a switch that is on by default is set by its opposite.
+_FLAGS = {
+    "target_gpus": "--target-gpu",
+    "extra_outputs": "--extra-output",
+    "debug_tensors": "--debug-tensor",
+    "tf32": "--no-tf32",
+    "layer_detail": "--no-layer-detail",
+    "cuda_graph": "--no-cuda-graph",
+}
+
+
+def flag(name: str) -> str:
+    """The command-line option that changes a field."""
+    return _FLAGS.get(name) or "--" + name.replace("_", "-")
+
+
+def changed(options: Any) -> dict[str, Any]:
+    """The fields that do not have their defaults."""
+    default = type(options)()
+    return {name: value for name, value in vars(options).items() if value != getattr(default, name)}
+
+
+def _tidy(options: Any) -> None:
+    """Check the fields that have fixed choices, and freeze the lists. A lone string counts as a list of one."""
+    for item in fields(options):
+        value = getattr(options, item.name)
+        if get_origin(item.type) is Literal and value not in get_args(item.type):
+            raise InputError(f"{flag(item.name)} must be one of {', '.join(get_args(item.type))}, not {value!r}.")
+        if get_origin(item.type) is Sequence:
+            lone = isinstance(value, str | os.PathLike)
+            object.__setattr__(options, item.name, (value,) if lone else tuple(value))
+
+
+def _within(name: str, value: float | None, low: float, high: float = math.inf) -> None:
+    if value is not None and not low <= value <= high:
+        bounds = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+        raise InputError(f"{flag(name)} must be {bounds}, not {value:g}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Precision:
+    """Which number formats the engine computes in, and how INT8 ranges are found."""
+
+    int8: bool = False
+    fp16: bool = False
+    bf16: bool = False
+    method: Method = "auto"
+    percentile: float = 99.99
+    calibrator: Literal["explicit", "native"] = "explicit"
+    calibrate_on: Literal["auto", "cpu", "gpu"] = "auto"
+    calib_cache: PathLike | None = None
+    keep_float: Sequence[str] = ()
+    keep_fp32: Sequence[str] = ()
+    layer_precision: Mapping[str, Literal["int8", "fp16", "bf16", "fp32"]] = field(default_factory=dict)
+    tensor_ranges: Mapping[str, float] = field(default_factory=dict)
+    input_type: Literal["model", "uint8"] = "model"
+
+    def __post_init__(self) -> None:
+        _tidy(self)
+        _within("percentile", self.percentile, 50, 100)
+        for glob, kind in self.layer_precision.items():
+            if kind not in ("int8", "fp16", "bf16", "fp32"):
+                raise InputError(f"--layer-precision '{glob}' must be int8, fp16, bf16 or fp32, not {kind!r}.")
+        if {"fp16", "bf16"} <= self._kinds():
+            raise InputError("FP16 and BF16 cannot be mixed. Choose one of --fp16 and --bf16.")
+        for name, limit in self.tensor_ranges.items():
+            if not 0 < limit < math.inf:
+                raise InputError(f"The range of '{name}' must be a positive number, not {limit}.")
+        for name in ("method", "calibrator", "calibrate_on", "calib_cache", "keep_float", "tensor_ranges"):
+            if not self.any_int8 and getattr(self, name) not in ("auto", "explicit", None, (), {}):
+                raise InputError(f"{flag(name)} only applies to INT8. Add --int8.")
+        if self.percentile != Precision.percentile and self.method != "percentile":
+            raise InputError("--percentile only applies to --method percentile. Add that.")
+
+    def _kinds(self) -> set[str]:
+        return {kind for kind in ("int8", "fp16", "bf16") if getattr(self, kind)} | {*self.layer_precision.values()}
+
+    @property
+    def any_int8(self) -> bool:
+        return "int8" in self._kinds()
+
+    @property
+    def half(self) -> Half | None:
+        return "fp16" if "fp16" in self._kinds() else "bf16" if "bf16" in self._kinds() else None
+
+    @property
+    def label(self) -> str:
+        """`FP32`, `INT8+FP16` and so on."""
+        return "+".join(kind for kind in ("int8", "fp16", "bf16") if kind in self._kinds()).upper() or "FP32"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Check:
+    """How a reduced-precision model is compared with its original, and the gates that it must meet."""
+
+    max_error: float | None = None
+    min_agreement: float | None = None
+    min_int8_share: float = 0.5
+    check_samples: int = 32
+    check_on: Literal["auto", "simulation", "engine"] = "auto"
+    mask: str | None = None
+
+    def __post_init__(self) -> None:
+        _tidy(self)
+        _within("max_error", self.max_error, 0)
+        _within("min_agreement", self.min_agreement, 0, 1)
+        _within("min_int8_share", self.min_int8_share, 0, 1)
+        _within("check_samples", self.check_samples, 1)
+
+    @property
+    def gated(self) -> bool:
+        return self.max_error is not None or self.min_agreement is not None
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuilderOptions:
+    """Which TensorRT builds the engine, for which GPUs, and with what settings. `workspace` is in bytes."""
+
+    backend: BackendName = "auto"
+    device: int = 0
+    workspace: int | None = None
+    optimization_level: int | None = None
+    tf32: bool = True
+    timing_cache: PathLike | None = None
+    version_compatible: bool = False
+    hardware_compatibility: Literal["none", "ampere-plus", "same-compute-capability"] = "none"
+    target_gpus: Sequence[str] = ()
+    dla_core: int | None = None
+    gpu_fallback: bool = False
+    plugins: Sequence[PathLike] = ()
+    extra_outputs: Sequence[str] = ()
+    debug_tensors: Sequence[str] = ()
+    debug_unfused: bool = False
+    layer_detail: bool = True
+
+    def __post_init__(self) -> None:
+        _tidy(self)
+        _within("device", self.device, 0)
+        _within("workspace", self.workspace, 0, 2**50)
+        _within("optimization_level", self.optimization_level, 0, 5)
+        _within("dla_core", self.dla_core, 0)
+        if self.gpu_fallback and self.dla_core is None:
+            raise InputError("--gpu-fallback only applies to DLA. Add --dla-core.")

@@ -1,0 +1,115 @@
+"""What trtkit knows about an engine, kept beside it as `ENGINE.json`."""
+
+import logging
+import types
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+from trtkit.core import files, sniff
+from trtkit.core.errors import InputError
+from trtkit.core.files import PathLike
+from trtkit.core.results import Accuracy, Int8Summary
+
+log = logging.getLogger(__name__)
+
+FORMAT, VERSION = "trtkit.record", 1
+
+
+@dataclass(frozen=True)
+class Target:
+    """The TensorRT and the GPUs that an engine is for. `gpu` is the one whose kernels were timed, if any."""
+
+    backend: str
+    version: str
+    compute_capabilities: tuple[str, ...]
+    gpu: str | None
+    hardware_compatibility: str
+
+    def __str__(self) -> str:
+        capabilities = f"compute capability {', '.join(self.compute_capabilities)}"
+        gpus = {
+            "ampere-plus": "Ampere and later GPUs",
+            "same-compute-capability": f"GPUs of {capabilities}",
+        }.get(self.hardware_compatibility, f"{self.gpu} ({capabilities})" if self.gpu else f"GPUs of {capabilities}")
+        return f"{'TensorRT-RTX' if self.backend == 'rtx' else 'TensorRT'} {self.version} on {gpus}"
+
+
+@dataclass(frozen=True)
+class Record:
+    """`settings` holds the build's `precision`, `options`, `check` and `shapes` arguments as JSON values.
+
+    `key` holds a hash or value for each thing that a rebuild depends on. `fp32_nodes` maps the nodes kept out of half
+    precision to the reason, and `int8.float_nodes` does so for INT8.
+    """
+
+    plan_sha256: str
+    trtkit: str
+    model: str
+    target: Target
+    precision: str
+    timing_only: bool = False
+    data: str | None = None
+    profiles: tuple[dict[str, str], ...] = ()
+    int8: Int8Summary | None = None
+    fp32_nodes: dict[str, str] = field(default_factory=dict)
+    accuracy: Accuracy | None = None
+    plugins: tuple[str, ...] = ()
+    debug_tensors: tuple[str, ...] = ()
+    dla_core: int | None = None
+    model_files: tuple[str, ...] = ()
+    settings: dict[str, Any] = field(default_factory=dict)
+    key: dict[str, Any] = field(default_factory=dict)
+
+
+def record_path(engine: PathLike) -> Path:
+    return Path(f"{engine}.json")
+
+
+def write_engine(path: PathLike, plan: bytes, record: Record) -> None:
+    """A kill between the two files leaves the old record beside the new plan, where its hash gives it away."""
+    text = files.to_json({"format": FORMAT, "version": VERSION, **files.plain(record)})
+    with files.locked(path):
+        files.write_pair(path, plan, record_path(path), text.encode())
+
+
+def read_record(engine: PathLike, plan_sha256: str | None = None) -> Record | None:
+    """The engine's record, or None if it is missing, unreadable or about another plan."""
+    path = record_path(engine)
+    if not path.is_file() or not Path(engine).is_file():
+        return None
+    try:
+        stored = files.read_json(path)
+        if stored["format"] != FORMAT or stored["plan_sha256"] != (plan_sha256 or files.digest(engine)):
+            return None
+        if stored["version"] > VERSION:
+            log.warning("%s is from a later trtkit, and is ignored.", path)
+            return None
+        record: Record = restore(Record, stored)
+    except (InputError, KeyError, TypeError, ValueError, AttributeError):
+        return None
+    return record
+
+
+def is_engine(path: PathLike) -> bool:
+    """The record vouches for an engine whose first bytes a later TensorRT has changed."""
+    return sniff.kind(path) == "engine" or read_record(path) is not None
+
+
+def restore(kind: Any, value: Any) -> Any:
+    """The inverse of `files.plain`, led by type annotations. A field that is absent takes its default."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):
+        return None if value is None else restore(arguments[0], value)
+    if isinstance(kind, type) and is_dataclass(kind):
+        hints = typing.get_type_hints(kind)
+        return kind(**{f.name: restore(hints[f.name], value[f.name]) for f in fields(kind) if f.name in value})
+    if origin is tuple:
+        return tuple(restore(arguments[0], item) for item in value)
+    if origin in (dict, Mapping):
+        return {name: restore(arguments[1], item) for name, item in value.items()}
+    if kind in (str, int, bool) and not isinstance(value, str if kind is str else int):
+        raise TypeError(f"{value!r} is no {kind.__name__}")
+    return float(value) if kind is float else value

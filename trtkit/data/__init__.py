@@ -1,0 +1,1 @@
+"""Where samples come from: pictures, arrays, noise and tensor files."""

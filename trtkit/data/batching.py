@@ -1,0 +1,34 @@
+"""Choosing the batches that a dump or a comparison runs on."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from trtkit.core.shapes import Dims, ShapeProfile, Shapes, TensorSpec, given_shapes
+from trtkit.data.dataset import Batch, Dataset, batch_inputs, open_dataset
+from trtkit.data.sources import Data
+from trtkit.graph.indices import index_limits
+
+
+def wanted_shapes(
+    inputs: Sequence[TensorSpec], shapes: Shapes, profiles: Sequence[ShapeProfile] = ()
+) -> dict[str, Dims]:
+    """The optimum of `--shape`, or else of an engine's first profile."""
+    wanted = {name: ranges.opt for name, ranges in profiles[0].items()} if profiles else {}
+    return wanted | {name: ranges[0].opt for name, ranges in given_shapes(inputs, shapes).items()}
+
+
+def open_data(data: Data, inputs: Sequence[TensorSpec], shapes: Mapping[str, Dims], model: ir.Model | None) -> Dataset:
+    return open_dataset(data, inputs, shapes, index_limits=index_limits(model) if model else {})
+
+
+def batches(dataset: Dataset, shapes: Mapping[str, Dims], size: int = 1) -> Iterator[Batch]:
+    """Batches as large as `shapes` says, with repeats to fill the last; or, if it does not say, of up to `size`."""
+    batched = batch_inputs(dataset.inputs)
+    rows = next((shapes[name][0] for name in sorted(batched) if name in shapes), None)
+    for batch in dataset.batches(rows or size):
+        short = [name for name in batched if rows and len(batch.feed[name]) == batch.count < rows]
+        filled = {name: batch.feed[name].take(np.arange(rows or 0), axis=0, mode="wrap") for name in short}
+        yield replace(batch, feed=batch.feed | filled)

@@ -1,0 +1,36 @@
+"""`--input-type uint8`: moves the normalisation of pictures from the data into the model."""
+
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from trtkit.core.errors import InputError
+from trtkit.core.shapes import show
+from trtkit.data.images import find_layout, normalization
+from trtkit.data.sources import Data, ImageFolder, Preprocess, RandomData
+from trtkit.graph.byte_input import take_bytes
+from trtkit.graph.edit import input_specs
+
+
+def accept_bytes(model: ir.Model, data: Data) -> str:
+    """Make the model take uint8 NHWC RGB, normalised as `data` says. Returns the new name of the float picture."""
+    if not (data is None or isinstance(data, ImageFolder | RandomData)):
+        raise InputError("--input-type uint8 takes its normalisation from the picture options. Use it with --images.")
+    settings = data.preprocess if isinstance(data, ImageFolder) else Preprocess()
+    specs = input_specs(model)
+    if len(specs) != 1 or len(specs[0].shape) not in (3, 4) or "float" not in specs[0].dtype:
+        found = ", ".join(f"'{spec.name}' ({spec.dtype} {show(spec.shape)})" for spec in specs)
+        raise InputError(f"--input-type uint8 needs a model whose one input is a float picture, not {found}.")
+    (spec,) = specs
+    planar = find_layout(spec.name, spec.shape, settings.layout) == "nchw"
+    multiplier, offset = normalization(settings, spec.shape[-3 if planar else -1])
+    return take_bytes(
+        model, spec.name, multiplier=multiplier, offset=offset, channels_first=planar, reverse_channels=settings.bgr
+    )
+
+
+def as_bytes(data: Data) -> Data:
+    """The same data for the model that `accept_bytes` made: only resized, in RGB order."""
+    if not isinstance(data, ImageFolder):
+        return data
+    return replace(data, preprocess=replace(data.preprocess, mean=None, std=None, bgr=False, layout="nhwc"))

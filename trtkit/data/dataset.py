@@ -1,0 +1,220 @@
+"""Any source of data, bound to a model's inputs and served in batches."""
+
+import logging
+import math
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import MappingProxyType
+
+import numpy as np
+
+from trtkit.core.errors import InputError
+from trtkit.core.shapes import Dims, ShapeProfile, ShapeRange, TensorSpec
+from trtkit.core.threads import thread_count, workers
+from trtkit.data import feeds
+from trtkit.data.arrays import Arrays
+from trtkit.data.images import Pictures
+from trtkit.data.noise import Noise
+from trtkit.data.samples import Array, Samples, allocate, fixed_batch
+from trtkit.data.samples import batch_inputs as batch_inputs
+from trtkit.data.sources import Data, DataFiles, ImageFolder, RandomData, draw
+from trtkit.data.storage import Spool
+
+log = logging.getLogger(__name__)
+
+_BYTES_AHEAD = 512 << 20
+
+
+@dataclass(frozen=True)
+class Batch:
+    """`count` real samples, named by `labels`. Any further rows repeat them, to fill a batch of fixed size."""
+
+    feed: dict[str, Array]
+    count: int
+    labels: list[str]
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """Samples that can be read any number of times, and are held in memory only a few batches at a time."""
+
+    inputs: Sequence[TensorSpec]
+    _samples: Samples
+    _indices: Sequence[int]
+    _origin: str
+    synthetic: bool = False
+    default_preset: bool = False
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    @property
+    def description(self) -> str:
+        share = "" if len(self) == len(self._samples) else f"{len(self)} of "
+        return f"{share}{len(self._samples)} {self._origin}"
+
+    def subset(self, indices: Iterable[int]) -> "Dataset":
+        return replace(self, _indices=[self._indices[index] for index in indices])
+
+    def split(self, count: int, seed: int = 0) -> tuple["Dataset", "Dataset"]:
+        """A seeded draw of `count` samples, and the rest. A fixed batch size rounds it up to whole batches."""
+        step = fixed_batch(self.inputs) or 1
+        # A short last batch is drawn only with everything else, so that the draw is never smaller than asked.
+        total = len(self) // step
+        wanted = math.ceil(max(count, 0) / step)
+        chosen = set(draw(total, wanted, seed) if wanted <= total else range(total + 1))
+        return (
+            self.subset(index for index in range(len(self)) if index // step in chosen),
+            self.subset(index for index in range(len(self)) if index // step not in chosen),
+        )
+
+    def batches(self, size: int) -> Iterator[Batch]:
+        """Every sample once, in order. Threads prepare the next batches while the caller works on this one."""
+        pending: deque[tuple[Batch, list[Future[None]]]] = deque()
+        with workers() as pool:
+            for group in self._groups(fixed_batch(self.inputs) or max(size, 1)):
+                pending.append(self._start(group, pool))
+                while _is_enough([batch for batch, _ in pending][1:], 4 * thread_count()):
+                    yield self._finish(*pending.popleft())
+            while pending:
+                yield self._finish(*pending.popleft())
+
+    def profile(self, size: int) -> ShapeProfile:
+        """The shapes that `batches(size)` yields."""
+        fixed = fixed_batch(self.inputs)
+        seen = [self._shapes(group[0], fixed or len(group)) for group in self._groups(fixed or max(size, 1))]
+        profile = {}
+        for spec in self.inputs:
+            by_axis = list(zip(*(shapes[spec.name] for shapes in seen), strict=True))
+            largest = tuple(map(max, by_axis))
+            profile[spec.name] = ShapeRange(tuple(map(min, by_axis)), largest, largest)
+        return profile
+
+    def feed(self, shapes: Mapping[str, Dims]) -> dict[str, Array]:
+        """One feed of exactly these shapes, from the first samples. Arrays are repeated or cropped to fit."""
+        first = self._indices[0]
+        batched = self._batched(first)
+        rows = next((shapes[name][0] for name in sorted(batched) if name in shapes), fixed_batch(self.inputs) or 1)
+        usual = self._shapes(first, rows)
+        feed = {spec.name: allocate(spec, tuple(shapes.get(spec.name, usual[spec.name]))) for spec in self.inputs}
+        jobs = [(first, name, out) for name, out in feed.items() if name not in batched]
+        for name in sorted(batched):
+            jobs += [(self._indices[row % len(self)], name, out) for row, out in enumerate(feed[name][:, np.newaxis])]
+        with workers() as pool:
+            list(pool.map(lambda job: self._samples.fill(*job), jobs))
+        return feed
+
+    def _batched(self, index: int) -> set[str]:
+        return set() if self._samples.kind(index) is None else batch_inputs(self.inputs)
+
+    def _shapes(self, index: int, rows: int) -> dict[str, Dims]:
+        batched, shapes = self._batched(index), self._samples.shapes(index)
+        return {name: (rows, *shape[1:]) if name in batched else shape for name, shape in shapes.items()}
+
+    def _groups(self, size: int) -> Iterator[list[int]]:
+        group: list[int] = []
+        previous = None
+        for index in self._indices:
+            kind = self._samples.kind(index)
+            if group and (kind is None or kind != previous or len(group) == size):
+                yield group
+                group = []
+            group.append(index)
+            previous = kind
+        if group:
+            yield group
+
+    def _start(self, group: list[int], pool: ThreadPoolExecutor) -> tuple[Batch, list[Future[None]]]:
+        batched = self._batched(group[0])
+        shapes = self._shapes(group[0], fixed_batch(self.inputs) or len(group))
+        feed = {spec.name: allocate(spec, shapes[spec.name]) for spec in self.inputs}
+
+        def load(row: int) -> None:
+            for name, out in feed.items():
+                if name in batched:
+                    self._samples.fill(group[row], name, out[row : row + 1])
+                    if row + len(group) < len(out):
+                        out[row + len(group) :: len(group)] = out[row]
+                elif row == 0:
+                    self._samples.fill(group[row], name, out)
+
+        batch = Batch(feed, len(group), [self._samples.label(index) for index in group])
+        full = all(array.shape[:1] == (len(group),) for array in feed.values())
+        if full and isinstance(self._samples, Arrays) and self._samples.adjoin(group):
+            return batch, [pool.submit(self._samples.fill_all, group, feed)]
+        return batch, [pool.submit(load, row) for row in range(len(group))]
+
+    @staticmethod
+    def _finish(batch: Batch, jobs: list[Future[None]]) -> Batch:
+        for job in jobs:
+            job.result()
+        return batch
+
+
+def _is_enough(ahead: Sequence[Batch], samples: int) -> bool:
+    size = sum(array.nbytes for batch in ahead for array in batch.feed.values())
+    return size >= _BYTES_AHEAD or sum(batch.count for batch in ahead) >= samples
+
+
+def open_dataset(
+    data: Data,
+    inputs: Sequence[TensorSpec],
+    shapes: Mapping[str, Dims],
+    *,
+    index_limits: Mapping[str, int] = MappingProxyType({}),
+) -> Dataset:
+    """Bind data to a model's inputs. An iterable or a script is run to its end here, once.
+
+    `shapes` gives images and random data their size; arrays keep their own. `index_limits` holds the table size for
+    integer inputs that are used as indices.
+    """
+    data = RandomData() if data is None else data
+    if isinstance(data, RandomData):
+        noise = Noise(data, inputs, shapes, index_limits)
+        bounds = ", ".join(f"{name} {low:g} to {high:g}" for name, (low, high) in noise.bounds.items())
+        return Dataset(inputs, noise, range(len(noise)), f"random samples (seed {data.seed}): {bounds}", synthetic=True)
+    if isinstance(data, ImageFolder):
+        pictures = Pictures(data, inputs, shapes)
+        given = data.preprocess
+        preset = given.preset or "yolo (the default)"
+        return Dataset(
+            inputs,
+            pictures,
+            _draw(len(pictures), data),
+            f"images from {data.path}, preset {preset}: {pictures.describe()}",
+            default_preset=given.preset is None,
+        )
+    if isinstance(data, str | bytes | os.PathLike) or not (isinstance(data, DataFiles) or _is_iterable(data)):
+        raise InputError(f"data must be ImageFolder(path), DataFiles(path), RandomData() or an iterable, not {data!r}.")
+    spool = Spool()
+    if isinstance(data, DataFiles):
+        origin, items = str(data.path), feeds.from_path(Path(data.path), spool)
+    else:
+        origin = "the iterable"
+        items = feeds.from_iterable([data] if isinstance(data, Mapping | np.ndarray) else data, "data", spool)
+    arrays = Arrays(items, inputs, spool)
+    if not len(arrays):
+        raise InputError(f"There are no samples in {origin}.")
+    dataset = Dataset(inputs, arrays, range(len(arrays)), f"samples from {origin}")
+    if not isinstance(data, DataFiles) or data.samples is None:
+        return dataset
+    _note_shortfall(len(arrays), data.samples)
+    return dataset.split(data.samples, data.seed)[0]
+
+
+def _is_iterable(data: object) -> bool:
+    return isinstance(data, Iterable) or hasattr(data, "__getitem__")
+
+
+def _draw(total: int, data: ImageFolder) -> Sequence[int]:
+    _note_shortfall(total, data.samples)
+    return draw(total, data.samples, data.seed)
+
+
+def _note_shortfall(total: int, wanted: int | None) -> None:
+    if wanted is not None and wanted > total:
+        log.warning("--samples asks for %d, but the data has only %d. Using them all.", wanted, total)

@@ -1,0 +1,113 @@
+"""A folder of pictures as samples."""
+
+import logging
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from trtkit.core.errors import InputError
+from trtkit.core.names import listing
+from trtkit.core.shapes import Dims, TensorSpec, show
+from trtkit.data.picture import fit_picture, open_picture
+from trtkit.data.samples import Array, dtype_of, is_float, known_shape
+from trtkit.data.sources import IMAGE_SUFFIXES, ImageFolder, Layout, Preprocess, find_files, resolve
+
+log = logging.getLogger(__name__)
+
+
+class Pictures:
+    def __init__(self, data: ImageFolder, inputs: Sequence[TensorSpec], shapes: Mapping[str, Dims]) -> None:
+        if len(inputs) != 1:
+            raise InputError(
+                f"--images feeds one input, and the model has {len(inputs)}: {listing(spec.name for spec in inputs)}. "
+                "Give all of them with --data."
+            )
+        (spec,) = inputs
+        self._bytes = spec.dtype == "uint8"
+        if len(spec.shape) not in (3, 4) or not (self._bytes or is_float(dtype_of(spec))):
+            raise InputError(
+                f"Input '{spec.name}' is {spec.dtype} {show(spec.shape)}, not a float or uint8 picture. Use --data."
+            )
+        shape = known_shape(spec, shapes)
+        self.settings = replace(resolve(data.preprocess), layout=find_layout(spec.name, shape, data.preprocess.layout))
+        self._shapes = {spec.name: (1, *shape[1:]) if len(shape) == 4 else shape}
+        self._rank = len(shape)
+        self._planar = self.settings.layout == "nchw"
+        self._channels = shape[-3 if self._planar else -1]
+        if self._bytes and (data.preprocess.mean or data.preprocess.std):
+            log.warning("Input '%s' takes bytes, so --mean and --std are not applied.", spec.name)
+        if not self._bytes:
+            multiplier, offset = normalization(self.settings, self._channels)
+            self._multiplier = np.array(multiplier, np.float32).reshape(-1, 1, 1)
+            self._offset = np.array(offset, np.float32).reshape(-1, 1, 1)
+        self._root = Path(data.path)
+        self._paths = find_files(data.path, IMAGE_SUFFIXES)
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def label(self, index: int) -> str:
+        path = self._paths[index]
+        return path.name if path == self._root else path.relative_to(self._root).as_posix()
+
+    def shapes(self, index: int) -> Mapping[str, Dims]:
+        return self._shapes
+
+    def kind(self, index: int) -> Hashable | None:
+        return 0 if self._rank == 4 else None
+
+    def fill(self, index: int, name: str, out: Array) -> None:
+        planes = out[0] if self._rank == 4 else out
+        planes = planes if self._planar else planes.transpose(2, 0, 1)
+        _, height, width = planes.shape
+        picture = open_picture(self._paths[index], "RGB" if self._channels == 3 else "L")
+        pixels = np.atleast_3d(np.asarray(fit_picture(picture, width, height, self.settings))).transpose(2, 0, 1)
+        pixels = pixels[::-1] if self.settings.bgr else pixels
+        if self._bytes:
+            planes[...] = pixels
+        elif planes.dtype == np.float32:
+            np.multiply(pixels, self._multiplier, out=planes)
+            planes += self._offset
+        else:
+            planes[...] = pixels * self._multiplier + self._offset
+
+    def describe(self) -> str:
+        settings = self.settings
+        parts = [str(settings.resize), str(settings.interpolation)]
+        if settings.resize == "letterbox":
+            parts[0] += f" ({settings.pad_position}, padded with {settings.pad_value})"
+        parts += ["grey" if self._channels == 1 else "BGR" if settings.bgr else "RGB", str(settings.layout).upper()]
+        parts.append("bytes" if self._bytes else "0 to 1" if settings.scale else "0 to 255")
+        for name, values, neutral in (("mean", settings.mean, 0), ("std", settings.std, 1)):
+            if values and set(values) != {neutral} and not self._bytes:
+                parts.append(f"{name} {','.join(f'{value:g}' for value in values[: self._channels])}")
+        return ", ".join(parts)
+
+
+def normalization(settings: Preprocess, channels: int = 3) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """The multiplier and offset that take a byte to the model's value, in the model's channel order."""
+    settings = resolve(settings)
+    assert settings.mean and settings.std
+    pairs = list(zip(settings.mean, settings.std, strict=True))
+    if channels == 1 and len(set(pairs)) > 1:
+        raise InputError(
+            "The model takes one channel, but the mean and deviation have three. Give one --mean and --std."
+        )
+    if channels == 1 and settings.bgr:
+        raise InputError("--bgr does not apply: the model takes one channel.")
+    pairs = (pairs[::-1] if settings.bgr else pairs)[:channels]
+    top = 255 if settings.scale else 1
+    return tuple(1 / (top * std) for _, std in pairs), tuple(-mean / std for mean, std in pairs)
+
+
+def find_layout(name: str, shape: Dims, wanted: Layout | None) -> Layout:
+    channels: dict[Layout, int] = {"nchw": shape[-3], "nhwc": shape[-1]}
+    for layout, count in channels.items():
+        if count in (1, 3) and wanted in (None, layout):
+            return layout
+    raise InputError(
+        f"Input '{name}' is {show(shape)}, which is not a picture of 1 or 3 channels as "
+        + (f"{wanted.upper()}. Leave out --layout." if wanted else "NCHW or NHWC. Use --data.")
+    )

@@ -1,0 +1,107 @@
+"""What every kind of data looks like to a Dataset."""
+
+import math
+import re
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Protocol
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from trtkit.core.errors import InputError
+from trtkit.core.shapes import MAX_ELEMENTS, Dims, TensorSpec, show
+
+Array = NDArray[Any]
+MAX_INPUT_BYTES = 4 << 30
+
+
+class Samples(Protocol):
+    """Numbered samples, which any thread may read in any order."""
+
+    def __len__(self) -> int: ...
+
+    def label(self, index: int) -> str:
+        """What an error or a report calls this sample."""
+
+    def shapes(self, index: int) -> Mapping[str, Dims]:
+        """The sample's shapes, as a feed of its own."""
+
+    def kind(self, index: int) -> Hashable | None:
+        """Samples of one kind can share a batch. None is a whole feed, which is neither split nor merged."""
+
+    def fill(self, index: int, name: str, out: Array) -> None:
+        """Write one input of the sample into the contiguous `out`, adapting it to that shape."""
+
+
+def batch_inputs(inputs: Sequence[TensorSpec]) -> set[str]:
+    """The inputs whose first axis is the batch: those that share the commonest first size, or the highest rank's."""
+    firsts = [spec.shape[0] for spec in inputs if spec.shape]
+    # A lone vector of fixed size is far more often one sample than a batch of scalars.
+    candidates = [spec for spec in inputs if len(spec.shape) > 1 or spec.shape == (-1,)]
+    if not candidates:
+        return set()
+    leader = max(candidates, key=lambda spec: (firsts.count(spec.shape[0]), len(spec.shape), spec.shape[0] < 0))
+    return {spec.name for spec in inputs if spec.shape[:1] == leader.shape[:1]}
+
+
+def fixed_batch(inputs: Sequence[TensorSpec]) -> int | None:
+    batched = batch_inputs(inputs)
+    return next((spec.shape[0] for spec in inputs if spec.name in batched and spec.shape[0] > 0), None)
+
+
+def known_shape(spec: TensorSpec, shapes: Mapping[str, Dims]) -> Dims:
+    """The shape to make data at, where the data has no size of its own."""
+    shape = tuple(shapes.get(spec.name, spec.shape))
+    if -1 in shape[1:]:
+        example = "x".join("N" if size < 0 else str(size) for size in shape)
+        raise InputError(f"Input '{spec.name}' is {show(shape)}. Give its size with --shape {spec.name}:{example}.")
+    shape = tuple(1 if size < 0 else size for size in shape)
+    require_size(spec, shape)
+    return shape
+
+
+def dtype_of(spec: TensorSpec) -> np.dtype[Any]:
+    try:
+        dtype: np.dtype[Any] | None = np.dtype(getattr(ml_dtypes, spec.dtype, spec.dtype))
+    except TypeError:
+        dtype = None
+    if dtype is None or dtype.kind in "OSUc":
+        raise InputError(f"Input '{spec.name}' has the type {spec.dtype}, which TensorRT cannot take.")
+    return dtype
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    # numpy does not count ml_dtypes' types as floating.
+    return "float" in dtype.name
+
+
+def is_mask(name: str) -> bool:
+    return bool(re.search("mask(?!ed)", name.lower()))
+
+
+def require_size(spec: TensorSpec, shape: Dims) -> None:
+    if math.prod(shape) > MAX_ELEMENTS:
+        raise InputError(
+            f"Input '{spec.name}' at {show(shape)} has more than the {MAX_ELEMENTS:,} elements that a tensor may hold."
+        )
+    if (size := math.prod(shape) * dtype_of(spec).itemsize) > MAX_INPUT_BYTES:
+        raise InputError(
+            f"Data for '{spec.name}' at {show(shape)} would take {size / 2**30:.1f} GiB, over the limit of "
+            f"{MAX_INPUT_BYTES >> 30} GiB for one input. Use a smaller --shape."
+        )
+
+
+def allocate(spec: TensorSpec, shape: Dims) -> Array:
+    require_size(spec, shape)
+    return np.empty(shape, dtype_of(spec))
+
+
+def repeat_to(values: Array, shape: Dims, label: str) -> Array:
+    """Repeated or cropped along each axis, so that it holds only values which really occur."""
+    for axis, size in enumerate(shape):
+        if values.shape[axis] != size:
+            if not values.size:
+                raise InputError(f"{label} is empty, so it cannot fill the shape {show(shape)}. Give other data.")
+            values = values.take(np.arange(size), axis, mode="wrap")
+    return values

@@ -1,0 +1,217 @@
+"""Where samples come from, as frozen values. Nothing here needs a model, numpy or Pillow."""
+
+import hashlib
+import math
+import os
+import random
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from trtkit.core import files
+from trtkit.core.errors import InputError
+from trtkit.core.files import PathLike
+from trtkit.core.options import flag
+
+Preset = Literal["yolo", "imagenet"]
+Resize = Literal["letterbox", "crop", "stretch"]
+PadPosition = Literal["center", "top-left"]
+Interpolation = Literal["nearest", "bilinear", "bicubic", "area", "lanczos"]
+Layout = Literal["nchw", "nhwc"]
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
+ARRAY_SUFFIXES = (".npy", ".npz")
+HASHED_BYTES = 128 << 20  # more data than this is known by size and time, which is instant
+
+_CHOICES = {
+    "preset": Preset,
+    "resize": Resize,
+    "pad_position": PadPosition,
+    "interpolation": Interpolation,
+    "layout": Layout,
+}
+
+
+@dataclass(frozen=True)
+class Preprocess:
+    """How a picture becomes a tensor. None means the preset's value, and no preset means `yolo`.
+
+    `mean` and `std` are in RGB order, also with `bgr`. They apply to 0-to-1 values, or to 0-to-255 without `scale`.
+    """
+
+    preset: Preset | None = None
+    resize: Resize | None = None
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+    bgr: bool = False
+    pad_value: int | None = None
+    pad_position: PadPosition | None = None
+    interpolation: Interpolation | None = None
+    scale: bool = True
+    layout: Layout | None = None
+
+    def __post_init__(self) -> None:
+        for name, kind in _CHOICES.items():
+            if (value := getattr(self, name)) not in (None, *get_args(kind)):
+                option = flag("preprocess" if name == "preset" else name)
+                raise InputError(f"{option} must be one of {', '.join(get_args(kind))}, not {value!r}.")
+        for name in ("mean", "std"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, self._per_channel(name))
+        if self.std and min(self.std) <= 0:
+            raise InputError("--std must be above 0: values are divided by it.")
+        if self.pad_value is not None and self.pad_value not in range(256):
+            raise InputError(f"--pad-value must be a whole number from 0 to 255, not {self.pad_value}.")
+        for name in ("pad_value", "pad_position"):
+            if getattr(self, name) is not None and self._resize() != "letterbox":
+                raise InputError(f"{flag(name)} only applies to --resize letterbox, and this is {self._resize()}.")
+
+    def _per_channel(self, name: str) -> tuple[float, ...]:
+        given = getattr(self, name)
+        try:
+            values = tuple(map(float, given if isinstance(given, Iterable) and not isinstance(given, str) else [given]))
+        except (TypeError, ValueError):
+            values = ()
+        if len(values) not in (1, 3) or not all(map(math.isfinite, values)):
+            raise InputError(f"{flag(name)} needs one number, or three as R,G,B, not {given!r}.")
+        if self.scale and max(map(abs, values)) > 1:
+            raise InputError(
+                f"{flag(name)} applies to values from 0 to 1, but {max(values, key=abs):g} is on the 0-to-255 scale. "
+                "Divide by 255, or add --no-scale."
+            )
+        return (values * 3)[:3]
+
+    def _resize(self) -> Resize:
+        return self.resize or ("crop" if self.preset == "imagenet" else "letterbox")
+
+
+def resolve(settings: Preprocess) -> Preprocess:
+    """The preset's values filled in. The layout depends on the model, and padding exists only in a letterbox."""
+    # ImageNet's statistics are for 0-to-1 values.
+    imagenet = settings.preset == "imagenet" and settings.scale
+    padded = settings._resize() == "letterbox"
+    return replace(
+        settings,
+        preset=settings.preset or "yolo",
+        resize=settings._resize(),
+        mean=settings.mean or ((0.485, 0.456, 0.406) if imagenet else (0, 0, 0)),
+        std=settings.std or ((0.229, 0.224, 0.225) if imagenet else (1, 1, 1)),
+        pad_value=(114 if settings.pad_value is None else int(settings.pad_value)) if padded else None,
+        pad_position=(settings.pad_position or "center") if padded else None,
+        interpolation=settings.interpolation or "bilinear",
+    )
+
+
+def _check_draw(samples: int | None, seed: int) -> None:
+    if samples is not None and not (isinstance(samples, int) and 1 <= samples <= 10_000_000):
+        raise InputError(f"--samples must be a whole number from 1 to 10,000,000, not {samples!r}.")
+    if not isinstance(seed, int) or seed < 0:
+        raise InputError(f"--seed must be a whole number of at least 0, not {seed!r}.")
+
+
+@dataclass(frozen=True)
+class ImageFolder:
+    """The pictures in a folder and its subfolders; with `samples`, a seeded draw of that many."""
+
+    path: PathLike
+    preprocess: Preprocess = field(default_factory=Preprocess)
+    samples: int | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        _check_draw(self.samples, self.seed)
+        if not isinstance(self.preprocess, Preprocess):
+            raise InputError(f"preprocess must be a Preprocess, such as Preprocess('yolo'), not {self.preprocess!r}.")
+
+
+@dataclass(frozen=True)
+class DataFiles:
+    """A `.npy` or `.npz` file, a folder of them, Polygraphy's JSON, or a script with `load_data()`."""
+
+    path: PathLike
+    samples: int | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        _check_draw(self.samples, self.seed)
+
+
+@dataclass(frozen=True)
+class RandomData:
+    """Seeded noise, good for timing only. `ranges` holds the lowest and highest value by input name."""
+
+    samples: int | None = None
+    seed: int = 0
+    ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        _check_draw(self.samples, self.seed)
+        for name, bounds in self.ranges.items():
+            if len(bounds) != 2 or not all(map(math.isfinite, bounds)) or bounds[0] > bounds[1]:
+                raise InputError(f"--range for '{name}' needs two finite numbers, the lower first, not {bounds}.")
+
+
+Data = ImageFolder | DataFiles | RandomData | Iterable[Any] | None
+"""An iterable yields `{name: array}`, or bare arrays for a model with one input. None is `RandomData()`."""
+
+
+def path_of(data: Data) -> PathLike | None:
+    return data.path if isinstance(data, ImageFolder | DataFiles) else None
+
+
+def find_files(path: PathLike, suffixes: Collection[str]) -> list[Path]:
+    """The files of those types under a folder, in an order that is the same everywhere. A file stands for itself."""
+
+    def refuse(error: OSError) -> None:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
+
+    if Path(path).is_file():
+        return [Path(path)]
+    found, seen = [], {os.path.realpath(path)}
+    for folder, subfolders, names in os.walk(path, onerror=refuse, followlinks=True):
+        # Hidden entries are tools' droppings, such as `._a.jpg`. A link may lead back to where we have been.
+        visible = [name for name in sorted(subfolders) if not name.startswith(".") and name != "__MACOSX"]
+        fresh = {os.path.realpath(Path(folder, name)): name for name in visible}
+        subfolders[:] = [name for target, name in fresh.items() if target not in seen]
+        seen.update(fresh)
+        paths = (Path(folder, name) for name in sorted(names) if not name.startswith("."))
+        found += [file for file in paths if file.suffix.lower() in suffixes]
+    if not found:
+        raise InputError(f"{path} holds no files of a type that can be used here: {', '.join(suffixes)}.")
+    return found
+
+
+def draw(total: int, count: int | None, seed: int) -> Sequence[int]:
+    """`count` of `range(total)`, in order."""
+    if count is None or count >= total:
+        return range(total)
+    # `random()` is the one method whose results Python promises to keep.
+    generator = random.Random(seed)
+    return sorted(sorted(range(total), key=lambda _: generator.random())[:count])
+
+
+def fingerprint(data: Data) -> str | None:
+    """A hash of the settings and the data. None for an iterable or a script, which may yield anything."""
+    data = RandomData() if data is None else data
+    if isinstance(data, RandomData):
+        identity: list[object] = [sorted((name, *map(float, bounds)) for name, bounds in data.ranges.items())]
+    elif isinstance(data, ImageFolder):
+        identity = [resolve(data.preprocess), _identify(data.path, IMAGE_SUFFIXES)]
+    elif isinstance(data, DataFiles) and Path(data.path).suffix.lower() != ".py":
+        identity = [_identify(data.path, ARRAY_SUFFIXES)]
+    else:
+        return None
+    return hashlib.sha256(files.to_json([type(data).__name__, data.samples, data.seed, identity]).encode()).hexdigest()
+
+
+def _identify(root: PathLike, suffixes: Collection[str]) -> list[object]:
+    paths = find_files(root, suffixes)
+    try:
+        stats = [path.stat() for path in paths]
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    if sum(stat.st_size for stat in stats) <= HASHED_BYTES:
+        # Content survives a fresh checkout or a copy, which times do not.
+        return [files.digest(path) for path in paths]
+    return [(path.name, stat.st_size, stat.st_mtime_ns) for path, stat in zip(paths, stats, strict=True)]

@@ -1,0 +1,1 @@
+"""What lies behind dump-tensors, compare, inspect and doctor."""

@@ -1,0 +1,187 @@
+"""`compare`: two runs of one network, tensor by tensor."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from trtkit.core import files, progress
+from trtkit.core.errors import GateError, InputError
+from trtkit.core.files import PathLike
+from trtkit.core.names import listing, select
+from trtkit.core.options import BuilderOptions, Check
+from trtkit.core.shapes import Shapes
+from trtkit.data.sources import Data, path_of
+from trtkit.data.tensor_files.folder import DumpFolder
+from trtkit.data.tensor_files.polygraphy_json import write_results
+from trtkit.debugging.comparison import difference
+from trtkit.debugging.comparison.blame import blame
+from trtkit.debugging.comparison.results import Comparison, Histograms, Suspect, TensorDifference
+from trtkit.debugging.comparison.sides import Side, Values, open_side
+from trtkit.debugging.comparison.tracing import Run, Trace, trace
+from trtkit.debugging.comparison.trials import graph_feed, plan_trials
+from trtkit.debugging.dumping.runners import load_runnable
+from trtkit.graph.edit import tensors as tensors_of
+
+HISTOGRAMS = 4
+
+
+def compare(
+    reference: PathLike,
+    other: PathLike,
+    *,
+    data: Data = None,
+    shapes: Shapes = (),
+    tensors: Sequence[str] = (),
+    max_error: float | None = None,
+    model: PathLike | None = None,
+    save_results: PathLike | None = None,
+    options: BuilderOptions = BuilderOptions(),
+) -> Comparison:
+    """Compare every tensor that two models, engines, dump folders or Polygraphy results share, or those in `tensors`.
+
+    `model` supplies the graph where neither side leads to one. Raises GateError if any tensor is over `max_error`.
+    """
+    Check(max_error=max_error)  # for its refusal of a negative limit
+    files.require_outputs([save_results], [reference, other, model, path_of(data)])
+    globs = [tensors] if isinstance(tensors, str) else list(tensors)
+    with ExitStack() as stack:
+        # Given twice, a results file has its first runner compared with its last.
+        sides = [
+            open_side(Path(path), globs, shapes, options, runner, stack)
+            for path, runner in ((reference, 0), (other, -1))
+        ]
+        graph = load_runnable(model, None, shapes, options.plugins) if model else _graph_of(sides)
+        _restore_names(sides, graph)
+        description, trials = plan_trials(sides, data, shapes, graph)
+        rows: dict[str, TensorDifference] = {}
+        saved: list[list[Values]] = [[], []]
+        worst, label, counts = None, None, []
+        with progress.task("Comparing tensors") as advance:
+            for index, trial in enumerate(trials):
+                values = [side.run(trial.feed) if side.run else side.recorded[index] for side in sides]
+                names = _shared(sides, values, trial.feed, globs, graph)
+                run = Run(sides, values, graph_feed(graph, trial.feed), _measure(names, values, rows, graph))
+                if worst is None or _badness(run, graph) > _badness(worst, graph):
+                    worst, label = run, trial.label
+                for side, runs in enumerate(saved if save_results else ()):
+                    runs.append({name: values[side][name] for name in names} | dict(trial.feed))
+                counts.append(trial.samples)
+                advance(1)
+    assert worst is not None
+    with progress.task("Tracing the error"):
+        traced = trace(worst, graph)
+        first_wrong, suspects = blame(worst, traced, graph)
+    error = max(row.error for row in rows.values())
+    if max_error is not None:
+        first_wrong = first_wrong or next(iter(suspects), None) if error > max_error else None
+    alone = [tuple(name for name in values if name not in rows and name not in worst.feed) for values in worst.values]
+    result = Comparison(
+        reference=sides[0].label,
+        other=sides[1].label,
+        data=description,
+        samples=None if None in counts else sum(filter(None, counts)),
+        traced_sample=label,
+        error=error,
+        max_error=max_error,
+        first_wrong=first_wrong,
+        measured=traced.measured,
+        suspects=tuple(suspects),
+        tensors=_annotate(rows, traced, graph),
+        only_in_reference=() if globs else alone[0],
+        only_in_other=() if globs else alone[1],
+        _histograms=_histograms(worst, [first_wrong, *suspects]),
+    )
+    if save_results:
+        write_results(
+            save_results, [(f"reference: {result.reference}", saved[0]), (f"other: {result.other}", saved[1])]
+        )
+    if max_error is not None and error > max_error:
+        first = next(row for row in rows.values() if row.error > max_error)
+        raise GateError(
+            f"'{first.name}' is the first tensor over --max-error {max_error:g}, at {first.error:.3g}.", result
+        )
+    return result
+
+
+def _graph_of(sides: Sequence[Side]) -> ir.Model | None:
+    return next((model for side in sides if (model := side.model or side.origin()) is not None), None)
+
+
+def _restore_names(sides: Sequence[Side], graph: ir.Model | None) -> None:
+    for side, opposite in zip(sides, reversed(sides), strict=True):
+        for dump in side.recorded:
+            if isinstance(dump, DumpFolder):
+                dump.recognize(tensors_of(graph) if graph else next(iter(opposite.recorded), ()))
+
+
+def _shared(
+    sides: Sequence[Side], values: Sequence[Values], feed: Values, globs: Sequence[str], graph: ir.Model | None
+) -> list[str]:
+    """The tensors to compare, in the graph's order. Those that it lacks keep the reference's order, and come last."""
+    ordered = dict.fromkeys([*(tensors_of(graph) if graph else ()), *values[0]])
+    names = [name for name in ordered if name in values[0] and name in values[1] and name not in feed]
+    if globs:
+        return select(globs, names, "--tensor", "tensor that both sides have")
+    if not names:
+        raise InputError(
+            f"{sides[0].label} ({listing(values[0], 3)}) and {sides[1].label} ({listing(values[1], 3)}) have no tensor "
+            "name in common. Compare two forms of one model."
+        )
+    return names
+
+
+def _measure(
+    names: Sequence[str], values: Sequence[Values], rows: dict[str, TensorDifference], graph: ir.Model | None
+) -> dict[str, float]:
+    """The errors on one feed. `rows` keeps each tensor's worst."""
+    errors, known = {}, tensors_of(graph) if graph else {}
+    for name in names:
+        want, got = values[0][name], values[1][name]
+        errors[name] = difference.error_of(got, want)
+        if name not in rows or errors[name] > rows[name].error:
+            declared = known[name].shape if name in known else None
+            dims = tuple(size if isinstance(size, int) else -1 for size in declared or ())
+            rows[name] = difference.describe(name, got, want, errors[name], dims)
+    return errors
+
+
+def _badness(run: Run, graph: ir.Model | None) -> tuple[float, float]:
+    return max(run.output_errors(graph), default=0.0), max(run.errors.values())
+
+
+def _annotate(
+    rows: Mapping[str, TensorDifference], traced: Trace, graph: ir.Model | None
+) -> tuple[TensorDifference, ...]:
+    nodes = {name: value.producer() for name, value in tensors_of(graph).items()} if graph else {}
+    added = {step.suspect.tensor: step.suspect.added_error for step in traced.steps if step.suspect.cause == "node"}
+    return tuple(
+        replace(
+            row,
+            node=node.name if (node := nodes.get(name)) else None,
+            op_type=node.op_type if node else None,
+            inherited_error=traced.inherited.get(name),
+            added_error=added.get(name),
+        )
+        for name, row in rows.items()
+    )
+
+
+def _histograms(run: Run, suspects: Sequence[Suspect | None]) -> tuple[Histograms, ...]:
+    """Of the worst sources, then of the worst tensors. A quantized tensor is shown as its readers get it."""
+    blamed = {suspect.tensor: suspect for suspect in reversed(suspects) if suspect}
+    finite = sorted(
+        (name for name, error in run.errors.items() if 0 < error < math.inf), key=lambda name: -run.errors[name]
+    )
+    names = dict.fromkeys([*[suspect.tensor for suspect in suspects if suspect][: HISTOGRAMS - 1], *finite])
+    found = []
+    for name in list(names)[:HISTOGRAMS]:
+        both = [run.value(side, name) for side in (0, 1)]
+        for side in (0, 1) if name in blamed and blamed[name].cause == "quantization" else ():
+            grid = next((pair.grid for pair in run.sides[side].pairs if pair.tensor == name), None)
+            both[side] = grid.round(both[side]) if grid else both[side]
+        found.append(difference.histograms(name, both[1], both[0]))
+    return tuple(found)

@@ -1,0 +1,84 @@
+"""What a comparison finds. Errors are relative L2, and infinite where a NaN or an infinity is on one side only."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from trtkit.core.shapes import Dims
+
+
+@dataclass(frozen=True)
+class TensorDifference:
+    """One tensor, on the sample where it differs most. Each pair holds the reference's value, then the other side's.
+
+    On the sample that was traced, `inherited_error` is the worst error among the node's inputs, and `added_error`
+    what the node adds to them.
+    """
+
+    name: str
+    shapes: tuple[Dims, Dims]
+    error: float
+    largest_difference: float
+    cosine: float | None
+    worst_channel: int | None
+    worst_channel_error: float | None
+    nan: tuple[int, int]
+    inf: tuple[int, int]
+    node: str | None = None
+    op_type: str | None = None
+    inherited_error: float | None = None
+    added_error: float | None = None
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """A source of error: the node that makes `tensor`, or the Q/DQ pair that rounds it.
+
+    `output_error` is what this source alone does to the reference's outputs. `hidden_nodes` come just before the node
+    and their results were not compared, so the cause may be any of them. A pair has the `int8_range` that it keeps,
+    and the `largest_value` that it was given.
+    """
+
+    tensor: str
+    node: str | None
+    op_type: str | None
+    cause: Literal["node", "quantization"]
+    added_error: float
+    output_error: float | None = None
+    hidden_nodes: tuple[str, ...] = ()
+    int8_range: float | None = None
+    largest_value: float | None = None
+
+
+@dataclass(frozen=True)
+class Histograms:
+    """The finite values of one tensor on both sides, counted in equal bins from `low` to `high`."""
+
+    tensor: str
+    low: float
+    high: float
+    reference: tuple[int, ...]
+    other: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`error` is the worst of any tensor. `first_wrong` is None if no source stands out, or if the gate was met.
+
+    With `measured`, each node was run again on both sides' inputs. Without, the blame is inferred from where the
+    error jumps. `suspects` has the largest sources, the worst first.
+    """
+
+    reference: str
+    other: str
+    data: str
+    samples: int | None
+    traced_sample: str | None
+    error: float
+    max_error: float | None
+    first_wrong: Suspect | None
+    measured: bool
+    suspects: tuple[Suspect, ...]
+    tensors: tuple[TensorDifference, ...]
+    only_in_reference: tuple[str, ...]
+    only_in_other: tuple[str, ...]
+    _histograms: tuple[Histograms, ...] = field(default=(), repr=False)

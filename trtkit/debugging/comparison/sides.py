@@ -1,0 +1,111 @@
+"""The two sides of a comparison: a model, an engine, a dump folder or Polygraphy's results."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import onnx_ir as ir
+
+from trtkit.core import files, sniff
+from trtkit.core.errors import InputError
+from trtkit.core.options import BuilderOptions
+from trtkit.core.record import is_engine, restore
+from trtkit.core.shapes import ShapeProfile, Shapes, TensorSpec
+from trtkit.data.tensor_files.encoding import widen
+from trtkit.data.tensor_files.folder import DumpFolder, numbered
+from trtkit.data.tensor_files.polygraphy_json import read_results
+from trtkit.data.tensor_files.summary import SUMMARY
+from trtkit.debug_writer import HOW_TO_MARK
+from trtkit.debugging.dumping import runners
+from trtkit.debugging.dumping.pairs import Pair, find_pairs
+from trtkit.graph.edit import Array, input_specs
+from trtkit.runtime.debug_engine import marks_unfused
+
+log = logging.getLogger(__name__)
+
+Values = Mapping[str, Array]
+
+
+@dataclass
+class Side:
+    """A side either computes its tensors with `run`, or has them `recorded`, once for each feed that it was given.
+
+    `model` is the very graph that `run` computes, and `origin` finds the one that an engine or a dump came from.
+    """
+
+    label: str
+    run: Callable[[Values], Values] | None = None
+    inputs: Sequence[TensorSpec] = ()
+    profiles: Sequence[ShapeProfile] = ()
+    recorded: Sequence[Values] = ()
+    recorded_inputs: Values | None = None
+    model: ir.Model | None = None
+    origin: Callable[[], ir.Model | None] = lambda: None
+    pairs: Sequence[Pair] = field(default_factory=list)
+
+
+def open_side(
+    path: Path, globs: Sequence[str], shapes: Shapes, options: BuilderOptions, runner: int, stack: ExitStack
+) -> Side:
+    """`runner` is which of a results file's runners to take."""
+    kind = sniff.kind(path)
+    if kind == "folder" or (kind == "json" and path.name == SUMMARY):
+        return _folder(path if kind == "folder" else path.parent, shapes, options)
+    if kind == "json":
+        found = read_results(path)
+        name, runs = found[runner]
+        return Side(f"{path} ({name})" if len(found) > 1 else str(path), recorded=runs)
+    if is_engine(path):
+        return _engine(path, globs, options, stack)
+    return _model(path, globs, shapes, options)
+
+
+def _model(path: Path, globs: Sequence[str], shapes: Shapes, options: BuilderOptions) -> Side:
+    model = runners.load_runnable(path, None, shapes, options.plugins)
+    names, _ = runners.computed_tensors(model)
+    # With no match, all are computed, so that the error can offer the nearest names.
+    runner = runners.ModelRunner(model, [name for name in names if runners.matches(name, globs)] or names)
+
+    def run(feed: Values) -> Values:
+        return {name: widen(array) for name, array in runner.run(feed).items()}
+
+    return Side(str(path), run, input_specs(model), model=model, pairs=find_pairs(model))
+
+
+def _engine(path: Path, globs: Sequence[str], options: BuilderOptions, stack: ExitStack) -> Side:
+    runner = stack.enter_context(closing(runners.EngineRunner(path, globs, options)))
+    record = runner.record
+    if record and not record.debug_tensors and not marks_unfused(record):
+        log.info("%s has no debug tensors, so only its outputs are compared. %s to see inside.", path, HOW_TO_MARK)
+
+    def run(feed: Values) -> Values:
+        values: dict[str, Array] = {}
+        counts: Counter[str] = Counter()
+        runner.run(feed, lambda name, array: values.__setitem__(numbered(name, counts), widen(array)))
+        return values
+
+    return Side(
+        str(path), run, runner.inputs, runner.profiles, origin=lambda: runners.recorded_model(record, options.plugins)
+    )
+
+
+def _folder(path: Path, shapes: Shapes, options: BuilderOptions) -> Side:
+    dump = DumpFolder(path)
+    sizes = {name: array.shape for name, array in (dump.inputs or {}).items()}
+
+    def origin() -> ir.Model | None:
+        model, weights = dump.metadata.get("model"), dump.metadata.get("weights")
+        if isinstance(model, str) and isinstance(weights, str | None) and Path(model).is_file():
+            with suppress(InputError):
+                if files.digest(model) == dump.metadata.get("model_sha256"):
+                    return runners.load_runnable(model, weights, sizes or shapes, options.plugins)
+        return None
+
+    try:
+        pairs = restore(tuple[Pair, ...], dump.metadata.get("quantized", ()))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The Q/DQ pairs in {path / SUMMARY} are damaged. Dump the tensors again.") from error
+    return Side(str(path), recorded=[dump], recorded_inputs=dump.inputs, origin=origin, pairs=pairs)

@@ -1,0 +1,185 @@
+"""`dump_tensors`: run an engine or a model once, and write the tensors inside it."""
+
+import logging
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+import onnx_ir as ir
+
+from trtkit.core import files, progress
+from trtkit.core.errors import InputError
+from trtkit.core.files import PathLike
+from trtkit.core.options import BuilderOptions, Check, Precision, changed
+from trtkit.core.record import is_engine, read_record
+from trtkit.core.shapes import ShapeProfile, Shapes, TensorSpec
+from trtkit.data import batching as feeds
+from trtkit.data.dataset import Batch
+from trtkit.data.sources import Data, ImageFolder, RandomData, path_of
+from trtkit.data.tensor_files.folder import older_dump
+from trtkit.data.tensor_files.summary import DumpedTensor
+from trtkit.debug_writer import DebugWriter, check_formats
+from trtkit.debugging.dumping import runners
+from trtkit.debugging.dumping.like import Reproduction, Settings, reproduce, settings_like
+from trtkit.debugging.dumping.subjects import build_debug_engine, open_engine, simulate
+from trtkit.graph.edit import Array, input_specs, name_of
+
+log = logging.getLogger(__name__)
+
+MAX_ARRAY_SAMPLES = 8
+
+
+@dataclass(frozen=True)
+class Dump:
+    """`skipped` has the model's tensors that could not be dumped, each with the reason.
+
+    `changes_fusion` says that marking kept layers apart, so that this is not quite the engine that would be deployed.
+    """
+
+    folder: Path
+    source: str
+    runtime: str
+    precision: str | None
+    data: str
+    samples: tuple[str, ...]
+    tensors: tuple[DumpedTensor, ...]
+    skipped: dict[str, str]
+    first_non_finite: str | None
+    changes_fusion: bool
+    like: Reproduction | None
+
+
+def dump_tensors(
+    source: PathLike,
+    output: PathLike,
+    *,
+    tensors: Sequence[str] = (),
+    formats: Sequence[str] = ("npy",),
+    assigned: Mapping[str, PathLike] | None = None,
+    runtime: Literal["tensorrt", "onnxruntime"] = "tensorrt",
+    precision: Precision = Precision(),
+    like: PathLike | None = None,
+    data: Data = None,
+    shapes: Shapes = (),
+    check: Check = Check(),
+    options: BuilderOptions = BuilderOptions(),
+    weights: PathLike | None = None,
+) -> Dump:
+    """Run an engine or a model on the first batch of `data`, and write its tensors into the folder `output`.
+
+    `tensors` holds globs; with none, all that can be dumped is. With no `formats`, only the summary is written.
+    A model gets a debug engine, or a simulation in onnxruntime, as `precision` and `check` would have it built, or as
+    the engine `like` was.
+    """
+    source, output = Path(source), Path(output)
+    globs = [*([tensors] if isinstance(tensors, str) else tensors), *options.debug_tensors]
+    globs += list(assigned or ()) if globs else []
+    formats = check_formats(formats)
+    data = list(data) if isinstance(data, Iterator) else data  # calibration reads it too
+    settings = Settings(precision, options, shapes, data, weights, check)
+    from_engine = is_engine(source)
+    _check_request(source, from_engine, runtime, settings, like)
+    files.require_outputs((assigned or {}).values(), [source, like, weights, path_of(data)])
+    older_dump(output)  # refuse the folder before the long build
+    if like is not None:
+        settings = settings_like(Path(like), settings)
+        data, shapes = settings.data if data is None else data, shapes or settings.shapes
+    with ExitStack() as stack:
+        kept: list[str] = []
+        if from_engine:
+            model = runners.recorded_model(read_record(source), options.plugins)
+            subject = open_engine(source, globs, options, model, stack)
+        else:
+            model = runners.load_runnable(source, settings.weights, settings.shapes, settings.options.plugins)
+            kept = [name_of(value) for value in model.graph.outputs] if like is not None else []
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="trtkit-")))
+            if not settings.shapes:
+                feed = _first_batch(data, input_specs(model), shapes, (), model)[0].feed
+                dynamic = {spec.name: feed[spec.name].shape for spec in input_specs(model) if -1 in spec.shape}
+                settings = replace(settings, shapes=dynamic)
+            if runtime == "onnxruntime":
+                subject = simulate(source, model, globs, kept, settings, scratch)
+            else:
+                subject = build_debug_engine(source, model, globs, kept, settings, scratch, stack)
+        batch, description = _first_batch(data, subject.inputs, shapes, subject.profiles, model)
+        metadata: dict[str, object] = {
+            "runtime": runtime,
+            "precision": subject.precision,
+            "data": description,
+            "samples": batch.labels,
+        }
+        if subject.model_path:
+            metadata |= {
+                "model": Path(subject.model_path).resolve(),
+                "model_sha256": files.digest(subject.model_path),
+                "weights": subject.weights and Path(subject.weights).resolve(),
+            }
+        metadata["quantized"] = subject.pairs
+        outputs: dict[str, Array] = {}
+        stack.enter_context(files.locked(output))
+        writer = DebugWriter(output, formats=formats, assigned=assigned, engine_name=str(source), metadata=metadata)
+        with writer, progress.task("Dumping tensors") as advance:
+
+            def emit(name: str, array: Array) -> None:
+                if name in kept:
+                    outputs[name] = array
+                if runners.matches(name, globs):
+                    if formats and not writer.tensors:
+                        writer.write_inputs(batch.feed)
+                    writer.write(name, array)
+                    advance(1)
+
+            subject.run(batch.feed, emit)
+    reproduction = None
+    if like is not None and model is not None:
+        if settings.precision.input_type == "model":
+            reproduction = reproduce(Path(like), settings.options, model, batch.feed, outputs)
+        else:
+            log.warning("Cannot tell whether the fault of %s shows, since its input is not the model's.", like)
+    dumped = {tensor.name.removesuffix(runners.RESCALED) for tensor in writer.tensors}
+    return Dump(
+        folder=output,
+        source=str(source),
+        runtime=runtime,
+        precision=subject.precision,
+        data=description,
+        samples=tuple(batch.labels),
+        tensors=tuple(writer.tensors),
+        skipped={
+            name: why for name, why in subject.skipped.items() if name not in dumped and runners.matches(name, globs)
+        },
+        first_non_finite=next((t.name for t in writer.tensors if t.statistics.nan or t.statistics.inf), None),
+        changes_fusion=subject.changes_fusion,
+        like=reproduction,
+    )
+
+
+def _check_request(source: Path, from_engine: bool, runtime: str, settings: Settings, like: PathLike | None) -> None:
+    if runtime not in ("tensorrt", "onnxruntime"):
+        raise InputError(f"--runtime must be tensorrt or onnxruntime, not {runtime!r}.")
+    simulated = runtime == "onnxruntime"
+    for option, given in (
+        ("--runtime onnxruntime", simulated),
+        ("--like", like is not None),
+        ("A precision option", changed(settings.precision)),
+        ("A check option", changed(settings.check)),
+    ):
+        if given and from_engine:
+            raise InputError(f"{option} applies to a model, and {source} is an engine. Give the model it came from.")
+    if simulated and settings.check.check_on == "engine":
+        raise InputError("--check-on engine needs an engine, and --runtime onnxruntime builds none. Choose one.")
+    if simulated and like is None and changed(settings.check) and settings.precision.label == "FP32":
+        raise InputError("The float model on the CPU has nothing to check. Add a precision, or drop the check options.")
+
+
+def _first_batch(
+    data: Data, inputs: Sequence[TensorSpec], shapes: Shapes, profiles: Sequence[ShapeProfile], model: ir.Model | None
+) -> tuple[Batch, str]:
+    wanted = feeds.wanted_shapes(inputs, shapes, profiles)
+    dataset = feeds.open_data(data, inputs, wanted, model)
+    # A few arrays are likely the very batch that goes wrong. Many are a calibration set.
+    whole = not isinstance(data, ImageFolder | RandomData | None) and len(dataset) <= MAX_ARRAY_SAMPLES
+    return next(feeds.batches(dataset, wanted, len(dataset) if whole else 1)), dataset.description

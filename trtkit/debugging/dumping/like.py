@@ -1,0 +1,126 @@
+"""`--like ENGINE`: building a debug twin of an engine, and finding whether the twin has the same fault."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from trtkit.core.errors import InputError, UnsupportedError
+from trtkit.core.files import PathLike
+from trtkit.core.options import BuilderOptions, Check, Precision, changed
+from trtkit.core.record import read_record, record_path, restore
+from trtkit.core.shapes import Shapes
+from trtkit.data.sources import Data, DataFiles, ImageFolder, Preprocess, RandomData
+from trtkit.debugging.dumping.runners import EngineRunner, ModelRunner
+from trtkit.evaluation.tally import relative_error
+from trtkit.graph.edit import Array, name_of
+
+log = logging.getLogger(__name__)
+
+NO_FAULT = 1e-3
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The arguments of a build. `data` is for calibration."""
+
+    precision: Precision
+    options: BuilderOptions
+    shapes: Shapes
+    data: Data
+    weights: PathLike | None
+    check: Check
+
+
+@dataclass(frozen=True)
+class Reproduction:
+    """The worst output's error against the model, for the engine and for the run that was dumped.
+
+    `shows` is None if the engine has no fault to show. Without `same_data`, the engine could not be run here, and
+    its error is the one in its record.
+    """
+
+    engine: str
+    engine_error: float
+    dump_error: float
+    same_data: bool
+    shows: bool | None
+
+
+def settings_like(engine: Path, given: Settings) -> Settings:
+    """The engine's own settings, on this run's GPU and with its plugins."""
+    if changed(given.precision) or changed(given.check):
+        raise InputError(
+            "--like takes its settings from the engine's record. Leave out the precision and check options."
+        )
+    record = read_record(engine)
+    if record is None:
+        raise InputError(
+            f"--like needs the record {record_path(engine)}, which is missing or is about another engine. "
+            "Give the precision options instead."
+        )
+    stored = record.settings
+    try:
+        precision, check = restore(Precision, stored["precision"]), restore(Check, stored["check"])
+        options, data = restore(BuilderOptions, stored["options"]), _restore_data(stored.get("data"))
+        shapes = stored["shapes"]
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"{record_path(engine)} lacks the build's settings. Give the precision options.") from error
+    if isinstance(data, ImageFolder | DataFiles) and not Path(data.path).exists():
+        if given.data is None:
+            raise InputError(
+                f"{engine} was built with the data in {data.path}, which is gone. Give --images or --data."
+            )
+        data = None
+    if data is None and given.data is not None and not record.timing_only:
+        data = given.data
+        if precision.any_int8 and precision.calib_cache is None:
+            log.warning("The data that calibrated %s is not at hand, so the ranges may differ from its own.", engine)
+    options = replace(options, **changed(given.options))
+    return Settings(precision, options, shapes, data, given.weights or stored.get("weights"), check)
+
+
+def _restore_data(stored: Mapping[str, object] | None) -> Data:
+    if stored is None:
+        return None
+    fields: dict[str, object] = {name: value for name, value in stored.items() if name != "kind"}
+    kind: type = {"ImageFolder": ImageFolder, "DataFiles": DataFiles, "RandomData": RandomData}[str(stored["kind"])]
+    if "preprocess" in fields:
+        fields["preprocess"] = restore(Preprocess, fields["preprocess"])
+    data: Data = kind(**fields)
+    return data
+
+
+def reproduce(
+    engine: Path, options: BuilderOptions, model: ir.Model, feed: Mapping[str, Array], dumped: Mapping[str, Array]
+) -> Reproduction | None:
+    """`dumped` has the outputs of the run that was dumped."""
+    names = [name_of(value) for value in model.graph.outputs]
+    try:
+        reference = ModelRunner(model, names).run(feed)
+    except UnsupportedError as error:
+        log.warning("Cannot tell whether the fault of %s shows: %s", engine, error)
+        return None
+
+    def error_of(outputs: Mapping[str, Array]) -> float:
+        if missing := [name for name in names if name not in outputs]:
+            raise InputError(f"{engine} has no output '{missing[0]}', so it is not from this model. Check --like.")
+        return max(relative_error(outputs[name], reference[name]) for name in names)
+
+    try:
+        outputs: dict[str, Array] = {}
+        with closing(EngineRunner(engine, names, options)) as runner:
+            runner.run(feed, outputs.__setitem__)
+        engine_error, same_data = error_of(outputs), True
+    except UnsupportedError as error:
+        record = read_record(engine)
+        if record is None or record.accuracy is None:
+            log.warning("Cannot tell whether the fault of %s shows: %s", engine, error)
+            return None
+        engine_error, same_data = record.accuracy.error, False
+    dump_error = error_of(dumped)
+    shows = None if engine_error <= NO_FAULT else dump_error >= engine_error / 2
+    return Reproduction(str(engine), engine_error, dump_error, same_data, shows)

@@ -1,0 +1,109 @@
+"""Comparing a reduced-precision model with its float original, by simulation."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from trtkit.core import progress
+from trtkit.core.errors import InputError
+from trtkit.core.options import Check
+from trtkit.core.results import Accuracy
+from trtkit.core.shapes import Dims
+from trtkit.core.threads import in_lanes
+from trtkit.data.dataset import Batch, Dataset, batch_inputs
+from trtkit.evaluation.tally import Tally
+from trtkit.execution.onnx_runner import Session
+from trtkit.execution.workload import Subject
+from trtkit.graph.edit import Array, tensors
+
+Arrays = Mapping[str, Array]
+Runner = Callable[[Arrays], Arrays]
+
+
+@dataclass(frozen=True)
+class Reference:
+    """Some samples, with the float model's answers to them. `shapes` has -1 where an output's size may vary."""
+
+    subject: Subject
+    batches: Sequence[Batch]
+    answers: Sequence[Arrays]
+    shapes: Mapping[str, Dims]
+    mask: str | None
+
+    @classmethod
+    def simulated(cls, subject: Subject, data: Dataset, mask: str | None) -> "Reference":
+        batches = list(data.batches(subject.batch_size()))
+        return cls.of(subject, batches, _answers(subject, subject.model, subject.checked, batches), mask)
+
+    @classmethod
+    def of(cls, subject: Subject, batches: Sequence[Batch], answers: Sequence[Arrays], mask: str | None) -> "Reference":
+        known = tensors(subject.model)
+        shapes = {name: _stable_shape(known.get(name), [each[name] for each in answers]) for name in answers[0]}
+        leading = batches[0].feed[mask].shape if mask else ()
+        if not any(array.shape[: len(leading)] == leading for array in answers[0].values()):
+            raise InputError(f"--mask '{mask}' fits no output: none begins with that input's dimensions.")
+        return cls(subject, batches, answers, shapes, mask)
+
+    def add(self, tally: Tally, batch: Batch, got: Arrays, want: Arrays) -> None:
+        """Rows that only fill a batch are left out."""
+        batched = batch_inputs(self.subject.data.inputs)
+        rows = min((len(batch.feed[name]) for name in batched), default=0)
+
+        def real(array: Array) -> Array:
+            return array[: batch.count] if batch.count and array.shape[:1] == (rows,) else array
+
+        mask = None if self.mask is None else real(batch.feed[self.mask])
+        got, want = ({name: real(arrays[name]) for name in self.shapes} for arrays in (got, want))
+        tally.add(got, want, batch.count, mask)
+
+    def compare(self, model: ir.Model) -> Tally:
+        return self.tally(_answers(self.subject, model, list(self.shapes), self.batches))
+
+    def tally(self, answers: Iterable[Arrays]) -> Tally:
+        tally = Tally(self.shapes)
+        for batch, got, want in zip(self.batches, answers, self.answers, strict=True):
+            self.add(tally, batch, got, want)
+        return tally
+
+    def simulate(self, model: ir.Model, held_out: bool) -> Accuracy:
+        with progress.task("Checking against the float model"):
+            return self.compare(model).accuracy("simulation", held_out)
+
+
+def _answers(subject: Subject, model: ir.Model, outputs: Sequence[str], batches: Sequence[Batch]) -> list[Arrays]:
+    lanes = min(len(batches), subject.lanes(sum(batch.count for batch in batches)))
+    session = Session(subject.runnable(model), outputs, lanes)
+    return list(in_lanes(session.run, [batch.feed for batch in batches], lanes))
+
+
+def _stable_shape(value: ir.Value | None, arrays: Sequence[Array]) -> Dims:
+    shape = arrays[0].shape
+    declared = value.shape if value is not None and value.shape is not None and len(value.shape) == len(shape) else None
+    return tuple(
+        size
+        if axis
+        and all(array.shape[axis : axis + 1] == (size,) for array in arrays)
+        and (declared is None or isinstance(declared[axis], int) or str(declared[axis]).startswith(("unk__", "None")))
+        else -1
+        for axis, size in enumerate(shape)
+    )
+
+
+def missed(accuracy: Accuracy, check: Check) -> str | None:
+    """How the gates are missed, if they are."""
+    if not check.gated:
+        return None
+    if check.min_agreement is not None and accuracy.agreement is None:
+        raise InputError(
+            "--min-agreement needs class scores, or a YOLO-style head that finds boxes in these samples, "
+            "and this model gives neither. Use --max-error."
+        )
+    if accuracy.error == float("inf"):
+        return "an output has NaN, infinity or a shape that the float model's lacks"
+    if check.max_error is not None and accuracy.error > check.max_error:
+        return f"the error is {accuracy.error:.4g}, over --max-error {check.max_error:g}"
+    if check.min_agreement is not None and (accuracy.agreement or 0) < check.min_agreement:
+        return f"agreement is {accuracy.agreement:.4g}, under --min-agreement {check.min_agreement:g}"
+    lost = [output for output in accuracy.outputs if output.lost_channels]
+    return f"'{lost[0].name}' has lost {lost[0].lost_channels} of its channels" if lost else None

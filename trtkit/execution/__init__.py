@@ -1,0 +1,1 @@
+"""Running a model or an engine: named inputs to named tensors."""

@@ -1,0 +1,151 @@
+"""Running a model on the CPU with onnxruntime: the float reference, and the simulation of Q/DQ."""
+
+import gc
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime as ort
+
+from trtkit.core.errors import InputError, TrtkitError, UnsupportedError
+from trtkit.core.names import suggest
+from trtkit.core.threads import thread_count
+from trtkit.execution.half_simulation import simulate_half
+from trtkit.graph.edit import Array, all_values, name_of, tensors
+from trtkit.graph.half_types import HALF_TYPES
+from trtkit.graph.normal_form import drop_unused_weights
+from trtkit.graph.weights import is_big, skeleton
+
+_SETTINGS = {
+    # Q/DQ pairs stay as they are, in floating point: no integer kernels, no quantized biases, no merged pairs.
+    "session.disable_quant_qdq": "1",
+    "session.disable_double_qdq_remover": "1",
+    "session.intra_op.allow_spinning": "0",
+}
+
+
+class CannotRun(UnsupportedError):
+    """onnxruntime lacks something that the model uses, such as a TensorRT plugin."""
+
+
+class Session:
+    """Computes `outputs`, which are any of the main graph's tensors, or else the model's own outputs.
+
+    `lanes` is how many threads will call `run` at once. The cores are shared between them.
+    """
+
+    def __init__(self, model: ir.Model, outputs: Sequence[str] | None = None, lanes: int = 1) -> None:
+        known = {**model.graph.initializers, **tensors(model)}
+        self.outputs = list(dict.fromkeys(map(name_of, model.graph.outputs) if outputs is None else outputs))
+        for name in self.outputs:
+            if name not in known:
+                raise InputError(f"The model has no tensor '{name}'. {suggest(name, known)}")
+        self._computed = [name for name in self.outputs if not known[name].is_graph_input()]
+        part = _part(model, self._computed)
+        self._inputs = [name_of(value) for value in part.graph.inputs]
+        # The half-precision tensors that cross the boundary as float32.
+        self._widened: dict[str, np.dtype[Any]] = {}
+        if not self._computed:
+            return
+        halves = {value: value.dtype for value in all_values(part) if value.dtype in HALF_TYPES}
+        typed = {dtype for value, dtype in halves.items() if not _is_rounding(value)}
+        # onnxruntime silently computes FP16 in FP32, and has few BF16 kernels, so both are simulated.
+        if not typed:
+            # Its fusions swallow casts, and with them the rounding and overflow that are being simulated.
+            self._session, self._weights = _open(part, lanes, optimize=not halves)
+            return
+        self._widened = {name_of(value): dtype.numpy() for value, dtype in halves.items() if dtype is not None}
+        self._session, self._weights = _open(simulate_half(part), lanes, optimize=False)
+
+    def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
+        for name in (*self._inputs, *set(self.outputs).difference(self._computed)):
+            if name not in feed:
+                raise InputError(f"The data has nothing for the input '{name}'.")
+        results = dict(feed)
+        if self._computed:
+            given = {name: np.asarray(feed[name]) for name in self._inputs}
+            for name in given.keys() & self._widened.keys():
+                given[name] = given[name].astype(self._widened[name]).astype(np.float32)
+            try:
+                arrays = self._session.run(self._computed, given)
+            except Exception as error:  # onnxruntime's errors share no narrower base.
+                raise TrtkitError(f"onnxruntime failed to run the model on this data: {_reason(error)}.") from error
+            for name, array in zip(self._computed, arrays, strict=True):
+                results[name] = array.astype(self._widened[name]) if name in self._widened else array
+        return {name: results[name] for name in self.outputs}
+
+
+def _is_rounding(value: ir.Value) -> bool:
+    """Whether a half-precision tensor lives only between two casts."""
+    nodes = [value.producer(), *value.consumers()]
+    return not value.is_graph_output() and all(node is not None and node.op_type == "Cast" for node in nodes)
+
+
+def _part(model: ir.Model, outputs: Sequence[str]) -> ir.Model:
+    """A copy with only what the outputs need, and without declared shapes, which may be stale."""
+    model = model.clone()
+    graph = model.graph
+    known = {**graph.initializers, **tensors(model)}
+    graph.outputs.clear()
+    graph.outputs.extend(known[name] for name in outputs)
+    for node in reversed(graph):
+        for value in node.outputs:
+            value.shape = None
+        if not any(value.uses() or value.is_graph_output() for value in node.outputs):
+            graph.remove(node, safe=True)
+    drop_unused_weights(model)
+    inputs = [value for value in graph.inputs if value.uses()]
+    graph.inputs.clear()
+    graph.inputs.extend(inputs)
+    # onnxruntime takes arrays only for the main graph's weights.
+    for inner in list(graph.subgraphs()):
+        for name, value in list(inner.initializers.items()):
+            if not value.is_graph_output():
+                graph.register_initializer(inner.initializers.pop(name))
+    return model
+
+
+def _open(model: ir.Model, lanes: int, optimize: bool) -> tuple[Any, list[Any]]:
+    """A session, and the arrays that must outlive it."""
+    proto, omitted = skeleton(model, lambda tensor: is_big(tensor) and tensor.dtype.numpy().isbuiltin == 1)
+    for opset in proto.opset_import:
+        # Opset 22 only adds BF16 types, and onnxruntime has not registered all its kernels for it.
+        if not opset.domain and opset.version == 22:
+            opset.version = 21
+    # Exporters stamp their newest IR version on models that use nothing from it.
+    needed = onnx.helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True)
+    proto.ir_version = min(proto.ir_version, max(needed, 10))
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    # The last level re-lays the weights, which makes opening ResNet-50 six times slower and running it a tenth faster.
+    levels = ort.GraphOptimizationLevel
+    options.graph_optimization_level = levels.ORT_ENABLE_EXTENDED if optimize else levels.ORT_DISABLE_ALL
+    # Left alone, onnxruntime counts the machine's cores, not those that a container may use.
+    options.intra_op_num_threads = max(1, thread_count() // lanes)
+    for key, setting in _SETTINGS.items():
+        options.add_session_config_entry(key, setting)
+    # Graphs are reference cycles, so those of earlier trials would keep their weights until a full collection.
+    if sum(tensor.nbytes for tensor in omitted.values()) > 64 << 20:
+        gc.collect()
+    arrays = [np.require(tensor.numpy(), requirements=["C", "A"]) for tensor in omitted.values()]
+    values = [ort.OrtValue.ortvalue_from_numpy(array) for array in arrays]
+    if values:
+        options.add_external_initializers(list(omitted), values)
+    try:
+        session = ort.InferenceSession(
+            proto.SerializeToString(), options, providers=["CPUExecutionProvider"], enable_fallback=0
+        )
+    except Exception as error:
+        # It also refuses some valid models, so whether this one is invalid is for TensorRT's parser to say.
+        raise CannotRun(f"onnxruntime cannot run this model: {_reason(error)}.") from error
+    return session, [arrays, values]
+
+
+def _reason(error: Exception) -> str:
+    """The message without its status code and C++ source location."""
+    text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", " ".join(str(error).split()))
+    text = re.sub(r"\S+\.(?:cc|h|cpp):\d+ [^(]*\(.*?\)(?: const)? (?:.*? was false\. )?", "", text)
+    return text[:400].rstrip(". ")

@@ -1,0 +1,164 @@
+"""A float model with its shapes and data: what every later step works on."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import onnx_ir as ir
+
+from trtkit.core import names
+from trtkit.core.errors import InputError
+from trtkit.core.files import PathLike
+from trtkit.core.options import BuilderOptions, Precision
+from trtkit.core.shapes import Dims, ShapeProfile, ShapeRange, Shapes, resolve_profiles
+from trtkit.core.threads import thread_count
+from trtkit.data.byte_data import accept_bytes, as_bytes
+from trtkit.data.dataset import Dataset, open_dataset
+from trtkit.data.samples import fixed_batch
+from trtkit.data.sources import Data
+from trtkit.execution.onnx_runner import Session
+from trtkit.graph.edit import input_specs, name_of, tensors
+from trtkit.graph.indices import index_limits
+from trtkit.graph.inference import is_standard
+from trtkit.graph.layers import Layer, before_layers, find_layers, is_weighted
+from trtkit.graph.load import load_model
+from trtkit.graph.opsets import upgrade
+from trtkit.plugins.equivalents import substitute
+
+PER_CHANNEL_OPSET = 13
+LANE_BUDGET = 1536 << 20  # bytes of activations in all lanes together
+
+
+@dataclass(frozen=True)
+class Subject:
+    model: ir.Model
+    profiles: list[ShapeProfile]
+    source: Data
+    options: BuilderOptions
+
+    @cached_property
+    def data(self) -> Dataset:
+        shapes = {name: ranges.opt for name, ranges in self.profiles[0].items()}
+        return open_dataset(self.source, input_specs(self.model), shapes, index_limits=index_limits(self.model))
+
+    def runnable(self, model: ir.Model) -> ir.Model:
+        """The model, or a rewriting of it, with ONNX equivalents in place of its plugins."""
+        return model if all(map(is_standard, model.graph.all_nodes())) else substitute(model, self.options.plugins)
+
+    @cached_property
+    def beyond_cpu(self) -> set[str]:
+        """The tensors that depend on a plugin which onnxruntime cannot stand in for."""
+        found: set[str] = set()
+        for node in self.runnable(self.model).graph:
+            if not is_standard(node) or any(value is not None and value.name in found for value in node.inputs):
+                found.update(value.name for value in node.outputs if value.name)
+        return found
+
+    @cached_property
+    def unchecked(self) -> set[str]:
+        """The tensors past a plugin, or past a final choice such as NMS, which the slightest error reorders."""
+        graph = self.model.graph
+        body, computed, found = before_layers(self.model), set[ir.Node](), set(self.beyond_cpu)
+        for node in graph:
+            if is_weighted(node) or computed.intersection(node.predecessors()):
+                computed.add(node)
+                chooses = _is_choice(node) and node not in body
+                if chooses or any(value is not None and value.name in found for value in node.inputs):
+                    found.update(value.name for value in node.outputs if value.name)
+        return found
+
+    @cached_property
+    def checked(self) -> list[str]:
+        """What a simulation compares: the outputs or, where they are `unchecked`, what they are made from."""
+        graph = self.model.graph
+        outputs = [name_of(value) for value in graph.outputs if value.name not in self.unchecked]
+        blocked = [node for node in graph if any(value.name in self.unchecked for value in node.outputs)]
+        if any(map(is_weighted, blocked)):
+            return []
+        entering = [value for node in blocked for value in node.inputs if value is not None and value.producer()]
+        entering = [value for value in entering if value.name not in self.unchecked]
+        numbers = [value for value in entering if value.dtype is None or value.dtype.is_floating_point()]
+        return list(dict.fromkeys(outputs + [name_of(value) for value in numbers or entering]))
+
+    @cached_property
+    def layers(self) -> dict[str, Layer]:
+        return find_layers(self.model)[0]
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """Elements per sample in each layer's input: measured, or past a plugin as far as they are declared."""
+        known = tensors(self.model)
+        inputs = {layer.input: layer for layer in self.layers.values()}
+        sizes = {}
+        for name, layer in inputs.items():
+            declared = [size for size in known[name].shape or () if isinstance(size, int)]
+            sizes[name] = max(math.prod(declared), 2 * layer.inputs)
+        if measurable := [name for name in inputs if name not in self.beyond_cpu]:
+            batch = next(self.data.batches(1))
+            arrays = Session(self.runnable(self.model), measurable).run(batch.feed)
+            sizes |= {name: array.size // batch.count for name, array in arrays.items()}
+        return sizes
+
+    @cached_property
+    def work(self) -> dict[str, float]:
+        """Multiply-adds per sample, by layer."""
+        return {name: layer.work(self.sizes[layer.input]) for name, layer in self.layers.items()}
+
+    def batch_size(self, budget: int = 64 << 20, limit: int = 16) -> int:
+        """How many samples' activations fit in about `budget` bytes."""
+        return max(1, min(limit, budget // self._sample_bytes))
+
+    def lanes(self, samples: int) -> int:
+        """How many batches to run side by side, which keeps many cores busier than sharing each layer between them."""
+        size = fixed_batch(self.data.inputs) or self.batch_size()
+        return max(1, min(thread_count(), math.ceil(samples / size), LANE_BUDGET // (size * self._sample_bytes)))
+
+    @property
+    def _sample_bytes(self) -> int:
+        inputs = sum(math.prod(ranges.opt[1:]) for ranges in self.profiles[0].values())
+        return 4 * max(sum(self.sizes.values()), inputs, 1)
+
+
+def _is_choice(node: ir.Node) -> bool:
+    if node.op_type == "ReduceMax":  # a candidate's best score, by which it is ranked
+        return any(later.op_type == "TopK" for later in node.successors())
+    return node.op_type in ("ArgMax", "ArgMin", "NonMaxSuppression", "TopK")
+
+
+def prepare(
+    path: PathLike,
+    weights: PathLike | None,
+    precision: Precision,
+    data: Data,
+    shapes: Shapes,
+    options: BuilderOptions,
+) -> Subject:
+    model = load_model(path, weights, shapes)
+    if precision.any_int8:
+        model = upgrade(model, PER_CHANNEL_OPSET)
+    profiles = resolve_profiles(input_specs(model), shapes)
+    _add_outputs(model, options.extra_outputs)
+    if precision.input_type == "uint8":
+        before = input_specs(model)
+        accept_bytes(model, data)
+        data = as_bytes(data)
+        if input_specs(model)[0].shape != before[0].shape:
+            profiles = [{name: _channels_last(ranges) for name, ranges in profile.items()} for profile in profiles]
+    return Subject(model, profiles, data, options)
+
+
+def _channels_last(ranges: ShapeRange) -> ShapeRange:
+    def moved(shape: Dims) -> Dims:
+        return (*shape[:-3], *shape[-2:], shape[-3])
+
+    return ShapeRange(moved(ranges.min), moved(ranges.opt), moved(ranges.max))
+
+
+def _add_outputs(model: ir.Model, globs: Sequence[str]) -> None:
+    computed = {name: value for name, value in tensors(model).items() if value.producer()}
+    for name in names.select(globs, list(computed), "--extra-output", "tensor"):
+        if computed[name].type is None:
+            raise InputError(f"The type of '{name}' cannot be inferred, so it cannot be an --extra-output.")
+        if not computed[name].is_graph_output():
+            model.graph.outputs.append(computed[name])

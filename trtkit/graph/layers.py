@@ -1,0 +1,142 @@
+"""The weighted layers of a model, each seen as a matrix product."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from trtkit.core.shapes import Dims
+from trtkit.graph.edit import Array, name_of, operand
+
+WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+MIN_WEIGHT_SCALE = 1e-30
+
+
+@dataclass(frozen=True)
+class Layer:
+    """`axis` is the weight's axis of output channels."""
+
+    name: str
+    op_type: str
+    input: str
+    shape: Dims
+    axis: int
+    groups: int
+    strides: Dims
+    dilations: Dims
+
+    @property
+    def is_convolution(self) -> bool:
+        return self.op_type.startswith("Conv")
+
+    @property
+    def channel_axis(self) -> int:
+        """Where the input has its channels."""
+        return 1 if self.is_convolution else -1
+
+    @property
+    def inputs(self) -> int:
+        return self.shape[1 - self.axis] * (self.groups if self.op_type == "Conv" else 1)
+
+    @property
+    def outputs(self) -> int:
+        return self.shape[self.axis] * (self.groups if self.op_type == "ConvTranspose" else 1)
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.shape[2:])
+
+    def work(self, input_size: int) -> float:
+        """Multiply-adds for an input of that many elements."""
+        skipped = math.prod(self.strides) if self.op_type == "Conv" else 1
+        return input_size * math.prod(self.shape) / self.inputs / skipped
+
+    def as_matrix(self, weight: Array) -> Array:
+        """Groups x outputs x (inputs * taps). A ConvTranspose has no such form."""
+        return np.moveaxis(weight, self.axis, 0).reshape(self.groups, self.outputs // self.groups, -1)
+
+    def from_matrix(self, matrix: Array) -> Array:
+        return matrix.reshape(self.shape) if self.axis == 0 else np.ascontiguousarray(matrix[0].T)
+
+    def per_column(self, by_channel: Array) -> Array:
+        """A value per input channel, spread to groups x (inputs * taps)."""
+        return np.repeat(by_channel, self.taps).reshape(self.groups, -1)
+
+    def weight_scales(self, weight: Array) -> Array:
+        """A scale per output channel, shaped to broadcast against the weight."""
+        others = tuple(axis for axis in range(weight.ndim) if axis != self.axis)
+        peaks = np.maximum(weight.max(others, keepdims=True), -weight.min(others, keepdims=True))
+        scales: Array = np.maximum(peaks / np.float32(127), np.float32(MIN_WEIGHT_SCALE))
+        return scales
+
+
+def weight_of(node: ir.Node) -> Array:
+    value = node.inputs[1]
+    assert value is not None and value.const_value is not None
+    return value.const_value.numpy()
+
+
+def is_weighted(node: ir.Node) -> bool:
+    weight = operand(node, 1)
+    return node.domain == "" and node.op_type in WEIGHTED and weight is not None and weight.const_value is not None
+
+
+def before_layers(model: ir.Model) -> set[ir.Node]:
+    """The nodes whose results reach a weighted layer. The rest are the model's tail."""
+    body: set[ir.Node] = set()
+    for node in reversed(model.graph):
+        if any(is_weighted(later) or later in body for later in node.successors()):
+            body.add(node)
+    return body
+
+
+def describe(node: ir.Node) -> Layer | str:
+    """The layer that a weighted node is, or the reason why it cannot run in INT8."""
+    source, weight = node.inputs[:2]
+    assert source is not None and weight is not None and weight.const_value is not None
+    shape = tuple(weight.const_value.shape.numpy())
+    if weight.const_value.dtype != ir.DataType.FLOAT:
+        return f"its weights are {weight.const_value.dtype.name}"
+    if source.const_value is not None or 0 in shape:
+        return "it computes a constant"
+    if node.op_type == "MatMul" and len(shape) != 2:
+        return "its weights are not a matrix"
+    if node.attributes.get_int("transA", 0):
+        return "its input is transposed"
+    ones = (1,) * (len(shape) - 2)
+    return Layer(
+        name=name_of(node),
+        op_type=node.op_type,
+        input=name_of(source),
+        shape=shape,
+        axis=0 if node.op_type == "Conv" or node.attributes.get_int("transB") == 1 else 1,
+        groups=node.attributes.get_int("group", 1),
+        strides=tuple(node.attributes.get_ints("strides", ones)),
+        dilations=tuple(node.attributes.get_ints("dilations", ones)),
+    )
+
+
+def find_layers(model: ir.Model) -> tuple[dict[str, Layer], dict[str, str]]:
+    """The layers that could run in INT8, and the reason for each weighted node that could not."""
+    found = {
+        name_of(node): describe(node) if node.graph is model.graph else "it is inside a branch or a loop"
+        for node in model.graph.all_nodes()
+        if is_weighted(node)
+    }
+    layers = {name: layer for name, layer in found.items() if isinstance(layer, Layer)}
+    return layers, {name: reason for name, reason in found.items() if isinstance(reason, str)}
+
+
+def not_worth_it(layers: Mapping[str, Layer], sizes: Mapping[str, int], work: Mapping[str, float]) -> dict[str, str]:
+    """Layers that INT8 would not speed up. `sizes` has each input's elements per sample."""
+    reasons = {}
+    for index, layer in enumerate(layers.values()):
+        stem = index == 0 and layer.inputs <= 4
+        if layer.is_convolution and (layer.outputs < 8 or (layer.inputs < 8 and not stem)):
+            reasons[layer.name] = "too narrow to gain from INT8"
+        elif sizes[layer.input] == layer.inputs:
+            reasons[layer.name] = "a matrix-vector product gains nothing from INT8"
+    # Where such layers are much of the model, they are what the user asked to quantize.
+    return reasons if sum(work[name] for name in reasons) <= 0.05 * sum(work.values()) else {}

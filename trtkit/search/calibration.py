@@ -1,0 +1,109 @@
+"""From data to a recipe: measure the model on the CPU or the GPU, then choose ranges."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from trtkit.calibrators.histogram import Histogram
+from trtkit.calibrators.methods import choose_range
+from trtkit.calibrators.moments import Moments, measure_moments
+from trtkit.calibrators.observe import Observed, observe_on_cpu, with_rescaled
+from trtkit.calibrators.observe_gpu import count_on_gpu, exposing
+from trtkit.core.errors import TrtkitError, UnsupportedError
+from trtkit.core.options import BuilderOptions, Check, Precision
+from trtkit.core.threads import serial_blas, thread_count
+from trtkit.data.dataset import Dataset
+from trtkit.evaluation.reference import Reference
+from trtkit.execution.onnx_runner import Session
+from trtkit.execution.workload import Subject
+from trtkit.quantization.half_ranges import peak
+from trtkit.quantization.placement import place
+from trtkit.quantization.recipe import Recipe
+from trtkit.quantization.smoothing import choose_factors, rescaled_name
+from trtkit.runtime.backend import load_backend
+from trtkit.runtime.device import find_gpu
+from trtkit.runtime.target import target_of, usable_gpu
+from trtkit.search.ranges import samples_to_search, search
+
+log = logging.getLogger(__name__)
+
+MOMENT_SAMPLES = 32
+# Rough costs, which only have to tell a job of seconds from one of minutes.
+GPU_START_SECONDS = 25
+CPU_MULTIPLY_ADDS_PER_CORE = 25e9
+
+
+@serial_blas()
+def calibrate(
+    subject: Subject, start: Recipe, data: Dataset, precision: Precision, check: Check, watched: Sequence[str]
+) -> tuple[Recipe, dict[str, float]]:
+    """`start` holds the user's ranges and float layers. Also returns the peaks of the `watched` tensors."""
+    placement = place(subject.model, start.float_nodes)
+    # Noise says nothing about which recipe is better, and a model that cannot be simulated cannot be tried.
+    searching = precision.method == "auto" and not data.synthetic and bool(subject.checked)
+    moments: dict[str, Moments] = {}
+    factors = {}
+    probe, rest = data.split(MOMENT_SAMPLES)
+    if searching:
+        moments = measure_moments(subject, placement.layers, probe)
+        factors = choose_factors(subject.model, placement, moments)
+        factors = {name: each for name, each in factors.items() if name not in start.ranges}
+    counted = [*placement.tensors, *map(rescaled_name, factors)]
+    model = with_rescaled(subject.model, factors)
+    observed = observe(subject, model, counted, watched, data, precision.calibrate_on)
+    if searching:
+        count = samples_to_search(sum(subject.work.values()))
+        reference = Reference.simulated(subject, (rest if len(rest) >= count else data).split(count)[0], check.mask)
+        start = replace(start, ranges={**_rare_peaks(reference, model, observed.histograms), **start.ranges})
+        return search(reference, start, observed.histograms, moments, factors), observed.peaks
+    method = "mse" if precision.method == "auto" else precision.method
+    ranges = {name: choose_range(each, method, precision.percentile) for name, each in observed.histograms.items()}
+    return replace(start, method=method, ranges={**ranges, **start.ranges}), observed.peaks
+
+
+def _rare_peaks(reference: Reference, model: ir.Model, histograms: Mapping[str, Histogram]) -> dict[str, float]:
+    """MSE ranges for tensors whose peaks the search's few samples lack, so that clipping them would seem free."""
+    ranges = {name: choose_range(each, "mse") for name, each in histograms.items()}
+    peaked = [name for name, each in histograms.items() if ranges[name] > 8 * choose_range(each, "percentile", 99.9)]
+    if not peaked:
+        return {}
+    session, seen = Session(reference.subject.runnable(model), peaked), set[str]()
+    for batch in reference.batches:
+        seen.update(name for name, array in session.run(batch.feed).items() if peak(array) > ranges[name] / 2)
+    return {name: ranges[name] for name in peaked if name not in seen}
+
+
+def observe(
+    subject: Subject, model: ir.Model, counted: Sequence[str], watched: Sequence[str], data: Dataset, where: str
+) -> Observed:
+    needs_gpu = [name for name in counted if name in subject.beyond_cpu]
+    if needs_gpu and (where == "cpu" or why_no_engines(subject.options)):
+        raise UnsupportedError(
+            f"'{needs_gpu[0]}' lies past a plugin that onnxruntime cannot run, so calibration needs a GPU. "
+            "Use --calibrate-on gpu on a machine with one, or --keep-float for the layers after the plugin."
+        )
+    if where == "gpu" and (reason := why_no_engines(subject.options)):
+        raise UnsupportedError(f"--calibrate-on gpu needs a GPU that runs engines, but {reason}.")
+    cpu_seconds = len(data) * sum(subject.work.values()) / CPU_MULTIPLY_ADDS_PER_CORE / thread_count()
+    cheaper = where == "auto" and cpu_seconds > GPU_START_SECONDS and not why_no_engines(subject.options)
+    if needs_gpu or where == "gpu" or cheaper:
+        size = subject.batch_size(budget=1536 << 20, limit=32)
+        with exposing(model, [*counted, *watched], data.profile(size), subject.options) as engine:
+            return count_on_gpu(engine, counted, watched, data, size)
+    watched = [name for name in watched if name not in subject.beyond_cpu]
+    return observe_on_cpu(
+        subject.runnable(model), counted, watched, data, subject.batch_size(), subject.lanes(len(data))
+    )
+
+
+def why_no_engines(options: BuilderOptions) -> str | None:
+    """Why engines built with these options cannot run here, if they cannot."""
+    if find_gpu(options.device) is None:
+        return "this machine has no GPU"
+    try:
+        target = target_of(load_backend(options.backend), options)
+    except TrtkitError as error:
+        return str(error).rstrip(".")
+    return None if usable_gpu(target, options.device) else f"the GPU is not among those of {target}"

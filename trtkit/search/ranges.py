@@ -1,0 +1,112 @@
+"""`--method auto`: ranges and repairs chosen by their measured effect on the model's outputs."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
+
+import numpy as np
+
+from trtkit.calibrators.histogram import Histogram
+from trtkit.calibrators.methods import by_squared_error, choose_range
+from trtkit.calibrators.moments import Moments
+from trtkit.core import progress
+from trtkit.core.threads import in_lanes, thread_count
+from trtkit.evaluation.reference import Reference
+from trtkit.graph.edit import Array
+from trtkit.quantization.placement import place
+from trtkit.quantization.recipe import Recipe
+from trtkit.quantization.rewrite import apply_recipe
+from trtkit.quantization.smoothing import rescale
+from trtkit.search.rounding import better_codes, bias_corrections
+
+# The search is bounded by arithmetic and not by the clock, so that its result is the same on any machine.
+BUDGET = 5e11
+MAX_REFINEMENTS = 8
+SMALL_MODEL = 64e6  # weights, of which several copies at once are no burden
+MIN_GAIN = 0.03  # a change of ranges that gains less is as likely to be the luck of the samples
+
+
+def samples_to_search(work: float) -> int:
+    """Fewer for a model whose every trial is dear."""
+    return int(np.clip(BUDGET / 8 / max(work, 1), 8, 96))
+
+
+class _Best:
+    """The recipe that has measured best so far."""
+
+    def __init__(self, reference: Reference, first: Recipe, advance: Callable[[int], None]) -> None:
+        self.reference, self.advance = reference, advance
+        self.trials = 0
+        self.recipe, self.loss = first, math.inf
+
+    def _measure(self, recipe: Recipe) -> float:
+        return self.reference.compare(apply_recipe(self.reference.subject.model, recipe, weight_pairs=False)).loss()
+
+    def offer(self, *makers: Callable[[], Recipe], min_gain: float = 0) -> bool:
+        """Try each recipe, and say whether one was kept."""
+        # With cores to spare, one trial's model is rewritten and opened while another's runs.
+        weights = sum(math.prod(layer.shape) for layer in self.reference.subject.layers.values())
+        lanes = 3 if thread_count() >= 8 and weights < SMALL_MODEL else 1
+        before = self.recipe
+        for recipe, loss in in_lanes(lambda make: (made := make(), self._measure(made)), makers, lanes):
+            self.trials += 1
+            self.advance(1)
+            if loss < self.loss * (1 - min_gain):
+                self.recipe, self.loss = recipe, loss
+        return self.recipe is not before
+
+
+def search(
+    reference: Reference,
+    start: Recipe,
+    histograms: Mapping[str, Histogram],
+    moments: Mapping[str, Moments],
+    factors: Mapping[str, Array],
+) -> Recipe:
+    """Start from entropy and keep each change that measures better. Ranges in `start` are the user's, and stay."""
+    subject = reference.subject
+
+    @cache
+    def weighted(weight: float) -> dict[str, float]:
+        return {name: by_squared_error(histogram, weight) for name, histogram in histograms.items()} | {**start.ranges}
+
+    def reweighted(recipe: Recipe, *weights: float) -> list[Callable[[], Recipe]]:
+        return [partial(replace, recipe, ranges=weighted(weight)) for weight in weights]
+
+    def rounded(recipe: Recipe) -> Recipe:
+        return replace(recipe, codes=better_codes(subject.model, recipe, subject.layers, moments))
+
+    def corrected(recipe: Recipe) -> Recipe:
+        return replace(recipe, biases=bias_corrections(subject.model, recipe, subject.layers, moments))
+
+    entropy = {name: choose_range(histogram, "entropy") for name, histogram in histograms.items()} | {**start.ranges}
+    with progress.task("Trying ranges and repairs") as advance:
+        best = _Best(reference, replace(start, ranges=entropy), advance)
+        rescaled = reweighted(replace(start, factors=factors), 1) if factors else []
+        best.offer(partial(replace, best.recipe), *reweighted(start, 1), *rescaled)
+        if best.offer(*reweighted(best.recipe, 1 / 4, 4), min_gain=MIN_GAIN):
+            further = 1 / 16 if best.recipe.ranges == weighted(1 / 4) else 32
+            best.offer(*reweighted(best.recipe, further), min_gain=MIN_GAIN)
+        # What a repair of the weights gains shows best once the activations' noise is least.
+        plain = best.recipe
+        best.offer(lambda: corrected(plain), lambda: corrected(rounded(plain)))
+        cost = sum(subject.work.values()) * sum(batch.count for batch in reference.batches)
+        trials = min(MAX_REFINEMENTS, int(BUDGET / max(cost, 1)) - best.trials)
+        used = place(rescale(subject.model, best.recipe.factors), start.float_nodes).tensors
+        _refine(best, [name for name in used if name not in start.ranges], histograms, trials // 2)
+    return best.recipe
+
+
+def _refine(best: _Best, names: Sequence[str], histograms: Mapping[str, Histogram], groups: int) -> None:
+    """Narrow or widen the ranges of one stretch of the graph at a time: of single tensors, in a small model."""
+    groups = min(groups, len(names))
+    for index in range(groups):
+        stretch = names[index * len(names) // groups : (index + 1) * len(names) // groups]
+        for change in (0.75, 1.5):
+            ranges = best.recipe.ranges
+            moved = {name: min(ranges[name] * change, histograms[name].peak or 1.0) for name in stretch}
+            if moved.items() - ranges.items() and best.offer(
+                partial(replace, best.recipe, ranges={**ranges, **moved}), min_gain=MIN_GAIN
+            ):
+                break
