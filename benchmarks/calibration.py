@@ -14,7 +14,8 @@ from trtkit import BuilderOptions, Check, Precision
 from trtkit.calibrators.methods import choose_range
 from trtkit.calibrators.observe import observe_on_cpu
 from trtkit.calibrators.observe_gpu import count_on_gpu, exposing
-from trtkit.execution.workload import Subject, prepare
+from trtkit.execution.workload import Workload as Measured
+from trtkit.execution.workload import prepare
 from trtkit.pipeline.reduction import Reduction
 from trtkit.quantization.placement import place
 
@@ -27,7 +28,7 @@ def timed(job: Callable[[], Result]) -> tuple[Result, float]:
     return job(), time.perf_counter() - started
 
 
-def load(work: Workload) -> Subject:
+def load(work: Workload) -> Measured:
     return prepare(work.model, None, Precision(int8=True), work.images(work.calibration), (), BuilderOptions())
 
 
@@ -36,12 +37,12 @@ def to_ranges(work: Workload, precision: Precision) -> Row:
     return {"seconds": timed(lambda: Reduction(load(work), precision, Check(), "").run(simulate=False))[1]}
 
 
-def on_gpu(subject: Subject) -> tuple[dict[str, Row], dict[str, Row]]:
+def on_gpu(subject: Measured) -> tuple[dict[str, Row], dict[str, Row]]:
     """Rates once the helper engine is built, and the largest difference between the two paths' ranges."""
     names, files = place(subject.model, ()).tensors, subject.data
     decoded = np.concatenate([next(iter(batch.feed.values()))[: batch.count] for batch in files.batches(BATCH)])
     arrays = replace(subject, source=[decoded]).data
-    sizes = subject.batch_size(), subject.lanes(len(files))
+    sizes = subject.batch_size(), subject.workers(len(files))
     on_cpu, seconds = timed(lambda: observe_on_cpu(subject.model, names, [], files, *sizes))
     rates: dict[str, Row] = {"CPU, JPEG files": {"images/s": len(files) / seconds}}
     repeated = {

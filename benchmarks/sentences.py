@@ -15,7 +15,7 @@ import numpy as np
 import trtkit
 from benchmarks.measure import Row, print_table
 from benchmarks.workload import Array
-from trtkit.execution.onnx_runner import Session
+from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.graph.load import load_model
 from trtkit.search.calibration import why_no_engines
 
@@ -59,7 +59,7 @@ def main() -> None:
     with np.load(stored) as tokens:
         calibration = [{name: tokens[name][:CALIBRATION] for name in tokens}]
         evaluation = {name: tokens[name][CALIBRATION:] for name in tokens}
-    want = embed(Session(load_model(given.model)).run, evaluation)
+    want = embed(OnnxRunner(load_model(given.model)).run, evaluation)
     shapes, check = dict.fromkeys(evaluation, (BATCH, LENGTH)), trtkit.Check(mask="attention_mask")
     rows: dict[str, Row] = {}
     for flags in ({"fp16": True}, {"int8": True}, {"int8": True, "fp16": True}):
@@ -68,7 +68,7 @@ def main() -> None:
         if why_no_engines(trtkit.BuilderOptions()):
             where, path = "simulated", path.with_suffix(".onnx")
             trtkit.quantize(given.model, path, precision=precision, data=calibration, shapes=shapes, check=check)
-            got = embed(Session(load_model(path)).run, evaluation)
+            got = embed(OnnxRunner(load_model(path)).run, evaluation)
         else:
             where, path = "engine", path.with_suffix(".trt")
             trtkit.build(given.model, path, precision=precision, data=calibration, shapes=shapes, check=check)

@@ -9,7 +9,7 @@ import pytest
 from tests.support import models, pictures
 from trtkit.core.options import BuilderOptions
 from trtkit.runtime.backend import load_backend
-from trtkit.runtime.device import why_no_gpu
+from trtkit.runtime.driver import why_no_gpu
 from trtkit.runtime.target import target_of, usable_gpu
 
 
@@ -49,7 +49,7 @@ def workdir(tmp_path, monkeypatch):
     """A working directory with `model.onnx` and `images`, in which TensorRT-RTX builds as if there were no GPU."""
     pytest.importorskip("tensorrt_rtx")
     monkeypatch.setenv("TRTKIT_BACKEND", "rtx")
-    monkeypatch.setattr("trtkit.runtime.device.why_no_gpu", lambda: "no NVIDIA driver was found")
+    monkeypatch.setattr("trtkit.runtime.driver.why_no_gpu", lambda: "no NVIDIA driver was found")
     monkeypatch.chdir(tmp_path)
     models.save(models.cnn(), "model.onnx")
     pictures.folder(tmp_path / "images")

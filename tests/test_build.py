@@ -24,7 +24,7 @@ from trtkit.evaluation import engine_check
 from trtkit.pipeline import making
 from trtkit.runtime import compile as compiling
 from trtkit.runtime.backend import installed, load_backend
-from trtkit.runtime.device import Gpu
+from trtkit.runtime.driver import Gpu
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
@@ -224,11 +224,11 @@ def test_what_tensorrt_8_is_told(monkeypatch):
     old = replace(rtx, can=replace(rtx.can, strong_typing=False))
     monkeypatch.setattr(builder, "load_backend", lambda name: old)
 
-    def compile_plan(_, job):
+    def compile_engine(_, job):
         jobs.append(job)
-        return compiling.compile_plan(rtx, replace(job, weak_typing=None))
+        return compiling.compile_engine(rtx, replace(job, weak_typing=None))
 
-    monkeypatch.setattr(making, "compile_plan", compile_plan)
+    monkeypatch.setattr(making, "compile_engine", compile_engine)
     precision = trtkit.Precision(int8=True, fp16=True, method="max", keep_fp32=["stem_node"])
     trtkit.build("model.onnx", precision=precision, data=[FEED])
     [job] = jobs

@@ -11,7 +11,7 @@ from PIL import Image
 
 from tests.data.test_images import DISGUISES
 from tests.support import half_cases, models, pictures
-from trtkit.execution.onnx_runner import Session
+from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.graph.load import load_model
 
 FEED = {"input": pictures.tensor(4)}
@@ -47,7 +47,7 @@ def refusal_of(result, tmp_path):
 
 
 def saved_error(proto, feed):
-    got = Session(load_model("saved.onnx")).run(feed)
+    got = OnnxRunner(load_model("saved.onnx")).run(feed)
     return max(models.error(got[name], want) for name, want in models.run(proto, feed).items())
 
 

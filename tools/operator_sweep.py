@@ -28,7 +28,7 @@ from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import trtkit
-from trtkit.execution.onnx_runner import Session
+from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.graph.load import load_model
 
 # The largest relative L2 error that counts as close.
@@ -153,7 +153,7 @@ def distance(model: Path, case: Case) -> float | None:
 def run(path: Path, feed: dict[str, np.ndarray]) -> list[np.ndarray] | None:
     """By onnxruntime with half precision's rounding simulated, or by ONNX's evaluator for what onnxruntime lacks."""
     try:
-        return list(Session(load_model(path)).run(feed).values())
+        return list(OnnxRunner(load_model(path)).run(feed).values())
     except trtkit.TrtkitError:
         try:
             return ReferenceEvaluator(str(path)).run(None, feed)

@@ -15,7 +15,7 @@ from trtkit.pipeline.advice import warn_of_accuracy
 from trtkit.pipeline.reuse import Request, why_rebuild
 from trtkit.runtime.backend import Backend, load_backend, requested
 from trtkit.runtime.configure import require_options
-from trtkit.runtime.device import find_gpu
+from trtkit.runtime.driver import find_gpu
 from trtkit.runtime.target import target_of, usable_gpu
 
 if TYPE_CHECKING:

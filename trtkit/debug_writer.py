@@ -12,11 +12,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from trtkit.core import files
+from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError, TrtkitError
 from trtkit.core.files import PathLike
 from trtkit.core.names import suggest
+from trtkit.core.serialization import to_json
 from trtkit.data.tensor_files import encoding
-from trtkit.data.tensor_files.encoding import SUFFIXES, Array, Format
+from trtkit.data.tensor_files.encoding import SUFFIXES, FileFormat
 from trtkit.data.tensor_files.folder import file_stem, older_dump, write_inputs
 from trtkit.data.tensor_files.summary import FILE_KEYS, FORMAT, INPUTS, SUMMARY, VERSION, DumpedTensor, describe
 from trtkit.runtime.callbacks import Guard
@@ -24,7 +26,7 @@ from trtkit.runtime.dtypes import numpy_type
 from trtkit.runtime.listener import copy_tensor, listen, make_listener
 
 HOW_TO_MARK = "Build it again with `trtkit build --debug-tensor GLOB` or `--debug-unfused`"
-_ASSIGNED: dict[str, Format] = {".npy": "npy", ".str": "text", ".txt": "text"}
+_ASSIGNED: dict[str, FileFormat] = {".npy": "npy", ".str": "text", ".txt": "text"}
 _SECONDS_BETWEEN_SUMMARIES = 1.0
 
 
@@ -106,7 +108,7 @@ class DebugWriter:
         self._begin()
         values = encoding.widen(array)
 
-        def save(path: Path, kind: Format) -> None:
+        def save(path: Path, kind: FileFormat) -> None:
             with files.atomic(path) as file:
                 if kind == "npy":
                     np.save(file, values)
@@ -153,7 +155,7 @@ class DebugWriter:
     def _save_summary(self, complete: bool, error: str | None = None) -> None:
         metadata = {**self._metadata, "complete": complete, "error": error}
         summary = {"format": FORMAT, "version": VERSION, "metadata": metadata, "tensors": self.tensors}
-        files.write(self.folder / SUMMARY, files.to_json(summary))
+        files.write(self.folder / SUMMARY, to_json(summary))
         self._saved_at = time.monotonic()
 
     def close(self) -> None:
@@ -193,7 +195,7 @@ class DebugWriter:
             self._abandon(error)
 
 
-def check_formats(formats: Iterable[str]) -> list[Format]:
+def check_formats(formats: Iterable[str]) -> list[FileFormat]:
     wanted = [formats] if isinstance(formats, str) else list(formats)
     for name in wanted:
         if name not in SUFFIXES:

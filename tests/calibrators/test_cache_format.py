@@ -3,16 +3,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trtkit import InputError
-from trtkit.calibrators.cache import Cache, parse, read, render
+from trtkit.calibrators.cache import TextCache, parse, read, render
 
 HEADER = "TRT-8600-EntropyCalibration2"
 TEXT = f"{HEADER}\ninput:0: 3f800000\n(Unnamed Layer* 126) [Constant]_output: 3e000000\ndead: 0\n"
-CACHE = Cache(HEADER, {"input:0": 127, "(Unnamed Layer* 126) [Constant]_output": 127 / 8, "dead": 0})
+CACHE = TextCache(HEADER, {"input:0": 127, "(Unnamed Layer* 126) [Constant]_output": 127 / 8, "dead": 0})
 
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 names = st.text(min_size=1).filter(lambda name: name == name.strip() and not {"\n", "\r"} & set(name))
 ranges = st.floats(2.0**-90, 2.0**100, width=32).map(lambda scale: 127 * scale)
-caches = st.dictionaries(names, ranges, min_size=1, max_size=5).map(lambda entries: Cache(HEADER, entries))
+caches = st.dictionaries(names, ranges, min_size=1, max_size=5).map(lambda entries: TextCache(HEADER, entries))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -55,7 +55,7 @@ def test_bad_caches(text, message):
 @pytest.mark.parametrize("entries", [{"a\nb: 3f800000": 1}, {"a": float("nan")}, {"a": 1e300}])
 def test_what_the_format_cannot_hold_is_refused(entries):
     with pytest.raises(InputError, match="cannot hold"):
-        render(Cache(HEADER, entries))
+        render(TextCache(HEADER, entries))
 
 
 @quick
@@ -69,7 +69,7 @@ def test_round_trip(cache):
 def test_a_cut_never_changes_a_range(limits, cut):
     whole = {f"tensor{index}": limit for index, limit in enumerate(limits)}
     try:
-        kept = parse(render(Cache(HEADER, whole))[:-cut], "a").ranges
+        kept = parse(render(TextCache(HEADER, whole))[:-cut], "a").ranges
     except InputError as error:
         assert "Delete it" in str(error) or "Check the path" in str(error)
     else:

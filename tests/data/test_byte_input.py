@@ -12,7 +12,7 @@ from trtkit.data.dataset import open_dataset
 from trtkit.graph.edit import input_specs
 from trtkit.graph.load import load_model
 from trtkit.runtime.backend import load_backend
-from trtkit.runtime.compile import Job, compile_plan, parser_problems
+from trtkit.runtime.compile import Job, compile_engine, parser_problems
 
 IMAGENET_BGR = Preprocess("imagenet", bgr=True)
 
@@ -58,7 +58,7 @@ def test_it_builds(tmp_path, settings):
     source = ir.serde.serialize_model(model).SerializeToString()
     job = Job(source, resolve_profiles(input_specs(model), ["input:2x16x16x3"]))
     assert parser_problems(load_backend(), source, job.options) == []
-    assert compile_plan(load_backend(), job).plan
+    assert compile_engine(load_backend(), job).serialized
 
 
 @pytest.mark.parametrize(

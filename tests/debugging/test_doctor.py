@@ -6,7 +6,7 @@ import pytest
 import trtkit
 from trtkit.debugging import diagnosis
 from trtkit.runtime import backend as backends
-from trtkit.runtime.device import Gpu, why_no_gpu
+from trtkit.runtime.driver import Gpu, why_no_gpu
 from trtkit.runtime.machine import Machine
 
 PC = Machine("3.10.12", "Linux", "x86_64", None, "560.35", "12.6", {"cuda-bindings": "12.9.0"})
@@ -80,14 +80,14 @@ def test_bindings_must_not_be_newer_than_the_driver(version, works):
 
 def test_a_gpu_that_rtx_does_not_support_is_sent_to_tensorrt(pretend, monkeypatch):
     pretend(PC, installed=["rtx"])
-    monkeypatch.setattr("trtkit.runtime.device.gpus", lambda: [Gpu("NVIDIA H100", "9.0", 80 << 30, 132)])
+    monkeypatch.setattr("trtkit.runtime.driver.gpus", lambda: [Gpu("NVIDIA H100", "9.0", 80 << 30, 132)])
     finding = findings(backend="rtx")["Run engines"]
     assert (finding.works, finding.commands) == (False, ("pip install tensorrt-cu12",))
     assert "does not support NVIDIA H100" in finding.detail
 
 
 def test_turing_is_told_to_ask_rtx_for_it(monkeypatch):
-    monkeypatch.setattr("trtkit.runtime.device.gpus", lambda: [Gpu("NVIDIA GeForce RTX 2080", "7.5", 8 << 30, 46)])
+    monkeypatch.setattr("trtkit.runtime.driver.gpus", lambda: [Gpu("NVIDIA GeForce RTX 2080", "7.5", 8 << 30, 46)])
     assert "--target-gpu current" in findings(backend="rtx")["Build engines"].detail
 
 

@@ -11,7 +11,7 @@ from tests.debugging.test_compare import TOKENS, in_half, scaled, transformer
 from tests.support import models
 from trtkit import BuilderOptions, Precision
 from trtkit.core.record import read_record
-from trtkit.runtime.device import why_no_gpu
+from trtkit.runtime.driver import why_no_gpu
 
 INNER = [node.output[0] for node in models.cnn().graph.node]
 CPU = ("--runtime", "onnxruntime")

@@ -9,7 +9,7 @@ from trtkit.core.shapes import ShapeRange, TensorSpec
 from trtkit.debugging.inspection import EngineContents, EngineInfo, EngineLayer, ModelTensor, describe_layer
 from trtkit.report.inspect import show_inspection
 from trtkit.report.text import console
-from trtkit.runtime.device import why_no_gpu
+from trtkit.runtime.driver import why_no_gpu
 from trtkit.runtime.header import Header
 
 RTX = trtkit.BuilderOptions(backend="rtx", optimization_level=0)

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support import models
 from trtkit.core.errors import InputError, TrtkitError
-from trtkit.execution.onnx_runner import CannotRun, Session
+from trtkit.execution.onnx_runner import CannotRun, OnnxRunner
 from trtkit.graph.load import load_model
 
 FEED = {"input": models.normal(2, 3, 16, 16)}
@@ -19,14 +19,14 @@ def load(tmp_path):
 def test_any_tensor_is_an_output_and_the_model_is_unchanged(load):
     model = load(models.cnn())
     before = ir.to_proto(model)
-    got = Session(model, ["relu0", "input", "stem", "logits"]).run(FEED)
+    got = OnnxRunner(model, ["relu0", "input", "stem", "logits"]).run(FEED)
     assert list(got) == ["relu0", "input", "stem", "logits"]
     np.testing.assert_array_equal(got["relu0"], np.maximum(got["stem"], 0))
-    np.testing.assert_array_equal(Session(model, ["input"]).run(FEED)["input"], FEED["input"])
+    np.testing.assert_array_equal(OnnxRunner(model, ["input"]).run(FEED)["input"], FEED["input"])
     assert models.error(got["logits"], models.run(models.cnn(), FEED)["logits"]) < 1e-5
     assert ir.to_proto(model) == before
     with pytest.raises(InputError, match="Did you mean logits"):
-        Session(model, ["logit"])
+        OnnxRunner(model, ["logit"])
 
 
 def test_qdq_is_computed_in_float_as_written(load):
@@ -49,18 +49,18 @@ def test_qdq_is_computed_in_float_as_written(load):
         return np.clip(np.round(array / np.float32(scale)), -128, 127) * np.float32(scale)
 
     want = rounded(rounded(x, 0.5), 0.03) @ rounded(w, 0.03) + b
-    np.testing.assert_allclose(Session(load(proto)).run({"x": x})["y"], want, atol=1e-5)
+    np.testing.assert_allclose(OnnxRunner(load(proto)).run({"x": x})["y"], want, atol=1e-5)
 
 
 def test_a_plugin_cannot_run_but_what_precedes_it_can(load):
     model = load(models.model("(float[2] x) => (float[2] y) { a = Neg (x)  y = My_TRT (a) }"))
     with pytest.raises(CannotRun, match="My_TRT"):
-        Session(model)
-    assert Session(model, ["a"]).run({"x": np.ones(2, np.float32)})["a"].tolist() == [-1, -1]
+        OnnxRunner(model)
+    assert OnnxRunner(model, ["a"]).run({"x": np.ones(2, np.float32)})["a"].tolist() == [-1, -1]
 
 
 def test_bad_data_is_one_short_error(load, capfd):
-    session = Session(load(models.model("(float[N] x, float[M] z) => (float[N] y) { y = Add (x, z) }")))
+    session = OnnxRunner(load(models.model("(float[N] x, float[M] z) => (float[N] y) { y = Add (x, z) }")))
     with pytest.raises(InputError, match="'z'"):
         session.run({"x": models.normal(2)})
     with pytest.raises(TrtkitError, match=r"y_node.*broadcast") as failure:
@@ -72,14 +72,14 @@ def test_bad_data_is_one_short_error(load, capfd):
 def test_an_ir_version_from_the_future_runs(load):
     proto = models.cnn()
     proto.ir_version = 99
-    assert Session(load(proto)).run(FEED)["logits"].shape == (2, 10)
+    assert OnnxRunner(load(proto)).run(FEED)["logits"].shape == (2, 10)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_half_typed_models_run(load, dtype):
     name, w, x = np.dtype(dtype).name, models.weight(32, 32).astype(dtype), models.normal(4, 32).astype(dtype)
     model = load(models.model(f"({name}[4, 32] x) => ({name}[4, 32] y) {{ y = MatMul (x, w) }}", w=w))
-    got = Session(model).run({"x": x})["y"]
+    got = OnnxRunner(model).run({"x": x})["y"]
     assert got.dtype == dtype
     assert models.error(got, np.float32(x) @ np.float32(w)) < 0.01
 
@@ -92,5 +92,5 @@ def test_big_weights_inside_a_subgraph(load):
                 k = Constant <value = float[400] {{{values}}}> () a = Add (x, k) }},
             else_branch = g2 () => (float[400] b) {{ b = Neg (x) }}> }}"""
     )
-    got = Session(load(proto)).run({"x": np.zeros(400, np.float32), "c": np.array(True)})["y"]
+    got = OnnxRunner(load(proto)).run({"x": np.zeros(400, np.float32), "c": np.array(True)})["y"]
     assert got.tolist() == list(range(400))

@@ -8,7 +8,7 @@ import trtkit
 from tests.support import models, pictures
 from trtkit.calibrators import cache as caches
 from trtkit.runtime.backend import load_backend
-from trtkit.runtime.device import gpus
+from trtkit.runtime.driver import gpus
 
 pytestmark = pytest.mark.gpu
 
@@ -201,7 +201,7 @@ def test_native_reports_a_collapse(native, tmp_path, caplog):
         f"(float[16, 128, 32, 32] t0) => (float[16, 128, 32, 32] t4) {{ {layers} }}",
         **{f"w{n}": models.weight(128, 128, 3, 3, seed=n) for n in range(4)},
     )
-    too_narrow = caches.Cache("TRT-8601-EntropyCalibration2", {f"t{n}": 0.01 for n in range(5)})
+    too_narrow = caches.TextCache("TRT-8601-EntropyCalibration2", {f"t{n}": 0.01 for n in range(5)})
     (tmp_path / "model.cache").write_text(caches.render(too_narrow))
     model, data = models.save(proto, tmp_path / "wide.onnx"), [models.normal(16, 128, 32, 32)]
     accuracy = native(tmp_path, data, model, shapes=(), options=trtkit.BuilderOptions()).record.accuracy

@@ -33,7 +33,7 @@ def test_the_kernel_counts_as_the_cpu_does(tmp_path, device_library):
     exact = Histogram()
     exact.add(data)
     assert np.array_equal(ours["input"].counts, exact.counts) and ours["input"].peak == exact.peak
-    theirs = observe_on_cpu(subject.model, NAMES, [], subject.data, 32, lanes=2).histograms
+    theirs = observe_on_cpu(subject.model, NAMES, [], subject.data, 32, workers=2).histograms
     for method in ("entropy", "percentile", "mse", "max"):
         for name in NAMES:
             assert choose_range(ours[name], method) == pytest.approx(choose_range(theirs[name], method), rel=0.02)

@@ -6,7 +6,7 @@ from tests.support import models
 from tests.support.tensor_types import CASES
 from trtkit import BuilderOptions, Precision
 from trtkit.runtime.backend import load_backend
-from trtkit.runtime.device import open_device
+from trtkit.runtime.contexts import open_device
 from trtkit.runtime.execution import Execution
 from trtkit.runtime.loading import load_engine
 

@@ -15,7 +15,7 @@ from tests.gpu.test_plugins import detector
 from tests.support import models
 from trtkit.core.record import Target, read_record, write_engine
 from trtkit.runtime.backend import load_backend
-from trtkit.runtime.device import gpus
+from trtkit.runtime.driver import gpus
 
 pytestmark = pytest.mark.gpu
 

@@ -13,7 +13,7 @@ from trtkit.graph.edit import input_specs
 from trtkit.graph.load import load_model
 from trtkit.graph.save import serialized
 from trtkit.runtime.backend import load_backend
-from trtkit.runtime.compile import Job, WeakTyping, compile_plan
+from trtkit.runtime.compile import Job, WeakTyping, compile_engine
 from trtkit.runtime.engine import Engine
 from trtkit.runtime.log import logger_of
 from trtkit.runtime.native import cache_header
@@ -59,7 +59,7 @@ def own_script(backend, calibrator):
 
 def build(calibration, proto, profiles):
     job = Job(proto.SerializeToString(), profiles, QUICK, weak_typing=WeakTyping(), prepare=calibration.attach)
-    return compile_plan(calibration.backend, job).plan
+    return compile_engine(calibration.backend, job).serialized
 
 
 def error_of(plan, proto, feed):
@@ -77,7 +77,7 @@ def test_own_script_builds_from_images_and_then_from_a_rewritten_cache(backend, 
     assert cache.ranges["input"] == pytest.approx(1, rel=0.1)
 
     # With no data, a cache that TensorRT refused would be an error.
-    path.write_text(caches.render(caches.Cache("TRT-7234-EntropyCalibration2", cache.ranges)))
+    path.write_text(caches.render(caches.TextCache("TRT-7234-EntropyCalibration2", cache.ranges)))
     assert error_of(own_script(backend, trtkit.Calibrator(cache=path)), models.cnn(), feed) < 0.3
 
 
@@ -122,7 +122,7 @@ def test_an_engine_that_takes_bytes(pictures):
     accept_bytes(model, data)
     inputs = input_specs(model)
     with serialized(model) as source:
-        plan = compile_plan(load_backend(), Job(source, resolve_profiles(inputs, []), QUICK)).plan
+        plan = compile_engine(load_backend(), Job(source, resolve_profiles(inputs, []), QUICK)).serialized
     with Engine(plan) as engine:
         got = engine.infer(open_dataset(as_bytes(data), inputs, {}).feed({}))["logits"]
     assert models.error(got, want) < 0.01

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import models
 from trtkit.core.errors import InputError, TrtkitError
-from trtkit.execution.onnx_runner import Session
+from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.graph import save
 from trtkit.graph.edit import all_values, tensors
 from trtkit.graph.indices import index_limits
@@ -50,7 +50,7 @@ def test_constants_become_initializers_and_weights_leave_the_inputs(load):
     assert [value.name for value in model.graph.inputs] == ["x"]
     assert sorted(node.op_type for node in model.graph) == ["Add", "Identity", "MatMul"]
     assert tensors(model)["product"].shape == ["N", 2]
-    got = Session(model).run({"x": np.ones((1, 3), np.float32)})
+    got = OnnxRunner(model).run({"x": np.ones((1, 3), np.float32)})
     assert (got["y"].tolist(), got["k"].tolist()) == ([[3.5, 12.5]], [1, 2])
 
 
@@ -68,7 +68,7 @@ def test_names_are_unique_in_every_scope_and_existing_ones_stay(load):
     nodes, values = [node.name for node in model.graph.all_nodes()], [value.name for value in all_values(model)]
     assert len(set(nodes)) == len(nodes) == 4 and all(nodes) and nodes[0] == "same"
     assert len(set(values)) == len(values) and {"x", "a", "y", "k", "r"} <= set(values)
-    assert Session(model).run({"x": np.ones(2, np.float32), "c": np.array(False)})["y"].tolist() == [3, 3]
+    assert OnnxRunner(model).run({"x": np.ones(2, np.float32), "c": np.array(False)})["y"].tolist() == [3, 3]
 
 
 def test_local_functions_are_inlined(load):
@@ -80,7 +80,7 @@ def test_local_functions_are_inlined(load):
     )
     model = load(proto)
     assert [node.op_type for node in model.graph] == ["Mul", "Mul"]
-    assert Session(model).run({"x": np.ones(2, np.float32)})["y"].tolist() == [4, 4]
+    assert OnnxRunner(model).run({"x": np.ones(2, np.float32)})["y"].tolist() == [4, 4]
 
 
 def test_inference_replaces_stale_shapes_and_passes_a_plugin(load):
@@ -198,7 +198,7 @@ def test_a_download_cache_of_links_loads(external, tmp_path):
     (tmp_path / "snapshot").mkdir()
     for index, file in enumerate(model_files(external)):
         (tmp_path / "snapshot" / file.name).symlink_to(file.rename(file.with_name(f"blob{index}")))
-    got = Session(load_model(tmp_path / "snapshot" / "model.onnx")).run(FEED)["logits"]
+    got = OnnxRunner(load_model(tmp_path / "snapshot" / "model.onnx")).run(FEED)["logits"]
     assert models.error(got, models.run(models.cnn(), FEED)["logits"]) < 1e-5
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support import models
 from trtkit.core.errors import InputError
-from trtkit.execution.onnx_runner import Session
+from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.graph import opsets
 from trtkit.graph.edit import tensors
 from trtkit.graph.load import load_model
@@ -53,7 +53,7 @@ def test_upgrading_keeps_results_and_names(tmp_path, opset, body, target):
     assert set(tensors(model)) <= set(tensors(result))
     assert {node.name for node in model.graph} <= {node.name for node in result.graph}
     assert not any(node.op_type == "Constant" for node in result.graph)
-    np.testing.assert_allclose(Session(result).run(FEED)["y"], models.run(proto, FEED)["y"], atol=1e-5)
+    np.testing.assert_allclose(OnnxRunner(result).run(FEED)["y"], models.run(proto, FEED)["y"], atol=1e-5)
 
 
 def test_group_normalization_gets_a_scale_per_channel(tmp_path):

@@ -128,8 +128,8 @@ def test_a_cache_mended_by_hand_is_kept(build):
 
 
 def test_a_cache_that_appears_during_the_build_is_kept(build, monkeypatch):
-    real = making.compile_plan
-    monkeypatch.setattr(making, "compile_plan", lambda *arguments: CACHE.write_text(OLD) and real(*arguments))
+    real = making.compile_engine
+    monkeypatch.setattr(making, "compile_engine", lambda *arguments: CACHE.write_text(OLD) and real(*arguments))
     assert "is not written" in build(*IMAGES).err
     assert CACHE.read_text() == OLD and not COMPANION.exists()
     assert not trtkit.build(
@@ -245,12 +245,14 @@ def tensorrts_calibrator(monkeypatch):
         peaks = [] if cache else [feed["input"].max() for feed in feeds]
         yield
         if peaks:
-            on_cache(caches.render(caches.Cache("TRT-8601-EntropyCalibration2", {"input": max(peaks), "pooled": 4})))
+            on_cache(
+                caches.render(caches.TextCache("TRT-8601-EntropyCalibration2", {"input": max(peaks), "pooled": 4}))
+            )
 
     monkeypatch.setattr(builder, "load_backend", lambda name: backend)
     monkeypatch.setattr(native, "calibrating", calibrating)
     monkeypatch.setattr(
-        making, "compile_plan", lambda _, job: compiling.compile_plan(rtx, replace(job, weak_typing=None))
+        making, "compile_engine", lambda _, job: compiling.compile_engine(rtx, replace(job, weak_typing=None))
     )
     return handed
 

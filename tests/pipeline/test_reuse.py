@@ -202,14 +202,14 @@ def test_an_existing_engine_still_has_to_meet_a_new_gate(again, cli):
 
 def test_a_cache_that_is_replaced_during_the_build_is_noticed_next_time(again, monkeypatch):
     again(*WRITE_ALL)
-    real, command = making.compile_plan, ("build", "model.onnx", "--int8", "--calib-cache", "model.cache")
+    real, command = making.compile_engine, ("build", "model.onnx", "--int8", "--calib-cache", "model.cache")
 
     def meanwhile(*arguments):
         cache = caches.read("model.cache")
         Path("model.cache").write_text(caches.render(replace(cache, ranges=dict.fromkeys(cache.ranges, 9.0))))
         return real(*arguments)
 
-    monkeypatch.setattr(making, "compile_plan", meanwhile)
+    monkeypatch.setattr(making, "compile_engine", meanwhile)
     again(*command)
     assert again(*command) == "the calibration cache changed"
 
@@ -311,7 +311,9 @@ def test_a_full_disk(cli, again, before, monkeypatch, files_that_fit):
 
 
 def forked(mode, folder):
-    subprocess.run([sys.executable, "-m", "tests.support.forked_builds", mode, str(folder)], cwd=ROOT, check=True, timeout=600)
+    subprocess.run(
+        [sys.executable, "-m", "tests.support.forked_builds", mode, str(folder)], cwd=ROOT, check=True, timeout=600
+    )
 
 
 @pytest.fixture

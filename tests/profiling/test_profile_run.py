@@ -12,7 +12,7 @@ from tests.support import models, simulated_gpu
 from trtkit import GateError, InputError, Timing
 from trtkit.runtime.backend import load_backend
 from trtkit.runtime.bench import runtime_config
-from trtkit.runtime.device import why_no_gpu
+from trtkit.runtime.driver import why_no_gpu
 
 QUICK = Timing(iterations=40, warmup=2)
 FLAGS = ("--iterations", 40, "--warmup", 2)
@@ -220,7 +220,7 @@ def test_bad_usage(engine, baseline, cli, monkeypatch, tmp_path, flags, words):
 
 
 def test_the_runtime_cache_is_read_extended_and_never_replaces_a_strange_file(tmp_path, caplog):
-    class Cache:
+    class TextCache:
         content = b"cache"
 
         def deserialize(self, content):
@@ -230,7 +230,7 @@ def test_the_runtime_cache_is_read_extended_and_never_replaces_a_strange_file(tm
         def serialize(self):
             return self.content + b"+"
 
-    config = SimpleNamespace(create_runtime_cache=Cache, set_runtime_cache=lambda cache: True)
+    config = SimpleNamespace(create_runtime_cache=TextCache, set_runtime_cache=lambda cache: True)
     pytest.importorskip("tensorrt_rtx")
     engine = SimpleNamespace(backend=load_backend("rtx"), native=SimpleNamespace(create_runtime_config=lambda: config))
     (tmp_path / "notes").write_bytes(b"notes")

@@ -4,13 +4,13 @@ import onnx_ir as ir
 import pytest
 
 from tests.support import half_cases, models
-from trtkit.execution.onnx_runner import Session
+from trtkit.core.arrays import peak
+from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.graph.edit import constant, tensors
 from trtkit.graph.inference import infer_types
 from trtkit.graph.load import load_model
 from trtkit.graph.opsets import opset_of, upgrade
 from trtkit.quantization.half_conversion import convert_half, observed_tensors, plan_half, simulate_half
-from trtkit.quantization.half_ranges import peak
 
 TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 TOLERANCE = {"fp16": 0.005, "bf16": 0.04}
@@ -24,7 +24,7 @@ def load(tmp_path):
 
 
 def plan_for(model, half, feed, **choices):
-    peaks = {name: peak(array) for name, array in Session(model, observed_tensors(model)).run(feed).items()}
+    peaks = {name: peak(array) for name, array in OnnxRunner(model, observed_tensors(model)).run(feed).items()}
     return plan_half(model, half, peaks, **choices)
 
 
@@ -45,7 +45,7 @@ def convert(model, half, plan):
 
 def error_of(typed, model, feed):
     with np.errstate(invalid="ignore"):
-        return models.error(Session(simulate_half(typed)).run(feed)["y"], Session(model).run(feed)["y"])
+        return models.error(OnnxRunner(simulate_half(typed)).run(feed)["y"], OnnxRunner(model).run(feed)["y"])
 
 
 def node(model, name):
@@ -62,14 +62,14 @@ def test_a_cnn_is_half_throughout_with_two_casts(load, half):
     assert {name: value.dtype for name, value in typed.graph.initializers.items()} == dict.fromkeys(
         model.graph.initializers, TYPES[half]
     )
-    got = Session(simulate_half(typed), ["conv1", "logits"]).run(feed)
+    got = OnnxRunner(simulate_half(typed), ["conv1", "logits"]).run(feed)
     np.testing.assert_array_equal(got["conv1"], got["conv1"].astype(TYPES[half].numpy()).astype(np.float32))
-    assert 0 < models.error(got["logits"], Session(model).run(feed)["logits"]) < TOLERANCE[half]
+    assert 0 < models.error(got["logits"], OnnxRunner(model).run(feed)["logits"]) < TOLERANCE[half]
 
 
 def test_the_simulation_overflows_like_the_hardware(load):
     proto, feed, _ = half_cases.square()
-    assert np.isinf(Session(simulate_half(convert(load(proto), "fp16", {}))).run(feed)["y"]).all()
+    assert np.isinf(OnnxRunner(simulate_half(convert(load(proto), "fp16", {}))).run(feed)["y"]).all()
 
 
 @pytest.mark.parametrize("case", half_cases.OVERFLOWS)
@@ -156,7 +156,7 @@ def test_shape_arithmetic_casts_and_resize_scales(load, half):
     assert set(plan) == {"sizes_node", "doubled_node", "target_node", "scales_node"}
     typed = convert(model, half, plan)
     assert {tensors(typed)[name].dtype for name in ("same", "byte", "ones", "zeros", "sum")} == {TYPES[half]}
-    got = Session(simulate_half(typed)).run(feed)
+    got = OnnxRunner(simulate_half(typed)).run(feed)
     assert (got["n"].tolist(), got["z"].shape[3]) == ([4098], 4100)
     assert error_of(typed, model, feed) < TOLERANCE[half]
 
@@ -209,7 +209,7 @@ def test_a_detector_keeps_its_coordinates_in_bf16(load):
     model, feed = load(proto), {"x": models.normal(80, 32)}
 
     def pixels_off(plan):
-        return np.abs(Session(convert(model, "bf16", plan)).run(feed)["y"] - models.run(proto, feed)["y"]).max()
+        return np.abs(OnnxRunner(convert(model, "bf16", plan)).run(feed)["y"] - models.run(proto, feed)["y"]).max()
 
     assert pixels_off({}) > 1
     assert pixels_off(plan_for(model, "bf16", feed)) < 0.1
@@ -299,7 +299,7 @@ def test_random_graphs_with_random_fp32_nodes(load, seed):
     opset, half = int(random.choice([11, 13, 17, 20])), str(random.choice(list(TYPES)))
     proto = models.model(text, opset, w=models.weight(8, 8), b=models.normal(8), low=-0.5)
     model, feed = load(proto), {"x": models.normal(8, 8, seed=seed)}
-    assert models.error(Session(upgrade(model, 22)).run(feed)["y"], models.run(proto, feed)["y"]) < 1e-5
+    assert models.error(OnnxRunner(upgrade(model, 22)).run(feed)["y"], models.run(proto, feed)["y"]) < 1e-5
     plan = plan_for(model, half, feed, keep=[node.name for node in model.graph if random.random() < 0.3])
     typed = convert(model, half, plan)
     assert all(node.outputs[0].dtype == FLOAT for node in typed.graph if node.name in plan)

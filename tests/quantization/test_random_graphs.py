@@ -7,7 +7,7 @@ import pytest
 
 import trtkit
 from tests.support import models
-from trtkit.execution.onnx_runner import Session
+from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.graph.load import load_model
 from trtkit.graph.opsets import upgrade
 
@@ -79,7 +79,7 @@ def random_model(random):
 
 def worst_error(path, proto):
     feed = {"x": SAMPLES[:2]}
-    got, want = Session(load_model(path)).run(feed), models.run(proto, feed)
+    got, want = OnnxRunner(load_model(path)).run(feed), models.run(proto, feed)
     assert {name: array.dtype for name, array in got.items()} == {name: array.dtype for name, array in want.items()}
     return max(models.error(got[name], want[name]) for name in want)
 

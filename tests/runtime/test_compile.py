@@ -6,7 +6,7 @@ from tests.support import bindings, models
 from trtkit import BuilderOptions, InputError, UnsupportedError
 from trtkit.core.shapes import ShapeRange
 from trtkit.runtime.backend import load_backend
-from trtkit.runtime.compile import Job, compile_plan
+from trtkit.runtime.compile import Job, compile_engine
 
 RELU = models.model("(float[N, 4] x) => (float[N, 4] y) { y = Relu (x) }").SerializeToString()
 
@@ -23,17 +23,17 @@ def job(least=1, **options):
 
 def test_version_compatibility_needs_a_lean_runtime(rtx, monkeypatch):
     with pytest.raises(UnsupportedError, match="does not have --version-compatible"):
-        compile_plan(rtx, job(version_compatible=True))
+        compile_engine(rtx, job(version_compatible=True))
     # Past that refusal, RTX fails as a TensorRT from pip does.
     monkeypatch.setattr("trtkit.runtime.configure.require_options", lambda *_: None)
     with pytest.raises(UnsupportedError, match="Install tensorrt-lean"):
-        compile_plan(rtx, job(version_compatible=True))
+        compile_engine(rtx, job(version_compatible=True))
 
 
 def test_a_profile_that_the_builder_rejects(rtx):
-    assert compile_plan(rtx, job()).plan
+    assert compile_engine(rtx, job()).serialized
     with pytest.raises(InputError, match="refuses these shapes"):
-        compile_plan(rtx, job(least=3))
+        compile_engine(rtx, job(least=3))
 
 
 @pytest.mark.parametrize("version", bindings.VERSIONS)

@@ -7,7 +7,7 @@ import trtkit
 from tests.support import models
 from tests.support.models import normal, weight
 from tests.support.quantizing import error_on, quantize, uneven_depthwise
-from trtkit.execution.onnx_runner import Session
+from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.graph.layers import find_layers
 from trtkit.graph.load import load_model
 from trtkit.quantization.smoothing import rescale
@@ -107,7 +107,7 @@ def test_a_rescaled_float_model_computes_the_same(tmp_path, maker):
     model, feed = load_model(models.save(proto, tmp_path / "m.onnx")), {"x": normal(4, 6, 16)}
     factors = np.logspace(-1, 1, 16, dtype=np.float32)
     rescaled = rescale(model, {"t": factors})
-    got, want = Session(rescaled, ["y", "z", "t/rescaled"]).run(feed), Session(model, ["y", "z", "t"]).run(feed)
+    got, want = OnnxRunner(rescaled, ["y", "z", "t/rescaled"]).run(feed), OnnxRunner(model, ["y", "z", "t"]).run(feed)
     assert max(models.error(got[name], want[name]) for name in "yz") < 1e-5
     assert models.error(got["t/rescaled"] * factors, want["t"]) < 1e-5
     assert find_layers(rescaled)[0]["y_node"].input == "t/rescaled"

@@ -229,6 +229,6 @@ def runtime_sources(root):
         if path.parent.name != "runtime":
             imports = [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.ImportFrom)]
             exported |= {name.name for node in imports if "runtime" in (node.module or "") for name in node.names}
-        elif not path.name.endswith("device.py"):
+        elif not path.name.endswith(("device.py", "driver.py", "contexts.py")):
             sources[path.name] = text
     return sources, exported

@@ -1,7 +1,8 @@
 """Builds that are killed or that race, each in a fork of this process, which spares it the imports.
 
-`python -m tests.support.forked_builds kill FOLDER` builds in FOLDER.1, FOLDER.2 and so on, which are copies of FOLDER. It kills
-the nth build at its nth moment, until one runs out of moments. `race FOLDER` builds from images0 to images3 at once.
+`python -m tests.support.forked_builds kill FOLDER` builds in FOLDER.1, FOLDER.2 and so on, which are copies of FOLDER.
+It kills the nth build at its nth moment, until one runs out of moments.
+`race FOLDER` builds from images0 to images3 at once.
 """
 
 import itertools
@@ -51,7 +52,7 @@ def killed(folder, moment):
             os.kill(os.getpid(), signal.SIGKILL)
 
     surround(Reduction, "run", tick, tick)
-    surround(making, "compile_plan", after=tick)
+    surround(making, "compile_engine", after=tick)
     surround(making, "prepare", tick)
     surround(os, "fsync", tick)
     surround(Path, "replace", tick, tick)

@@ -14,7 +14,7 @@ import tensorrt_rtx as trt
 from trtkit.core import files
 from trtkit.core.record import read_record
 from trtkit.core.shapes import resolve_profiles
-from trtkit.execution.onnx_runner import Session
+from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.graph.edit import input_specs, spec_of, tensors
 from trtkit.graph.load import load_model
 from trtkit.runtime.backend import load_backend
@@ -50,7 +50,7 @@ class HostDevice:
 class Context:
     def __init__(self, model, outputs, heard, fault):
         self.specs, self.outputs, self.heard, self.fault = input_specs(model), outputs, heard, fault
-        self.session = Session(model, [*heard, *outputs])
+        self.session = OnnxRunner(model, [*heard, *outputs])
         self.shapes = {spec.name: spec.shape for spec in self.specs}
         self.addresses, self.listener, self.on = {}, None, False
 

@@ -11,7 +11,7 @@ import numpy as np
 from trtkit.core.errors import TrtkitError
 from trtkit.core.shapes import ShapeRange, TensorSpec
 from trtkit.runtime.backend import Backend
-from trtkit.runtime.device import Gpu
+from trtkit.runtime.driver import Gpu
 from trtkit.runtime.loading import LoadedEngine
 
 RECORDINGS = Path(__file__).parents[1] / "fixtures" / "profiles"
@@ -184,7 +184,7 @@ class Engine:
         specs = (TensorSpec("input", "float32", (-1, 3, 4, 4)),), (TensorSpec("logits", "float32", (-1, 10)),)
         runtime = SimpleNamespace(deserialize_cuda_engine=lambda plan: plan)
         gpu = Gpu(self.gpu, "9.0", 0, 0)
-        return LoadedEngine(backend, self.device, gpu, self.record, None, *specs, profiles, self, runtime)
+        return LoadedEngine(backend, self.device, gpu, self.record, *specs, profiles, self, runtime)
 
 
 def install(monkeypatch, folder):

@@ -18,18 +18,18 @@ _REMEDY = "Delete it and calibrate again, with --images or --data."
 
 
 @dataclass(frozen=True)
-class Cache:
+class TextCache:
     """`header` is like `TRT-8601-EntropyCalibration2`. A range is 127 times the scale, and may be 0."""
 
     header: str
     ranges: dict[str, float]
 
 
-def read(path: PathLike) -> Cache:
+def read(path: PathLike) -> TextCache:
     return parse(files.read_text(path), str(path))
 
 
-def parse(text: str, origin: str) -> Cache:
+def parse(text: str, origin: str) -> TextCache:
     """`origin` is what errors call the text."""
     numbered = enumerate(re.split("\r\n|\r|\n", text.removeprefix("\ufeff").rstrip("\0")), 1)
     lines = [(number, line.strip()) for number, line in numbered if line.strip()]
@@ -59,7 +59,7 @@ def parse(text: str, origin: str) -> Cache:
     # A tensor that holds an additive mask has an infinite range, and the rest of such a cache is sound.
     if unbounded := [name for name, limit in ranges.items() if limit == math.inf]:
         log.warning("%s has an infinite range for %s, which is ignored.", origin, listing(unbounded))
-    return Cache(header, {name: limit for name, limit in ranges.items() if limit < math.inf})
+    return TextCache(header, {name: limit for name, limit in ranges.items() if limit < math.inf})
 
 
 def _entry(line: str) -> tuple[str, float]:
@@ -77,7 +77,7 @@ def _entry(line: str) -> tuple[str, float]:
     return name, 127 * scale
 
 
-def render(cache: Cache) -> str:
+def render(cache: TextCache) -> str:
     lines = [cache.header]
     for name, limit in cache.ranges.items():
         if not name or name != name.strip() or re.search("[\r\n]", name):

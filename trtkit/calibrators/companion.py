@@ -16,10 +16,11 @@ from typing import Any
 import numpy as np
 
 from trtkit.calibrators import cache as text_format
-from trtkit.calibrators.cache import Cache
+from trtkit.calibrators.cache import TextCache
 from trtkit.core import files, sniff
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
+from trtkit.core.serialization import plain, to_json
 from trtkit.quantization.recipe import Recipe
 
 log = logging.getLogger(__name__)
@@ -45,10 +46,10 @@ class Provenance:
 
 
 @dataclass(frozen=True)
-class Stored:
+class CachedCalibration:
     """A usable cache. Without a `recipe` it has only ranges."""
 
-    cache: Cache
+    cache: TextCache
     recipe: Recipe | None = None
     peaks: Mapping[str, float] | None = None
     samples: int = 0
@@ -59,7 +60,7 @@ def companion(path: PathLike) -> Path:
     return Path(f"{path}.trtkit")
 
 
-def load(path: PathLike, now: Provenance, has_data: bool) -> Stored | None:
+def load(path: PathLike, now: Provenance, has_data: bool) -> CachedCalibration | None:
     """What can be reused, or None if calibration must run, after which `save` may write to `path`."""
     with files.locked(path):
         if not Path(path).exists():
@@ -76,20 +77,20 @@ def load(path: PathLike, now: Provenance, has_data: bool) -> Stored | None:
         return _recalibrate(path, "writing it was interrupted", has_data)
     if not about or _digest(cache) != about["cache"]:
         log.warning("%s gives ranges only: no repairs, and nothing to tell whether it suits these weights.", path)
-        return Stored(cache)
+        return CachedCalibration(cache)
     if has_data and now.data is None:
         return _recalibrate(path, "nothing shows that a script or an iterable gives the same data", has_data)
     for part in ("model", "data", "settings") if has_data else ("model",):
-        if about["provenance"][part] != files.plain(getattr(now, part)):
+        if about["provenance"][part] != plain(getattr(now, part)):
             return _recalibrate(path, _CHANGES[part], has_data)
     recipe = None
     if about["recipe"]:
         repairs = {kind: {n: arrays[f"{kind}{i}"] for i, n in enumerate(about["recipe"][kind])} for kind in _ARRAYS}
         recipe = Recipe(**{**about["recipe"], **repairs})
-    return Stored(cache, recipe, about["peaks"], about["samples"], fresh=has_data)
+    return CachedCalibration(cache, recipe, about["peaks"], about["samples"], fresh=has_data)
 
 
-def _recalibrate(path: PathLike, why: str | None, has_data: bool) -> Stored | None:
+def _recalibrate(path: PathLike, why: str | None, has_data: bool) -> CachedCalibration | None:
     if not has_data:
         problem = f"is stale: {why}" if why else "does not exist"
         raise InputError(f"The calibration cache {path} {problem}. Give --images or --data to calibrate.")
@@ -98,7 +99,7 @@ def _recalibrate(path: PathLike, why: str | None, has_data: bool) -> Stored | No
     return None
 
 
-def _digest(cache: Cache) -> str:
+def _digest(cache: TextCache) -> str:
     """Of the content, so that a checkout which changes line endings changes nothing."""
     return hashlib.sha256(text_format.render(cache).encode()).hexdigest()
 
@@ -145,6 +146,6 @@ def save(
                 log.warning("%s is not written: something else has put a file there meanwhile.", path)
                 return
         archive = io.BytesIO()
-        np.savez(archive, about=np.frombuffer(files.to_json(about).encode(), np.uint8), **arrays)
+        np.savez(archive, about=np.frombuffer(to_json(about).encode(), np.uint8), **arrays)
         # The companion lands first and names the cache that it replaces, so a kill in between is noticed.
         files.write_pair(companion(path), archive.getvalue(), path, text.encode())

@@ -8,10 +8,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from trtkit.graph.edit import Array
-from trtkit.quantization.half_ranges import peak
+from trtkit.core.arrays import Array, peak
+from trtkit.runtime.counter import BINS
 
-BINS = 1 << 15
 INFINITY_BIN = 0x7F80
 EDGES = (np.arange(INFINITY_BIN + 1, dtype=np.uint32) << 16).view(np.float32).astype(np.float64)
 _HIGH_HALF = int(sys.byteorder == "little")

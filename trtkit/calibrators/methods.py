@@ -3,7 +3,7 @@
 import numpy as np
 
 from trtkit.calibrators.histogram import Histogram
-from trtkit.graph.edit import Array
+from trtkit.core.arrays import Array
 
 LEVELS = 127
 ENTROPY_BINS = 2048

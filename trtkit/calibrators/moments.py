@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from trtkit.core import progress
-from trtkit.core.threads import in_lanes, workers
+from trtkit.core.arrays import Array
+from trtkit.core.threads import map_ahead, thread_pool
 from trtkit.data.dataset import Dataset
-from trtkit.execution.onnx_runner import Session
-from trtkit.execution.workload import Subject
-from trtkit.graph.edit import Array
-from trtkit.graph.layers import Layer
+from trtkit.execution.onnx_runner import OnnxRunner
+from trtkit.execution.workload import Workload
+from trtkit.graph.layers import WeightedLayer
 
 BLOCK = 288  # columns whose covariance is kept together: 32 channels of a 3x3 kernel
 ROWS = 4096  # patches drawn for each layer, over all samples
@@ -43,7 +43,7 @@ def blocked(columns: Array) -> Array:
 
 
 class _Sums:
-    def __init__(self, layer: Layer) -> None:
+    def __init__(self, layer: WeightedLayer) -> None:
         self.layer = layer
         self.rows = 0
         self.batches = 0
@@ -92,7 +92,7 @@ class _Sums:
         return Moments(peaks, np.asarray(self.active) / self.rows, variances, self.origin + offset, covariances)
 
 
-def _patches(layer: Layer, array: Array, count: int, generator: np.random.Generator) -> Array:
+def _patches(layer: WeightedLayer, array: Array, count: int, generator: np.random.Generator) -> Array:
     """Up to `count` of the rows that the layer multiplies by its matrix. Windows are centred and padded with zeros."""
     shape = (len(array), *array.shape[2:]) if layer.is_convolution else (array.size // layer.inputs,)
     chosen = np.sort(generator.choice(math.prod(shape), min(count, math.prod(shape)), replace=False))
@@ -108,7 +108,7 @@ def _patches(layer: Layer, array: Array, count: int, generator: np.random.Genera
     return np.ascontiguousarray(patches.swapaxes(1, 2)).reshape(len(chosen), -1)
 
 
-def measure_moments(subject: Subject, layers: Mapping[str, Layer], data: Dataset) -> dict[str, Moments]:
+def measure_moments(workload: Workload, layers: Mapping[str, WeightedLayer], data: Dataset) -> dict[str, Moments]:
     # Layers that read one tensor through the same window, as query, key and value do, share their sums.
     views = {
         name: (layer.input, layer.channel_axis, layer.shape[2:], layer.groups, layer.dilations)
@@ -116,11 +116,11 @@ def measure_moments(subject: Subject, layers: Mapping[str, Layer], data: Dataset
         if layer.op_type != "ConvTranspose"
     }
     sums = {view: _Sums(layers[name]) for name, view in views.items()}
-    lanes = subject.lanes(len(data))
-    session = Session(subject.runnable(subject.model), [total.layer.input for total in sums.values()], lanes)
-    batches = data.batches(min(subject.batch_size(), math.ceil(len(data) / 2)))
-    with workers() as pool, progress.task("Measuring channels", len(data)) as advance:
-        for count, arrays in in_lanes(lambda batch: (batch.count, session.run(batch.feed)), batches, lanes):
+    workers = workload.workers(len(data))
+    session = OnnxRunner(workload.runnable(workload.model), [total.layer.input for total in sums.values()], workers)
+    batches = data.batches(min(workload.batch_size(), math.ceil(len(data) / 2)))
+    with thread_pool() as pool, progress.track("Measuring channels", len(data)) as advance:
+        for count, arrays in map_ahead(lambda batch: (batch.count, session.run(batch.feed)), batches, workers):
             rows = math.ceil(ROWS * count / len(data))
             for job in [pool.submit(total.add, arrays[total.layer.input], rows) for total in sums.values()]:
                 job.result()

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any, get_args
 
 from trtkit.calibrators import cache as caches
-from trtkit.calibrators.cache import Cache
+from trtkit.calibrators.cache import TextCache
 from trtkit.core import files, progress
+from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
 from trtkit.core.shapes import Dims, show
 from trtkit.data.dataset import Dataset, open_dataset
-from trtkit.data.samples import Array, batch_inputs, repeat_to
+from trtkit.data.samples import batch_inputs, repeat_to
 from trtkit.data.sources import Data
 from trtkit.runtime import native
 from trtkit.runtime.backend import Backend, installed, load_backend
@@ -34,7 +35,7 @@ class NativeCalibration:
     dataset: Dataset | None
     shapes: Mapping[str, Dims]
     algorithm: Algorithm = "entropy2"
-    cache: Cache | None = None
+    cache: TextCache | None = None
     device: int | None = 0
     produced: str | None = field(default=None, init=False)
 
@@ -46,7 +47,7 @@ class NativeCalibration:
         text = None
         if self.cache is not None:
             _check_coverage(self.cache, native.tensor_names(network))
-            text = caches.render(Cache(native.cache_header(self.backend, self.algorithm), self.cache.ranges))
+            text = caches.render(TextCache(native.cache_header(self.backend, self.algorithm), self.cache.ranges))
         shapes = {spec.name: self.shapes.get(spec.name, spec.shape) for spec in native.network_inputs(network)}
         with (
             closing(self._feeds(shapes)) as feeds,
@@ -70,7 +71,7 @@ class NativeCalibration:
             raise InputError(f"{self.backend} did not accept the cache, and there is no data. Give --images or --data.")
         size = max((shapes[name][0] for name in batch_inputs(self.dataset.inputs) if name in shapes), default=1)
         warned = set()
-        with progress.task("Calibrating", len(self.dataset)) as advance:
+        with progress.track("Calibrating", len(self.dataset)) as advance:
             for batch in self.dataset.batches(size):
                 for name, shape in shapes.items():
                     if batch.feed[name].shape[1:] != shape[1:] and name not in warned:
@@ -84,7 +85,7 @@ class NativeCalibration:
                 advance(batch.count)
 
 
-def _check_coverage(cache: Cache, tensors: set[str]) -> None:
+def _check_coverage(cache: TextCache, tensors: set[str]) -> None:
     # The parser numbers the tensors that it adds, differently in each version.
     named = [name for name in cache.ranges if not name.startswith(("(Unnamed ", "ONNXTRT_"))]
     known = len(tensors.intersection(named))

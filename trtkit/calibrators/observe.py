@@ -9,12 +9,12 @@ import onnx_ir as ir
 
 from trtkit.calibrators.histogram import Histogram
 from trtkit.core import progress
+from trtkit.core.arrays import Array, peak
 from trtkit.core.errors import InputError
-from trtkit.core.threads import in_lanes
+from trtkit.core.threads import map_ahead
 from trtkit.data.dataset import Batch, Dataset
-from trtkit.execution.onnx_runner import Session
-from trtkit.graph.edit import Array, Editor, tensors
-from trtkit.quantization.half_ranges import peak
+from trtkit.execution.onnx_runner import OnnxRunner
+from trtkit.graph.edit import Editor, tensors
 from trtkit.quantization.smoothing import inverse_for, rescaled_name
 
 
@@ -42,9 +42,9 @@ def non_finite(tensor: str, sample: str, data: Dataset) -> InputError:
 
 
 def observe_on_cpu(
-    model: ir.Model, counted: Sequence[str], watched: Sequence[str], data: Dataset, batch_size: int, lanes: int
+    model: ir.Model, counted: Sequence[str], watched: Sequence[str], data: Dataset, batch_size: int, workers: int
 ) -> Observed:
-    session = Session(model, [*counted, *watched], lanes)
+    session = OnnxRunner(model, [*counted, *watched], workers)
     histograms = {name: Histogram() for name in counted}
     peaks = dict.fromkeys(watched, 0.0)
     locks = {name: Lock() for name in session.outputs}
@@ -58,8 +58,8 @@ def observe_on_cpu(
                     raise non_finite(name, _culprit(array, batch.labels), data)
         return batch.count
 
-    with progress.task("Calibrating", len(data)) as advance:
-        for count in in_lanes(fold, data.batches(batch_size), lanes):
+    with progress.track("Calibrating", len(data)) as advance:
+        for count in map_ahead(fold, data.batches(batch_size), workers):
             advance(count)
     return Observed(histograms, {name: histograms[name].peak if name in histograms else peaks[name] for name in peaks})
 

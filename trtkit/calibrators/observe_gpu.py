@@ -15,17 +15,17 @@ from trtkit.data.dataset import Dataset
 from trtkit.graph.edit import tensors
 from trtkit.graph.save import serialized
 from trtkit.runtime.backend import load_backend
-from trtkit.runtime.compile import Job, compile_plan
+from trtkit.runtime.compile import Job, compile_engine
 from trtkit.runtime.counter import counting
 from trtkit.runtime.loading import LoadedEngine, load_engine
 
 
-def float_plan(model: ir.Model, profiles: Sequence[ShapeProfile], options: BuilderOptions) -> bytes:
+def float_engine(model: ir.Model, profiles: Sequence[ShapeProfile], options: BuilderOptions) -> bytes:
     """An FP32 plan that is quick to build, on the TensorRT and GPU that the user chose."""
     quick = BuilderOptions(backend=options.backend, device=options.device, plugins=options.plugins)
     quick = replace(quick, workspace=options.workspace, tf32=options.tf32, optimization_level=0, layer_detail=False)
     with serialized(model) as source:
-        return compile_plan(load_backend(options.backend), Job(source, profiles, quick)).plan
+        return compile_engine(load_backend(options.backend), Job(source, profiles, quick)).serialized
 
 
 @contextmanager
@@ -38,7 +38,7 @@ def exposing(
         if not value.is_graph_input() and not value.is_graph_output():
             value.type = ir.TensorType(ir.DataType.FLOAT)
             model.graph.outputs.append(value)
-    plan = float_plan(model, [profile], options)
+    plan = float_engine(model, [profile], options)
     with closing(load_engine(plan, options.backend, options.device, options.plugins)) as engine:
         yield engine
 
@@ -49,7 +49,7 @@ def count_on_gpu(
     floats = {spec.name for spec in (*engine.inputs, *engine.outputs) if spec.dtype == "float32"}
     watched = [name for name in watched if name in floats]
     with counting(engine, list(dict.fromkeys([*counted, *watched]))) as counter:
-        with progress.task("Calibrating on the GPU", len(data)) as advance:
+        with progress.track("Calibrating on the GPU", len(data)) as advance:
             for batch in data.batches(batch_size):
                 counter.add(batch.feed)
                 advance(batch.count)

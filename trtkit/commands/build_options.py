@@ -14,8 +14,8 @@ from trtkit.core import files
 from trtkit.core.errors import InputError
 from trtkit.core.options import BackendName, BuilderOptions, Check, Method, Precision
 
-Command = Callable[..., None]
-Decorator = Callable[[Command], Command]
+Callback = Callable[..., None]
+Decorator = Callable[[Callback], Callback]
 
 
 class _File(click.Path):
@@ -64,7 +64,7 @@ def read_ranges(path: Path) -> dict[str, float]:
 def _group(keyword: str, make: Callable[..., object], options: Sequence[Any]) -> Decorator:
     """Adds click options, and passes `make(**those that were given)` as `keyword`."""
 
-    def decorate(function: Command) -> Command:
+    def decorate(function: Callback) -> Callback:
         names: list[str] = []
 
         @functools.wraps(function)

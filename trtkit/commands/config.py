@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 FORMAT, VERSION = "trtkit.config", 1
 
-Values = dict[str, Any]
+OptionValues = dict[str, Any]
 """Options' values by parameter name, as click would give them."""
 
 _KEYS = {parameter.opts[-1].removeprefix("--"): parameter for parameter in PARAMETERS.values()}
@@ -59,7 +59,7 @@ def build_config(
     return run_builds(read_builds(Path(path), [only] if isinstance(only, str) else only, given))
 
 
-def read_builds(path: Path, only: Sequence[str], given: Values) -> dict[str, dict[str, Any]]:
+def read_builds(path: Path, only: Sequence[str], given: OptionValues) -> dict[str, dict[str, Any]]:
     """The arguments of `trtkit.build` by build name. The keys of every build are checked, chosen or not."""
     document = _read_document(path)
     with _within(f"{path}, [defaults]"):
@@ -134,7 +134,7 @@ def _spelling(key: str) -> str:
     return key.strip().replace("_", "-")
 
 
-def _read_table(table: object, folder: Path) -> Values:
+def _read_table(table: object, folder: Path) -> OptionValues:
     if not isinstance(table, Mapping):
         raise InputError("This should be a table of options, under a heading such as [builds.NAME].")
     values = {}
@@ -178,8 +178,8 @@ def _text(key: str, value: object) -> str:
     return str(value).strip()
 
 
-def _merge(*levels: Values) -> Values:
-    merged: Values = {}
+def _merge(*levels: OptionValues) -> OptionValues:
+    merged: OptionValues = {}
     for level in levels:
         displaced = {other for name, value in level.items() if value for other in _DISPLACES.get(name, ())}
         merged = {name: value for name, value in merged.items() if name not in displaced} | level

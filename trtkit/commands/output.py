@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from trtkit.core import files
+from trtkit.core.serialization import to_json
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -72,7 +72,7 @@ class Output:
             "warnings": self._log.warnings if self._log else [],
             "result": result,
         }
-        click.echo(files.to_json(envelope), self.stdout, nl=False)
+        click.echo(to_json(envelope), self.stdout, nl=False)
 
 
 def output_options(function: Callable[..., None]) -> Callable[..., None]:

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from trtkit.commands.build_options import FILE, Command, builder_options, precision_options
+from trtkit.commands.build_options import FILE, Callback, builder_options, precision_options
 from trtkit.commands.data_options import data_options
 from trtkit.commands.output import Output, output_options
 from trtkit.core import files
@@ -37,13 +37,13 @@ _EXPORTS = {
 }
 
 
-def _timing_options(function: Command) -> Command:
+def _timing_options(function: Callback) -> Callback:
     for name, (flags, settings) in reversed(_TIMING.items()):
         function = click.option(flags, name, default=None, **settings)(function)
     return function
 
 
-def _export_options(function: Command) -> Command:
+def _export_options(function: Callback) -> Callback:
     for flag, text in reversed(_EXPORTS.values()):
         function = click.option(flag, type=FILE, help=text)(function)
     return function

@@ -1,9 +1,6 @@
 """Reading users' files with clear errors, and writing ours atomically."""
 
-import codecs
-import dataclasses
 import hashlib
-import json
 import math
 import os
 import secrets
@@ -11,11 +8,11 @@ import stat
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tokenize import TokenError
-from typing import IO, Any
+from typing import IO
 
 from trtkit.core.errors import InputError, TrtkitError
 
@@ -34,22 +31,13 @@ def read_bytes(path: PathLike, limit: int = -1) -> bytes:
 
 def read_text(path: PathLike) -> str:
     """UTF-8, or the UTF-16 that PowerShell's `>` writes, with any BOM removed and newlines made `\\n`."""
-    data = read_bytes(path)
-    try:
-        text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    from charset_normalizer import from_bytes
 
-
-def read_json(path: PathLike) -> Any:
-    try:
-        # TensorRT writes raw control characters into strings.
-        return json.loads(read_text(path), strict=False)
-    except ValueError as error:
-        raise InputError(f"{path} is not valid JSON: {error}.") from error
-    except RecursionError as error:
-        raise InputError(f"{path} nests its JSON too deeply to be read.") from error
+    # A guess at a legacy code page would silently change tensor names, so only Unicode is taken, however odd it looks.
+    text = from_bytes(read_bytes(path), cp_isolation=["utf_8", "utf_16"], threshold=math.inf).best()
+    if text is None:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    return str(text).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def digest(path: PathLike) -> str:
@@ -143,23 +131,3 @@ def write_pair(first: PathLike, content: bytes, second: PathLike, second_content
     """Both files are on disk before either is moved into place, so a full disk leaves the old pair. `first` leads."""
     with atomic(second, before_move=lambda: write(first, content)) as file:
         file.write(second_content)
-
-
-def plain(value: Any) -> Any:
-    """Dataclasses, paths and numpy numbers as strict JSON values; NaN and infinities become strings."""
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = (field.name for field in dataclasses.fields(value) if not field.name.startswith("_"))
-        return {name: plain(getattr(value, name)) for name in fields}
-    if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    if hasattr(value, "tolist"):
-        return plain(value.tolist())
-    if isinstance(value, float) and not math.isfinite(value):
-        return str(value)
-    return value if value is None or isinstance(value, str | int | float) else str(value)
-
-
-def to_json(value: Any) -> str:
-    return json.dumps(plain(value), indent=2) + "\n"

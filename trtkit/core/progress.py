@@ -9,8 +9,8 @@ log = logging.getLogger("trtkit.progress")
 
 
 @dataclass(eq=False)
-class Task:
-    """The `task` attribute of each record."""
+class Activity:
+    """The `activity` attribute of each record."""
 
     title: str
     total: int | None
@@ -19,13 +19,13 @@ class Task:
 
 
 @contextmanager
-def task(title: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+def track(title: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
     """Announce a piece of work, and yield a function that takes the number of steps just made."""
-    state = Task(title, total)
+    state = Activity(title, total)
 
     def advance(steps: int) -> None:
         state.done += steps
-        log.debug("%s: %d of %s", title, state.done, total or "?", extra={"task": state})
+        log.debug("%s: %d of %s", title, state.done, total or "?", extra={"activity": state})
 
     advance(0)
     try:

@@ -1,10 +1,7 @@
 """What trtkit knows about an engine, kept beside it as `ENGINE.json`."""
 
 import logging
-import types
-import typing
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +9,7 @@ from trtkit.core import files, sniff
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
 from trtkit.core.results import Accuracy, Int8Summary
+from trtkit.core.serialization import plain, read_json, restore, to_json
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +68,7 @@ def record_path(engine: PathLike) -> Path:
 
 def write_engine(path: PathLike, plan: bytes, record: Record) -> None:
     """A kill between the two files leaves the old record beside the new plan, where its hash gives it away."""
-    text = files.to_json({"format": FORMAT, "version": VERSION, **files.plain(record)})
+    text = to_json({"format": FORMAT, "version": VERSION, **plain(record)})
     with files.locked(path):
         files.write_pair(path, plan, record_path(path), text.encode())
 
@@ -81,7 +79,7 @@ def read_record(engine: PathLike, plan_sha256: str | None = None) -> Record | No
     if not path.is_file() or not Path(engine).is_file():
         return None
     try:
-        stored = files.read_json(path)
+        stored = read_json(path)
         if stored["format"] != FORMAT or stored["plan_sha256"] != (plan_sha256 or files.digest(engine)):
             return None
         if stored["version"] > VERSION:
@@ -96,20 +94,3 @@ def read_record(engine: PathLike, plan_sha256: str | None = None) -> Record | No
 def is_engine(path: PathLike) -> bool:
     """The record vouches for an engine whose first bytes a later TensorRT has changed."""
     return sniff.kind(path) == "engine" or read_record(path) is not None
-
-
-def restore(kind: Any, value: Any) -> Any:
-    """The inverse of `files.plain`, led by type annotations. A field that is absent takes its default."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (types.UnionType, typing.Union):
-        return None if value is None else restore(arguments[0], value)
-    if isinstance(kind, type) and is_dataclass(kind):
-        hints = typing.get_type_hints(kind)
-        return kind(**{f.name: restore(hints[f.name], value[f.name]) for f in fields(kind) if f.name in value})
-    if origin is tuple:
-        return tuple(restore(arguments[0], item) for item in value)
-    if origin in (dict, Mapping):
-        return {name: restore(arguments[1], item) for name, item in value.items()}
-    if kind in (str, int, bool) and not isinstance(value, str if kind is str else int):
-        raise TypeError(f"{value!r} is no {kind.__name__}")
-    return float(value) if kind is float else value

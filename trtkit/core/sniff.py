@@ -1,6 +1,5 @@
 """Telling what a file is from its content, since names mislead."""
 
-import codecs
 import re
 from pathlib import Path
 from typing import Literal
@@ -67,11 +66,12 @@ def kind(path: PathLike) -> Kind:
     # Protobuf writes fields in order: ONNX starts with its IR version, and Caffe with a name or a layer.
     if head[0] == 0x08:
         return "onnx"
-    utf16 = head[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    text = head.decode("utf-16" if utf16 else "utf-8-sig", errors="replace").strip()
-    if re.search(r"[\x00-\x08]", text):
+    from charset_normalizer import from_bytes
+
+    text = from_bytes(head).best()
+    if text is None or re.search(r"[\x00-\x08]", str(text)):
         return "caffemodel" if Path(path).suffix.lower() == ".caffemodel" else "unknown"
-    return _text_kind(text)
+    return _text_kind(str(text).strip())
 
 
 def explain(path: PathLike) -> str:
@@ -99,4 +99,4 @@ def _text_kind(text: str) -> Kind:
         return "json"
     if re.search(r"\b(layers?|input_shape)\s*:?\s*[{<]|\binput_dim\s*:", text):
         return "caffe"
-    return "unknown" if "\ufffd" in text[:64] else "text"
+    return "text"

@@ -27,7 +27,7 @@ def serial_blas() -> Iterator[None]:
 
 
 @contextmanager
-def workers(count: int | None = None) -> Iterator[ThreadPoolExecutor]:
+def thread_pool(count: int | None = None) -> Iterator[ThreadPoolExecutor]:
     """A thread per core, by default. What has not started when the block ends is dropped."""
     pool = ThreadPoolExecutor(count or thread_count(), thread_name_prefix="trtkit")
     try:
@@ -36,13 +36,13 @@ def workers(count: int | None = None) -> Iterator[ThreadPoolExecutor]:
         pool.shutdown(cancel_futures=True)
 
 
-def in_lanes(function: Callable[[Item], Result], items: Iterable[Item], lanes: int) -> Iterator[Result]:
+def map_ahead(function: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Iterator[Result]:
     """`map` on that many threads, which runs ahead of the caller by no more than one item each."""
     pending: deque[Future[Result]] = deque()
-    with workers(lanes) as pool:
+    with thread_pool(workers) as pool:
         for item in items:
             pending.append(pool.submit(function, item))
-            if len(pending) > lanes:
+            if len(pending) > workers:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

@@ -10,12 +10,13 @@ from itertools import accumulate
 
 import numpy as np
 
+from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
 from trtkit.core.names import listing, suggest
 from trtkit.core.shapes import Dims, TensorSpec, show
-from trtkit.data.feeds import Feed
-from trtkit.data.samples import Array, batch_inputs, fixed_batch, is_float, is_mask, repeat_to
-from trtkit.data.storage import Spool, Stored
+from trtkit.data.feeds import DiskFeed
+from trtkit.data.samples import batch_inputs, fixed_batch, is_float, is_mask, repeat_to
+from trtkit.data.storage import DiskArray, Spool
 
 log = logging.getLogger(__name__)
 
@@ -25,15 +26,15 @@ class _Block:
     """One feed. Each array holds `pieces` of `shapes`, spread evenly over its samples."""
 
     label: str
-    arrays: Mapping[str, Stored]
+    arrays: Mapping[str, DiskArray]
     shapes: Mapping[str, Dims]
     pieces: Mapping[str, int]
     samples: int
     whole: bool
 
 
-class Arrays:
-    def __init__(self, feeds: Iterable[tuple[str, Feed]], inputs: Sequence[TensorSpec], spool: Spool) -> None:
+class ArraySamples:
+    def __init__(self, feeds: Iterable[tuple[str, DiskFeed]], inputs: Sequence[TensorSpec], spool: Spool) -> None:
         self._spool = spool  # its file lasts as long as it does
         self._inputs = inputs
         self._batched = batch_inputs(inputs)
@@ -47,11 +48,11 @@ class Arrays:
             if given_bytes and "float" in spec.dtype and not is_mask(spec.name):
                 log.warning("The data for '%s' is uint8. It is used as it is, with no normalisation.", spec.name)
 
-    def _bind(self, label: str, feed: Feed) -> Mapping[str, Stored]:
+    def _bind(self, label: str, feed: DiskFeed) -> Mapping[str, DiskArray]:
         names = [spec.name for spec in self._inputs]
-        if not isinstance(feed, Stored) and list(feed) == ["arr_0"] != names:
+        if not isinstance(feed, DiskArray) and list(feed) == ["arr_0"] != names:
             feed = feed["arr_0"]  # numpy.savez's name for an array that was given none
-        if isinstance(feed, Stored):
+        if isinstance(feed, DiskArray):
             if len(names) != 1:
                 raise InputError(
                     f"{label} is one array, and the model has {len(names)} inputs: {listing(names)}. "
@@ -64,7 +65,7 @@ class Arrays:
         self._unused.update(set(feed) - set(names))
         return {name: feed[name] for name in names}
 
-    def _divide(self, label: str, arrays: Mapping[str, Stored]) -> _Block:
+    def _divide(self, label: str, arrays: Mapping[str, DiskArray]) -> _Block:
         shapes, pieces = {}, {}
         for spec in self._inputs:
             given, batched = arrays[spec.name].shape, spec.name in self._batched

@@ -12,14 +12,15 @@ from types import MappingProxyType
 
 import numpy as np
 
+from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
 from trtkit.core.shapes import Dims, ShapeProfile, ShapeRange, TensorSpec
-from trtkit.core.threads import thread_count, workers
+from trtkit.core.threads import thread_count, thread_pool
 from trtkit.data import feeds
-from trtkit.data.arrays import Arrays
+from trtkit.data.arrays import ArraySamples
 from trtkit.data.images import Pictures
 from trtkit.data.noise import Noise
-from trtkit.data.samples import Array, Samples, allocate, fixed_batch
+from trtkit.data.samples import Samples, allocate, fixed_batch
 from trtkit.data.samples import batch_inputs as batch_inputs
 from trtkit.data.sources import Data, DataFiles, ImageFolder, RandomData, draw
 from trtkit.data.storage import Spool
@@ -75,7 +76,7 @@ class Dataset:
     def batches(self, size: int) -> Iterator[Batch]:
         """Every sample once, in order. Threads prepare the next batches while the caller works on this one."""
         pending: deque[tuple[Batch, list[Future[None]]]] = deque()
-        with workers() as pool:
+        with thread_pool() as pool:
             for group in self._groups(fixed_batch(self.inputs) or max(size, 1)):
                 pending.append(self._start(group, pool))
                 while _is_enough([batch for batch, _ in pending][1:], 4 * thread_count()):
@@ -104,7 +105,7 @@ class Dataset:
         jobs = [(first, name, out) for name, out in feed.items() if name not in batched]
         for name in sorted(batched):
             jobs += [(self._indices[row % len(self)], name, out) for row, out in enumerate(feed[name][:, np.newaxis])]
-        with workers() as pool:
+        with thread_pool() as pool:
             list(pool.map(lambda job: self._samples.fill(*job), jobs))
         return feed
 
@@ -144,7 +145,7 @@ class Dataset:
 
         batch = Batch(feed, len(group), [self._samples.label(index) for index in group])
         full = all(array.shape[:1] == (len(group),) for array in feed.values())
-        if full and isinstance(self._samples, Arrays) and self._samples.adjoin(group):
+        if full and isinstance(self._samples, ArraySamples) and self._samples.adjoin(group):
             return batch, [pool.submit(self._samples.fill_all, group, feed)]
         return batch, [pool.submit(load, row) for row in range(len(group))]
 
@@ -196,7 +197,7 @@ def open_dataset(
     else:
         origin = "the iterable"
         items = feeds.from_iterable([data] if isinstance(data, Mapping | np.ndarray) else data, "data", spool)
-    arrays = Arrays(items, inputs, spool)
+    arrays = ArraySamples(items, inputs, spool)
     if not len(arrays):
         raise InputError(f"There are no samples in {origin}.")
     dataset = Dataset(inputs, arrays, range(len(arrays)), f"samples from {origin}")

@@ -9,17 +9,18 @@ from typing import Any
 
 import numpy as np
 
+from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError, TrtkitError
-from trtkit.data.samples import Array, is_float
+from trtkit.data.samples import is_float
 from trtkit.data.sources import ARRAY_SUFFIXES, find_files
-from trtkit.data.storage import Spool, Stored, open_arrays
+from trtkit.data.storage import DiskArray, Spool, open_arrays
 from trtkit.data.tensor_files.polygraphy_json import read_inputs
 
-Feed = Stored | Mapping[str, Stored]
+DiskFeed = DiskArray | Mapping[str, DiskArray]
 MAX_FEEDS = 200_000
 
 
-def from_path(path: Path, spool: Spool) -> Iterator[tuple[str, Feed]]:
+def from_path(path: Path, spool: Spool) -> Iterator[tuple[str, DiskFeed]]:
     """Each feed with its label."""
     suffix = path.suffix.lower() if path.is_file() else ""
     if suffix == ".py":
@@ -31,7 +32,7 @@ def from_path(path: Path, spool: Spool) -> Iterator[tuple[str, Feed]]:
             yield file.name if file == path else file.relative_to(path).as_posix(), open_arrays(file, spool)
 
 
-def from_iterable(items: Iterable[Any], origin: str, spool: Spool) -> Iterator[tuple[str, Feed]]:
+def from_iterable(items: Iterable[Any], origin: str, spool: Spool) -> Iterator[tuple[str, DiskFeed]]:
     iterator = None
     for number in count():
         label = f"{origin} item {number}"
@@ -65,7 +66,7 @@ def _numbers(value: Any, label: str) -> Array:
     return array
 
 
-def _from_script(path: Path, spool: Spool) -> Iterator[tuple[str, Feed]]:
+def _from_script(path: Path, spool: Spool) -> Iterator[tuple[str, DiskFeed]]:
     folder = str(path.resolve().parent)
     sys.path.insert(0, folder)  # as when Python runs it, so that it can import its neighbours
     try:

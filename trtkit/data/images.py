@@ -7,11 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
+from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
 from trtkit.core.names import listing
 from trtkit.core.shapes import Dims, TensorSpec, show
 from trtkit.data.picture import fit_picture, open_picture
-from trtkit.data.samples import Array, dtype_of, is_float, known_shape
+from trtkit.data.samples import dtype_of, is_float, known_shape
 from trtkit.data.sources import IMAGE_SUFFIXES, ImageFolder, Layout, Preprocess, find_files, resolve
 
 log = logging.getLogger(__name__)

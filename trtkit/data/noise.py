@@ -7,10 +7,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
 from trtkit.core.names import suggest
 from trtkit.core.shapes import Dims, TensorSpec
-from trtkit.data.samples import Array, batch_inputs, dtype_of, fixed_batch, is_float, is_mask, known_shape
+from trtkit.data.samples import batch_inputs, dtype_of, fixed_batch, is_float, is_mask, known_shape
 from trtkit.data.sources import RandomData
 
 DEFAULT_SAMPLES = 32

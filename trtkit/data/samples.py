@@ -7,12 +7,11 @@ from typing import Any, Protocol
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
 
+from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
 from trtkit.core.shapes import MAX_ELEMENTS, Dims, TensorSpec, show
 
-Array = NDArray[Any]
 MAX_INPUT_BYTES = 4 << 30
 
 

@@ -13,6 +13,7 @@ from trtkit.core import files
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
 from trtkit.core.options import flag
+from trtkit.core.serialization import to_json
 
 Preset = Literal["yolo", "imagenet"]
 Resize = Literal["letterbox", "crop", "stretch"]
@@ -202,7 +203,7 @@ def fingerprint(data: Data) -> str | None:
         identity = [_identify(data.path, ARRAY_SUFFIXES)]
     else:
         return None
-    return hashlib.sha256(files.to_json([type(data).__name__, data.samples, data.seed, identity]).encode()).hexdigest()
+    return hashlib.sha256(to_json([type(data).__name__, data.samples, data.seed, identity]).encode()).hexdigest()
 
 
 def _identify(root: PathLike, suffixes: Collection[str]) -> list[object]:

@@ -13,16 +13,16 @@ from typing import IO, Any
 
 import numpy as np
 
+from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError, TrtkitError
 from trtkit.core.files import DAMAGED_ARRAY
 from trtkit.core.shapes import Dims
-from trtkit.data.samples import Array
 
 MAX_SPOOL_BYTES = 64 << 30
 
 
 @dataclass(frozen=True)
-class Stored:
+class DiskArray:
     """A C-ordered array within a file. It is read, not mapped: mapped pages would add up in the resident memory."""
 
     path: Path
@@ -49,10 +49,10 @@ class Spool:
         self._path: Path | None = None
         self._size = 0
 
-    def keep(self, array: Array) -> Stored:
+    def keep(self, array: Array) -> DiskArray:
         return self.append([array.tobytes()], array.dtype, array.shape)
 
-    def append(self, blocks: Iterable[bytes], dtype: np.dtype[Any], shape: Dims) -> Stored:
+    def append(self, blocks: Iterable[bytes], dtype: np.dtype[Any], shape: Dims) -> DiskArray:
         offset = self._size
         if offset + math.prod(shape) * dtype.itemsize > MAX_SPOOL_BYTES:
             raise InputError(f"The data is over the limit of {MAX_SPOOL_BYTES >> 30} GiB. Give fewer samples.")
@@ -66,10 +66,10 @@ class Spool:
             raise TrtkitError(
                 f"Cannot keep the data in a temporary file: {error.strerror}. Point TMPDIR at a disk with more room."
             ) from error
-        return Stored(self._path, offset, dtype, shape)
+        return DiskArray(self._path, offset, dtype, shape)
 
 
-def open_arrays(path: Path, spool: Spool) -> Stored | dict[str, Stored]:
+def open_arrays(path: Path, spool: Spool) -> DiskArray | dict[str, DiskArray]:
     """The array in a `.npy` file, or the named arrays in a `.npz` file."""
     try:
         with path.open("rb") as file:
@@ -89,7 +89,7 @@ def open_arrays(path: Path, spool: Spool) -> Stored | dict[str, Stored]:
         raise InputError(f"Cannot use {path}: {error}. Write it with numpy.save or numpy.savez.") from error
 
 
-def _open_npy(file: IO[bytes], size: int, spool: Spool, path: Path | None) -> Stored:
+def _open_npy(file: IO[bytes], size: int, spool: Spool, path: Path | None) -> DiskArray:
     npy: Any = np.lib.format
     magic = file.read(npy.MAGIC_LEN)
     if not magic.startswith(npy.MAGIC_PREFIX):
@@ -105,4 +105,4 @@ def _open_npy(file: IO[bytes], size: int, spool: Spool, path: Path | None) -> St
         return spool.keep(np.frombuffer(file.read(needed), dtype).reshape(shape, order="F"))
     if path is None:
         return spool.append(iter(lambda: file.read(1 << 20), b""), dtype, shape)
-    return Stored(path, file.tell(), dtype, shape)
+    return DiskArray(path, file.tell(), dtype, shape)

@@ -8,7 +8,8 @@ from trtkit import __version__
 from trtkit.core.errors import TrtkitError
 from trtkit.core.options import BackendName, BuilderOptions
 from trtkit.runtime.backend import Backend, installed, load_backend, requested
-from trtkit.runtime.device import Gpu, device_library, find_gpu, gpus, why_no_gpu
+from trtkit.runtime.contexts import device_library
+from trtkit.runtime.driver import Gpu, find_gpu, gpus, why_no_gpu
 from trtkit.runtime.machine import Machine, describe_machine
 from trtkit.runtime.target import target_of, usable_gpu
 
@@ -163,7 +164,7 @@ def _onnxruntime() -> Finding:
 def _build_and_run(machine: Machine, backend: Backend, options: BuilderOptions) -> Iterator[Finding]:
     import numpy as np
 
-    from trtkit.runtime.compile import Job, compile_plan
+    from trtkit.runtime.compile import Job, compile_engine
     from trtkit.runtime.engine import Engine
 
     gpu = find_gpu(options.device)
@@ -175,7 +176,7 @@ def _build_and_run(machine: Machine, backend: Backend, options: BuilderOptions) 
             with suppress(TrtkitError):
                 target = target_of(backend, replace(options, target_gpus=["current"]))
                 options = replace(options, target_gpus=["current"])
-        plan = compile_plan(backend, Job(_probe(), [], options)).plan
+        plan = compile_engine(backend, Job(_probe(), [], options)).serialized
     except Exception as error:
         yield Finding("Build engines", False, _reason(error), reinstall)
         return

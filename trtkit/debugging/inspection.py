@@ -22,7 +22,7 @@ from trtkit.graph.save import serialized
 from trtkit.graph.weights import initializers
 from trtkit.runtime.backend import load_backend, requested
 from trtkit.runtime.compile import parser_problems
-from trtkit.runtime.header import Header, split_plan
+from trtkit.runtime.header import Header, split_header
 from trtkit.runtime.inspector import layer_information
 from trtkit.runtime.loading import load_engine
 from trtkit.runtime.memory import context_memory
@@ -173,7 +173,7 @@ def _tensor(value: ir.Value) -> ModelTensor:
 
 def _engine(path: Path, options: BuilderOptions) -> EngineInfo:
     content = files.read_bytes(path)
-    header, _ = split_plan(content, str(path))
+    header, _ = split_header(content, str(path))
     record = read_record(path, hashlib.sha256(content).hexdigest())
     try:
         return EngineInfo(path, len(content), header, record, _contents(path, options), None)

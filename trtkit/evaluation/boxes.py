@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trtkit.graph.edit import Array
+from trtkit.core.arrays import Array
 
 CONFIDENCE = 0.25
 MAX_CANDIDATES = 1000

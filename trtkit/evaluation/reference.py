@@ -6,18 +6,18 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from trtkit.core import progress
+from trtkit.core.arrays import Array, Arrays
 from trtkit.core.errors import InputError
 from trtkit.core.options import Check
 from trtkit.core.results import Accuracy
 from trtkit.core.shapes import Dims
-from trtkit.core.threads import in_lanes
+from trtkit.core.threads import map_ahead
 from trtkit.data.dataset import Batch, Dataset, batch_inputs
 from trtkit.evaluation.tally import Tally
-from trtkit.execution.onnx_runner import Session
-from trtkit.execution.workload import Subject
-from trtkit.graph.edit import Array, tensors
+from trtkit.execution.onnx_runner import OnnxRunner
+from trtkit.execution.workload import Workload
+from trtkit.graph.edit import tensors
 
-Arrays = Mapping[str, Array]
 Runner = Callable[[Arrays], Arrays]
 
 
@@ -25,29 +25,31 @@ Runner = Callable[[Arrays], Arrays]
 class Reference:
     """Some samples, with the float model's answers to them. `shapes` has -1 where an output's size may vary."""
 
-    subject: Subject
+    workload: Workload
     batches: Sequence[Batch]
     answers: Sequence[Arrays]
     shapes: Mapping[str, Dims]
     mask: str | None
 
     @classmethod
-    def simulated(cls, subject: Subject, data: Dataset, mask: str | None) -> "Reference":
-        batches = list(data.batches(subject.batch_size()))
-        return cls.of(subject, batches, _answers(subject, subject.model, subject.checked, batches), mask)
+    def simulated(cls, workload: Workload, data: Dataset, mask: str | None) -> "Reference":
+        batches = list(data.batches(workload.batch_size()))
+        return cls.of(workload, batches, _answers(workload, workload.model, workload.checked, batches), mask)
 
     @classmethod
-    def of(cls, subject: Subject, batches: Sequence[Batch], answers: Sequence[Arrays], mask: str | None) -> "Reference":
-        known = tensors(subject.model)
+    def of(
+        cls, workload: Workload, batches: Sequence[Batch], answers: Sequence[Arrays], mask: str | None
+    ) -> "Reference":
+        known = tensors(workload.model)
         shapes = {name: _stable_shape(known.get(name), [each[name] for each in answers]) for name in answers[0]}
         leading = batches[0].feed[mask].shape if mask else ()
         if not any(array.shape[: len(leading)] == leading for array in answers[0].values()):
             raise InputError(f"--mask '{mask}' fits no output: none begins with that input's dimensions.")
-        return cls(subject, batches, answers, shapes, mask)
+        return cls(workload, batches, answers, shapes, mask)
 
     def add(self, tally: Tally, batch: Batch, got: Arrays, want: Arrays) -> None:
         """Rows that only fill a batch are left out."""
-        batched = batch_inputs(self.subject.data.inputs)
+        batched = batch_inputs(self.workload.data.inputs)
         rows = min((len(batch.feed[name]) for name in batched), default=0)
 
         def real(array: Array) -> Array:
@@ -58,7 +60,7 @@ class Reference:
         tally.add(got, want, batch.count, mask)
 
     def compare(self, model: ir.Model) -> Tally:
-        return self.tally(_answers(self.subject, model, list(self.shapes), self.batches))
+        return self.tally(_answers(self.workload, model, list(self.shapes), self.batches))
 
     def tally(self, answers: Iterable[Arrays]) -> Tally:
         tally = Tally(self.shapes)
@@ -67,14 +69,14 @@ class Reference:
         return tally
 
     def simulate(self, model: ir.Model, held_out: bool) -> Accuracy:
-        with progress.task("Checking against the float model"):
+        with progress.track("Checking against the float model"):
             return self.compare(model).accuracy("simulation", held_out)
 
 
-def _answers(subject: Subject, model: ir.Model, outputs: Sequence[str], batches: Sequence[Batch]) -> list[Arrays]:
-    lanes = min(len(batches), subject.lanes(sum(batch.count for batch in batches)))
-    session = Session(subject.runnable(model), outputs, lanes)
-    return list(in_lanes(session.run, [batch.feed for batch in batches], lanes))
+def _answers(workload: Workload, model: ir.Model, outputs: Sequence[str], batches: Sequence[Batch]) -> list[Arrays]:
+    workers = min(len(batches), workload.workers(sum(batch.count for batch in batches)))
+    session = OnnxRunner(workload.runnable(model), outputs, workers)
+    return list(map_ahead(session.run, [batch.feed for batch in batches], workers))
 
 
 def _stable_shape(value: ir.Value | None, arrays: Sequence[Array]) -> Dims:

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from trtkit.core.arrays import Array
 from trtkit.core.results import Accuracy, OutputError
 from trtkit.core.shapes import Dims
 from trtkit.evaluation import boxes
-from trtkit.graph.edit import Array
 
 COLLAPSE_ERROR = 0.35
 COLLAPSE_AGREEMENT = {"top-1": 0.8, "boxes": 0.5}

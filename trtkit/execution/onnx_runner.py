@@ -10,11 +10,12 @@ import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 
+from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError, TrtkitError, UnsupportedError
 from trtkit.core.names import suggest
 from trtkit.core.threads import thread_count
 from trtkit.execution.half_simulation import simulate_half
-from trtkit.graph.edit import Array, all_values, name_of, tensors
+from trtkit.graph.edit import all_values, name_of, tensors
 from trtkit.graph.half_types import HALF_TYPES
 from trtkit.graph.normal_form import drop_unused_weights
 from trtkit.graph.weights import is_big, skeleton
@@ -31,13 +32,13 @@ class CannotRun(UnsupportedError):
     """onnxruntime lacks something that the model uses, such as a TensorRT plugin."""
 
 
-class Session:
+class OnnxRunner:
     """Computes `outputs`, which are any of the main graph's tensors, or else the model's own outputs.
 
-    `lanes` is how many threads will call `run` at once. The cores are shared between them.
+    `workers` is how many threads will call `run` at once. The cores are shared between them.
     """
 
-    def __init__(self, model: ir.Model, outputs: Sequence[str] | None = None, lanes: int = 1) -> None:
+    def __init__(self, model: ir.Model, outputs: Sequence[str] | None = None, workers: int = 1) -> None:
         known = {**model.graph.initializers, **tensors(model)}
         self.outputs = list(dict.fromkeys(map(name_of, model.graph.outputs) if outputs is None else outputs))
         for name in self.outputs:
@@ -55,10 +56,10 @@ class Session:
         # onnxruntime silently computes FP16 in FP32, and has few BF16 kernels, so both are simulated.
         if not typed:
             # Its fusions swallow casts, and with them the rounding and overflow that are being simulated.
-            self._session, self._weights = _open(part, lanes, optimize=not halves)
+            self._session, self._weights = _open(part, workers, optimize=not halves)
             return
         self._widened = {name_of(value): dtype.numpy() for value, dtype in halves.items() if dtype is not None}
-        self._session, self._weights = _open(simulate_half(part), lanes, optimize=False)
+        self._session, self._weights = _open(simulate_half(part), workers, optimize=False)
 
     def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
         for name in (*self._inputs, *set(self.outputs).difference(self._computed)):
@@ -108,7 +109,7 @@ def _part(model: ir.Model, outputs: Sequence[str]) -> ir.Model:
     return model
 
 
-def _open(model: ir.Model, lanes: int, optimize: bool) -> tuple[Any, list[Any]]:
+def _open(model: ir.Model, workers: int, optimize: bool) -> tuple[Any, list[Any]]:
     """A session, and the arrays that must outlive it."""
     proto, omitted = skeleton(model, lambda tensor: is_big(tensor) and tensor.dtype.numpy().isbuiltin == 1)
     for opset in proto.opset_import:
@@ -124,7 +125,7 @@ def _open(model: ir.Model, lanes: int, optimize: bool) -> tuple[Any, list[Any]]:
     levels = ort.GraphOptimizationLevel
     options.graph_optimization_level = levels.ORT_ENABLE_EXTENDED if optimize else levels.ORT_DISABLE_ALL
     # Left alone, onnxruntime counts the machine's cores, not those that a container may use.
-    options.intra_op_num_threads = max(1, thread_count() // lanes)
+    options.intra_op_num_threads = max(1, thread_count() // workers)
     for key, setting in _SETTINGS.items():
         options.add_session_config_entry(key, setting)
     # Graphs are reference cycles, so those of earlier trials would keep their weights until a full collection.

@@ -17,21 +17,21 @@ from trtkit.data.byte_data import accept_bytes, as_bytes
 from trtkit.data.dataset import Dataset, open_dataset
 from trtkit.data.samples import fixed_batch
 from trtkit.data.sources import Data
-from trtkit.execution.onnx_runner import Session
+from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.graph.edit import input_specs, name_of, tensors
 from trtkit.graph.indices import index_limits
 from trtkit.graph.inference import is_standard
-from trtkit.graph.layers import Layer, before_layers, find_layers, is_weighted
+from trtkit.graph.layers import WeightedLayer, before_layers, find_layers, is_weighted
 from trtkit.graph.load import load_model
 from trtkit.graph.opsets import upgrade
 from trtkit.plugins.equivalents import substitute
 
 PER_CHANNEL_OPSET = 13
-LANE_BUDGET = 1536 << 20  # bytes of activations in all lanes together
+WORKER_BUDGET = 1536 << 20  # bytes of activations in all workers together
 
 
 @dataclass(frozen=True)
-class Subject:
+class Workload:
     model: ir.Model
     profiles: list[ShapeProfile]
     source: Data
@@ -82,7 +82,7 @@ class Subject:
         return list(dict.fromkeys(outputs + [name_of(value) for value in numbers or entering]))
 
     @cached_property
-    def layers(self) -> dict[str, Layer]:
+    def layers(self) -> dict[str, WeightedLayer]:
         return find_layers(self.model)[0]
 
     @cached_property
@@ -96,7 +96,7 @@ class Subject:
             sizes[name] = max(math.prod(declared), 2 * layer.inputs)
         if measurable := [name for name in inputs if name not in self.beyond_cpu]:
             batch = next(self.data.batches(1))
-            arrays = Session(self.runnable(self.model), measurable).run(batch.feed)
+            arrays = OnnxRunner(self.runnable(self.model), measurable).run(batch.feed)
             sizes |= {name: array.size // batch.count for name, array in arrays.items()}
         return sizes
 
@@ -109,10 +109,10 @@ class Subject:
         """How many samples' activations fit in about `budget` bytes."""
         return max(1, min(limit, budget // self._sample_bytes))
 
-    def lanes(self, samples: int) -> int:
+    def workers(self, samples: int) -> int:
         """How many batches to run side by side, which keeps many cores busier than sharing each layer between them."""
         size = fixed_batch(self.data.inputs) or self.batch_size()
-        return max(1, min(thread_count(), math.ceil(samples / size), LANE_BUDGET // (size * self._sample_bytes)))
+        return max(1, min(thread_count(), math.ceil(samples / size), WORKER_BUDGET // (size * self._sample_bytes)))
 
     @property
     def _sample_bytes(self) -> int:
@@ -133,7 +133,7 @@ def prepare(
     data: Data,
     shapes: Shapes,
     options: BuilderOptions,
-) -> Subject:
+) -> Workload:
     model = load_model(path, weights, shapes)
     if precision.any_int8:
         model = upgrade(model, PER_CHANNEL_OPSET)
@@ -145,7 +145,7 @@ def prepare(
         data = as_bytes(data)
         if input_specs(model)[0].shape != before[0].shape:
             profiles = [{name: _channels_last(ranges) for name, ranges in profile.items()} for profile in profiles]
-    return Subject(model, profiles, data, options)
+    return Workload(model, profiles, data, options)
 
 
 def _channels_last(ranges: ShapeRange) -> ShapeRange:

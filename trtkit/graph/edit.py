@@ -5,12 +5,10 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
 
+from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
 from trtkit.core.shapes import TensorSpec
-
-Array = NDArray[Any]
 
 
 def name_of(item: ir.Value | ir.Node) -> str:

@@ -7,15 +7,16 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from trtkit.core.arrays import Array
 from trtkit.core.shapes import Dims
-from trtkit.graph.edit import Array, name_of, operand
+from trtkit.graph.edit import name_of, operand
 
 WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 MIN_WEIGHT_SCALE = 1e-30
 
 
 @dataclass(frozen=True)
-class Layer:
+class WeightedLayer:
     """`axis` is the weight's axis of output channels."""
 
     name: str
@@ -92,7 +93,7 @@ def before_layers(model: ir.Model) -> set[ir.Node]:
     return body
 
 
-def describe(node: ir.Node) -> Layer | str:
+def describe(node: ir.Node) -> WeightedLayer | str:
     """The layer that a weighted node is, or the reason why it cannot run in INT8."""
     source, weight = node.inputs[:2]
     assert source is not None and weight is not None and weight.const_value is not None
@@ -106,7 +107,7 @@ def describe(node: ir.Node) -> Layer | str:
     if node.attributes.get_int("transA", 0):
         return "its input is transposed"
     ones = (1,) * (len(shape) - 2)
-    return Layer(
+    return WeightedLayer(
         name=name_of(node),
         op_type=node.op_type,
         input=name_of(source),
@@ -118,18 +119,20 @@ def describe(node: ir.Node) -> Layer | str:
     )
 
 
-def find_layers(model: ir.Model) -> tuple[dict[str, Layer], dict[str, str]]:
+def find_layers(model: ir.Model) -> tuple[dict[str, WeightedLayer], dict[str, str]]:
     """The layers that could run in INT8, and the reason for each weighted node that could not."""
     found = {
         name_of(node): describe(node) if node.graph is model.graph else "it is inside a branch or a loop"
         for node in model.graph.all_nodes()
         if is_weighted(node)
     }
-    layers = {name: layer for name, layer in found.items() if isinstance(layer, Layer)}
+    layers = {name: layer for name, layer in found.items() if isinstance(layer, WeightedLayer)}
     return layers, {name: reason for name, reason in found.items() if isinstance(reason, str)}
 
 
-def not_worth_it(layers: Mapping[str, Layer], sizes: Mapping[str, int], work: Mapping[str, float]) -> dict[str, str]:
+def not_worth_it(
+    layers: Mapping[str, WeightedLayer], sizes: Mapping[str, int], work: Mapping[str, float]
+) -> dict[str, str]:
     """Layers that INT8 would not speed up. `sizes` has each input's elements per sample."""
     reasons = {}
     for index, layer in enumerate(layers.values()):

@@ -6,8 +6,9 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
+from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
-from trtkit.graph.edit import Array, all_values, name_of
+from trtkit.graph.edit import all_values, name_of
 from trtkit.graph.inference import infer_types
 from trtkit.graph.weights import derive
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnx import version_converter
 
 from trtkit.core.errors import InputError, TrtkitError
-from trtkit.execution.onnx_runner import Session
+from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.graph.edit import Editor, input_specs, name_of
 from trtkit.graph.inference import is_standard, proto_graphs
 from trtkit.graph.normal_form import normalize, set_weight
@@ -128,11 +128,11 @@ def _check_same(old: ir.Model, new: ir.Model) -> None:
             shape = [size if size >= 0 else 64 if axis else 1 for axis, size in enumerate(spec.shape)]
             data = random.uniform(0, 1, shape) if "float" in spec.dtype else np.ones(shape)
             feed[spec.name] = data.astype(spec.dtype)
-        expected = Session(old).run(feed)
+        expected = OnnxRunner(old).run(feed)
     except TrtkitError as error:
         log.info("The upgrade from opset %d is unchecked. %s", opset_of(old), error)
         return
-    for name, got in Session(new).run(feed).items():
+    for name, got in OnnxRunner(new).run(feed).items():
         want = expected[name]
         if not isinstance(want, np.ndarray) or want.dtype.kind not in "fiub":
             continue

@@ -7,7 +7,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from trtkit.graph.edit import Array, name_of
+from trtkit.core.arrays import Array
+from trtkit.graph.edit import name_of
 
 
 class ExternalWeight(ir.LazyTensor):

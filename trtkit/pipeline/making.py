@@ -15,7 +15,7 @@ from trtkit.core.record import Record, write_engine
 from trtkit.core.results import Int8Summary
 from trtkit.evaluation.engine_check import check_engine
 from trtkit.execution.onnx_runner import CannotRun
-from trtkit.execution.workload import Subject, prepare
+from trtkit.execution.workload import Workload, prepare
 from trtkit.graph.edit import all_values, name_of, tensors
 from trtkit.graph.inference import is_standard
 from trtkit.graph.load import model_files
@@ -26,7 +26,7 @@ from trtkit.pipeline.reuse import Request
 from trtkit.plugins.equivalents import plugin_nodes
 from trtkit.quantization.smoothing import rescaled_name
 from trtkit.runtime.backend import Backend
-from trtkit.runtime.compile import Job, WeakTyping, compile_plan
+from trtkit.runtime.compile import Job, WeakTyping, compile_engine
 from trtkit.runtime.plugins import load_plugins, require_ops
 from trtkit.runtime.target import usable_gpu
 
@@ -41,13 +41,13 @@ def make_engine(request: Request, backend: Backend) -> Record:
     files.require_outputs([request.output, request.save_onnx, new_cache], sources)
     key, before = request.inputs_key(sources), request.outputs_key()
 
-    subject = prepare(request.model, request.weights, precision, request.data, request.shapes, options)
+    workload = prepare(request.model, request.weights, precision, request.data, request.shapes, options)
     load_plugins(backend, options.plugins)
-    plugin_nodes(subject.model, options.plugins)  # names an ill-suited attribute, where the parser would not
-    require_ops(backend, {node.op_type for node in subject.model.graph.all_nodes() if not is_standard(node)})
-    debugged = names.select(options.debug_tensors, list(tensors(subject.model)), "--debug-tensor", "tensor")
+    plugin_nodes(workload.model, options.plugins)  # names an ill-suited attribute, where the parser would not
+    require_ops(backend, {node.op_type for node in workload.model.graph.all_nodes() if not is_standard(node)})
+    debugged = names.select(options.debug_tensors, list(tensors(workload.model)), "--debug-tensor", "tensor")
 
-    reduction = Reduction(subject, precision, check, key["model"])
+    reduction = Reduction(workload, precision, check, key["model"])
     on_engine = _checks_on_engine(request, reduction)
     reduction.run(simulate=not on_engine)
     if request.data is not None and precision.label == "FP32" and reduction.check_data is None:
@@ -61,20 +61,20 @@ def make_engine(request: Request, backend: Backend) -> Record:
     with serialized(model) as source:
         job = Job(
             source,
-            subject.profiles,
+            workload.profiles,
             options,
             name=TIMING_ONLY if timing_only else f"trtkit {label}",
             weak_typing=_weak_typing(model, reduction) if weak else None,
             debug_tensors=[*debugged, *map(rescaled_name, debugged)],
-            shape_values=_shape_values(subject),
+            shape_values=_shape_values(workload),
             prepare=native.attach if native else None,
         )
-        compiled = compile_plan(backend, job)
+        compiled = compile_engine(backend, job)
     if unmarked := [name for name in debugged if name not in compiled.debug_tensors]:
         log.warning("TensorRT cannot mark inputs, constants or shapes for debugging: %s.", names.listing(unmarked))
 
     if on_engine and reduction.check_data is not None:
-        _check_on_engine(compiled.plan, reduction)
+        _check_on_engine(compiled.serialized, reduction)
 
     if request.save_onnx:
         if timing_only:
@@ -85,14 +85,14 @@ def make_engine(request: Request, backend: Backend) -> Record:
     if reduction.cached:  # what was read counts, though another build may have replaced it since
         key["calib_cache"] = before["calib_cache"]
     record = Record(
-        plan_sha256=hashlib.sha256(compiled.plan).hexdigest(),
+        plan_sha256=hashlib.sha256(compiled.serialized).hexdigest(),
         trtkit=__version__,
         model=str(request.model.resolve()),
         target=request.target,
         precision=label,
         timing_only=timing_only,
-        data=subject.data.description if reduction.check_data is not None else None,
-        profiles=tuple({name: str(ranges) for name, ranges in profile.items()} for profile in subject.profiles),
+        data=workload.data.description if reduction.check_data is not None else None,
+        profiles=tuple({name: str(ranges) for name, ranges in profile.items()} for profile in workload.profiles),
         int8=_native_summary(reduction) if native else reduction.summary,
         fp32_nodes=reduction.fp32_nodes,
         accuracy=reduction.accuracy,
@@ -103,7 +103,7 @@ def make_engine(request: Request, backend: Backend) -> Record:
         settings=request.settings(),
         key=key,
     )
-    write_engine(request.output, compiled.plan, record)
+    write_engine(request.output, compiled.serialized, record)
     return record
 
 
@@ -130,14 +130,14 @@ def _checks_on_engine(request: Request, reduction: Reduction) -> bool:
     if reduction.native or request.check.check_on != "auto":
         return reduction.native or request.check.check_on == "engine"
     # Past NMS, a plugin or not, the slightest change reorders the outputs. What goes into it compares better.
-    return not (reduction.subject.unchecked and reduction.subject.checked)
+    return not (reduction.workload.unchecked and reduction.workload.checked)
 
 
 def _check_on_engine(plan: bytes, reduction: Reduction) -> None:
     assert reduction.check_data is not None
     check = reduction.check
     try:
-        accuracy = check_engine(plan, reduction.subject, reduction.check_data, check.mask, reduction.held_out)
+        accuracy = check_engine(plan, reduction.workload, reduction.check_data, check.mask, reduction.held_out)
     except CannotRun as error:
         if check.gated or check.check_on == "engine":
             raise
@@ -164,17 +164,17 @@ def _weak_typing(model: ir.Model, reduction: Reduction) -> WeakTyping:
 
 
 def _native_calibration(backend: Backend, reduction: Reduction) -> NativeCalibration:
-    subject, cached = reduction.subject, reduction.cached
+    workload, cached = reduction.workload, reduction.cached
     if cached and cached.recipe:
         log.warning("TensorRT's calibrator takes only the cache's ranges, and not its repairs or float layers.")
     minmax = reduction.precision.method == "max" or (cached is not None and "MinMax" in cached.cache.header)
     return NativeCalibration(
         backend,
         None if cached else reduction.fit_data,
-        {name: ranges.opt for name, ranges in subject.profiles[0].items()},
+        {name: ranges.opt for name, ranges in workload.profiles[0].items()},
         algorithm="minmax" if minmax else "entropy2",
         cache=cached.cache if cached else None,
-        device=subject.options.device,
+        device=workload.options.device,
     )
 
 
@@ -184,15 +184,15 @@ def _native_summary(reduction: Reduction) -> Int8Summary:
     return Int8Summary("native", source, samples, None, None, float_nodes=reduction.selection.not_int8)
 
 
-def _shape_values(subject: Subject) -> dict[str, Any]:
+def _shape_values(workload: Workload) -> dict[str, Any]:
     """The values of small integer inputs, in case the parser takes one for a shape."""
-    graph, first = subject.model.graph, subject.profiles[0]
+    graph, first = workload.model.graph, workload.profiles[0]
     small = [
         name_of(value)
         for value in graph.inputs
         if value.dtype in (ir.DataType.INT32, ir.DataType.INT64) and len(first[name_of(value)].opt) <= 1
     ]
-    if not small or subject.data.synthetic:
+    if not small or workload.data.synthetic:
         return {}
-    feed = subject.data.feed({name: ranges.opt for name, ranges in first.items()})
+    feed = workload.data.feed({name: ranges.opt for name, ranges in first.items()})
     return {name: feed[name].reshape(-1).tolist() for name in small}

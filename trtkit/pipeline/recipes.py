@@ -4,13 +4,13 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from trtkit.calibrators.companion import Stored
+from trtkit.calibrators.companion import CachedCalibration
 from trtkit.core.errors import InputError
 from trtkit.core.names import listing, suggest
 from trtkit.core.options import Check, Precision
 from trtkit.core.results import Int8Summary
 from trtkit.data.dataset import Dataset
-from trtkit.execution.workload import Subject
+from trtkit.execution.workload import Workload
 from trtkit.graph.edit import tensors
 from trtkit.quantization.placement import place
 from trtkit.quantization.recipe import Recipe
@@ -30,12 +30,12 @@ class Calibrated:
     peaks: Mapping[str, float]
 
 
-def starting_recipe(subject: Subject, precision: Precision, float_nodes: Mapping[str, str]) -> Recipe:
-    known = tensors(subject.model)
+def starting_recipe(workload: Workload, precision: Precision, float_nodes: Mapping[str, str]) -> Recipe:
+    known = tensors(workload.model)
     for name in precision.tensor_ranges:
         if name not in known:
             raise InputError(f"A range is given for '{name}', which is no tensor of the model. {suggest(name, known)}")
-    placement = place(subject.model, float_nodes)
+    placement = place(workload.model, float_nodes)
     for tied in placement.ties:
         if len(tied) > 1 and tied & precision.tensor_ranges.keys():
             log.warning(
@@ -46,14 +46,14 @@ def starting_recipe(subject: Subject, precision: Precision, float_nodes: Mapping
     return Recipe(precision.method, dict(precision.tensor_ranges), float_nodes)
 
 
-def needs_calibration(subject: Subject, start: Recipe) -> bool:
-    return any(name not in start.ranges for name in place(subject.model, start.float_nodes).tensors)
+def needs_calibration(workload: Workload, start: Recipe) -> bool:
+    return any(name not in start.ranges for name in place(workload.model, start.float_nodes).tensors)
 
 
 def obtain(
-    subject: Subject,
+    workload: Workload,
     start: Recipe,
-    stored: Stored | None,
+    stored: CachedCalibration | None,
     data: Dataset,
     precision: Precision,
     check: Check,
@@ -63,11 +63,11 @@ def obtain(
         log.info("Using the ranges, repairs and float layers of %s.", precision.calib_cache)
         return Calibrated(_from_recipe(start, stored.recipe), "cache", stored.samples, stored.peaks or {})
     if stored:
-        recipe = _from_ranges(subject, start, stored.cache.ranges, str(precision.calib_cache))
+        recipe = _from_ranges(workload, start, stored.cache.ranges, str(precision.calib_cache))
         return Calibrated(recipe, "cache", stored.samples, {})
-    if not needs_calibration(subject, start):
+    if not needs_calibration(workload, start):
         return Calibrated(replace(start, method="given"), "given ranges", 0, {})
-    recipe, peaks = calibrate(subject, start, data, precision, check, watched)
+    recipe, peaks = calibrate(workload, start, data, precision, check, watched)
     return Calibrated(recipe, "random data" if data.synthetic else "data", len(data), peaks)
 
 
@@ -82,8 +82,8 @@ def _from_recipe(start: Recipe, cached: Recipe) -> Recipe:
     )
 
 
-def _from_ranges(subject: Subject, start: Recipe, cached: Mapping[str, float], origin: str) -> Recipe:
-    placement = place(subject.model, start.float_nodes)
+def _from_ranges(workload: Workload, start: Recipe, cached: Mapping[str, float], origin: str) -> Recipe:
+    placement = place(workload.model, start.float_nodes)
     ranges = {name: limit or 1.0 for name, limit in cached.items()} | {**start.ranges}
     covered = sum(name in ranges for name in placement.tensors)
     coverage = f"{origin} covers {covered} of the {len(placement.tensors)} tensors to be quantized"
@@ -97,19 +97,19 @@ def _from_ranges(subject: Subject, start: Recipe, cached: Mapping[str, float], o
     return Recipe("cache", ranges, {**start.float_nodes, **dict.fromkeys(uncovered, "the cache has no range for it")})
 
 
-def int8_share(subject: Subject, recipe: Recipe) -> float:
-    quantized = sum(work for name, work in subject.work.items() if name not in recipe.float_nodes)
-    return quantized / (sum(subject.work.values()) or 1)
+def int8_share(workload: Workload, recipe: Recipe) -> float:
+    quantized = sum(work for name, work in workload.work.items() if name not in recipe.float_nodes)
+    return quantized / (sum(workload.work.values()) or 1)
 
 
-def summarize(subject: Subject, calibrated: Calibrated, worst_layers: Mapping[str, float]) -> Int8Summary:
+def summarize(workload: Workload, calibrated: Calibrated, worst_layers: Mapping[str, float]) -> Int8Summary:
     recipe = calibrated.recipe
     return Int8Summary(
         method=recipe.method,
         source=calibrated.source,
         samples=calibrated.samples,
-        layers=len(subject.layers.keys() - recipe.float_nodes.keys()),
-        share=int8_share(subject, recipe),
+        layers=len(workload.layers.keys() - recipe.float_nodes.keys()),
+        share=int8_share(workload, recipe),
         repairs=recipe.repairs,
         float_nodes=dict(recipe.float_nodes),
         worst_layers=dict(worst_layers),

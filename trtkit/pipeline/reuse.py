@@ -10,6 +10,7 @@ from trtkit.core import files, sniff
 from trtkit.core.files import PathLike
 from trtkit.core.options import BuilderOptions, Check, Precision
 from trtkit.core.record import Record, Target, record_path
+from trtkit.core.serialization import plain
 from trtkit.data.sources import Data, DataFiles, ImageFolder, RandomData, fingerprint, path_of
 
 _REASONS = {
@@ -57,14 +58,14 @@ class Request:
             data = replace(data, path=Path(data.path).resolve())
         plugins = [Path(path).resolve() for path in options.plugins]
         described = isinstance(data, ImageFolder | DataFiles | RandomData)
-        settings: dict[str, Any] = files.plain(
+        settings: dict[str, Any] = plain(
             {
                 "precision": replace(self.precision, calib_cache=_absolute(self.precision.calib_cache)),
                 "options": replace(options, plugins=plugins, timing_cache=_absolute(options.timing_cache)),
                 "check": self.check,
                 "shapes": self.shapes,
                 "weights": _absolute(self.weights),
-                "data": {"kind": type(data).__name__, **files.plain(data)} if described else None,
+                "data": {"kind": type(data).__name__, **plain(data)} if described else None,
             }
         )
         return settings
@@ -72,7 +73,7 @@ class Request:
     def inputs_key(self, model_files: Sequence[Path]) -> dict[str, Any]:
         """Content counts and paths do not, so that a moved or freshly checked-out project builds nothing."""
         precision = replace(self.precision, calib_cache=None)
-        key: dict[str, Any] = files.plain(
+        key: dict[str, Any] = plain(
             {
                 "model": files.digest_all(model_files),
                 "precision": [precision, list(precision.layer_precision)],  # the order of its globs matters

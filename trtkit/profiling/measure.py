@@ -28,7 +28,7 @@ from trtkit.runtime.bench import (
     runtime_config,
     shape_values,
 )
-from trtkit.runtime.device import cuda_version
+from trtkit.runtime.driver import cuda_version
 from trtkit.runtime.inspector import layer_information, names_in
 from trtkit.runtime.loading import LoadedEngine, load_engine
 from trtkit.runtime.timing import Timeline, time_queries
@@ -49,7 +49,7 @@ def measure(path: Path, timing: Timing, data: Data, shapes: Shapes, options: Bui
         batch = next((dims[spec.name][0] for spec in engine.inputs if spec.name in batched), 1)
         with engine.device.active(), runtime_config(engine, timing.runtime_cache) as config:
             bench = Bench(engine, index, feed, config)
-            with progress.task(f"Timing {path.name}"):
+            with progress.track(f"Timing {path.name}"):
                 timeline, graph = _time(bench, timing)
                 latency = summarize(timeline, batch)
                 profiler, information = _time_layers(bench, timing, graph, max(latency.compute_ms, 1e-3))

@@ -9,7 +9,7 @@ from trtkit.profiling.findings import with_findings
 from trtkit.profiling.regression import mismatches, numbered, require_alike
 from trtkit.profiling.results import Latency, Layer, Profile
 
-Row = TypeVar("Row", bound=LayerTime)
+Times = TypeVar("Times", bound=LayerTime)
 
 
 def merge(profiles: Sequence[Profile], allow_mismatch: bool) -> Profile:
@@ -41,7 +41,7 @@ def _mean(parts: Sequence[object], name: str, weights: Sequence[int]) -> Any:
     return sum(value * weight for value, weight in zip(values, weights, strict=True)) / max(sum(weights), 1)
 
 
-def _row(parts: Sequence[Row], whole_ms: float) -> Row:
+def _row(parts: Sequence[Times], whole_ms: float) -> Times:
     counts, total = [part.invocations for part in parts], sum(part.total_ms for part in parts)
     means = {name: _mean(parts, name, counts) for name in ("mean_ms", "median_ms", "p95_ms")}
     return replace(

@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from trtkit.core import files
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
-from trtkit.core.record import restore
+from trtkit.core.serialization import plain, read_json, restore, to_json
 from trtkit.profiler import LayerTime
 from trtkit.profiling.findings import with_findings
 from trtkit.profiling.join import join
@@ -23,12 +22,12 @@ FORMAT, VERSION = "trtkit.profile", 1
 
 
 def to_saved(profile: Profile) -> str:
-    return files.to_json({"format": FORMAT, "version": VERSION, **files.plain(profile)})
+    return to_json({"format": FORMAT, "version": VERSION, **plain(profile)})
 
 
 def read_profile(path: Path, information: dict[str, Any] | None = None) -> Profile:
     """`information` is the inspector's description of the layers in trtexec's file."""
-    stored = files.read_json(path)
+    stored = read_json(path)
     try:
         profile = _from_trtexec(path, stored, information) if isinstance(stored, list) else _from_trtkit(path, stored)
         _require_sound(profile)
@@ -39,7 +38,7 @@ def read_profile(path: Path, information: dict[str, Any] | None = None) -> Profi
 
 
 def read_layer_info(path: PathLike) -> dict[str, Any]:
-    stored = files.read_json(path)
+    stored = read_json(path)
     if not isinstance(stored, dict) or not isinstance(stored.get("Layers"), list):
         raise InputError(f"{path} does not describe an engine's layers. Write it with trtexec --exportLayerInfo.")
     return stored

@@ -5,9 +5,10 @@ from collections.abc import Callable, Collection
 import numpy as np
 import onnx_ir as ir
 
+from trtkit.core.arrays import Array, peak
 from trtkit.core.options import Half
 from trtkit.execution.half_simulation import simulate_half
-from trtkit.graph.edit import Array, Editor, constant, name_of
+from trtkit.graph.edit import Editor, constant, name_of
 from trtkit.graph.half_types import (
     ANY_INPUT,
     BF16_OPSET,
@@ -30,7 +31,7 @@ from trtkit.graph.normal_form import drop_unused_weights, set_weight
 from trtkit.graph.opsets import opset_of, upgrade
 from trtkit.graph.weights import derive
 from trtkit.quantization.half_plan import plan_half
-from trtkit.quantization.half_ranges import observed_tensors, peak
+from trtkit.quantization.half_ranges import observed_tensors
 
 __all__ = ["convert_half", "observed_tensors", "plan_half", "simulate_half"]
 

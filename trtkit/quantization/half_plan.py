@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from trtkit.core.arrays import peak
 from trtkit.core.options import Half
 from trtkit.graph.edit import constant, name_of, operand
 from trtkit.graph.half_types import (
@@ -21,7 +22,7 @@ from trtkit.graph.half_types import (
 )
 from trtkit.graph.inference import is_standard
 from trtkit.graph.opsets import opset_of
-from trtkit.quantization.half_ranges import constants_of, huge_constants, magnitudes, peak
+from trtkit.quantization.half_ranges import constants_of, huge_constants, magnitudes
 
 # Real data may exceed what the samples showed, and a sum's partial results may exceed the sum.
 HEADROOM = 4

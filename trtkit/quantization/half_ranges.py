@@ -5,7 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from trtkit.graph.edit import Array, constant, name_of, operand
+from trtkit.core.arrays import Array, peak
+from trtkit.graph.edit import constant, name_of, operand
 from trtkit.graph.half_types import FLOAT, MOVING, floats, half_inputs
 
 _UNIT = {"Cos", "Erf", "HardSigmoid", "Hardmax", "Sigmoid", "Sign", "Sin", "Softmax", "Softsign", "Tanh"}
@@ -21,12 +22,6 @@ def observed_tensors(model: ir.Model) -> list[str]:
     """The main graph's float tensors, inputs included, whose peak magnitude does not follow from others'."""
     computed = [value for node in model.graph if node.op_type not in _UNIT | _NO_LARGER for value in node.outputs]
     return [name_of(value) for value in floats([*model.graph.inputs, *computed]) if value.name]
-
-
-def peak(array: Array) -> float:
-    """The largest finite magnitude."""
-    largest = max(float(array.max(initial=0)), -float(array.min(initial=0)))
-    return largest if np.isfinite(largest) else float(np.abs(array[np.isfinite(array)]).max(initial=0))
 
 
 def constants_of(node: ir.Node) -> list[Array]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from trtkit.graph.edit import name_of
-from trtkit.graph.layers import Layer, before_layers, find_layers
+from trtkit.graph.layers import WeightedLayer, before_layers, find_layers
 
 _ACTIVATIONS = {"Relu", "LeakyRelu", "PRelu", "Clip", "HardSwish", "Mish", "Elu", "BatchNormalization"}
 _GATES = {"Sigmoid", "HardSigmoid"}
@@ -15,7 +15,7 @@ _KEEP_SCALE = {"MaxPool", "Concat"}
 
 
 @dataclass(frozen=True)
-class Edge:
+class QuantizedInput:
     """An activation that reaches input `index` of `node` through Q/DQ, for the sake of the layer `owner`."""
 
     tensor: str
@@ -28,8 +28,8 @@ class Edge:
 class Placement:
     """Each set in `ties` holds tensors that share one scale."""
 
-    layers: dict[str, Layer]
-    edges: tuple[Edge, ...]
+    layers: dict[str, WeightedLayer]
+    edges: tuple[QuantizedInput, ...]
     ties: tuple[frozenset[str], ...]
 
     @property
@@ -42,12 +42,12 @@ def place(model: ir.Model, keep_float: Collection[str]) -> Placement:
     order = {node: index for index, node in enumerate(model.graph)}
     # Past the last weighted layer lies the decoding tail, where boxes and scores of unlike sizes meet.
     body = before_layers(model)
-    edges: list[Edge] = []
+    edges: list[QuantizedInput] = []
     fused: dict[ir.Value, str] = {}  # the results that come out of an INT8 convolution's kernel, with its name
     for node in model.graph:
         name, result = name_of(node), node.outputs[0]
         if name in layers:
-            edges.append(Edge(layers[name].input, name, 0, name))
+            edges.append(QuantizedInput(layers[name].input, name, 0, name))
             if node.op_type == "Conv":
                 fused[result] = name
         elif name in keep_float:
@@ -58,7 +58,7 @@ def place(model: ir.Model, keep_float: Collection[str]) -> Placement:
             edges.append(edge)
             fused[result] = edge.owner
         elif node.op_type in _AVERAGES and node in body and (source := node.inputs[0]) in fused and _used_once(source):
-            edges.append(Edge(name_of(source), name, 0, fused[source]))
+            edges.append(QuantizedInput(name_of(source), name, 0, fused[source]))
     return Placement(layers, tuple(edges), _ties(model, {edge.tensor for edge in edges}))
 
 
@@ -78,7 +78,7 @@ def _activated(node: ir.Node) -> ir.Value | None:
     return None
 
 
-def _skip_edge(add: ir.Node, fused: dict[ir.Value, str], order: dict[ir.Node, int]) -> Edge | None:
+def _skip_edge(add: ir.Node, fused: dict[ir.Value, str], order: dict[ir.Node, int]) -> QuantizedInput | None:
     """A residual Add joins the kernel of the convolution on one side if the other side arrives in INT8."""
     first, second = add.inputs
     assert first is not None and second is not None
@@ -88,7 +88,7 @@ def _skip_edge(add: ir.Node, fused: dict[ir.Value, str], order: dict[ir.Node, in
     if not sides:
         return None
     index, branch = max(sides, key=lambda side: (len(list(_chain(side[1]))), order[next(_chain(side[1]))]))
-    return Edge(name_of((second, first)[index]), name_of(add), 1 - index, fused[branch])
+    return QuantizedInput(name_of((second, first)[index]), name_of(add), 1 - index, fused[branch])
 
 
 def _chain(value: ir.Value | None) -> Iterator[ir.Node]:

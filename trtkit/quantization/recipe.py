@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from trtkit.graph.edit import Array
+from trtkit.core.arrays import Array
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,9 @@ import numpy as np
 import onnx_ir as ir
 
 from trtkit.calibrators.methods import LEVELS
-from trtkit.graph.edit import Array, Editor, constant, name_of, operand
-from trtkit.graph.layers import Layer, weight_of
+from trtkit.core.arrays import Array
+from trtkit.graph.edit import Editor, constant, name_of, operand
+from trtkit.graph.layers import WeightedLayer, weight_of
 from trtkit.graph.normal_form import drop_unused_weights
 from trtkit.quantization.placement import place
 from trtkit.quantization.recipe import Recipe
@@ -14,7 +15,7 @@ from trtkit.quantization.smoothing import rescale
 MIN_SCALE = 1e-30
 
 
-def nearest_codes(layer: Layer, weight: Array) -> Array:
+def nearest_codes(layer: WeightedLayer, weight: Array) -> Array:
     codes: Array = np.rint(weight / layer.weight_scales(weight)).astype(np.int8)
     return codes
 

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from trtkit.core import names
 from trtkit.core.errors import InputError
 from trtkit.core.options import Precision
-from trtkit.execution.workload import Subject
+from trtkit.execution.workload import Workload
 from trtkit.graph.edit import name_of
 from trtkit.graph.layers import find_layers, not_worth_it
 
@@ -44,13 +44,13 @@ def select(model: ir.Model, precision: Precision) -> Selection:
     )
 
 
-def float_nodes(subject: Subject, precision: Precision, selection: Selection) -> dict[str, str]:
+def float_nodes(workload: Workload, precision: Precision, selection: Selection) -> dict[str, str]:
     """Every node that is to stay out of INT8, with the reason."""
-    layers, unfit = find_layers(subject.model)
+    layers, unfit = find_layers(workload.model)
     if not layers and (halves := [reason for reason in unfit.values() if "FLOAT16" in reason]):
         raise InputError(f"The model cannot be quantized: {halves[0]}. Export it in FP32, and use --int8 --fp16.")
     if precision.int8:
-        passed_over = not_worth_it(layers, subject.sizes, subject.work)
+        passed_over = not_worth_it(layers, workload.sizes, workload.work)
     else:
         passed_over = dict.fromkeys(layers, "no --layer-precision asks for INT8")
     return unfit | {name: why for name, why in passed_over.items() if name not in selection.int8} | selection.not_int8

@@ -10,8 +10,9 @@ import numpy as np
 import onnx_ir as ir
 
 from trtkit.calibrators.moments import Moments
-from trtkit.graph.edit import Array, Editor, constant, name_of, operand, tensors
-from trtkit.graph.layers import Layer, describe, is_weighted, weight_of
+from trtkit.core.arrays import Array
+from trtkit.graph.edit import Editor, constant, name_of, operand, tensors
+from trtkit.graph.layers import WeightedLayer, describe, is_weighted, weight_of
 from trtkit.quantization.placement import Placement
 
 _COMMUTE = {"Relu", "LeakyRelu", "PRelu", "MaxPool"}  # f(k * x) == k * f(x) for k > 0
@@ -28,15 +29,15 @@ def rescaled_name(tensor: str) -> str:
     return f"{tensor}/rescaled"
 
 
-def _readers(value: ir.Value) -> Iterator[tuple[ir.Node, Layer]]:
+def _readers(value: ir.Value) -> Iterator[tuple[ir.Node, WeightedLayer]]:
     for node, index in value.uses():
         if index == 0 and node.graph is value.graph and is_weighted(node):
             layer = describe(node)
-            if isinstance(layer, Layer) and layer.op_type != "ConvTranspose":
+            if isinstance(layer, WeightedLayer) and layer.op_type != "ConvTranspose":
                 yield node, layer
 
 
-def _folds(value: ir.Value, reader: Layer) -> tuple[list[Fold], list[ir.Value]] | None:
+def _folds(value: ir.Value, reader: WeightedLayer) -> tuple[list[Fold], list[ir.Value]] | None:
     """The constants upstream that can absorb a factor per channel, and the tensors that then change."""
     folds: list[Fold] = []
     changed: list[ir.Value] = []
@@ -62,7 +63,7 @@ def _folds(value: ir.Value, reader: Layer) -> tuple[list[Fold], list[ir.Value]] 
     return None
 
 
-def _own_folds(node: ir.Node, reader: Layer, fixed: Sequence[int]) -> list[Fold]:
+def _own_folds(node: ir.Node, reader: WeightedLayer, fixed: Sequence[int]) -> list[Fold]:
     """The weight and bias of the node that makes the channels."""
     if 1 not in fixed or (operand(node, 2) is not None and 2 not in fixed):
         return []
@@ -72,7 +73,11 @@ def _own_folds(node: ir.Node, reader: Layer, fixed: Sequence[int]) -> list[Fold]
     if node.op_type == "BatchNormalization" and reader.is_convolution:
         return [(node, 1, 0), *bias]
     layer = describe(node) if is_weighted(node) else None
-    if isinstance(layer, Layer) and layer.op_type != "ConvTranspose" and layer.channel_axis == reader.channel_axis:
+    if (
+        isinstance(layer, WeightedLayer)
+        and layer.op_type != "ConvTranspose"
+        and layer.channel_axis == reader.channel_axis
+    ):
         return [(node, 1, layer.axis), *bias] if layer.outputs == reader.inputs else []
     return []
 
@@ -96,7 +101,7 @@ def choose_factors(model: ir.Model, placement: Placement, moments: Mapping[str, 
     return factors
 
 
-def _best_factors(readers: Sequence[tuple[Layer, Array]], moments: Moments) -> Array | None:
+def _best_factors(readers: Sequence[tuple[WeightedLayer, Array]], moments: Moments) -> Array | None:
     """Try ways to share the unevenness between activation and weights, under a model of rounding noise."""
     halves = moments.peaks.astype(np.float64)
     peaks = halves.max(0)
@@ -136,7 +141,7 @@ def _best_factors(readers: Sequence[tuple[Layer, Array]], moments: Moments) -> A
     return result
 
 
-def _by_channel(layer: Layer, weight: Array) -> Array:
+def _by_channel(layer: WeightedLayer, weight: Array) -> Array:
     """Groups x outputs x inputs x taps."""
     matrix = layer.as_matrix(weight)
     return matrix.reshape(*matrix.shape[:2], -1, layer.taps)

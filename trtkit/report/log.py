@@ -5,7 +5,7 @@ import sys
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
-from trtkit.core.progress import Task
+from trtkit.core.progress import Activity
 from trtkit.report.text import console, print_line, printable
 
 
@@ -17,7 +17,7 @@ class LogDisplay(logging.Handler):
         self.warnings: list[str] = []
         self._console = console(sys.stderr)
         self._bars: Progress | None = None
-        self._tasks: dict[Task, TaskID | None] = {}
+        self._activities: dict[Activity, TaskID | None] = {}
         progress_level = logging.DEBUG if level <= logging.INFO else level
         levels = {"trtkit": level, "trtkit.tensorrt": tensorrt_level, "trtkit.progress": progress_level}
         self._levels = {name: logging.getLogger(name).level for name in levels}
@@ -33,8 +33,8 @@ class LogDisplay(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
-        if task := getattr(record, "task", None):
-            self._advance(task)
+        if activity := getattr(record, "activity", None):
+            self._advance(activity)
         elif record.name == "trtkit.tensorrt":
             print_line(self._console, f"TensorRT {record.levelname.lower()}: {message}", "dim")
         elif record.levelno >= logging.WARNING:
@@ -44,26 +44,26 @@ class LogDisplay(logging.Handler):
         else:
             print_line(self._console, message)
 
-    def _advance(self, task: Task) -> None:
-        if task not in self._tasks:
-            self._tasks[task] = self._add_bar(task)
-        bar = self._tasks.pop(task) if task.finished else self._tasks[task]
+    def _advance(self, activity: Activity) -> None:
+        if activity not in self._activities:
+            self._activities[activity] = self._add_bar(activity)
+        bar = self._activities.pop(activity) if activity.finished else self._activities[activity]
         if self._bars is not None and bar is not None:
-            self._bars.update(bar, completed=task.done)
-            if task.finished:
+            self._bars.update(bar, completed=activity.done)
+            if activity.finished:
                 self._bars.remove_task(bar)
-        if not self._tasks:
+        if not self._activities:
             self._stop_bars()
 
-    def _add_bar(self, task: Task) -> TaskID | None:
+    def _add_bar(self, activity: Activity) -> TaskID | None:
         if not self._console.is_terminal:
-            print_line(self._console, f"{task.title}...")
+            print_line(self._console, f"{activity.title}...")
             return None
         if self._bars is None:
-            columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
+            columns = TextColumn("{activity.description}", markup=False), BarColumn(), MofNCompleteColumn()
             self._bars = Progress(*columns, TimeElapsedColumn(), console=self._console, transient=True)
             self._bars.start()
-        return self._bars.add_task(printable(task.title), total=task.total)
+        return self._bars.add_task(printable(activity.title), total=activity.total)
 
     def _stop_bars(self) -> None:
         if self._bars is not None:

@@ -13,7 +13,7 @@ from trtkit.profiling.views import View
 from trtkit.report.profile_markdown import to_markdown
 from trtkit.report.profile_page import to_html
 
-Format = Literal["json", "trtexec-profile", "trtexec-times", "csv", "trace", "markdown", "html"]
+ExportFormat = Literal["json", "trtexec-profile", "trtexec-times", "csv", "trace", "markdown", "html"]
 
 FOR_ONE: dict[str, Callable[[Profile], str]] = {
     "json": to_saved,
@@ -28,7 +28,7 @@ _FOR_SEVERAL: dict[str, Callable[[Sequence[Profile], View], str]] = {
 }
 
 
-def export_profile(profile: Profile | Sequence[Profile], path: PathLike, format: Format = "json") -> None:
+def export_profile(profile: Profile | Sequence[Profile], path: PathLike, format: ExportFormat = "json") -> None:
     """Write a profile. `json` is the form that `profile` opens again; the last four formats also take several."""
     files.write(path, render([profile] if isinstance(profile, Profile) else profile, format, View()))
 

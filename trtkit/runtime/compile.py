@@ -14,7 +14,7 @@ from trtkit.core.shapes import ShapeProfile
 from trtkit.runtime.backend import Backend
 from trtkit.runtime.callbacks import Guard, implement
 from trtkit.runtime.configure import configure, drop_missing_libraries, pin_to_fp32
-from trtkit.runtime.device import open_device
+from trtkit.runtime.contexts import open_device
 from trtkit.runtime.dtypes import known_dims
 from trtkit.runtime.log import cause, collect_errors, logger_of, not_started
 from trtkit.runtime.plugins import load_plugins
@@ -54,11 +54,11 @@ class Job:
 
 @dataclass(frozen=True)
 class Compiled:
-    plan: bytes
+    serialized: bytes
     debug_tensors: tuple[str, ...]
 
 
-def compile_plan(backend: Backend, job: Job) -> Compiled:
+def compile_engine(backend: Backend, job: Job) -> Compiled:
     with ExitStack() as stack:
         builder, network, parser = stack.enter_context(_parser(backend, job.options, job.weak_typing is None))
         if problems := _parse(parser, job.source):
@@ -195,7 +195,7 @@ def _timing_cache(config: Any, path: Path) -> Iterator[None]:
 
 def _build(backend: Backend, builder: Any, network: Any, config: Any) -> bytes:
     guard = Guard()
-    with collect_errors() as errors, progress.task("Building the engine") as advance, guard.watching():
+    with collect_errors() as errors, progress.track("Building the engine") as advance, guard.watching():
         if backend.can.progress_monitor:
 
             def step_complete(phase: str, step: int) -> bool:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from trtkit.runtime.execution import Binding, Execution
 from trtkit.runtime.loading import LoadedEngine
 
-BINS = 1 << 15
+BINS = 1 << 15  # histogram.cu counts by the top 15 bits of a float32 magnitude, and the CPU does as it does
 _ROW_BYTES = (BINS + 1) * 8
 _ENTRY_BYTES = 3 * 8  # a Tensor of histogram.cu
 _THREADS = 512

@@ -20,7 +20,7 @@ class Header:
     metadata: dict[str, Any] | None
 
 
-def split_plan(content: bytes, origin: str) -> tuple[Header, bytes]:
+def split_header(content: bytes, origin: str) -> tuple[Header, bytes]:
     """The header and the plan. Ultralytics puts a length and that much JSON in front, which becomes `metadata`."""
     metadata = None
     if content[:4] not in PLANS and content[4:5] == b"{":

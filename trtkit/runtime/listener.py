@@ -11,7 +11,8 @@ import numpy as np
 
 from trtkit.core.errors import TrtkitError, UnsupportedError
 from trtkit.runtime.callbacks import implement
-from trtkit.runtime.device import Bytes, current_device, why_no_gpu
+from trtkit.runtime.device import Bytes, current_device
+from trtkit.runtime.driver import why_no_gpu
 from trtkit.runtime.dtypes import PACKED
 from trtkit.runtime.log import cause, collect_errors
 

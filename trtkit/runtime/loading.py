@@ -12,9 +12,11 @@ from trtkit.core.files import PathLike
 from trtkit.core.record import Record, read_record
 from trtkit.core.shapes import ShapeProfile, ShapeRange, TensorSpec
 from trtkit.runtime.backend import Backend, describe, installed, load_backend, requested
-from trtkit.runtime.device import Device, Gpu, open_device, require_gpu
+from trtkit.runtime.contexts import open_device
+from trtkit.runtime.device import Device
+from trtkit.runtime.driver import Gpu, require_gpu
 from trtkit.runtime.dtypes import known_dims, numpy_type
-from trtkit.runtime.header import Header, split_plan
+from trtkit.runtime.header import Header, split_header
 from trtkit.runtime.log import cause, collect_errors, logger_of, not_started
 from trtkit.runtime.plugins import load_plugins
 
@@ -29,7 +31,6 @@ class LoadedEngine:
     device: Device
     gpu: Gpu
     record: Record | None
-    header: Header
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     profiles: tuple[ShapeProfile, ...]
@@ -48,7 +49,7 @@ def load_engine(
     origin = "The engine" if isinstance(source, bytes) else str(source)
     content = source if isinstance(source, bytes) else files.read_bytes(source)
     record = None if isinstance(source, bytes) else read_record(source, hashlib.sha256(content).hexdigest())
-    header, plan = split_plan(content, origin)
+    header, plan = split_header(content, origin)
     # Only a file that is recognisably something else is refused: a later TensorRT may change its first bytes.
     if not (header.backend or record or isinstance(source, bytes)) and sniff.kind(source) != "unknown":
         raise InputError(sniff.explain(source))
@@ -75,7 +76,7 @@ def load_engine(
     inputs = tuple(_across_profiles(spec, profiles) for spec in inputs)
     if record and record.timing_only:
         log.warning("%s was calibrated on random data. It is good for timing only.", origin)
-    return LoadedEngine(chosen, cuda, gpu, record, header, inputs, outputs, profiles, engine, runtime)
+    return LoadedEngine(chosen, cuda, gpu, record, inputs, outputs, profiles, engine, runtime)
 
 
 def _specs(engine: Any, mode: str) -> tuple[TensorSpec, ...]:

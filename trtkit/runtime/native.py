@@ -5,17 +5,17 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
+from trtkit.core.arrays import Arrays
 from trtkit.core.errors import InputError, TrtkitError, UnsupportedError
 from trtkit.core.shapes import Dims, TensorSpec, show
 from trtkit.runtime.backend import Backend
 from trtkit.runtime.callbacks import Guard, implement
-from trtkit.runtime.device import Device, current_device, open_device
+from trtkit.runtime.contexts import open_device
+from trtkit.runtime.device import Device, current_device
 from trtkit.runtime.dtypes import numpy_type
 
 Algorithm = Literal["entropy2", "entropy", "minmax"]
-Feed = Mapping[str, NDArray[Any]]
 
 # The base class, and what a cache's header calls it.
 _ALGORITHMS = {
@@ -82,7 +82,7 @@ class _Buffers:
         self._stream = 0
         self._pointers: dict[str, int] = {}
 
-    def upload(self, feed: Feed) -> dict[str, int]:
+    def upload(self, feed: Arrays) -> dict[str, int]:
         if self._device is None:
             self._device = current_device() if self._index is None else open_device(self._index, "Calibrating")
             with self._device.active():
@@ -112,7 +112,7 @@ def calibrating(
     *,
     algorithm: Algorithm,
     shapes: Mapping[str, Dims],
-    feeds: Iterator[Feed],
+    feeds: Iterator[Arrays],
     cache: str | None,
     on_cache: Callable[[str], None],
     device: int | None,

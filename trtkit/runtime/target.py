@@ -6,7 +6,7 @@ from trtkit.core.errors import InputError
 from trtkit.core.options import BuilderOptions
 from trtkit.core.record import Target
 from trtkit.runtime.backend import Backend
-from trtkit.runtime.device import Gpu, find_gpu, require_gpu
+from trtkit.runtime.driver import Gpu, find_gpu, require_gpu
 
 
 def rtx_capabilities(backend: Backend) -> dict[str, str]:

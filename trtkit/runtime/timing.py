@@ -56,7 +56,7 @@ class _Rows:
         return Timeline(self._table(), self.queries, self.end - self.start)
 
 
-class _Lane:
+class _Queue:
     """One context's queries in flight. Transfers have streams of their own, and overlap other queries' compute."""
 
     def __init__(
@@ -126,24 +126,24 @@ def time_queries(
     """After the warm-up, at least `iterations` queries on each stream, for at least `seconds`."""
     device, rows = bench.engine.device, _Rows()
     with ExitStack() as stack:
-        lanes = [
-            _Lane(stack, index, stack.enter_context(bench.execution(first=not index)), graph, transfers, rows)
+        queues = [
+            _Queue(stack, index, stack.enter_context(bench.execution(first=not index)), graph, transfers, rows)
             for index in range(streams)
         ]
-        origin = lanes[0].event(stack)
-        device.record(origin, lanes[0].execution.stream)
+        origin = queues[0].event(stack)
+        device.record(origin, queues[0].execution.stream)
         device.wait(origin)
         zero = time.perf_counter()
-        for lane in lanes:
-            lane.origin, lane.zero = origin, zero
+        for queue in queues:
+            queue.origin, queue.zero = origin, zero
         # The timed queries follow the warm-up with no pause in which the GPU could idle.
         for counted, least, length in ((False, int(warmup_ms > 0), warmup_ms / 1e3), (True, iterations, seconds)):
             done, deadline = 0, time.perf_counter() + length
             while done < least or time.perf_counter() < deadline:
-                for lane in lanes:
-                    lane.submit(counted)
+                for queue in queues:
+                    queue.submit(counted)
                 done += 1
-        while lanes[0].flying:
-            for lane in lanes:
-                lane.collect()
+        while queues[0].flying:
+            for queue in queues:
+                queue.collect()
     return rows.timeline()

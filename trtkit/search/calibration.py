@@ -11,19 +11,19 @@ from trtkit.calibrators.methods import choose_range
 from trtkit.calibrators.moments import Moments, measure_moments
 from trtkit.calibrators.observe import Observed, observe_on_cpu, with_rescaled
 from trtkit.calibrators.observe_gpu import count_on_gpu, exposing
+from trtkit.core.arrays import peak
 from trtkit.core.errors import TrtkitError, UnsupportedError
 from trtkit.core.options import BuilderOptions, Check, Precision
 from trtkit.core.threads import serial_blas, thread_count
 from trtkit.data.dataset import Dataset
 from trtkit.evaluation.reference import Reference
-from trtkit.execution.onnx_runner import Session
-from trtkit.execution.workload import Subject
-from trtkit.quantization.half_ranges import peak
+from trtkit.execution.onnx_runner import OnnxRunner
+from trtkit.execution.workload import Workload
 from trtkit.quantization.placement import place
 from trtkit.quantization.recipe import Recipe
 from trtkit.quantization.smoothing import choose_factors, rescaled_name
 from trtkit.runtime.backend import load_backend
-from trtkit.runtime.device import find_gpu
+from trtkit.runtime.driver import find_gpu
 from trtkit.runtime.target import target_of, usable_gpu
 from trtkit.search.ranges import samples_to_search, search
 
@@ -37,25 +37,25 @@ CPU_MULTIPLY_ADDS_PER_CORE = 25e9
 
 @serial_blas()
 def calibrate(
-    subject: Subject, start: Recipe, data: Dataset, precision: Precision, check: Check, watched: Sequence[str]
+    workload: Workload, start: Recipe, data: Dataset, precision: Precision, check: Check, watched: Sequence[str]
 ) -> tuple[Recipe, dict[str, float]]:
     """`start` holds the user's ranges and float layers. Also returns the peaks of the `watched` tensors."""
-    placement = place(subject.model, start.float_nodes)
+    placement = place(workload.model, start.float_nodes)
     # Noise says nothing about which recipe is better, and a model that cannot be simulated cannot be tried.
-    searching = precision.method == "auto" and not data.synthetic and bool(subject.checked)
+    searching = precision.method == "auto" and not data.synthetic and bool(workload.checked)
     moments: dict[str, Moments] = {}
     factors = {}
     probe, rest = data.split(MOMENT_SAMPLES)
     if searching:
-        moments = measure_moments(subject, placement.layers, probe)
-        factors = choose_factors(subject.model, placement, moments)
+        moments = measure_moments(workload, placement.layers, probe)
+        factors = choose_factors(workload.model, placement, moments)
         factors = {name: each for name, each in factors.items() if name not in start.ranges}
     counted = [*placement.tensors, *map(rescaled_name, factors)]
-    model = with_rescaled(subject.model, factors)
-    observed = observe(subject, model, counted, watched, data, precision.calibrate_on)
+    model = with_rescaled(workload.model, factors)
+    observed = observe(workload, model, counted, watched, data, precision.calibrate_on)
     if searching:
-        count = samples_to_search(sum(subject.work.values()))
-        reference = Reference.simulated(subject, (rest if len(rest) >= count else data).split(count)[0], check.mask)
+        count = samples_to_search(sum(workload.work.values()))
+        reference = Reference.simulated(workload, (rest if len(rest) >= count else data).split(count)[0], check.mask)
         start = replace(start, ranges={**_rare_peaks(reference, model, observed.histograms), **start.ranges})
         return search(reference, start, observed.histograms, moments, factors), observed.peaks
     method = "mse" if precision.method == "auto" else precision.method
@@ -69,32 +69,32 @@ def _rare_peaks(reference: Reference, model: ir.Model, histograms: Mapping[str, 
     peaked = [name for name, each in histograms.items() if ranges[name] > 8 * choose_range(each, "percentile", 99.9)]
     if not peaked:
         return {}
-    session, seen = Session(reference.subject.runnable(model), peaked), set[str]()
+    session, seen = OnnxRunner(reference.workload.runnable(model), peaked), set[str]()
     for batch in reference.batches:
         seen.update(name for name, array in session.run(batch.feed).items() if peak(array) > ranges[name] / 2)
     return {name: ranges[name] for name in peaked if name not in seen}
 
 
 def observe(
-    subject: Subject, model: ir.Model, counted: Sequence[str], watched: Sequence[str], data: Dataset, where: str
+    workload: Workload, model: ir.Model, counted: Sequence[str], watched: Sequence[str], data: Dataset, where: str
 ) -> Observed:
-    needs_gpu = [name for name in counted if name in subject.beyond_cpu]
-    if needs_gpu and (where == "cpu" or why_no_engines(subject.options)):
+    needs_gpu = [name for name in counted if name in workload.beyond_cpu]
+    if needs_gpu and (where == "cpu" or why_no_engines(workload.options)):
         raise UnsupportedError(
             f"'{needs_gpu[0]}' lies past a plugin that onnxruntime cannot run, so calibration needs a GPU. "
             "Use --calibrate-on gpu on a machine with one, or --keep-float for the layers after the plugin."
         )
-    if where == "gpu" and (reason := why_no_engines(subject.options)):
+    if where == "gpu" and (reason := why_no_engines(workload.options)):
         raise UnsupportedError(f"--calibrate-on gpu needs a GPU that runs engines, but {reason}.")
-    cpu_seconds = len(data) * sum(subject.work.values()) / CPU_MULTIPLY_ADDS_PER_CORE / thread_count()
-    cheaper = where == "auto" and cpu_seconds > GPU_START_SECONDS and not why_no_engines(subject.options)
+    cpu_seconds = len(data) * sum(workload.work.values()) / CPU_MULTIPLY_ADDS_PER_CORE / thread_count()
+    cheaper = where == "auto" and cpu_seconds > GPU_START_SECONDS and not why_no_engines(workload.options)
     if needs_gpu or where == "gpu" or cheaper:
-        size = subject.batch_size(budget=1536 << 20, limit=32)
-        with exposing(model, [*counted, *watched], data.profile(size), subject.options) as engine:
+        size = workload.batch_size(budget=1536 << 20, limit=32)
+        with exposing(model, [*counted, *watched], data.profile(size), workload.options) as engine:
             return count_on_gpu(engine, counted, watched, data, size)
-    watched = [name for name in watched if name not in subject.beyond_cpu]
+    watched = [name for name in watched if name not in workload.beyond_cpu]
     return observe_on_cpu(
-        subject.runnable(model), counted, watched, data, subject.batch_size(), subject.lanes(len(data))
+        workload.runnable(model), counted, watched, data, workload.batch_size(), workload.workers(len(data))
     )
 
 

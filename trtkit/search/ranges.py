@@ -11,9 +11,9 @@ from trtkit.calibrators.histogram import Histogram
 from trtkit.calibrators.methods import by_squared_error, choose_range
 from trtkit.calibrators.moments import Moments
 from trtkit.core import progress
-from trtkit.core.threads import in_lanes, thread_count
+from trtkit.core.arrays import Array
+from trtkit.core.threads import map_ahead, thread_count
 from trtkit.evaluation.reference import Reference
-from trtkit.graph.edit import Array
 from trtkit.quantization.placement import place
 from trtkit.quantization.recipe import Recipe
 from trtkit.quantization.rewrite import apply_recipe
@@ -41,15 +41,15 @@ class _Best:
         self.recipe, self.loss = first, math.inf
 
     def _measure(self, recipe: Recipe) -> float:
-        return self.reference.compare(apply_recipe(self.reference.subject.model, recipe, weight_pairs=False)).loss()
+        return self.reference.compare(apply_recipe(self.reference.workload.model, recipe, weight_pairs=False)).loss()
 
     def offer(self, *makers: Callable[[], Recipe], min_gain: float = 0) -> bool:
         """Try each recipe, and say whether one was kept."""
         # With cores to spare, one trial's model is rewritten and opened while another's runs.
-        weights = sum(math.prod(layer.shape) for layer in self.reference.subject.layers.values())
-        lanes = 3 if thread_count() >= 8 and weights < SMALL_MODEL else 1
+        weights = sum(math.prod(layer.shape) for layer in self.reference.workload.layers.values())
+        workers = 3 if thread_count() >= 8 and weights < SMALL_MODEL else 1
         before = self.recipe
-        for recipe, loss in in_lanes(lambda make: (made := make(), self._measure(made)), makers, lanes):
+        for recipe, loss in map_ahead(lambda make: (made := make(), self._measure(made)), makers, workers):
             self.trials += 1
             self.advance(1)
             if loss < self.loss * (1 - min_gain):
@@ -65,7 +65,7 @@ def search(
     factors: Mapping[str, Array],
 ) -> Recipe:
     """Start from entropy and keep each change that measures better. Ranges in `start` are the user's, and stay."""
-    subject = reference.subject
+    workload = reference.workload
 
     @cache
     def weighted(weight: float) -> dict[str, float]:
@@ -75,13 +75,13 @@ def search(
         return [partial(replace, recipe, ranges=weighted(weight)) for weight in weights]
 
     def rounded(recipe: Recipe) -> Recipe:
-        return replace(recipe, codes=better_codes(subject.model, recipe, subject.layers, moments))
+        return replace(recipe, codes=better_codes(workload.model, recipe, workload.layers, moments))
 
     def corrected(recipe: Recipe) -> Recipe:
-        return replace(recipe, biases=bias_corrections(subject.model, recipe, subject.layers, moments))
+        return replace(recipe, biases=bias_corrections(workload.model, recipe, workload.layers, moments))
 
     entropy = {name: choose_range(histogram, "entropy") for name, histogram in histograms.items()} | {**start.ranges}
-    with progress.task("Trying ranges and repairs") as advance:
+    with progress.track("Trying ranges and repairs") as advance:
         best = _Best(reference, replace(start, ranges=entropy), advance)
         rescaled = reweighted(replace(start, factors=factors), 1) if factors else []
         best.offer(partial(replace, best.recipe), *reweighted(start, 1), *rescaled)
@@ -91,9 +91,9 @@ def search(
         # What a repair of the weights gains shows best once the activations' noise is least.
         plain = best.recipe
         best.offer(lambda: corrected(plain), lambda: corrected(rounded(plain)))
-        cost = sum(subject.work.values()) * sum(batch.count for batch in reference.batches)
+        cost = sum(workload.work.values()) * sum(batch.count for batch in reference.batches)
         trials = min(MAX_REFINEMENTS, int(BUDGET / max(cost, 1)) - best.trials)
-        used = place(rescale(subject.model, best.recipe.factors), start.float_nodes).tensors
+        used = place(rescale(workload.model, best.recipe.factors), start.float_nodes).tensors
         _refine(best, [name for name in used if name not in start.ranges], histograms, trials // 2)
     return best.recipe
 

@@ -7,9 +7,10 @@ import onnx_ir as ir
 
 from trtkit.calibrators.methods import LEVELS
 from trtkit.calibrators.moments import Moments, blocked
-from trtkit.core.threads import workers
-from trtkit.graph.edit import Array, name_of
-from trtkit.graph.layers import Layer, weight_of
+from trtkit.core.arrays import Array
+from trtkit.core.threads import thread_pool
+from trtkit.graph.edit import name_of
+from trtkit.graph.layers import WeightedLayer, weight_of
 from trtkit.quantization.recipe import Recipe
 from trtkit.quantization.rewrite import bias_slot, nearest_codes
 from trtkit.quantization.smoothing import rescale
@@ -18,13 +19,13 @@ DAMPING = 0.05
 _STRIP = 24  # columns rounded one by one before their errors are passed on in a single product
 
 
-def _shrink(layer: Layer, recipe: Recipe) -> Array:
+def _shrink(layer: WeightedLayer, recipe: Recipe) -> Array:
     """What rescaling multiplies each column of the layer's input by."""
     return 1 / layer.per_column(recipe.factors.get(layer.input, np.ones(layer.inputs, np.float32)))
 
 
 def better_codes(
-    model: ir.Model, recipe: Recipe, layers: Mapping[str, Layer], moments: Mapping[str, Moments]
+    model: ir.Model, recipe: Recipe, layers: Mapping[str, WeightedLayer], moments: Mapping[str, Moments]
 ) -> dict[str, Array]:
     nodes = {name_of(node): node for node in rescale(model, recipe.factors).graph if node.name in moments}
 
@@ -35,12 +36,12 @@ def better_codes(
         matrix = layer.as_matrix(weight / layer.weight_scales(weight))
         return layer.from_matrix(round_with_feedback(matrix, covariances))
 
-    with workers(2) as pool:  # the loop over columns is mostly Python, so more threads only wait on each other
+    with thread_pool(2) as pool:  # the loop over columns is mostly Python, so more threads only wait on each other
         return dict(zip(nodes, pool.map(codes, nodes), strict=True))
 
 
 def bias_corrections(
-    model: ir.Model, recipe: Recipe, layers: Mapping[str, Layer], moments: Mapping[str, Moments]
+    model: ir.Model, recipe: Recipe, layers: Mapping[str, WeightedLayer], moments: Mapping[str, Moments]
 ) -> dict[str, Array]:
     """Each layer's rounding error times its mean float input. Matching output means layer after layer diverges."""
     corrections = {}

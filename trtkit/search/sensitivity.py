@@ -9,7 +9,7 @@ from itertools import islice
 from trtkit.core import progress
 from trtkit.data.dataset import Dataset
 from trtkit.evaluation.reference import Reference
-from trtkit.execution.workload import Subject
+from trtkit.execution.workload import Workload
 from trtkit.quantization.recipe import Recipe
 from trtkit.quantization.rewrite import apply_recipe
 
@@ -22,13 +22,13 @@ def worst_first(reference: Reference, recipe: Recipe, trials: float = math.inf) 
     The stretch of the graph that does most damage is halved until it is one layer, so the worst of N layers takes
     about 2 log2 N trials.
     """
-    subject = reference.subject
-    layers = [name for name in subject.layers if name not in recipe.float_nodes]
+    workload = reference.workload
+    layers = [name for name in workload.layers if name not in recipe.float_nodes]
     queue: list[tuple[float, Sequence[str], float]] = []
 
     def measure(group: Sequence[str]) -> None:
-        others = dict.fromkeys(subject.layers.keys() - set(group), "")
-        tally = reference.compare(apply_recipe(subject.model, replace(recipe, float_nodes=others), weight_pairs=False))
+        others = dict.fromkeys(workload.layers.keys() - set(group), "")
+        tally = reference.compare(apply_recipe(workload.model, replace(recipe, float_nodes=others), weight_pairs=False))
         heapq.heappush(queue, (-tally.loss(), group, tally.accuracy("simulation", held_out=False).error))
 
     if len(layers) == 1:
@@ -47,12 +47,12 @@ def worst_first(reference: Reference, recipe: Recipe, trials: float = math.inf) 
             return
 
 
-def worst_layers(subject: Subject, data: Dataset, mask: str | None, recipe: Recipe) -> dict[str, float]:
+def worst_layers(workload: Workload, data: Dataset, mask: str | None, recipe: Recipe) -> dict[str, float]:
     """The few worst, found quickly enough to go with a warning."""
-    cheap = sum(subject.work.values()) < 1e9 and len(subject.model.graph) < 1000
-    trials = 2 * math.ceil(math.log2(len(subject.layers))) * (3 if cheap else 1)
-    with progress.task("Looking for the worst layers"):
-        reference = Reference.simulated(subject, data.split(16 if cheap else 3)[0], mask)
+    cheap = sum(workload.work.values()) < 1e9 and len(workload.model.graph) < 1000
+    trials = 2 * math.ceil(math.log2(len(workload.layers))) * (3 if cheap else 1)
+    with progress.track("Looking for the worst layers"):
+        reference = Reference.simulated(workload, data.split(16 if cheap else 3)[0], mask)
         return dict(islice(worst_first(reference, recipe, trials), 3))
 
 
@@ -66,7 +66,7 @@ def relax(
     """A recipe that `passes` with few more float layers, or None if no `allowed` one does; and the layers tried."""
     ranked: dict[str, float] = {}
     chosen: list[str] = []
-    with progress.task("Returning layers to float") as advance:
+    with progress.track("Returning layers to float") as advance:
         for name, error in worst_first(reference, recipe):
             ranked[name] = error
             if not allowed(with_float(recipe, [*chosen, name])):

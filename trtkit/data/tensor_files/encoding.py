@@ -8,15 +8,14 @@ from typing import IO, Any, Literal
 
 import ml_dtypes  # noqa: F401  (teaches numpy the names below)
 import numpy as np
-from numpy.typing import NDArray
 
 from trtkit.core import files
+from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
 from trtkit.core.shapes import show
 
-Array = NDArray[Any]
-Format = Literal["npy", "raw", "text"]
-SUFFIXES: dict[Format, str] = {"npy": ".npy", "raw": ".raw", "text": ".str"}
+FileFormat = Literal["npy", "raw", "text"]
+SUFFIXES: dict[FileFormat, str] = {"npy": ".npy", "raw": ".raw", "text": ".str"}
 
 # TensorRT's names. Any other type goes by numpy's name in capitals.
 _TYPE_NAMES = {
@@ -72,7 +71,7 @@ def write_text(file: IO[bytes], array: Array) -> None:
         np.savetxt(file, array.reshape(-1, array.shape[-1] if array.ndim else 1), digits)
 
 
-def read_tensor(path: Path, kind: Format, type_: str = "", shape: Sequence[int] = ()) -> Array:
+def read_tensor(path: Path, kind: FileFormat, type_: str = "", shape: Sequence[int] = ()) -> Array:
     """The widened values. `raw` and `text` need the type and the shape."""
     try:
         if kind == "npy":

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from trtkit.core import files
+from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
 from trtkit.core.names import listing
-from trtkit.data.tensor_files.encoding import Array, read_tensor, widen
+from trtkit.data.tensor_files.encoding import read_tensor, widen
 from trtkit.data.tensor_files.summary import FILE_KEYS, FORMAT, INPUTS, SUMMARY, read_summary
 
 log = logging.getLogger(__name__)

@@ -12,16 +12,18 @@ from typing import Any
 import numpy as np
 
 from trtkit.core import files
+from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
-from trtkit.data.tensor_files.encoding import Array, is_numeric
+from trtkit.core.serialization import read_json
+from trtkit.data.tensor_files.encoding import is_numeric
 
-Runner = tuple[str, Sequence[Mapping[str, Array]]]
+RunnerResults = tuple[str, Sequence[Mapping[str, Array]]]
 _MALFORMED = (AttributeError, KeyError, TypeError, OSError, *files.DAMAGED_ARRAY)
 
 
 def read_inputs(path: Path) -> list[dict[str, Array]]:
-    content = files.read_json(path)
+    content = read_json(path)
     try:
         return [
             {name: _decode(value) if isinstance(value, dict) else np.asarray(value) for name, value in feed.items()}
@@ -33,11 +35,11 @@ def read_inputs(path: Path) -> list[dict[str, Array]]:
         ) from error
 
 
-def read_results(path: Path) -> list[Runner]:
+def read_results(path: Path) -> list[RunnerResults]:
     """For each runner, the tensors of each iteration."""
-    content = files.read_json(path)
+    content = read_json(path)
     try:
-        runners: list[Runner] = [
+        runners: list[RunnerResults] = [
             (str(runner), [{name: _decode(value["values"]) for name, value in run["outputs"].items()} for run in runs])
             for runner, runs in content["lst"]
         ]
@@ -59,7 +61,7 @@ def _decode(value: Any) -> Array:
     return array
 
 
-def write_results(path: PathLike, runners: Sequence[Runner]) -> None:
+def write_results(path: PathLike, runners: Sequence[RunnerResults]) -> None:
     from polygraphy.comparator import RunResults
 
     results = RunResults()

@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from trtkit.core import files
+from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
+from trtkit.core.serialization import read_json
 from trtkit.core.shapes import Dims
-from trtkit.data.tensor_files.encoding import Array, Format
+from trtkit.data.tensor_files.encoding import FileFormat
 
 FORMAT, VERSION = "trtkit.dump", 1
 SUMMARY, INPUTS = "tensor_summary.json", "dump_inputs.npz"
-FILE_KEYS: dict[Format, str] = {"npy": "numpy", "raw": "raw", "text": "string"}
+FILE_KEYS: dict[FileFormat, str] = {"npy": "numpy", "raw": "raw", "text": "string"}
 _BLOCK = 1 << 18
 
 
@@ -72,7 +73,7 @@ def read_summary(folder: Path) -> dict[str, Any] | None:
     path = folder / SUMMARY
     if not path.exists():
         return None
-    summary = files.read_json(path)
+    summary = read_json(path)
     try:
         version = summary["version"] if summary.get("format") == FORMAT else VERSION
         if version > VERSION:

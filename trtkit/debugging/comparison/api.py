@@ -9,6 +9,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from trtkit.core import files, progress
+from trtkit.core.arrays import Arrays
 from trtkit.core.errors import GateError, InputError
 from trtkit.core.files import PathLike
 from trtkit.core.names import listing, select
@@ -20,9 +21,9 @@ from trtkit.data.tensor_files.polygraphy_json import write_results
 from trtkit.debugging.comparison import difference
 from trtkit.debugging.comparison.blame import blame
 from trtkit.debugging.comparison.results import Comparison, Histograms, Suspect, TensorDifference
-from trtkit.debugging.comparison.sides import Side, Values, open_side
+from trtkit.debugging.comparison.sides import Side, open_side
 from trtkit.debugging.comparison.tracing import Run, Trace, trace
-from trtkit.debugging.comparison.trials import graph_feed, plan_trials
+from trtkit.debugging.comparison.trials import choose_trials, graph_feed
 from trtkit.debugging.dumping.runners import load_runnable
 from trtkit.graph.edit import tensors as tensors_of
 
@@ -56,11 +57,11 @@ def compare(
         ]
         graph = load_runnable(model, None, shapes, options.plugins) if model else _graph_of(sides)
         _restore_names(sides, graph)
-        description, trials = plan_trials(sides, data, shapes, graph)
+        description, trials = choose_trials(sides, data, shapes, graph)
         rows: dict[str, TensorDifference] = {}
-        saved: list[list[Values]] = [[], []]
+        saved: list[list[Arrays]] = [[], []]
         worst, label, counts = None, None, []
-        with progress.task("Comparing tensors") as advance:
+        with progress.track("Comparing tensors") as advance:
             for index, trial in enumerate(trials):
                 values = [side.run(trial.feed) if side.run else side.recorded[index] for side in sides]
                 names = _shared(sides, values, trial.feed, globs, graph)
@@ -72,7 +73,7 @@ def compare(
                 counts.append(trial.samples)
                 advance(1)
     assert worst is not None
-    with progress.task("Tracing the error"):
+    with progress.track("Tracing the error"):
         traced = trace(worst, graph)
         first_wrong, suspects = blame(worst, traced, graph)
     error = max(row.error for row in rows.values())
@@ -119,7 +120,7 @@ def _restore_names(sides: Sequence[Side], graph: ir.Model | None) -> None:
 
 
 def _shared(
-    sides: Sequence[Side], values: Sequence[Values], feed: Values, globs: Sequence[str], graph: ir.Model | None
+    sides: Sequence[Side], values: Sequence[Arrays], feed: Arrays, globs: Sequence[str], graph: ir.Model | None
 ) -> list[str]:
     """The tensors to compare, in the graph's order. Those that it lacks keep the reference's order, and come last."""
     ordered = dict.fromkeys([*(tensors_of(graph) if graph else ()), *values[0]])
@@ -135,7 +136,7 @@ def _shared(
 
 
 def _measure(
-    names: Sequence[str], values: Sequence[Values], rows: dict[str, TensorDifference], graph: ir.Model | None
+    names: Sequence[str], values: Sequence[Arrays], rows: dict[str, TensorDifference], graph: ir.Model | None
 ) -> dict[str, float]:
     """The errors on one feed. `rows` keeps each tensor's worst."""
     errors, known = {}, tensors_of(graph) if graph else {}

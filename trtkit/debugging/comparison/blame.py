@@ -8,11 +8,11 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
+from trtkit.core.arrays import Array
 from trtkit.core.errors import TrtkitError
 from trtkit.debugging.comparison.experiments import Fault, output_errors
 from trtkit.debugging.comparison.results import Suspect
 from trtkit.debugging.comparison.tracing import Run, Step, Trace
-from trtkit.graph.edit import Array
 
 log = logging.getLogger(__name__)
 

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
+from trtkit.core.arrays import Array
 from trtkit.core.shapes import Dims
 from trtkit.debugging.comparison.results import Histograms, TensorDifference
 from trtkit.evaluation.tally import channel_axis, channel_errors, relative_error
-from trtkit.graph.edit import Array
 
 BINS = 64
 

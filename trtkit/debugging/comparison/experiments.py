@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from trtkit.core.arrays import Array, Arrays
 from trtkit.data.tensor_files.encoding import widen
 from trtkit.debugging.comparison.difference import error_of
-from trtkit.debugging.comparison.sides import Values
 from trtkit.debugging.dumping.runners import ModelRunner
-from trtkit.graph.edit import Array, Editor, name_of, tensors
+from trtkit.graph.edit import Editor, name_of, tensors
 
 Edge = tuple[str, int]
 """A node's name, and which of its inputs."""
@@ -31,7 +31,7 @@ def reads(node: ir.Node) -> Iterator[ir.Value]:
         yield from (value for value in inner.inputs if value is not None and value.graph is node.graph)
 
 
-def replay(model: ir.Model, names: Collection[str], given: Values, on_edges: Mapping[Edge, Array]) -> dict[str, Array]:
+def replay(model: ir.Model, names: Collection[str], given: Arrays, on_edges: Mapping[Edge, Array]) -> dict[str, Array]:
     """Each of `names` as the model computes it from the `given` values of the tensors before it, in one run.
 
     One that needs a graph input which is not given is left out.
@@ -61,7 +61,7 @@ def replay(model: ir.Model, names: Collection[str], given: Values, on_edges: Map
     return {name: widen(array) for name, array in results.items()}
 
 
-def output_errors(model: ir.Model, feed: Values, faults: Sequence[Fault]) -> list[float]:
+def output_errors(model: ir.Model, feed: Arrays, faults: Sequence[Fault]) -> list[float]:
     """For each fault alone, the error of the model's worst output."""
     model = model.clone()
     editor, values = Editor(model), tensors(model)

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,9 +10,11 @@ from pathlib import Path
 import onnx_ir as ir
 
 from trtkit.core import files, sniff
+from trtkit.core.arrays import Array, Arrays
 from trtkit.core.errors import InputError
 from trtkit.core.options import BuilderOptions
-from trtkit.core.record import is_engine, restore
+from trtkit.core.record import is_engine
+from trtkit.core.serialization import restore
 from trtkit.core.shapes import ShapeProfile, Shapes, TensorSpec
 from trtkit.data.tensor_files.encoding import widen
 from trtkit.data.tensor_files.folder import DumpFolder, numbered
@@ -21,12 +23,10 @@ from trtkit.data.tensor_files.summary import SUMMARY
 from trtkit.debug_writer import HOW_TO_MARK
 from trtkit.debugging.dumping import runners
 from trtkit.debugging.dumping.pairs import Pair, find_pairs
-from trtkit.graph.edit import Array, input_specs
+from trtkit.graph.edit import input_specs
 from trtkit.runtime.debug_engine import marks_unfused
 
 log = logging.getLogger(__name__)
-
-Values = Mapping[str, Array]
 
 
 @dataclass
@@ -37,11 +37,11 @@ class Side:
     """
 
     label: str
-    run: Callable[[Values], Values] | None = None
+    run: Callable[[Arrays], Arrays] | None = None
     inputs: Sequence[TensorSpec] = ()
     profiles: Sequence[ShapeProfile] = ()
-    recorded: Sequence[Values] = ()
-    recorded_inputs: Values | None = None
+    recorded: Sequence[Arrays] = ()
+    recorded_inputs: Arrays | None = None
     model: ir.Model | None = None
     origin: Callable[[], ir.Model | None] = lambda: None
     pairs: Sequence[Pair] = field(default_factory=list)
@@ -69,7 +69,7 @@ def _model(path: Path, globs: Sequence[str], shapes: Shapes, options: BuilderOpt
     # With no match, all are computed, so that the error can offer the nearest names.
     runner = runners.ModelRunner(model, [name for name in names if runners.matches(name, globs)] or names)
 
-    def run(feed: Values) -> Values:
+    def run(feed: Arrays) -> Arrays:
         return {name: widen(array) for name, array in runner.run(feed).items()}
 
     return Side(str(path), run, input_specs(model), model=model, pairs=find_pairs(model))
@@ -81,7 +81,7 @@ def _engine(path: Path, globs: Sequence[str], options: BuilderOptions, stack: Ex
     if record and not record.debug_tensors and not marks_unfused(record):
         log.info("%s has no debug tensors, so only its outputs are compared. %s to see inside.", path, HOW_TO_MARK)
 
-    def run(feed: Values) -> Values:
+    def run(feed: Arrays) -> Arrays:
         values: dict[str, Array] = {}
         counts: Counter[str] = Counter()
         runner.run(feed, lambda name, array: values.__setitem__(numbered(name, counts), widen(array)))

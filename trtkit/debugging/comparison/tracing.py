@@ -9,17 +9,18 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
+from trtkit.core.arrays import Array, Arrays
 from trtkit.core.errors import TrtkitError
 from trtkit.debugging.comparison.difference import gap, norm, without_masks
 from trtkit.debugging.comparison.experiments import Edge, reads, replay
 from trtkit.debugging.comparison.results import Suspect
-from trtkit.debugging.comparison.sides import Side, Values
-from trtkit.debugging.dumping.pairs import Grid, Pair, origin
-from trtkit.graph.edit import Array, name_of, tensors
+from trtkit.debugging.comparison.sides import Side
+from trtkit.debugging.dumping.pairs import IntegerGrid, Pair, origin
+from trtkit.graph.edit import name_of, tensors
 
 log = logging.getLogger(__name__)
 
-Grids = tuple[Grid | None, Grid | None]
+Grids = tuple[IntegerGrid | None, IntegerGrid | None]
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,8 @@ class Run:
     """What both sides, the reference first, made of one feed. `errors` has the compared tensors, in graph order."""
 
     sides: Sequence[Side]
-    values: Sequence[Values]
-    feed: Values
+    values: Sequence[Arrays]
+    feed: Arrays
     errors: Mapping[str, float]
 
     def value(self, side: int, name: str) -> Array:
@@ -121,7 +122,7 @@ def _ancestry(model: ir.Model, compared: Collection[str]) -> dict[str, tuple[set
 def _quantized_edges(run: Run, model: ir.Model) -> dict[Edge, tuple[str, Grids]]:
     """The model's edges that either side quantizes, with the tensor on each and both sides' grids."""
 
-    def grid(pairs: Sequence[Pair], tensor: str, node: ir.Node) -> Grid | None:
+    def grid(pairs: Sequence[Pair], tensor: str, node: ir.Node) -> IntegerGrid | None:
         names = {node.name, node.outputs[0].name}
         return next((pair.grid for pair in pairs if pair.tensor == tensor and names.intersection(pair.readers)), None)
 
@@ -141,13 +142,13 @@ def _inside_pair(value: ir.Value, quantized: Collection[str]) -> bool:
     return node is not None and node.op_type.endswith("uantizeLinear") and origin(value).name in quantized
 
 
-def _rounded(array: Array, grid: Grid | None) -> Array:
+def _rounded(array: Array, grid: IntegerGrid | None) -> Array:
     return array if grid is None else grid.round(array)
 
 
 def _replay(
     run: Run, side: int, model: ir.Model, names: Sequence[str], edges: Mapping[Edge, tuple[str, Grids]]
-) -> Values:
+) -> Arrays:
     if run.sides[side].model is model:
         return run.values[side]
     given = {name: run.value(side, name) for name in (*run.feed, *names)}
@@ -158,7 +159,7 @@ def _replay(
 
 
 def _added(
-    run: Run, name: str, inherited: float, replays: Sequence[Values]
+    run: Run, name: str, inherited: float, replays: Sequence[Arrays]
 ) -> tuple[float | None, Callable[[], Array] | None]:
     """How far the other side is from what the model makes of that side's own inputs, less the same for the reference.
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
+from trtkit.core.arrays import Array, Arrays
 from trtkit.core.errors import InputError
 from trtkit.core.names import listing
 from trtkit.core.shapes import Shapes, TensorSpec, show
@@ -13,8 +14,8 @@ from trtkit.data import batching as feeds
 from trtkit.data.dataset import batch_inputs
 from trtkit.data.sources import Data
 from trtkit.data.tensor_files.encoding import widen
-from trtkit.debugging.comparison.sides import Side, Values
-from trtkit.graph.edit import Array, input_specs
+from trtkit.debugging.comparison.sides import Side
+from trtkit.graph.edit import input_specs
 
 MAX_SAMPLES = 16
 
@@ -24,11 +25,11 @@ class Trial:
     """One feed, which is empty if two recordings do not say what they were given."""
 
     label: str | None
-    feed: Values
+    feed: Arrays
     samples: int | None = None
 
 
-def plan_trials(
+def choose_trials(
     sides: Sequence[Side], data: Data, shapes: Shapes, model: ir.Model | None
 ) -> tuple[str, Iterator[Trial]]:
     """A description of the data, and the feeds. A recording dictates them, since it cannot be run on others."""
@@ -49,7 +50,7 @@ def plan_trials(
     return dataset.description, trials
 
 
-def graph_feed(model: ir.Model | None, feed: Values) -> Values:
+def graph_feed(model: ir.Model | None, feed: Arrays) -> Arrays:
     """The feed, less any input that `--input-type uint8` has made unlike the graph's."""
     specs = {spec.name: spec for spec in input_specs(model)} if model else {}
     return {name: array for name, array in feed.items() if name not in specs or _fit(specs[name], _spec(name, array))}
@@ -128,7 +129,7 @@ def _recorded(
     return dataset.description, (Trial(listing(batch.labels, 3), batch.feed, batch.count) for batch in batches)
 
 
-def _inputs_of(side: Side, inputs: Sequence[TensorSpec]) -> list[Values]:
+def _inputs_of(side: Side, inputs: Sequence[TensorSpec]) -> list[Arrays]:
     if side.recorded_inputs is not None:
         return [side.recorded_inputs]
     if inputs and all(spec.name in run for spec in inputs for run in side.recorded):
@@ -136,12 +137,12 @@ def _inputs_of(side: Side, inputs: Sequence[TensorSpec]) -> list[Values]:
     return []
 
 
-def _trial(index: int, count: int, feed: Values, inputs: Sequence[TensorSpec]) -> Trial:
+def _trial(index: int, count: int, feed: Arrays, inputs: Sequence[TensorSpec]) -> Trial:
     rows = next((len(feed[name]) for name in sorted(batch_inputs(inputs)) if feed[name].ndim), 1 if inputs else None)
     return Trial(f"run {index}" if count > 1 else None, feed, rows)
 
 
-def _same(first: Values, second: Values) -> bool:
+def _same(first: Arrays, second: Arrays) -> bool:
     """Types may differ, as INT64 does on TensorRT 8.6."""
     return first.keys() == second.keys() and all(
         np.array_equal(widen(array), widen(second[name]), equal_nan=True) for name, array in first.items()

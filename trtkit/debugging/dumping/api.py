@@ -11,6 +11,7 @@ from typing import Literal
 import onnx_ir as ir
 
 from trtkit.core import files, progress
+from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
 from trtkit.core.options import BuilderOptions, Check, Precision, changed
@@ -25,7 +26,7 @@ from trtkit.debug_writer import DebugWriter, check_formats
 from trtkit.debugging.dumping import runners
 from trtkit.debugging.dumping.like import Reproduction, Settings, reproduce, settings_like
 from trtkit.debugging.dumping.subjects import build_debug_engine, open_engine, simulate
-from trtkit.graph.edit import Array, input_specs, name_of
+from trtkit.graph.edit import input_specs, name_of
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +92,7 @@ def dump_tensors(
         kept: list[str] = []
         if from_engine:
             model = runners.recorded_model(read_record(source), options.plugins)
-            subject = open_engine(source, globs, options, model, stack)
+            dumpable = open_engine(source, globs, options, model, stack)
         else:
             model = runners.load_runnable(source, settings.weights, settings.shapes, settings.options.plugins)
             kept = [name_of(value) for value in model.graph.outputs] if like is not None else []
@@ -101,27 +102,27 @@ def dump_tensors(
                 dynamic = {spec.name: feed[spec.name].shape for spec in input_specs(model) if -1 in spec.shape}
                 settings = replace(settings, shapes=dynamic)
             if runtime == "onnxruntime":
-                subject = simulate(source, model, globs, kept, settings, scratch)
+                dumpable = simulate(source, model, globs, kept, settings, scratch)
             else:
-                subject = build_debug_engine(source, model, globs, kept, settings, scratch, stack)
-        batch, description = _first_batch(data, subject.inputs, shapes, subject.profiles, model)
+                dumpable = build_debug_engine(source, model, globs, kept, settings, scratch, stack)
+        batch, description = _first_batch(data, dumpable.inputs, shapes, dumpable.profiles, model)
         metadata: dict[str, object] = {
             "runtime": runtime,
-            "precision": subject.precision,
+            "precision": dumpable.precision,
             "data": description,
             "samples": batch.labels,
         }
-        if subject.model_path:
+        if dumpable.model_path:
             metadata |= {
-                "model": Path(subject.model_path).resolve(),
-                "model_sha256": files.digest(subject.model_path),
-                "weights": subject.weights and Path(subject.weights).resolve(),
+                "model": Path(dumpable.model_path).resolve(),
+                "model_sha256": files.digest(dumpable.model_path),
+                "weights": dumpable.weights and Path(dumpable.weights).resolve(),
             }
-        metadata["quantized"] = subject.pairs
+        metadata["quantized"] = dumpable.pairs
         outputs: dict[str, Array] = {}
         stack.enter_context(files.locked(output))
         writer = DebugWriter(output, formats=formats, assigned=assigned, engine_name=str(source), metadata=metadata)
-        with writer, progress.task("Dumping tensors") as advance:
+        with writer, progress.track("Dumping tensors") as advance:
 
             def emit(name: str, array: Array) -> None:
                 if name in kept:
@@ -132,7 +133,7 @@ def dump_tensors(
                     writer.write(name, array)
                     advance(1)
 
-            subject.run(batch.feed, emit)
+            dumpable.run(batch.feed, emit)
     reproduction = None
     if like is not None and model is not None:
         if settings.precision.input_type == "model":
@@ -144,15 +145,15 @@ def dump_tensors(
         folder=output,
         source=str(source),
         runtime=runtime,
-        precision=subject.precision,
+        precision=dumpable.precision,
         data=description,
         samples=tuple(batch.labels),
         tensors=tuple(writer.tensors),
         skipped={
-            name: why for name, why in subject.skipped.items() if name not in dumped and runners.matches(name, globs)
+            name: why for name, why in dumpable.skipped.items() if name not in dumped and runners.matches(name, globs)
         },
         first_non_finite=next((t.name for t in writer.tensors if t.statistics.nan or t.statistics.inf), None),
-        changes_fusion=subject.changes_fusion,
+        changes_fusion=dumpable.changes_fusion,
         like=reproduction,
     )
 

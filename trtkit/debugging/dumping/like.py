@@ -8,15 +8,17 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError, UnsupportedError
 from trtkit.core.files import PathLike
 from trtkit.core.options import BuilderOptions, Check, Precision, changed
-from trtkit.core.record import read_record, record_path, restore
+from trtkit.core.record import read_record, record_path
+from trtkit.core.serialization import restore
 from trtkit.core.shapes import Shapes
 from trtkit.data.sources import Data, DataFiles, ImageFolder, Preprocess, RandomData
 from trtkit.debugging.dumping.runners import EngineRunner, ModelRunner
 from trtkit.evaluation.tally import relative_error
-from trtkit.graph.edit import Array, name_of
+from trtkit.graph.edit import name_of
 
 log = logging.getLogger(__name__)
 
@@ -64,8 +66,8 @@ def settings_like(engine: Path, given: Settings) -> Settings:
         )
     stored = record.settings
     try:
-        precision, check = restore(Precision, stored["precision"]), restore(Check, stored["check"])
-        options, data = restore(BuilderOptions, stored["options"]), _restore_data(stored.get("data"))
+        precision, check = Precision(**stored["precision"]), restore(Check, stored["check"])
+        options, data = BuilderOptions(**stored["options"]), _restore_data(stored.get("data"))
         shapes = stored["shapes"]
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{record_path(engine)} lacks the build's settings. Give the precision options.") from error

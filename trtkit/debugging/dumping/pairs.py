@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from trtkit.graph.edit import Array, constant, name_of, operand
+from trtkit.core.arrays import Array
+from trtkit.graph.edit import constant, name_of, operand
 
 
 @dataclass(frozen=True)
-class Grid:
+class IntegerGrid:
     """The values that survive a pair: `scale` times each whole number from `low` to `high`."""
 
     scale: float
@@ -29,7 +30,7 @@ class Pair:
 
     tensor: str
     node: str
-    grid: Grid
+    grid: IntegerGrid
     readers: tuple[str, ...]
 
 
@@ -43,7 +44,7 @@ def find_pairs(model: ir.Model) -> list[Pair]:
         if source.is_initializer() or scale is None or scale.size != 1 or zero is None or zero.dtype.kind not in "iu":
             continue
         codes, offset = np.iinfo(zero.dtype), int(zero.item())
-        grid = Grid(float(scale.item()), codes.min - offset, codes.max - offset)
+        grid = IntegerGrid(float(scale.item()), codes.min - offset, codes.max - offset)
         names = (name for reader in _readers(node.outputs[0]) for name in (reader.name, reader.outputs[0].name) if name)
         pairs.append(Pair(name_of(source), name_of(node), grid, tuple(dict.fromkeys(names))))
     return pairs

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtkit.core import files
+from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
 from trtkit.core.names import fits, select
@@ -16,8 +17,8 @@ from trtkit.core.options import BuilderOptions
 from trtkit.core.record import Record
 from trtkit.core.shapes import Dims, Shapes
 from trtkit.data.tensor_files.encoding import from_bytes
-from trtkit.execution.onnx_runner import Session
-from trtkit.graph.edit import Array, name_of, tensors
+from trtkit.execution.onnx_runner import OnnxRunner
+from trtkit.graph.edit import name_of, tensors
 from trtkit.graph.half_types import HALF_TYPES
 from trtkit.graph.load import load_model
 from trtkit.plugins.equivalents import substitute
@@ -67,11 +68,11 @@ def computed_tensors(model: ir.Model) -> tuple[list[str], dict[str, str]]:
 
 
 class ModelRunner:
-    """A Session that takes arrays of any type, and gives each tensor the type that the model declares."""
+    """A OnnxRunner that takes arrays of any type, and gives each tensor the type that the model declares."""
 
     def __init__(self, model: ir.Model, names: Sequence[str]) -> None:
         self._types = {name: value.dtype for name, value in tensors(model).items() if value.dtype is not None}
-        self._session = Session(model, names)
+        self._session = OnnxRunner(model, names)
 
     def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
         given = {name: self._as_declared(name, array) for name, array in feed.items()}

@@ -8,6 +8,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from trtkit.builder import build
+from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError, UnsupportedError
 from trtkit.core.files import PathLike
 from trtkit.core.options import BuilderOptions
@@ -19,17 +20,17 @@ from trtkit.debugging.dumping.like import Settings
 from trtkit.debugging.dumping.pairs import Pair, find_pairs
 from trtkit.debugging.dumping.runners import EngineRunner, ModelRunner
 from trtkit.execution.workload import prepare
-from trtkit.graph.edit import Array, input_specs, name_of
+from trtkit.graph.edit import input_specs, name_of
 from trtkit.graph.load import load_model
 from trtkit.pipeline.quantizing import quantize
 from trtkit.runtime.debug_engine import marks_unfused
-from trtkit.runtime.device import why_no_gpu
+from trtkit.runtime.driver import why_no_gpu
 
 Emit = Callable[[str, Array], None]
 
 
 @dataclass
-class Subject:
+class Dumpable:
     """What is to be run. `run` hands over the chosen tensors, and those that `--like` needs."""
 
     inputs: Sequence[TensorSpec]
@@ -45,7 +46,7 @@ class Subject:
 
 def open_engine(
     path: Path, globs: Sequence[str], options: BuilderOptions, model: ir.Model | None, stack: ExitStack
-) -> Subject:
+) -> Dumpable:
     record = read_record(path)
     unfused = record is None or marks_unfused(record)
     extra_outputs = bool(record and record.settings.get("options", {}).get("extra_outputs"))
@@ -60,12 +61,12 @@ def open_engine(
         marked = [*sorted(runner.heard), *(name for name in runner.outputs if record and name in record.debug_tensors)]
         _require_marked(path, globs, [*marked, *runner.outputs], bool(marked) or extra_outputs)
 
-    subject = Subject(runner.inputs, run, record.precision if record else None, runner.profiles)
-    subject.changes_fusion = record is None or bool(record.debug_tensors) or extra_outputs
+    dumpable = Dumpable(runner.inputs, run, record.precision if record else None, runner.profiles)
+    dumpable.changes_fusion = record is None or bool(record.debug_tensors) or extra_outputs
     if record and model:
-        subject.skipped = _absent(model, record, "not marked when the engine was built")
-        subject.model_path, subject.weights = record.model, record.settings.get("weights")
-    return subject
+        dumpable.skipped = _absent(model, record, "not marked when the engine was built")
+        dumpable.model_path, dumpable.weights = record.model, record.settings.get("weights")
+    return dumpable
 
 
 def _require_marked(path: Path, globs: Sequence[str], known: Sequence[str], marked: bool) -> None:
@@ -93,7 +94,7 @@ def simulate(
     kept: Sequence[str],
     settings: Settings,
     scratch: Path,
-) -> Subject:
+) -> Dumpable:
     precision, weights = settings.precision, settings.weights
     if precision.calibrator == "native":
         raise InputError(
@@ -125,7 +126,7 @@ def simulate(
         for name in list(results):
             emit(name, results.pop(name))
 
-    return Subject(
+    return Dumpable(
         inputs, run, precision.label, model_path=source, weights=weights, pairs=find_pairs(model), skipped=skipped
     )
 
@@ -138,7 +139,7 @@ def build_debug_engine(
     settings: Settings,
     scratch: Path,
     stack: ExitStack,
-) -> Subject:
+) -> Dumpable:
     runners.choose(globs, runners.computed_tensors(model)[0], "tensor that can be dumped")
     if reason := why_no_gpu():
         raise UnsupportedError(
@@ -159,7 +160,7 @@ def build_debug_engine(
         save_onnx=scratch / "model.onnx",
     )
     runner = stack.enter_context(closing(EngineRunner(built.engine, [*globs, *kept] if globs else (), options)))
-    return Subject(
+    return Dumpable(
         runner.inputs,
         runner.run,
         built.record.precision,

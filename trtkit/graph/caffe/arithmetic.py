@@ -6,13 +6,14 @@ from functools import reduce
 import numpy as np
 import onnx_ir as ir
 
+from trtkit.core.arrays import Array
 from trtkit.core.shapes import show
-from trtkit.graph.caffe.layer import Blob, Layer, fixed, require
+from trtkit.graph.caffe.layer import Blob, CaffeLayer, fixed, require
 from trtkit.graph.caffe.schema import choice
-from trtkit.graph.edit import Array, constant, operand
+from trtkit.graph.edit import constant, operand
 
 
-def inner_product(layer: Layer) -> Blob:
+def inner_product(layer: CaffeLayer) -> Blob:
     settings, x = layer.settings.inner_product_param, layer.bottom
     axis, outputs = x.axis(settings.axis), settings.num_output
     require(outputs, "needs a num_output above zero.")
@@ -31,7 +32,7 @@ def _channels(x: Blob) -> int:
     return x.shape[1]
 
 
-def _per_channel(layer: Layer, gain: Array, shift: Array) -> Blob:
+def _per_channel(layer: CaffeLayer, gain: Array, shift: Array) -> Blob:
     """`x * gain + shift`. Raw variances overflow FP16 and stand in the way of INT8 fusion, so fold where possible."""
     x = layer.bottom
     node = x.value.producer()
@@ -51,7 +52,7 @@ def _per_channel(layer: Layer, gain: Array, shift: Array) -> Blob:
     return x
 
 
-def batch_norm(layer: Layer) -> Blob:
+def batch_norm(layer: CaffeLayer) -> Blob:
     settings, channels = layer.settings.batch_norm_param, _channels(layer.bottom)
     require(settings.use_global_stats, "normalizes by each batch's own statistics. Set use_global_stats: true.")
     mean, variance, count = (array.astype(np.float64) for array in layer.weights((channels,), (channels,), (1,)))
@@ -61,7 +62,7 @@ def batch_norm(layer: Layer) -> Blob:
     return _per_channel(layer, variance**-0.5, -mean * factor * variance**-0.5)
 
 
-def scale(layer: Layer, bias_only: bool = False) -> Blob:
+def scale(layer: CaffeLayer, bias_only: bool = False) -> Blob:
     """Scale and Bias, whose operand is a weight or a second bottom that lines up from `axis` on."""
     settings = layer.settings.bias_param if bias_only else layer.settings.scale_param
     require(len(layer.bottoms) in (1, 2), f"takes one or two bottoms, not {len(layer.bottoms)}.")
@@ -86,18 +87,18 @@ def scale(layer: Layer, bias_only: bool = False) -> Blob:
     return x
 
 
-def relu(layer: Layer) -> Blob:
+def relu(layer: CaffeLayer) -> Blob:
     slope = layer.settings.relu_param.negative_slope
     return layer.add("LeakyRelu", layer.bottom, alpha=slope) if slope else layer.add("Relu", layer.bottom)
 
 
-def prelu(layer: Layer) -> Blob:
+def prelu(layer: CaffeLayer) -> Blob:
     x, channels = layer.bottom, _channels(layer.bottom)
     [slope] = layer.weights((1 if layer.settings.prelu_param.channel_shared else channels,))
     return layer.add("PRelu", x, layer.constant("slope", slope.reshape(-1, *[1] * (len(x.shape) - 2))))
 
 
-def power(layer: Layer) -> Blob:
+def power(layer: CaffeLayer) -> Blob:
     settings, x = layer.settings.power_param, layer.bottom
     for op_type, field, neutral in (("Mul", "scale", 1), ("Add", "shift", 0), ("Pow", "power", 1)):
         if getattr(settings, field) != neutral:
@@ -105,7 +106,7 @@ def power(layer: Layer) -> Blob:
     return x
 
 
-def dropout(layer: Layer) -> Blob:
+def dropout(layer: CaffeLayer) -> Blob:
     settings = layer.settings.dropout_param
     if settings.scale_train:
         return layer.bottom
@@ -113,7 +114,7 @@ def dropout(layer: Layer) -> Blob:
     return layer.add("Mul", layer.bottom, layer.constant("kept", 1 - settings.dropout_ratio))
 
 
-def eltwise(layer: Layer) -> Blob:
+def eltwise(layer: CaffeLayer) -> Blob:
     settings, terms = layer.settings.eltwise_param, layer.bottoms
     op_type = {"SUM": "Add", "PROD": "Mul", "MAX": "Max"}[choice(settings, "operation")]
     shapes = [term.shape for term in terms]
@@ -131,11 +132,11 @@ def eltwise(layer: Layer) -> Blob:
     return reduce(lambda total, term: layer.add(op_type, total, term), terms)
 
 
-def softmax(layer: Layer) -> Blob:
+def softmax(layer: CaffeLayer) -> Blob:
     return layer.add("Softmax", layer.bottom, axis=layer.bottom.axis(layer.settings.softmax_param.axis))
 
 
-def argmax(layer: Layer) -> Blob:
+def argmax(layer: CaffeLayer) -> Blob:
     """Indices are floats, like every Caffe blob."""
     settings, bottom = layer.settings.argmax_param, layer.bottom
     k, along_axis = settings.top_k, settings.HasField("axis")

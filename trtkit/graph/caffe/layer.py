@@ -14,10 +14,10 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
+from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
 from trtkit.core.shapes import MAX_ELEMENTS, Dims, show
 from trtkit.graph.caffe.reading import blob_array
-from trtkit.graph.edit import Array
 
 MAX_RANK = 8  # TensorRT's limit
 
@@ -66,7 +66,7 @@ class Names:
 
 
 @dataclass
-class Layer:
+class CaffeLayer:
     name: str
     settings: Any
     bottoms: list[Blob]

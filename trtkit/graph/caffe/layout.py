@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from trtkit.core.shapes import Dims, show
-from trtkit.graph.caffe.layer import Blob, Layer, fixed, require
+from trtkit.graph.caffe.layer import Blob, CaffeLayer, fixed, require
 
 
 def _axis(x: Blob, settings: Any, old_name: str) -> int:
@@ -21,7 +21,7 @@ def _resized(shape: Dims, axis: int, size: int) -> Dims:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
-def concat(layer: Layer) -> Blob:
+def concat(layer: CaffeLayer) -> Blob:
     require(layer.bottoms, "needs a bottom.")
     shapes = [bottom.shape for bottom in layer.bottoms]
     axis = _axis(layer.bottoms[0], layer.settings.concat_param, "concat_dim")
@@ -35,7 +35,7 @@ def concat(layer: Layer) -> Blob:
     return layer.add("Concat", *layer.bottoms, shape=_resized(shapes[0], axis, sum(sizes)), axis=axis)
 
 
-def slices(layer: Layer) -> list[Blob]:
+def slices(layer: CaffeLayer) -> list[Blob]:
     settings, x, count = layer.settings.slice_param, layer.bottom, len(layer.settings.top)
     axis = _axis(x, settings, "slice_dim")
     total = x.shape[axis]
@@ -51,7 +51,7 @@ def slices(layer: Layer) -> list[Blob]:
     return tops
 
 
-def reshape(layer: Layer) -> Blob:
+def reshape(layer: CaffeLayer) -> Blob:
     settings, x = layer.settings.reshape_param, layer.bottom
     rank, wanted = len(x.shape), list(settings.shape.dim)
     start = settings.axis if settings.axis >= 0 else rank + settings.axis + 1
@@ -68,14 +68,14 @@ def reshape(layer: Layer) -> Blob:
     return layer.reshape(x, shape, helper=False)
 
 
-def flatten(layer: Layer) -> Blob:
+def flatten(layer: CaffeLayer) -> Blob:
     settings, x = layer.settings.flatten_param, layer.bottom
     start, end = x.axis(settings.axis), x.axis(settings.end_axis) + 1
     require(start < end, "has its end_axis before its axis.")
     return layer.reshape(x, (*x.shape[:start], math.prod(x.shape[start:end]), *x.shape[end:]), helper=False)
 
 
-def permute(layer: Layer) -> Blob:
+def permute(layer: CaffeLayer) -> Blob:
     x, order = layer.bottom, list(layer.settings.permute_param.order)
     axes = range(len(x.shape))
     order += [axis for axis in axes if axis not in order]
@@ -83,7 +83,7 @@ def permute(layer: Layer) -> Blob:
     return layer.add("Transpose", x, shape=[x.shape[axis] for axis in order], perm=order)
 
 
-def padding(layer: Layer) -> Blob:
+def padding(layer: CaffeLayer) -> Blob:
     """Apollo's layer."""
     settings, x = layer.settings.padding_param, layer.bottom
     require(len(x.shape) == 4, f"needs a bottom with 4 axes, not {show(x.shape)}.")
@@ -94,7 +94,7 @@ def padding(layer: Layer) -> Blob:
     return layer.add("Pad", x, pads, layer.constant("value", settings.val), shape=shape)
 
 
-def crop(layer: Layer) -> Blob:
+def crop(layer: CaffeLayer) -> Blob:
     require(len({len(bottom.shape) for bottom in layer.bottoms}) == 1, "needs bottoms with equally many axes.")
     require(len(layer.bottoms) == 2, f"takes two bottoms, not {len(layer.bottoms)}.")
     settings, (x, like) = layer.settings.crop_param, layer.bottoms

@@ -13,14 +13,14 @@ from trtkit.core.errors import InputError
 from trtkit.core.names import suggest
 from trtkit.core.shapes import Dims, Shapes, TensorSpec, given_shapes
 from trtkit.graph.caffe import arithmetic, layout, windows
-from trtkit.graph.caffe.layer import Blob, Layer, Names, require
+from trtkit.graph.caffe.layer import Blob, CaffeLayer, Names, require
 from trtkit.graph.caffe.reading import Definition, Network, find_weights, read_network, read_weights
 
 log = logging.getLogger(__name__)
 
 OPSET = 17
 
-Converter = Callable[[Layer], Blob | list[Blob]]
+Converter = Callable[[CaffeLayer], Blob | list[Blob]]
 CONVERTERS: dict[str, Converter] = {
     "AbsVal": lambda layer: layer.add("Abs", layer.bottom),
     "ArgMax": arithmetic.argmax,
@@ -144,7 +144,7 @@ def _build(
             bottoms = [blobs[name] for name in message.bottom]
             weights = stored.get(message.name, message.blobs)
             name = message.name or definition.kind
-            layer = Layer(name, message, bottoms, weights, source, graph, node_names, value_names)
+            layer = CaffeLayer(name, message, bottoms, weights, source, graph, node_names, value_names)
             result = converter(layer)
             tops = result if isinstance(result, list) else [result]
             require(len(tops) == len(message.top), f"has {len(message.top)} tops, where it needs {len(tops)}.")

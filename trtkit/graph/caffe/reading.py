@@ -12,11 +12,11 @@ from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
 from trtkit.core import files
+from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
 from trtkit.core.names import listing
 from trtkit.core.shapes import Dims, show
 from trtkit.graph.caffe import schema
-from trtkit.graph.edit import Array
 
 MAX_NESTING = 32  # Real networks nest five deep; protobuf's parser recurses.
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from trtkit.core.shapes import show
-from trtkit.graph.caffe.layer import Blob, Layer, fixed, require
+from trtkit.graph.caffe.layer import Blob, CaffeLayer, fixed, require
 from trtkit.graph.caffe.schema import choice
 
 
@@ -28,12 +28,12 @@ def _per_axis(settings: Any, field: str, count: int, default: int) -> list[int]:
     return sizes
 
 
-def convolution(layer: Layer, transposed: bool = False) -> list[Blob]:
+def convolution(layer: CaffeLayer, transposed: bool = False) -> list[Blob]:
     require(layer.bottoms, "needs a bottom.")
     return [_convolve(layer, bottom, transposed) for bottom in layer.bottoms]
 
 
-def _convolve(layer: Layer, x: Blob, transposed: bool) -> Blob:
+def _convolve(layer: CaffeLayer, x: Blob, transposed: bool) -> Blob:
     settings = layer.settings.convolution_param
     require(3 <= len(x.shape) <= 5, f"needs a bottom with 3 to 5 axes, not {show(x.shape)}.")
     require(x.axis(settings.axis) == 1, f"has its channels on axis {settings.axis}; only axis 1 is supported.")
@@ -69,14 +69,14 @@ def _convolve(layer: Layer, x: Blob, transposed: bool) -> Blob:
     )
 
 
-def _image(layer: Layer) -> Blob:
+def _image(layer: CaffeLayer) -> Blob:
     x = layer.bottom
     require(len(x.shape) == 4, f"needs a bottom with 4 axes, not {show(x.shape)}.")
     fixed(*x.shape[1:])
     return x
 
 
-def pooling(layer: Layer) -> Blob:
+def pooling(layer: CaffeLayer) -> Blob:
     settings, x = layer.settings.pooling_param, _image(layer)
     method = choice(settings, "pool")
     require(method != "STOCHASTIC", "pools stochastically; only MAX and AVE are supported.")
@@ -118,7 +118,7 @@ def pooling(layer: Layer) -> Blob:
     return y
 
 
-def lrn(layer: Layer) -> Blob:
+def lrn(layer: CaffeLayer) -> Blob:
     settings, x = layer.settings.lrn_param, _image(layer)
     size = settings.local_size
     require(size % 2, f"needs an odd local_size, not {size}.")
