@@ -8,7 +8,7 @@ from benchmarks import engines, quantizers
 from benchmarks.measure import print_table
 from benchmarks.workload import Workload, add_arguments
 from trtkit.core.options import BuilderOptions
-from trtkit.search.calibration import why_no_engines
+from trtkit.runtime.target import why_no_engines
 
 
 def main() -> None:

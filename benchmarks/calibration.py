@@ -10,13 +10,15 @@ import numpy as np
 
 from benchmarks.measure import Row, print_table
 from benchmarks.workload import Workload, add_arguments
-from trtkit import BuilderOptions, Check, Precision
+from trtkit import Precision
 from trtkit.calibrators.methods import choose_range
-from trtkit.calibrators.observe import observe_on_cpu
+from trtkit.calibrators.observe import observe_tensors
 from trtkit.calibrators.observe_gpu import count_on_gpu, exposing
 from trtkit.execution.workload import Workload as Measured
-from trtkit.execution.workload import prepare
-from trtkit.pipeline.reduction import Reduction
+from trtkit.pipeline.candidate import reduce_precision
+from trtkit.pipeline.planning import plan_precision
+from trtkit.pipeline.preparation import prepare
+from trtkit.pipeline.spec import BuildSpec
 from trtkit.quantization.placement import place
 
 Result = TypeVar("Result")
@@ -28,22 +30,23 @@ def timed(job: Callable[[], Result]) -> tuple[Result, float]:
     return job(), time.perf_counter() - started
 
 
-def load(work: Workload) -> Measured:
-    return prepare(work.model, None, Precision(int8=True), work.images(work.calibration), (), BuilderOptions())
+def spec_of(work: Workload, precision: Precision) -> BuildSpec:
+    return BuildSpec(work.model, precision=precision, data=work.images(work.calibration))
 
 
 def to_ranges(work: Workload, precision: Precision) -> Row:
     """From opening the model to the finished recipe, by the path that trtkit picks."""
-    return {"seconds": timed(lambda: Reduction(load(work), precision, Check(), "").run(simulate=False))[1]}
+    spec = spec_of(work, precision)
+    return {"seconds": timed(lambda: reduce_precision(spec, prepare(spec)))[1]}
 
 
 def on_gpu(subject: Measured) -> tuple[dict[str, Row], dict[str, Row]]:
     """Rates once the helper engine is built, and the largest difference between the two paths' ranges."""
-    names, files = place(subject.model, ()).tensors, subject.data
+    names, files = place(subject.model, plan_precision(subject, Precision(int8=True))).tensors, subject.data
     decoded = np.concatenate([next(iter(batch.feed.values()))[: batch.count] for batch in files.batches(BATCH)])
     arrays = replace(subject, source=[decoded]).data
-    sizes = subject.batch_size(), subject.workers(len(files))
-    on_cpu, seconds = timed(lambda: observe_on_cpu(subject.model, names, [], files, *sizes))
+    runner = subject.runner(subject.model, names, len(files))
+    on_cpu, seconds = timed(lambda: observe_tensors(runner, names, [], files, subject.batch_size()))
     rates: dict[str, Row] = {"CPU, JPEG files": {"images/s": len(files) / seconds}}
     repeated = {
         kind: data.subset(list(range(len(data) // BATCH * BATCH)) * REPEATS)
@@ -70,7 +73,7 @@ def main() -> None:
     work = Workload(given.model, given.calibration, given.calibration, given.style)
     methods = {"auto": Precision(int8=True), "entropy": Precision(int8=True, method="entropy")}
     print_table("Images to ranges", {name: to_ranges(work, precision) for name, precision in methods.items()})
-    rates, differences = on_gpu(load(work))
+    rates, differences = on_gpu(prepare(spec_of(work, methods["auto"])))
     print_table("Steady state", rates)
     print_table("GPU against CPU", differences)
 

@@ -17,7 +17,7 @@ from benchmarks.measure import Row, print_table
 from benchmarks.workload import Array
 from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.graph.load import load_model
-from trtkit.search.calibration import why_no_engines
+from trtkit.runtime.target import why_no_engines
 
 LENGTH, BATCH, CALIBRATION, EVALUATION = 64, 8, 200, 400
 Runner = Callable[[Mapping[str, Array]], Mapping[str, Array]]

@@ -18,10 +18,9 @@ from onnx.reference import ReferenceEvaluator
 
 import trtkit
 from tests.support import half_cases, models, pictures
-from trtkit import builder
 from trtkit.core.record import read_record
-from trtkit.evaluation import engine_check
-from trtkit.pipeline import making
+from trtkit.pipeline import advice, requirements
+from trtkit.pipeline import compiling as making
 from trtkit.runtime import compile as compiling
 from trtkit.runtime.backend import installed, load_backend
 from trtkit.runtime.driver import Gpu
@@ -222,7 +221,7 @@ def test_what_tensorrt_8_is_told(monkeypatch):
     """It has no strong typing, so it gets the portable graph, flags, and the layers to pin."""
     rtx, jobs = load_backend("rtx"), []
     old = replace(rtx, can=replace(rtx.can, strong_typing=False))
-    monkeypatch.setattr(builder, "load_backend", lambda name: old)
+    monkeypatch.setattr(requirements, "load_backend", lambda name: old)
 
     def compile_engine(_, job):
         jobs.append(job)
@@ -469,7 +468,7 @@ def test_rtx_says_so_unless_it_was_asked_for(cli, monkeypatch):
 
 
 def test_an_engine_that_excludes_the_gpu_present(build, monkeypatch):
-    monkeypatch.setattr(builder, "find_gpu", lambda index: Gpu("NVIDIA H100", "9.0", 0, 0))
+    monkeypatch.setattr(advice, "find_gpu", lambda index: Gpu("NVIDIA H100", "9.0", 0, 0))
     assert "does not run on this machine's NVIDIA H100" in build().err
 
 
@@ -483,7 +482,7 @@ def engine(monkeypatch):
         return {"logits": state.spoil(models.run(models.cnn(), dict(feed))["logits"])}
 
     monkeypatch.setattr("trtkit.runtime.target.find_gpu", lambda index: Gpu("RTX 4090", "8.9", 0, 0))
-    monkeypatch.setattr(engine_check, "Engine", lambda *_, **__: nullcontext(SimpleNamespace(infer=infer)))
+    monkeypatch.setattr("trtkit.pipeline.checking.EngineRunner", lambda *_: nullcontext(SimpleNamespace(run=infer)))
     return state
 
 

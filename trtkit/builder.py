@@ -1,22 +1,21 @@
-"""`trtkit.build`: the checks that are quick, the decision to reuse, and then the work."""
+"""`trtkit.build`: from a model to a checked engine, unless the one on disk will do."""
 
 import logging
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trtkit.core.errors import InputError, UnsupportedError
 from trtkit.core.files import PathLike, read_bytes
 from trtkit.core.options import BuilderOptions, Check, Precision
 from trtkit.core.record import Record, Target, read_record
-from trtkit.core.shapes import Shapes, as_texts
+from trtkit.core.shapes import Shapes
 from trtkit.data.sources import Data
-from trtkit.pipeline.advice import warn_of_accuracy
-from trtkit.pipeline.reuse import Request, why_rebuild
-from trtkit.runtime.backend import Backend, load_backend, requested
-from trtkit.runtime.configure import require_options
-from trtkit.runtime.driver import find_gpu
-from trtkit.runtime.target import target_of, usable_gpu
+from trtkit.pipeline.advice import advise
+from trtkit.pipeline.requirements import choose_tensorrt
+from trtkit.pipeline.reuse import inputs_key, outputs_key, why_rebuild
+from trtkit.pipeline.spec import BuildSpec
+from trtkit.runtime.backend import Backend
 
 if TYPE_CHECKING:
     from trtkit.runtime.engine import Engine
@@ -51,31 +50,41 @@ def build(
 
     The engine goes beside the model, as `.trt`, by default. After any error the old engine is as it was.
     """
-    model = Path(model)
-    read_bytes(model, 1)
-    engine = model.with_suffix(".trt") if output is None else Path(output)
-    backend = load_backend(options.backend)
-    _require_features(backend, precision, options)
-    target = target_of(backend, options)
-    _require_engine_check(target, check, options)
-    request = Request(model, engine, precision, data, as_texts(shapes), check, options, weights, save_onnx, target)
-    request.require_outputs()
+    return run_build(BuildSpec(Path(model), output, precision, data, shapes, check, options, weights, save_onnx, force))
 
-    record, reason = read_record(engine), None
-    if engine.exists():
-        reason = "--force" if force else why_rebuild(request, record) if record else "it has no record of its build"
-    reused = record is not None and reason is None
-    if record is None or not reused:
-        from trtkit.pipeline.making import (
-            make_engine,  # onnx and onnxruntime take longer to import than a reuse may take
-        )
 
-        if reason:
-            log.info("Rebuilding %s: %s.", engine, reason)
-        record = make_engine(request, backend)
+def run_build(spec: BuildSpec) -> BuildResult:
+    read_bytes(spec.model, 1)
+    backend, target = choose_tensorrt(spec)
+    engine = spec.destination
+    old = read_record(engine)
+    reason = why_rebuild(spec, target, old) if os.path.isfile(engine) else None  # noqa: PTH113
+    if reason:
+        log.info("Rebuilding %s: %s.", engine, reason)
+    record = old if old and not reason else _make_engine(spec, backend, target)
+    advise(spec, backend, record)
+    return BuildResult(engine, record, record is old, reason)
 
-    _advise(backend, precision, options, record)
-    return BuildResult(engine, record, reused, reason)
+
+def _make_engine(spec: BuildSpec, backend: Backend, target: Target) -> Record:
+    # onnx and onnxruntime take longer to import than a reuse may take.
+    from trtkit.pipeline.candidate import reduce_precision
+    from trtkit.pipeline.checking import check_in_simulation, check_on_engine, checks_on_engine
+    from trtkit.pipeline.compiling import compile_candidate, require_buildable
+    from trtkit.pipeline.preparation import prepare
+    from trtkit.pipeline.recording import write_files
+
+    workload = prepare(spec)
+    require_buildable(workload, backend)
+    key = inputs_key(spec, target, workload.digest) | outputs_key(spec)
+
+    candidate = reduce_precision(spec, workload)
+    on_engine = checks_on_engine(spec, candidate, target)
+    verdict = check_in_simulation(spec.check, candidate, engine_follows=on_engine)
+    built = compile_candidate(spec, verdict.candidate, backend)
+    if on_engine:
+        verdict = check_on_engine(spec, verdict, built.engine)
+    return write_files(spec, target, verdict, built, key)
 
 
 def load_or_build(
@@ -98,37 +107,3 @@ def load_or_build(
         weights=weights, force=force,
     )  # fmt: skip
     return Engine(result.engine, backend=options.backend, device=options.device, plugins=options.plugins)
-
-
-def _require_features(backend: Backend, precision: Precision, options: BuilderOptions) -> None:
-    require_options(backend, options)
-    if precision.half == "bf16":
-        backend.require(backend.can.bf16, "--bf16", "Use --fp16, or TensorRT 10 or later")
-    if precision.calibrator == "native":
-        remedy = "Use the default, --calibrator explicit"
-        backend.require(backend.can.native_calibrator, "a calibrator of its own for --calibrator native", remedy)
-        if precision.method not in ("auto", "entropy", "max"):
-            raise InputError(f"TensorRT's calibrator has no --method {precision.method}. Use entropy or max.")
-        if precision.tensor_ranges:
-            raise InputError("Tensor ranges do not combine with --calibrator native. Use the default calibrator.")
-    elif precision.any_int8 and options.dla_core is not None:
-        raise InputError("DLA does not run Q/DQ networks. For INT8 there, add --calibrator native.")
-
-
-def _require_engine_check(target: Target, check: Check, options: BuilderOptions) -> None:
-    if check.check_on == "engine" and not usable_gpu(target, options.device):
-        raise UnsupportedError(f"--check-on engine needs a GPU here that runs engines for {target}.")
-
-
-def _advise(backend: Backend, precision: Precision, options: BuilderOptions, record: Record) -> None:
-    if backend.name == "rtx" and requested(options.backend) == "auto":
-        log.warning(
-            "This is a TensorRT-RTX engine: it does not load in TensorRT, Triton or DeepStream. For one that does, "
-            "`pip install tensorrt` and build on the GPU that will run it. --backend rtx silences this."
-        )
-    gpu = find_gpu(options.device)
-    if gpu and not usable_gpu(record.target, options.device):
-        log.warning("The engine does not run on this machine's %s. It is for %s.", gpu, record.target)
-    if precision.int8 and record.precision == "INT8":
-        log.info("The layers that are not INT8 run in FP32. --int8 --fp16 is the fast choice.")
-    warn_of_accuracy(record.timing_only, record.accuracy, record.int8)

@@ -6,6 +6,7 @@ import pytest
 
 import trtkit
 from tests.support import models
+from trtkit.commands.build import command, requested_builds
 
 TWO = """
 [defaults]
@@ -34,21 +35,13 @@ def write(tmp_path, monkeypatch):
     return config
 
 
-@pytest.fixture
-def asked(cli, monkeypatch):
-    """The calls of trtkit.build that a command line makes."""
-
-    def parse(line):
-        calls = []
-        monkeypatch.setattr("trtkit.builder.build", lambda **arguments: calls.append(arguments))
-        shown = cli("build", *shlex.split(line), "--json")
-        assert shown.code == 0, shown.err
-        return calls
-
-    return parse
+def asked(line):
+    """The specs that a command line asks for."""
+    specs = requested_builds(command.make_context("build", shlex.split(line)))
+    return list(specs.values()) if isinstance(specs, dict) else [specs]
 
 
-def test_builds_share_the_defaults(write, asked):
+def test_builds_share_the_defaults(write):
     write(TWO)
     common = "m.onnx --fp16 --images pictures --preprocess imagenet"
     assert asked("--config") == [
@@ -71,32 +64,32 @@ def test_builds_share_the_defaults(write, asked):
         ("backend = ' rtx '\nfp16 = false\nplugin = []", "--backend rtx"),
     ],
 )
-def test_a_key_means_what_its_flag_does(write, asked, keys, flags):
+def test_a_key_means_what_its_flag_does(write, keys, flags):
     write(f"[builds.a]\nmodel = 'm.onnx'\n{keys}")
     assert asked("--config") == asked(f"m.onnx -o a.trt {flags}")
 
 
-def test_flags_override_the_file(write, asked):
+def test_flags_override_the_file(write):
     write(TWO)
     assert asked("--config --only sm* --bf16 --data x.npy --shapes=a:9x3 --saveEngine=e.trt") == asked(
         "m.onnx --int8 --bf16 --data x.npy --shape a:9x3 -o e.trt"
     )
 
 
-def test_paths_in_the_file_are_relative_to_it_and_flags_are_not(write, asked, tmp_path):
+def test_paths_in_the_file_are_relative_to_it_and_flags_are_not(write, tmp_path):
     write(f"[builds.a]\nmodel = 'm.onnx'\nimages = '../p'\nplugin = ['a.so', '{tmp_path}/b.so']", "dé r/c.toml")
     (call,) = asked("--config 'dé r/c.toml' --save-onnx s.onnx")
-    assert (call["model"], call["output"], call["save_onnx"]) == (
+    assert (call.model, call.output, call.save_onnx) == (
         Path("dé r/m.onnx"),
         Path("dé r/a.trt"),
         Path("s.onnx"),
     )
-    assert call["data"].path == Path("dé r/../p")
-    assert call["options"].plugins == (Path("dé r/a.so"), tmp_path / "b.so")
+    assert call.data.path == Path("dé r/../p")
+    assert call.options.plugins == (Path("dé r/a.so"), tmp_path / "b.so")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_file_from_windows_reads_the_same(write, asked, encoding):
+def test_a_file_from_windows_reads_the_same(write, encoding):
     write(TWO)
     write(TWO.replace("\n", " \r\n ").encode(encoding), "windows.toml")
     assert asked("--config windows.toml") == asked("--config")

@@ -9,17 +9,8 @@ from trtkit.commands import build, trtexec
 from trtkit.commands.build_arguments import PARAMETERS
 
 
-@pytest.fixture
-def arguments(cli, monkeypatch):
-    """What a command line asks of trtkit.build."""
-
-    def parse(line):
-        asked = {}
-        monkeypatch.setattr("trtkit.builder.build", asked.update)
-        assert cli("build", *shlex.split(line), "--json").code == 0
-        return asked
-
-    return parse
+def spec(line):
+    return build.requested_builds(build.command.make_context("build", shlex.split(line)))
 
 
 @pytest.mark.parametrize(
@@ -49,8 +40,8 @@ def arguments(cli, monkeypatch):
         ),
     ],
 )
-def test_a_spelling_means_what_ours_does(arguments, theirs, ours):
-    assert arguments(f"--onnx=m.onnx {theirs}") == arguments(f"m.onnx {ours}")
+def test_a_spelling_means_what_ours_does(theirs, ours):
+    assert spec(f"--onnx=m.onnx {theirs}") == spec(f"m.onnx {ours}")
 
 
 def test_a_trtexec_line_builds_an_engine(tmp_path, cli):

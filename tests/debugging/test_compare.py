@@ -10,6 +10,7 @@ import trtkit
 from tests.support import models
 from trtkit.graph.load import load_model
 from trtkit.graph.save import save_model
+from trtkit.quantization.formats import FP16
 from trtkit.quantization.half_conversion import convert_half
 
 
@@ -78,7 +79,7 @@ def peaks(path, names, folder, data):
 
 
 def in_half(source, target):
-    save_model(convert_half(load_model(source), "fp16", ()), target)
+    save_model(convert_half(load_model(source), FP16, ()), target)
     return target
 
 

@@ -9,9 +9,11 @@ from tests.support import models
 from tests.support.quantizing import quantize
 from trtkit.calibrators.histogram import Histogram
 from trtkit.calibrators.methods import choose_range
-from trtkit.calibrators.observe import observe_on_cpu
+from trtkit.calibrators.observe import observe_tensors
 from trtkit.calibrators.observe_gpu import count_on_gpu, exposing
-from trtkit.execution.workload import prepare
+from trtkit.execution.onnx_runner import OnnxRunner
+from trtkit.pipeline.preparation import prepare
+from trtkit.pipeline.spec import BuildSpec
 
 pytestmark = pytest.mark.gpu
 NAMES = ["input", "pooled", "relu1", "relu2"]
@@ -27,13 +29,13 @@ def test_the_kernel_counts_as_the_cpu_does(tmp_path, device_library):
     data = models.normal(203, 3, 16, 16)
     data[0, 0, 0, :3] = 1e-20, 0, -1e-30  # under the kernel's window in shared memory
     path = models.save(models.cnn(), tmp_path / "m.onnx")
-    subject = prepare(path, None, trtkit.Precision(int8=True), data, (), trtkit.BuilderOptions())
-    with exposing(subject.model, NAMES, subject.data.profile(32), subject.options) as engine:
-        ours = count_on_gpu(engine, NAMES, [], subject.data, 32).histograms
+    workload = prepare(BuildSpec(path, precision=trtkit.Precision(int8=True), data=data))
+    with exposing(workload.model, NAMES, workload.data.profile(32), workload.options) as engine:
+        ours = count_on_gpu(engine, NAMES, [], workload.data, 32).histograms
     exact = Histogram()
     exact.add(data)
     assert np.array_equal(ours["input"].counts, exact.counts) and ours["input"].peak == exact.peak
-    theirs = observe_on_cpu(subject.model, NAMES, [], subject.data, 32, workers=2).histograms
+    theirs = observe_tensors(OnnxRunner(workload.model, NAMES, workers=2), NAMES, [], workload.data, 32).histograms
     for method in ("entropy", "percentile", "mse", "max"):
         for name in NAMES:
             assert choose_range(ours[name], method) == pytest.approx(choose_range(theirs[name], method), rel=0.02)

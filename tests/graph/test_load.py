@@ -11,6 +11,7 @@ from trtkit.graph.indices import index_limits
 from trtkit.graph.inference import infer_types
 from trtkit.graph.load import load_model, model_files
 from trtkit.graph.save import save_model, serialized
+from trtkit.quantization.formats import FP16
 from trtkit.quantization.half_conversion import convert_half
 
 FEED = {"input": models.normal(2, 3, 16, 16)}
@@ -127,7 +128,7 @@ def test_external_data_stays_external_and_is_never_overwritten(external):
     with serialized(model) as source:
         assert_is_the_cnn(source)
     assert not source.exists()
-    save_model(convert_half(model, "fp16", ()), external.with_name("half.onnx"))
+    save_model(convert_half(model, FP16, ()), external.with_name("half.onnx"))
     assert external.with_name("half.onnx.data").stat().st_size < 0.51 * len(before)
 
 

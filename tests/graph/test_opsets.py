@@ -10,6 +10,7 @@ from trtkit.graph import opsets
 from trtkit.graph.edit import tensors
 from trtkit.graph.load import load_model
 from trtkit.graph.opsets import opset_of, upgrade
+from trtkit.pipeline.preparation import checked_upgrade
 
 FEED = {"x": models.normal(1, 4, 6, 6)}
 WEIGHTS = {
@@ -79,4 +80,4 @@ def test_an_upgrade_that_changes_the_result_is_refused(tmp_path, monkeypatch):
 
     monkeypatch.setattr(opsets.version_converter, "convert_version", relabel)
     with pytest.raises(InputError, match="changes its output 'y'"):
-        upgrade(build(tmp_path, 11, "y = Softmax <axis = 1> (x)")[1], 13)
+        checked_upgrade(build(tmp_path, 11, "y = Softmax <axis = 1> (x)")[1], 13)

@@ -12,10 +12,10 @@ import pytest
 
 import trtkit
 from tests.support import models, pictures
-from trtkit import builder
 from trtkit.calibrators import cache as caches
 from trtkit.core.record import read_record
-from trtkit.pipeline import making
+from trtkit.pipeline import compiling as making
+from trtkit.pipeline import requirements
 from trtkit.runtime import compile as compiling
 from trtkit.runtime import native
 from trtkit.runtime.backend import load_backend
@@ -249,7 +249,7 @@ def tensorrts_calibrator(monkeypatch):
                 caches.render(caches.TextCache("TRT-8601-EntropyCalibration2", {"input": max(peaks), "pooled": 4}))
             )
 
-    monkeypatch.setattr(builder, "load_backend", lambda name: backend)
+    monkeypatch.setattr(requirements, "load_backend", lambda name: backend)
     monkeypatch.setattr(native, "calibrating", calibrating)
     monkeypatch.setattr(
         making, "compile_engine", lambda _, job: compiling.compile_engine(rtx, replace(job, weak_typing=None))

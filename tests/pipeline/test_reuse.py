@@ -16,10 +16,11 @@ import pytest
 
 import trtkit
 from tests.support import forked_builds, models, pictures
-from trtkit import builder
 from trtkit.calibrators import cache as caches
 from trtkit.core.record import read_record
-from trtkit.pipeline import making, reuse
+from trtkit.pipeline import compiling as making
+from trtkit.pipeline import requirements, reuse
+from trtkit.pipeline.spec import BuildSpec
 from trtkit.runtime import compile as compiling
 
 pytestmark = pytest.mark.usefixtures("workdir")
@@ -160,16 +161,14 @@ def test_a_changed_plugin(again, monkeypatch):
 )
 def test_another_machine(again, monkeypatch, target, reason):
     again("build", "model.onnx")
-    real = builder.target_of
-    monkeypatch.setattr(builder, "target_of", lambda *arguments: replace(real(*arguments), **target))
+    real = requirements.target_of
+    monkeypatch.setattr(requirements, "target_of", lambda *arguments: replace(real(*arguments), **target))
     assert again("build", "model.onnx") == reason
 
 
 def test_the_recorded_settings_hold_in_any_folder():
     options = trtkit.BuilderOptions(timing_cache="timings", plugins="mine.so")
-    paths = Path("model.onnx"), Path("model.trt")
-    request = reuse.Request(*paths, trtkit.Precision(), None, (), trtkit.Check(), options, None, None, None)
-    stored = request.settings()["options"]
+    stored = BuildSpec(Path("model.onnx"), options=options).settings()["options"]
     assert [stored["timing_cache"], *stored["plugins"]] == [
         str(Path(name).resolve()) for name in ("timings", "mine.so")
     ]

@@ -5,17 +5,25 @@ import pytest
 
 from tests.support import half_cases, models
 from trtkit.core.arrays import peak
+from trtkit.execution.half_simulation import simulate_half
 from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.graph.edit import constant, tensors
 from trtkit.graph.inference import infer_types
 from trtkit.graph.load import load_model
 from trtkit.graph.opsets import opset_of, upgrade
-from trtkit.quantization.half_conversion import convert_half, observed_tensors, plan_half, simulate_half
+from trtkit.quantization.formats import FORMATS, FP16
+from trtkit.quantization.half_conversion import convert_half
+from trtkit.quantization.half_plan import nodes_for_fp32
+from trtkit.quantization.half_ranges import observed_tensors
 
 TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 TOLERANCE = {"fp16": 0.005, "bf16": 0.04}
 FLOAT = ir.DataType.FLOAT
 both = pytest.mark.parametrize("half", TYPES)
+
+
+def plan_half(model, half, peaks, **choices):
+    return nodes_for_fp32(model, FORMATS[half], peaks, **choices)
 
 
 @pytest.fixture
@@ -31,7 +39,7 @@ def plan_for(model, half, feed, **choices):
 def convert(model, half, plan):
     """Converts, and checks what holds for every model."""
     before = ir.to_proto(model)
-    typed = convert_half(model, half, plan)
+    typed = convert_half(model, FORMATS[half], plan)
     assert ir.to_proto(model) == before
     onnx.checker.check_model(ir.to_proto(typed), full_check=True)
     infer_types(typed, strict=True)
@@ -189,7 +197,7 @@ def test_a_plugin_gets_fp32(load):
     model = load(models.model("(float[2] x) => (float[2] y) { a = Relu (x)  b = My_TRT (a)  y = Relu (b) }"))
     plan = plan_half(model, "fp16", {})
     assert plan["b_node"] == "plugin"
-    typed = convert_half(model, "fp16", plan)
+    typed = convert_half(model, FP16, plan)
     assert (tensors(typed)["a"].dtype, node(typed, "b").inputs[0].dtype) == (TYPES["fp16"], FLOAT)
 
 

@@ -77,9 +77,15 @@ def random_model(random):
     return proto
 
 
+def joined(results):
+    results = list(results)
+    return {name: np.concatenate([each[name] for each in results]) for name in results[0]}
+
+
 def worst_error(path, proto):
-    feed = {"x": SAMPLES[:2]}
-    got, want = OnnxRunner(load_model(path)).run(feed), models.run(proto, feed)
+    feeds = [{"x": pair} for pair in SAMPLES.reshape(-1, 2, 8, 8, 8)]
+    got = joined(OnnxRunner(load_model(path)).run_all(feeds))
+    want = joined(models.run(proto, feed) for feed in feeds)
     assert {name: array.dtype for name, array in got.items()} == {name: array.dtype for name, array in want.items()}
     return max(models.error(got[name], want[name]) for name in want)
 
@@ -113,5 +119,5 @@ def test_a_reduced_model_is_valid_close_and_builds(tmp_path, seed):
     assert "INT8" in result.precision or "int8" not in kinds or settings["keep_fp32"]
     error = worst_error(reduced, proto)
     assert error < (0.1 if "int8" in kinds else 0.03 if "bf16" in kinds else 0.005)
-    assert result.accuracy.error == pytest.approx(error, rel=0.6, abs=1e-5)
+    assert result.accuracy.error == pytest.approx(error, rel=0.01, abs=1e-7)
     assert trtkit.build(reduced, options=trtkit.BuilderOptions(backend="rtx", target_gpus="8.9")).engine.exists()

@@ -15,8 +15,7 @@ import time
 from pathlib import Path
 
 import trtkit
-from trtkit.pipeline import making
-from trtkit.pipeline.reduction import Reduction
+from trtkit.pipeline import candidate, compiling, preparation, recording
 
 OPTIONS = trtkit.BuilderOptions(backend="rtx", optimization_level=0, target_gpus=["8.9"])
 
@@ -51,12 +50,12 @@ def killed(folder, moment):
         if next(moments) == moment:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    surround(Reduction, "run", tick, tick)
-    surround(making, "compile_engine", after=tick)
-    surround(making, "prepare", tick)
+    surround(candidate, "reduce_precision", tick, tick)
+    surround(compiling, "compile_engine", after=tick)
+    surround(preparation, "prepare", tick)
     surround(os, "fsync", tick)
     surround(Path, "replace", tick, tick)
-    surround(making, "write_engine", after=tick)
+    surround(recording, "write_engine", after=tick)
     build(folder, "other")
 
 
@@ -70,8 +69,8 @@ def racing(folder, index, start):
         return real(scratch, target)
 
     Path.replace = replace
-    surround(Reduction, "save_cache", lambda: start.wait(120))
-    surround(making, "write_engine", lambda: start.wait(120))
+    surround(recording, "save_cache", lambda: start.wait(120))
+    surround(recording, "write_engine", lambda: start.wait(120))
     build(folder, f"images{index}")
 
 

@@ -118,5 +118,5 @@ def install(monkeypatch, listener=True):
 
     monkeypatch.setattr("trtkit.runtime.debug_engine.load_engine", load_engine)
     monkeypatch.setattr("trtkit.runtime.listener.current_device", lambda: device)
-    monkeypatch.setattr("trtkit.debugging.dumping.subjects.why_no_gpu", lambda: None)
+    monkeypatch.setattr("trtkit.debugging.dumping.dumpables.why_no_gpu", lambda: None)
     return faults

@@ -4,8 +4,9 @@ import numpy as np
 
 from trtkit.calibrators.histogram import Histogram
 from trtkit.core.arrays import Array
+from trtkit.quantization.formats import INT8
 
-LEVELS = 127
+LEVELS = int(INT8.largest)
 ENTROPY_BINS = 2048
 SHARPNESS = 12
 

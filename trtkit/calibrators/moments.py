@@ -10,7 +10,6 @@ from trtkit.core import progress
 from trtkit.core.arrays import Array
 from trtkit.core.threads import map_ahead, thread_pool
 from trtkit.data.dataset import Dataset
-from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.execution.workload import Workload
 from trtkit.graph.layers import WeightedLayer
 
@@ -116,11 +115,10 @@ def measure_moments(workload: Workload, layers: Mapping[str, WeightedLayer], dat
         if layer.op_type != "ConvTranspose"
     }
     sums = {view: _Sums(layers[name]) for name, view in views.items()}
-    workers = workload.workers(len(data))
-    session = OnnxRunner(workload.runnable(workload.model), [total.layer.input for total in sums.values()], workers)
+    runner = workload.runner(workload.model, [total.layer.input for total in sums.values()], len(data))
     batches = data.batches(min(workload.batch_size(), math.ceil(len(data) / 2)))
     with thread_pool() as pool, progress.track("Measuring channels", len(data)) as advance:
-        for count, arrays in map_ahead(lambda batch: (batch.count, session.run(batch.feed)), batches, workers):
+        for count, arrays in map_ahead(lambda batch: (batch.count, runner.run(batch.feed)), batches, runner.workers):
             rows = math.ceil(ROWS * count / len(data))
             for job in [pool.submit(total.add, arrays[total.layer.input], rows) for total in sums.values()]:
                 job.result()

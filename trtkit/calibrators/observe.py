@@ -1,11 +1,10 @@
 """One pass over the data on the CPU, which folds tensors into histograms and peaks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from threading import Lock
 
 import numpy as np
-import onnx_ir as ir
 
 from trtkit.calibrators.histogram import Histogram
 from trtkit.core import progress
@@ -13,9 +12,7 @@ from trtkit.core.arrays import Array, peak
 from trtkit.core.errors import InputError
 from trtkit.core.threads import map_ahead
 from trtkit.data.dataset import Batch, Dataset
-from trtkit.execution.onnx_runner import OnnxRunner
-from trtkit.graph.edit import Editor, tensors
-from trtkit.quantization.smoothing import inverse_for, rescaled_name
+from trtkit.execution.runner import Runner
 
 
 @dataclass(frozen=True)
@@ -26,31 +23,21 @@ class Observed:
     peaks: dict[str, float]
 
 
-def with_rescaled(model: ir.Model, factors: Mapping[str, Array]) -> ir.Model:
-    """A copy that has each rescaled tensor beside its original, so that one pass can measure both."""
-    model = model.clone()
-    editor, known = Editor(model), tensors(model)
-    for name, by_channel in factors.items():
-        inverse = editor.constant(f"{name}/factors", inverse_for(known[name], by_channel))
-        editor.insert(None, "Mul", [known[name], inverse], rescaled_name(name))
-    return model
-
-
 def non_finite(tensor: str, sample: str, data: Dataset) -> InputError:
     remedy = "Bound the random data with --range, or give real data" if data.synthetic else "Mend or remove that sample"
     return InputError(f"The float model computes NaN or infinity in '{tensor}' for {sample}. {remedy}.")
 
 
-def observe_on_cpu(
-    model: ir.Model, counted: Sequence[str], watched: Sequence[str], data: Dataset, batch_size: int, workers: int
+def observe_tensors(
+    runner: Runner, counted: Sequence[str], watched: Sequence[str], data: Dataset, batch_size: int
 ) -> Observed:
-    session = OnnxRunner(model, [*counted, *watched], workers)
+    """Histograms of the `counted` outputs of the runner, and peaks of the `watched` ones."""
     histograms = {name: Histogram() for name in counted}
     peaks = dict.fromkeys(watched, 0.0)
-    locks = {name: Lock() for name in session.outputs}
+    locks = {name: Lock() for name in runner.outputs}
 
     def fold(batch: Batch) -> int:
-        for name, array in session.run(batch.feed).items():
+        for name, array in runner.run(batch.feed).items():
             with locks[name]:
                 if name not in histograms:
                     peaks[name] = max(peaks[name], peak(array))
@@ -59,7 +46,7 @@ def observe_on_cpu(
         return batch.count
 
     with progress.track("Calibrating", len(data)) as advance:
-        for count in map_ahead(fold, data.batches(batch_size), workers):
+        for count in map_ahead(fold, data.batches(batch_size), runner.workers):
             advance(count)
     return Observed(histograms, {name: histograms[name].peak if name in histograms else peaks[name] for name in peaks})
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -12,20 +11,10 @@ from trtkit.core import progress
 from trtkit.core.options import BuilderOptions
 from trtkit.core.shapes import ShapeProfile
 from trtkit.data.dataset import Dataset
+from trtkit.execution.engine_runner import float_engine
 from trtkit.graph.edit import tensors
-from trtkit.graph.save import serialized
-from trtkit.runtime.backend import load_backend
-from trtkit.runtime.compile import Job, compile_engine
 from trtkit.runtime.counter import counting
 from trtkit.runtime.loading import LoadedEngine, load_engine
-
-
-def float_engine(model: ir.Model, profiles: Sequence[ShapeProfile], options: BuilderOptions) -> bytes:
-    """An FP32 plan that is quick to build, on the TensorRT and GPU that the user chose."""
-    quick = BuilderOptions(backend=options.backend, device=options.device, plugins=options.plugins)
-    quick = replace(quick, workspace=options.workspace, tf32=options.tf32, optimization_level=0, layer_detail=False)
-    with serialized(model) as source:
-        return compile_engine(load_backend(options.backend), Job(source, profiles, quick)).serialized
 
 
 @contextmanager
@@ -38,8 +27,8 @@ def exposing(
         if not value.is_graph_input() and not value.is_graph_output():
             value.type = ir.TensorType(ir.DataType.FLOAT)
             model.graph.outputs.append(value)
-    plan = float_engine(model, [profile], options)
-    with closing(load_engine(plan, options.backend, options.device, options.plugins)) as engine:
+    serialized = float_engine(model, [profile], options)
+    with closing(load_engine(serialized, options.backend, options.device, options.plugins)) as engine:
         yield engine
 
 

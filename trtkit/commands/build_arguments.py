@@ -15,6 +15,7 @@ from trtkit.commands.build_options import (
     weights_option,
 )
 from trtkit.commands.data_options import data_options
+from trtkit.pipeline.spec import BuildSpec
 
 
 @click.command()
@@ -28,17 +29,16 @@ from trtkit.commands.data_options import data_options
 @weights_option
 @click.option("--save-onnx", type=FILE, help="Also write the model that TensorRT was given.")
 @click.option("--force", is_flag=True, help="Build even if the engine is up to date.")
-def _describe(into: dict[str, Any], force: bool | None, **arguments: Any) -> None:
-    into.update(arguments, force=bool(force))
+def _describe(force: bool | None, **arguments: Any) -> Any:
+    return BuildSpec(**arguments, force=bool(force))
 
 
 PARAMETERS = {str(parameter.name): parameter for parameter in _describe.params}
 
 
-def to_arguments(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The keyword arguments of `trtkit.build`, from the values that were given, by parameter name."""
+def to_spec(values: Mapping[str, Any]) -> BuildSpec:
+    """From the values that were given, by parameter name."""
     absent = {name: () if parameter.multiple else None for name, parameter in PARAMETERS.items()}
-    arguments: dict[str, Any] = {}
     assert _describe.callback
-    _describe.callback(into=arguments, **{**absent, **values})
-    return arguments
+    spec: BuildSpec = _describe.callback(**{**absent, **values})
+    return spec

@@ -14,7 +14,7 @@ from trtkit.core import files
 from trtkit.core.errors import InputError
 from trtkit.core.options import BackendName, BuilderOptions, Check, Method, Precision
 
-Callback = Callable[..., None]
+Callback = Callable[..., Any]
 Decorator = Callable[[Callback], Callback]
 
 
@@ -68,10 +68,10 @@ def _group(keyword: str, make: Callable[..., object], options: Sequence[Any]) ->
         names: list[str] = []
 
         @functools.wraps(function)
-        def command(**arguments: Any) -> None:
+        def command(**arguments: Any) -> Any:
             values = {name: arguments.pop(name) for name in names}
             given = {name: value for name, value in values.items() if value not in (None, ())}
-            function(**{keyword: make(**given)}, **arguments)
+            return function(**{keyword: make(**given)}, **arguments)
 
         for option in reversed(options):
             option(command)

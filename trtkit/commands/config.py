@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from trtkit.commands.build_arguments import PARAMETERS, to_arguments
+from trtkit.commands.build_arguments import PARAMETERS, to_spec
 from trtkit.core import files
 from trtkit.core.errors import GateError, InputError, TrtkitError
 from trtkit.core.files import PathLike
 from trtkit.core.names import select, suggest
+from trtkit.pipeline.spec import BuildSpec
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -59,8 +60,8 @@ def build_config(
     return run_builds(read_builds(Path(path), [only] if isinstance(only, str) else only, given))
 
 
-def read_builds(path: Path, only: Sequence[str], given: OptionValues) -> dict[str, dict[str, Any]]:
-    """The arguments of `trtkit.build` by build name. The keys of every build are checked, chosen or not."""
+def read_builds(path: Path, only: Sequence[str], given: OptionValues) -> dict[str, BuildSpec]:
+    """The specs by build name. The keys of every build are checked, chosen or not."""
     document = _read_document(path)
     with _within(f"{path}, [defaults]"):
         defaults = _read_table(document.get("defaults", {}), path.parent)
@@ -76,20 +77,20 @@ def read_builds(path: Path, only: Sequence[str], given: OptionValues) -> dict[st
             values = _merge({"output": path.parent / f"{name}.trt"}, defaults, tables[name], given)
             if "model" not in values:
                 raise InputError('There is no model. Add model = "FILE.onnx".')
-            builds[name] = to_arguments(values)
+            builds[name] = to_spec(values)
     _require_distinct_outputs(builds)
     return builds
 
 
-def run_builds(builds: Mapping[str, Mapping[str, Any]]) -> "dict[str, BuildResult]":
-    from trtkit.builder import build
+def run_builds(builds: Mapping[str, BuildSpec]) -> "dict[str, BuildResult]":
+    from trtkit.builder import run_build
 
     results, missed = {}, []
-    for name, arguments in builds.items():
+    for name, spec in builds.items():
         log.info("Build '%s'", name)
         try:
             with _within(f"Build '{name}'"):
-                results[name] = build(**arguments)
+                results[name] = run_build(spec)
         except GateError as error:
             missed.append(str(error))
     if missed:
@@ -186,10 +187,10 @@ def _merge(*levels: OptionValues) -> OptionValues:
     return merged
 
 
-def _require_distinct_outputs(builds: Mapping[str, Mapping[str, Any]]) -> None:
+def _require_distinct_outputs(builds: Mapping[str, BuildSpec]) -> None:
     writers: dict[Path, str] = {}
-    for name, arguments in builds.items():
-        for path in filter(None, (arguments["output"], arguments["save_onnx"])):
+    for name, spec in builds.items():
+        for path in map(Path, filter(None, (spec.output, spec.save_onnx))):
             if (other := writers.setdefault(path.resolve(), name)) != name:
                 raise InputError(
                     f"The builds '{other}' and '{name}' would both write {path}. "

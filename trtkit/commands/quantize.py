@@ -1,4 +1,5 @@
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -12,8 +13,6 @@ from trtkit.commands.build_options import (
 )
 from trtkit.commands.data_options import data_options
 from trtkit.commands.output import Output, output_options
-from trtkit.core.options import BuilderOptions, Check, Precision
-from trtkit.data.sources import Data
 
 
 @click.command()
@@ -27,31 +26,9 @@ from trtkit.data.sources import Data
 @weights_option
 @click.option("--portable", is_flag=True, help="Write Q/DQ in FP32 at an opset that TensorRT 8.6 parses.")
 @output_options
-def command(
-    model: Path,
-    output: Path,
-    precision: Precision,
-    data: Data,
-    shapes: tuple[str, ...],
-    check: Check,
-    options: BuilderOptions,
-    weights: Path | None,
-    portable: bool,
-    out: Output,
-) -> None:
+def command(portable: bool, out: Output, **arguments: Any) -> None:
     """Write a reduced-precision ONNX model, INT8 by default. It needs no TensorRT."""
     from trtkit.pipeline.quantizing import quantize
     from trtkit.report.build import show_quantize
 
-    result = quantize(
-        model,
-        output,
-        precision=precision,
-        data=data,
-        shapes=shapes,
-        check=check,
-        options=options,
-        weights=weights,
-        portable=portable,
-    )
-    out.show(result, show_quantize)
+    out.show(quantize(**arguments, portable=portable), show_quantize)

@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
+from trtkit.core.serialization import plain
 
 Method = Literal["auto", "entropy", "percentile", "mse", "max"]
 Half = Literal["fp16", "bf16"]
@@ -33,6 +34,12 @@ def changed(options: Any) -> dict[str, Any]:
     """The fields that do not have their defaults."""
     default = type(options)()
     return {name: value for name, value in vars(options).items() if value != getattr(default, name)}
+
+
+def without_defaults(kind: type, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Options as JSON values, less those at their defaults. So a new option leaves every stored key as it was."""
+    defaults = plain(kind())
+    return {name: value for name, value in stored.items() if name not in defaults or value != defaults[name]}
 
 
 def _tidy(options: Any) -> None:

@@ -1,6 +1,7 @@
 """What trtkit knows about an engine, kept beside it as `ENGINE.json`."""
 
 import logging
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -66,6 +67,11 @@ def record_path(engine: PathLike) -> Path:
     return Path(f"{engine}.json")
 
 
+def companion_path(cache: PathLike) -> Path:
+    """The file beside a calibration cache that holds what TensorRT's format cannot."""
+    return Path(f"{cache}.trtkit")
+
+
 def write_engine(path: PathLike, plan: bytes, record: Record) -> None:
     """A kill between the two files leaves the old record beside the new plan, where its hash gives it away."""
     text = to_json({"format": FORMAT, "version": VERSION, **plain(record)})
@@ -76,7 +82,7 @@ def write_engine(path: PathLike, plan: bytes, record: Record) -> None:
 def read_record(engine: PathLike, plan_sha256: str | None = None) -> Record | None:
     """The engine's record, or None if it is missing, unreadable or about another plan."""
     path = record_path(engine)
-    if not path.is_file() or not Path(engine).is_file():
+    if not all(map(os.path.isfile, (path, engine))):
         return None
     try:
         stored = read_json(path)

@@ -2,52 +2,45 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
 
-from trtkit.calibrators.observe_gpu import float_engine
 from trtkit.core import progress
 from trtkit.core.arrays import Arrays
 from trtkit.core.results import Accuracy
 from trtkit.core.shapes import show
 from trtkit.data.dataset import Batch, Dataset, batch_inputs
-from trtkit.evaluation.reference import Reference, Runner
+from trtkit.evaluation.reference import Reference
 from trtkit.evaluation.tally import COLLAPSE_ERROR, Tally
-from trtkit.execution.onnx_runner import OnnxRunner
+from trtkit.execution.engine_runner import EngineRunner, float_engine
+from trtkit.execution.runner import Runner
 from trtkit.execution.workload import Workload
-from trtkit.runtime.engine import Engine
 
 log = logging.getLogger(__name__)
 
 
-def check_engine(plan: bytes, workload: Workload, data: Dataset, mask: str | None, held_out: bool) -> Accuracy:
+def check_engine(runner: Runner, workload: Workload, data: Dataset, mask: str | None, held_out: bool) -> Accuracy:
     """On the samples, and then at the minimum, optimum and maximum of every profile. The worst error counts."""
-    options = workload.options
-    with ExitStack() as stack, progress.track("Checking the engine against the float model"):
-
-        def runner(plan: bytes) -> Runner:
-            engine = Engine(plan, backend=options.backend, device=options.device, plugins=options.plugins)
-            return stack.enter_context(engine).infer
-
-        if workload.beyond_cpu:
-            log.info("onnxruntime cannot run this model's plugins, so the reference is an FP32 engine.")
-            run_float = runner(float_engine(workload.model, workload.profiles, options))
-        else:
-            run_float = OnnxRunner(workload.runnable(workload.model)).run
-        run = runner(plan)
+    with progress.track("Checking the engine against the float model"), _float_runner(workload) as original:
         batches = list(_fitting(workload, data))
-        reference = Reference.of(workload, batches, [run_float(batch.feed) for batch in batches], mask)
-        accuracy = reference.tally(run(batch.feed) for batch in batches).accuracy("engine", held_out)
+        reference = Reference.of(workload, batches, [original.run(batch.feed) for batch in batches], mask)
+        accuracy = reference.tally(runner.run(batch.feed) for batch in batches).accuracy("engine", held_out)
         seen = {_label(batch.feed) for batch in batches}
         for feed in _corners(workload, data):
             if _label(feed) not in seen:
                 seen.add(_label(feed))
                 corner = Tally(reference.shapes)
-                reference.add(corner, Batch(dict(feed), 0, []), run(feed), run_float(feed))
+                reference.add(corner, Batch(dict(feed), 0, []), runner.run(feed), original.run(feed))
                 accuracy = _worse(accuracy, corner.accuracy("engine", held_out))
     return replace(accuracy, shapes=tuple(sorted(seen)))
+
+
+def _float_runner(workload: Workload) -> Runner:
+    if not workload.beyond_cpu:
+        return workload.runner(workload.model)
+    log.info("onnxruntime cannot run this model's plugins, so the reference is an FP32 engine.")
+    return EngineRunner(float_engine(workload.model, workload.profiles, workload.options), workload.options)
 
 
 def _label(feed: Arrays) -> str:

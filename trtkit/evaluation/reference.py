@@ -1,6 +1,6 @@
 """Comparing a reduced-precision model with its float original, by simulation."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -8,17 +8,12 @@ import onnx_ir as ir
 from trtkit.core import progress
 from trtkit.core.arrays import Array, Arrays
 from trtkit.core.errors import InputError
-from trtkit.core.options import Check
 from trtkit.core.results import Accuracy
 from trtkit.core.shapes import Dims
-from trtkit.core.threads import map_ahead
 from trtkit.data.dataset import Batch, Dataset, batch_inputs
 from trtkit.evaluation.tally import Tally
-from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.execution.workload import Workload
 from trtkit.graph.edit import tensors
-
-Runner = Callable[[Arrays], Arrays]
 
 
 @dataclass(frozen=True)
@@ -74,9 +69,8 @@ class Reference:
 
 
 def _answers(workload: Workload, model: ir.Model, outputs: Sequence[str], batches: Sequence[Batch]) -> list[Arrays]:
-    workers = min(len(batches), workload.workers(sum(batch.count for batch in batches)))
-    session = OnnxRunner(workload.runnable(model), outputs, workers)
-    return list(map_ahead(session.run, [batch.feed for batch in batches], workers))
+    runner = workload.runner(model, outputs, sum(batch.count for batch in batches))
+    return list(runner.run_all(batch.feed for batch in batches))
 
 
 def _stable_shape(value: ir.Value | None, arrays: Sequence[Array]) -> Dims:
@@ -90,22 +84,3 @@ def _stable_shape(value: ir.Value | None, arrays: Sequence[Array]) -> Dims:
         else -1
         for axis, size in enumerate(shape)
     )
-
-
-def missed(accuracy: Accuracy, check: Check) -> str | None:
-    """How the gates are missed, if they are."""
-    if not check.gated:
-        return None
-    if check.min_agreement is not None and accuracy.agreement is None:
-        raise InputError(
-            "--min-agreement needs class scores, or a YOLO-style head that finds boxes in these samples, "
-            "and this model gives neither. Use --max-error."
-        )
-    if accuracy.error == float("inf"):
-        return "an output has NaN, infinity or a shape that the float model's lacks"
-    if check.max_error is not None and accuracy.error > check.max_error:
-        return f"the error is {accuracy.error:.4g}, over --max-error {check.max_error:g}"
-    if check.min_agreement is not None and (accuracy.agreement or 0) < check.min_agreement:
-        return f"agreement is {accuracy.agreement:.4g}, under --min-agreement {check.min_agreement:g}"
-    lost = [output for output in accuracy.outputs if output.lost_channels]
-    return f"'{lost[0].name}' has lost {lost[0].lost_channels} of its channels" if lost else None

@@ -3,8 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
-from trtkit.graph.edit import Editor, all_values, name_of
-from trtkit.graph.half_types import FLOAT, HALF_TYPES, MOVING, cast_after, replace_output
+from trtkit.graph.edit import Editor, all_values, cast_after, name_of, replace_output
+from trtkit.graph.ops import FLOAT, HALF_TYPES, MOVING
 from trtkit.graph.weights import derive
 
 # Attributes that name the type in which a node computes.

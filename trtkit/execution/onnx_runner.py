@@ -15,9 +15,10 @@ from trtkit.core.errors import InputError, TrtkitError, UnsupportedError
 from trtkit.core.names import suggest
 from trtkit.core.threads import thread_count
 from trtkit.execution.half_simulation import simulate_half
+from trtkit.execution.runner import Runner
 from trtkit.graph.edit import all_values, name_of, tensors
-from trtkit.graph.half_types import HALF_TYPES
 from trtkit.graph.normal_form import drop_unused_weights
+from trtkit.graph.ops import HALF_TYPES
 from trtkit.graph.weights import is_big, skeleton
 
 _SETTINGS = {
@@ -32,14 +33,16 @@ class CannotRun(UnsupportedError):
     """onnxruntime lacks something that the model uses, such as a TensorRT plugin."""
 
 
-class OnnxRunner:
+class OnnxRunner(Runner):
     """Computes `outputs`, which are any of the main graph's tensors, or else the model's own outputs.
 
-    `workers` is how many threads will call `run` at once. The cores are shared between them.
+    Each input is converted to the type that the model declares. The cores are shared between the `workers`.
     """
 
     def __init__(self, model: ir.Model, outputs: Sequence[str] | None = None, workers: int = 1) -> None:
         known = {**model.graph.initializers, **tensors(model)}
+        self.workers = workers
+        self._types = {name_of(value): value.dtype.numpy() for value in model.graph.inputs if value.dtype}
         self.outputs = list(dict.fromkeys(map(name_of, model.graph.outputs) if outputs is None else outputs))
         for name in self.outputs:
             if name not in known:
@@ -65,11 +68,12 @@ class OnnxRunner:
         for name in (*self._inputs, *set(self.outputs).difference(self._computed)):
             if name not in feed:
                 raise InputError(f"The data has nothing for the input '{name}'.")
-        results = dict(feed)
+        with np.errstate(all="ignore"):
+            results = {name: np.asarray(array, self._types.get(name)) for name, array in feed.items()}
         if self._computed:
-            given = {name: np.asarray(feed[name]) for name in self._inputs}
+            given = {name: results[name] for name in self._inputs}
             for name in given.keys() & self._widened.keys():
-                given[name] = given[name].astype(self._widened[name]).astype(np.float32)
+                given[name] = given[name].astype(np.float32)
             try:
                 arrays = self._session.run(self._computed, given)
             except Exception as error:  # onnxruntime's errors share no narrower base.

@@ -4,38 +4,37 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import onnx_ir as ir
 
-from trtkit.core import names
-from trtkit.core.errors import InputError
-from trtkit.core.files import PathLike
-from trtkit.core.options import BuilderOptions, Precision
-from trtkit.core.shapes import Dims, ShapeProfile, ShapeRange, Shapes, resolve_profiles
+from trtkit.core.options import BuilderOptions
+from trtkit.core.shapes import ShapeProfile
 from trtkit.core.threads import thread_count
-from trtkit.data.byte_data import accept_bytes, as_bytes
 from trtkit.data.dataset import Dataset, open_dataset
 from trtkit.data.samples import fixed_batch
 from trtkit.data.sources import Data
 from trtkit.execution.onnx_runner import OnnxRunner
+from trtkit.execution.runner import Runner
 from trtkit.graph.edit import input_specs, name_of, tensors
 from trtkit.graph.indices import index_limits
 from trtkit.graph.inference import is_standard
 from trtkit.graph.layers import WeightedLayer, before_layers, find_layers, is_weighted
-from trtkit.graph.load import load_model
-from trtkit.graph.opsets import upgrade
 from trtkit.plugins.equivalents import substitute
 
-PER_CHANNEL_OPSET = 13
 WORKER_BUDGET = 1536 << 20  # bytes of activations in all workers together
 
 
 @dataclass(frozen=True)
 class Workload:
+    """`files` hold the model and its weights, and `digest` is their hash."""
+
     model: ir.Model
     profiles: list[ShapeProfile]
     source: Data
     options: BuilderOptions
+    files: Sequence[Path]
+    digest: str
 
     @cached_property
     def data(self) -> Dataset:
@@ -45,6 +44,10 @@ class Workload:
     def runnable(self, model: ir.Model) -> ir.Model:
         """The model, or a rewriting of it, with ONNX equivalents in place of its plugins."""
         return model if all(map(is_standard, model.graph.all_nodes())) else substitute(model, self.options.plugins)
+
+    def runner(self, model: ir.Model, outputs: Sequence[str] | None = None, samples: int = 1) -> Runner:
+        """The model or a rewriting of it on the CPU, with as many workers as that many samples can keep busy."""
+        return OnnxRunner(self.runnable(model), outputs, self._workers(samples))
 
     @cached_property
     def beyond_cpu(self) -> set[str]:
@@ -109,8 +112,10 @@ class Workload:
         """How many samples' activations fit in about `budget` bytes."""
         return max(1, min(limit, budget // self._sample_bytes))
 
-    def workers(self, samples: int) -> int:
+    def _workers(self, samples: int) -> int:
         """How many batches to run side by side, which keeps many cores busier than sharing each layer between them."""
+        if samples <= 1:
+            return 1
         size = fixed_batch(self.data.inputs) or self.batch_size()
         return max(1, min(thread_count(), math.ceil(samples / size), WORKER_BUDGET // (size * self._sample_bytes)))
 
@@ -124,41 +129,3 @@ def _is_choice(node: ir.Node) -> bool:
     if node.op_type == "ReduceMax":  # a candidate's best score, by which it is ranked
         return any(later.op_type == "TopK" for later in node.successors())
     return node.op_type in ("ArgMax", "ArgMin", "NonMaxSuppression", "TopK")
-
-
-def prepare(
-    path: PathLike,
-    weights: PathLike | None,
-    precision: Precision,
-    data: Data,
-    shapes: Shapes,
-    options: BuilderOptions,
-) -> Workload:
-    model = load_model(path, weights, shapes)
-    if precision.any_int8:
-        model = upgrade(model, PER_CHANNEL_OPSET)
-    profiles = resolve_profiles(input_specs(model), shapes)
-    _add_outputs(model, options.extra_outputs)
-    if precision.input_type == "uint8":
-        before = input_specs(model)
-        accept_bytes(model, data)
-        data = as_bytes(data)
-        if input_specs(model)[0].shape != before[0].shape:
-            profiles = [{name: _channels_last(ranges) for name, ranges in profile.items()} for profile in profiles]
-    return Workload(model, profiles, data, options)
-
-
-def _channels_last(ranges: ShapeRange) -> ShapeRange:
-    def moved(shape: Dims) -> Dims:
-        return (*shape[:-3], *shape[-2:], shape[-3])
-
-    return ShapeRange(moved(ranges.min), moved(ranges.opt), moved(ranges.max))
-
-
-def _add_outputs(model: ir.Model, globs: Sequence[str]) -> None:
-    computed = {name: value for name, value in tensors(model).items() if value.producer()}
-    for name in names.select(globs, list(computed), "--extra-output", "tensor"):
-        if computed[name].type is None:
-            raise InputError(f"The type of '{name}' cannot be inferred, so it cannot be an --extra-output.")
-        if not computed[name].is_graph_output():
-            model.graph.outputs.append(computed[name])

@@ -92,3 +92,26 @@ class Editor:
         else:
             before.prepend(node)
         return result
+
+
+def cast_after(value: ir.Value, dtype: ir.DataType, name: str, editor: Editor) -> ir.Value:
+    """A Cast straight after the node that computes a value, or at the start of its graph."""
+    name = editor.name(name)
+    result = ir.val(name, dtype, value.shape)
+    cast = ir.node("Cast", [value], {"to": int(dtype)}, outputs=[result], name=name)
+    graph = value.graph
+    assert graph is not None
+    if (producer := value.producer()) is not None:
+        producer.append(cast)
+    elif len(graph):
+        graph.insert_before(graph[0], cast)
+    else:
+        graph.append(cast)
+    return result
+
+
+def replace_output(old: ir.Value, new: ir.Value) -> None:
+    if old.is_graph_output() and (graph := old.graph) is not None:
+        for index, output in enumerate(graph.outputs):
+            if output is old:
+                graph.outputs[index] = new

@@ -1,7 +1,6 @@
 """The weighted layers of a model, each seen as a matrix product."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +11,6 @@ from trtkit.core.shapes import Dims
 from trtkit.graph.edit import name_of, operand
 
 WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-MIN_WEIGHT_SCALE = 1e-30
 
 
 @dataclass(frozen=True)
@@ -64,13 +62,6 @@ class WeightedLayer:
     def per_column(self, by_channel: Array) -> Array:
         """A value per input channel, spread to groups x (inputs * taps)."""
         return np.repeat(by_channel, self.taps).reshape(self.groups, -1)
-
-    def weight_scales(self, weight: Array) -> Array:
-        """A scale per output channel, shaped to broadcast against the weight."""
-        others = tuple(axis for axis in range(weight.ndim) if axis != self.axis)
-        peaks = np.maximum(weight.max(others, keepdims=True), -weight.min(others, keepdims=True))
-        scales: Array = np.maximum(peaks / np.float32(127), np.float32(MIN_WEIGHT_SCALE))
-        return scales
 
 
 def weight_of(node: ir.Node) -> Array:
@@ -128,18 +119,3 @@ def find_layers(model: ir.Model) -> tuple[dict[str, WeightedLayer], dict[str, st
     }
     layers = {name: layer for name, layer in found.items() if isinstance(layer, WeightedLayer)}
     return layers, {name: reason for name, reason in found.items() if isinstance(reason, str)}
-
-
-def not_worth_it(
-    layers: Mapping[str, WeightedLayer], sizes: Mapping[str, int], work: Mapping[str, float]
-) -> dict[str, str]:
-    """Layers that INT8 would not speed up. `sizes` has each input's elements per sample."""
-    reasons = {}
-    for index, layer in enumerate(layers.values()):
-        stem = index == 0 and layer.inputs <= 4
-        if layer.is_convolution and (layer.outputs < 8 or (layer.inputs < 8 and not stem)):
-            reasons[layer.name] = "too narrow to gain from INT8"
-        elif sizes[layer.input] == layer.inputs:
-            reasons[layer.name] = "a matrix-vector product gains nothing from INT8"
-    # Where such layers are much of the model, they are what the user asked to quantize.
-    return reasons if sum(work[name] for name in reasons) <= 0.05 * sum(work.values()) else {}

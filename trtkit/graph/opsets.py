@@ -1,20 +1,15 @@
 """Moving a model to a later opset."""
 
-import logging
-
 import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx import version_converter
 
-from trtkit.core.errors import InputError, TrtkitError
-from trtkit.execution.onnx_runner import OnnxRunner
-from trtkit.graph.edit import Editor, input_specs, name_of
+from trtkit.core.errors import InputError
+from trtkit.graph.edit import Editor, name_of
 from trtkit.graph.inference import is_standard, proto_graphs
 from trtkit.graph.normal_form import normalize, set_weight
 from trtkit.graph.weights import data_files, initializers, set_data_files, skeleton
-
-log = logging.getLogger(__name__)
 
 _HIDDEN = "trtkit.plugins"
 _GRID_MODES = {"bilinear": "linear", "bicubic": "cubic"}
@@ -28,11 +23,7 @@ def upgrade(model: ir.Model, opset: int) -> ir.Model:
     """A copy at `opset` with the same names, or the model itself if it is there already or later."""
     if opset_of(model) >= opset:
         return model
-    if opset_of(model) < 13:
-        result = _convert(model, min(opset, 13))
-        _check_same(model, result)
-    else:
-        result = model.clone()
+    result = _convert(model, min(opset, 13)) if opset_of(model) < 13 else model.clone()
     # From 13 on few ops change their meaning, so they are adapted here: ONNX's converter takes quadratic time.
     editor = Editor(result)
     for node in list(result.graph.all_nodes()):
@@ -116,29 +107,3 @@ def _restore_names(old: ir.Model, new: ir.Model) -> None:
         before, after = ([node for node in model.graph.all_nodes() if node.op_type in family] for model in (old, new))
         for original, node in zip(before, after, strict=True):
             node.name, node.outputs[0].name = original.name, original.outputs[0].name
-
-
-def _check_same(old: ir.Model, new: ir.Model) -> None:
-    if any(node.op_type.startswith(("Random", "Multinomial")) for node in old.graph.all_nodes()):
-        return
-    random = np.random.default_rng(0)
-    try:
-        feed = {}
-        for spec in input_specs(old):
-            shape = [size if size >= 0 else 64 if axis else 1 for axis, size in enumerate(spec.shape)]
-            data = random.uniform(0, 1, shape) if "float" in spec.dtype else np.ones(shape)
-            feed[spec.name] = data.astype(spec.dtype)
-        expected = OnnxRunner(old).run(feed)
-    except TrtkitError as error:
-        log.info("The upgrade from opset %d is unchecked. %s", opset_of(old), error)
-        return
-    for name, got in OnnxRunner(new).run(feed).items():
-        want = expected[name]
-        if not isinstance(want, np.ndarray) or want.dtype.kind not in "fiub":
-            continue
-        slack = 1e-3 * np.abs(want[np.isfinite(want)].astype(np.float64)).max(initial=0)
-        if got.shape != want.shape or not np.allclose(got, want, rtol=0, atol=slack, equal_nan=True):
-            raise InputError(
-                f"Upgrading the model from opset {opset_of(old)} changes its output '{name}'. "
-                "Export it at opset 13 or later."
-            )

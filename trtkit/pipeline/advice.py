@@ -3,11 +3,31 @@
 import logging
 
 from trtkit.core.names import listing
+from trtkit.core.record import Record
 from trtkit.core.results import Accuracy, Int8Summary
+from trtkit.pipeline.spec import BuildSpec
+from trtkit.runtime.backend import Backend, requested
+from trtkit.runtime.driver import find_gpu
+from trtkit.runtime.target import usable_gpu
 
 log = logging.getLogger(__name__)
 
-TIMING_ONLY = "trtkit INT8 calibrated on random data: timing only"
+
+def advise(spec: BuildSpec, backend: Backend, record: Record) -> None:
+    precision, options = spec.precision, spec.options
+    if backend.name == "rtx" and requested(options.backend) == "auto":
+        log.warning(
+            "This is a TensorRT-RTX engine: it does not load in TensorRT, Triton or DeepStream. For one that does, "
+            "`pip install tensorrt` and build on the GPU that will run it. --backend rtx silences this."
+        )
+    gpu = find_gpu(options.device)
+    if gpu and not usable_gpu(record.target, options.device):
+        log.warning("The engine does not run on this machine's %s. It is for %s.", gpu, record.target)
+    if precision.int8 and record.precision == "INT8":
+        log.info("The layers that are not INT8 run in FP32. --int8 --fp16 is the fast choice.")
+    if spec.data is not None and record.data is None and precision.label == "FP32":
+        log.info("An FP32 build is not checked on the data unless it has a gate or --check-on engine.")
+    warn_of_accuracy(record.timing_only, record.accuracy, record.int8)
 
 
 def warn_of_accuracy(timing_only: bool, accuracy: Accuracy | None, int8: Int8Summary | None) -> None:

@@ -3,20 +3,21 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from trtkit.calibrators.companion import companion
-from trtkit.core import files
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
 from trtkit.core.options import BuilderOptions, Check, Precision
 from trtkit.core.results import Accuracy, Int8Summary
 from trtkit.core.shapes import Shapes
-from trtkit.data.sources import Data, path_of
-from trtkit.execution.workload import prepare
-from trtkit.graph.load import model_files
+from trtkit.data.sources import Data
 from trtkit.graph.opsets import opset_of
 from trtkit.graph.save import save_model
-from trtkit.pipeline.advice import TIMING_ONLY, warn_of_accuracy
-from trtkit.pipeline.reduction import Reduction
+from trtkit.pipeline.advice import warn_of_accuracy
+from trtkit.pipeline.candidate import reduce_precision, save_cache
+from trtkit.pipeline.checking import check_in_simulation
+from trtkit.pipeline.compiling import built_formats
+from trtkit.pipeline.preparation import prepare
+from trtkit.pipeline.spec import BuildSpec
+from trtkit.quantization.formats import label_of
 
 PORTABLE_OPSET = 17
 
@@ -51,34 +52,31 @@ def quantize(
     `portable` insists on the form that TensorRT 8.6 reads too. `options` matter only for plugins, extra outputs and
     calibration on the GPU.
     """
-    if precision.label == "FP32":
-        precision = replace(precision, int8=True)
-    if precision.calibrator == "native" or check.check_on == "engine":
+    spec = BuildSpec(Path(model), output, precision, data, shapes, check, options, weights)
+    return run_quantize(spec, portable)
+
+
+def run_quantize(spec: BuildSpec, portable: bool = False) -> QuantizeResult:
+    if spec.precision.label == "FP32":
+        spec = replace(spec, precision=replace(spec.precision, int8=True))
+    if spec.precision.calibrator == "native" or spec.check.check_on == "engine":
         raise InputError("--calibrator native and --check-on engine need an engine. Use `trtkit build`.")
-    if portable and precision.half:
+    if portable and spec.precision.half:
         raise InputError("The portable form holds no half precision. Leave that to the builder's FP16 flag.")
-    sources = model_files(model, weights)
-    # A cache that exists may be only read, and so may lie in a read-only folder.
-    cache = [precision.calib_cache, companion(precision.calib_cache)] if precision.calib_cache else []
-    new, old = ([path for path in cache if Path(path).is_file() == exists] for exists in (False, True))
-    files.require_outputs([output, *new], [*sources, *old, path_of(data), *options.plugins])
-    subject = prepare(model, weights, precision, data, shapes, options)
-    if portable and opset_of(subject.model) > PORTABLE_OPSET:
+    workload = prepare(spec)
+    if portable and opset_of(workload.model) > PORTABLE_OPSET:
         raise InputError(f"The portable form needs opset {PORTABLE_OPSET} or lower. Export the model with that.")
-    reduction = Reduction(subject, precision, check, files.digest_all(sources))
-    reduction.run()
-    result = reduction.typed()
-    if reduction.timing_only:
-        result.graph.name = TIMING_ONLY
-    save_model(result, output)
-    reduction.save_cache()
-    warn_of_accuracy(reduction.timing_only, reduction.accuracy, reduction.summary)
+    verdict = check_in_simulation(spec.check, reduce_precision(spec, workload))
+    candidate = verdict.candidate
+    save_model(candidate.typed, spec.destination)
+    save_cache(spec, candidate)
+    warn_of_accuracy(candidate.timing_only, verdict.accuracy, verdict.summary)
     return QuantizeResult(
-        Path(output),
-        reduction.label,
-        reduction.timing_only,
-        subject.data.description,
-        reduction.summary,
-        reduction.fp32_nodes,
-        reduction.accuracy,
+        spec.destination,
+        label_of(built_formats(candidate.typed, candidate.recipe.plan)),
+        candidate.timing_only,
+        workload.data.description,
+        verdict.summary,
+        dict(candidate.recipe.plan.fp32_nodes),
+        verdict.accuracy,
     )

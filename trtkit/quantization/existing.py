@@ -1,10 +1,12 @@
-"""Models that arrive already quantized."""
+"""Models that arrive already quantized, by another tool or by trtkit from random data."""
 
 import onnx_ir as ir
 
 from trtkit.core.errors import InputError
 from trtkit.graph.edit import constant, operand
 
+TIMING_ONLY = "trtkit INT8 calibrated on random data: timing only"
+_TIMING_ONLY_KEY = "trtkit.timing_only"
 _INTEGER_OPS = (
     "ConvInteger",
     "MatMulInteger",
@@ -13,6 +15,15 @@ _INTEGER_OPS = (
     "QGemm",
     "MatMulNBits",
 )
+
+
+def is_timing_only(model: ir.Model) -> bool:
+    """Whether the model's ranges came from random data. trtkit 0.1 said so in the graph's name."""
+    return _TIMING_ONLY_KEY in model.metadata_props or model.graph.name == TIMING_ONLY
+
+
+def mark_timing_only(model: ir.Model) -> None:
+    model.metadata_props[_TIMING_ONLY_KEY] = TIMING_ONLY
 
 
 def is_quantized(model: ir.Model) -> bool:
@@ -33,9 +44,9 @@ def _unusable(node: ir.Node) -> str | None:
         return f"is a {node.op_type}, where only Q/DQ pairs will do"
     if node.op_type not in ("QuantizeLinear", "DequantizeLinear"):
         return None
-    codes = node.outputs[0] if node.op_type == "QuantizeLinear" else node.inputs[0]
+    quantized = node.outputs[0] if node.op_type == "QuantizeLinear" else node.inputs[0]
     zero, scale = constant(operand(node, 2)), constant(operand(node, 1))
-    dtype = codes.dtype if codes is not None else None
+    dtype = quantized.dtype if quantized is not None else None
     if dtype == ir.DataType.UINT8:
         return "uses UINT8, where TensorRT needs symmetric INT8"
     if dtype == ir.DataType.INT32:

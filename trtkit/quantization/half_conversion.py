@@ -1,4 +1,4 @@
-"""Range-aware FP16 and BF16: measure `observed_tensors`, then `plan_half`, `convert_half` and `simulate_half`."""
+"""Writing half precision into a graph, with a Cast wherever it meets FP32."""
 
 from collections.abc import Callable, Collection
 
@@ -6,56 +6,36 @@ import numpy as np
 import onnx_ir as ir
 
 from trtkit.core.arrays import Array, peak
-from trtkit.core.options import Half
-from trtkit.execution.half_simulation import simulate_half
-from trtkit.graph.edit import Editor, constant, name_of
-from trtkit.graph.half_types import (
-    ANY_INPUT,
-    BF16_OPSET,
-    DTYPES,
-    FLOAT,
-    LARGEST,
-    MOVING,
-    QDQ,
-    SMALLEST_NORMAL,
-    cast_after,
-    floats,
-    half_inputs,
-    half_outputs,
-    obstacle,
-    replace_output,
-    subgraphs,
-)
+from trtkit.graph.edit import Editor, cast_after, constant, name_of, replace_output
 from trtkit.graph.inference import infer_types
 from trtkit.graph.normal_form import drop_unused_weights, set_weight
+from trtkit.graph.ops import FLOAT, MOVING, QDQ, floats, subgraphs
 from trtkit.graph.opsets import opset_of, upgrade
 from trtkit.graph.weights import derive
-from trtkit.quantization.half_plan import plan_half
-from trtkit.quantization.half_ranges import observed_tensors
-
-__all__ = ["convert_half", "observed_tensors", "plan_half", "simulate_half"]
+from trtkit.quantization.formats import Format
+from trtkit.quantization.half_types import ANY_INPUT, half_inputs, half_outputs, obstacle
 
 _FP16_SCALES_OPSET = 19
 
 Rounding = Callable[[Array], Array]
 
 
-def convert_half(model: ir.Model, half: Half, fp32_nodes: Collection[str]) -> ir.Model:
+def convert_half(model: ir.Model, half: Format, fp32_nodes: Collection[str]) -> ir.Model:
     """A strongly typed copy that computes in `half`, except in `fp32_nodes` and in ops that cannot.
 
     Inputs and outputs keep their types, as do those of subgraphs. Q/DQ pairs take the type of the node that they feed.
     """
     quantized = any(node.op_type in QDQ for node in model.graph.all_nodes())
-    upgraded = upgrade(model, BF16_OPSET if half == "bf16" else _FP16_SCALES_OPSET if quantized else 0)
+    upgraded = upgrade(model, max(half.opset, _FP16_SCALES_OPSET if quantized else 0))
     model = model.clone() if upgraded is model else upgraded
     infer_types(model)
     editor = Editor(model)
-    _Retyper(half, editor).run(_choose(model, DTYPES[half], set(fp32_nodes), editor))
+    _Retyper(half, editor).run(_choose(model, half, set(fp32_nodes), editor))
     drop_unused_weights(model)
     return model
 
 
-def _choose(model: ir.Model, half: ir.DataType, fp32_nodes: set[str], editor: Editor) -> set[ir.Node]:
+def _choose(model: ir.Model, half: Format, fp32_nodes: set[str], editor: Editor) -> set[ir.Node]:
     """The nodes that go to half precision."""
     nodes = list(model.graph.all_nodes())
     able = {node for node in nodes if not subgraphs(node) and not obstacle(node, half, opset_of(model))}
@@ -74,9 +54,9 @@ def _choose(model: ir.Model, half: ir.DataType, fp32_nodes: set[str], editor: Ed
             elif in_fp32:
                 _duplicate(node, in_fp32, editor)
         elif node.op_type == "Mul" and uses and all(use.node.op_type == "QuantizeLinear" for use in uses):
-            # Factors that even out the channels ahead of a pair were added after the plan was made.
-            factors = [array for array in map(constant, node.inputs) if array is not None]
-            if factors and (in_fp32 or not _fits(factors[0], half)):
+            # Smoothing scales that even out the channels ahead of a pair were added after the plan was made.
+            scales = [array for array in map(constant, node.inputs) if array is not None]
+            if scales and (in_fp32 or not _fits(scales[0], half)):
                 chosen.remove(node)
         elif node.op_type in MOVING and uses and len(in_fp32) == len(uses) and _follows(node, fp32_nodes):
             chosen.remove(node)
@@ -93,9 +73,9 @@ def _follows(node: ir.Node, names: set[str]) -> bool:
     return bool(sources) and all(source is not None and source.name in names for source in sources)
 
 
-def _fits(factors: Array, half: ir.DataType) -> bool:
-    sizes = np.abs(factors[factors != 0])
-    return peak(sizes) <= LARGEST[half] and bool(np.all(sizes >= SMALLEST_NORMAL[half]))
+def _fits(scales: Array, half: Format) -> bool:
+    sizes = np.abs(scales[scales != 0])
+    return peak(sizes) <= half.largest and bool(np.all(sizes >= half.smallest_normal))
 
 
 def _duplicate(node: ir.Node, uses: Collection[tuple[ir.Node, int]], editor: Editor) -> ir.Node:
@@ -112,8 +92,8 @@ def _duplicate(node: ir.Node, uses: Collection[tuple[ir.Node, int]], editor: Edi
 class _Retyper:
     """Changes the types of nodes, with one Cast or converted weight per tensor that is needed in the other type."""
 
-    def __init__(self, half: Half, editor: Editor) -> None:
-        self.suffix, self.half, self.editor = half, DTYPES[half], editor
+    def __init__(self, half: Format, editor: Editor) -> None:
+        self.suffix, self.half, self.largest, self.editor = half.name, half.dtype, half.largest, editor
         self.casts: dict[ir.Value, ir.Value] = {}
         self.weights: dict[tuple[ir.Value, Rounding], ir.Value] = {}
 
@@ -176,7 +156,7 @@ class _Retyper:
 
     def _narrow(self, array: Array) -> Array:
         """Finite numbers stay finite, since zero times infinity is NaN."""
-        largest = LARGEST[self.half]
+        largest = self.largest
         if peak(array) > largest:
             array = np.where(np.isfinite(array), np.clip(array, -largest, largest), array)
         return array.astype(self.half.numpy())
@@ -196,5 +176,5 @@ class _Retyper:
     def _covering_scale(self, scale: Array) -> Array:
         """Rounded up, since a smaller scale would clip the peak."""
         nearest = self._nearest_scale(scale)
-        short = nearest.astype(np.float32) < np.minimum(scale, np.float32(LARGEST[self.half]))
+        short = nearest.astype(np.float32) < np.minimum(scale, np.float32(self.largest))
         return np.asarray(nearest.view(np.uint16) + short, np.uint16).view(self.half.numpy())

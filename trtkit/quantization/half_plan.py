@@ -6,23 +6,13 @@ import numpy as np
 import onnx_ir as ir
 
 from trtkit.core.arrays import peak
-from trtkit.core.options import Half
 from trtkit.graph.edit import constant, name_of, operand
-from trtkit.graph.half_types import (
-    BF16_OPSET,
-    DTYPES,
-    LARGEST,
-    MOVING,
-    QDQ,
-    SMALLEST_NORMAL,
-    floats,
-    half_inputs,
-    obstacle,
-    subgraphs,
-)
 from trtkit.graph.inference import is_standard
+from trtkit.graph.ops import MOVING, QDQ, floats, subgraphs
 from trtkit.graph.opsets import opset_of
+from trtkit.quantization.formats import BF16, Format
 from trtkit.quantization.half_ranges import constants_of, huge_constants, magnitudes
+from trtkit.quantization.half_types import half_inputs, obstacle
 
 # Real data may exceed what the samples showed, and a sum's partial results may exceed the sum.
 HEADROOM = 4
@@ -37,9 +27,9 @@ _GUARDED = _ARITHMETIC | {"Clip", "Greater", "GreaterOrEqual", "Less", "LessOrEq
 Reasons = Iterator[tuple[ir.Node, str]]
 
 
-def plan_half(
+def nodes_for_fp32(
     model: ir.Model,
-    half: Half,
+    half: Format,
     peaks: Mapping[str, float],
     keep: Collection[str] = (),
     only: Collection[str] | None = None,
@@ -51,14 +41,14 @@ def plan_half(
     """
     nodes = list(model.graph.all_nodes())
     candidates = {node for node in nodes if _computes_floats(node)}
-    largest, smallest = LARGEST[DTYPES[half]] / HEADROOM, SMALLEST_NORMAL[DTYPES[half]]
-    opset = max(opset_of(model), BF16_OPSET if half == "bf16" else 0)
+    largest, smallest = half.largest / HEADROOM, half.smallest_normal
+    opset = max(opset_of(model), half.opset)
     fixed, counted = _independent_of_floats(model)
     chosen = set(nodes) if only is None else _named(nodes, only)
     rules: list[Reasons] = [
         ((node, "kept on request") for node in _named(nodes, keep)),
         ((node, "not selected") for node in candidates - chosen),
-        ((node, why) for node in candidates if (why := obstacle(node, DTYPES[half], opset))),
+        ((node, why) for node in candidates if (why := obstacle(node, half, opset))),
         # TensorRT-RTX fails to build a Scan with casts in its body.
         ((inner, "inside a Scan") for node in nodes if node.op_type == "Scan" for inner in _with_inner(node)),
         ((node, f"constant of size {size:.3g}") for node, size in huge_constants(model, largest).items()),
@@ -66,16 +56,18 @@ def plan_half(
         _epsilons(nodes, fixed, smallest),
         _out_of_range(nodes, magnitudes(model, peaks), smallest, largest),
         _shape_arithmetic(nodes, fixed, counted),
-        _coordinates(model, counted) if half == "bf16" else iter(()),
+        _coordinates(model, counted) if half is BF16 else iter(()),
     ]
-    plan: dict[ir.Node, str] = {}
+    reasons: dict[ir.Node, str] = {}
     for rule in rules:
         for node, reason in rule:
             if node in candidates:
-                plan.setdefault(node, reason)
+                reasons.setdefault(node, reason)
     if only is None:
-        plan.update(dict.fromkeys(_gaps([node for node in nodes if node in candidates], plan), "between FP32 nodes"))
-    return {name_of(node): plan[node] for node in nodes if node in plan}
+        reasons.update(
+            dict.fromkeys(_gaps([node for node in nodes if node in candidates], reasons), "between FP32 nodes")
+        )
+    return {name_of(node): reasons[node] for node in nodes if node in reasons}
 
 
 def _computes_floats(node: ir.Node) -> bool:
@@ -217,10 +209,10 @@ def _coordinates(model: ir.Model, counted: set[ir.Value]) -> Reasons:
             return
 
 
-def _gaps(nodes: Sequence[ir.Node], plan: Collection[ir.Node]) -> set[ir.Node]:
+def _gaps(nodes: Sequence[ir.Node], reasons: Collection[ir.Node]) -> set[ir.Node]:
     """Cheap nodes with only FP32 before and after them, where half precision would add casts and save nothing."""
-    cheap = [node for node in nodes if node not in plan and node.op_type not in _HEAVY]
-    after, before = set(plan), set(plan)
+    cheap = [node for node in nodes if node not in reasons and node.op_type not in _HEAVY]
+    after, before = set(reasons), set(reasons)
     for node in cheap:
         sources = [value.producer() for value in floats(node.inputs) if not value.is_initializer()]
         if sources and after.issuperset(sources):
@@ -229,4 +221,4 @@ def _gaps(nodes: Sequence[ir.Node], plan: Collection[ir.Node]) -> set[ir.Node]:
         users = [use.node for value in floats(node.outputs) for use in value.uses()]
         if all(user in before or user.op_type in ("Shape", "Size") for user in users):
             before.add(node)
-    return (after & before).difference(plan)
+    return (after & before).difference(reasons)

@@ -7,7 +7,8 @@ import onnx_ir as ir
 
 from trtkit.core.arrays import Array, peak
 from trtkit.graph.edit import constant, name_of, operand
-from trtkit.graph.half_types import FLOAT, MOVING, floats, half_inputs
+from trtkit.graph.ops import FLOAT, MOVING, floats
+from trtkit.quantization.half_types import half_inputs
 
 _UNIT = {"Cos", "Erf", "HardSigmoid", "Hardmax", "Sigmoid", "Sign", "Sin", "Softmax", "Softsign", "Tanh"}
 _NO_LARGER = MOVING | {

@@ -1,12 +1,13 @@
 """Where Q/DQ pairs go, so that TensorRT can fuse them away."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from trtkit.graph.edit import name_of
 from trtkit.graph.layers import WeightedLayer, before_layers, find_layers
+from trtkit.quantization.plan import Plan
 
 _ACTIVATIONS = {"Relu", "LeakyRelu", "PRelu", "Clip", "HardSwish", "Mish", "Elu", "BatchNormalization"}
 _GATES = {"Sigmoid", "HardSigmoid"}
@@ -37,8 +38,8 @@ class Placement:
         return list(dict.fromkeys(edge.tensor for edge in self.edges))
 
 
-def place(model: ir.Model, keep_float: Collection[str]) -> Placement:
-    layers = {name: layer for name, layer in find_layers(model)[0].items() if name not in keep_float}
+def place(model: ir.Model, plan: Plan) -> Placement:
+    layers = {name: layer for name, layer in find_layers(model)[0].items() if name in plan.quantized}
     order = {node: index for index, node in enumerate(model.graph)}
     # Past the last weighted layer lies the decoding tail, where boxes and scores of unlike sizes meet.
     body = before_layers(model)
@@ -50,7 +51,7 @@ def place(model: ir.Model, keep_float: Collection[str]) -> Placement:
             edges.append(QuantizedInput(layers[name].input, name, 0, name))
             if node.op_type == "Conv":
                 fused[result] = name
-        elif name in keep_float:
+        elif name in plan.float_nodes:
             continue
         elif (source := _activated(node)) in fused:
             fused[result] = fused[source]
@@ -60,6 +61,21 @@ def place(model: ir.Model, keep_float: Collection[str]) -> Placement:
         elif node.op_type in _AVERAGES and node in body and (source := node.inputs[0]) in fused and _used_once(source):
             edges.append(QuantizedInput(name_of(source), name, 0, fused[source]))
     return Placement(layers, tuple(edges), _ties(model, {edge.tensor for edge in edges}))
+
+
+def not_worth_it(
+    layers: Mapping[str, WeightedLayer], sizes: Mapping[str, int], work: Mapping[str, float]
+) -> dict[str, str]:
+    """Layers that INT8 would not speed up. `sizes` has each input's elements per sample."""
+    reasons = {}
+    for index, layer in enumerate(layers.values()):
+        stem = index == 0 and layer.inputs <= 4
+        if layer.is_convolution and (layer.outputs < 8 or (layer.inputs < 8 and not stem)):
+            reasons[layer.name] = "too narrow to gain from INT8"
+        elif sizes[layer.input] == layer.inputs:
+            reasons[layer.name] = "a matrix-vector product gains nothing from INT8"
+    # Where such layers are much of the model, they are what the user asked to quantize.
+    return reasons if sum(work[name] for name in reasons) <= 0.05 * sum(work.values()) else {}
 
 
 def _used_once(value: ir.Value) -> bool:

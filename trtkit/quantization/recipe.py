@@ -1,27 +1,32 @@
 """Everything that calibration decides. With the float model it gives the quantized one, without any data."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from trtkit.core.arrays import Array
+from trtkit.quantization.plan import Plan
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """`ranges` and `factors` are by tensor, the rest by node.
+    """A plan with its ranges and repairs. `method` names the way in which the ranges were found.
 
-    A tensor with `factors` is divided by them channel by channel, and its range is under its new name. `codes` are
-    INT8 weights where they are not simply the nearest, and `biases` are corrections to add.
+    `ranges` has the largest magnitude that each quantized tensor keeps. `smoothing` has the scales that a tensor is
+    divided by, one for each channel; its range is then under its rescaled name. `weights` has the weights rounded by
+    GPTQ, and `biases` the corrections to add, both by node.
     """
 
-    method: str
-    ranges: Mapping[str, float]
-    float_nodes: Mapping[str, str] = field(default_factory=dict)
-    factors: Mapping[str, Array] = field(default_factory=dict)
-    codes: Mapping[str, Array] = field(default_factory=dict)
+    plan: Plan
+    method: str = "given"
+    ranges: Mapping[str, float] = field(default_factory=dict)
+    smoothing: Mapping[str, Array] = field(default_factory=dict)
+    weights: Mapping[str, Array] = field(default_factory=dict)
     biases: Mapping[str, Array] = field(default_factory=dict)
 
     @property
     def repairs(self) -> tuple[str, ...]:
-        parts = {"channel rescaling": self.factors, "weight rounding": self.codes, "bias correction": self.biases}
+        parts = {"channel rescaling": self.smoothing, "weight rounding": self.weights, "bias correction": self.biases}
         return tuple(name for name, part in parts.items() if part)
+
+    def with_float(self, reasons: Mapping[str, str]) -> "Recipe":
+        return replace(self, plan=self.plan.with_float(reasons))

@@ -3,49 +3,64 @@
 import numpy as np
 import onnx_ir as ir
 
-from trtkit.calibrators.methods import LEVELS
 from trtkit.core.arrays import Array
 from trtkit.graph.edit import Editor, constant, name_of, operand
 from trtkit.graph.layers import WeightedLayer, weight_of
 from trtkit.graph.normal_form import drop_unused_weights
+from trtkit.graph.ops import FLOAT
+from trtkit.quantization.formats import MIN_SCALE, Format
+from trtkit.quantization.half_conversion import convert_half
 from trtkit.quantization.placement import place
+from trtkit.quantization.plan import Plan
 from trtkit.quantization.recipe import Recipe
 from trtkit.quantization.smoothing import rescale
 
-MIN_SCALE = 1e-30
+
+def portable_model(model: ir.Model, recipe: Recipe) -> ir.Model:
+    """Q/DQ pairs in an FP32 graph, which leaves half precision to the builder's flags."""
+    return apply_recipe(model, recipe) if recipe.plan.quantized else model.clone()
 
 
-def nearest_codes(layer: WeightedLayer, weight: Array) -> Array:
-    codes: Array = np.rint(weight / layer.weight_scales(weight)).astype(np.int8)
-    return codes
+def typed_model(model: ir.Model, recipe: Recipe) -> ir.Model:
+    """With half precision written into the graph as well, as strong typing needs."""
+    portable, plan = portable_model(model, recipe), recipe.plan
+    return convert_half(portable, plan.half, pinned_nodes(model, portable, plan)) if plan.half else portable
+
+
+def pinned_nodes(original: ir.Model, rewritten: ir.Model, plan: Plan) -> set[str]:
+    """The plan's FP32 nodes, with any rescaling that was added in front of them."""
+    originals, pinned = {node.name for node in original.graph}, set(plan.fp32_nodes)
+    for node in reversed(rewritten.graph):
+        if node.name not in originals and any(later.name in pinned for later in node.successors()):
+            pinned.add(name_of(node))
+    return pinned
 
 
 def apply_recipe(model: ir.Model, recipe: Recipe, *, weight_pairs: bool = True) -> ir.Model:
     """A quantized copy. Without `weight_pairs` the weights are only rounded, which simulates the same and quicker."""
-    model = rescale(model, recipe.factors)
-    placement = place(model, recipe.float_nodes)
+    model = rescale(model, recipe.smoothing)
+    placement, formats = place(model, recipe.plan), recipe.plan.quantized
     editor = Editor(model)
     nodes = {name_of(node): node for node in model.graph}
     ranges = {name: recipe.ranges[name] for name in placement.tensors if name in recipe.ranges}
     for tied in placement.ties:
         known = tied & ranges.keys()
         ranges |= dict.fromkeys(known, max((ranges[name] for name in known), default=0))
-    dequantized: dict[str, ir.Value] = {}
+    dequantized: dict[tuple[str, Format], ir.Value] = {}
     for edge in placement.edges:
-        node, source = nodes[edge.node], nodes[edge.node].inputs[edge.index]
+        node, source, format = nodes[edge.node], nodes[edge.node].inputs[edge.index], formats[edge.owner]
         if source is not None and edge.tensor in ranges:
-            if edge.tensor not in dequantized:
-                scale = np.array(max(ranges[edge.tensor] / LEVELS, MIN_SCALE), np.float32)
-                dequantized[edge.tensor] = _pair(editor, node, source, edge.tensor, scale)
-            node.replace_input_with(edge.index, dequantized[edge.tensor])
+            if (edge.tensor, format) not in dequantized:
+                scale = np.array(max(ranges[edge.tensor] / format.largest, MIN_SCALE), np.float32)
+                dequantized[edge.tensor, format] = _pair(editor, node, source, edge.tensor, format, scale)
+            node.replace_input_with(edge.index, dequantized[edge.tensor, format])
     for name, layer in placement.layers.items():
-        node, weight = nodes[name], weight_of(nodes[name])
-        scales = layer.weight_scales(weight)
+        node, weight, format = nodes[name], weight_of(nodes[name]), formats[name]
+        scales = format.weight_scales(layer, weight)
         # Weights that lie on the grid carry our rounding through TensorRT's own.
-        codes = recipe.codes[name] if name in recipe.codes else nearest_codes(layer, weight)
-        rounded = editor.constant(f"{name}/weight", codes * scales)
+        rounded = editor.constant(f"{name}/weight", quantized_weights(recipe, layer, weight) * scales)
         if weight_pairs:
-            rounded = _pair(editor, node, rounded, name_of(rounded), scales.reshape(-1), axis=layer.axis)
+            rounded = _pair(editor, node, rounded, name_of(rounded), format, scales.reshape(-1), axis=layer.axis)
         node.replace_input_with(1, rounded)
         if layer.is_convolution:  # TensorRT 8.6 reads the size only from weights that are constants
             node.attributes["kernel_shape"] = ir.AttrInt64s("kernel_shape", layer.shape[2:])
@@ -55,10 +70,20 @@ def apply_recipe(model: ir.Model, recipe: Recipe, *, weight_pairs: bool = True) 
     return model
 
 
-def _pair(editor: Editor, before: ir.Node, source: ir.Value, name: str, scale: Array, **axis: int) -> ir.Value:
-    grid = editor.constant(f"{name}/scale", scale), editor.constant(f"{name}/zero", np.zeros(scale.shape, np.int8))
-    codes = editor.insert(before, "QuantizeLinear", [source, *grid], f"{name}/quantize", ir.DataType.INT8, **axis)
-    return editor.insert(before, "DequantizeLinear", [codes, *grid], f"{name}/dequantize", ir.DataType.FLOAT, **axis)
+def quantized_weights(recipe: Recipe, layer: WeightedLayer, weight: Array) -> Array:
+    """The recipe's own rounding of a layer's weight, or else the nearest values."""
+    if layer.name in recipe.weights:
+        return recipe.weights[layer.name]
+    return recipe.plan.quantized[layer.name].nearest_weights(layer, weight)
+
+
+def _pair(
+    editor: Editor, before: ir.Node, source: ir.Value, name: str, format: Format, scale: Array, **axis: int
+) -> ir.Value:
+    zero = np.zeros(scale.shape, format.dtype.numpy())
+    grid = editor.constant(f"{name}/scale", scale), editor.constant(f"{name}/zero", zero)
+    quantized = editor.insert(before, "QuantizeLinear", [source, *grid], f"{name}/quantize", format.dtype, **axis)
+    return editor.insert(before, "DequantizeLinear", [quantized, *grid], f"{name}/dequantize", FLOAT, **axis)
 
 
 def bias_slot(node: ir.Node) -> tuple[ir.Node, int] | None:

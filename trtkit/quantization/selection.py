@@ -1,5 +1,6 @@
 """Which nodes the user's options put in which precision."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -7,9 +8,10 @@ import onnx_ir as ir
 from trtkit.core import names
 from trtkit.core.errors import InputError
 from trtkit.core.options import Precision
-from trtkit.execution.workload import Workload
 from trtkit.graph.edit import name_of
-from trtkit.graph.layers import find_layers, not_worth_it
+from trtkit.graph.layers import find_layers
+from trtkit.quantization.formats import Format
+from trtkit.quantization.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -44,13 +46,10 @@ def select(model: ir.Model, precision: Precision) -> Selection:
     )
 
 
-def float_nodes(workload: Workload, precision: Precision, selection: Selection) -> dict[str, str]:
-    """Every node that is to stay out of INT8, with the reason."""
-    layers, unfit = find_layers(workload.model)
+def plan_layers(model: ir.Model, format: Format, passed_over: Mapping[str, str], selection: Selection) -> Plan:
+    """Every layer that can be is quantized, unless a glob forbids it, or it is `passed_over` and no glob asks."""
+    layers, unfit = find_layers(model)
     if not layers and (halves := [reason for reason in unfit.values() if "FLOAT16" in reason]):
         raise InputError(f"The model cannot be quantized: {halves[0]}. Export it in FP32, and use --int8 --fp16.")
-    if precision.int8:
-        passed_over = not_worth_it(layers, workload.sizes, workload.work)
-    else:
-        passed_over = dict.fromkeys(layers, "no --layer-precision asks for INT8")
-    return unfit | {name: why for name, why in passed_over.items() if name not in selection.int8} | selection.not_int8
+    passed_over = {name: why for name, why in passed_over.items() if name not in selection.int8}
+    return Plan(dict.fromkeys(layers, format), unfit).with_float(passed_over).with_float(selection.not_int8)

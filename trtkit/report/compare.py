@@ -7,7 +7,7 @@ from rich.console import Console
 from trtkit.core.names import listing
 from trtkit.core.shapes import show
 from trtkit.debugging.comparison.results import Comparison, Suspect, TensorDifference
-from trtkit.debugging.dumping.runners import RESCALED
+from trtkit.debugging.dumping.selection import RESCALED
 from trtkit.report.text import print_line, print_rows, printable
 
 

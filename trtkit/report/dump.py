@@ -7,7 +7,7 @@ from trtkit.core.shapes import show
 from trtkit.data.tensor_files.summary import SUMMARY, DumpedTensor
 from trtkit.debugging.dumping.api import Dump
 from trtkit.debugging.dumping.like import Reproduction
-from trtkit.debugging.dumping.runners import RESCALED
+from trtkit.debugging.dumping.selection import RESCALED
 from trtkit.report.text import print_line, print_rows
 
 

@@ -2,10 +2,10 @@
 
 import re
 
-from trtkit.core.errors import InputError
+from trtkit.core.errors import InputError, TrtkitError
 from trtkit.core.options import BuilderOptions
 from trtkit.core.record import Target
-from trtkit.runtime.backend import Backend
+from trtkit.runtime.backend import Backend, load_backend
 from trtkit.runtime.driver import Gpu, find_gpu, require_gpu
 
 
@@ -44,3 +44,14 @@ def usable_gpu(target: Target, device: int) -> Gpu | None:
     """The GPU present, if it can run engines built for `target`."""
     gpu = find_gpu(device)
     return gpu if gpu and gpu.compute_capability in target.compute_capabilities else None
+
+
+def why_no_engines(options: BuilderOptions) -> str | None:
+    """Why engines built with these options cannot run here, if they cannot."""
+    if find_gpu(options.device) is None:
+        return "this machine has no GPU"
+    try:
+        target = target_of(load_backend(options.backend), options)
+    except TrtkitError as error:
+        return str(error).rstrip(".")
+    return None if usable_gpu(target, options.device) else f"the GPU is not among those of {target}"

@@ -9,23 +9,21 @@ import onnx_ir as ir
 from trtkit.calibrators.histogram import Histogram
 from trtkit.calibrators.methods import choose_range
 from trtkit.calibrators.moments import Moments, measure_moments
-from trtkit.calibrators.observe import Observed, observe_on_cpu, with_rescaled
+from trtkit.calibrators.observe import Observed, observe_tensors
 from trtkit.calibrators.observe_gpu import count_on_gpu, exposing
 from trtkit.core.arrays import peak
-from trtkit.core.errors import TrtkitError, UnsupportedError
-from trtkit.core.options import BuilderOptions, Check, Precision
+from trtkit.core.errors import UnsupportedError
+from trtkit.core.options import Check, Precision
 from trtkit.core.threads import serial_blas, thread_count
 from trtkit.data.dataset import Dataset
 from trtkit.evaluation.reference import Reference
-from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.execution.workload import Workload
 from trtkit.quantization.placement import place
 from trtkit.quantization.recipe import Recipe
-from trtkit.quantization.smoothing import choose_factors, rescaled_name
-from trtkit.runtime.backend import load_backend
-from trtkit.runtime.driver import find_gpu
-from trtkit.runtime.target import target_of, usable_gpu
-from trtkit.search.ranges import samples_to_search, search
+from trtkit.quantization.smoothing import rescaled_name, with_rescaled
+from trtkit.runtime.target import why_no_engines
+from trtkit.search.ranges import samples_to_search, search_ranges
+from trtkit.search.smoothing import choose_smoothing
 
 log = logging.getLogger(__name__)
 
@@ -40,24 +38,24 @@ def calibrate(
     workload: Workload, start: Recipe, data: Dataset, precision: Precision, check: Check, watched: Sequence[str]
 ) -> tuple[Recipe, dict[str, float]]:
     """`start` holds the user's ranges and float layers. Also returns the peaks of the `watched` tensors."""
-    placement = place(workload.model, start.float_nodes)
+    placement = place(workload.model, start.plan)
     # Noise says nothing about which recipe is better, and a model that cannot be simulated cannot be tried.
     searching = precision.method == "auto" and not data.synthetic and bool(workload.checked)
     moments: dict[str, Moments] = {}
-    factors = {}
+    smoothing = {}
     probe, rest = data.split(MOMENT_SAMPLES)
     if searching:
         moments = measure_moments(workload, placement.layers, probe)
-        factors = choose_factors(workload.model, placement, moments)
-        factors = {name: each for name, each in factors.items() if name not in start.ranges}
-    counted = [*placement.tensors, *map(rescaled_name, factors)]
-    model = with_rescaled(workload.model, factors)
+        smoothing = choose_smoothing(workload.model, placement, moments)
+        smoothing = {name: each for name, each in smoothing.items() if name not in start.ranges}
+    counted = [*placement.tensors, *map(rescaled_name, smoothing)]
+    model = with_rescaled(workload.model, smoothing)
     observed = observe(workload, model, counted, watched, data, precision.calibrate_on)
     if searching:
         count = samples_to_search(sum(workload.work.values()))
         reference = Reference.simulated(workload, (rest if len(rest) >= count else data).split(count)[0], check.mask)
         start = replace(start, ranges={**_rare_peaks(reference, model, observed.histograms), **start.ranges})
-        return search(reference, start, observed.histograms, moments, factors), observed.peaks
+        return search_ranges(reference, start, observed.histograms, moments, smoothing), observed.peaks
     method = "mse" if precision.method == "auto" else precision.method
     ranges = {name: choose_range(each, method, precision.percentile) for name, each in observed.histograms.items()}
     return replace(start, method=method, ranges={**ranges, **start.ranges}), observed.peaks
@@ -69,9 +67,9 @@ def _rare_peaks(reference: Reference, model: ir.Model, histograms: Mapping[str, 
     peaked = [name for name, each in histograms.items() if ranges[name] > 8 * choose_range(each, "percentile", 99.9)]
     if not peaked:
         return {}
-    session, seen = OnnxRunner(reference.workload.runnable(model), peaked), set[str]()
+    runner, seen = reference.workload.runner(model, peaked), set[str]()
     for batch in reference.batches:
-        seen.update(name for name, array in session.run(batch.feed).items() if peak(array) > ranges[name] / 2)
+        seen.update(name for name, array in runner.run(batch.feed).items() if peak(array) > ranges[name] / 2)
     return {name: ranges[name] for name in peaked if name not in seen}
 
 
@@ -93,17 +91,5 @@ def observe(
         with exposing(model, [*counted, *watched], data.profile(size), workload.options) as engine:
             return count_on_gpu(engine, counted, watched, data, size)
     watched = [name for name in watched if name not in workload.beyond_cpu]
-    return observe_on_cpu(
-        workload.runnable(model), counted, watched, data, workload.batch_size(), workload.workers(len(data))
-    )
-
-
-def why_no_engines(options: BuilderOptions) -> str | None:
-    """Why engines built with these options cannot run here, if they cannot."""
-    if find_gpu(options.device) is None:
-        return "this machine has no GPU"
-    try:
-        target = target_of(load_backend(options.backend), options)
-    except TrtkitError as error:
-        return str(error).rstrip(".")
-    return None if usable_gpu(target, options.device) else f"the GPU is not among those of {target}"
+    runner = workload.runner(model, [*counted, *watched], len(data))
+    return observe_tensors(runner, counted, watched, data, workload.batch_size())

@@ -18,7 +18,7 @@ from trtkit.quantization.placement import place
 from trtkit.quantization.recipe import Recipe
 from trtkit.quantization.rewrite import apply_recipe
 from trtkit.quantization.smoothing import rescale
-from trtkit.search.rounding import better_codes, bias_corrections
+from trtkit.search.rounding import bias_corrections, gptq_weights
 
 # The search is bounded by arithmetic and not by the clock, so that its result is the same on any machine.
 BUDGET = 5e11
@@ -57,12 +57,12 @@ class _Best:
         return self.recipe is not before
 
 
-def search(
+def search_ranges(
     reference: Reference,
     start: Recipe,
     histograms: Mapping[str, Histogram],
     moments: Mapping[str, Moments],
-    factors: Mapping[str, Array],
+    smoothing: Mapping[str, Array],
 ) -> Recipe:
     """Start from entropy and keep each change that measures better. Ranges in `start` are the user's, and stay."""
     workload = reference.workload
@@ -75,7 +75,7 @@ def search(
         return [partial(replace, recipe, ranges=weighted(weight)) for weight in weights]
 
     def rounded(recipe: Recipe) -> Recipe:
-        return replace(recipe, codes=better_codes(workload.model, recipe, workload.layers, moments))
+        return replace(recipe, weights=gptq_weights(workload.model, recipe, workload.layers, moments))
 
     def corrected(recipe: Recipe) -> Recipe:
         return replace(recipe, biases=bias_corrections(workload.model, recipe, workload.layers, moments))
@@ -83,7 +83,7 @@ def search(
     entropy = {name: choose_range(histogram, "entropy") for name, histogram in histograms.items()} | {**start.ranges}
     with progress.track("Trying ranges and repairs") as advance:
         best = _Best(reference, replace(start, ranges=entropy), advance)
-        rescaled = reweighted(replace(start, factors=factors), 1) if factors else []
+        rescaled = reweighted(replace(start, smoothing=smoothing), 1) if smoothing else []
         best.offer(partial(replace, best.recipe), *reweighted(start, 1), *rescaled)
         if best.offer(*reweighted(best.recipe, 1 / 4, 4), min_gain=MIN_GAIN):
             further = 1 / 16 if best.recipe.ranges == weighted(1 / 4) else 32
@@ -93,7 +93,7 @@ def search(
         best.offer(lambda: corrected(plain), lambda: corrected(rounded(plain)))
         cost = sum(workload.work.values()) * sum(batch.count for batch in reference.batches)
         trials = min(MAX_REFINEMENTS, int(BUDGET / max(cost, 1)) - best.trials)
-        used = place(rescale(workload.model, best.recipe.factors), start.float_nodes).tensors
+        used = place(rescale(workload.model, best.recipe.smoothing), start.plan).tensors
         _refine(best, [name for name in used if name not in start.ranges], histograms, trials // 2)
     return best.recipe
 

@@ -12,7 +12,7 @@ from trtkit.core.threads import thread_pool
 from trtkit.graph.edit import name_of
 from trtkit.graph.layers import WeightedLayer, weight_of
 from trtkit.quantization.recipe import Recipe
-from trtkit.quantization.rewrite import bias_slot, nearest_codes
+from trtkit.quantization.rewrite import bias_slot, quantized_weights
 from trtkit.quantization.smoothing import rescale
 
 DAMPING = 0.05
@@ -21,23 +21,24 @@ _STRIP = 24  # columns rounded one by one before their errors are passed on in a
 
 def _shrink(layer: WeightedLayer, recipe: Recipe) -> Array:
     """What rescaling multiplies each column of the layer's input by."""
-    return 1 / layer.per_column(recipe.factors.get(layer.input, np.ones(layer.inputs, np.float32)))
+    return 1 / layer.per_column(recipe.smoothing.get(layer.input, np.ones(layer.inputs, np.float32)))
 
 
-def better_codes(
+def gptq_weights(
     model: ir.Model, recipe: Recipe, layers: Mapping[str, WeightedLayer], moments: Mapping[str, Moments]
 ) -> dict[str, Array]:
-    nodes = {name_of(node): node for node in rescale(model, recipe.factors).graph if node.name in moments}
+    """Quantized weights by node, for each layer that has `moments`."""
+    nodes = {name_of(node): node for node in rescale(model, recipe.smoothing).graph if node.name in moments}
 
-    def codes(name: str) -> Array:
+    def rounded(name: str) -> Array:
         layer, weight = layers[name], weight_of(nodes[name])
         shrink = blocked(_shrink(layer, recipe))
         covariances = moments[name].covariances * shrink[..., None] * shrink[..., None, :]
-        matrix = layer.as_matrix(weight / layer.weight_scales(weight))
+        matrix = layer.as_matrix(weight / recipe.plan.quantized[name].weight_scales(layer, weight))
         return layer.from_matrix(round_with_feedback(matrix, covariances))
 
     with thread_pool(2) as pool:  # the loop over columns is mostly Python, so more threads only wait on each other
-        return dict(zip(nodes, pool.map(codes, nodes), strict=True))
+        return dict(zip(nodes, pool.map(rounded, nodes), strict=True))
 
 
 def bias_corrections(
@@ -45,11 +46,11 @@ def bias_corrections(
 ) -> dict[str, Array]:
     """Each layer's rounding error times its mean float input. Matching output means layer after layer diverges."""
     corrections = {}
-    for node in rescale(model, recipe.factors).graph:
+    for node in rescale(model, recipe.smoothing).graph:
         if (name := name_of(node)) in moments and bias_slot(node):
             layer, weight = layers[name], weight_of(node)
-            codes = recipe.codes[name] if name in recipe.codes else nearest_codes(layer, weight)
-            lost = layer.as_matrix(weight - codes * layer.weight_scales(weight))
+            scales = recipe.plan.quantized[name].weight_scales(layer, weight)
+            lost = layer.as_matrix(weight - quantized_weights(recipe, layer, weight) * scales)
             corrections[name] = (lost @ (moments[name].means * _shrink(layer, recipe))[..., None]).reshape(-1)
     return corrections
 
@@ -76,7 +77,7 @@ def round_with_feedback(matrix: Array, covariances: Array) -> Array:
         wanted = exact[:, :, strip] + feedback[:, :, strip, :start] @ errors[:, :, :start]
         for column in range(start, min(start + _STRIP, size)):
             recent = feedback[:, :, column, None, start:column] @ errors[:, :, start:column]
-            code = np.rint(wanted[:, :, column - start] + recent[:, :, 0]).clip(-LEVELS, LEVELS)
-            errors[:, :, column] = exact[:, :, column] - code
-    codes = np.rint(exact - errors).astype(np.int8)
-    return np.ascontiguousarray(codes.transpose(0, 3, 1, 2).reshape(groups, outputs, -1)[..., :width])
+            nearest = np.rint(wanted[:, :, column - start] + recent[:, :, 0]).clip(-LEVELS, LEVELS)
+            errors[:, :, column] = exact[:, :, column] - nearest
+    rounded = np.rint(exact - errors).astype(np.int8)
+    return np.ascontiguousarray(rounded.transpose(0, 3, 1, 2).reshape(groups, outputs, -1)[..., :width])

@@ -1,9 +1,8 @@
-"""Which layers do the damage, and how few must return to float for a gate to hold."""
+"""Which layers are most sensitive to quantization, and how few must return to float for a gate to hold."""
 
 import heapq
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from itertools import islice
 
 from trtkit.core import progress
@@ -19,16 +18,16 @@ GATE_REASON = "returned to float to meet the gate"
 def worst_first(reference: Reference, recipe: Recipe, trials: float = math.inf) -> Iterator[tuple[str, float]]:
     """Layers by the output error that each causes when it alone is INT8.
 
-    The stretch of the graph that does most damage is halved until it is one layer, so the worst of N layers takes
+    The stretch of the graph that is most sensitive is halved until it is one layer, so the worst of N layers takes
     about 2 log2 N trials.
     """
     workload = reference.workload
-    layers = [name for name in workload.layers if name not in recipe.float_nodes]
+    layers = [name for name in workload.layers if name in recipe.plan.quantized]
     queue: list[tuple[float, Sequence[str], float]] = []
 
     def measure(group: Sequence[str]) -> None:
-        others = dict.fromkeys(workload.layers.keys() - set(group), "")
-        tally = reference.compare(apply_recipe(workload.model, replace(recipe, float_nodes=others), weight_pairs=False))
+        others = dict.fromkeys(recipe.plan.quantized.keys() - set(group), "")
+        tally = reference.compare(apply_recipe(workload.model, recipe.with_float(others), weight_pairs=False))
         heapq.heappush(queue, (-tally.loss(), group, tally.accuracy("simulation", held_out=False).error))
 
     if len(layers) == 1:
@@ -57,7 +56,7 @@ def worst_layers(workload: Workload, data: Dataset, mask: str | None, recipe: Re
 
 
 def with_float(recipe: Recipe, layers: Sequence[str]) -> Recipe:
-    return replace(recipe, float_nodes={**recipe.float_nodes, **dict.fromkeys(layers, GATE_REASON)})
+    return recipe.with_float(dict.fromkeys(layers, GATE_REASON))
 
 
 def relax(

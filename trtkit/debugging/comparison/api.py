@@ -24,7 +24,7 @@ from trtkit.debugging.comparison.results import Comparison, Histograms, Suspect,
 from trtkit.debugging.comparison.sides import Side, open_side
 from trtkit.debugging.comparison.tracing import Run, Trace, trace
 from trtkit.debugging.comparison.trials import choose_trials, graph_feed
-from trtkit.debugging.dumping.runners import load_runnable
+from trtkit.debugging.dumping.selection import load_runnable
 from trtkit.graph.edit import tensors as tensors_of
 
 HISTOGRAMS = 4
@@ -63,7 +63,7 @@ def compare(
         worst, label, counts = None, None, []
         with progress.track("Comparing tensors") as advance:
             for index, trial in enumerate(trials):
-                values = [side.run(trial.feed) if side.run else side.recorded[index] for side in sides]
+                values = [side.tensors(index, trial.feed) for side in sides]
                 names = _shared(sides, values, trial.feed, globs, graph)
                 run = Run(sides, values, graph_feed(graph, trial.feed), _measure(names, values, rows, graph))
                 if worst is None or _badness(run, graph) > _badness(worst, graph):

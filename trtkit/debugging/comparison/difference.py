@@ -7,7 +7,7 @@ import numpy as np
 from trtkit.core.arrays import Array
 from trtkit.core.shapes import Dims
 from trtkit.debugging.comparison.results import Histograms, TensorDifference
-from trtkit.evaluation.tally import channel_axis, channel_errors, relative_error
+from trtkit.evaluation.error import channel_axis, channel_errors, relative_error
 
 BINS = 64
 

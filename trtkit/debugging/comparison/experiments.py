@@ -9,7 +9,7 @@ import onnx_ir as ir
 from trtkit.core.arrays import Array, Arrays
 from trtkit.data.tensor_files.encoding import widen
 from trtkit.debugging.comparison.difference import error_of
-from trtkit.debugging.dumping.runners import ModelRunner
+from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.graph.edit import Editor, name_of, tensors
 
 Edge = tuple[str, int]
@@ -57,7 +57,7 @@ def replay(model: ir.Model, names: Collection[str], given: Arrays, on_edges: Map
     for node in model.graph:
         if unknown.intersection(reads(node)):
             unknown.update(node.outputs)
-    results = ModelRunner(model, [name for name in names if values[name] not in unknown]).run(feed)
+    results = OnnxRunner(model, [name for name in names if values[name] not in unknown]).run(feed)
     return {name: widen(array) for name, array in results.items()}
 
 
@@ -81,7 +81,7 @@ def output_errors(model: ir.Model, feed: Arrays, faults: Sequence[Fault]) -> lis
                 model.graph.outputs[index] = faulty
     model.graph.sort()
     outputs = [value for value in model.graph.outputs if isinstance(value.type, ir.TensorType | None)]
-    runner = ModelRunner(model, [name_of(value) for value in outputs])
+    runner = OnnxRunner(model, [name_of(value) for value in outputs])
     sound = {**feed, **{name_of(entry): np.zeros((), np.float32) for entry in entries}}
     want = runner.run(sound)
     errors = []

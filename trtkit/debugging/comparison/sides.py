@@ -1,28 +1,31 @@
 """The two sides of a comparison: a model, an engine, a dump folder or Polygraphy's results."""
 
 import logging
-from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import onnx_ir as ir
 
 from trtkit.core import files, sniff
-from trtkit.core.arrays import Array, Arrays
+from trtkit.core.arrays import Arrays
 from trtkit.core.errors import InputError
 from trtkit.core.options import BuilderOptions
 from trtkit.core.record import is_engine
 from trtkit.core.serialization import restore
 from trtkit.core.shapes import ShapeProfile, Shapes, TensorSpec
 from trtkit.data.tensor_files.encoding import widen
-from trtkit.data.tensor_files.folder import DumpFolder, numbered
+from trtkit.data.tensor_files.folder import DumpFolder
 from trtkit.data.tensor_files.polygraphy_json import read_results
 from trtkit.data.tensor_files.summary import SUMMARY
 from trtkit.debug_writer import HOW_TO_MARK
-from trtkit.debugging.dumping import runners
+from trtkit.debugging.dumping import selection
 from trtkit.debugging.dumping.pairs import Pair, find_pairs
+from trtkit.execution.engine_runner import DebugRunner
+from trtkit.execution.onnx_runner import OnnxRunner
+from trtkit.execution.runner import Runner
 from trtkit.graph.edit import input_specs
 from trtkit.runtime.debug_engine import marks_unfused
 
@@ -31,13 +34,13 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Side:
-    """A side either computes its tensors with `run`, or has them `recorded`, once for each feed that it was given.
+    """A side either computes its tensors with a `runner`, or has them `recorded`, once for each feed that it was given.
 
-    `model` is the very graph that `run` computes, and `origin` finds the one that an engine or a dump came from.
+    `model` is the very graph that the runner computes, and `origin` finds the one that an engine or a dump came from.
     """
 
     label: str
-    run: Callable[[Arrays], Arrays] | None = None
+    runner: Runner | None = None
     inputs: Sequence[TensorSpec] = ()
     profiles: Sequence[ShapeProfile] = ()
     recorded: Sequence[Arrays] = ()
@@ -45,6 +48,12 @@ class Side:
     model: ir.Model | None = None
     origin: Callable[[], ir.Model | None] = lambda: None
     pairs: Sequence[Pair] = field(default_factory=list)
+
+    def tensors(self, index: int, feed: Arrays) -> Arrays:
+        """What the side makes of the nth feed."""
+        if self.runner is None:
+            return self.recorded[index]
+        return {name: widen(array) for name, array in self.runner.run(feed).items()}
 
 
 def open_side(
@@ -64,31 +73,24 @@ def open_side(
 
 
 def _model(path: Path, globs: Sequence[str], shapes: Shapes, options: BuilderOptions) -> Side:
-    model = runners.load_runnable(path, None, shapes, options.plugins)
-    names, _ = runners.computed_tensors(model)
+    model = selection.load_runnable(path, None, shapes, options.plugins)
+    names, _ = selection.computed_tensors(model)
     # With no match, all are computed, so that the error can offer the nearest names.
-    runner = runners.ModelRunner(model, [name for name in names if runners.matches(name, globs)] or names)
-
-    def run(feed: Arrays) -> Arrays:
-        return {name: widen(array) for name, array in runner.run(feed).items()}
-
-    return Side(str(path), run, input_specs(model), model=model, pairs=find_pairs(model))
+    runner = OnnxRunner(model, [name for name in names if selection.matches(name, globs)] or names)
+    return Side(str(path), runner, input_specs(model), model=model, pairs=find_pairs(model))
 
 
 def _engine(path: Path, globs: Sequence[str], options: BuilderOptions, stack: ExitStack) -> Side:
-    runner = stack.enter_context(closing(runners.EngineRunner(path, globs, options)))
+    runner = stack.enter_context(DebugRunner(path, partial(selection.matches, globs=globs), options))
     record = runner.record
     if record and not record.debug_tensors and not marks_unfused(record):
         log.info("%s has no debug tensors, so only its outputs are compared. %s to see inside.", path, HOW_TO_MARK)
-
-    def run(feed: Arrays) -> Arrays:
-        values: dict[str, Array] = {}
-        counts: Counter[str] = Counter()
-        runner.run(feed, lambda name, array: values.__setitem__(numbered(name, counts), widen(array)))
-        return values
-
     return Side(
-        str(path), run, runner.inputs, runner.profiles, origin=lambda: runners.recorded_model(record, options.plugins)
+        str(path),
+        runner,
+        runner.inputs,
+        runner.profiles,
+        origin=lambda: selection.recorded_model(record, options.plugins),
     )
 
 
@@ -101,7 +103,7 @@ def _folder(path: Path, shapes: Shapes, options: BuilderOptions) -> Side:
         if isinstance(model, str) and isinstance(weights, str | None) and Path(model).is_file():
             with suppress(InputError):
                 if files.digest(model) == dump.metadata.get("model_sha256"):
-                    return runners.load_runnable(model, weights, sizes or shapes, options.plugins)
+                    return selection.load_runnable(model, weights, sizes or shapes, options.plugins)
         return None
 
     try:

@@ -66,7 +66,7 @@ def trace(run: Run, model: ir.Model | None) -> Trace:
     known = tensors(model)
     edges = _quantized_edges(run, model)
     quantized = {tensor for tensor, _ in edges.values()}
-    # The codes of two pairs with different scales cannot be compared. The pair as a whole is a step.
+    # The integers of two pairs with different scales cannot be compared. The pair as a whole is a step.
     names = [name for name in run.errors if name in known and not _inside_pair(known[name], quantized)]
     ancestry = _ancestry(model, {*names, *run.feed})
     inherited = {

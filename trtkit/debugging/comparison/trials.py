@@ -10,7 +10,7 @@ from trtkit.core.arrays import Array, Arrays
 from trtkit.core.errors import InputError
 from trtkit.core.names import listing
 from trtkit.core.shapes import Shapes, TensorSpec, show
-from trtkit.data import batching as feeds
+from trtkit.data import batching
 from trtkit.data.dataset import batch_inputs
 from trtkit.data.sources import Data
 from trtkit.data.tensor_files.encoding import widen
@@ -33,20 +33,20 @@ def choose_trials(
     sides: Sequence[Side], data: Data, shapes: Shapes, model: ir.Model | None
 ) -> tuple[str, Iterator[Trial]]:
     """A description of the data, and the feeds. A recording dictates them, since it cannot be run on others."""
-    live = [side for side in sides if side.run]
+    live = [side for side in sides if side.runner]
     inputs = live[0].inputs if live else input_specs(model) if model else ()
     if len(live) == 2:
         _require_same_inputs(*live)
-    recordings = [side for side in sides if not side.run]
+    recordings = [side for side in sides if not side.runner]
     if recordings:
         return _recorded(recordings, inputs, live, data, shapes, model)
     # An engine's inputs are the stricter: they have ranges, and may be static where the model's are not.
     strict = max(live, key=lambda side: (bool(side.profiles), -sum(spec.shape.count(-1) for spec in side.inputs)))
-    wanted = feeds.wanted_shapes(strict.inputs, shapes, strict.profiles)
-    dataset = feeds.open_data(data, strict.inputs, wanted, model)
+    wanted = batching.wanted_shapes(strict.inputs, shapes, strict.profiles)
+    dataset = batching.open_data(data, strict.inputs, wanted, model)
     if getattr(data, "samples", None) is None:
         dataset = dataset.subset([0]) if dataset.synthetic else dataset.split(MAX_SAMPLES, getattr(data, "seed", 0))[0]
-    trials = (Trial(listing(batch.labels, 3), batch.feed, batch.count) for batch in feeds.batches(dataset, wanted))
+    trials = (Trial(listing(batch.labels, 3), batch.feed, batch.count) for batch in batching.batches(dataset, wanted))
     return dataset.description, trials
 
 
@@ -107,7 +107,7 @@ def _recorded(
             )
         if data is not None and inputs:
             sizes = {spec.name: given[0][spec.name].shape for spec in inputs}
-            if not _same(feeds.open_data(data, inputs, sizes, model).feed(sizes), given[0]):
+            if not _same(batching.open_data(data, inputs, sizes, model).feed(sizes), given[0]):
                 raise InputError(
                     f"{side.label} was made from other data than this. Leave out the data options to use its own."
                 )
@@ -118,12 +118,12 @@ def _recorded(
         if live:
             raise InputError(f"{sides[0].label} does not hold the inputs that it was made from. Give them with --data.")
         return "not recorded", (_trial(index, count, {}, ()) for index in range(count))
-    wanted = feeds.wanted_shapes(inputs, shapes)
-    dataset = feeds.open_data(data, inputs, wanted, model)
+    wanted = batching.wanted_shapes(inputs, shapes)
+    dataset = batching.open_data(data, inputs, wanted, model)
     # The recording does not say how its samples were batched, but its tensors' first axis likely does.
     first = next(iter(sides[0].recorded[0].values()), np.empty(()))
     size = min(len(first) if first.ndim else 1, len(dataset) // count)
-    batches = [batch for batch, _ in zip(feeds.batches(dataset, wanted, size), range(count), strict=False)]
+    batches = [batch for batch, _ in zip(batching.batches(dataset, wanted, size), range(count), strict=False)]
     if len(batches) < count:
         raise InputError(f"{sides[0].label} has {count} runs, and the data only {len(batches)}. Give the same data.")
     return dataset.description, (Trial(listing(batch.labels, 3), batch.feed, batch.count) for batch in batches)

@@ -17,16 +17,17 @@ from trtkit.core.files import PathLike
 from trtkit.core.options import BuilderOptions, Check, Precision, changed
 from trtkit.core.record import is_engine, read_record
 from trtkit.core.shapes import ShapeProfile, Shapes, TensorSpec
-from trtkit.data import batching as feeds
+from trtkit.data import batching
 from trtkit.data.dataset import Batch
 from trtkit.data.sources import Data, ImageFolder, RandomData, path_of
 from trtkit.data.tensor_files.folder import older_dump
 from trtkit.data.tensor_files.summary import DumpedTensor
 from trtkit.debug_writer import DebugWriter, check_formats
-from trtkit.debugging.dumping import runners
-from trtkit.debugging.dumping.like import Reproduction, Settings, reproduce, settings_like
-from trtkit.debugging.dumping.subjects import build_debug_engine, open_engine, simulate
+from trtkit.debugging.dumping import selection
+from trtkit.debugging.dumping.dumpables import build_debug_engine, open_engine, simulate
+from trtkit.debugging.dumping.like import Reproduction, reproduce, spec_like
 from trtkit.graph.edit import input_specs, name_of
+from trtkit.pipeline.spec import BuildSpec
 
 log = logging.getLogger(__name__)
 
@@ -80,31 +81,31 @@ def dump_tensors(
     globs += list(assigned or ()) if globs else []
     formats = check_formats(formats)
     data = list(data) if isinstance(data, Iterator) else data  # calibration reads it too
-    settings = Settings(precision, options, shapes, data, weights, check)
+    spec = BuildSpec(source, None, precision, data, shapes, check, options, weights)
     from_engine = is_engine(source)
-    _check_request(source, from_engine, runtime, settings, like)
+    _check_request(source, from_engine, runtime, spec, like)
     files.require_outputs((assigned or {}).values(), [source, like, weights, path_of(data)])
     older_dump(output)  # refuse the folder before the long build
     if like is not None:
-        settings = settings_like(Path(like), settings)
-        data, shapes = settings.data if data is None else data, shapes or settings.shapes
+        spec = spec_like(Path(like), spec)
+        data, shapes = spec.data if data is None else data, shapes or spec.shapes
     with ExitStack() as stack:
         kept: list[str] = []
         if from_engine:
-            model = runners.recorded_model(read_record(source), options.plugins)
+            model = selection.recorded_model(read_record(source), options.plugins)
             dumpable = open_engine(source, globs, options, model, stack)
         else:
-            model = runners.load_runnable(source, settings.weights, settings.shapes, settings.options.plugins)
+            model = selection.load_runnable(source, spec.weights, spec.shapes, spec.options.plugins)
             kept = [name_of(value) for value in model.graph.outputs] if like is not None else []
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="trtkit-")))
-            if not settings.shapes:
+            if not spec.shapes:
                 feed = _first_batch(data, input_specs(model), shapes, (), model)[0].feed
                 dynamic = {spec.name: feed[spec.name].shape for spec in input_specs(model) if -1 in spec.shape}
-                settings = replace(settings, shapes=dynamic)
+                spec = replace(spec, shapes=dynamic)
             if runtime == "onnxruntime":
-                dumpable = simulate(source, model, globs, kept, settings, scratch)
+                dumpable = simulate(spec, model, globs, kept, scratch)
             else:
-                dumpable = build_debug_engine(source, model, globs, kept, settings, scratch, stack)
+                dumpable = build_debug_engine(spec, model, globs, kept, scratch, stack)
         batch, description = _first_batch(data, dumpable.inputs, shapes, dumpable.profiles, model)
         metadata: dict[str, object] = {
             "runtime": runtime,
@@ -127,20 +128,21 @@ def dump_tensors(
             def emit(name: str, array: Array) -> None:
                 if name in kept:
                     outputs[name] = array
-                if runners.matches(name, globs):
+                if selection.matches(name, globs):
                     if formats and not writer.tensors:
                         writer.write_inputs(batch.feed)
                     writer.write(name, array)
                     advance(1)
 
-            dumpable.run(batch.feed, emit)
+            dumpable.runner.stream(batch.feed, emit)
+            dumpable.verify()
     reproduction = None
     if like is not None and model is not None:
-        if settings.precision.input_type == "model":
-            reproduction = reproduce(Path(like), settings.options, model, batch.feed, outputs)
+        if spec.precision.input_type == "model":
+            reproduction = reproduce(Path(like), spec.options, model, batch.feed, outputs)
         else:
             log.warning("Cannot tell whether the fault of %s shows, since its input is not the model's.", like)
-    dumped = {tensor.name.removesuffix(runners.RESCALED) for tensor in writer.tensors}
+    dumped = {tensor.name.removesuffix(selection.RESCALED) for tensor in writer.tensors}
     return Dump(
         folder=output,
         source=str(source),
@@ -150,7 +152,7 @@ def dump_tensors(
         samples=tuple(batch.labels),
         tensors=tuple(writer.tensors),
         skipped={
-            name: why for name, why in dumpable.skipped.items() if name not in dumped and runners.matches(name, globs)
+            name: why for name, why in dumpable.skipped.items() if name not in dumped and selection.matches(name, globs)
         },
         first_non_finite=next((t.name for t in writer.tensors if t.statistics.nan or t.statistics.inf), None),
         changes_fusion=dumpable.changes_fusion,
@@ -158,29 +160,29 @@ def dump_tensors(
     )
 
 
-def _check_request(source: Path, from_engine: bool, runtime: str, settings: Settings, like: PathLike | None) -> None:
+def _check_request(source: Path, from_engine: bool, runtime: str, spec: BuildSpec, like: PathLike | None) -> None:
     if runtime not in ("tensorrt", "onnxruntime"):
         raise InputError(f"--runtime must be tensorrt or onnxruntime, not {runtime!r}.")
     simulated = runtime == "onnxruntime"
     for option, given in (
         ("--runtime onnxruntime", simulated),
         ("--like", like is not None),
-        ("A precision option", changed(settings.precision)),
-        ("A check option", changed(settings.check)),
+        ("A precision option", changed(spec.precision)),
+        ("A check option", changed(spec.check)),
     ):
         if given and from_engine:
             raise InputError(f"{option} applies to a model, and {source} is an engine. Give the model it came from.")
-    if simulated and settings.check.check_on == "engine":
+    if simulated and spec.check.check_on == "engine":
         raise InputError("--check-on engine needs an engine, and --runtime onnxruntime builds none. Choose one.")
-    if simulated and like is None and changed(settings.check) and settings.precision.label == "FP32":
+    if simulated and like is None and changed(spec.check) and spec.precision.label == "FP32":
         raise InputError("The float model on the CPU has nothing to check. Add a precision, or drop the check options.")
 
 
 def _first_batch(
     data: Data, inputs: Sequence[TensorSpec], shapes: Shapes, profiles: Sequence[ShapeProfile], model: ir.Model | None
 ) -> tuple[Batch, str]:
-    wanted = feeds.wanted_shapes(inputs, shapes, profiles)
-    dataset = feeds.open_data(data, inputs, wanted, model)
+    wanted = batching.wanted_shapes(inputs, shapes, profiles)
+    dataset = batching.open_data(data, inputs, wanted, model)
     # A few arrays are likely the very batch that goes wrong. Many are a calibration set.
     whole = not isinstance(data, ImageFolder | RandomData | None) and len(dataset) <= MAX_ARRAY_SAMPLES
-    return next(feeds.batches(dataset, wanted, len(dataset) if whole else 1)), dataset.description
+    return next(batching.batches(dataset, wanted, len(dataset) if whole else 1)), dataset.description

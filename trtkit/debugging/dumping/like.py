@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping
-from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,31 +9,18 @@ import onnx_ir as ir
 
 from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError, UnsupportedError
-from trtkit.core.files import PathLike
-from trtkit.core.options import BuilderOptions, Check, Precision, changed
+from trtkit.core.options import BuilderOptions, changed
 from trtkit.core.record import read_record, record_path
-from trtkit.core.serialization import restore
-from trtkit.core.shapes import Shapes
-from trtkit.data.sources import Data, DataFiles, ImageFolder, Preprocess, RandomData
-from trtkit.debugging.dumping.runners import EngineRunner, ModelRunner
-from trtkit.evaluation.tally import relative_error
+from trtkit.data.sources import DataFiles, ImageFolder
+from trtkit.evaluation.error import relative_error
+from trtkit.execution.engine_runner import DebugRunner
+from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.graph.edit import name_of
+from trtkit.pipeline.spec import BuildSpec
 
 log = logging.getLogger(__name__)
 
 NO_FAULT = 1e-3
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The arguments of a build. `data` is for calibration."""
-
-    precision: Precision
-    options: BuilderOptions
-    shapes: Shapes
-    data: Data
-    weights: PathLike | None
-    check: Check
 
 
 @dataclass(frozen=True)
@@ -52,7 +38,7 @@ class Reproduction:
     shows: bool | None
 
 
-def settings_like(engine: Path, given: Settings) -> Settings:
+def spec_like(engine: Path, given: BuildSpec) -> BuildSpec:
     """The engine's own settings, on this run's GPU and with its plugins."""
     if changed(given.precision) or changed(given.check):
         raise InputError(
@@ -64,13 +50,9 @@ def settings_like(engine: Path, given: Settings) -> Settings:
             f"--like needs the record {record_path(engine)}, which is missing or is about another engine. "
             "Give the precision options instead."
         )
-    stored = record.settings
-    try:
-        precision, check = Precision(**stored["precision"]), restore(Check, stored["check"])
-        options, data = BuilderOptions(**stored["options"]), _restore_data(stored.get("data"))
-        shapes = stored["shapes"]
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise InputError(f"{record_path(engine)} lacks the build's settings. Give the precision options.") from error
+    if (recorded := BuildSpec.recorded(record)) is None:
+        raise InputError(f"{record_path(engine)} lacks the build's settings. Give the precision options.")
+    data, precision = recorded.data, recorded.precision
     if isinstance(data, ImageFolder | DataFiles) and not Path(data.path).exists():
         if given.data is None:
             raise InputError(
@@ -81,19 +63,8 @@ def settings_like(engine: Path, given: Settings) -> Settings:
         data = given.data
         if precision.any_int8 and precision.calib_cache is None:
             log.warning("The data that calibrated %s is not at hand, so the ranges may differ from its own.", engine)
-    options = replace(options, **changed(given.options))
-    return Settings(precision, options, shapes, data, given.weights or stored.get("weights"), check)
-
-
-def _restore_data(stored: Mapping[str, object] | None) -> Data:
-    if stored is None:
-        return None
-    fields: dict[str, object] = {name: value for name, value in stored.items() if name != "kind"}
-    kind: type = {"ImageFolder": ImageFolder, "DataFiles": DataFiles, "RandomData": RandomData}[str(stored["kind"])]
-    if "preprocess" in fields:
-        fields["preprocess"] = restore(Preprocess, fields["preprocess"])
-    data: Data = kind(**fields)
-    return data
+    options = replace(recorded.options, **changed(given.options))
+    return replace(recorded, model=given.model, data=data, options=options, weights=given.weights or recorded.weights)
 
 
 def reproduce(
@@ -102,7 +73,7 @@ def reproduce(
     """`dumped` has the outputs of the run that was dumped."""
     names = [name_of(value) for value in model.graph.outputs]
     try:
-        reference = ModelRunner(model, names).run(feed)
+        reference = OnnxRunner(model, names).run(feed)
     except UnsupportedError as error:
         log.warning("Cannot tell whether the fault of %s shows: %s", engine, error)
         return None
@@ -113,10 +84,8 @@ def reproduce(
         return max(relative_error(outputs[name], reference[name]) for name in names)
 
     try:
-        outputs: dict[str, Array] = {}
-        with closing(EngineRunner(engine, names, options)) as runner:
-            runner.run(feed, outputs.__setitem__)
-        engine_error, same_data = error_of(outputs), True
+        with DebugRunner(engine, names.__contains__, options) as runner:
+            engine_error, same_data = error_of(runner.run(feed)), True
     except UnsupportedError as error:
         record = read_record(engine)
         if record is None or record.accuracy is None:

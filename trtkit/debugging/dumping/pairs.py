@@ -43,8 +43,8 @@ def find_pairs(model: ir.Model) -> list[Pair]:
         zero = np.zeros((), np.uint8) if operand(node, 2) is None else constant(operand(node, 2))
         if source.is_initializer() or scale is None or scale.size != 1 or zero is None or zero.dtype.kind not in "iu":
             continue
-        codes, offset = np.iinfo(zero.dtype), int(zero.item())
-        grid = IntegerGrid(float(scale.item()), codes.min - offset, codes.max - offset)
+        limits, offset = np.iinfo(zero.dtype), int(zero.item())
+        grid = IntegerGrid(float(scale.item()), limits.min - offset, limits.max - offset)
         names = (name for reader in _readers(node.outputs[0]) for name in (reader.name, reader.outputs[0].name) if name)
         pairs.append(Pair(name_of(source), name_of(node), grid, tuple(dict.fromkeys(names))))
     return pairs

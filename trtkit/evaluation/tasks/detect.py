@@ -3,9 +3,29 @@
 import numpy as np
 
 from trtkit.core.arrays import Array
+from trtkit.core.shapes import Dims
+from trtkit.evaluation.task import Agreement, Task
 
 CONFIDENCE = 0.25
 MAX_CANDIDATES = 1000
+
+
+class Detect(Task):
+    def fits(self, name: str, shape: Dims, values: Array) -> bool:
+        return is_detection_head(values)
+
+    def agreement(self) -> Agreement:
+        return BoxAgreement()
+
+
+class BoxAgreement(Agreement):
+    kind = "boxes"
+    floor = 0.5
+
+    def add(self, got: Array, want: Array) -> None:
+        found, total = match(got, want)
+        self.agreeing += found
+        self.judged += total
 
 
 def _rows(output: Array) -> Array:

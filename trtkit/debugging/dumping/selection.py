@@ -1,29 +1,22 @@
-"""Getting the tensors out of a model on the CPU, or out of an engine."""
+"""Which of a model's tensors can be dumped, and which the user's globs ask for."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from trtkit.core import files
-from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
 from trtkit.core.names import fits, select
-from trtkit.core.options import BuilderOptions
 from trtkit.core.record import Record
-from trtkit.core.shapes import Dims, Shapes
-from trtkit.data.tensor_files.encoding import from_bytes
-from trtkit.execution.onnx_runner import OnnxRunner
-from trtkit.graph.edit import name_of, tensors
-from trtkit.graph.half_types import HALF_TYPES
+from trtkit.core.shapes import Shapes
+from trtkit.graph.edit import name_of
 from trtkit.graph.load import load_model
+from trtkit.graph.ops import HALF_TYPES
 from trtkit.plugins.equivalents import substitute
 from trtkit.quantization.smoothing import rescaled_name
-from trtkit.runtime.debug_engine import DebugEngine
 
 RESCALED = rescaled_name("")
 
@@ -65,46 +58,6 @@ def computed_tensors(model: ir.Model) -> tuple[list[str], dict[str, str]]:
     inner = (value for graph in model.graph.subgraphs() for node in graph for value in node.outputs if value.name)
     skipped |= {value.name: "inside a subgraph" for value in inner}
     return names, {str(name): reason for name, reason in skipped.items()}
-
-
-class ModelRunner:
-    """A OnnxRunner that takes arrays of any type, and gives each tensor the type that the model declares."""
-
-    def __init__(self, model: ir.Model, names: Sequence[str]) -> None:
-        self._types = {name: value.dtype for name, value in tensors(model).items() if value.dtype is not None}
-        self._session = OnnxRunner(model, names)
-
-    def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
-        given = {name: self._as_declared(name, array) for name, array in feed.items()}
-        return {name: self._as_declared(name, array) for name, array in self._session.run(given).items()}
-
-    def _as_declared(self, name: str, array: Array) -> Array:
-        with np.errstate(all="ignore"):
-            return np.asarray(array, self._types[name].numpy() if name in self._types else None)
-
-
-class EngineRunner:
-    """Runs an engine for the debug tensors and outputs that match `globs`, or for all of them."""
-
-    def __init__(self, path: Path, globs: Sequence[str], options: BuilderOptions) -> None:
-        self._engine = DebugEngine(path, options)
-        self._globs = globs
-        loaded = self._engine.loaded
-        self.inputs, self.profiles, self.record = loaded.inputs, loaded.profiles, loaded.record
-        self.outputs = [spec.name for spec in loaded.outputs]
-        self.heard: set[str] = set()
-
-    def run(self, feed: Mapping[str, Array], emit: Callable[[str, Array], None]) -> None:
-        """Only the tensor that `emit` is working on is in the host's memory."""
-
-        def sink(name: str, dtype: np.dtype[Any], shape: Dims, copy: Callable[[], Array]) -> None:
-            if matches(name, self._globs):
-                emit(name, from_bytes(copy(), dtype, shape))
-
-        self.heard = self._engine.run(feed, sink)
-
-    def close(self) -> None:
-        self._engine.close()
 
 
 def recorded_model(record: Record | None, plugins: Sequence[PathLike]) -> ir.Model | None:

@@ -1,40 +1,40 @@
 """The three things that can be dumped: an engine, a debug engine built from a model, and a simulation."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import onnx_ir as ir
 
-from trtkit.builder import build
-from trtkit.core.arrays import Array
+from trtkit.builder import run_build
 from trtkit.core.errors import InputError, UnsupportedError
 from trtkit.core.files import PathLike
 from trtkit.core.options import BuilderOptions
 from trtkit.core.record import Record, read_record
 from trtkit.core.shapes import ShapeProfile, TensorSpec
 from trtkit.debug_writer import HOW_TO_MARK
-from trtkit.debugging.dumping import runners
-from trtkit.debugging.dumping.like import Settings
+from trtkit.debugging.dumping import selection
 from trtkit.debugging.dumping.pairs import Pair, find_pairs
-from trtkit.debugging.dumping.runners import EngineRunner, ModelRunner
-from trtkit.execution.workload import prepare
+from trtkit.execution.engine_runner import DebugRunner
+from trtkit.execution.onnx_runner import OnnxRunner
+from trtkit.execution.runner import Runner
 from trtkit.graph.edit import input_specs, name_of
 from trtkit.graph.load import load_model
-from trtkit.pipeline.quantizing import quantize
+from trtkit.pipeline.preparation import prepare
+from trtkit.pipeline.quantizing import run_quantize
+from trtkit.pipeline.spec import BuildSpec
 from trtkit.runtime.debug_engine import marks_unfused
 from trtkit.runtime.driver import why_no_gpu
 
-Emit = Callable[[str, Array], None]
 
-
-@dataclass
+@dataclass(frozen=True)
 class Dumpable:
-    """What is to be run. `run` hands over the chosen tensors, and those that `--like` needs."""
+    """`runner` gives the chosen tensors and those that `--like` needs, and `verify` follows its run."""
 
     inputs: Sequence[TensorSpec]
-    run: Callable[[Mapping[str, Array], Emit], None]
+    runner: Runner
     precision: str | None
     profiles: Sequence[ShapeProfile] = ()
     model_path: PathLike | None = None
@@ -42,6 +42,7 @@ class Dumpable:
     pairs: Sequence[Pair] = ()
     skipped: dict[str, str] = field(default_factory=dict)
     changes_fusion: bool = False
+    verify: Callable[[], None] = lambda: None
 
 
 def open_engine(
@@ -54,19 +55,19 @@ def open_engine(
         # The record tells, with no need of a GPU.
         outputs = [name_of(value) for value in model.graph.outputs] if model else []
         _require_marked(path, globs, [*record.debug_tensors, *outputs], bool(record.debug_tensors))
-    runner = stack.enter_context(closing(EngineRunner(path, globs, options)))
+    runner = stack.enter_context(DebugRunner(path, partial(selection.matches, globs=globs), options))
 
-    def run(feed: Mapping[str, Array], emit: Emit) -> None:
-        runner.run(feed, emit)
+    def verify() -> None:
         marked = [*sorted(runner.heard), *(name for name in runner.outputs if record and name in record.debug_tensors)]
         _require_marked(path, globs, [*marked, *runner.outputs], bool(marked) or extra_outputs)
 
-    dumpable = Dumpable(runner.inputs, run, record.precision if record else None, runner.profiles)
-    dumpable.changes_fusion = record is None or bool(record.debug_tensors) or extra_outputs
-    if record and model:
-        dumpable.skipped = _absent(model, record, "not marked when the engine was built")
-        dumpable.model_path, dumpable.weights = record.model, record.settings.get("weights")
-    return dumpable
+    changes_fusion = record is None or bool(record.debug_tensors) or extra_outputs
+    precision = record.precision if record else None
+    dumpable = Dumpable(runner.inputs, runner, precision, runner.profiles, changes_fusion=changes_fusion, verify=verify)
+    if record is None or model is None:
+        return dumpable
+    skipped = _absent(model, record, "not marked when the engine was built")
+    return replace(dumpable, model_path=record.model, weights=record.settings.get("weights"), skipped=skipped)
 
 
 def _require_marked(path: Path, globs: Sequence[str], known: Sequence[str], marked: bool) -> None:
@@ -74,99 +75,62 @@ def _require_marked(path: Path, globs: Sequence[str], known: Sequence[str], mark
     if not marked and not globs:
         raise InputError(f"{path} has no debug tensors. {HOW_TO_MARK}, or give dump-tensors the model instead.")
     try:
-        runners.choose(globs, known, f"debug tensor or output of {path}")
+        selection.choose(globs, known, f"debug tensor or output of {path}")
     except InputError as error:
         raise InputError(f"{error} {HOW_TO_MARK} to mark others.") from None
 
 
 def _absent(model: ir.Model, record: Record, unmarked: str) -> dict[str, str]:
     """For each of the model's tensors, the reason to give if the engine does not hand it over."""
-    names, skipped = runners.computed_tensors(model)
-    marked = {name.removesuffix(runners.RESCALED) for name in record.debug_tensors}
+    names, skipped = selection.computed_tensors(model)
+    marked = {name.removesuffix(selection.RESCALED) for name in record.debug_tensors}
     why = "fused, or renamed by TensorRT" if marks_unfused(record) else unmarked
     return {name: "marked, but TensorRT did not report it" if name in marked else why for name in names} | skipped
 
 
-def simulate(
-    source: Path,
-    model: ir.Model,
-    globs: Sequence[str],
-    kept: Sequence[str],
-    settings: Settings,
-    scratch: Path,
-) -> Dumpable:
-    precision, weights = settings.precision, settings.weights
+def simulate(spec: BuildSpec, model: ir.Model, globs: Sequence[str], kept: Sequence[str], scratch: Path) -> Dumpable:
+    precision, label = spec.precision, "FP32"
     if precision.calibrator == "native":
         raise InputError(
             "TensorRT's own calibrator cannot be simulated. Give its cache with --int8 --calib-cache FILE, "
             "or dump on a GPU."
         )
     if precision.label != "FP32":
-        quantize(
-            source,
-            scratch / "model.onnx",
-            precision=precision,
-            data=settings.data,
-            shapes=settings.shapes,
-            check=replace(settings.check, check_on="auto"),
-            options=settings.options,
-            weights=weights,
-        )
-        model = runners.load_runnable(scratch / "model.onnx", None, (), settings.options.plugins)
+        simulated = replace(spec, output=scratch / "model.onnx", check=replace(spec.check, check_on="auto"))
+        label = run_quantize(simulated).precision
+        model = selection.load_runnable(scratch / "model.onnx", None, (), spec.options.plugins)
     elif precision.input_type != "model":
-        prepared = prepare(source, weights, precision, settings.data, settings.shapes, settings.options)
+        prepared = prepare(replace(spec, output=scratch / "model.onnx"))
         model = prepared.runnable(prepared.model)
-    names, skipped = runners.computed_tensors(model)
+    names, skipped = selection.computed_tensors(model)
     inputs = input_specs(model)
-    chosen = runners.choose(globs, [*(spec.name for spec in inputs if globs), *names], "tensor that can be dumped")
-    runner = ModelRunner(model, [*chosen, *kept])
-
-    def run(feed: Mapping[str, Array], emit: Emit) -> None:
-        results = runner.run(feed)
-        for name in list(results):
-            emit(name, results.pop(name))
-
-    return Dumpable(
-        inputs, run, precision.label, model_path=source, weights=weights, pairs=find_pairs(model), skipped=skipped
-    )
+    chosen = selection.choose(globs, [*(spec.name for spec in inputs if globs), *names], "tensor that can be dumped")
+    runner = OnnxRunner(model, [*chosen, *kept])
+    return Dumpable(inputs, runner, label, (), spec.model, spec.weights, find_pairs(model), skipped)
 
 
 def build_debug_engine(
-    source: Path,
-    model: ir.Model,
-    globs: Sequence[str],
-    kept: Sequence[str],
-    settings: Settings,
-    scratch: Path,
-    stack: ExitStack,
+    spec: BuildSpec, model: ir.Model, globs: Sequence[str], kept: Sequence[str], scratch: Path, stack: ExitStack
 ) -> Dumpable:
-    runners.choose(globs, runners.computed_tensors(model)[0], "tensor that can be dumped")
+    selection.choose(globs, selection.computed_tensors(model)[0], "tensor that can be dumped")
     if reason := why_no_gpu():
         raise UnsupportedError(
             f"Running an engine needs an NVIDIA GPU, but {reason}. Add --runtime onnxruntime to dump from the CPU."
         )
-    options = settings.options
+    options = spec.options
     if not options.debug_unfused:
         options = replace(options, debug_tensors=globs or ["*"])
-    built = build(
-        source,
-        scratch / "debug.trt",
-        precision=settings.precision,
-        data=settings.data,
-        shapes=settings.shapes,
-        check=settings.check,
-        options=options,
-        weights=settings.weights,
-        save_onnx=scratch / "model.onnx",
+    built = run_build(replace(spec, output=scratch / "debug.trt", options=options, save_onnx=scratch / "model.onnx"))
+    runner = stack.enter_context(
+        DebugRunner(built.engine, lambda name: name in kept or selection.matches(name, globs), options)
     )
-    runner = stack.enter_context(closing(EngineRunner(built.engine, [*globs, *kept] if globs else (), options)))
     return Dumpable(
         runner.inputs,
-        runner.run,
+        runner,
         built.record.precision,
         runner.profiles,
-        model_path=source,
-        weights=settings.weights,
+        model_path=spec.model,
+        weights=spec.weights,
         pairs=find_pairs(load_model(scratch / "model.onnx")),
         skipped=_absent(model, built.record, "a shape, a constant, or not in the network"),
         changes_fusion=bool(built.record.debug_tensors),

@@ -1,0 +1,86 @@
+"""The relative L2 error, which judges any tensor: as a whole, and channel by channel."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from trtkit.core.arrays import Array
+from trtkit.core.results import OutputError
+from trtkit.core.shapes import Dims
+from trtkit.evaluation.task import Metric
+
+
+@dataclass
+class RelativeError(Metric):
+    """`axis` is that of the channels, if there is one."""
+
+    axis: int | None
+    squares: Array = field(default_factory=lambda: np.zeros((4, 1)))
+
+    def add(self, got: Array, want: Array) -> None:
+        self.squares = self.squares + _squares(got, want, self.axis)
+
+    @property
+    def value(self) -> float:
+        return float(_ratio(self.squares[0].sum(), self.squares[1].sum()))
+
+    def loss(self) -> float:
+        """Every channel counts, so that calibration does not trade scores away for coordinates."""
+        return self.value**2 + float(np.square(np.minimum(_per_channel(*self.squares[:2]), 1)).mean()) / 10
+
+    def summary(self, name: str, count_lost: bool) -> OutputError:
+        difference, reference, got, zeros = self.squares
+        if len(reference) < 2:
+            return OutputError(name, self.value)
+        errors = _per_channel(difference, reference)
+        lost = (errors > 0.9) & (got < reference / 100) & count_lost
+        # A channel that a ReLU seldom lets through, and then only faintly, may well vanish.
+        lost &= (zeros <= 0) | (reference >= reference.mean() / 100)
+        return OutputError(name, self.value, int(errors.argmax()), float(errors.max()), int(lost.sum()))
+
+
+def _squares(got: Array, want: Array, axis: int | None) -> Array:
+    """For each channel: sums of squares of the difference, of `want` and of `got`, and `want`'s surplus of zeros."""
+    got, want = np.asarray(got).astype(np.float64), np.asarray(want).astype(np.float64)
+    if got.shape != want.shape:
+        return np.array([[math.inf], [1.0], [1.0], [0.0]])
+    known = np.isfinite(want)
+    want, got = np.where(known, want, 0), np.where(known, got, 0)
+    got = np.where(np.isfinite(got), got, math.inf)
+    others = tuple(index for index in range(want.ndim) if axis is None or index != axis % want.ndim)
+    sums = [np.square(part).sum(others).reshape(-1) for part in (got - want, want, got)]
+    return np.stack([*sums, np.where(want == 0, 1, -1).sum(others).reshape(-1)])
+
+
+def _ratio(difference: Array, reference: Array) -> Array:
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return np.where(difference == 0, 0.0, np.sqrt(difference / reference))
+
+
+def relative_error(got: Array, want: Array) -> float:
+    """`|got - want| / |want|`. It is infinite for another shape, or a NaN or infinity that `want` lacks."""
+    difference, reference, *_ = _squares(got, want, None)
+    return float(_ratio(difference, reference)[0])
+
+
+def channel_axis(shape: Dims) -> int | None:
+    """The likeliest axis of channels. A dynamic one (-1) is never chosen."""
+    if len(shape) == 3:
+        return min((axis for axis in (2, 1) if shape[axis] > 0), key=lambda axis: shape[axis], default=None)
+    if len(shape) == 4 and shape[1] == shape[2] != shape[3] and shape[3] > 0:
+        return 3
+    return 1 if len(shape) > 1 and shape[1] > 0 else None
+
+
+def channel_errors(got: Array, want: Array) -> Array | None:
+    axis = channel_axis(want.shape)
+    if axis is None or got.shape != want.shape:
+        return None
+    difference, reference, *_ = _squares(got, want, axis)
+    return _per_channel(difference, reference)
+
+
+def _per_channel(difference: Array, reference: Array) -> Array:
+    # A channel that is all but zero has no size of its own to be wrong by.
+    return _ratio(difference, np.maximum(reference, reference.mean() * 1e-12))

@@ -1,0 +1,76 @@
+"""Running an engine on the GPU, for its outputs or for its debug tensors too."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from trtkit.core.arrays import Array, Arrays
+from trtkit.core.files import PathLike
+from trtkit.core.options import BuilderOptions
+from trtkit.core.shapes import Dims, ShapeProfile
+from trtkit.data.tensor_files.encoding import from_bytes
+from trtkit.data.tensor_files.folder import numbered
+from trtkit.execution.runner import Emit, Runner
+from trtkit.graph.save import serialized
+from trtkit.runtime.backend import load_backend
+from trtkit.runtime.compile import Job, compile_engine
+from trtkit.runtime.debug_engine import DebugEngine
+from trtkit.runtime.engine import Engine
+
+
+class EngineRunner(Runner):
+    """The outputs of an engine, from a file or from its bytes."""
+
+    def __init__(self, source: PathLike | bytes, options: BuilderOptions) -> None:
+        self._engine = Engine(source, backend=options.backend, device=options.device, plugins=options.plugins)
+        self.inputs, self.profiles = self._engine.inputs, self._engine.profiles
+        self.outputs = [spec.name for spec in self._engine.outputs]
+
+    def run(self, feed: Arrays) -> dict[str, Array]:
+        return self._engine.infer(feed)
+
+    def close(self) -> None:
+        self._engine.close()
+
+
+class DebugRunner(Runner):
+    """Those of an engine's debug tensors and outputs that are `wanted`. `heard` has what its listener last heard."""
+
+    def __init__(self, path: PathLike, wanted: Callable[[str], bool], options: BuilderOptions) -> None:
+        self._engine = DebugEngine(path, options)
+        self._wanted = wanted
+        loaded = self._engine.loaded
+        self.inputs, self.profiles, self.record = loaded.inputs, loaded.profiles, loaded.record
+        self.outputs = [spec.name for spec in loaded.outputs]
+        self.heard: set[str] = set()
+
+    def run(self, feed: Arrays) -> dict[str, Array]:
+        """A name that comes again, as it does inside a loop, gets a number."""
+        results: dict[str, Array] = {}
+        counts: Counter[str] = Counter()
+        self.stream(feed, lambda name, array: results.__setitem__(numbered(name, counts), array))
+        return results
+
+    def stream(self, feed: Arrays, emit: Emit) -> None:
+        """Only the tensor that `emit` is working on is in the host's memory."""
+
+        def sink(name: str, dtype: np.dtype[Any], shape: Dims, copy: Callable[[], Array]) -> None:
+            if self._wanted(name):
+                emit(name, from_bytes(copy(), dtype, shape))
+
+        self.heard = self._engine.run(feed, sink)
+
+    def close(self) -> None:
+        self._engine.close()
+
+
+def float_engine(model: ir.Model, profiles: Sequence[ShapeProfile], options: BuilderOptions) -> bytes:
+    """An FP32 engine that is quick to build, on the TensorRT and GPU that the user chose."""
+    quick = BuilderOptions(backend=options.backend, device=options.device, plugins=options.plugins)
+    quick = replace(quick, workspace=options.workspace, tf32=options.tf32, optimization_level=0, layer_detail=False)
+    with serialized(model) as source:
+        return compile_engine(load_backend(options.backend), Job(source, profiles, quick)).serialized

@@ -1,0 +1,41 @@
+"""The one way to run a model, whatever computes it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from trtkit.core.arrays import Array, Arrays
+from trtkit.core.threads import map_ahead
+
+Emit = Callable[[str, Array], None]
+"""Takes a tensor with its name."""
+Self = TypeVar("Self", bound="Runner")
+
+
+class Runner(ABC):
+    """Named inputs to the named tensors in `outputs`. `workers` threads may call `run` at once."""
+
+    outputs: Sequence[str]
+    workers: int = 1
+
+    @abstractmethod
+    def run(self, feed: Arrays) -> dict[str, Array]: ...
+
+    def run_all(self, feeds: Iterable[Arrays]) -> Iterator[dict[str, Array]]:
+        """`run` on each feed, in order."""
+        return map_ahead(self.run, feeds, self.workers)
+
+    def stream(self, feed: Arrays, emit: Emit) -> None:
+        """`run`, but each tensor is handed over and then forgotten."""
+        results = self.run(feed)
+        for name in list(results):
+            emit(name, results.pop(name))
+
+    def close(self) -> None:  # noqa: B027  (most runners hold nothing that must be freed)
+        """Free what the runner holds on a GPU."""
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,123 @@
+"""From a float model to a reduced-precision one that is ready to be checked."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import onnx_ir as ir
+
+from trtkit.calibrators.cache import TextCache, render
+from trtkit.calibrators.companion import HEADER, write_cache
+from trtkit.core.errors import InputError
+from trtkit.core.names import suggest
+from trtkit.data.dataset import Dataset
+from trtkit.execution.onnx_runner import CannotRun
+from trtkit.execution.workload import Workload
+from trtkit.graph.edit import input_specs, tensors
+from trtkit.pipeline.caching import provenance_of, usable_cache
+from trtkit.pipeline.planning import plan_precision, with_fp32_nodes
+from trtkit.pipeline.recipes import Calibration, needs_calibration, obtain_recipe, starting_recipe
+from trtkit.pipeline.sample_sets import SampleSets, divide_samples, without_check
+from trtkit.pipeline.spec import BuildSpec
+from trtkit.quantization.existing import is_quantized, is_timing_only, mark_timing_only
+from trtkit.quantization.half_ranges import observed_tensors
+from trtkit.quantization.recipe import Recipe
+from trtkit.quantization.rewrite import portable_model, typed_model
+from trtkit.search.calibration import observe
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One way to build a model. `samples` is None for an FP32 build with nothing to check."""
+
+    workload: Workload
+    recipe: Recipe
+    calibration: Calibration
+    samples: SampleSets | None
+
+    @property
+    def check_data(self) -> Dataset | None:
+        return self.samples.check if self.samples else None
+
+    @property
+    def timing_only(self) -> bool:
+        return self.calibration.source == "random data" or is_timing_only(self.workload.model)
+
+    @cached_property
+    def typed(self) -> ir.Model:
+        """The model for strong typing."""
+        return self._marked(typed_model(self.workload.model, self.recipe))
+
+    def portable(self) -> ir.Model:
+        """The model for the builder's precision flags."""
+        return self._marked(portable_model(self.workload.model, self.recipe))
+
+    def _marked(self, model: ir.Model) -> ir.Model:
+        if self.timing_only:
+            mark_timing_only(model)
+        return model
+
+
+def reduce_precision(spec: BuildSpec, workload: Workload) -> Candidate:
+    """Plan, calibrate, and then keep in FP32 what half precision cannot hold."""
+    precision, check = spec.precision, spec.check
+    plan = plan_precision(workload, precision)
+    _require_checkable(spec, workload, plan.needs_ranges)
+    start = starting_recipe(workload, plan, precision)
+    if precision.label == "FP32" and not check.gated and check.check_on != "engine":
+        return Candidate(workload, start, Calibration("given ranges"), None)
+    cached = usable_cache(spec, workload) if plan.needs_ranges else None
+    fitted = needs_calibration(workload, start)
+    if plan.needs_ranges and not spec.has_real_data and (cached or not fitted):
+        samples = without_check(spec, workload)
+    else:
+        samples = divide_samples(spec, workload, fitted, cached)
+    recipe, calibration = obtain_recipe(spec, workload, start, cached, samples.calibration)
+    if plan.half:
+        calibration = replace(
+            calibration, peaks=calibration.peaks or _peaks(workload, calibration, samples.calibration)
+        )
+        recipe = replace(recipe, plan=with_fp32_nodes(recipe.plan, workload, precision, calibration.peaks))
+    return Candidate(workload, recipe, calibration, samples)
+
+
+def _require_checkable(spec: BuildSpec, workload: Workload, quantizing: bool) -> None:
+    check, model = spec.check, workload.model
+    if check.gated and is_timing_only(model):
+        raise InputError(
+            "The model was calibrated on random data, so an accuracy gate on it means nothing. "
+            "Start from the float model, with --images or --data."
+        )
+    inputs = [each.name for each in input_specs(model)]
+    if check.mask is not None and check.mask not in inputs:
+        raise InputError(f"--mask '{check.mask}' names no input of the model. {suggest(check.mask, inputs)}")
+    if check.gated and not spec.has_real_data and (quantizing or is_quantized(model)):
+        raise InputError("An accuracy gate on INT8 means nothing on random data. Give --images or --data.")
+
+
+def _peaks(workload: Workload, calibration: Calibration, data: Dataset) -> Mapping[str, float]:
+    """For a calibration that measured none. A cached range shows that real data gets at least that large."""
+    try:
+        peaks = observe(workload, workload.model, [], observed_tensors(workload.model), data, "auto").peaks
+    except CannotRun as error:
+        log.warning("Half precision is planned without seeing any values. %s", error)
+        peaks = {}
+    ranges = calibration.cached.text.ranges if calibration.cached else {}
+    return peaks | {name: max(peaks.get(name, 0), limit) for name, limit in ranges.items()}
+
+
+def save_cache(spec: BuildSpec, candidate: Candidate, native_text: str | None = None) -> None:
+    """Only a fresh calibration on real data is written. `native_text` is the cache that TensorRT made."""
+    workload, recipe, calibration = candidate.workload, candidate.recipe, candidate.calibration
+    path, text = spec.precision.calib_cache, native_text
+    if path is None or calibration.cached or candidate.timing_only:
+        return
+    if recipe.plan.quantized:
+        known = tensors(workload.model)
+        text = render(TextCache(HEADER, {name: limit for name, limit in recipe.ranges.items() if name in known}))
+    if text is not None:
+        stored = recipe if recipe.plan.quantized else None
+        write_cache(path, text, provenance_of(spec, workload), stored, calibration.peaks, calibration.samples)

@@ -1,0 +1,132 @@
+"""From a candidate to an engine, in the form that this TensorRT takes."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from trtkit.calibrators.native import NativeCalibration
+from trtkit.core import names
+from trtkit.core.options import BuilderOptions
+from trtkit.execution.workload import Workload
+from trtkit.graph.edit import name_of, tensors
+from trtkit.graph.inference import is_standard
+from trtkit.graph.save import serialized
+from trtkit.pipeline.candidate import Candidate
+from trtkit.pipeline.spec import BuildSpec
+from trtkit.plugins.equivalents import plugin_nodes
+from trtkit.quantization.existing import TIMING_ONLY
+from trtkit.quantization.formats import FORMATS, FP16, INT8, Format, formats_in, label_of
+from trtkit.quantization.plan import Plan
+from trtkit.quantization.rewrite import pinned_nodes
+from trtkit.quantization.smoothing import rescaled_name
+from trtkit.runtime.backend import Backend
+from trtkit.runtime.compile import Job, WeakTyping, compile_engine
+from trtkit.runtime.plugins import load_plugins, require_ops
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Built:
+    """An engine, and the model that TensorRT was given. `native_cache` is what its own calibrator wrote."""
+
+    engine: bytes
+    model: ir.Model
+    precision: str
+    debug_tensors: tuple[str, ...]
+    native_cache: str | None
+
+
+def require_buildable(workload: Workload, backend: Backend) -> None:
+    """Fail before calibration on a missing plugin, or on a debug tensor that the model lacks."""
+    model, options = workload.model, workload.options
+    load_plugins(backend, options.plugins)
+    plugin_nodes(model, options.plugins)  # names an ill-suited attribute, where the parser would not
+    require_ops(backend, {node.op_type for node in model.graph.all_nodes() if not is_standard(node)})
+    _debug_tensors(model, options)
+
+
+def compile_candidate(spec: BuildSpec, candidate: Candidate, backend: Backend) -> Built:
+    workload, plan, options = candidate.workload, candidate.recipe.plan, spec.options
+    weak = not backend.can.strong_typing or plan.implicit or options.dla_core is not None
+    model = candidate.portable() if weak else candidate.typed
+    formats = built_formats(model, plan, weak)
+    native = _native_calibration(spec, candidate, backend) if plan.implicit else None
+    debugged = _debug_tensors(workload.model, options)
+    with serialized(model) as source:
+        job = Job(
+            source,
+            workload.profiles,
+            options,
+            name=TIMING_ONLY if candidate.timing_only else f"trtkit {label_of(formats)}",
+            weak_typing=_weak_typing(workload.model, model, plan, formats) if weak else None,
+            debug_tensors=[*debugged, *map(rescaled_name, debugged)],
+            shape_values=_shape_values(workload),
+            prepare=native.attach if native else None,
+        )
+        compiled = compile_engine(backend, job)
+    if unmarked := [name for name in debugged if name not in compiled.debug_tensors]:
+        log.warning("TensorRT cannot mark inputs, constants or shapes for debugging: %s.", names.listing(unmarked))
+    return Built(
+        compiled.serialized, model, label_of(formats), compiled.debug_tensors, native.produced if native else None
+    )
+
+
+def built_formats(model: ir.Model, plan: Plan, weak: bool = False) -> set[Format]:
+    """What the model computes in, which is not always what was asked. Under `weak` typing, flags add to the graph."""
+    formats = formats_in(model) | ({INT8} if plan.implicit else set())
+    if plan.half and weak:
+        formats.add(plan.half)
+    elif plan.half and plan.half not in formats:
+        log.warning("No layer runs in %s: every node is kept in FP32, or has another type.", plan.half)
+    return formats
+
+
+def _debug_tensors(model: ir.Model, options: BuilderOptions) -> list[str]:
+    return names.select(options.debug_tensors, list(tensors(model)), "--debug-tensor", "tensor")
+
+
+def _weak_typing(original: ir.Model, model: ir.Model, plan: Plan, formats: set[Format]) -> WeakTyping:
+    """Precision as builder flags. Whatever must not be half precision is pinned."""
+    nodes = {name_of(node): node for node in model.graph.all_nodes()}
+    # A quantized layer takes its precision from its Q/DQ pairs.
+    quantized = {
+        name for name, node in nodes.items() if any(n.op_type == "DequantizeLinear" for n in node.predecessors())
+    }
+    pinned = pinned_nodes(original, model, plan)
+    if FP16 in formats and plan.half is not FP16:  # the flag is only for the parts that the model has in FP16
+        pinned = {name for name, node in nodes.items() if node.outputs[0].dtype == ir.DataType.FLOAT}
+    if plan.implicit:
+        pinned |= plan.float_nodes.keys()
+    return WeakTyping([str(each) for each in FORMATS.values() if each in formats], pinned - quantized, nodes.keys())
+
+
+def _native_calibration(spec: BuildSpec, candidate: Candidate, backend: Backend) -> NativeCalibration:
+    cached, samples = candidate.calibration.cached, candidate.samples
+    if cached and cached.recipe:
+        log.warning("TensorRT's calibrator takes only the cache's ranges, and not its repairs or float layers.")
+    minmax = spec.precision.method == "max" or (cached is not None and "MinMax" in cached.text.header)
+    return NativeCalibration(
+        backend,
+        samples.calibration if samples and not cached else None,
+        {name: ranges.opt for name, ranges in candidate.workload.profiles[0].items()},
+        algorithm="minmax" if minmax else "entropy2",
+        cache=cached.text if cached else None,
+        device=spec.options.device,
+    )
+
+
+def _shape_values(workload: Workload) -> dict[str, Any]:
+    """The values of small integer inputs, in case the parser takes one for a shape."""
+    graph, first = workload.model.graph, workload.profiles[0]
+    small = [
+        name_of(value)
+        for value in graph.inputs
+        if value.dtype in (ir.DataType.INT32, ir.DataType.INT64) and len(first[name_of(value)].opt) <= 1
+    ]
+    if not small or workload.data.synthetic:
+        return {}
+    feed = workload.data.feed({name: ranges.opt for name, ranges in first.items()})
+    return {name: feed[name].reshape(-1).tolist() for name in small}

@@ -1,0 +1,78 @@
+"""From a spec to its float model, with the shapes and the data."""
+
+import logging
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from trtkit.core import files, names
+from trtkit.core.errors import InputError, TrtkitError
+from trtkit.core.shapes import Dims, ShapeRange, resolve_profiles
+from trtkit.data.byte_data import accept_bytes, as_bytes
+from trtkit.execution.equivalence import changed_output, is_random, trial_feed
+from trtkit.execution.onnx_runner import OnnxRunner
+from trtkit.execution.workload import Workload
+from trtkit.graph.edit import input_specs, tensors
+from trtkit.graph.load import load_model, model_files
+from trtkit.graph.ops import QDQ
+from trtkit.graph.opsets import opset_of, upgrade
+from trtkit.pipeline.spec import BuildSpec
+from trtkit.quantization.formats import INT8
+
+log = logging.getLogger(__name__)
+
+
+def prepare(spec: BuildSpec) -> Workload:
+    """Load the model, with the inputs and outputs that the spec asks for."""
+    precision, data = spec.precision, spec.data
+    sources = model_files(spec.model, spec.weights)
+    spec.require_outputs(sources)
+    digest = files.digest_all(sources)
+    model = load_model(spec.model, spec.weights, spec.shapes)
+    has_pairs = any(node.op_type in QDQ for node in model.graph.all_nodes())
+    if precision.any_int8 or precision.half == "bf16" or (precision.half and has_pairs):
+        model = checked_upgrade(model, INT8.opset)
+    profiles = resolve_profiles(input_specs(model), spec.shapes)
+    _add_outputs(model, spec.options.extra_outputs)
+    if precision.input_type == "uint8":
+        before = input_specs(model)
+        accept_bytes(model, data)
+        data = as_bytes(data)
+        if input_specs(model)[0].shape != before[0].shape:
+            profiles = [{name: _channels_last(ranges) for name, ranges in profile.items()} for profile in profiles]
+    return Workload(model, profiles, data, spec.options, sources, digest)
+
+
+def checked_upgrade(model: ir.Model, opset: int) -> ir.Model:
+    """`upgrade`, compared with the original, since ONNX's converter gets some operators wrong."""
+    upgraded = upgrade(model, opset)
+    if upgraded is model or is_random(model):
+        return upgraded
+    try:
+        feed = trial_feed(model)
+        expected = OnnxRunner(model).run(feed)
+    except TrtkitError as error:
+        log.info("The upgrade from opset %d is unchecked. %s", opset_of(model), error)
+        return upgraded
+    if name := changed_output(OnnxRunner(upgraded).run(feed), expected):
+        raise InputError(
+            f"Upgrading the model from opset {opset_of(model)} changes its output '{name}'. "
+            "Export it at opset 13 or later."
+        )
+    return upgraded
+
+
+def _channels_last(ranges: ShapeRange) -> ShapeRange:
+    def moved(shape: Dims) -> Dims:
+        return (*shape[:-3], *shape[-2:], shape[-3])
+
+    return ShapeRange(moved(ranges.min), moved(ranges.opt), moved(ranges.max))
+
+
+def _add_outputs(model: ir.Model, globs: Sequence[str]) -> None:
+    computed = {name: value for name, value in tensors(model).items() if value.producer()}
+    for name in names.select(globs, list(computed), "--extra-output", "tensor"):
+        if computed[name].type is None:
+            raise InputError(f"The type of '{name}' cannot be inferred, so it cannot be an --extra-output.")
+        if not computed[name].is_graph_output():
+            model.graph.outputs.append(computed[name])

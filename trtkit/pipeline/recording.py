@@ -1,0 +1,48 @@
+"""Writing an engine, with its record and the other files that the spec asks for."""
+
+import hashlib
+import os
+from typing import Any
+
+from trtkit import __version__
+from trtkit.core.record import Record, Target, write_engine
+from trtkit.graph.save import save_model
+from trtkit.pipeline.candidate import save_cache
+from trtkit.pipeline.checking import Verdict
+from trtkit.pipeline.compiling import Built
+from trtkit.pipeline.reuse import outputs_key
+from trtkit.pipeline.spec import BuildSpec
+
+
+def write_files(spec: BuildSpec, target: Target, verdict: Verdict, built: Built, key: dict[str, Any]) -> Record:
+    """The engine goes last, so that a failure leaves the old one. `key` is the reuse key from before the build."""
+    candidate, workload = verdict.candidate, verdict.candidate.workload
+    if spec.save_onnx:
+        save_model(built.model, spec.save_onnx)
+    save_cache(spec, candidate, built.native_cache)
+    written = outputs_key(spec)
+    if candidate.calibration.cached:  # what was read counts, though another build may have replaced it since
+        del written["calib_cache"]
+    settings = spec.settings()
+    weight_files = () if spec.weights else workload.files[1:]
+    record = Record(
+        plan_sha256=hashlib.sha256(built.engine).hexdigest(),
+        trtkit=__version__,
+        model=str(spec.model.resolve()),
+        target=target,
+        precision=built.precision,
+        timing_only=candidate.timing_only,
+        data=workload.data.description if candidate.check_data is not None else None,
+        profiles=tuple({name: str(ranges) for name, ranges in profile.items()} for profile in workload.profiles),
+        int8=verdict.summary,
+        fp32_nodes=dict(candidate.recipe.plan.fp32_nodes),
+        accuracy=verdict.accuracy,
+        plugins=tuple(settings["options"]["plugins"]),
+        debug_tensors=built.debug_tensors,
+        dla_core=spec.options.dla_core,
+        model_files=tuple(os.path.relpath(path, spec.model.parent).replace(os.sep, "/") for path in weight_files),
+        settings=settings,
+        key=key | written,
+    )
+    write_engine(spec.destination, built.engine, record)
+    return record

@@ -1,0 +1,113 @@
+"""All that the user asks of one build, as one frozen value. It imports nothing slow."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from trtkit.core import files
+from trtkit.core.errors import InputError
+from trtkit.core.files import PathLike
+from trtkit.core.options import BuilderOptions, Check, Precision
+from trtkit.core.record import Record, companion_path, record_path
+from trtkit.core.serialization import plain, restore
+from trtkit.core.shapes import Shapes, as_texts
+from trtkit.data.sources import Data, DataFiles, ImageFolder, Preprocess, RandomData, path_of
+
+_SOURCES: dict[str, type] = {kind.__name__: kind for kind in (ImageFolder, DataFiles, RandomData)}
+
+
+@dataclass(frozen=True)
+class BuildSpec:
+    """The command line, trtkit.toml and the Python functions all make one, and the engine's record stores it.
+
+    `output` is the engine, or for `quantize` the model, and goes beside the model by default.
+    """
+
+    model: Path
+    output: PathLike | None = None
+    precision: Precision = Precision()
+    data: Data = None
+    shapes: Shapes = ()
+    check: Check = Check()
+    options: BuilderOptions = BuilderOptions()
+    weights: PathLike | None = None
+    save_onnx: PathLike | None = None
+    force: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shapes", tuple(as_texts(self.shapes)))
+
+    @property
+    def destination(self) -> Path:
+        return self.model.with_suffix(".trt") if self.output is None else Path(self.output)
+
+    @property
+    def has_real_data(self) -> bool:
+        return not (self.data is None or isinstance(self.data, RandomData))
+
+    @property
+    def cache_files(self) -> list[Path]:
+        """The calibration cache and its companion."""
+        cache = self.precision.calib_cache
+        return [Path(cache), companion_path(cache)] if cache else []
+
+    def require_outputs(self, model_files: Sequence[Path]) -> None:
+        """Fail on a file that cannot be written, or that would replace one which the build reads."""
+        written = [self.destination, record_path(self.destination), self.save_onnx, self.options.timing_cache]
+        read = [*model_files, path_of(self.data), *self.options.plugins]
+        # A cache that exists may be only read, and so may lie in a read-only folder.
+        cache_exists = bool(self.cache_files) and os.path.isfile(self.cache_files[0])  # noqa: PTH113
+        (read if cache_exists else written).extend(self.cache_files)
+        files.require_outputs(written, read)
+
+    def settings(self) -> dict[str, Any]:
+        """The serialized form, with absolute paths, so that the build can be repeated in any folder."""
+        data, options = self.data, self.options
+        if isinstance(data, ImageFolder | DataFiles):
+            data = replace(data, path=Path(data.path).resolve())
+        plugins = [Path(path).resolve() for path in options.plugins]
+        kind = type(data).__name__
+        settings: dict[str, Any] = plain(
+            {
+                "precision": replace(self.precision, calib_cache=_absolute(self.precision.calib_cache)),
+                "options": replace(options, plugins=plugins, timing_cache=_absolute(options.timing_cache)),
+                "check": self.check,
+                "shapes": self.shapes,
+                "weights": _absolute(self.weights),
+                "data": {"kind": kind, **plain(data)} if isinstance(data, tuple(_SOURCES.values())) else None,
+            }
+        )
+        return settings
+
+    @classmethod
+    def recorded(cls, record: Record) -> "BuildSpec | None":
+        """The spec that an engine was built from, or None if its record lacks that. New options get their defaults."""
+        stored = record.settings
+        try:
+            return cls(
+                Path(record.model),
+                precision=Precision(**stored["precision"]),
+                data=_restore_data(stored.get("data")),
+                shapes=stored["shapes"],
+                check=Check(**stored["check"]),
+                options=BuilderOptions(**stored["options"]),
+                weights=stored.get("weights"),
+            )
+        except (InputError, KeyError, TypeError, ValueError, AttributeError):
+            return None
+
+
+def _absolute(path: PathLike | None) -> Path | None:
+    return Path(path).resolve() if path else None
+
+
+def _restore_data(stored: Mapping[str, Any] | None) -> Data:
+    if stored is None:
+        return None
+    fields = {name: value for name, value in stored.items() if name != "kind"}
+    if "preprocess" in fields:
+        fields["preprocess"] = restore(Preprocess, fields["preprocess"])
+    data: Data = _SOURCES[stored["kind"]](**fields)
+    return data

@@ -1,0 +1,70 @@
+"""The number formats that a layer can compute in."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import onnx_ir as ir
+
+from trtkit.core.arrays import Array
+from trtkit.graph.edit import all_values
+from trtkit.graph.layers import WeightedLayer
+
+MIN_SCALE = 1e-30  # TensorRT refuses a scale of 0
+
+
+@dataclass(frozen=True)
+class Format:
+    """`opset` is the first in which a graph can hold the format.
+
+    A quantized format has a `granularity`, which says what share of a weight has one scale. Half precision has none.
+    """
+
+    name: str
+    dtype: ir.DataType
+    largest: float
+    smallest_normal: float
+    opset: int
+    granularity: Literal["channel", "block"] | None = None
+
+    def __str__(self) -> str:
+        return self.name.upper()
+
+    def round(self, array: Array) -> Array:
+        """The nearest values that the format has, in its own type. Those beyond its range saturate."""
+        clipped = np.clip(array, -self.largest, self.largest)
+        rounded: Array = (np.rint(clipped) if self.dtype.is_integer() else clipped).astype(self.dtype.numpy())
+        return rounded
+
+    def weight_scales(self, layer: WeightedLayer, weight: Array) -> Array:
+        """A scale for each output channel, shaped to broadcast against the weight."""
+        others = tuple(axis for axis in range(weight.ndim) if axis != layer.axis)
+        peaks = np.maximum(weight.max(others, keepdims=True), -weight.min(others, keepdims=True))
+        scales: Array = np.maximum(peaks / np.float32(self.largest), np.float32(MIN_SCALE))
+        return scales
+
+    def nearest_weights(self, layer: WeightedLayer, weight: Array) -> Array:
+        """The quantized weights that plain rounding gives."""
+        return self.round(weight / self.weight_scales(layer, weight))
+
+
+INT8 = Format("int8", ir.DataType.INT8, 127, 1, opset=13, granularity="channel")
+FP8 = Format("fp8", ir.DataType.FLOAT8E4M3FN, 448, 2.0**-6, opset=19, granularity="channel")
+INT4 = Format("int4", ir.DataType.INT4, 7, 1, opset=21, granularity="block")
+FP4 = Format("fp4", ir.DataType.FLOAT4E2M1, 6, 1, opset=23, granularity="block")
+FP16 = Format("fp16", ir.DataType.FLOAT16, (2 - 2**-10) * 2.0**15, 2.0**-14, opset=1)
+BF16 = Format("bf16", ir.DataType.BFLOAT16, (2 - 2**-7) * 2.0**127, 2.0**-126, opset=22)
+FORMATS = {each.name: each for each in (INT8, FP8, INT4, FP4, FP16, BF16)}
+
+
+def formats_in(model: ir.Model) -> set[Format]:
+    """The quantized formats that the graph dequantizes, and the half-precision ones that it has tensors of."""
+    dequantizers = (node for node in model.graph.all_nodes() if node.op_type.endswith("DequantizeLinear"))
+    quantized = {node.inputs[0].dtype for node in dequantizers if node.inputs[0] is not None}
+    present = {value.dtype for value in all_values(model)}
+    return {each for each in FORMATS.values() if each.dtype in (quantized if each.granularity else present)}
+
+
+def label_of(formats: set[Format]) -> str:
+    """`INT8+FP16` and so on, or `FP32` for none."""
+    return "+".join(str(each) for each in FORMATS.values() if each in formats) or "FP32"

@@ -1,0 +1,35 @@
+"""Which format each layer computes in, and why."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from trtkit.quantization.formats import Format
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Placement, the user's globs and the gates all edit this one value. The default is a model in FP32.
+
+    `quantized` has the format of each layer that gets Q/DQ pairs, and `float_nodes` the reason for each that is left
+    out. Float arithmetic is in `half`, if there is one, except in `fp32_nodes`, which also has the reasons. In an
+    `implicit` plan, TensorRT's own calibrator chooses the INT8 layers.
+    """
+
+    quantized: Mapping[str, Format] = field(default_factory=dict)
+    float_nodes: Mapping[str, str] = field(default_factory=dict)
+    half: Format | None = None
+    fp32_nodes: Mapping[str, str] = field(default_factory=dict)
+    implicit: bool = False
+
+    @property
+    def needs_ranges(self) -> bool:
+        return bool(self.quantized) or self.implicit
+
+    def share(self, work: Mapping[str, float]) -> float:
+        """The quantized part of the multiply-adds, which `work` gives by layer."""
+        return sum(count for name, count in work.items() if name in self.quantized) / (sum(work.values()) or 1)
+
+    def with_float(self, reasons: Mapping[str, str]) -> "Plan":
+        """The plan with these nodes left unquantized."""
+        quantized = {name: format for name, format in self.quantized.items() if name not in reasons}
+        return replace(self, quantized=quantized, float_nodes={**self.float_nodes, **reasons})

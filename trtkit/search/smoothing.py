@@ -1,0 +1,83 @@
+"""Choosing the smoothing scales that even out a tensor's channels, as SmoothQuant does (Xiao et al., 2022)."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from trtkit.calibrators.moments import Moments
+from trtkit.core.arrays import Array
+from trtkit.graph.edit import Editor, tensors
+from trtkit.graph.layers import WeightedLayer, weight_of
+from trtkit.quantization.placement import Placement
+from trtkit.quantization.smoothing import find_folds, rescaled_name, smoothed_readers
+
+# The exponents of a channel's peak and of its largest weight, and the floor under peaks relative to the median.
+_CHOICES = [
+    (*exponents, floor) for exponents in ((0.5, 0), (0.75, 0), (1, 0), (0.5, 0.5), (0.75, 0.25)) for floor in (1e-4, 1)
+]
+
+
+def choose_smoothing(model: ir.Model, placement: Placement, moments: Mapping[str, Moments]) -> dict[str, Array]:
+    """Smoothing scales for each quantized tensor where they cost nothing at run time and are predicted to help."""
+    editor, known = Editor(model), tensors(model)
+    barred = {edge.tensor for edge in placement.edges if edge.node not in moments}.union(*placement.ties)
+    scales = {}
+    for name in placement.tensors:
+        readers = list(smoothed_readers(known[name]))
+        taken = editor.name(rescaled_name(name)) != rescaled_name(name)
+        if name in barred or taken or len({layer.channel_axis for _, layer in readers}) != 1:
+            continue
+        # Before a MatMul, a Mul joins the kernel that quantizes. Between convolutions it would split a fused kernel.
+        if readers[0][1].is_convolution and not find_folds(known[name], readers[0][1]):
+            continue
+        quantized = [(layer, weight_of(node)) for node, layer in readers if layer.name in moments]
+        if (best := _best_scales(quantized, moments[quantized[0][0].name])) is not None:
+            scales[name] = best
+    return scales
+
+
+def _best_scales(readers: Sequence[tuple[WeightedLayer, Array]], moments: Moments) -> Array | None:
+    """Try ways to share the unevenness between activation and weights, under a model of rounding noise."""
+    halves = moments.peaks.astype(np.float64)
+    peaks = halves.max(0)
+    if not halves.any(1).all() or not np.isfinite(peaks).all():
+        return None
+    gains = sum(np.square(_by_channel(layer, weight)).sum((1, 3)).reshape(-1) for layer, weight in readers)
+    magnitudes = [(layer, np.abs(_by_channel(layer, weight)).max(3)) for layer, weight in readers]
+    columns = np.max([magnitude.max(1).reshape(-1) for _, magnitude in magnitudes], axis=0)
+    columns = np.maximum(columns, columns.max() * 1e-4 + 1e-30)
+
+    def scales_from(seen: Array, activation: float, weight: float, floor: float) -> Array:
+        # A channel that was quiet in these samples may be loud in others, so none is taken to be under a floor.
+        typical = np.median(seen[seen > 0])
+        lowest = np.where(moments.active < 0.01, max(floor, 1), floor) * typical
+        result: Array = np.maximum(seen, lowest) ** activation / columns**weight
+        return result
+
+    def noise(scales: Array) -> float:
+        total = (peaks / scales).max() ** 2 * (scales**2 * gains * moments.active).sum()
+        for layer, magnitude in magnitudes:
+            steps = (magnitude * scales.astype(np.float32).reshape(layer.groups, 1, -1)).max(2).astype(np.float64)
+            energy = (moments.variances / scales**2).reshape(layer.groups, -1).sum(1) * layer.taps
+            total += np.square(steps).sum(1) @ energy
+        return float(total)
+
+    # Scales made from half of the samples are judged on the peaks of all, which shows when they trust too much.
+    predicted = {choice: noise(scales_from(halves[0], *choice)) for choice in _CHOICES}
+    choice = min(predicted, key=predicted.__getitem__)
+    if not predicted[choice] < 0.9 * noise(np.ones_like(peaks)):
+        return None
+    best = scales_from(peaks, *choice)
+    best = best / np.median(best)
+    # Where most channels are all but dead, the median would take the live ones down to where FP16 has no digits.
+    if (shrunk := (peaks / best).max() / min(peaks.max(), 1)) < 1 / 64:
+        best *= shrunk
+    result: Array = best.astype(np.float32)
+    return result
+
+
+def _by_channel(layer: WeightedLayer, weight: Array) -> Array:
+    """Groups x outputs x inputs x taps."""
+    matrix = layer.as_matrix(weight)
+    return matrix.reshape(*matrix.shape[:2], -1, layer.taps)
