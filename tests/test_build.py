@@ -155,6 +155,16 @@ def test_the_label_says_what_the_engine_computes_in(build):
     assert build(model=models.save(halves, "half.onnx")).record.precision == "FP16"
 
 
+def test_a_model_with_fp8_pairs_is_labelled_fp8(build):
+    text = """(float[8, 32] x) => (float[8, 32] y) <float8e4m3fn zero = {0}> {
+        q = QuantizeLinear (x, scale, zero)  d = DequantizeLinear (q, scale, zero)
+        wq = QuantizeLinear (w, scale, zero)  wd = DequantizeLinear (wq, scale, zero)  y = MatMul (d, wd)
+    }"""
+    proto = models.model(text, 19, scale=0.01, w=models.weight(32, 32))
+    proto.ir_version = 9
+    assert build("--fp16", "--target-gpu", "8.9", model=models.save(proto, "fp8.onnx")).record.precision == "FP8+FP16"
+
+
 def test_a_real_detector_from_photographs(build, shared):
     Path("det.onnx").write_bytes((shared / "models/FastestDet.onnx").read_bytes())
     photographs = ("--images", shared / "images/calibration", "--resize", "stretch", "--samples", 4)

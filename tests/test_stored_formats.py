@@ -8,7 +8,9 @@ import pytest
 
 import trtkit
 from tests.support import models
+from trtkit.core.options import without_defaults
 from trtkit.core.record import read_record
+from trtkit.core.serialization import plain
 from trtkit.runtime import plugin_base
 
 FEED = {"input": (np.arange(768, dtype=np.float32) * 37 % 101 / 100).reshape(1, 3, 16, 16)}
@@ -46,6 +48,18 @@ def test_a_gated_cache_is_used_without_calibrating_again(with_data):
     assert (result.int8.source, list(result.int8.float_nodes)) == ("cache", ["depthwise_node"])
     assert Path("gated/model.cache.trtkit").read_bytes() == before
     assert not with_data or (result.accuracy.held_out and result.accuracy.error == pytest.approx(0.0176, rel=0.05))
+
+
+def test_an_option_at_its_default_is_no_part_of_a_key():
+    stored = {"max_error": 0.05, "check_samples": 32, "mask": None}
+    assert without_defaults(trtkit.Check, stored) == without_defaults(trtkit.Check, plain(trtkit.Check(max_error=0.05)))
+    assert without_defaults(trtkit.Check, stored) == {"max_error": 0.05}
+
+
+def test_the_graph_name_of_a_model_calibrated_on_random_data():
+    proto = models.cnn()
+    proto.graph.name = "trtkit INT8 calibrated on random data: timing only"
+    assert trtkit.build(models.save(proto, "noise.onnx")).record.timing_only
 
 
 def test_a_plugins_state():

@@ -1,4 +1,4 @@
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 from click.core import ParameterSource
@@ -8,7 +8,9 @@ from trtkit.commands.build_arguments import PARAMETERS, to_spec
 from trtkit.commands.build_options import FILE
 from trtkit.commands.output import Output, output_options
 from trtkit.core.errors import GateError
-from trtkit.pipeline.spec import BuildSpec
+
+if TYPE_CHECKING:
+    from trtkit.pipeline.spec import BuildSpec
 
 
 @click.command(cls=trtexec.Command, params=[*PARAMETERS.values(), *trtexec.OPTIONS])
@@ -29,7 +31,7 @@ def command(out: Output, **_: Any) -> None:
     from trtkit.builder import run_build
     from trtkit.report.build import show_build, show_builds
 
-    if isinstance(requested, BuildSpec):
+    if not isinstance(requested, dict):
         out.show(run_build(requested), show_build)
         return
     from trtkit.commands.config import run_builds
@@ -42,7 +44,7 @@ def command(out: Output, **_: Any) -> None:
         raise
 
 
-def requested_builds(context: click.Context) -> BuildSpec | dict[str, BuildSpec]:
+def requested_builds(context: click.Context) -> "BuildSpec | dict[str, BuildSpec]":
     """The build that a parsed command line asks for or, with --config, the builds by name."""
     values, source = context.params, context.get_parameter_source
     given = trtexec.translate({name: values[name] for name in values if source(name) is ParameterSource.COMMANDLINE})

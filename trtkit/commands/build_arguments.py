@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -15,7 +15,9 @@ from trtkit.commands.build_options import (
     weights_option,
 )
 from trtkit.commands.data_options import data_options
-from trtkit.pipeline.spec import BuildSpec
+
+if TYPE_CHECKING:
+    from trtkit.pipeline.spec import BuildSpec
 
 
 @click.command()
@@ -30,13 +32,15 @@ from trtkit.pipeline.spec import BuildSpec
 @click.option("--save-onnx", type=FILE, help="Also write the model that TensorRT was given.")
 @click.option("--force", is_flag=True, help="Build even if the engine is up to date.")
 def _describe(force: bool | None, **arguments: Any) -> Any:
+    from trtkit.pipeline.spec import BuildSpec  # which --help need not wait for
+
     return BuildSpec(**arguments, force=bool(force))
 
 
 PARAMETERS = {str(parameter.name): parameter for parameter in _describe.params}
 
 
-def to_spec(values: Mapping[str, Any]) -> BuildSpec:
+def to_spec(values: Mapping[str, Any]) -> "BuildSpec":
     """From the values that were given, by parameter name."""
     absent = {name: () if parameter.multiple else None for name, parameter in PARAMETERS.items()}
     assert _describe.callback
