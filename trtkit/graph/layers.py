@@ -9,15 +9,17 @@ import onnx_ir as ir
 from trtkit.core.arrays import Array
 from trtkit.core.shapes import Dims
 from trtkit.graph.edit import name_of, operand
+from trtkit.graph.origins import origins_of
 
 WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 @dataclass(frozen=True)
 class WeightedLayer:
-    """`axis` is the weight's axis of output channels."""
+    """`axis` is the weight's axis of output channels. `origin` is the user's node that this is, or is a part of."""
 
     name: str
+    origin: str
     op_type: str
     input: str
     shape: Dims
@@ -84,7 +86,7 @@ def before_layers(model: ir.Model) -> set[ir.Node]:
     return body
 
 
-def describe(node: ir.Node) -> WeightedLayer | str:
+def describe(node: ir.Node, origin: str | None = None) -> WeightedLayer | str:
     """The layer that a weighted node is, or the reason why it cannot run in INT8."""
     source, weight = node.inputs[:2]
     assert source is not None and weight is not None and weight.const_value is not None
@@ -100,6 +102,7 @@ def describe(node: ir.Node) -> WeightedLayer | str:
     ones = (1,) * (len(shape) - 2)
     return WeightedLayer(
         name=name_of(node),
+        origin=origin or name_of(node),
         op_type=node.op_type,
         input=name_of(source),
         shape=shape,
@@ -112,10 +115,13 @@ def describe(node: ir.Node) -> WeightedLayer | str:
 
 def find_layers(model: ir.Model) -> tuple[dict[str, WeightedLayer], dict[str, str]]:
     """The layers that could run in INT8, and the reason for each weighted node that could not."""
+    origins = origins_of(model)
     found = {
-        name_of(node): describe(node) if node.graph is model.graph else "it is inside a branch or a loop"
+        name_of(node): describe(node, origins.of_node(name_of(node))[0])
+        if node.graph is model.graph
+        else "it is inside a branch or a loop"
         for node in model.graph.all_nodes()
         if is_weighted(node)
     }
     layers = {name: layer for name, layer in found.items() if isinstance(layer, WeightedLayer)}
-    return layers, {name: reason for name, reason in found.items() if isinstance(reason, str)}
+    return layers, origins.by_original({name: reason for name, reason in found.items() if isinstance(reason, str)})

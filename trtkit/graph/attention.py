@@ -1,0 +1,102 @@
+"""Finding attention in a graph: a product of two activations, a Softmax, and a product with the values."""
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from trtkit.graph.edit import constant, name_of, operand
+from trtkit.graph.layers import WeightedLayer, describe, is_weighted
+from trtkit.graph.ops import FLOAT
+from trtkit.graph.patterns import either_order, made_by, only_reader, readers
+
+_LAYOUT = ("Cast", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+_SELECTORS = ("Gather", "Slice", "Split")  # which take the values out of one projection for Q, K and V
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One attention block. It goes by the name of its first product."""
+
+    scores: ir.Node
+    softmax: ir.Node
+    context: ir.Node
+
+    @property
+    def name(self) -> str:
+        return name_of(self.scores)
+
+    @property
+    def node_names(self) -> list[str]:
+        return [name_of(node) for node in (self.scores, self.softmax, self.context)]
+
+    @property
+    def operands(self) -> list[tuple[ir.Node, int, ir.Value]]:
+        """The query, the transposed key, the probabilities and the value, each with the product that reads it."""
+        products = (self.scores, self.context)
+        return [(node, index, value) for node in products for index, value in enumerate(node.inputs) if value]
+
+    def path_to_result(self) -> list[ir.Value]:
+        """The tensors from the second product to the one in which the heads are side by side again."""
+        path = [self.context.outputs[0]]
+        while node := only_reader(path[-1], *_LAYOUT):
+            path.append(node.outputs[0])
+        return path
+
+    def path_from_projection(self) -> list[ir.Value]:
+        """The tensors from the value projection's result to the values, if nothing else reads those channels."""
+        value = self.context.inputs[1]
+        assert value is not None
+        path, shared = [value], False
+        while not value.is_graph_output():
+            # Ahead of a selector, the other readers take other channels.
+            if len(readers(value)) > 1 and not (shared and all(n.op_type in _SELECTORS for n in readers(value))):
+                break
+            node = made_by(value, *_LAYOUT, *_SELECTORS)
+            if node is None:
+                return path[::-1] if _projection(value) else []
+            shared = node.op_type in _SELECTORS
+            if (source := node.inputs[0]) is None:
+                break
+            path.append(value := source)
+        return []
+
+
+def projection_of(value: ir.Value) -> tuple[ir.Node, WeightedLayer, ir.Node | None]:
+    """For the start of a `path_from_projection`: the product's node and layer, and the Add of its bias, if any."""
+    found = _projection(value)
+    assert found is not None
+    return found
+
+
+def _projection(value: ir.Value) -> tuple[ir.Node, WeightedLayer, ir.Node | None] | None:
+    node, add = made_by(value, "Gemm", "MatMul"), made_by(value, "Add")
+    for product, bias in either_order(add) if add else ():
+        if bias.is_initializer() and only_reader(product, "Add"):
+            node = made_by(product, "MatMul")
+    if node is None or not is_weighted(node) or not isinstance(layer := describe(node), WeightedLayer):
+        return None
+    return (node, layer, add) if operand(node, 2) is None or constant(node.inputs[2]) is not None else None
+
+
+def find_attention(model: ir.Model) -> list[Attention]:
+    found = []
+    for softmax in model.graph:
+        if softmax.op_type != "Softmax" or softmax.outputs[0].dtype != FLOAT:
+            continue
+        probabilities = softmax.outputs[0]
+        while step := only_reader(probabilities, "Cast", "Identity", "Reshape"):
+            probabilities = step.outputs[0]
+        context, scores = only_reader(probabilities, "MatMul"), _first_product(softmax.inputs[0])
+        if scores and context and context.inputs[0] is probabilities and not is_weighted(context):
+            found.append(Attention(scores, softmax, context))
+    return found
+
+
+def _first_product(value: ir.Value | None, depth: int = 8) -> ir.Node | None:
+    """Back through the scale, the masks and any bias for positions."""
+    if value is None or len(readers(value)) != 1 or value.is_graph_output():
+        return None
+    if product := made_by(value, "MatMul"):
+        return product if all(constant(each) is None for each in product.inputs) else None
+    node = made_by(value, "Add", "Sub", "Mul", "Div", "Where", "Cast", "Identity", "Reshape") if depth else None
+    return next(filter(None, (_first_product(each, depth - 1) for each in (node.inputs if node else ()))), None)

@@ -1,0 +1,56 @@
+"""The optimizer: rewrites that keep a model's answers and make its engine faster, one in each file."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from trtkit.graph.inference import infer_types
+from trtkit.graph.opsets import upgrade
+from trtkit.graph.origins import Origins, set_origins
+from trtkit.graph.passes.fold_constants import fold_constants
+from trtkit.graph.passes.gelu import GELU_OPSET, fuse_gelus
+from trtkit.graph.passes.masks import clamp_masks
+from trtkit.graph.passes.normalizations import RMS_OPSET, fuse_layer_norms, fuse_rms_norms
+from trtkit.graph.passes.patch_embedding import patches_as_matmul
+from trtkit.graph.passes.rewriter import Rewriter
+from trtkit.graph.passes.split_convolutions import split_convolutions
+
+LEAST_OPSET = 13  # the passes read and write operators in the form that they have from here on
+_SINCE = {"LayerNormalization": 17, "Gelu": GELU_OPSET, "RMSNormalization": RMS_OPSET}
+
+
+@dataclass(frozen=True)
+class Pass:
+    """`rewrite` edits the model and counts what it rewrote. `name` is what the report calls those."""
+
+    name: str
+    rewrite: Callable[[Rewriter], int]
+
+    def apply(self, model: ir.Model, kept: Collection[str], opset: int) -> tuple[ir.Model, int]:
+        """A rewritten copy with the count, or the model itself if the pass finds nothing. See `Rewriter`."""
+        rewriter = Rewriter(model.clone(), kept, opset)
+        if not (count := self.rewrite(rewriter)):
+            return model, 0
+        result = rewriter.model
+        result.graph.sort()
+        RemoveUnusedNodesPass()(result)
+        present = {node.name for node in result.graph}
+        nodes = {name: originals for name, originals in rewriter.origins.nodes.items() if name in present}
+        set_origins(result, Origins(nodes, rewriter.origins.tensors, rewriter.origins.channels))
+        result = upgrade(result, max(_SINCE.get(node.op_type, 0) for node in result.graph))
+        infer_types(result)
+        return result, count
+
+
+# In the order in which they run.
+PASSES = (
+    Pass("constant nodes", fold_constants),
+    Pass("LayerNorm", fuse_layer_norms),
+    Pass("RMSNorm", fuse_rms_norms),
+    Pass("GELU", fuse_gelus),
+    Pass("attention masks", clamp_masks),
+    Pass("patch embeddings", patches_as_matmul),
+    Pass("split convolutions", split_convolutions),
+)

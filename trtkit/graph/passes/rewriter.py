@@ -1,0 +1,60 @@
+"""What a pass edits a model with, so that the user's names keep their meaning."""
+
+from collections.abc import Collection, Iterable, Sequence
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from trtkit.graph.edit import Editor, name_of, replace_output
+from trtkit.graph.origins import origins_of
+
+
+class Rewriter(Editor):
+    """The `kept` tensors must survive, and no operator may be newer than `opset`.
+
+    A pass adds nodes and redirects readers to them. What is then unused is removed after it.
+    """
+
+    def __init__(self, model: ir.Model, kept: Collection[str], opset: int) -> None:
+        super().__init__(model)
+        self.kept, self.opset = kept, opset
+        self.origins = deepcopy(origins_of(model))
+
+    def nodes(self, *op_types: str) -> list[ir.Node]:
+        """The main graph's standard nodes of these types, as they are now."""
+        return [node for node in self.model.graph if node.op_type in op_types and not node.domain]
+
+    def may_remove(self, nodes: Iterable[ir.Node], *results: ir.Value) -> bool:
+        """Whether the user needs none of the tensors that these nodes make on the way to their `results`."""
+        inner = [value for node in nodes for value in node.outputs if value not in results]
+        return not any(value.name in self.kept or value.is_graph_output() for value in inner)
+
+    def add(
+        self,
+        op_type: str,
+        inputs: Sequence[ir.Value | np.ndarray[Any, Any] | np.generic | None],
+        replaces: Sequence[ir.Node],
+        role: str,
+        **attributes: Any,
+    ) -> ir.Value:
+        """A node that does some of the work of those it `replaces`. It is named after the first, and its `role`."""
+        name = self.name(f"{replaces[0].name}/{role}")
+        operands = [
+            given if isinstance(given, ir.Value | None) else self.constant(f"{name}/{index}", given)
+            for index, given in enumerate(inputs)
+        ]
+        result = ir.Value(name=name)
+        self.model.graph.append(ir.node(op_type, operands, attributes, outputs=[result], name=name))
+        originals = (original for node in replaces for original in self.origins.of_node(name_of(node)))
+        self.origins.nodes[name] = tuple(dict.fromkeys(originals))
+        return result
+
+    def replace(self, old: ir.Value, new: ir.Value) -> None:
+        """Give a new tensor the name and the readers of one that has the same values."""
+        name = name_of(old)
+        old.name, new.name = self.name(f"{name}/replaced"), name
+        new.type, new.shape = old.type, old.shape
+        replace_output(old, new)
+        old.replace_all_uses_with(new)

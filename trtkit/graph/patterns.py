@@ -1,0 +1,57 @@
+"""Reading a graph by its structure, whichever way an exporter spelt it."""
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from trtkit.graph.edit import constant, operand
+
+
+def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
+    """The node that computes a value, if it is a standard one of these types."""
+    node = None if value is None else value.producer()
+    return node if node is not None and not node.domain and node.op_type in op_types else None
+
+
+def readers(value: ir.Value) -> list[ir.Node]:
+    """The nodes that read a tensor's values, and not only its shape."""
+    return [node for node in value.consumers() if node.op_type not in ("Shape", "Size")]
+
+
+def only_reader(value: ir.Value, *op_types: str) -> ir.Node | None:
+    """The one node that reads a tensor, if it is a standard one of these types and the tensor is no output."""
+    found = readers(value)
+    if len(found) != 1 or value.is_graph_output() or found[0].graph is not value.graph:
+        return None
+    return found[0] if not found[0].domain and found[0].op_type in op_types else None
+
+
+def scalar(value: ir.Value | None) -> float | None:
+    """A constant that holds one number, and adds no axis when it is broadcast against a tensor that has any."""
+    if value is None or value.const_value is None or value.const_value.size != 1 or len(value.const_value.shape) > 1:
+        return None
+    return float(value.const_value.numpy().item())
+
+
+def either_order(node: ir.Node) -> Iterator[tuple[ir.Value, ir.Value]]:
+    """The two operands of an Add or a Mul, both ways round."""
+    first, second = node.inputs
+    assert first is not None and second is not None
+    yield first, second
+    yield second, first
+
+
+def integers(node: ir.Node, attribute: str, index: int) -> list[int] | None:
+    """Axes or sizes, which are an attribute in older opsets and an input in newer ones. None if they are not fixed."""
+    if attribute in node.attributes:
+        return list(node.attributes[attribute].as_ints())
+    array = constant(operand(node, index))
+    return None if array is None else [int(number) for number in array.reshape(-1)]
+
+
+def size_along(value: ir.Value | None, axis: int) -> int | None:
+    """The size of one axis, if it is fixed."""
+    if value is None or value.shape is None or not -len(value.shape) <= axis < len(value.shape):
+        return None
+    size = value.shape[axis]
+    return size if isinstance(size, int) else None
