@@ -19,6 +19,7 @@ from trtkit.pipeline.candidate import reduce_precision
 from trtkit.pipeline.planning import plan_precision
 from trtkit.pipeline.preparation import prepare
 from trtkit.pipeline.spec import BuildSpec
+from trtkit.quantization.dialect import PORTABLE
 from trtkit.quantization.placement import place
 
 Result = TypeVar("Result")
@@ -37,12 +38,12 @@ def spec_of(work: Workload, precision: Precision) -> BuildSpec:
 def to_ranges(work: Workload, precision: Precision) -> Row:
     """From opening the model to the finished recipe, by the path that trtkit picks."""
     spec = spec_of(work, precision)
-    return {"seconds": timed(lambda: reduce_precision(spec, prepare(spec)))[1]}
+    return {"seconds": timed(lambda: reduce_precision(spec, prepare(spec), PORTABLE))[1]}
 
 
 def on_gpu(subject: Measured) -> tuple[dict[str, Row], dict[str, Row]]:
     """Rates once the helper engine is built, and the largest difference between the two paths' ranges."""
-    names, files = place(subject.model, plan_precision(subject, Precision(int8=True))).tensors, subject.data
+    names, files = place(subject.model, plan_precision(subject, Precision(int8=True), PORTABLE)).tensors, subject.data
     decoded = np.concatenate([next(iter(batch.feed.values()))[: batch.count] for batch in files.batches(BATCH)])
     arrays = replace(subject, source=[decoded]).data
     runner = subject.runner(subject.model, names, len(files))

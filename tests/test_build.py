@@ -134,7 +134,7 @@ def test_bf16(build, seen):
 def test_what_would_overflow_fp16_is_named_and_stays_fp32(build, seen, case):
     proto, feed, at_risk = case()
     np.savez("data.npz", **feed)
-    done = build("--fp16", "--data", "data.npz", model=models.save(proto, "risky.onnx"))
+    done = build("--fp16", "--no-optimize", "--data", "data.npz", model=models.save(proto, "risky.onnx"))
     assert {seen.layers[name] for name in at_risk} == {"FLOAT"}
     assert any(name in done.out for name in at_risk)
     # Unlike onnxruntime, ONNX's own evaluator really computes in FP16.

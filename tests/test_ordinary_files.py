@@ -59,7 +59,7 @@ def saved_interface():
 @pytest.mark.parametrize("case", half_cases.OVERFLOWS)
 def test_nodes_that_overflow_stay_fp32_and_are_reported(build, case):
     proto, feed, at_risk = case()
-    assert set(record_of(build(proto, "--fp16", feed=feed))["fp32_nodes"]) == at_risk
+    assert set(record_of(build(proto, "--fp16", "--no-optimize", feed=feed))["fp32_nodes"]) == at_risk
     assert saved_error(proto, feed) < 0.005
 
 

@@ -71,20 +71,25 @@ def _make_engine(spec: BuildSpec, backend: Backend, target: Target) -> Record:
     from trtkit.pipeline.candidate import reduce_precision
     from trtkit.pipeline.checking import check_in_simulation, check_on_engine, checks_on_engine
     from trtkit.pipeline.compiling import compile_candidate, require_buildable
+    from trtkit.pipeline.latency import time_briefly
+    from trtkit.pipeline.optimizing import optimize
     from trtkit.pipeline.preparation import prepare
     from trtkit.pipeline.recording import write_files
+    from trtkit.quantization.dialect import dialect_of
 
     workload = prepare(spec)
     require_buildable(workload, backend)
     key = inputs_key(spec, target, workload.digest) | outputs_key(spec)
 
-    candidate = reduce_precision(spec, workload)
+    dialect = dialect_of(backend)
+    candidate = reduce_precision(spec, optimize(spec, workload, dialect), dialect)
     on_engine = checks_on_engine(spec, candidate, target)
     verdict = check_in_simulation(spec.check, candidate, engine_follows=on_engine)
     built = compile_candidate(spec, verdict.candidate, backend)
     if on_engine:
         verdict = check_on_engine(spec, verdict, built.engine)
-    return write_files(spec, target, verdict, built, key)
+    latency = time_briefly(spec, workload, target, built.engine)
+    return write_files(spec, target, verdict, built, latency, key)
 
 
 def load_or_build(

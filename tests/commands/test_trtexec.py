@@ -27,7 +27,7 @@ def spec(line):
         ("--builderOptimizationLevel=0", "--optimization-level 0"),
         ("--noTF32", "--no-tf32"),
         ("--staticPlugins=a.so --staticPlugins=b.so", "--plugin a.so --plugin b.so"),
-        ("--skipInference", ""),
+        ("--skipInference", "--no-measure-latency"),
         ("--shapes=a:1x3,b:1x8", "--shape a:1x3 --shape b:1x8"),
         ("--optShapes=a:2x3 --shapes=a:1x3", "--shape a:2x3"),
         ("--optShapes=a:2x3,s:scalar", "--shape a:2x3"),

@@ -224,7 +224,7 @@ def rewritten(**changes):
         (lambda: COMPANION.write_bytes(b""), "is damaged"),
         (lambda: COMPANION.write_bytes(COMPANION.read_bytes()[:300]), "is damaged"),
         (rewritten(provenance="absent"), "is damaged"),
-        (rewritten(version=2), "later trtkit"),
+        (rewritten(version=99), "later trtkit"),
     ],
 )
 def test_a_companion_that_cannot_be_read(build, damage, message):

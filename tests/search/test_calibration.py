@@ -106,7 +106,7 @@ def test_a_rescaled_float_model_computes_the_same(tmp_path, maker):
     proto = models.model(text, g=weight(16), b=weight(16, seed=1), w=weight(16, 16), v=weight(16, 16, seed=1))
     model, feed = load_model(models.save(proto, tmp_path / "m.onnx")), {"x": normal(4, 6, 16)}
     factors = np.logspace(-1, 1, 16, dtype=np.float32)
-    rescaled = rescale(model, {"t": factors})
+    rescaled = rescale(model, {"t": factors}, {})
     got, want = OnnxRunner(rescaled, ["y", "z", "t/rescaled"]).run(feed), OnnxRunner(model, ["y", "z", "t"]).run(feed)
     assert max(models.error(got[name], want[name]) for name in "yz") < 1e-5
     assert models.error(got["t/rescaled"] * factors, want["t"]) < 1e-5

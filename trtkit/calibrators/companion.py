@@ -27,10 +27,10 @@ from trtkit.quantization.recipe import Recipe
 
 log = logging.getLogger(__name__)
 
-FORMAT, VERSION = "trtkit.calibration", 1
+FORMAT, VERSION = "trtkit.calibration", 2
 HEADER = "TRT-8XXX-EntropyCalibration2"  # what writers other than TensorRT put there
-# The archive's name for each of a recipe's repairs.
-_REPAIRS = {"factors": "smoothing", "codes": "weights", "biases": "biases"}
+# The archive's name for each of a recipe's repairs. Version 1 has no value channels.
+_REPAIRS = {"factors": "smoothing", "codes": "weights", "biases": "biases", "value_channels": "value_channels"}
 _ABOUT = ("provenance", "recipe", "cache", "replaces", "peaks", "samples")
 
 
@@ -76,7 +76,7 @@ def read_cache(path: PathLike) -> CachedCalibration | None:
     recipe = None
     if stored := about["recipe"]:
         repairs = {
-            repair: {name: arrays[f"{kind}{index}"] for index, name in enumerate(stored[kind])}
+            repair: {name: arrays[f"{kind}{index}"] for index, name in enumerate(stored.get(kind, ()))}
             for kind, repair in _REPAIRS.items()
         }
         recipe = Recipe(Plan(float_nodes=stored["float_nodes"]), stored["method"], stored["ranges"], **repairs)

@@ -124,6 +124,7 @@ _PRECISION = [
     click.option("--tensor-range", multiple=True, metavar="NAME:MAX", help="Set a tensor's INT8 range."),
     click.option("--tensor-ranges", "range_file", type=FILE, help="A file with a line of NAME: MAX per tensor."),
     click.option("--input-type", type=_choice(Precision, "input_type"), help="uint8 takes NHWC bytes [model]."),
+    click.option("--io-type", type=_choice(Precision, "io_type"), help="fp16 for float inputs and outputs [model]."),
 ]
 precision_options = _group("precision", _precision, _PRECISION)
 quantize_precision_options = _group("precision", functools.partial(_precision, int8_by_default=True), _PRECISION)
@@ -161,13 +162,17 @@ _RUNTIME = [
     plugin_option,
 ]
 
+_OPTIMIZE = click.option("--optimize/--no-optimize", default=None, help="Rewrite the graph for speed first [on].")
+
 runtime_options = _group("options", BuilderOptions, _RUNTIME)
+quantizer_options = _group("options", BuilderOptions, [*_RUNTIME, _OPTIMIZE])
 
 builder_options = _group(
     "options",
     BuilderOptions,
     [
         *_RUNTIME,
+        _OPTIMIZE,
         click.option("--workspace", type=parse_size, metavar="SIZE", help="The builder's scratch memory, such as 2G."),
         click.option("--optimization-level", type=int, help="0 builds quickest, 5 searches longest [3]."),
         click.option("--tf32/--no-tf32", default=None, help="Let FP32 layers use TF32 [on]."),
@@ -187,5 +192,6 @@ builder_options = _group(
         click.option("--debug-tensor", "debug_tensors", multiple=True, metavar="GLOB", help="Mark for dump-tensors."),
         _flag("--debug-unfused", help="Mark for dump-tensors every tensor that survives fusion."),
         click.option("--layer-detail/--no-layer-detail", default=None, help="Keep the detail that profile shows [on]."),
+        click.option("--measure-latency/--no-measure-latency", default=None, help="Time the engine briefly [on]."),
     ],
 )

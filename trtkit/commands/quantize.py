@@ -7,7 +7,7 @@ from trtkit.commands.build_options import (
     FILE,
     check_options,
     quantize_precision_options,
-    runtime_options,
+    quantizer_options,
     shape_option,
     weights_option,
 )
@@ -22,7 +22,7 @@ from trtkit.commands.output import Output, output_options
 @data_options
 @shape_option
 @check_options
-@runtime_options
+@quantizer_options
 @weights_option
 @click.option("--portable", is_flag=True, help="Write Q/DQ in FP32 at an opset that TensorRT 8.6 parses.")
 @output_options

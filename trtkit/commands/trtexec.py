@@ -35,7 +35,7 @@ _POINTERS = {
     "markDebug": "Use --debug-tensor",
     "markUnfusedTensorsAsDebugTensors": "Use --debug-unfused",
     "layerPrecisions layerOutputTypes precisionConstraints": "Use --layer-precision GLOB:TYPE, which is always obeyed",
-    "inputIOFormats outputIOFormats": "Inputs and outputs keep the model's types, except with --input-type uint8",
+    "inputIOFormats outputIOFormats": "Use --io-type fp16 or --input-type uint8",
     "profile": "Repeat --shape NAME:MIN..OPT..MAX for each profile",
     "batch maxBatch": "Give the batch size in --shape",
     "minShapesCalib optShapesCalib maxShapesCalib calibProfile": "Leave it out: calibration follows --shape",
@@ -107,6 +107,8 @@ def translate(given: dict[str, Any]) -> dict[str, Any]:
         put("best", "fp16", True)
     if _name("noTF32") in given:
         put("noTF32", "tf32", False)
+    if _name("skipInference") in given:
+        put("skipInference", "measure_latency", False)
     for pools in given.get(_name("memPoolSize"), ()):
         for pool in pools.split(","):
             put("memPoolSize", "workspace", _workspace(pool))

@@ -21,6 +21,8 @@ _FLAGS = {
     "debug_tensors": "--debug-tensor",
     "tf32": "--no-tf32",
     "layer_detail": "--no-layer-detail",
+    "optimize": "--no-optimize",
+    "measure_latency": "--no-measure-latency",
     "cuda_graph": "--no-cuda-graph",
 }
 
@@ -76,6 +78,7 @@ class Precision:
     layer_precision: Mapping[str, Literal["int8", "fp16", "bf16", "fp32"]] = field(default_factory=dict)
     tensor_ranges: Mapping[str, float] = field(default_factory=dict)
     input_type: Literal["model", "uint8"] = "model"
+    io_type: Literal["model", "fp16"] = "model"
 
     def __post_init__(self) -> None:
         _tidy(self)
@@ -154,6 +157,8 @@ class BuilderOptions:
     debug_tensors: Sequence[str] = ()
     debug_unfused: bool = False
     layer_detail: bool = True
+    optimize: bool = True
+    measure_latency: bool = True
 
     def __post_init__(self) -> None:
         _tidy(self)

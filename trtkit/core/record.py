@@ -9,7 +9,7 @@ from typing import Any
 from trtkit.core import files, sniff
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
-from trtkit.core.results import Accuracy, Int8Summary
+from trtkit.core.results import Accuracy, BuildLatency, Int8Summary
 from trtkit.core.serialization import plain, read_json, restore, to_json
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,8 @@ class Record:
     """`settings` holds the build's `precision`, `options`, `check` and `shapes` arguments as JSON values.
 
     `key` holds a hash or value for each thing that a rebuild depends on. `fp32_nodes` maps the nodes kept out of half
-    precision to the reason, and `int8.float_nodes` does so for INT8.
+    precision to the reason, and `int8.float_nodes` does so for INT8. `rewrites` counts what the optimizer rewrote, and
+    `origins` has the user's nodes behind each node that it made.
     """
 
     plan_sha256: str
@@ -61,6 +62,9 @@ class Record:
     model_files: tuple[str, ...] = ()
     settings: dict[str, Any] = field(default_factory=dict)
     key: dict[str, Any] = field(default_factory=dict)
+    rewrites: dict[str, int] = field(default_factory=dict)
+    origins: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    latency: BuildLatency | None = None
 
 
 def record_path(engine: PathLike) -> Path:

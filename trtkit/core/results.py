@@ -38,7 +38,8 @@ class Int8Summary:
     """`share` is the part of the weighted layers' multiply-adds that runs in INT8; TensorRT's calibrator tells none.
 
     `float_nodes` maps the weighted layers left out to the reason. `worst_layers` maps layers to the output error that
-    each causes alone; it is measured only after a collapse or a missed gate.
+    each causes alone; it is measured only after a collapse or a missed gate. `attention` counts the attention
+    blocks in INT8.
     """
 
     method: str
@@ -49,3 +50,14 @@ class Int8Summary:
     repairs: tuple[str, ...] = ()
     float_nodes: dict[str, str] = field(default_factory=dict)
     worst_layers: dict[str, float] = field(default_factory=dict)
+    attention: int = 0
+
+
+@dataclass(frozen=True)
+class BuildLatency:
+    """The median time of one query at the first profile's optimum, with no transfers, from a brief run."""
+
+    median_ms: float
+    gpu: str
+    shapes: dict[str, str]
+    cuda_graph: bool

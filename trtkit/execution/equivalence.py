@@ -3,10 +3,11 @@
 import numpy as np
 import onnx_ir as ir
 
-from trtkit.core.arrays import Arrays
+from trtkit.core.arrays import Array, Arrays
 from trtkit.graph.edit import input_specs
 
 TOLERANCE = 1e-3  # of an output's largest magnitude
+MIN_CHANNEL = 32  # elements; fewer may all be near zero by chance
 
 
 def is_random(model: ir.Model) -> bool:
@@ -22,11 +23,25 @@ def trial_feed(model: ir.Model) -> Arrays:
     return feed
 
 
-def changed_output(got: Arrays, expected: Arrays) -> str | None:
-    """The first output that differs by more than rounding explains."""
+def changed_output(got: Arrays, expected: Arrays, by_channel: bool = False) -> str | None:
+    """The first output that differs by more than rounding explains.
+
+    `by_channel` holds each channel to its own size, so that a detector's boxes cannot hide a change in its scores.
+    """
     for name, want in expected.items():
         if isinstance(want, np.ndarray) and want.dtype.kind in "fiub":
-            slack = TOLERANCE * np.abs(want[np.isfinite(want)].astype(np.float64)).max(initial=0)
-            if got[name].shape != want.shape or not np.allclose(got[name], want, rtol=0, atol=slack, equal_nan=True):
+            ours, slack = got[name], TOLERANCE * _sizes(want, by_channel)
+            if ours.shape != want.shape or not np.isclose(ours, want, rtol=0, atol=slack, equal_nan=True).all():
                 return name
     return None
+
+
+def _sizes(array: Array, by_channel: bool) -> Array:
+    """For each element, the largest magnitude of the tensor, or of the quietest channel that it lies in."""
+    magnitudes = np.where(np.isfinite(array), np.abs(array.astype(np.float32)), 0)
+    sizes = whole = np.asarray(magnitudes.max(initial=0))
+    for axis, count in enumerate(array.shape if by_channel else ()):
+        if array.size >= MIN_CHANNEL * count > 0:
+            others = tuple(index for index in range(array.ndim) if index != axis)
+            sizes = np.minimum(sizes, magnitudes.max(others, keepdims=True))
+    return np.asarray(np.maximum(sizes, whole * 1e-3))

@@ -1,23 +1,23 @@
 """A float model with its shapes and data: what every later step works on."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 import onnx_ir as ir
 
 from trtkit.core.options import BuilderOptions
-from trtkit.core.shapes import ShapeProfile
+from trtkit.core.shapes import Dims, ShapeProfile
 from trtkit.core.threads import thread_count
-from trtkit.data.dataset import Dataset, open_dataset
+from trtkit.data.dataset import Dataset
 from trtkit.data.samples import fixed_batch
 from trtkit.data.sources import Data
 from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.execution.runner import Runner
-from trtkit.graph.edit import input_specs, name_of, tensors
-from trtkit.graph.indices import index_limits
+from trtkit.graph.attention import find_attention
+from trtkit.graph.edit import name_of, tensors
 from trtkit.graph.inference import is_standard
 from trtkit.graph.layers import WeightedLayer, before_layers, find_layers, is_weighted
 from trtkit.plugins.equivalents import substitute
@@ -27,19 +27,22 @@ WORKER_BUDGET = 1536 << 20  # bytes of activations in all workers together
 
 @dataclass(frozen=True)
 class Workload:
-    """`files` hold the model and its weights, and `digest` is their hash."""
+    """`model` is the `original` after the optimizer's `rewrites`. `digest` is the hash of the original's `files`."""
 
+    original: ir.Model
     model: ir.Model
     profiles: list[ShapeProfile]
     source: Data
     options: BuilderOptions
     files: Sequence[Path]
     digest: str
+    open_data: Callable[[], Dataset]
+    rewrites: Mapping[str, int] = field(default_factory=dict)
 
-    @cached_property
+    @property
     def data(self) -> Dataset:
-        shapes = {name: ranges.opt for name, ranges in self.profiles[0].items()}
-        return open_dataset(self.source, input_specs(self.model), shapes, index_limits=index_limits(self.model))
+        """Opened on first use, which an FP32 build may never make, and only once, since an iterable is then spent."""
+        return self.open_data()
 
     def runnable(self, model: ir.Model) -> ir.Model:
         """The model, or a rewriting of it, with ONNX equivalents in place of its plugins."""
@@ -89,24 +92,43 @@ class Workload:
         return find_layers(self.model)[0]
 
     @cached_property
+    def _measured(self) -> tuple[dict[str, Dims], int]:
+        """The shapes of the layers' inputs and of attention's keys in one batch, and the samples in that batch."""
+        keys = [name_of(block.operands[1][2]) for block in find_attention(self.model)]
+        wanted = [
+            name for name in (*(layer.input for layer in self.layers.values()), *keys) if name not in self.beyond_cpu
+        ]
+        if not wanted:
+            return {}, 1
+        batch = next(self.data.batches(1))
+        return {
+            name: array.shape for name, array in self.runner(self.model, wanted).run(batch.feed).items()
+        }, batch.count
+
+    @cached_property
     def sizes(self) -> dict[str, int]:
         """Elements per sample in each layer's input: measured, or past a plugin as far as they are declared."""
-        known = tensors(self.model)
-        inputs = {layer.input: layer for layer in self.layers.values()}
+        known, (shapes, count) = tensors(self.model), self._measured
         sizes = {}
-        for name, layer in inputs.items():
-            declared = [size for size in known[name].shape or () if isinstance(size, int)]
-            sizes[name] = max(math.prod(declared), 2 * layer.inputs)
-        if measurable := [name for name in inputs if name not in self.beyond_cpu]:
-            batch = next(self.data.batches(1))
-            arrays = OnnxRunner(self.runnable(self.model), measurable).run(batch.feed)
-            sizes |= {name: array.size // batch.count for name, array in arrays.items()}
+        for layer in self.layers.values():
+            declared = [size for size in known[layer.input].shape or () if isinstance(size, int)]
+            guess = max(math.prod(declared), 2 * layer.inputs)
+            sizes[layer.input] = math.prod(shapes[layer.input]) // count if layer.input in shapes else guess
         return sizes
 
     @cached_property
+    def attention_keys(self) -> dict[str, Dims]:
+        """The shape of each attention block's transposed keys, which is empty past a plugin."""
+        shapes = self._measured[0]
+        return {block.name: shapes.get(name_of(block.operands[1][2]), ()) for block in find_attention(self.model)}
+
+    @cached_property
     def work(self) -> dict[str, float]:
-        """Multiply-adds per sample, by layer."""
-        return {name: layer.work(self.sizes[layer.input]) for name, layer in self.layers.items()}
+        """Multiply-adds per sample, by the user's layer."""
+        work: dict[str, float] = {}
+        for layer in self.layers.values():
+            work[layer.origin] = work.get(layer.origin, 0) + layer.work(self.sizes[layer.input])
+        return work
 
     def batch_size(self, budget: int = 64 << 20, limit: int = 16) -> int:
         """How many samples' activations fit in about `budget` bytes."""

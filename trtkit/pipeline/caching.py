@@ -15,7 +15,7 @@ from trtkit.pipeline.spec import BuildSpec
 log = logging.getLogger(__name__)
 
 # One cache serves builds that differ in these. The input type counts as a part of the model.
-_NOT_CALIBRATION = ("int8", "fp16", "bf16", "calibrate_on", "calib_cache", "input_type")
+_NOT_CALIBRATION = ("int8", "fp16", "bf16", "calibrate_on", "calib_cache", "input_type", "io_type")
 
 
 def provenance_of(spec: BuildSpec, workload: Workload) -> Provenance:

@@ -15,11 +15,14 @@ from trtkit.data.dataset import Dataset
 from trtkit.execution.onnx_runner import CannotRun
 from trtkit.execution.workload import Workload
 from trtkit.graph.edit import input_specs, tensors
+from trtkit.graph.origins import origins_of
 from trtkit.pipeline.caching import provenance_of, usable_cache
 from trtkit.pipeline.planning import plan_precision, with_fp32_nodes
 from trtkit.pipeline.recipes import Calibration, needs_calibration, obtain_recipe, starting_recipe
 from trtkit.pipeline.sample_sets import SampleSets, divide_samples, without_check
 from trtkit.pipeline.spec import BuildSpec
+from trtkit.pipeline.translation import for_original
+from trtkit.quantization.dialect import Dialect
 from trtkit.quantization.existing import is_quantized, is_timing_only, mark_timing_only
 from trtkit.quantization.half_ranges import observed_tensors
 from trtkit.quantization.recipe import Recipe
@@ -46,28 +49,33 @@ class Candidate:
     def timing_only(self) -> bool:
         return self.calibration.source == "random data" or is_timing_only(self.workload.model)
 
+    @property
+    def fp32_nodes(self) -> dict[str, str]:
+        """The user's nodes that are kept out of half precision, with the reasons."""
+        return origins_of(self.workload.model).by_original(self.recipe.plan.fp32_nodes)
+
     @cached_property
     def typed(self) -> ir.Model:
         """The model for strong typing."""
-        return self._marked(typed_model(self.workload.model, self.recipe))
+        return self._finished(typed_model(self.workload.model, self.recipe))
 
     def portable(self) -> ir.Model:
         """The model for the builder's precision flags."""
-        return self._marked(portable_model(self.workload.model, self.recipe))
+        return self._finished(portable_model(self.workload.model, self.recipe))
 
-    def _marked(self, model: ir.Model) -> ir.Model:
+    def _finished(self, model: ir.Model) -> ir.Model:
         if self.timing_only:
             mark_timing_only(model)
         return model
 
 
-def reduce_precision(spec: BuildSpec, workload: Workload) -> Candidate:
+def reduce_precision(spec: BuildSpec, workload: Workload, dialect: Dialect) -> Candidate:
     """Plan, calibrate, and then keep in FP32 what half precision cannot hold."""
     precision, check = spec.precision, spec.check
-    plan = plan_precision(workload, precision)
+    plan = plan_precision(workload, precision, dialect)
     _require_checkable(spec, workload, plan.needs_ranges)
     start = starting_recipe(workload, plan, precision)
-    if precision.label == "FP32" and not check.gated and check.check_on != "engine":
+    if precision.label == "FP32" and precision.io_type == "model" and not check.gated and check.check_on != "engine":
         return Candidate(workload, start, Calibration("given ranges"), None)
     cached = usable_cache(spec, workload) if plan.needs_ranges else None
     fitted = needs_calibration(workload, start)
@@ -116,8 +124,8 @@ def save_cache(spec: BuildSpec, candidate: Candidate, native_text: str | None = 
     if path is None or calibration.cached or candidate.timing_only:
         return
     if recipe.plan.quantized:
-        known = tensors(workload.model)
+        known = tensors(workload.original)
         text = render(TextCache(HEADER, {name: limit for name, limit in recipe.ranges.items() if name in known}))
     if text is not None:
-        stored = recipe if recipe.plan.quantized else None
+        stored = for_original(recipe, workload) if recipe.plan.quantized else None
         write_cache(path, text, provenance_of(spec, workload), stored, calibration.peaks, calibration.samples)

@@ -39,15 +39,17 @@ class Verdict:
         plan = recipe.plan
         if not plan.needs_ranges:
             return None
+        work = {} if plan.implicit else self.candidate.workload.work
         return Int8Summary(
             method="native" if plan.implicit else recipe.method,
             source=calibration.source,
             samples=calibration.samples,
-            layers=None if plan.implicit else len(plan.quantized),
-            share=None if plan.implicit else plan.share(self.candidate.workload.work),
+            layers=None if plan.implicit else len(plan.quantized.keys() & work.keys()),
+            share=None if plan.implicit else plan.share(work),
             repairs=recipe.repairs,
             float_nodes=dict(plan.float_nodes),
             worst_layers=dict(self.worst_layers),
+            attention=len(plan.quantized.keys() - work.keys()),
         )
 
 
@@ -121,7 +123,7 @@ def _return_layers_to_float(check: Check, verdict: Verdict, reference: Reference
         return recipe.plan.share(workload.work) >= max(check.min_int8_share, 1e-12)
 
     # If half precision alone misses the gate, no choice of INT8 layers can mend it.
-    if not passes(sensitivity.with_float(candidate.recipe, list(workload.layers))):
+    if not passes(sensitivity.with_float(candidate.recipe, list(candidate.recipe.plan.quantized))):
         return verdict
     ranking = Reference.simulated(workload, samples.calibration.split(8)[0], check.mask)
     recipe, worst_layers = sensitivity.relax(ranking, candidate.recipe, passes, allowed)

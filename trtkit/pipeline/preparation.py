@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from functools import cache
 
 import onnx_ir as ir
 
@@ -9,13 +10,16 @@ from trtkit.core import files, names
 from trtkit.core.errors import InputError, TrtkitError
 from trtkit.core.shapes import Dims, ShapeRange, resolve_profiles
 from trtkit.data.byte_data import accept_bytes, as_bytes
+from trtkit.data.dataset import open_dataset
 from trtkit.execution.equivalence import changed_output, is_random, trial_feed
 from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.execution.workload import Workload
 from trtkit.graph.edit import input_specs, tensors
+from trtkit.graph.indices import index_limits
 from trtkit.graph.load import load_model, model_files
 from trtkit.graph.ops import QDQ
 from trtkit.graph.opsets import opset_of, upgrade
+from trtkit.graph.origins import Origins, set_origins
 from trtkit.pipeline.spec import BuildSpec
 from trtkit.quantization.formats import INT8
 
@@ -40,7 +44,10 @@ def prepare(spec: BuildSpec) -> Workload:
         data = as_bytes(data)
         if input_specs(model)[0].shape != before[0].shape:
             profiles = [{name: _channels_last(ranges) for name, ranges in profile.items()} for profile in profiles]
-    return Workload(model, profiles, data, spec.options, sources, digest)
+    set_origins(model, Origins())  # a model that trtkit wrote is now the user's own
+    shapes = {name: ranges.opt for name, ranges in profiles[0].items()}
+    open_data = cache(lambda: open_dataset(data, input_specs(model), shapes, index_limits=index_limits(model)))
+    return Workload(model, model, profiles, data, spec.options, sources, digest, open_data)
 
 
 def checked_upgrade(model: ir.Model, opset: int) -> ir.Model:

@@ -1,6 +1,6 @@
 """`trtkit.quantize`: a reduced-precision ONNX model, with no need for TensorRT."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from trtkit.core.errors import InputError
@@ -15,16 +15,16 @@ from trtkit.pipeline.advice import warn_of_accuracy
 from trtkit.pipeline.candidate import reduce_precision, save_cache
 from trtkit.pipeline.checking import check_in_simulation
 from trtkit.pipeline.compiling import built_formats
+from trtkit.pipeline.optimizing import optimize
 from trtkit.pipeline.preparation import prepare
 from trtkit.pipeline.spec import BuildSpec
+from trtkit.quantization.dialect import PORTABLE, TYPED
 from trtkit.quantization.formats import label_of
-
-PORTABLE_OPSET = 17
 
 
 @dataclass(frozen=True)
 class QuantizeResult:
-    """`fp32_nodes` maps the nodes kept out of half precision to the reason."""
+    """`fp32_nodes` maps the nodes kept out of half precision to the reason. `rewrites` counts the optimizer's."""
 
     model: Path
     precision: str
@@ -33,6 +33,7 @@ class QuantizeResult:
     int8: Int8Summary | None
     fp32_nodes: dict[str, str]
     accuracy: Accuracy | None
+    rewrites: dict[str, int] = field(default_factory=dict)
 
 
 def quantize(
@@ -49,8 +50,8 @@ def quantize(
 ) -> QuantizeResult:
     """Write `model` in reduced precision, INT8 if `precision` names none, and check it by simulation.
 
-    `portable` insists on the form that TensorRT 8.6 reads too. `options` matter only for plugins, extra outputs and
-    calibration on the GPU.
+    `portable` insists on the form that TensorRT 8.6 reads too. `options` matter only for plugins, extra outputs, the
+    optimizer and calibration on the GPU.
     """
     spec = BuildSpec(Path(model), output, precision, data, shapes, check, options, weights)
     return run_quantize(spec, portable)
@@ -64,9 +65,11 @@ def run_quantize(spec: BuildSpec, portable: bool = False) -> QuantizeResult:
     if portable and spec.precision.half:
         raise InputError("The portable form holds no half precision. Leave that to the builder's FP16 flag.")
     workload = prepare(spec)
-    if portable and opset_of(workload.model) > PORTABLE_OPSET:
-        raise InputError(f"The portable form needs opset {PORTABLE_OPSET} or lower. Export the model with that.")
-    verdict = check_in_simulation(spec.check, reduce_precision(spec, workload))
+    if portable and opset_of(workload.model) > PORTABLE.opset:
+        raise InputError(f"The portable form needs opset {PORTABLE.opset} or lower. Export the model with that.")
+    dialect = PORTABLE if portable else TYPED
+    workload = optimize(spec, workload, dialect)
+    verdict = check_in_simulation(spec.check, reduce_precision(spec, workload, dialect))
     candidate = verdict.candidate
     save_model(candidate.typed, spec.destination)
     save_cache(spec, candidate)
@@ -77,6 +80,7 @@ def run_quantize(spec: BuildSpec, portable: bool = False) -> QuantizeResult:
         candidate.timing_only,
         workload.data.description,
         verdict.summary,
-        dict(candidate.recipe.plan.fp32_nodes),
+        candidate.fp32_nodes,
         verdict.accuracy,
+        dict(workload.rewrites),
     )

@@ -10,8 +10,10 @@ from trtkit.core.names import listing, suggest
 from trtkit.core.options import Precision
 from trtkit.data.dataset import Dataset
 from trtkit.execution.workload import Workload
-from trtkit.graph.edit import tensors
+from trtkit.graph.attention import find_attention
+from trtkit.graph.edit import name_of, tensors
 from trtkit.pipeline.spec import BuildSpec
+from trtkit.pipeline.translation import for_optimized
 from trtkit.quantization.half_ranges import observed_tensors
 from trtkit.quantization.placement import place
 from trtkit.quantization.plan import Plan
@@ -20,6 +22,8 @@ from trtkit.quantization.smoothing import rescaled_name
 from trtkit.search.calibration import calibrate
 
 log = logging.getLogger(__name__)
+
+_UNCACHED = "the cache has no range for it"
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,7 @@ def starting_recipe(workload: Workload, plan: Plan, precision: Precision) -> Rec
     """The plan with the ranges that the user gave."""
     if not plan.quantized:
         return Recipe(plan)
-    known = tensors(workload.model)
+    known = tensors(workload.original)
     for name in precision.tensor_ranges:
         if name not in known:
             raise InputError(f"A range is given for '{name}', which is no tensor of the model. {suggest(name, known)}")
@@ -51,7 +55,20 @@ def starting_recipe(workload: Workload, plan: Plan, precision: Precision) -> Rec
             )
     if unused := precision.tensor_ranges.keys() - set(placement.tensors):
         log.warning("These tensors are not quantized, so their ranges are not used: %s.", listing(sorted(unused)))
-    return Recipe(plan, precision.method, dict(precision.tensor_ranges))
+    start = Recipe(plan, precision.method, dict(precision.tensor_ranges))
+    # Ranges for all the weighted layers need no data, and attention alone is no reason to calibrate.
+    ranged = _without_unranged_attention(workload, start, "no range is given for it")
+    return start if needs_calibration(workload, ranged) else ranged
+
+
+def _attention_tensors(workload: Workload) -> dict[str, list[str]]:
+    return {block.name: [name_of(value) for *_, value in block.operands] for block in find_attention(workload.model)}
+
+
+def _without_unranged_attention(workload: Workload, recipe: Recipe, reason: str) -> Recipe:
+    blocks = _attention_tensors(workload).items()
+    unranged = [name for name, own in blocks if name in recipe.plan.quantized and not recipe.ranges.keys() >= set(own)]
+    return recipe.with_float(dict.fromkeys(unranged, reason))
 
 
 def needs_calibration(workload: Workload, start: Recipe) -> bool:
@@ -69,15 +86,24 @@ def obtain_recipe(
             return start, calibration
         if cached.recipe:
             log.info("Using the ranges, repairs and float layers of %s.", path)
-            return _from_recipe(start, cached.recipe), calibration
-        return _from_ranges(workload, start, cached.text.ranges, str(path)), calibration
+            recipe = _from_recipe(start, for_optimized(cached.recipe, workload))
+        else:
+            recipe = _from_ranges(workload, start, cached.text.ranges, str(path))
+        return _without_unranged_attention(workload, recipe, _UNCACHED), calibration
     if not needs_calibration(workload, start):
         return replace(start, method="given"), Calibration("given ranges")
     calibration = Calibration("random data" if data.synthetic else "data", len(data))
     if start.plan.implicit:
         return start, calibration
     watched = observed_tensors(workload.model) if start.plan.half else []
-    recipe, peaks = calibrate(workload, start, data, spec.precision, spec.check, watched)
+    # A cache serves every TensorRT, also one that quantizes attention.
+    spare = [
+        name
+        for own in _attention_tensors(workload).values()
+        for name in own
+        if path and name not in workload.beyond_cpu
+    ]
+    recipe, peaks = calibrate(workload, start, data, spec.precision, spec.check, watched, spare)
     return recipe, replace(calibration, peaks=peaks)
 
 
@@ -92,15 +118,17 @@ def _from_recipe(start: Recipe, cached: Recipe) -> Recipe:
 
 
 def _from_ranges(workload: Workload, start: Recipe, cached: Mapping[str, float], origin: str) -> Recipe:
-    placement = place(workload.model, start.plan)
+    edges = [edge for edge in place(workload.model, start.plan).edges if edge.owner in workload.work]
     ranges = {name: limit or 1.0 for name, limit in cached.items()} | {**start.ranges}
-    covered = sum(name in ranges for name in placement.tensors)
-    coverage = f"{origin} covers {covered} of the {len(placement.tensors)} tensors to be quantized"
-    if 2 * covered <= len(placement.tensors):
+    needed = {edge.tensor for edge in edges}
+    coverage = f"{origin} covers {len(needed & ranges.keys())} of the {len(needed)} tensors to be quantized"
+    if 2 * len(needed & ranges.keys()) <= len(needed):
         raise InputError(f"{coverage}, so it is another model's or cut short. Give a new path, and --images or --data.")
-    uncovered = [name for name, layer in placement.layers.items() if layer.input not in ranges]
+    uncovered = dict.fromkeys(
+        edge.owner for edge in edges if edge.node in workload.layers and edge.tensor not in ranges
+    )
     if uncovered:
         log.warning("%s. These layers stay in float: %s.", coverage, listing(uncovered))
     else:
         log.info("%s.", coverage)
-    return Recipe(start.plan.with_float(dict.fromkeys(uncovered, "the cache has no range for it")), "cache", ranges)
+    return Recipe(start.plan.with_float(dict.fromkeys(uncovered, _UNCACHED)), "cache", ranges)

@@ -6,6 +6,8 @@ from typing import Any
 
 from trtkit import __version__
 from trtkit.core.record import Record, Target, write_engine
+from trtkit.core.results import BuildLatency
+from trtkit.graph.origins import origins_of
 from trtkit.graph.save import save_model
 from trtkit.pipeline.candidate import save_cache
 from trtkit.pipeline.checking import Verdict
@@ -14,7 +16,9 @@ from trtkit.pipeline.reuse import outputs_key
 from trtkit.pipeline.spec import BuildSpec
 
 
-def write_files(spec: BuildSpec, target: Target, verdict: Verdict, built: Built, key: dict[str, Any]) -> Record:
+def write_files(
+    spec: BuildSpec, target: Target, verdict: Verdict, built: Built, latency: BuildLatency | None, key: dict[str, Any]
+) -> Record:
     """The engine goes last, so that a failure leaves the old one. `key` is the reuse key from before the build."""
     candidate, workload = verdict.candidate, verdict.candidate.workload
     if spec.save_onnx:
@@ -35,7 +39,7 @@ def write_files(spec: BuildSpec, target: Target, verdict: Verdict, built: Built,
         data=workload.data.description if candidate.check_data is not None else None,
         profiles=tuple({name: str(ranges) for name, ranges in profile.items()} for profile in workload.profiles),
         int8=verdict.summary,
-        fp32_nodes=dict(candidate.recipe.plan.fp32_nodes),
+        fp32_nodes=candidate.fp32_nodes,
         accuracy=verdict.accuracy,
         plugins=tuple(settings["options"]["plugins"]),
         debug_tensors=built.debug_tensors,
@@ -43,6 +47,9 @@ def write_files(spec: BuildSpec, target: Target, verdict: Verdict, built: Built,
         model_files=tuple(os.path.relpath(path, spec.model.parent).replace(os.sep, "/") for path in weight_files),
         settings=settings,
         key=key | written,
+        rewrites=dict(workload.rewrites),
+        origins=origins_of(workload.model).nodes,
+        latency=latency,
     )
     write_engine(spec.destination, built.engine, record)
     return record

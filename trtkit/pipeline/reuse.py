@@ -53,7 +53,7 @@ def _options(spec: BuildSpec) -> dict[str, Any]:
         "precision": (replace(spec.precision, calib_cache=None), list(spec.precision.layer_precision)),
         "shapes": spec.shapes,
         "check": spec.check,
-        "options": replace(spec.options, plugins=(), timing_cache=None, backend="auto", device=0),
+        "options": replace(spec.options, plugins=(), timing_cache=None, backend="auto", device=0, measure_latency=True),
     }
 
 

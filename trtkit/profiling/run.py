@@ -143,7 +143,8 @@ class _Request:
         require_gpu(self.options.device, "Profiling")
         # A name of its own: MODEL.trt may be an engine that the user built with other options.
         output = model.with_suffix(f".{self.precision.label.lower().replace('+', '-')}.profile.trt")
-        built = build(model, output, precision=self.precision, data=self.data, shapes=self.shapes, options=self.options)
+        options = replace(self.options, measure_latency=False)
+        built = build(model, output, precision=self.precision, data=self.data, shapes=self.shapes, options=options)
         log.info("%s %s", "Reusing" if built.reused else "Built", built.engine)
         return built.engine
 

@@ -7,7 +7,6 @@ import numpy as np
 import onnx_ir as ir
 
 from trtkit.core.arrays import Array
-from trtkit.graph.edit import all_values
 from trtkit.graph.layers import WeightedLayer
 
 MIN_SCALE = 1e-30  # TensorRT refuses a scale of 0
@@ -58,10 +57,11 @@ FORMATS = {each.name: each for each in (INT8, FP8, INT4, FP4, FP16, BF16)}
 
 
 def formats_in(model: ir.Model) -> set[Format]:
-    """The quantized formats that the graph dequantizes, and the half-precision ones that it has tensors of."""
+    """The quantized formats that the graph dequantizes, and the half-precision ones that it computes in."""
     dequantizers = (node for node in model.graph.all_nodes() if node.op_type.endswith("DequantizeLinear"))
     quantized = {node.inputs[0].dtype for node in dequantizers if node.inputs[0] is not None}
-    present = {value.dtype for value in all_values(model)}
+    working = (node for node in model.graph.all_nodes() if node.op_type not in ("Cast", "Shape", "Size"))
+    present = {value.dtype for node in working for value in (*node.inputs, *node.outputs) if value is not None}
     return {each for each in FORMATS.values() if each.dtype in (quantized if each.granularity else present)}
 
 

@@ -6,10 +6,13 @@ import numpy as np
 import onnx_ir as ir
 
 from trtkit.core.arrays import peak
+from trtkit.data.samples import is_mask
 from trtkit.graph.edit import constant, name_of, operand
 from trtkit.graph.inference import is_standard
 from trtkit.graph.ops import MOVING, QDQ, floats, subgraphs
 from trtkit.graph.opsets import opset_of
+from trtkit.graph.passes.masks import softmax_ends
+from trtkit.graph.patterns import made_by
 from trtkit.quantization.formats import BF16, Format
 from trtkit.quantization.half_ranges import constants_of, huge_constants, magnitudes
 from trtkit.quantization.half_types import half_inputs, obstacle
@@ -98,7 +101,9 @@ def _independent_of_floats(model: ir.Model) -> tuple[set[ir.Value], set[ir.Value
         if node.op_type in _HEAVY | {"Gather"} and any(array.size > max(array.shape) for array in weights):
             continue
         source = operand(node, 0)
-        from_integers = source is not None and source.dtype in (ir.DataType.INT32, ir.DataType.INT64)
+        from_integers = (
+            source is not None and source.dtype in (ir.DataType.INT32, ir.DataType.INT64) and not _casts_mask(node)
+        )
         if node.op_type == "Range" or (node.op_type in ("Cast", "CastLike") and from_integers):
             counted.update(floats(node.outputs))
         elif not inputs and node.op_type != "ConstantOfShape":
@@ -107,6 +112,14 @@ def _independent_of_floats(model: ir.Model) -> tuple[set[ir.Value], set[ir.Value
             counted.update(floats(node.outputs))
         fixed.update(floats(node.outputs))
     return fixed, counted
+
+
+def _casts_mask(node: ir.Node) -> bool:
+    """Whether a node reads an input that holds only ones and zeros, and so counts nothing."""
+    source = operand(node, 0)
+    while step := made_by(source, "Cast", "Expand", "Reshape", "Slice", "Squeeze", "Unsqueeze"):
+        source = step.inputs[0]
+    return source is not None and source.is_graph_input() and (is_mask(name_of(source)) or bool(softmax_ends(node)))
 
 
 def _shape_arithmetic(nodes: Sequence[ir.Node], fixed: set[ir.Value], counted: set[ir.Value]) -> Reasons:

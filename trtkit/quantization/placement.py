@@ -5,8 +5,11 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from trtkit.core.shapes import Dims
+from trtkit.graph.attention import find_attention
 from trtkit.graph.edit import name_of
 from trtkit.graph.layers import WeightedLayer, before_layers, find_layers
+from trtkit.graph.origins import origins_of
 from trtkit.quantization.plan import Plan
 
 _ACTIVATIONS = {"Relu", "LeakyRelu", "PRelu", "Clip", "HardSwish", "Mish", "Elu", "BatchNormalization"}
@@ -17,7 +20,10 @@ _KEEP_SCALE = {"MaxPool", "Concat"}
 
 @dataclass(frozen=True)
 class QuantizedInput:
-    """An activation that reaches input `index` of `node` through Q/DQ, for the sake of the layer `owner`."""
+    """An activation that reaches input `index` of `node` through Q/DQ, for the sake of the plan's layer `owner`.
+
+    `tensor` is the name that its range goes by, which is one of the user's.
+    """
 
     tensor: str
     node: str
@@ -39,7 +45,9 @@ class Placement:
 
 
 def place(model: ir.Model, plan: Plan) -> Placement:
-    layers = {name: layer for name, layer in find_layers(model)[0].items() if name in plan.quantized}
+    layers = {name: layer for name, layer in find_layers(model)[0].items() if layer.origin in plan.quantized}
+    origins = origins_of(model)
+    attention = {block.scores: block for block in find_attention(model) if block.name in plan.quantized}
     order = {node: index for index, node in enumerate(model.graph)}
     # Past the last weighted layer lies the decoding tail, where boxes and scores of unlike sizes meet.
     body = before_layers(model)
@@ -48,10 +56,15 @@ def place(model: ir.Model, plan: Plan) -> Placement:
     for node in model.graph:
         name, result = name_of(node), node.outputs[0]
         if name in layers:
-            edges.append(QuantizedInput(layers[name].input, name, 0, name))
+            edges.append(QuantizedInput(origins.of_tensor(layers[name].input), name, 0, layers[name].origin))
             if node.op_type == "Conv":
-                fused[result] = name
-        elif name in plan.float_nodes:
+                fused[result] = layers[name].origin
+        elif node in attention:
+            block = attention[node]
+            edges += [
+                QuantizedInput(name_of(value), name_of(reader), index, name) for reader, index, value in block.operands
+            ]
+        elif origins.is_among(name, plan.float_nodes):
             continue
         elif (source := _activated(node)) in fused:
             fused[result] = fused[source]
@@ -71,11 +84,20 @@ def not_worth_it(
     for index, layer in enumerate(layers.values()):
         stem = index == 0 and layer.inputs <= 4
         if layer.is_convolution and (layer.outputs < 8 or (layer.inputs < 8 and not stem)):
-            reasons[layer.name] = "too narrow to gain from INT8"
+            reasons[layer.origin] = "too narrow to gain from INT8"
         elif sizes[layer.input] == layer.inputs:
-            reasons[layer.name] = "a matrix-vector product gains nothing from INT8"
+            reasons[layer.origin] = "a matrix-vector product gains nothing from INT8"
     # Where such layers are much of the model, they are what the user asked to quantize.
     return reasons if sum(work[name] for name in reasons) <= 0.05 * sum(work.values()) else {}
+
+
+def unfusable_attention(keys: Mapping[str, Dims]) -> dict[str, str]:
+    """The blocks that TensorRT has no fused INT8 kernel for. `keys` has the shape of each one's transposed keys."""
+    return {
+        name: "INT8 attention fuses only for heads of 16, 32 or 64 and up to 512 keys"
+        for name, shape in keys.items()
+        if len(shape) < 3 or shape[-2] not in (16, 32, 64) or shape[-1] > 512
+    }
 
 
 def _used_once(value: ir.Value) -> bool:

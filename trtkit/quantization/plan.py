@@ -12,7 +12,10 @@ class Plan:
 
     `quantized` has the format of each layer that gets Q/DQ pairs, and `float_nodes` the reason for each that is left
     out. Float arithmetic is in `half`, if there is one, except in `fp32_nodes`, which also has the reasons. In an
-    `implicit` plan, TensorRT's own calibrator chooses the INT8 layers.
+    `implicit` plan, TensorRT's own calibrator chooses the INT8 layers. With `half_io`, the inputs and outputs are FP16.
+
+    Layers have the names that they have in the user's model, and an attention block that of its first product. Only
+    `fp32_nodes` names nodes of the optimized model, since the parts of one node may differ there.
     """
 
     quantized: Mapping[str, Format] = field(default_factory=dict)
@@ -20,6 +23,7 @@ class Plan:
     half: Format | None = None
     fp32_nodes: Mapping[str, str] = field(default_factory=dict)
     implicit: bool = False
+    half_io: bool = False
 
     @property
     def needs_ranges(self) -> bool:

@@ -12,14 +12,16 @@ class Recipe:
     """A plan with its ranges and repairs. `method` names the way in which the ranges were found.
 
     `ranges` has the largest magnitude that each quantized tensor keeps. `smoothing` has the scales that a tensor is
-    divided by, one for each channel; its range is then under its rescaled name. `weights` has the weights rounded by
-    GPTQ, and `biases` the corrections to add, both by node.
+    divided by, one for each channel; its range is then under its rescaled name. For such a tensor that attention
+    computes, `value_channels` has the channel of the value projection that each of its own comes from. `weights` has
+    the weights rounded by GPTQ, and `biases` the corrections to add, both by node.
     """
 
     plan: Plan
     method: str = "given"
     ranges: Mapping[str, float] = field(default_factory=dict)
     smoothing: Mapping[str, Array] = field(default_factory=dict)
+    value_channels: Mapping[str, Array] = field(default_factory=dict)
     weights: Mapping[str, Array] = field(default_factory=dict)
     biases: Mapping[str, Array] = field(default_factory=dict)
 

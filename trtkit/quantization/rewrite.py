@@ -1,5 +1,7 @@
 """Writing a recipe into a graph, in the Q/DQ form that every TensorRT reads."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx_ir as ir
 
@@ -10,6 +12,7 @@ from trtkit.graph.normal_form import drop_unused_weights
 from trtkit.graph.ops import FLOAT
 from trtkit.quantization.formats import MIN_SCALE, Format
 from trtkit.quantization.half_conversion import convert_half
+from trtkit.quantization.half_io import convert_io
 from trtkit.quantization.placement import place
 from trtkit.quantization.plan import Plan
 from trtkit.quantization.recipe import Recipe
@@ -18,13 +21,18 @@ from trtkit.quantization.smoothing import rescale
 
 def portable_model(model: ir.Model, recipe: Recipe) -> ir.Model:
     """Q/DQ pairs in an FP32 graph, which leaves half precision to the builder's flags."""
-    return apply_recipe(model, recipe) if recipe.plan.quantized else model.clone()
+    return typed_model(model, replace(recipe, plan=replace(recipe.plan, half=None)))
 
 
 def typed_model(model: ir.Model, recipe: Recipe) -> ir.Model:
     """With half precision written into the graph as well, as strong typing needs."""
-    portable, plan = portable_model(model, recipe), recipe.plan
-    return convert_half(portable, plan.half, pinned_nodes(model, portable, plan)) if plan.half else portable
+    plan = recipe.plan
+    result = apply_recipe(model, recipe) if plan.quantized else model.clone()
+    if plan.half:
+        result = convert_half(result, plan.half, pinned_nodes(model, result, plan))
+    if plan.half_io:
+        convert_io(result)
+    return result
 
 
 def pinned_nodes(original: ir.Model, rewritten: ir.Model, plan: Plan) -> set[str]:
@@ -38,7 +46,7 @@ def pinned_nodes(original: ir.Model, rewritten: ir.Model, plan: Plan) -> set[str
 
 def apply_recipe(model: ir.Model, recipe: Recipe, *, weight_pairs: bool = True) -> ir.Model:
     """A quantized copy. Without `weight_pairs` the weights are only rounded, which simulates the same and quicker."""
-    model = rescale(model, recipe.smoothing)
+    model = rescale(model, recipe.smoothing, recipe.value_channels)
     placement, formats = place(model, recipe.plan), recipe.plan.quantized
     editor = Editor(model)
     nodes = {name_of(node): node for node in model.graph}
@@ -46,16 +54,16 @@ def apply_recipe(model: ir.Model, recipe: Recipe, *, weight_pairs: bool = True) 
     for tied in placement.ties:
         known = tied & ranges.keys()
         ranges |= dict.fromkeys(known, max((ranges[name] for name in known), default=0))
-    dequantized: dict[tuple[str, Format], ir.Value] = {}
+    dequantized: dict[tuple[ir.Value, Format], ir.Value] = {}
     for edge in placement.edges:
         node, source, format = nodes[edge.node], nodes[edge.node].inputs[edge.index], formats[edge.owner]
         if source is not None and edge.tensor in ranges:
-            if (edge.tensor, format) not in dequantized:
+            if (source, format) not in dequantized:
                 scale = np.array(max(ranges[edge.tensor] / format.largest, MIN_SCALE), np.float32)
-                dequantized[edge.tensor, format] = _pair(editor, node, source, edge.tensor, format, scale)
-            node.replace_input_with(edge.index, dequantized[edge.tensor, format])
+                dequantized[source, format] = _pair(editor, node, source, name_of(source), format, scale)
+            node.replace_input_with(edge.index, dequantized[source, format])
     for name, layer in placement.layers.items():
-        node, weight, format = nodes[name], weight_of(nodes[name]), formats[name]
+        node, weight, format = nodes[name], weight_of(nodes[name]), formats[layer.origin]
         scales = format.weight_scales(layer, weight)
         # Weights that lie on the grid carry our rounding through TensorRT's own.
         rounded = editor.constant(f"{name}/weight", quantized_weights(recipe, layer, weight) * scales)
@@ -74,7 +82,7 @@ def quantized_weights(recipe: Recipe, layer: WeightedLayer, weight: Array) -> Ar
     """The recipe's own rounding of a layer's weight, or else the nearest values."""
     if layer.name in recipe.weights:
         return recipe.weights[layer.name]
-    return recipe.plan.quantized[layer.name].nearest_weights(layer, weight)
+    return recipe.plan.quantized[layer.origin].nearest_weights(layer, weight)
 
 
 def _pair(

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from trtkit.core import names
 from trtkit.core.errors import InputError
 from trtkit.core.options import Precision
+from trtkit.graph.attention import find_attention
 from trtkit.graph.edit import name_of
 from trtkit.graph.layers import find_layers
 from trtkit.quantization.formats import Format
@@ -46,10 +47,26 @@ def select(model: ir.Model, precision: Precision) -> Selection:
     )
 
 
-def plan_layers(model: ir.Model, format: Format, passed_over: Mapping[str, str], selection: Selection) -> Plan:
-    """Every layer that can be is quantized, unless a glob forbids it, or it is `passed_over` and no glob asks."""
+def plan_layers(
+    model: ir.Model, format: Format, passed_over: Mapping[str, str], selection: Selection, attention: bool
+) -> Plan:
+    """Every layer that can be is quantized, unless a glob forbids it, or it is `passed_over` and no glob asks.
+
+    An attention block is one layer, which answers to the names of its products and its Softmax. Without `attention`,
+    it is quantized only if a glob asks.
+    """
     layers, unfit = find_layers(model)
     if not layers and (halves := [reason for reason in unfit.values() if "FLOAT16" in reason]):
         raise InputError(f"The model cannot be quantized: {halves[0]}. Export it in FP32, and use --int8 --fp16.")
-    passed_over = {name: why for name, why in passed_over.items() if name not in selection.int8}
-    return Plan(dict.fromkeys(layers, format), unfit).with_float(passed_over).with_float(selection.not_int8)
+    asked, forbidden = set(selection.int8), dict(selection.not_int8)
+    chosen = {name: layer.origin for name, layer in layers.items()}
+    for block in find_attention(model):
+        if asked.intersection(block.node_names):
+            asked.add(block.name)
+        if attention or block.name in asked:
+            chosen[block.name] = block.name
+            if reason := next(filter(None, map(forbidden.get, block.node_names)), None):
+                forbidden[block.name] = reason
+    in_order = [chosen[node.name] for node in model.graph if node.name in chosen]
+    passed_over = {name: why for name, why in passed_over.items() if name in in_order and name not in asked}
+    return Plan(dict.fromkeys(in_order, format), unfit).with_float(passed_over).with_float(forbidden)

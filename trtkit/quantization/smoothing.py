@@ -6,11 +6,14 @@ model computes the same afterwards. A tensor whose values change is renamed, so 
 
 from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
 import onnx_ir as ir
 
 from trtkit.core.arrays import Array
+from trtkit.graph.attention import Attention, find_attention, projection_of
 from trtkit.graph.edit import Editor, constant, name_of, operand, tensors
 from trtkit.graph.layers import WeightedLayer, describe, is_weighted, weight_of
+from trtkit.graph.patterns import readers
 
 _COMMUTE = {"Relu", "LeakyRelu", "PRelu", "MaxPool"}  # f(k * x) == k * f(x) for k > 0
 
@@ -61,7 +64,7 @@ def _own_folds(node: ir.Node, reader: WeightedLayer, fixed: Sequence[int]) -> li
     if 1 not in fixed or (operand(node, 2) is not None and 2 not in fixed):
         return []
     bias = [(node, 2, -1)] if 2 in fixed else []
-    if node.op_type == "LayerNormalization" and not reader.is_convolution:
+    if node.op_type in ("LayerNormalization", "RMSNormalization") and not reader.is_convolution:
         return [(node, 1, -1), *bias]
     if node.op_type == "BatchNormalization" and reader.is_convolution:
         return [(node, 1, 0), *bias]
@@ -81,42 +84,80 @@ def inverse_for(value: ir.Value, scales: Array) -> Array:
     return (1 / scales).reshape(-1, *(1,) * (len(layer.shape) - 2))
 
 
-def rescale(model: ir.Model, smoothing: Mapping[str, Array]) -> ir.Model:
-    """A copy in which each named tensor is divided by its smoothing scales."""
+def attention_by_result(model: ir.Model) -> dict[str, Attention]:
+    """The blocks whose result can be rescaled through their value projection, by the name of that result."""
+    return {
+        name_of(result): block
+        for block in find_attention(model)
+        if block.path_from_projection()
+        and not (result := block.path_to_result()[-1]).is_graph_output()
+        and len(readers(result)) == len(list(smoothed_readers(result)))
+    }
+
+
+def _value_folds(block: Attention, channels: Array, scales: Array) -> tuple[list[Fold], list[ir.Value], Array]:
+    """Attention mixes positions and not channels, so scales on its result fold into the projection of its values."""
+    path = block.path_from_projection()
+    node, layer, add = projection_of(path[0])
+    folds = [(node, 1, layer.axis), *([(node, 2, -1)] if operand(node, 2) is not None else [])]
+    if add is not None:
+        folds.append((add, int(constant(add.inputs[0]) is None), -1))
+    spread = np.ones(layer.outputs, np.float32)
+    spread[channels] = scales
+    return folds, list(dict.fromkeys([node.outputs[0], *path, *block.path_to_result()])), spread
+
+
+def rescale(model: ir.Model, smoothing: Mapping[str, Array], value_channels: Mapping[str, Array]) -> ir.Model:
+    """A copy in which each named tensor is divided by its smoothing scales. See `Recipe` for `value_channels`."""
     model = model.clone()
     editor, known = Editor(model), tensors(model)
+    attention = attention_by_result(model) if value_channels else {}
 
     def replace(node: ir.Node, index: int, array: Array) -> None:
         node.replace_input_with(index, editor.constant(f"{name_of(node)}/rescaled_{index}", array))
 
-    for name, by_channel in smoothing.items():
+    def fold(folds: Sequence[Fold], changed: Sequence[ir.Value], scales: Array) -> None:
+        for node, index, axis in folds:
+            array = constant(node.inputs[index])
+            assert array is not None
+            replace(node, index, array / scales.reshape(-1, *(1,) * (array.ndim - 1 if axis == 0 else 0)))
+        for each in changed:
+            each.name = editor.name(rescaled_name(name_of(each)))
+
+    for name, scales in smoothing.items():
         value = known[name]
-        readers = list(smoothed_readers(value))
-        if found := find_folds(value, readers[0][1]):
-            for node, index, axis in found[0]:
-                array = constant(node.inputs[index])
-                assert array is not None
-                replace(node, index, array / by_channel.reshape(-1, *(1,) * (array.ndim - 1 if axis == 0 else 0)))
-            for changed in found[1]:
-                changed.name = editor.name(rescaled_name(name_of(changed)))
+        layers = list(smoothed_readers(value))
+        if name in attention and name in value_channels:
+            fold(*_value_folds(attention[name], value_channels[name], scales))
+        elif found := find_folds(value, layers[0][1]):
+            fold(*found, scales)
         else:
-            inverse = editor.constant(f"{name}/factors", inverse_for(value, by_channel))
-            names = {node for node, _ in readers}
-            first = next(node for node in model.graph if node in names)
+            inverse = editor.constant(f"{name}/factors", inverse_for(value, scales))
+            nodes = {node for node, _ in layers}
+            first = next(node for node in model.graph if node in nodes)
             value = editor.insert(first, "Mul", [value, inverse], f"{name}/rescale")
             value.name = editor.name(rescaled_name(name))
-        for node, layer in readers:
+        for node, layer in layers:
             node.replace_input_with(0, value)
-            scaled = layer.as_matrix(weight_of(node)) * layer.per_column(by_channel)[:, None]
+            scaled = layer.as_matrix(weight_of(node)) * layer.per_column(scales)[:, None]
             replace(node, 1, layer.from_matrix(scaled))
     return model
 
 
-def with_rescaled(model: ir.Model, smoothing: Mapping[str, Array]) -> ir.Model:
+def with_rescaled(model: ir.Model, smoothing: Mapping[str, Array], value_channels: Mapping[str, Array]) -> ir.Model:
     """A copy that has each rescaled tensor beside its original, so that one pass can measure both."""
     model = model.clone()
     editor, known = Editor(model), tensors(model)
     for name, by_channel in smoothing.items():
         inverse = editor.constant(f"{name}/factors", inverse_for(known[name], by_channel))
         editor.insert(None, "Mul", [known[name], inverse], rescaled_name(name))
+    for name, block in attention_by_result(model).items():
+        if name in smoothing and name in value_channels:
+            # The same numbers as the rescaled values have, though not yet cut into heads.
+            path = block.path_from_projection()
+            channels = editor.constant(f"{name}/channels", value_channels[name])
+            own = editor.insert(None, "Gather", [path[0], channels], f"{name}/values", axis=-1)
+            own.shape = None
+            inverse = editor.constant(f"{name}/factors", 1 / smoothing[name])
+            editor.insert(None, "Mul", [own, inverse], rescaled_name(name_of(path[-1])))
     return model

@@ -38,11 +38,19 @@ def show_record(console: Console, record: Record) -> None:
         shapes = "  ".join(f"{name}:{ranges}" for name, ranges in profile.items())
         rows.append((f"Profile {index}" if len(record.profiles) > 1 else "Shapes", shapes))
     rows += _precision_rows(record)
+    rows.append(("Latency", _latency(record)))
     if record.plugins:
         rows.append(("Plugins", listing(record.plugins)))
     if record.debug_tensors:
         rows.append(("Debug", f"{listing(record.debug_tensors, 3)}; marking changes fusion, and so speed"))
     _print_rows(console, rows)
+
+
+def _latency(record: Record) -> str:
+    if (latency := record.latency) is None:
+        return "not timed; `trtkit profile` times the engine on a GPU that runs it"
+    shapes = " ".join(f"{name}:{shape}" for name, shape in latency.shapes.items())
+    return f"{latency.median_ms:.4g} ms on {latency.gpu} at {shapes}, without transfers"
 
 
 def show_quantize(console: Console, result: "QuantizeResult") -> None:
@@ -59,6 +67,8 @@ def _precision_rows(result: "Record | QuantizeResult") -> Rows:
     yield "Precision", result.precision + (" (timing only: calibrated on random data)" if result.timing_only else "")
     if result.data:
         yield "Data", result.data
+    if result.rewrites:
+        yield "Rewritten", ", ".join(f"{kind}: {count}" for kind, count in result.rewrites.items())
     if result.int8:
         yield from _int8_rows(result.int8)
     yield from _by_reason("FP32", result.fp32_nodes)
@@ -68,7 +78,9 @@ def _precision_rows(result: "Record | QuantizeResult") -> Rows:
 
 def _int8_rows(int8: Int8Summary) -> Rows:
     if int8.share is not None:
-        yield "INT8", f"{int8.layers} layer{'' if int8.layers == 1 else 's'}, {int8.share:.1%} of the multiply-adds"
+        layers = f"{int8.layers} layer{'' if int8.layers == 1 else 's'}, {int8.share:.1%} of the multiply-adds"
+        blocks = f", and {int8.attention} attention block{'' if int8.attention == 1 else 's'}"
+        yield "INT8", layers + (blocks if int8.attention else "")
     samples = f"{int8.samples} samples of " if int8.samples and int8.source != "cache" else ""
     repairs = f", with {listing(int8.repairs)}" if int8.repairs else ""
     method = "" if int8.method in ("cache", "given") else f"{int8.method}, "

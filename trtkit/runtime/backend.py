@@ -29,6 +29,7 @@ class Capabilities:
     target_gpus: bool
     builds_without_gpu: bool
     dla: bool
+    rms_normalization: bool
 
 
 @dataclass(frozen=True)
@@ -109,4 +110,6 @@ def _detect(trt: Any, rtx: bool) -> Capabilities:
         target_gpus=hasattr(trt.IBuilderConfig, "set_compute_capability"),
         builds_without_gpu=rtx,
         dla=hasattr(trt.IBuilderConfig, "DLA_core") and not rtx,
+        # The parser took this operator no later than the network got a layer for the other one of its opset.
+        rms_normalization=hasattr(trt, "IRotaryEmbeddingLayer"),
     )

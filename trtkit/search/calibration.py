@@ -11,19 +11,20 @@ from trtkit.calibrators.methods import choose_range
 from trtkit.calibrators.moments import Moments, measure_moments
 from trtkit.calibrators.observe import Observed, observe_tensors
 from trtkit.calibrators.observe_gpu import count_on_gpu, exposing
-from trtkit.core.arrays import peak
+from trtkit.core.arrays import Array, peak
 from trtkit.core.errors import UnsupportedError
 from trtkit.core.options import Check, Precision
 from trtkit.core.threads import serial_blas, thread_count
 from trtkit.data.dataset import Dataset
 from trtkit.evaluation.reference import Reference
 from trtkit.execution.workload import Workload
+from trtkit.graph.edit import tensors
 from trtkit.quantization.placement import place
 from trtkit.quantization.recipe import Recipe
-from trtkit.quantization.smoothing import rescaled_name, with_rescaled
+from trtkit.quantization.smoothing import attention_by_result, rescaled_name, with_rescaled
 from trtkit.runtime.target import why_no_engines
 from trtkit.search.ranges import samples_to_search, search_ranges
-from trtkit.search.smoothing import choose_smoothing
+from trtkit.search.smoothing import choose_smoothing, trace_value_channels
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +36,18 @@ CPU_MULTIPLY_ADDS_PER_CORE = 25e9
 
 @serial_blas()
 def calibrate(
-    workload: Workload, start: Recipe, data: Dataset, precision: Precision, check: Check, watched: Sequence[str]
+    workload: Workload,
+    start: Recipe,
+    data: Dataset,
+    precision: Precision,
+    check: Check,
+    watched: Sequence[str],
+    spare: Sequence[str] = (),
 ) -> tuple[Recipe, dict[str, float]]:
-    """`start` holds the user's ranges and float layers. Also returns the peaks of the `watched` tensors."""
+    """`start` holds the user's ranges and float layers. Also returns the peaks of the `watched` tensors.
+
+    The `spare` tensors get ranges too, though the plan does not quantize them.
+    """
     placement = place(workload.model, start.plan)
     # Noise says nothing about which recipe is better, and a model that cannot be simulated cannot be tried.
     searching = precision.method == "auto" and not data.synthetic and bool(workload.checked)
@@ -46,10 +56,16 @@ def calibrate(
     probe, rest = data.split(MOMENT_SAMPLES)
     if searching:
         moments = measure_moments(workload, placement.layers, probe)
-        smoothing = choose_smoothing(workload.model, placement, moments)
+        value_channels = trace_value_channels(workload)
+        smoothing = choose_smoothing(workload.model, placement, moments, _unranged(workload, value_channels, start))
         smoothing = {name: each for name, each in smoothing.items() if name not in start.ranges}
-    counted = [*placement.tensors, *map(rescaled_name, smoothing)]
-    model = with_rescaled(workload.model, smoothing)
+        start = replace(
+            start, value_channels={name: each for name, each in value_channels.items() if name in smoothing}
+        )
+    model = with_rescaled(workload.model, smoothing, start.value_channels)
+    counted = list(dict.fromkeys([*placement.tensors, *spare]))
+    added = tensors(model).keys() - tensors(workload.model).keys()
+    counted += [name for name in map(rescaled_name, counted) if name in added]
     observed = observe(workload, model, counted, watched, data, precision.calibrate_on)
     if searching:
         count = samples_to_search(sum(workload.work.values()))
@@ -59,6 +75,16 @@ def calibrate(
     method = "mse" if precision.method == "auto" else precision.method
     ranges = {name: choose_range(each, method, precision.percentile) for name, each in observed.histograms.items()}
     return replace(start, method=method, ranges={**ranges, **start.ranges}), observed.peaks
+
+
+def _unranged(workload: Workload, value_channels: Mapping[str, Array], start: Recipe) -> dict[str, Array]:
+    """A range that the user gave to a block's values would not hold once they were rescaled."""
+    blocks = attention_by_result(workload.model)
+    return {
+        name: channels
+        for name, channels in value_channels.items()
+        if blocks[name].path_from_projection()[-1].name not in start.ranges
+    }
 
 
 def _rare_peaks(reference: Reference, model: ir.Model, histograms: Mapping[str, Histogram]) -> dict[str, float]:

@@ -93,7 +93,7 @@ def search_ranges(
         best.offer(lambda: corrected(plain), lambda: corrected(rounded(plain)))
         cost = sum(workload.work.values()) * sum(batch.count for batch in reference.batches)
         trials = min(MAX_REFINEMENTS, int(BUDGET / max(cost, 1)) - best.trials)
-        used = place(rescale(workload.model, best.recipe.smoothing), start.plan).tensors
+        used = place(rescale(workload.model, best.recipe.smoothing, start.value_channels), start.plan).tensors
         _refine(best, [name for name in used if name not in start.ranges], histograms, trials // 2)
     return best.recipe
 

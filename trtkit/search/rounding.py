@@ -28,13 +28,17 @@ def gptq_weights(
     model: ir.Model, recipe: Recipe, layers: Mapping[str, WeightedLayer], moments: Mapping[str, Moments]
 ) -> dict[str, Array]:
     """Quantized weights by node, for each layer that has `moments`."""
-    nodes = {name_of(node): node for node in rescale(model, recipe.smoothing).graph if node.name in moments}
+    nodes = {
+        name_of(node): node
+        for node in rescale(model, recipe.smoothing, recipe.value_channels).graph
+        if node.name in moments
+    }
 
     def rounded(name: str) -> Array:
         layer, weight = layers[name], weight_of(nodes[name])
         shrink = blocked(_shrink(layer, recipe))
         covariances = moments[name].covariances * shrink[..., None] * shrink[..., None, :]
-        matrix = layer.as_matrix(weight / recipe.plan.quantized[name].weight_scales(layer, weight))
+        matrix = layer.as_matrix(weight / recipe.plan.quantized[layer.origin].weight_scales(layer, weight))
         return layer.from_matrix(round_with_feedback(matrix, covariances))
 
     with thread_pool(2) as pool:  # the loop over columns is mostly Python, so more threads only wait on each other
@@ -46,10 +50,10 @@ def bias_corrections(
 ) -> dict[str, Array]:
     """Each layer's rounding error times its mean float input. Matching output means layer after layer diverges."""
     corrections = {}
-    for node in rescale(model, recipe.smoothing).graph:
+    for node in rescale(model, recipe.smoothing, recipe.value_channels).graph:
         if (name := name_of(node)) in moments and bias_slot(node):
             layer, weight = layers[name], weight_of(node)
-            scales = recipe.plan.quantized[name].weight_scales(layer, weight)
+            scales = recipe.plan.quantized[layer.origin].weight_scales(layer, weight)
             lost = layer.as_matrix(weight - quantized_weights(recipe, layer, weight) * scales)
             corrections[name] = (lost @ (moments[name].means * _shrink(layer, recipe))[..., None]).reshape(-1)
     return corrections

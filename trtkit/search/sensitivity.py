@@ -22,7 +22,7 @@ def worst_first(reference: Reference, recipe: Recipe, trials: float = math.inf) 
     about 2 log2 N trials.
     """
     workload = reference.workload
-    layers = [name for name in workload.layers if name in recipe.plan.quantized]
+    layers = list(recipe.plan.quantized)
     queue: list[tuple[float, Sequence[str], float]] = []
 
     def measure(group: Sequence[str]) -> None:
@@ -49,7 +49,7 @@ def worst_first(reference: Reference, recipe: Recipe, trials: float = math.inf) 
 def worst_layers(workload: Workload, data: Dataset, mask: str | None, recipe: Recipe) -> dict[str, float]:
     """The few worst, found quickly enough to go with a warning."""
     cheap = sum(workload.work.values()) < 1e9 and len(workload.model.graph) < 1000
-    trials = 2 * math.ceil(math.log2(len(workload.layers))) * (3 if cheap else 1)
+    trials = 2 * math.ceil(math.log2(len(recipe.plan.quantized) + 1)) * (3 if cheap else 1)
     with progress.track("Looking for the worst layers"):
         reference = Reference.simulated(workload, data.split(16 if cheap else 3)[0], mask)
         return dict(islice(worst_first(reference, recipe, trials), 3))

@@ -7,10 +7,12 @@ import onnx_ir as ir
 
 from trtkit.calibrators.moments import Moments
 from trtkit.core.arrays import Array
-from trtkit.graph.edit import Editor, tensors
+from trtkit.execution.workload import Workload
+from trtkit.graph.attention import find_attention, projection_of
+from trtkit.graph.edit import Editor, name_of, tensors
 from trtkit.graph.layers import WeightedLayer, weight_of
 from trtkit.quantization.placement import Placement
-from trtkit.quantization.smoothing import find_folds, rescaled_name, smoothed_readers
+from trtkit.quantization.smoothing import attention_by_result, find_folds, rescaled_name, smoothed_readers
 
 # The exponents of a channel's peak and of its largest weight, and the floor under peaks relative to the median.
 _CHOICES = [
@@ -18,10 +20,14 @@ _CHOICES = [
 ]
 
 
-def choose_smoothing(model: ir.Model, placement: Placement, moments: Mapping[str, Moments]) -> dict[str, Array]:
+def choose_smoothing(
+    model: ir.Model, placement: Placement, moments: Mapping[str, Moments], value_channels: Mapping[str, Array]
+) -> dict[str, Array]:
     """Smoothing scales for each quantized tensor where they cost nothing at run time and are predicted to help."""
     editor, known = Editor(model), tensors(model)
     barred = {edge.tensor for edge in placement.edges if edge.node not in moments}.union(*placement.ties)
+    # A Mul there would come between a fused kernel and the Q that it ends in.
+    barred |= {name_of(block.path_to_result()[-1]) for block in find_attention(model)} - value_channels.keys()
     scales = {}
     for name in placement.tensors:
         readers = list(smoothed_readers(known[name]))
@@ -35,6 +41,38 @@ def choose_smoothing(model: ir.Model, placement: Placement, moments: Mapping[str
         if (best := _best_scales(quantized, moments[quantized[0][0].name])) is not None:
             scales[name] = best
     return scales
+
+
+def trace_value_channels(workload: Workload) -> dict[str, Array]:
+    """For each attention block's result, the channel of the value projection that each of its own comes from.
+
+    Exporters lay out the heads in many ways, so this is measured. Probabilities add up to 1, so if each channel of the
+    projection holds its own number, the block gives that number back.
+    """
+    model = workload.model.clone()
+    editor = Editor(model)
+    blocks = {name: block for name, block in attention_by_result(model).items() if name not in workload.beyond_cpu}
+    if not blocks:
+        return {}
+    for block in blocks.values():
+        projected = block.path_from_projection()[0]
+        uses, count = list(projected.uses()), projection_of(projected)[1].outputs
+        zero, numbers = (
+            editor.constant("numbers", each) for each in (np.float32(0), np.arange(count, dtype=np.float32))
+        )
+        numbered = editor.insert(
+            None, "Add", [editor.insert(None, "Mul", [projected, zero], "blank"), numbers], "numbered"
+        )
+        for reader, index in uses:
+            reader.replace_input_with(index, numbered)
+    model.graph.sort()
+    traced = {}
+    for name, array in workload.runner(model, list(blocks)).run(next(workload.data.batches(1)).feed).items():
+        rows = array.reshape(-1, array.shape[-1])
+        channels = np.rint(np.nan_to_num(np.median(rows, axis=0)))
+        if np.allclose(rows, channels, atol=0.25) and len(np.unique(channels)) == len(channels):
+            traced[name] = channels.astype(np.int64)
+    return traced
 
 
 def _best_scales(readers: Sequence[tuple[WeightedLayer, Array]], moments: Moments) -> Array | None:

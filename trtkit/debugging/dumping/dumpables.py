@@ -117,7 +117,7 @@ def build_debug_engine(
         raise UnsupportedError(
             f"Running an engine needs an NVIDIA GPU, but {reason}. Add --runtime onnxruntime to dump from the CPU."
         )
-    options = spec.options
+    options = replace(spec.options, measure_latency=False)
     if not options.debug_unfused:
         options = replace(options, debug_tensors=globs or ["*"])
     built = run_build(replace(spec, output=scratch / "debug.trt", options=options, save_onnx=scratch / "model.onnx"))

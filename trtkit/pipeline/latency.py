@@ -1,0 +1,54 @@
+"""Timing an engine briefly, as soon as it is built."""
+
+import logging
+from contextlib import closing
+
+import numpy as np
+
+from trtkit.core import progress
+from trtkit.core.errors import TrtkitError
+from trtkit.core.record import Target
+from trtkit.core.results import BuildLatency
+from trtkit.core.shapes import show
+from trtkit.execution.workload import Workload
+from trtkit.pipeline.spec import BuildSpec
+from trtkit.runtime.bench import Bench, CaptureError, runtime_config
+from trtkit.runtime.loading import load_engine
+from trtkit.runtime.target import usable_gpu
+from trtkit.runtime.timing import time_queries
+
+log = logging.getLogger(__name__)
+
+WARMUP_MS, SECONDS, ITERATIONS = 100, 0.25, 5
+
+
+def time_briefly(spec: BuildSpec, workload: Workload, target: Target, serialized: bytes) -> BuildLatency | None:
+    """None where the engine cannot run or is not to be timed. A failure costs the figure, and not the engine."""
+    options = spec.options
+    if not options.measure_latency or spec.check.check_on == "simulation" or not usable_gpu(target, options.device):
+        return None
+    shapes = {name: ranges.opt for name, ranges in workload.profiles[0].items()}
+    try:
+        feed = workload.data.feed(shapes)
+        with (
+            progress.track("Timing the engine"),
+            closing(load_engine(serialized, options.backend, options.device, options.plugins)) as engine,
+            engine.device.active(),
+            runtime_config(engine, None) as config,
+        ):
+            bench = Bench(engine, 0, feed, config)
+            try:
+                median, graph = _median_ms(bench, graph=True), True
+            except CaptureError:
+                median, graph = _median_ms(bench, graph=False), False
+    except TrtkitError as error:
+        log.warning("The engine is not timed: %s", error)
+        return None
+    return BuildLatency(median, engine.gpu.name, {name: show(shape) for name, shape in shapes.items()}, graph)
+
+
+def _median_ms(bench: Bench, graph: bool) -> float:
+    timeline = time_queries(
+        bench, streams=1, graph=graph, transfers=False, warmup_ms=WARMUP_MS, iterations=ITERATIONS, seconds=SECONDS
+    )
+    return float(np.median(timeline["compute_ms"]))

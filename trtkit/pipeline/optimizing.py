@@ -1,0 +1,118 @@
+"""Running the optimizer's passes, and keeping those that leave the model's answers as they were."""
+
+import logging
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from trtkit.core import names
+from trtkit.core.arrays import Arrays
+from trtkit.core.errors import InputError, TrtkitError
+from trtkit.data.samples import is_mask
+from trtkit.execution.equivalence import changed_output, is_random
+from trtkit.execution.workload import Workload
+from trtkit.graph.edit import tensors
+from trtkit.graph.opsets import upgrade
+from trtkit.graph.passes import LEAST_OPSET, PASSES, Pass
+from trtkit.pipeline.spec import BuildSpec
+from trtkit.quantization.dialect import Dialect
+
+log = logging.getLogger(__name__)
+
+SAMPLES = 2  # one would hide a rewrite that mixes up the batch
+
+
+def optimize(spec: BuildSpec, workload: Workload, dialect: Dialect, passes: Sequence[Pass] = PASSES) -> Workload:
+    """The workload with its model rewritten for speed."""
+    # TensorRT's own calibrator works on the user's tensors, and DLA has no use for the GPU's fast forms.
+    if not spec.options.optimize or spec.precision.calibrator == "native" or spec.options.dla_core is not None:
+        return workload
+    try:
+        start = upgrade(workload.model, LEAST_OPSET)
+    except InputError as error:
+        log.info("The model is not optimized. %s", error)
+        return workload
+    kept = {*_named_tensors(spec, workload.model), *workload.checked}
+    model, rewrites = _run(passes, start, kept, dialect, lambda _: None)
+    if not rewrites:
+        return workload
+    changes = _comparison(spec, workload)
+    # Only if something has gone wrong is each pass worth a run of its own.
+    if changes(model):
+        if change := changes(start):
+            log.warning("The model is not optimized, since moving it to opset %d %s.", LEAST_OPSET, change)
+            return workload
+        model, rewrites = _run(passes, start, kept, dialect, changes)
+    return replace(workload, model=model, rewrites=rewrites) if rewrites else workload
+
+
+def _named_tensors(spec: BuildSpec, model: ir.Model) -> list[str]:
+    globs = spec.options.debug_tensors
+    return [
+        *spec.precision.tensor_ranges,
+        *(name for name in tensors(model) if any(names.fits(name, g) for g in globs)),
+    ]
+
+
+def _run(
+    passes: Sequence[Pass],
+    model: ir.Model,
+    kept: Collection[str],
+    dialect: Dialect,
+    changes: Callable[[ir.Model], str | None],
+) -> tuple[ir.Model, dict[str, int]]:
+    rewrites = {}
+    for each in passes:
+        try:
+            rewritten, count = each.apply(model, kept, dialect.opset)
+        except Exception as error:  # on a graph that it cannot handle, a library may raise anything
+            log.warning("The rewrite of %s is dropped, since it failed: %s", each.name, error)
+            continue
+        if count and (change := changes(rewritten)):
+            log.warning("The rewrite of %s is dropped, since it %s.", each.name, change)
+        elif count:
+            model, rewrites[each.name] = rewritten, count
+    return model, rewrites
+
+
+def _comparison(spec: BuildSpec, workload: Workload) -> Callable[[ir.Model], str | None]:
+    """A function that says how a rewritten model's answers differ from the original's, if they do."""
+    try:
+        if is_random(workload.model) or not workload.checked:
+            raise TrtkitError("Its outputs are random, or come from a plugin.")
+        feed = _trial_feed(workload)
+        expected = _answers(workload, workload.model, feed, spec.check.mask)
+    except TrtkitError as error:
+        if spec.has_real_data and isinstance(error, InputError):
+            raise
+        log.info("The optimized model is not compared with the original. %s", error)
+        return lambda _: None
+
+    def changes(model: ir.Model) -> str | None:
+        try:
+            name = changed_output(_answers(workload, model, feed, spec.check.mask), expected, by_channel=True)
+        except TrtkitError as error:
+            return f"breaks the model: {str(error).rstrip('.')}"
+        return name and f"changes '{name}'"
+
+    return changes
+
+
+def _trial_feed(workload: Workload) -> Arrays:
+    data = workload.data
+    feed = next(data.subset(range(min(SAMPLES, len(data)))).batches(SAMPLES)).feed
+    for name, array in feed.items():
+        if data.synthetic and is_mask(name) and array.ndim == 2:  # random data has no padding to try a mask on
+            array[:, max(1, array.shape[1] * 3 // 4) :] = 0
+    return feed
+
+
+def _answers(workload: Workload, model: ir.Model, feed: Arrays, mask: str | None) -> Arrays:
+    answers = workload.runner(model, workload.checked).run(feed)
+    real = np.asarray(feed[mask] != 0 if mask in feed and mask else True)
+    return {
+        name: array[real] if real.ndim and np.shape(array)[: real.ndim] == real.shape else array
+        for name, array in answers.items()
+    }

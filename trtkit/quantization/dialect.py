@@ -1,0 +1,30 @@
+"""The forms of graph that the TensorRT which will build a model can parse, and makes fast."""
+
+from dataclasses import dataclass
+
+from trtkit.graph.passes.gelu import GELU_OPSET
+from trtkit.graph.passes.normalizations import RMS_OPSET
+from trtkit.runtime.backend import Backend
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """`opset` is the newest whose operators trtkit may bring in.
+
+    With `int8_attention`, attention in a graph with Q/DQ pairs fuses only if it is quantized too.
+    """
+
+    opset: int
+    int8_attention: bool
+
+
+# TensorRT 8.6 runs float attention unfused and in TF32 there, which takes six times as long as its INT8 kernel.
+PORTABLE = Dialect(opset=17, int8_attention=True)
+# What every TensorRT from 10 on reads.
+TYPED = Dialect(opset=GELU_OPSET, int8_attention=False)
+
+
+def dialect_of(backend: Backend) -> Dialect:
+    if not backend.can.strong_typing:
+        return PORTABLE
+    return Dialect(RMS_OPSET, int8_attention=False) if backend.can.rms_normalization else TYPED
