@@ -61,6 +61,10 @@ def test_the_layout_with_separate_format_and_type():
         ("/a/Conv || /b/Conv", ("/a/Conv", "/b/Conv")),
         ("/fc/MatMul_myl2_11", ("/fc/MatMul",)),
         ("{ForeignNode[/emb/Gather...(Unnamed Layer* 9) [Shuffle] + /out/Add]}", ("/emb/Gather", "/out/Add")),
+        ("{ForeignNode[cls_token + (Unnamed Layer* 3) [Shuffle]...node_add_9]}", ("node_add_9",)),
+        ("{ForeignNode[onnx::MatMul_71...Add_40]}", ("Add_40",)),
+        ("{ForeignNode[/fc/MatMul/weight.../fc/Add]}", ("/fc/Add",)),
+        ("{ForeignNode[Gather_0...Add_40]}", ("Gather_0", "Add_40")),
         ("Reformatting CopyNode for Input Tensor 0 to /a/Conv", ()),
         ("__myl_AddMul_myl0_1", ()),
     ],
@@ -85,6 +89,14 @@ def test_a_foreign_node_lists_its_nodes_and_claims_no_precision():
     assert (len(layer.nodes), layer.precision) == (4, None)
     assert "/a/Add, /b/Add, /c/Add and 1 more" in with_findings(Profile("test", layers=(layer,))).findings[0]
     assert groups([layer], "module")[0].name == "(several)"
+
+
+def test_nodes_that_the_optimizer_made_go_by_the_users_names():
+    origins = {"/a/Conv/channels_0": ("/a/Conv",), "/a/Conv/channels_32": ("/a/Conv",), "ln/norm": ("Div", "Sub")}
+    int8 = Int8Summary("mse", "images", 1, 1, 1.0, float_nodes={"/a/Conv": "--keep-float"})
+    record = Record("", "", "", None, "INT8", int8=int8, origins=origins)
+    (layer,) = join([LayerTime("/a/Conv/channels_0 || /a/Conv/channels_32 + ln/norm", 1, 1, 1, 1, 1, 1)], None, record)
+    assert (layer.nodes, layer.reason) == (("/a/Conv", "Div", "Sub"), "--keep-float")
 
 
 def test_equal_names_get_their_own_descriptions():

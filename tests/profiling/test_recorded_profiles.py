@@ -28,8 +28,8 @@ def test_the_gate_fails_fp16_against_int8_and_matches_their_layers_by_node(cli):
     assert sum(bool(change["baseline_ms"] and change["ms"]) for change in regression["changes"]) >= 50
 
 
-def test_a_model_that_is_one_foreign_node_shows_the_nodes_at_its_ends():
+def test_a_model_that_is_one_foreign_node_is_titled_with_a_node_and_not_a_weight():
     profile = joined(recording("minilm"))
     (layer,) = profile.layers
-    assert layer.nodes[-1] == "/encoder/layer.5/output/LayerNorm/Add_1"
+    assert layer.nodes == ("/encoder/layer.5/output/LayerNorm/Add_1",)
     assert "ForeignNode" in profile.findings[0]

@@ -32,6 +32,7 @@ _FOREIGN = re.compile(r"\{ForeignNode\[(.*)\]\}", re.DOTALL)
 _PROFILE_SUFFIX = re.compile(r" \[profile \d+\]")
 # trtkit's casts are named after a tensor. Only those of an exporter's tensors are sure not to be the user's nodes.
 _ADDED_NODE = re.compile(r".*(/quantize|/dequantize|/rescale|_output_\d+(_fp16|_bf16|_fp32)+)(_\d+)?", re.DOTALL)
+_CONSTANT = re.compile(r".*([./](weight|bias|scale|zero|factors|mask|(rescaled_)?\d+)|_output_\d+)|onnx::.*", re.DOTALL)
 _INTERNAL_NAME = re.compile(r"\(Unnamed Layer|__my|ONNXTRT_|reshape_(before|after)_|\[trainStation")
 _REFORMAT_BESIDE = re.compile(r"Reformatting CopyNode for (In|Out)put Tensor \d+ to (.*)", re.DOTALL)
 _REFORMAT_NAMES = ("Reformatting CopyNode", "Reformat ")
@@ -51,6 +52,8 @@ def join(
         layer = replace(layer, type=_type_from_name(row.name), nodes=_nodes_from_name(row.name))
         if entries := described.get(plain_name(row.name)):
             layer = _describe(layer, entries.popleft() if len(entries) > 1 else entries[0])
+        if record:
+            layer = replace(layer, nodes=_own(own for node in layer.nodes for own in record.origins.get(node, [node])))
         layers.append(replace(layer, reason=_reason(layer, record)))
     return layers
 
@@ -122,7 +125,8 @@ def _nodes_from_name(name: str) -> tuple[str, ...]:
         return ()
     name = re.sub(r"_myl\d+_\d+$", "", plain_name(name))
     if foreign := _FOREIGN.match(name):
-        name = foreign[1].replace("...", " + ")
+        first, _, last = foreign[1].partition("...")
+        name = " + ".join([*(part for part in first.split(" + ") if not _is_constant(part, last)), last])
     if "PWN(" in name:
         name = re.sub(r"PWN\(|\)+(?=$|, | \+ )", "", name).replace(", ", " + ")
     parts = re.split(r" \+ | \|\| ", name)
@@ -130,6 +134,12 @@ def _nodes_from_name(name: str) -> tuple[str, ...]:
     if len(parts) > 2 and re.fullmatch(re.escape(parts[0]) + r"[/_](q|quantize\w*)", parts[1], re.IGNORECASE):
         parts = parts[2:]
     return _own(part for part in parts if not _INTERNAL_NAME.match(part))
+
+
+def _is_constant(name: str, last_node: str) -> bool:
+    """TensorRT names the layer that holds a weight after that weight, and a subgraph often starts with one."""
+    styles = ("/", "node_")  # how torch's two exporters begin the names of nodes
+    return bool(_CONSTANT.fullmatch(name)) or (last_node.startswith(styles) and not name.startswith(styles))
 
 
 def _own(nodes: Iterable[str]) -> tuple[str, ...]:

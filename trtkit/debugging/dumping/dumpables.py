@@ -96,7 +96,9 @@ def simulate(spec: BuildSpec, model: ir.Model, globs: Sequence[str], kept: Seque
             "or dump on a GPU."
         )
     if precision.label != "FP32":
-        simulated = replace(spec, output=scratch / "model.onnx", check=replace(spec.check, check_on="auto"))
+        options = replace(spec.options, debug_tensors=globs or ["*"])  # so that they survive the optimizer
+        check = replace(spec.check, check_on="auto")
+        simulated = replace(spec, output=scratch / "model.onnx", check=check, options=options)
         label = run_quantize(simulated).precision
         model = selection.load_runnable(scratch / "model.onnx", None, (), spec.options.plugins)
     elif precision.input_type != "model":
