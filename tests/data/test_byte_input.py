@@ -37,6 +37,7 @@ def output(model, data):
         ("float[N, 3, 8, 6]", IMAGENET_BGR, (-1, 8, 6, 3)),
         ("float[2, 8, 6, 3]", IMAGENET_BGR, (2, 8, 6, 3)),
         ("float[3, 8, 6]", Preprocess(), (8, 6, 3)),
+        ("float[1, 3, 8, 6]", Preprocess("yolox"), (1, 8, 6, 3)),
         ("float[1, 3, 8, 6]", Preprocess(scale=False), (1, 8, 6, 3)),
         ("float16[1, 1, 8, 6]", Preprocess(mean=0.5, std=0.25), (1, 8, 6, 1)),
     ],

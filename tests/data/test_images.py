@@ -204,3 +204,22 @@ def test_fingerprint_follows_content_and_settings(folder, tmp_path_factory):
         None,
     ]
     assert len({original, *map(fingerprint, changed)}) == 6
+
+
+def test_the_yolox_preset_is_bgr_unscaled_and_padded_from_the_top_left(red):
+    got = tensor(red, preset="yolox")
+    assert (got[0, :, :8].reshape(3, -1).T == RED[::-1]).all() and (got[0, :, 8:] == 114).all()
+    assert (tensor(red, preset="yolox", pad_position="center") == tensor(red, bgr=True, scale=False)).all()
+
+
+@pytest.mark.parametrize("settings", [{}, {"preset": "yolox"}, {"resize": "crop"}, {"resize": "stretch"}])
+def test_a_batch_says_where_each_picture_went(tmp_path, settings):
+    pixels = np.zeros((100, 160, 3), np.uint8)
+    pixels[40:60, 70:100] = 255
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    batch = next(dataset(tmp_path, (1, 3, 64, 80), "uint8", **settings).batches(1))
+    rows, columns = np.nonzero(batch.feed["x"][0, 0] > 127)
+    at = batch.placements[0]
+    moved = np.array([[70, 40], [100, 60]]) * at.resized / at.size + at.corner
+    np.testing.assert_allclose(moved, [[columns.min(), rows.min()], [columns.max() + 1, rows.max() + 1]], atol=0.6)
+    assert (at.path, at.canvas, list(batch.indices)) == (tmp_path / "a.png", (80, 64), [0])

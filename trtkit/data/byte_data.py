@@ -7,7 +7,7 @@ import onnx_ir as ir
 from trtkit.core.errors import InputError
 from trtkit.core.shapes import show
 from trtkit.data.images import find_layout, normalization
-from trtkit.data.sources import Data, ImageFolder, Preprocess, RandomData
+from trtkit.data.sources import Data, ImageFolder, Preprocess, RandomData, resolve
 from trtkit.graph.byte_input import take_bytes
 from trtkit.graph.edit import input_specs
 
@@ -33,4 +33,7 @@ def as_bytes(data: Data) -> Data:
     """The same data for the model that `accept_bytes` made: only resized, in RGB order."""
     if not isinstance(data, ImageFolder):
         return data
-    return replace(data, preprocess=replace(data.preprocess, mean=None, std=None, bgr=False, layout="nhwc"))
+    settings = data.preprocess
+    if settings.preset == "yolox":  # which would put blue first again
+        settings = replace(resolve(settings), preset="yolo")
+    return replace(data, preprocess=replace(settings, mean=None, std=None, bgr=False, layout="nhwc"))

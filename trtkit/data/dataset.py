@@ -6,7 +6,7 @@ import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import MappingProxyType
 
@@ -20,7 +20,7 @@ from trtkit.data import feeds
 from trtkit.data.arrays import ArraySamples
 from trtkit.data.images import Pictures
 from trtkit.data.noise import Noise
-from trtkit.data.samples import Samples, allocate, fixed_batch
+from trtkit.data.samples import Placement, Samples, allocate, fixed_batch
 from trtkit.data.samples import batch_inputs as batch_inputs
 from trtkit.data.sources import Data, DataFiles, ImageFolder, RandomData, draw
 from trtkit.data.storage import Spool
@@ -32,11 +32,18 @@ _BYTES_AHEAD = 512 << 20
 
 @dataclass(frozen=True)
 class Batch:
-    """`count` real samples, named by `labels`. Any further rows repeat them, to fill a batch of fixed size."""
+    """`count` real samples, named by `labels`. Any further rows repeat them, to fill a batch of fixed size.
+
+    `indices` are their positions in the whole source, and `placements` has those that are pictures, by row.
+    A `whole` feed is one sample, whatever its first axis is.
+    """
 
     feed: dict[str, Array]
     count: int
     labels: list[str]
+    indices: Sequence[int] = ()
+    placements: dict[int, Placement] = field(default_factory=dict)
+    whole: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +64,10 @@ class Dataset:
     def description(self) -> str:
         share = "" if len(self) == len(self._samples) else f"{len(self)} of "
         return f"{share}{len(self._samples)} {self._origin}"
+
+    def source_names(self) -> list[str]:
+        """The name of every sample in the source, also of those that were not drawn."""
+        return [self._samples.label(index) for index in range(len(self._samples))]
 
     def subset(self, indices: Iterable[int]) -> "Dataset":
         return replace(self, _indices=[self._indices[index] for index in indices])
@@ -136,14 +147,17 @@ class Dataset:
 
         def load(row: int) -> None:
             for name, out in feed.items():
+                placement = None
                 if name in batched:
-                    self._samples.fill(group[row], name, out[row : row + 1])
+                    placement = self._samples.fill(group[row], name, out[row : row + 1])
                     if row + len(group) < len(out):
                         out[row + len(group) :: len(group)] = out[row]
                 elif row == 0:
-                    self._samples.fill(group[row], name, out)
+                    placement = self._samples.fill(group[row], name, out)
+                if placement:
+                    batch.placements.setdefault(row, placement)
 
-        batch = Batch(feed, len(group), [self._samples.label(index) for index in group])
+        batch = Batch(feed, len(group), [self._samples.label(index) for index in group], group, whole=not batched)
         full = all(array.shape[:1] == (len(group),) for array in feed.values())
         if full and isinstance(self._samples, ArraySamples) and self._samples.adjoin(group):
             return batch, [pool.submit(self._samples.fill_all, group, feed)]

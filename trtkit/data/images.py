@@ -11,8 +11,8 @@ from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
 from trtkit.core.names import listing
 from trtkit.core.shapes import Dims, TensorSpec, show
-from trtkit.data.picture import fit_picture, open_picture
-from trtkit.data.samples import dtype_of, is_float, known_shape
+from trtkit.data.picture import fit_picture, open_picture, place
+from trtkit.data.samples import Placement, dtype_of, is_float, known_shape
 from trtkit.data.sources import IMAGE_SUFFIXES, ImageFolder, Layout, Preprocess, find_files, resolve
 
 log = logging.getLogger(__name__)
@@ -59,12 +59,13 @@ class Pictures:
     def kind(self, index: int) -> Hashable | None:
         return 0 if self._rank == 4 else None
 
-    def fill(self, index: int, name: str, out: Array) -> None:
+    def fill(self, index: int, name: str, out: Array) -> Placement:
         planes = out[0] if self._rank == 4 else out
         planes = planes if self._planar else planes.transpose(2, 0, 1)
         _, height, width = planes.shape
         picture = open_picture(self._paths[index], "RGB" if self._channels == 3 else "L")
-        pixels = np.atleast_3d(np.asarray(fit_picture(picture, width, height, self.settings))).transpose(2, 0, 1)
+        placement = place(picture.size, (width, height), self.settings, self._paths[index])
+        pixels = np.atleast_3d(np.asarray(fit_picture(picture, placement, self.settings))).transpose(2, 0, 1)
         pixels = pixels[::-1] if self.settings.bgr else pixels
         if self._bytes:
             planes[...] = pixels
@@ -73,6 +74,7 @@ class Pictures:
             planes += self._offset
         else:
             planes[...] = pixels * self._multiplier + self._offset
+        return placement
 
     def describe(self) -> str:
         settings = self.settings

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from trtkit.core.errors import InputError
+from trtkit.data.samples import Placement, Size
 from trtkit.data.sources import Preprocess
 
 CROP_FRACTION = 0.875
@@ -35,8 +36,8 @@ def _whole(path: Path) -> IO[bytes]:
     return io.BytesIO(content) if len(content) == size else path.open("rb")
 
 
-def open_picture(path: Path, mode: str) -> Image.Image:
-    """The picture as a viewer shows it, in 8 bits."""
+def open_picture(path: Path, mode: str | None) -> Image.Image:
+    """The picture as a viewer shows it, in 8 bits. With no `mode`, its pixels keep the values that are stored."""
     try:
         with _whole(path) as file:
             opened = Image.open(file, formats=_FORMATS)
@@ -44,6 +45,8 @@ def open_picture(path: Path, mode: str) -> Image.Image:
             opened.load()
             picture: Image.Image = opened
             ImageOps.exif_transpose(picture, in_place=True)
+        if mode is None:
+            return picture
         if picture.mode.startswith("I"):
             # Pillow would clip 16-bit values at 255.
             picture = Image.fromarray(np.rint(np.asarray(picture).clip(0, 65535) / 257).astype(np.uint8))
@@ -58,24 +61,40 @@ def open_picture(path: Path, mode: str) -> Image.Image:
         raise InputError(f"Cannot read the picture {path}: {str(error).rstrip('.')}. Remove or replace it.") from error
 
 
-def fit_picture(picture: Image.Image, width: int, height: int, settings: Preprocess) -> Image.Image:
-    method = _FILTERS[str(settings.interpolation)]
+def place(size: Size, canvas: Size, settings: Preprocess, path: Path | None = None) -> Placement:
+    """Where a picture of `size` goes in an input of the size `canvas`."""
+    (width, height), (columns, rows) = size, canvas
     if settings.resize == "stretch":
-        return picture.resize((width, height), method)
+        return Placement(size, canvas, canvas, path=path)
     if settings.resize == "crop":
-        factor = max(height / CROP_FRACTION / picture.height, width / CROP_FRACTION / picture.width)
-        size = round(picture.width * factor), round(picture.height * factor)
-        left, top = (size[0] - width) // 2, (size[1] - height) // 2
+        factor = _crop_factor(size, canvas)
+        resized = round(width * factor), round(height * factor)
+        return Placement(size, canvas, resized, (-((resized[0] - columns) // 2), -((resized[1] - rows) // 2)), path)
+    factor = min(rows / height, columns / width)
+    resized = max(1, round(width * factor)), max(1, round(height * factor))
+    centred = (columns - resized[0]) // 2, (rows - resized[1]) // 2
+    return Placement(size, canvas, resized, centred if settings.pad_position == "center" else (0, 0), path)
+
+
+def _crop_factor(size: Size, canvas: Size) -> float:
+    return max(canvas[1] / CROP_FRACTION / size[1], canvas[0] / CROP_FRACTION / size[0])
+
+
+def fit_picture(picture: Image.Image, placement: Placement, settings: Preprocess) -> Image.Image:
+    method = _FILTERS[str(settings.interpolation)]
+    (width, height), size = placement.canvas, placement.resized
+    if settings.resize == "stretch":
+        return picture.resize(size, method)
+    if settings.resize == "crop":
+        left, top = -placement.corner[0], -placement.corner[1]
         right, bottom = left + width, top + height
         if size[0] * size[1] > 100 * width * height:
             # Enlarging the whole of a thin strip would take gigabytes.
+            factor = _crop_factor(picture.size, placement.canvas)
             return picture.resize(
                 (width, height), method, (left / factor, top / factor, right / factor, bottom / factor)
             )
         return picture.resize(size, method).crop((left, top, right, bottom))
-    factor = min(height / picture.height, width / picture.width)
-    size = max(1, round(picture.width * factor)), max(1, round(picture.height * factor))
     canvas = Image.new(picture.mode, (width, height), (settings.pad_value or 0,) * len(picture.mode))
-    centred = (width - size[0]) // 2, (height - size[1]) // 2
-    canvas.paste(picture.resize(size, method), centred if settings.pad_position == "center" else (0, 0))
+    canvas.paste(picture.resize(size, method), placement.corner)
     return canvas

@@ -3,6 +3,8 @@
 import math
 import re
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 import ml_dtypes
@@ -13,6 +15,20 @@ from trtkit.core.errors import InputError
 from trtkit.core.shapes import MAX_ELEMENTS, Dims, TensorSpec, show
 
 MAX_INPUT_BYTES = 4 << 30
+
+Size = tuple[int, int]
+"""Width and height."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A picture of `size` was `resized` and put on the input's `canvas`, with its top left at `corner`."""
+
+    size: Size
+    canvas: Size
+    resized: Size
+    corner: tuple[int, int] = (0, 0)
+    path: Path | None = None
 
 
 class Samples(Protocol):
@@ -29,8 +45,8 @@ class Samples(Protocol):
     def kind(self, index: int) -> Hashable | None:
         """Samples of one kind can share a batch. None is a whole feed, which is neither split nor merged."""
 
-    def fill(self, index: int, name: str, out: Array) -> None:
-        """Write one input of the sample into the contiguous `out`, adapting it to that shape."""
+    def fill(self, index: int, name: str, out: Array) -> Placement | None:
+        """Write one input of the sample into the contiguous `out`, adapting it to that shape. A picture says how."""
 
 
 def batch_inputs(inputs: Sequence[TensorSpec]) -> set[str]:

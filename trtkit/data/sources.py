@@ -15,7 +15,7 @@ from trtkit.core.files import PathLike
 from trtkit.core.options import flag
 from trtkit.core.serialization import to_json
 
-Preset = Literal["yolo", "imagenet"]
+Preset = Literal["yolo", "imagenet", "yolox"]
 Resize = Literal["letterbox", "crop", "stretch"]
 PadPosition = Literal["center", "top-left"]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "area", "lanczos"]
@@ -39,6 +39,7 @@ class Preprocess:
     """How a picture becomes a tensor. None means the preset's value, and no preset means `yolo`.
 
     `mean` and `std` are in RGB order, also with `bgr`. They apply to 0-to-1 values, or to 0-to-255 without `scale`.
+    The preset `yolox` turns `bgr` on and `scale` off.
     """
 
     preset: Preset | None = None
@@ -57,6 +58,9 @@ class Preprocess:
             if (value := getattr(self, name)) not in (None, *get_args(kind)):
                 option = flag("preprocess" if name == "preset" else name)
                 raise InputError(f"{option} must be one of {', '.join(get_args(kind))}, not {value!r}.")
+        if self.preset == "yolox":
+            object.__setattr__(self, "bgr", True)
+            object.__setattr__(self, "scale", False)
         for name in ("mean", "std"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, self._per_channel(name))
@@ -92,6 +96,7 @@ def resolve(settings: Preprocess) -> Preprocess:
     # ImageNet's statistics are for 0-to-1 values.
     imagenet = settings.preset == "imagenet" and settings.scale
     padded = settings._resize() == "letterbox"
+    position: PadPosition = "top-left" if settings.preset == "yolox" else "center"
     return replace(
         settings,
         preset=settings.preset or "yolo",
@@ -99,7 +104,7 @@ def resolve(settings: Preprocess) -> Preprocess:
         mean=settings.mean or ((0.485, 0.456, 0.406) if imagenet else (0, 0, 0)),
         std=settings.std or ((0.229, 0.224, 0.225) if imagenet else (1, 1, 1)),
         pad_value=(114 if settings.pad_value is None else int(settings.pad_value)) if padded else None,
-        pad_position=(settings.pad_position or "center") if padded else None,
+        pad_position=(settings.pad_position or position) if padded else None,
         interpolation=settings.interpolation or "bilinear",
     )
 
