@@ -24,7 +24,7 @@ from trtkit.debugging.comparison.results import Comparison, Histograms, Suspect,
 from trtkit.debugging.comparison.sides import Side, open_side
 from trtkit.debugging.comparison.tracing import Run, Trace, trace
 from trtkit.debugging.comparison.trials import choose_trials, graph_feed
-from trtkit.debugging.dumping.selection import load_runnable
+from trtkit.execution.runnable import load_runnable
 from trtkit.graph.edit import tensors as tensors_of
 
 HISTOGRAMS = 4

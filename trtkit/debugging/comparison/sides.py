@@ -25,6 +25,7 @@ from trtkit.debugging.dumping import selection
 from trtkit.debugging.dumping.pairs import Pair, find_pairs
 from trtkit.execution.engine_runner import DebugRunner
 from trtkit.execution.onnx_runner import OnnxRunner
+from trtkit.execution.runnable import load_runnable, recorded_model
 from trtkit.execution.runner import Runner
 from trtkit.graph.edit import input_specs
 from trtkit.runtime.debug_engine import marks_unfused
@@ -73,7 +74,7 @@ def open_side(
 
 
 def _model(path: Path, globs: Sequence[str], shapes: Shapes, options: BuilderOptions) -> Side:
-    model = selection.load_runnable(path, None, shapes, options.plugins)
+    model = load_runnable(path, None, shapes, options.plugins)
     names, _ = selection.computed_tensors(model)
     # With no match, all are computed, so that the error can offer the nearest names.
     runner = OnnxRunner(model, [name for name in names if selection.matches(name, globs)] or names)
@@ -90,7 +91,7 @@ def _engine(path: Path, globs: Sequence[str], options: BuilderOptions, stack: Ex
         runner,
         runner.inputs,
         runner.profiles,
-        origin=lambda: selection.recorded_model(record, options.plugins),
+        origin=lambda: recorded_model(record, options.plugins),
     )
 
 
@@ -103,7 +104,7 @@ def _folder(path: Path, shapes: Shapes, options: BuilderOptions) -> Side:
         if isinstance(model, str) and isinstance(weights, str | None) and Path(model).is_file():
             with suppress(InputError):
                 if files.digest(model) == dump.metadata.get("model_sha256"):
-                    return selection.load_runnable(model, weights, sizes or shapes, options.plugins)
+                    return load_runnable(model, weights, sizes or shapes, options.plugins)
         return None
 
     try:

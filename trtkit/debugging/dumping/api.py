@@ -26,6 +26,7 @@ from trtkit.debug_writer import DebugWriter, check_formats
 from trtkit.debugging.dumping import selection
 from trtkit.debugging.dumping.dumpables import build_debug_engine, open_engine, simulate
 from trtkit.debugging.dumping.like import Reproduction, reproduce, spec_like
+from trtkit.execution.runnable import load_runnable, recorded_model
 from trtkit.graph.edit import input_specs, name_of
 from trtkit.pipeline.spec import BuildSpec
 
@@ -92,10 +93,10 @@ def dump_tensors(
     with ExitStack() as stack:
         kept: list[str] = []
         if from_engine:
-            model = selection.recorded_model(read_record(source), options.plugins)
+            model = recorded_model(read_record(source), options.plugins)
             dumpable = open_engine(source, globs, options, model, stack)
         else:
-            model = selection.load_runnable(source, spec.weights, spec.shapes, spec.options.plugins)
+            model = load_runnable(source, spec.weights, spec.shapes, spec.options.plugins)
             kept = [name_of(value) for value in model.graph.outputs] if like is not None else []
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="trtkit-")))
             if not spec.shapes:

@@ -19,6 +19,7 @@ from trtkit.debugging.dumping import selection
 from trtkit.debugging.dumping.pairs import Pair, find_pairs
 from trtkit.execution.engine_runner import DebugRunner
 from trtkit.execution.onnx_runner import OnnxRunner
+from trtkit.execution.runnable import load_runnable
 from trtkit.execution.runner import Runner
 from trtkit.graph.edit import input_specs, name_of
 from trtkit.graph.load import load_model
@@ -100,7 +101,7 @@ def simulate(spec: BuildSpec, model: ir.Model, globs: Sequence[str], kept: Seque
         check = replace(spec.check, check_on="auto")
         simulated = replace(spec, output=scratch / "model.onnx", check=check, options=options)
         label = run_quantize(simulated).precision
-        model = selection.load_runnable(scratch / "model.onnx", None, (), spec.options.plugins)
+        model = load_runnable(scratch / "model.onnx", None, (), spec.options.plugins)
     elif precision.input_type != "model":
         prepared = prepare(replace(spec, output=scratch / "model.onnx"))
         model = prepared.runnable(prepared.model)

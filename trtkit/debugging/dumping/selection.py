@@ -1,29 +1,15 @@
 """Which of a model's tensors can be dumped, and which the user's globs ask for."""
 
 from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
 
 import onnx_ir as ir
 
-from trtkit.core import files
-from trtkit.core.errors import InputError
-from trtkit.core.files import PathLike
 from trtkit.core.names import fits, select
-from trtkit.core.record import Record
-from trtkit.core.shapes import Shapes
 from trtkit.graph.edit import name_of
-from trtkit.graph.load import load_model
 from trtkit.graph.ops import HALF_TYPES
-from trtkit.plugins.equivalents import substitute
 from trtkit.quantization.smoothing import rescaled_name
 
 RESCALED = rescaled_name("")
-
-
-def load_runnable(path: PathLike, weights: PathLike | None, shapes: Shapes, plugins: Sequence[PathLike]) -> ir.Model:
-    """A model with standard ops in place of the plugins that have an equivalent."""
-    return substitute(load_model(path, weights, shapes), plugins)
 
 
 def matches(name: str, globs: Sequence[str]) -> bool:
@@ -58,14 +44,3 @@ def computed_tensors(model: ir.Model) -> tuple[list[str], dict[str, str]]:
     inner = (value for graph in model.graph.subgraphs() for node in graph for value in node.outputs if value.name)
     skipped |= {value.name: "inside a subgraph" for value in inner}
     return names, {str(name): reason for name, reason in skipped.items()}
-
-
-def recorded_model(record: Record | None, plugins: Sequence[PathLike]) -> ir.Model | None:
-    """The model that an engine was built from, if it is still there and has not changed."""
-    with suppress(InputError):
-        if record:
-            weights = record.settings.get("weights")
-            beside = [Path(record.model).parent / name for name in record.model_files]
-            if files.digest_all([record.model, *([weights] if weights else beside)]) == record.key.get("model"):
-                return load_runnable(record.model, weights, record.settings.get("shapes", ()), plugins)
-    return None
