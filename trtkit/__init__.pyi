@@ -19,6 +19,8 @@ from .debugging.comparison.api import compare as compare
 from .debugging.diagnosis import doctor as doctor
 from .debugging.dumping.api import dump_tensors as dump_tensors
 from .debugging.inspection import inspect as inspect
+from .evaluation.api import evaluate as evaluate
+from .evaluation.options import TaskOptions as TaskOptions
 from .pipeline.quantizing import QuantizeResult as QuantizeResult
 from .pipeline.quantizing import quantize as quantize
 from .plugins.max_pool import MaxPoolPlugin as MaxPoolPlugin
@@ -27,6 +29,7 @@ from .profiling.results import Profile as Profile
 from .profiling.results import Timing as Timing
 from .profiling.run import profile as profile
 from .report.compare_html import comparison_page as comparison_page
+from .report.evaluate_html import evaluation_page as evaluation_page
 from .report.profile_files import export_profile as export_profile
 from .runtime.engine import Engine as Engine
 from .runtime.plugin_base import Plugin as Plugin

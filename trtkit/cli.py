@@ -16,6 +16,7 @@ from trtkit.core.errors import GateError, TrtkitError
 COMMANDS = (
     "build",
     "quantize",
+    "evaluate",
     "profile",
     "dump-tensors",
     "compare",

@@ -208,7 +208,7 @@ def test_fingerprint_follows_content_and_settings(folder, tmp_path_factory):
 
 def test_the_yolox_preset_is_bgr_unscaled_and_padded_from_the_top_left(red):
     got = tensor(red, preset="yolox")
-    assert (got[0, :, :8].reshape(3, -1).T == RED[::-1]).all() and (got[0, :, 8:] == 114).all()
+    assert (RED[::-1] == got[0, :, :8].reshape(3, -1).T).all() and (got[0, :, 8:] == 114).all()
     assert (tensor(red, preset="yolox", pad_position="center") == tensor(red, bgr=True, scale=False)).all()
 
 

@@ -61,7 +61,7 @@ def read_ranges(path: Path) -> dict[str, float]:
     return ranges
 
 
-def _group(keyword: str, make: Callable[..., object], options: Sequence[Any]) -> Decorator:
+def option_group(keyword: str, make: Callable[..., object], options: Sequence[Any]) -> Decorator:
     """Adds click options, and passes `make(**those that were given)` as `keyword`."""
 
     def decorate(function: Callback) -> Callback:
@@ -126,10 +126,10 @@ _PRECISION = [
     click.option("--input-type", type=_choice(Precision, "input_type"), help="uint8 takes NHWC bytes [model]."),
     click.option("--io-type", type=_choice(Precision, "io_type"), help="fp16 for float inputs and outputs [model]."),
 ]
-precision_options = _group("precision", _precision, _PRECISION)
-quantize_precision_options = _group("precision", functools.partial(_precision, int8_by_default=True), _PRECISION)
+precision_options = option_group("precision", _precision, _PRECISION)
+quantize_precision_options = option_group("precision", functools.partial(_precision, int8_by_default=True), _PRECISION)
 
-check_options = _group(
+check_options = option_group(
     "check",
     Check,
     [
@@ -164,10 +164,10 @@ _RUNTIME = [
 
 _OPTIMIZE = click.option("--optimize/--no-optimize", default=None, help="Rewrite the graph for speed first [on].")
 
-runtime_options = _group("options", BuilderOptions, _RUNTIME)
-quantizer_options = _group("options", BuilderOptions, [*_RUNTIME, _OPTIMIZE])
+runtime_options = option_group("options", BuilderOptions, _RUNTIME)
+quantizer_options = option_group("options", BuilderOptions, [*_RUNTIME, _OPTIMIZE])
 
-builder_options = _group(
+builder_options = option_group(
     "options",
     BuilderOptions,
     [

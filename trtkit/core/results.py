@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from trtkit.core.scores import Figure, TaskScore
+
 
 @dataclass(frozen=True)
 class OutputError:
@@ -31,6 +33,8 @@ class Accuracy:
     agreement_kind: str | None = None
     collapsed: bool = False
     shapes: tuple[str, ...] = ()
+    tasks: tuple[TaskScore, ...] = ()
+    metrics: dict[str, Figure] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

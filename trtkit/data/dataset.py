@@ -56,6 +56,7 @@ class Dataset:
     _origin: str
     synthetic: bool = False
     default_preset: bool = False
+    path: Path | None = None
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -202,6 +203,7 @@ def open_dataset(
             _draw(len(pictures), data),
             f"images from {data.path}, preset {preset}: {pictures.describe()}",
             default_preset=given.preset is None,
+            path=Path(data.path),
         )
     if isinstance(data, str | bytes | os.PathLike) or not (isinstance(data, DataFiles) or _is_iterable(data)):
         raise InputError(f"data must be ImageFolder(path), DataFiles(path), RandomData() or an iterable, not {data!r}.")
@@ -214,7 +216,8 @@ def open_dataset(
     arrays = ArraySamples(items, inputs, spool)
     if not len(arrays):
         raise InputError(f"There are no samples in {origin}.")
-    dataset = Dataset(inputs, arrays, range(len(arrays)), f"samples from {origin}")
+    path = Path(data.path) if isinstance(data, DataFiles) else None
+    dataset = Dataset(inputs, arrays, range(len(arrays)), f"samples from {origin}", path=path)
     if not isinstance(data, DataFiles) or data.samples is None:
         return dataset
     _note_shortfall(len(arrays), data.samples)

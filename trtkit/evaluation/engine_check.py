@@ -11,8 +11,10 @@ from trtkit.core.arrays import Arrays
 from trtkit.core.results import Accuracy
 from trtkit.core.shapes import show
 from trtkit.data.dataset import Batch, Dataset, batch_inputs
+from trtkit.evaluation.error import COLLAPSE_ERROR
+from trtkit.evaluation.options import TaskOptions
 from trtkit.evaluation.reference import Reference
-from trtkit.evaluation.tally import COLLAPSE_ERROR, Tally
+from trtkit.evaluation.tally import Tally
 from trtkit.execution.engine_runner import EngineRunner, float_engine
 from trtkit.execution.runner import Runner
 from trtkit.execution.workload import Workload
@@ -20,12 +22,16 @@ from trtkit.execution.workload import Workload
 log = logging.getLogger(__name__)
 
 
-def check_engine(runner: Runner, workload: Workload, data: Dataset, mask: str | None, held_out: bool) -> Accuracy:
+def check_engine(
+    runner: Runner, workload: Workload, data: Dataset, mask: str | None, held_out: bool, task: TaskOptions | None = None
+) -> Accuracy:
     """On the samples, and then at the minimum, optimum and maximum of every profile. The worst error counts."""
     with progress.track("Checking the engine against the float model"), _float_runner(workload) as original:
         batches = list(_fitting(workload, data))
-        reference = Reference.of(workload, batches, [original.run(batch.feed) for batch in batches], mask)
-        accuracy = reference.tally(runner.run(batch.feed) for batch in batches).accuracy("engine", held_out)
+        reference = Reference.of(workload, batches, [original.run(batch.feed) for batch in batches], mask, task)
+        accuracy = reference.tally(runner.run(batch.feed) for batch in batches).accuracy(
+            "engine", held_out, intervals=True
+        )
         seen = {_label(batch.feed) for batch in batches}
         for feed in _corners(workload, data):
             if _label(feed) not in seen:

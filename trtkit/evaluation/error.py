@@ -8,18 +8,19 @@ import numpy as np
 from trtkit.core.arrays import Array
 from trtkit.core.results import OutputError
 from trtkit.core.shapes import Dims
-from trtkit.evaluation.task import Metric
+
+COLLAPSE_ERROR = 0.35
 
 
 @dataclass
-class RelativeError(Metric):
+class RelativeError:
     """`axis` is that of the channels, if there is one."""
 
     axis: int | None
     squares: Array = field(default_factory=lambda: np.zeros((4, 1)))
 
     def add(self, got: Array, want: Array) -> None:
-        self.squares = self.squares + _squares(got, want, self.axis)
+        self.squares = self.squares + squares(got, want, self.axis)
 
     @property
     def value(self) -> float:
@@ -40,7 +41,7 @@ class RelativeError(Metric):
         return OutputError(name, self.value, int(errors.argmax()), float(errors.max()), int(lost.sum()))
 
 
-def _squares(got: Array, want: Array, axis: int | None) -> Array:
+def squares(got: Array, want: Array, axis: int | None) -> Array:
     """For each channel: sums of squares of the difference, of `want` and of `got`, and `want`'s surplus of zeros."""
     got, want = np.asarray(got).astype(np.float64), np.asarray(want).astype(np.float64)
     if got.shape != want.shape:
@@ -60,7 +61,7 @@ def _ratio(difference: Array, reference: Array) -> Array:
 
 def relative_error(got: Array, want: Array) -> float:
     """`|got - want| / |want|`. It is infinite for another shape, or a NaN or infinity that `want` lacks."""
-    difference, reference, *_ = _squares(got, want, None)
+    difference, reference, *_ = squares(got, want, None)
     return float(_ratio(difference, reference)[0])
 
 
@@ -77,7 +78,7 @@ def channel_errors(got: Array, want: Array) -> Array | None:
     axis = channel_axis(want.shape)
     if axis is None or got.shape != want.shape:
         return None
-    difference, reference, *_ = _squares(got, want, axis)
+    difference, reference, *_ = squares(got, want, axis)
     return _per_channel(difference, reference)
 
 

@@ -11,6 +11,9 @@ from trtkit.core.errors import InputError
 from trtkit.core.results import Accuracy
 from trtkit.core.shapes import Dims
 from trtkit.data.dataset import Batch, Dataset, batch_inputs
+from trtkit.evaluation.judge import Expected, Judge
+from trtkit.evaluation.options import TaskOptions
+from trtkit.evaluation.scorecard import Scorecard
 from trtkit.evaluation.tally import Tally
 from trtkit.execution.workload import Workload
 from trtkit.graph.edit import tensors
@@ -18,29 +21,45 @@ from trtkit.graph.edit import tensors
 
 @dataclass(frozen=True)
 class Reference:
-    """Some samples, with the float model's answers to them. `shapes` has -1 where an output's size may vary."""
+    """Some samples, with the float model's answers to them. `shapes` has -1 where an output's size may vary.
+
+    Made with a `task`, it has a `judge` and what that has `expected` of each batch, and its tallies have a scorecard.
+    """
 
     workload: Workload
     batches: Sequence[Batch]
     answers: Sequence[Arrays]
     shapes: Mapping[str, Dims]
     mask: str | None
+    judge: Judge | None = None
+    expected: Sequence[Sequence[Expected]] = ()
 
     @classmethod
-    def simulated(cls, workload: Workload, data: Dataset, mask: str | None) -> "Reference":
+    def simulated(
+        cls, workload: Workload, data: Dataset, mask: str | None, task: TaskOptions | None = None
+    ) -> "Reference":
         batches = list(data.batches(workload.batch_size()))
-        return cls.of(workload, batches, _answers(workload, workload.model, workload.checked, batches), mask)
+        return cls.of(workload, batches, _answers(workload, workload.model, workload.checked, batches), mask, task)
 
     @classmethod
     def of(
-        cls, workload: Workload, batches: Sequence[Batch], answers: Sequence[Arrays], mask: str | None
+        cls,
+        workload: Workload,
+        batches: Sequence[Batch],
+        answers: Sequence[Arrays],
+        mask: str | None,
+        task: TaskOptions | None = None,
     ) -> "Reference":
         known = tensors(workload.model)
         shapes = {name: _stable_shape(known.get(name), [each[name] for each in answers]) for name in answers[0]}
         leading = batches[0].feed[mask].shape if mask else ()
         if not any(array.shape[: len(leading)] == leading for array in answers[0].values()):
             raise InputError(f"--mask '{mask}' fits no output: none begins with that input's dimensions.")
-        return cls(workload, batches, answers, shapes, mask)
+        if task is None:
+            return cls(workload, batches, answers, shapes, mask)
+        judge = Judge.of(task, workload.data, batches, answers, mask)
+        expected = [list(judge.expect(*pair)) for pair in zip(batches, answers, strict=True)]
+        return cls(workload, batches, answers, shapes, mask, judge, expected)
 
     def add(self, tally: Tally, batch: Batch, got: Arrays, want: Arrays) -> None:
         """Rows that only fill a batch are left out."""
@@ -58,14 +77,17 @@ class Reference:
         return self.tally(_answers(self.workload, model, list(self.shapes), self.batches))
 
     def tally(self, answers: Iterable[Arrays]) -> Tally:
-        tally = Tally(self.shapes)
-        for batch, got, want in zip(self.batches, answers, self.answers, strict=True):
+        tally = Tally(self.shapes, Scorecard(self.judge) if self.judge else None)
+        for index, (batch, got, want) in enumerate(zip(self.batches, answers, self.answers, strict=True)):
             self.add(tally, batch, got, want)
+            if tally.scorecard:
+                for expected in self.expected[index]:
+                    tally.scorecard.add(expected, got)
         return tally
 
     def simulate(self, model: ir.Model, held_out: bool) -> Accuracy:
         with progress.track("Checking against the float model"):
-            return self.compare(model).accuracy("simulation", held_out)
+            return self.compare(model).accuracy("simulation", held_out, intervals=True)
 
 
 def _answers(workload: Workload, model: ir.Model, outputs: Sequence[str], batches: Sequence[Batch]) -> list[Arrays]:

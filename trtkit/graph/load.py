@@ -23,7 +23,7 @@ _PROTOBUF_LIMIT = 1 << 31
 def load_model(path: PathLike, weights: PathLike | None = None, shapes: Shapes = ()) -> ir.Model:
     """An ONNX model, or a Caffe network with its `weights` and reshaped to `shapes`, in normal form."""
     path = Path(path)
-    if _is_caffe(path):
+    if is_caffe(path):
         from trtkit.graph.caffe import convert
 
         model: ir.Model = convert(path, None if weights is None else Path(weights), shapes)
@@ -41,7 +41,7 @@ def load_model(path: PathLike, weights: PathLike | None = None, shapes: Shapes =
 def model_files(path: PathLike, weights: PathLike | None = None) -> list[Path]:
     """The model's own file, then every file that holds its weights."""
     path = Path(path)
-    if _is_caffe(path):
+    if is_caffe(path):
         from trtkit.graph.caffe import find_weights
 
         data = find_weights(path) if weights is None else Path(weights)
@@ -54,7 +54,7 @@ def model_files(path: PathLike, weights: PathLike | None = None) -> list[Path]:
         return [path, *(_data_file(path, location) for location in sorted(locations))]
 
 
-def _is_caffe(path: Path) -> bool:
+def is_caffe(path: Path) -> bool:
     kind = sniff.kind(path)
     return kind == "caffe" or (kind == "text" and path.suffix.lower() == ".prototxt")
 

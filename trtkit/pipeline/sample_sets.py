@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from trtkit.calibrators.companion import CachedCalibration
 from trtkit.core.errors import InputError
 from trtkit.data.dataset import Dataset
-from trtkit.evaluation.tasks.classify import is_class_scores
+from trtkit.evaluation.agreement import is_class_scores
 from trtkit.execution.workload import Workload
 from trtkit.graph.edit import name_of
 from trtkit.pipeline.spec import BuildSpec

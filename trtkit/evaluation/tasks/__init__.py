@@ -3,6 +3,11 @@
 from trtkit.evaluation.task import Task
 from trtkit.evaluation.tasks.classify import Classify
 from trtkit.evaluation.tasks.detect import Detect
+from trtkit.evaluation.tasks.embed import Embed
+from trtkit.evaluation.tasks.image import Image
+from trtkit.evaluation.tasks.segment import Segment
+from trtkit.evaluation.tasks.sequence import Tokens
+from trtkit.evaluation.tasks.tensor import Tensor
 
-# An output has the first that fits it.
-TASKS: tuple[Task, ...] = (Classify(), Detect())
+# An output has the first that it looks like. `options.KINDS` has the same names, for --help.
+TASKS: dict[str, type[Task]] = {task.kind: task for task in (Detect, Classify, Tokens, Embed, Segment, Image, Tensor)}

@@ -1,55 +1,76 @@
-"""A score for each class."""
+"""A score for each class, or the class itself."""
 
 import math
-import re
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 
-from trtkit.core.arrays import Array
-from trtkit.core.shapes import Dims
-from trtkit.evaluation.task import Agreement, Task
+from trtkit.core.arrays import Array, Arrays
+from trtkit.evaluation.metric import Mean
+from trtkit.evaluation.sample import Sample
+from trtkit.evaluation.task import ClassNames, Output, Task, View
+from trtkit.evaluation.vectors import meaning
 
-RIVALS = 10
+Ranking = Sequence[int]
+"""The likeliest classes, the best first. A label is a ranking of one, and scores with a NaN give none."""
+
+
+class TopClasses(Mean):
+    """How often the wanted class is among the first few, for each of these numbers."""
+
+    def __init__(self, **ranks: int) -> None:
+        self.names, self._ranks = tuple(ranks), tuple(ranks.values())
+
+    def measure(self, got: Ranking, want: Ranking) -> tuple[int, ...] | None:
+        return (*(want[0] in got[:rank] for rank in self._ranks), 1, want[0]) if want else None
+
+    def by_class(self, kept: Sequence[tuple[int, ...]]) -> dict[int, tuple[float, int]]:
+        hits = defaultdict(list)
+        for hit, *_, wanted in kept:
+            hits[wanted].append(hit)
+        return {wanted: (sum(each) / len(each), len(each)) for wanted, each in hits.items()}
 
 
 class Classify(Task):
-    def fits(self, name: str, shape: Dims, values: Array) -> bool:
-        return is_class_scores(name, shape)
+    """A lone score is the second of two classes, from its `threshold` up."""
 
-    def agreement(self) -> Agreement:
-        return TopClassAgreement()
-
-
-@dataclass
-class TopClassAgreement(Agreement):
-    kind = "top-1"
+    kind = "classify"
     floor = 0.8
-    rivalry: float = 0.0
+    without_labels = (TopClasses(agreement=1),)
 
-    def add(self, got: Array, want: Array) -> None:
-        got, want = (array.reshape(len(array), -1).astype(np.float64) for array in (got, want))
-        self.agreeing += int((got.argmax(1) == want.argmax(1)).sum())
-        self.judged += len(want)
-        self.rivalry += _rivalry(got, want)
+    def __init__(self, output: str, classes: int | None, threshold: float | None = None) -> None:
+        self.outputs, self.classes, self._threshold = (output,), classes, threshold
+        self.description = f"{classes:,} classes" if classes else "the class itself"
+        self.with_labels = TopClasses(top1=1, top5=5) if classes else TopClasses(top1=1)
 
-    def loss(self, squared_error: float) -> float:
-        """Most of the L2 error lies in classes that never matter. The geometric mean weighs both views alike."""
-        return math.sqrt(squared_error * (self.rivalry / self.judged + 1e-12))
+    @classmethod
+    def find(cls, output: Output, others: Sequence[Output], given: bool) -> Task | None:
+        shape, size = output.shape, math.prod(output.shape)
+        if not size or size != max(shape, default=1):
+            return None
+        if not output.is_float:
+            return cls(output.name, None) if size == 1 and (given or output.is_named("class|label|pred")) else None
+        if size == 1:
+            values = np.concatenate([part.ravel() for part in output.parts])
+            return cls(output.name, 2, 0.5 if 0 <= values.min() <= values.max() <= 1 else 0) if given else None
+        batched = shape[0] == 1 and not output.padded
+        scores = batched and meaning(output, shape.index(size), few_are_classes=True) == "scores"
+        return cls(output.name, size) if given or scores else None
 
+    def read(self, outputs: Arrays, sample: Sample) -> Ranking:
+        scores: Array = sample.part(outputs[self.outputs[0]]).ravel()
+        if np.isnan(scores).any():
+            return []
+        if self.classes is None:
+            return [int(scores[0])]
+        if self._threshold is not None:
+            return [1, 0] if scores[0] > self._threshold else [0, 1]
+        ranking: list[int] = np.argsort(-scores, kind="stable")[:5].tolist()
+        return ranking
 
-def is_class_scores(name: str, shape: Dims) -> bool:
-    flat = len(shape) >= 2 and shape[1] > 1 and all(size == 1 for size in shape[2:])
-    return flat and not re.search("embed|feat|pool|hidden|box", name.lower())
+    def chance(self) -> float:
+        return 0.1 + 0.9 / self.classes if self.classes else 0.1
 
-
-def _rivalry(got: Array, want: Array) -> float:
-    """Summed over samples: how much the logits of the likeliest classes move against each other.
-
-    This is what KL divergence and agreement follow, but those rest on the few samples that are close calls.
-    """
-    if want.min() >= 0 and np.allclose(want.sum(1), 1, atol=1e-3):
-        got, want = np.log(np.maximum(got, 1e-20)), np.log(np.maximum(want, 1e-20))
-    with np.errstate(invalid="ignore"):
-        moved = np.take_along_axis(got - want, np.argsort(-want, axis=1)[:, :RIVALS], axis=1)
-        return float(np.nansum(moved.var(1)))
+    def view(self, answer: Ranking, names: ClassNames) -> View:
+        return View(names[answer[0]] if answer else "NaN")

@@ -1,0 +1,130 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+import trtkit
+from tests.evaluation import lookup
+from tests.evaluation.lookup import evaluate
+
+NAMES = [f"photo {letter}.png" for letter in "abcdefghij"]
+TRUE = [0, 1, 2, 0, 1, 2, 0, 1, 2, 0]
+GUESSED = [*TRUE[:8], 1, 1]  # 8 are right
+
+
+@pytest.fixture
+def top1(tmp_path):
+    """Scores the guesses against the labels that a text or a path holds."""
+    model = lookup.model(tmp_path / "m.onnx", logits=lookup.scores(GUESSED, 3))
+    photos = lookup.pictures(tmp_path / "images", NAMES)
+
+    def score(labels, encoding="utf-8"):
+        if isinstance(labels, str):
+            (tmp_path / "labels.csv").write_bytes(labels.encode(encoding))
+            labels = tmp_path / "labels.csv"
+        return evaluate(model, photos, labels=labels).metrics["top1"].value
+
+    return score
+
+
+def table(row="{name},{number}", head="", end="\n"):
+    rows = (
+        row.format(name=name, upper=name.upper(), stem=name[:-4], number=n, word=("Ant", "bee", "Élan")[n], place=place)
+        for place, (name, n) in enumerate(zip(NAMES, TRUE, strict=True))
+    )
+    return head + end.join(rows) + end
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        table(),
+        table("{name};{number}", "File;Class\r\n", "\r\n"),
+        table("{name}\t{number}.0", "\ufeff"),
+        table("{name} {number}"),
+        table('"{upper}", {number}', "Labels of March\n\nFILE,LABEL\n", "\n,\n\n"),
+        table("{number}|{stem}"),
+        table("{place},{name},{number}", ",path,label\n"),
+        table("C:\\data\\images\\{name},{word}"),
+        table("{name},{word},{number}", "file,class name,class id\n"),
+    ],
+)
+def test_a_table_as_people_save_it(top1, text):
+    assert top1(text) == 0.8
+
+
+def test_a_table_in_utf_16(top1):
+    assert top1(table("{name}\t{word}"), "utf-16") == 0.8
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (table().replace("c.png,2", "c.png,3"), "line 3 has the class 3. The model's are 0 to 2"),
+        (table().replace("c.png,2", "c.png,two"), "line 3: the class 'two'"),
+        (table().replace("c.png,2", "c.png"), "line 3: 'photo c.png' needs"),
+        (table() + "photo a.png,1\n", "lines 1 and 11"),
+        (table("{name},{number},{place}"), "unclear which column"),
+        (table("other {name},{number}"), "No line"),
+        ("", "No line"),
+    ],
+)
+def test_a_bad_table_is_explained(top1, text, cause):
+    with pytest.raises(trtkit.InputError, match=cause):
+        top1(text)
+
+
+def test_labels_and_pictures_with_no_partner_are_named(top1, caplog):
+    assert top1(table().replace("photo j", "photo z")) == pytest.approx(8 / 9)
+    assert "no picture, which are left out: photo z.png" in caplog.text and "no label for photo j.png" in caplog.text
+
+
+@pytest.mark.parametrize("array", [TRUE, np.float32(TRUE)[:, None], np.eye(3)[TRUE]])
+def test_an_array_of_classes(top1, tmp_path, array):
+    np.save(tmp_path / "y.npy", array)
+    assert top1(tmp_path / "y.npy") == 0.8
+
+
+def test_an_array_of_another_length_is_refused(top1, tmp_path):
+    np.save(tmp_path / "y.npy", TRUE[:-1])
+    with pytest.raises(trtkit.InputError, match="is 9, and there are 10 samples"):
+        top1(tmp_path / "y.npy")
+
+
+def test_labels_follow_their_samples_through_a_draw_and_a_padded_batch(tmp_path):
+    np.save(tmp_path / "y.npy", np.arange(10))
+    np.save(tmp_path / "x.npy", np.arange(10, dtype=np.float32)[:, None, None, None] * np.ones((3, 64, 64), np.float32))
+    model = lookup.model(tmp_path / "m.onnx", batch=4, logits=lookup.scores(np.arange(10)))
+    photos = lookup.pictures(tmp_path / "images", 10)
+    drawn = trtkit.ImageFolder(photos.path, photos.preprocess, samples=5, seed=3)
+    for data, count in ((trtkit.DataFiles(tmp_path / "x.npy"), 10), (drawn, 5)):
+        result = evaluate(model, data, labels=tmp_path / "y.npy")
+        assert (result.metrics["top1"].value, result.tasks[0].judged) == (1, count)
+
+
+def test_subfolders_are_the_classes_in_sorted_order(tmp_path):
+    photos = lookup.pictures(tmp_path / "images", ["cat/1.png", "ant/1.png", "cat/2.png", "cat/more/1.png"])
+    (tmp_path / "images/bee").mkdir()
+    model = lookup.model(tmp_path / "m.onnx", logits=lookup.scores([2, 0, 2, 1], 3))
+    result = evaluate(model, photos, labels=photos.path)
+    assert result.metrics["top1"].value == 0.75
+    assert [(each.name, each.answers) for each in result.worst_samples] == [
+        ("cat/more/1.png", {"label": "cat", "model": "bee"})
+    ]
+
+
+def test_masks_are_laid_over_the_picture_and_255_is_left_out(tmp_path):
+    photos = lookup.pictures(tmp_path / "images", 2, (128, 64))
+    truth = np.zeros((64, 128), np.uint8)
+    truth[:, 64:], truth[:, :16] = 1, 255
+    (tmp_path / "masks").mkdir()
+    for name in ("000_mask.png", "001.PNG"):
+        Image.fromarray(truth).save(tmp_path / "masks" / name)
+    guess = np.full((2, 64, 64), 3)  # which is wrong, but only in the letterbox's padding
+    guess[:, 16:48, :40], guess[:, 16:48, 40:] = 0, 1
+    model = lookup.model(tmp_path / "m.onnx", out=np.eye(4)[guess].transpose(0, 3, 1, 2))
+    result = evaluate(model, photos, labels=tmp_path / "masks")
+    assert result.metrics["miou"].value == pytest.approx((24 / 32 + 24 / 32) / 2)
+    assert "data:image/png" in trtkit.evaluation_page(result)
+    Image.fromarray(truth // 60).save(tmp_path / "masks/001.PNG")
+    with pytest.raises(trtkit.InputError, match=r"001\.PNG has the class 4"):
+        evaluate(model, photos, labels=tmp_path / "masks")

@@ -1,0 +1,111 @@
+import numpy as np
+import pytest
+
+import trtkit
+from tests.evaluation import lookup
+from tests.evaluation.lookup import evaluate, values
+from tests.support import models
+from tests.support.models import normal
+
+
+def softmax(logits, axis=-1):
+    return np.exp(logits) / np.exp(logits).sum(axis, keepdims=True)
+
+
+@pytest.fixture
+def compare(tmp_path):
+    """Evaluates one table of answers beside another."""
+
+    def run(got, want, name="output", **task):
+        model, reference = (lookup.model(tmp_path / f"{n}.onnx", **{name: each}) for n, each in enumerate((got, want)))
+        return evaluate(model, lookup.pictures(tmp_path / "images", len(want)), reference, **task)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "table", "kind"),
+    [
+        ("output", normal(8, 1000), "classify"),
+        ("output", softmax(normal(8, 64)), "classify"),
+        ("output", normal(8, 10, 1, 1), "classify"),
+        ("logits", normal(8, 128), "classify"),
+        ("output", normal(8, 512), "embed"),
+        ("last_hidden_state", normal(8, 12, 100), "embed"),
+        ("output", softmax(normal(8, 40, 97)), "sequence"),
+        ("output", normal(8, 21, 32, 32), "segment"),
+        ("output", np.arange(8 * 64 * 64).reshape(8, 64, 64) % 5, "segment"),
+        ("output", np.abs(normal(8, 3, 128, 128)) / 4, "image"),
+        ("output", normal(8, 4), "tensor"),
+        ("output", normal(8, 256, 4, 4), "tensor"),
+    ],
+)
+def test_the_task_is_told_from_shapes_and_values(compare, name, table, kind):
+    (task,) = compare(table, table, name).tasks
+    assert (task.kind, task.collapsed) == (kind, False) and task.drop == pytest.approx(0, abs=1e-9)
+
+
+def test_a_given_task_wins_and_one_that_cannot_fit_is_refused(compare):
+    table = normal(8, 512)
+    assert list(compare(table, table, tasks="Classify").metrics) == ["agreement"]
+    assert list(compare(table, table, tasks={"output": "tensor"}).metrics) == ["error"]
+    for tasks, cause in (("detect", "does not fit"), ("outptu:embed", "Did you mean output"), ("clasify", "classify")):
+        with pytest.raises(trtkit.InputError, match=cause):
+            compare(table, table, tasks=tasks)
+
+
+def test_cosine_and_neighbours(compare):
+    want = np.hstack([normal(40, 32), np.zeros((40, 32))])
+    turned = compare(0.6 * want + 0.8 * np.roll(want, 32, 1), want)
+    assert values(turned) == pytest.approx({"cosine": 0.6, "neighbours": 1}) and turned.tasks[0].collapsed
+    assert values(compare(normal(40, 64, seed=1), want))["neighbours"] < 0.4
+
+
+def test_psnr_is_against_the_span_of_the_pictures(compare):
+    want = np.random.default_rng(0).uniform(0, 255, (4, 3, 64, 64))
+    result = compare(want + 2.55, want)
+    assert values(result) == pytest.approx({"psnr": 40}, abs=1e-3) and result.tasks[0].drop == pytest.approx(0.01, 1e-3)
+
+
+def test_the_error_of_a_plain_tensor(compare):
+    assert values(compare(1.1 * normal(8, 4), normal(8, 4))) == pytest.approx({"error": 0.1}, 1e-4)
+
+
+def test_a_ctc_model_is_judged_by_what_it_reads(compare):
+    def read(tokens):
+        return softmax(9 * np.eye(30)[np.tile(tokens, (4, 1))])
+
+    want = read([0, 5, 0, 0, 7, 0, 0, 0, 9, 0, 0, 0])
+    late, blank = compare(np.roll(want, 1, 1), want), compare(read([0] * 12), want)
+    assert values(late) == {"agreement": 0.5, "reading": 1} and not late.tasks[0].collapsed
+    assert values(blank) == {"agreement": 0.75, "reading": 0} and blank.tasks[0].collapsed
+
+
+def test_padding_is_left_out_of_a_sequence(tmp_path):
+    text = "(int64[N, 6] ids, int64[N, 6] attention_mask) => (float[N, 6, 9] logits) { logits = Gather (table, ids) }"
+    wrong = np.eye(9)[[5, 1, 2, 3, 0, 5, 6, 7, 8]]  # for the padding's id, and for one other
+    model, reference = (
+        models.save(models.model(text, table=each), tmp_path / f"{n}.onnx") for n, each in enumerate((wrong, np.eye(9)))
+    )
+    ids = np.array([[1, 2, 3, 0, 0, 0], [4, 5, 6, 7, 8, 0]])
+    result = evaluate(model, [{"ids": ids, "attention_mask": np.sign(ids)}], reference)
+    assert (values(result), result.mask) == ({"agreement": 7 / 8}, "attention_mask")
+
+
+def test_several_outputs_are_each_judged_under_their_names(tmp_path):
+    same, classes = lookup.scores(np.arange(10)), np.arange(10)
+    model = lookup.model(tmp_path / "a.onnx", kind_logits=same, colour_logits=lookup.scores(classes // 2 * 2))
+    reference = lookup.model(tmp_path / "b.onnx", kind_logits=same, colour_logits=same)
+    photos = lookup.pictures(tmp_path / "images", 10)
+    assert values(evaluate(model, photos, reference)) == {"kind_logits:agreement": 1, "colour_logits:agreement": 0.5}
+    with pytest.raises(trtkit.GateError, match=r"colour_logits:agreement is 0\.5"):
+        evaluate(model, photos, reference, max_drop=0.1)
+
+
+def test_a_nan_is_wrong_in_the_model_and_compares_nothing_in_the_reference(compare, caplog):
+    want = lookup.scores(np.arange(10))
+    got = want.copy()
+    got[3] = np.nan
+    assert values(compare(got, want, "logits")) == {"agreement": 0.9} and "003.png" in caplog.text
+    with pytest.raises(trtkit.GateError, match="no value"):
+        compare(want * np.nan, want * np.nan, "logits", max_drop=0.5)

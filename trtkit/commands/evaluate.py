@@ -1,0 +1,74 @@
+from pathlib import Path
+from typing import cast
+
+import click
+
+from trtkit.commands.build_options import FILE, runtime_options, shape_option, weights_option
+from trtkit.commands.data_options import data_options
+from trtkit.commands.output import Output, output_options
+from trtkit.commands.task_options import task_options
+from trtkit.core import files
+from trtkit.core.errors import GateError
+from trtkit.core.options import BuilderOptions
+from trtkit.data.sources import Data, path_of
+from trtkit.evaluation.options import TaskOptions, metric_file
+
+
+@click.command()
+@click.argument("model", metavar="MODEL|ENGINE", type=click.Path(path_type=Path))
+@click.option("--reference", type=FILE, metavar="MODEL|ENGINE", help="Compare with this, usually the float model.")
+@task_options
+@click.option("--max-drop", type=float, help="Gate: the most that a task's main metric may lose. 0.01 is one point.")
+@click.option("--mask", metavar="INPUT", help="Leave out the positions where this input is 0 [an attention mask].")
+@click.option("--html", type=FILE, help="Also write a page that shows the samples which lost most.")
+@data_options
+@shape_option
+@weights_option
+@runtime_options
+@output_options
+def command(
+    model: Path,
+    reference: Path | None,
+    task: TaskOptions,
+    max_drop: float | None,
+    mask: str | None,
+    html: Path | None,
+    data: Data,
+    shapes: tuple[str, ...],
+    weights: Path | None,
+    options: BuilderOptions,
+    out: Output,
+) -> None:
+    """Measure accuracy in the task's own terms, such as mAP or top-1.
+
+    A model is simulated on the CPU. It is scored against --labels, a --reference, or both, on --images or --data.
+    """
+    from trtkit.evaluation.api import evaluate
+    from trtkit.evaluation.results import Evaluation
+    from trtkit.report.evaluate import show_evaluation
+    from trtkit.report.evaluate_html import evaluation_page
+
+    read = [model, reference, weights, path_of(data), task.labels, metric_file(task)[0], *options.plugins]
+    files.require_outputs([html], read)
+    missed = None
+    try:
+        result = evaluate(
+            model,
+            data=data,
+            reference=reference,
+            task=task,
+            max_drop=max_drop,
+            mask=mask,
+            shapes=shapes,
+            weights=weights,
+            options=options,
+        )
+    except GateError as error:
+        result, missed = cast(Evaluation, error.result), error
+    if html:
+        files.write(html, evaluation_page(result))
+    # In JSON, the result of a missed gate goes out with the error.
+    if not (missed and out.as_json):
+        out.show(result, show_evaluation)
+    if missed:
+        raise missed

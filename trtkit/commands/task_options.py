@@ -1,0 +1,36 @@
+"""The TASK options: what a model's outputs mean, and what they are scored against."""
+
+from pathlib import Path
+
+import click
+
+from trtkit.commands.build_options import option_group
+from trtkit.evaluation.options import KINDS, TaskOptions
+
+# As paths, the last two are found from the folder of a trtkit.toml.
+task_options = option_group(
+    "task",
+    TaskOptions,
+    [
+        click.option(
+            "--task",
+            "tasks",
+            multiple=True,
+            metavar="[OUTPUT:]KIND",
+            help=f"What an output means: {', '.join(KINDS)}. Repeatable [detected].",
+        ),
+        click.option(
+            "--labels",
+            type=click.Path(path_type=Path),
+            metavar="PATH",
+            help="YOLO text files or their YAML, COCO's JSON, a table of file name and class, a .npy of classes, "
+            "a folder of masks, or the pictures' folder if its subfolders are the classes.",
+        ),
+        click.option(
+            "--metric",
+            type=click.Path(dir_okay=False),
+            metavar="FILE.py[:FUNCTION]",
+            help="Your own metric, called on each sample: def metric(outputs, reference, label).",
+        ),
+    ],
+)

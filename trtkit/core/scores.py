@@ -1,0 +1,39 @@
+"""Accuracy in a task's own terms. These are stored in the engine's record, so a new field needs a default."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Figure:
+    """One metric's value, which is None if there was nothing to judge, and the reference model's.
+
+    `low` and `high` are a 95% interval for `value - reference`, or for `value` where there is no `reference`.
+    """
+
+    value: float | None
+    reference: float | None = None
+    low: float | None = None
+    high: float | None = None
+
+
+@dataclass(frozen=True)
+class TaskScore:
+    """How the `outputs` of one task were read, and how they did.
+
+    `kind` is a value of `--task`, or `metric` for the user's own. `chosen` is `given`, `detected` or `unsure`.
+    `metric` names the main figure, which is scored against labels if `labelled`, and `drop` is how much worse it is
+    than the reference's. `judged` counts what that figure rests on: samples, boxes or positions. `near_chance` is about
+    the reference, or the model where it stands alone.
+    """
+
+    kind: str
+    outputs: tuple[str, ...]
+    description: str
+    chosen: str
+    metric: str | None = None
+    higher_is_better: bool = True
+    labelled: bool = False
+    judged: int = 0
+    drop: float | None = None
+    collapsed: bool = False
+    near_chance: bool = False

@@ -1,0 +1,115 @@
+"""Where a detector's outputs hold their boxes, scores and classes."""
+
+import functools
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from trtkit.core.arrays import Array, Arrays
+from trtkit.data.samples import Size
+from trtkit.evaluation.boxes.geometry import Boxes, to_corners
+from trtkit.evaluation.sample import Sample
+
+STRIDES = ((8, 16, 32), (8, 16, 32, 64), (16, 32), (4, 8, 16, 32))
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Some columns of an output that is a table `width` wide with a row for each box, or its `transposed` form."""
+
+    output: str
+    width: int
+    start: int = 0
+    stop: int | None = None
+    transposed: bool = False
+
+    def of(self, part: Array) -> Array:
+        table = part.reshape(self.width, -1).T if self.transposed else part.reshape(-1, self.width)
+        return table[:, self.start : self.stop]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`scores` has a column for each class, or one beside `labels`. Only the first `count` rows are boxes.
+
+    With `strides`, the boxes are offsets and logarithms on a grid, as YOLOX leaves them. `picture` has the row of the
+    batch that each box is in, where all share one table. `normalized` coordinates are fractions of the input.
+    """
+
+    boxes: Columns
+    scores: Columns
+    classes: int | None = None
+    objectness: Columns | None = None
+    labels: Columns | None = None
+    count: str | None = None
+    picture: Columns | None = None
+    centred: bool = True
+    normalized: bool = False
+    strides: tuple[int, ...] = ()
+    activation: Literal["sigmoid", "softmax"] | None = None
+    background: Literal["first", "last"] | None = None
+    needs_nms: bool = True
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        names = [columns.output for columns in (self.boxes, self.scores, self.labels) if columns]
+        return tuple(dict.fromkeys(names + ([self.count] if self.count else [])))
+
+    def __str__(self) -> str:
+        form = "centres and sizes" if self.centred else "corners"
+        parts = [
+            f"candidates of {self.classes} classes" if self.classes else "final boxes",
+            "raw YOLOX offsets" if self.strides else f"{form} {'from 0 to 1' if self.normalized else 'in pixels'}",
+            self.objectness and "objectness",
+            self.activation,
+            self.background and f"no-object class {self.background}",
+            self.needs_nms and "NMS added",
+        ]
+        return ", ".join(part for part in parts if isinstance(part, str))
+
+    def read(self, outputs: Arrays, sample: Sample) -> Boxes:
+        """Every candidate, in the input's coordinates."""
+
+        def table(columns: Columns) -> Array:
+            array = outputs[columns.output]
+            if self.picture:
+                return np.asarray(columns.of(array)[self.picture.of(array)[:, 0] == sample.row], np.float32)
+            return columns.of(sample.part(array))
+
+        with np.errstate(all="ignore"):
+            corners = self._corners(table(self.boxes).astype(np.float64), sample)
+            scores = self._probabilities(table(self.scores))
+            if self.activation == "sigmoid" and not self.needs_nms:
+                # Such a model may give one query several classes.
+                rows, classes = np.divmod(np.argsort(-scores.ravel(), kind="stable")[: len(scores)], scores.shape[1])
+                return Boxes(corners[rows], classes, scores[rows, classes])
+            best = scores.max(1) * (table(self.objectness)[:, 0] if self.objectness else 1)
+            classes = np.nan_to_num(table(self.labels)[:, 0], nan=-1).astype(int) if self.labels else scores.argmax(1)
+        boxes = Boxes(corners, classes, best)
+        return boxes[: max(0, int(sample.part(outputs[self.count]).item()))] if self.count else boxes
+
+    def _corners(self, boxes: Array, sample: Sample) -> Array:
+        if self.strides:
+            assert sample.placement
+            cells = grid(sample.placement.canvas, self.strides)
+            boxes = np.hstack([boxes[:, :2] + cells[:, :2], np.exp(boxes[:, 2:])]) * cells[:, 2:]
+        return to_corners(boxes) if self.centred else boxes
+
+    def _probabilities(self, scores: Array) -> Array:
+        if self.activation == "sigmoid":
+            scores = 1 / (1 + np.exp(-scores))
+        elif self.activation == "softmax":
+            scores = np.exp(scores - scores.max(1, keepdims=True))
+            scores /= scores.sum(1, keepdims=True)
+        if self.background == "first":  # the other classes keep their numbers, as the model's labels have them
+            return np.hstack([np.zeros_like(scores[:, :1]), scores[:, 1:]])
+        return scores[:, :-1] if self.background else scores
+
+
+@functools.lru_cache(16)
+def grid(canvas: Size, strides: tuple[int, ...]) -> Array:
+    """The column, row and stride of each cell, level by level."""
+    width, height = canvas
+    cells = [(x, y, step) for step in strides for y in range(-(-height // step)) for x in range(-(-width // step))]
+    return np.array(cells, np.float64)

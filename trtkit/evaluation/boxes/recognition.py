@@ -1,0 +1,226 @@
+"""Finding a detector's layout from the shapes and values of its outputs."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from trtkit.core.arrays import Array
+from trtkit.data.samples import Size
+from trtkit.evaluation.boxes.geometry import CONFIDENT
+from trtkit.evaluation.boxes.layout import STRIDES, Columns, Layout, grid
+from trtkit.evaluation.task import Output
+from trtkit.evaluation.vectors import are_probabilities
+
+QUERIES = (100, 300, 900)  # how many the DETR family has; it needs no NMS
+# The columns of the boxes, the score, the class and the picture in a table of final boxes, with the table's width.
+_FINAL = (
+    (7, 1, 6, 5, 0),  # YOLOv7
+    (7, 1, 5, 6, 0),  # YOLO-NAS
+    (7, 3, 2, 1, 0),  # Caffe's SSD
+    (None, 0, 4, 5, None),  # YOLOv10 and most others; masks and keypoints may follow
+    (6, 0, 5, 4, None),
+    (6, 2, 1, 0, None),  # PaddleDetection
+)
+
+
+def find_layout(output: Output, others: Sequence[Output], given: bool) -> Layout | None:
+    """The layout whose boxes are in `output`. If it is `given` that this is a detector, less evidence is needed."""
+    if not output.is_float or output.padded or len(output.shape) < 2:
+        return None
+    return _separate(output, others, given) or _final(output) or _head(output, given)
+
+
+def _rows(output: Output, columns: Columns) -> Array:
+    if any(part.size % columns.width for part in output.parts):
+        return np.full((1, columns.width), np.nan)[:, columns.start : columns.stop]
+    return np.concatenate([columns.of(part) for part in output.parts])
+
+
+def _tables(output: Output) -> list[Columns]:
+    """The ways to see an output as a table, that with more rows than columns first."""
+    sizes = output.shape[1:] if output.shape[0] == 1 and len(output.shape) > 2 else output.shape
+    sizes = tuple(size for size in sizes if size != 1) if len(sizes) > 2 and sizes[-2:] != (1, 7) else sizes[-2:]
+    if len(sizes) != 2:
+        return []
+    tables = [Columns(output.name, sizes[1]), Columns(output.name, sizes[0], transposed=True)]
+    return sorted((table for table in tables if table.width), key=lambda table: table.width)
+
+
+def _are_fractions(values: Array) -> bool:
+    return bool(((values >= 0) & (values <= 1.001)).all())
+
+
+def _are_whole(values: Array) -> bool:
+    return bool(((values == np.round(values)) & (values >= -1)).all())
+
+
+def _with_coordinates(layout: Layout, boxes: Array) -> Layout | None:
+    """The layout with the form and scale that these boxes have, if they are boxes."""
+    boxes = boxes[(boxes != boxes[:, :1]).any(1)]  # rows that only fill the table
+    if not len(boxes):
+        return replace(layout, centred=False)
+    ordered = (boxes[:, 2:] >= boxes[:, :2]).all(1).mean() > 0.9
+    if not ordered and not (boxes[:, 2:] >= 0).all():
+        return None
+    return replace(layout, centred=not ordered, normalized=bool(np.quantile(np.abs(boxes), 0.95) <= 2))
+
+
+def _final(output: Output) -> Layout | None:
+    """One table, with a whole number for the class of each box."""
+    table = next((each for each in _tables(output) if not each.transposed and each.width >= 6), None)
+    if table is None:
+        return None
+    rows = _rows(output, table)
+    flat = len(output.shape) != 3
+
+    def column(start: int, count: int = 1) -> Columns:
+        return replace(table, start=start, stop=start + count)
+
+    for width, boxes, score, label, picture in _FINAL:
+        if width not in (None, table.width) or (picture is not None and not (flat and _are_whole(rows[:, picture]))):
+            continue
+        real = rows[(rows[:, label] >= 0) & (rows[:, score] != 0) & (rows[:, score] != -1)]
+        if not (_are_whole(rows[:, label]) and _are_fractions(real[:, score])) or are_probabilities(rows):
+            continue
+        # With no box to go by, only the usual width speaks for a detector.
+        if not len(real) and (table.width != (width or 6) or rows.clip(0).any()):
+            continue
+        # A head's score may also be always 0, or always 1.
+        if (
+            width is None
+            and _are_fractions(rows[:, 4:])
+            and (table.width > 6 or _is_grid(output.canvas, output.shape[-2]))
+        ):
+            continue
+        layout = Layout(column(boxes, 4), column(score), labels=column(label), needs_nms=False)
+        layout = replace(layout, picture=None if picture is None else column(picture))
+        if found := _with_coordinates(layout, real[:, boxes : boxes + 4]):
+            return found
+    return None
+
+
+def _head(output: Output, given: bool) -> Layout | None:
+    """One table of candidates: a box, perhaps an objectness, the scores, and perhaps masks or keypoints."""
+    for table in _tables(output) if len(output.shape) == 3 else ():
+        rows, candidates = _rows(output, table), math.prod(output.shape) // table.width
+        if table.width < 5 or not (given or candidates >= max(table.width, 16) or candidates in QUERIES):
+            continue
+        rows = rows[np.isfinite(rows).all(1)]
+        fractions = ((rows[:, 4:] >= 0) & (rows[:, 4:] <= 1.001)).all(0)
+        count = int(np.append(fractions, False).argmin())
+        if not len(rows) or not count or are_probabilities(rows) or are_probabilities(rows.T):
+            continue
+        strides = _strides(output.canvas, candidates)
+        plain = Layout(replace(table, stop=4), replace(table, start=4, stop=4 + count), count)
+        if strides and count > 1 and not table.transposed and _are_offsets(rows[:, :4]):
+            return _with_objectness(replace(plain, strides=strides))
+        layout = _with_coordinates(plain, rows[:, :4])
+        if layout is None or not (given or _are_spread(layout, rows[:, :4], output.canvas)):
+            continue
+        if layout.normalized and candidates in QUERIES and not strides and count != 81:
+            return replace(layout, needs_nms=False)
+        anchored = not strides and _is_grid(output.canvas, candidates)
+        if count > 1 and (anchored or (not table.transposed and _has_objectness(rows[:, 4 : 4 + count]))):
+            return _with_objectness(layout)
+        return layout
+    return None
+
+
+def _strides(canvas: Size | None, candidates: int) -> tuple[int, ...]:
+    """Those of the grid that has a cell for each candidate."""
+    return next((strides for strides in STRIDES if canvas and len(grid(canvas, strides)) == candidates), ())
+
+
+def _is_grid(canvas: Size | None, candidates: int) -> bool:
+    """Whether there is a candidate for each cell, or for each of YOLOv5's three anchors in it."""
+    return bool(_strides(canvas, candidates) or (candidates % 3 == 0 and _strides(canvas, candidates // 3)))
+
+
+def _are_offsets(boxes: Array) -> bool:
+    """Offsets within a cell and logarithms of sizes are small, but do not stay between 0 and 1."""
+    return bool(np.quantile(np.abs(boxes), 0.9) < 6 and ((boxes < 0) | (boxes > 1.5)).any(1).mean() > 0.05)
+
+
+def _are_spread(layout: Layout, boxes: Array, canvas: Size | None) -> bool:
+    """Scores for several labels lie in 0 to 1 as well, but a head's candidates are all over the picture."""
+    centres = boxes[:, :2] if layout.centred else (boxes[:, :2] + boxes[:, 2:]) / 2
+    if not layout.normalized:
+        return bool(np.median(centres) > 0)
+    return canvas is not None and bool((np.abs(np.median(centres, axis=0) - 0.5) < 0.25).all())
+
+
+def _has_objectness(scores: Array) -> bool:
+    """Whether the first score is that of any object, as is usual with channels last, or only of the first class."""
+    if scores.shape[1] in (80, 81):  # COCO's classes
+        return bool(scores.shape[1] == 81)
+    first, others = scores[:, 0], scores[:, 1:].max(1)
+    sure = first >= CONFIDENT
+    if sure.any():
+        return bool(np.median(others[sure] / first[sure]) > 0.25)
+    # Behind an objectness, the classes are never taught to be silent on the background.
+    return bool(others.max() < CONFIDENT or np.median(others) > 0.02)
+
+
+def _with_objectness(layout: Layout) -> Layout:
+    assert layout.classes
+    scores, objectness = replace(layout.scores, start=5), replace(layout.scores, stop=5)
+    return replace(layout, scores=scores, objectness=objectness, classes=layout.classes - 1)
+
+
+def _separate(output: Output, others: Sequence[Output], given: bool) -> Layout | None:
+    """Boxes whose scores or classes are in other outputs. A fifth column beside the boxes is their score."""
+    table = min((each for each in _tables(output) if each.width in (4, 5)), key=lambda t: t.transposed, default=None)
+    if table is None:
+        return None
+    counts = [part.size // table.width for part in output.parts]
+    boxes = replace(table, stop=4)
+    single = [each for each in others if [part.size for part in each.parts] == counts]
+    values = {each.name: _rows(each, Columns(each.name, 1))[:, 0] for each in single}
+    label_first = sorted(single, key=lambda each: (each.is_float, not each.is_named("label|class|cls")))
+    label = next((each for each in label_first if _are_whole(values[each.name]) and not each.is_named("score")), None)
+    score = next((each for each in single if each is not label and _are_fractions(np.abs(values[each.name]))), None)
+    scores = replace(table, start=4) if table.width == 5 else score and Columns(score.name, 1)
+    if label and scores:
+        taken = (label, score)
+        count = next((each.name for each in others if each not in taken and _is_count(each)), None)
+        layout = Layout(boxes, scores, labels=Columns(label.name, 1), count=count, needs_nms=False)
+        return _with_coordinates(layout, _rows(output, boxes))
+    if table.width == 5 or counts[0] < 2:
+        return None
+    for other in others:
+        if found := _with_class_scores(boxes, counts[0], other):
+            evident = given or output.canvas or output.is_named("box")
+            return _with_coordinates(found, _rows(output, boxes)) if evident else None
+    return _with_coordinates(Layout(boxes, scores, 1), _rows(output, boxes)) if scores else None
+
+
+def _is_count(output: Output) -> bool:
+    return all(part.size == 1 and _are_whole(part) for part in output.parts)
+
+
+def _with_class_scores(boxes: Columns, candidates: int, output: Output) -> Layout | None:
+    """The layout in which `output` has a score or a logit for each candidate and class."""
+    tables = [table for table in _tables(output) if table.width * candidates == math.prod(output.shape)]
+    if not tables or not output.is_float:
+        return None
+    table = min(tables, key=lambda each: each.transposed)
+    rows = _rows(output, table)
+    rows = rows[np.isfinite(rows).all(1)]
+    if not len(rows):
+        return None
+    # Most candidates are no object, so such a class wins most often.
+    commonest = int(np.bincount(rows.argmax(1)).argmax())
+    if _are_fractions(rows):
+        layout = Layout(boxes, table, table.width, needs_nms=candidates not in QUERIES)
+        if not are_probabilities(rows):
+            return layout
+    else:
+        layout = Layout(boxes, table, table.width, activation="softmax", needs_nms=candidates > max(QUERIES))
+        # Logits for a sigmoid have to say no for every class, and those for a softmax only to favour no-object.
+        if table.width == 1 or np.median(rows.max(1)) < 0:
+            return replace(layout, activation="sigmoid")
+    if commonest == 0 and layout.needs_nms:
+        return replace(layout, background="first")
+    return replace(layout, background="last", classes=table.width - 1)

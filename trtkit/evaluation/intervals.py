@@ -1,0 +1,46 @@
+"""A metric's figures with their 95% intervals, by a paired bootstrap over the samples."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from trtkit.core.scores import Figure
+from trtkit.evaluation.metric import Metric
+
+RESAMPLES = 500
+
+
+def figures_of(
+    metric: Metric, kept: Sequence[Any], reference: Sequence[Any] | float | None, intervals: bool
+) -> dict[str, Figure]:
+    """`reference` is what was kept of the reference on the same samples, or the one score that it always has."""
+    ours = metric.total(kept)
+    theirs = metric.total(reference) if isinstance(reference, Sequence) else None
+    once = np.ones(len(kept))
+    values = ours(once)
+    fixed = reference if isinstance(reference, float) else math.nan
+    references = theirs(once) if theirs else dict.fromkeys(values, fixed)
+    # An infinite figure has no distance from another, so the interval is then that of the value.
+    references = {name: value for name, value in references.items() if math.isfinite(value)}
+    drawn: dict[str, list[float]] = {name: [] for name in values}
+    random = np.random.default_rng(0)
+    for _ in range(RESAMPLES if intervals and len(kept) > 1 else 0):
+        counts = np.bincount(random.integers(len(kept), size=len(kept)), minlength=len(kept))
+        other = theirs(counts) if theirs else references
+        for name, value in ours(counts).items():
+            drawn[name].append(value - other[name] if name in references else value)
+    return {name: _figure(value, references.get(name), drawn[name]) for name, value in values.items()}
+
+
+def _figure(value: float, reference: float | None, drawn: Sequence[float]) -> Figure:
+    if math.isnan(value):
+        return Figure(None, reference)
+    finite = [each for each in drawn if math.isfinite(each)]
+    if not finite or math.isinf(value):
+        return Figure(value, reference)
+    low, middle, high = np.quantile(finite, (0.025, 0.5, 0.975)).tolist()
+    # A resample lacks some rare classes, which shifts a mean over classes. So only the spread is taken from it.
+    centre = value - (reference or 0)
+    return Figure(value, reference, centre + (low - middle), centre + (high - middle))

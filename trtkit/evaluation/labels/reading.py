@@ -1,0 +1,49 @@
+"""Telling what kind of labels a path holds."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from trtkit.core.errors import InputError
+from trtkit.data.sources import IMAGE_SUFFIXES, find_files
+from trtkit.evaluation.labels import classes, coco, masks, table, yolo
+from trtkit.evaluation.labels.labels import Labels
+from trtkit.evaluation.labels.matching import SampleFiles
+from trtkit.evaluation.task import Task
+
+Reader = Callable[[Path, SampleFiles, Task | None], Labels]
+"""It takes the task, if there is one, to check the classes against the model's."""
+
+_BY_SUFFIX: dict[str, tuple[str, Reader]] = {
+    ".json": ("detect", coco.read_json_labels),
+    ".yaml": ("detect", yolo.read_yaml),
+    ".yml": ("detect", yolo.read_yaml),
+    ".npy": ("classify", classes.read_array),
+}
+_FORMS = (
+    "--labels takes a folder of YOLO text files or of masks, Ultralytics' YAML, COCO's JSON, a table of file name and "
+    "class as text, a .npy of classes, or the pictures' own folder when its subfolders are the classes."
+)
+
+
+def find_reader(path: Path, samples: SampleFiles) -> tuple[str, Reader]:
+    """The kind of task that the labels are for, and the function that reads them."""
+    if not path.exists():
+        raise InputError(f"Cannot read the labels {path}: there is no such file or folder.")
+    if not path.is_dir():
+        if path.suffix.lower() in (".xls", ".xlsx", ".xml", ".npz", *IMAGE_SUFFIXES):
+            raise InputError(f"{path} cannot be read as labels. {_FORMS}")
+        return _BY_SUFFIX.get(path.suffix.lower(), ("classify", table.read_table))
+    if yolo.has_labels(path, samples):
+        return "detect", yolo.read_folder
+    if path.resolve() == samples.folder:
+        return "classify", classes.read_subfolders
+    if samples.folder and samples.folder.is_relative_to(path.resolve()):
+        raise InputError(f"{path} holds the pictures themselves. Name the folder of the labels alone. {_FORMS}")
+    with suppress(InputError):
+        find_files(path, IMAGE_SUFFIXES)
+        return "segment", masks.read_masks
+    with suppress(InputError):
+        find_files(path, (".txt",))
+        return "detect", yolo.read_folder  # which says that the names differ
+    raise InputError(f"{path} holds no labels. {_FORMS}")

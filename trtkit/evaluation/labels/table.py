@@ -1,0 +1,115 @@
+"""A table of file name and class, as a spreadsheet, pandas or a person writes it."""
+
+import csv
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from trtkit.core import files
+from trtkit.core.errors import InputError
+from trtkit.core.names import listing
+from trtkit.evaluation.labels.classes import class_labels, require_names
+from trtkit.evaluation.labels.labels import Labels, require_class, whole_number
+from trtkit.evaluation.labels.matching import SUFFIXES, SampleFiles
+from trtkit.evaluation.task import Task
+
+Row = tuple[int, list[str]]
+"""A line's number, and its cells."""
+
+
+def read_table(path: Path, samples: SampleFiles, task: Task | None) -> Labels:
+    """A class is a number, or a name whose number is its place in sorted order."""
+    lines = files.read_text(path).split("\n")
+    tables = [_split(lines, separator, path) for separator in "\t;,| "]
+    choices = [(rows, column) for rows in tables for column in range(max((len(row) for _, row in rows), default=0))]
+    rows, name_column = max(choices, key=lambda each: _names_in(each[0], each[1], samples), default=([], 0))
+    if not _names_in(rows, name_column, samples)[0]:
+        raise InputError(
+            f"No line of {path} has the name of a sample beside a class. "
+            f"Write lines such as '{samples.names[0]},0', or give a .npy of classes."
+        )
+    first = next(place for place, (_, row) in enumerate(rows) if _is_entry(row, name_column, samples))
+    header = rows[first - 1][1] if first else []
+    rows = [(number, row) for number, row in rows[first:] if row != header]
+    class_column = _class_column(rows, name_column, header, path)
+    entries: dict[str, tuple[int, str]] = {}
+    for number, row in rows:
+        name, text = _cell(row, name_column), _cell(row, class_column)
+        if not name or not text:
+            raise InputError(f"{path}, line {number}: '{lines[number - 1].strip()}' needs a file name and a class.")
+        earlier, known = entries.setdefault(name, (number, text))
+        if known.casefold() != text.casefold():
+            raise InputError(f"{path}, lines {earlier} and {number}: {name} has two classes. Keep one.")
+    pairs = samples.match(list(entries), path)
+    samples.warn_unlabelled(pairs, path)
+    cells = list(entries.values())
+    if _are_numbers([text for _, text in cells]):
+        classes = {index: _number(*cells[place], path, task) for index, place in pairs.items()}
+        return class_labels(f"classes from {path}", classes)
+    spellings = {text.casefold(): text for _, text in reversed(cells)}
+    places = {key: place for place, key in enumerate(sorted(spellings))}
+    names = [spellings[key] for key in places]
+    require_names(names, task, path)
+    classes = {index: places[cells[place][1].casefold()] for index, place in pairs.items()}
+    return class_labels(f"{len(names)} classes from {path}, in sorted order", classes, names)
+
+
+def _split(lines: Sequence[str], separator: str, path: Path) -> list[Row]:
+    rows = []
+    for number, line in enumerate(lines, 1):
+        if separator == " ":
+            # Both a file's name and a class's may have spaces in them.
+            spaced = re.fullmatch(
+                rf"([^\"]*?(?:{'|'.join(map(re.escape, SUFFIXES))}))\s+(\D.*|\S+)", line.strip(), re.I
+            )
+            line = " ".join(f'"{cell}"' for cell in spaced.groups()) if spaced else " ".join(line.split())
+        try:
+            cells = [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
+        except csv.Error as error:
+            raise InputError(f"{path}, line {number} cannot be read: {error}. Save the table as CSV.") from error
+        if any(cells) and not line.lstrip().startswith("# "):
+            rows.append((number, cells))
+    return rows
+
+
+def _cell(row: Sequence[str], column: int) -> str:
+    return row[column] if column < len(row) else ""
+
+
+def _names_in(rows: Sequence[Row], column: int, samples: SampleFiles) -> tuple[int, ...]:
+    """How well a column names the samples. Where those are numbered, a column of numbers seems to name some too."""
+    names = {_cell(row, column) for _, row in rows if len(row) > 1 and samples.has(_cell(row, column))}
+    return bool(names), sum(name.lower().endswith(SUFFIXES) for name in names), len(names)
+
+
+def _is_entry(row: Sequence[str], column: int, samples: SampleFiles) -> bool:
+    """Whether a row is more than a title or the header."""
+    name = _cell(row, column)
+    return samples.has(name) or (name.lower().endswith(SUFFIXES) and sum(map(bool, row)) > 1)
+
+
+def _are_numbers(texts: Sequence[str]) -> bool:
+    return 2 * sum(bool(re.fullmatch(r"[-+]?[\d.,]+(e[-+]?\d+)?", text)) for text in texts) >= len(texts)
+
+
+def _class_column(rows: Sequence[Row], name_column: int, header: Sequence[str], path: Path) -> int:
+    """The only other column, or else the one that the header calls a class; numbers go before names."""
+    width = max(len(row) for _, row in rows)
+    columns = {column: [_cell(row, column) for _, row in rows] for column in range(width) if column != name_column}
+    filled = [column for column, cells in columns.items() if 2 * sum(map(bool, cells)) >= len(cells)]
+    titled = [column for column in filled if re.search("class|label|categ|target", _cell(header, column).lower())]
+    found = titled or filled
+    found = [column for column in found if _are_numbers(columns[column])] or found
+    if len(found) != 1:
+        raise InputError(
+            f"It is unclear which column of {path} holds the class: line {rows[0][0]} has {listing(rows[0][1])}. "
+            "Keep only the file name and the class, or head that one column 'class'."
+        )
+    return found[0]
+
+
+def _number(line: int, text: str, path: Path, task: Task | None) -> int:
+    index = whole_number(text)
+    if index is None:
+        raise InputError(f"{path}, line {line}: the class '{text}' is not a whole number, as the others are.")
+    return require_class(index, task.classes if task else None, f"{path}, line {line}")

@@ -1,0 +1,79 @@
+"""The classes and the samples that lost most."""
+
+import bisect
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from trtkit.evaluation.judge import Expected
+from trtkit.evaluation.results import ClassLoss, SampleLoss
+from trtkit.evaluation.scorecard import Scorecard, Scores
+from trtkit.evaluation.task import ClassNames, Task
+
+LISTED = 12  # for each task
+
+
+class Losses:
+    """Of the samples, only the worst so far are held. `metrics` has the name of each task's main figure."""
+
+    def __init__(self, card: Scorecard) -> None:
+        self._card = card
+        self._worst: dict[Task, list[tuple[float, SampleLoss]]] = defaultdict(list)
+        self._names = ClassNames(card.judge.labels.names if card.judge.labels else {})
+
+    def add(self, expected: Expected, answer: Any, measured: Any) -> None:
+        """With what `Scorecard.add` returned."""
+        if measured is None:
+            return
+        task, main = expected.task, self._card.scores[expected.task][0]
+        value, reference = _alone(main, measured), main.metric.perfect
+        if main.labelled:
+            reference = None if expected.measured is None else _alone(main, expected.measured)
+        loss, worst = _loss(main, value, reference, task), self._worst[task]
+        if loss is None or (len(worst) == LISTED and loss <= worst[-1][0]):
+            return
+        answers = {"label": expected.label, "reference": expected.answer, "model": answer}
+        views = {side: task.view(each, self._names_of(task)) for side, each in answers.items() if each is not None}
+        texts = {side: view.text for side, view in views.items() if view.text}
+        picture = expected.sample.placement.path if expected.sample.placement else None
+        found = SampleLoss("", expected.sample.name, value, reference, texts, views, picture)
+        bisect.insort(worst, (loss, found), key=lambda each: -each[0])
+        del worst[LISTED:]
+
+    def samples(self, metrics: Mapping[Task, str]) -> Iterator[SampleLoss]:
+        for task, metric in metrics.items():
+            yield from (replace(found, metric=metric) for _, found in self._worst[task])
+
+    def classes(self, metrics: Mapping[Task, str]) -> Iterator[ClassLoss]:
+        for task, metric in metrics.items():
+            main, names = self._card.scores[task][0], self._names_of(task)
+            references = {index: value for index, (value, _) in main.metric.by_class(main.reference).items()}
+            ranked = []
+            for index, (value, count) in main.metric.by_class(main.kept).items():
+                reference = references.get(index) if main.labelled else main.metric.perfect
+                if (loss := _loss(main, value, reference, task)) is not None:
+                    # A class with one sample can only win or lose all, so the larger goes first among equals.
+                    ranked.append(
+                        ((-loss, -count, index), ClassLoss(metric, index, names[index], value, reference, count))
+                    )
+            yield from (found for _, found in sorted(ranked, key=lambda each: each[0])[:LISTED])
+
+    def _names_of(self, task: Task) -> ClassNames:
+        return self._names if task is self._card.judge.labelled else ClassNames()
+
+
+def _alone(scores: Scores, measured: Any) -> float:
+    return next(iter(scores.metric.values([measured]).values()))
+
+
+def _loss(scores: Scores, value: float, reference: float | None, task: Task) -> float | None:
+    """None if nothing was lost. With no reference, the distance from a full score counts."""
+    metric = scores.metric
+    if math.isnan(value):
+        return None
+    if reference is None and task.kind == "metric":  # whose full score is unknown
+        return -value if metric.higher_is_better else value
+    loss = metric.drop(value, metric.perfect if reference is None else reference)
+    return loss if loss is not None and loss > 1e-9 else None

@@ -1,0 +1,86 @@
+"""Giving every output a task: the one that the user names, or the one that it looks like."""
+
+from collections.abc import Mapping, Sequence
+
+from trtkit.core.errors import InputError
+from trtkit.core.names import listing, suggest
+from trtkit.core.shapes import show
+from trtkit.evaluation.task import Output, Task
+from trtkit.evaluation.tasks import TASKS
+
+Chosen = dict[Task, str]
+"""Tasks, each with how it was chosen: `given`, `detected` or `unsure`."""
+
+
+def find_tasks(outputs: Sequence[Output], kinds: Mapping[str, str], implied: str | None = None) -> Chosen:
+    """In the order of the outputs. A kind under the empty name, or `implied` by labels, is for those that suit it."""
+    free = {output.name: output for output in outputs}
+    named: Chosen = {}
+    for name, kind in kinds.items():
+        if name and name not in (known := [output.name for output in outputs]):
+            raise InputError(f"--task '{name}:{kind}' names no output. {suggest(name, known)}")
+        if name in free:
+            # A detector answers to the name of any of its outputs.
+            partners = [output for output in free.values() if kinds.get(output.name, kind) == kind]
+            leaders = [free[name], *(partners if kind == "detect" else ())]
+            found = (TASKS[kind].find(each, _without(partners, each), True) for each in leaders)
+            task = next((task for task in found if task and name in task.outputs), None)
+            if task is None:
+                raise _misfit(f"--task {name}:{kind}", kind, [free[name]])
+            named[task] = "given"
+            free = {key: output for key, output in free.items() if key not in task.outputs}
+    rest = list(free.values())
+    chosen = _detect(rest)
+    if kind := kinds.get("", ""):
+        chosen = _insist(kind, rest, chosen)
+        if not any(task.kind == kind for task in (*named, *chosen)):
+            raise _misfit(f"--task {kind}", kind, rest or outputs)
+        chosen = {task: "given" if task.kind == kind else how for task, how in chosen.items()}
+    elif implied and not any(task.kind == implied for task in named):
+        chosen = _insist(implied, rest, chosen)
+    order = [output.name for output in outputs]
+    return dict(sorted((named | chosen).items(), key=lambda item: order.index(item[0].outputs[0])))
+
+
+def _without(outputs: Sequence[Output], one: Output) -> list[Output]:
+    return [output for output in outputs if output is not one]
+
+
+def _claim(kind: str, outputs: Sequence[Output], given: bool) -> tuple[list[Task], list[Output]]:
+    """The tasks of one kind, and the outputs that they leave."""
+    tasks, free = [], list(outputs)
+    for output in outputs:
+        if any(output is each for each in free) and (task := TASKS[kind].find(output, _without(free, output), given)):
+            tasks.append(task)
+            free = [each for each in free if each.name not in task.outputs]
+    return tasks, free
+
+
+def _detect(outputs: Sequence[Output]) -> Chosen:
+    chosen: Chosen = {}
+    for kind in TASKS:
+        # What a detector gives beside its boxes is masks' prototypes or its raw levels, whatever that looks like.
+        if kind not in ("segment", "image", "sequence", "embed") or not any(task.kind == "detect" for task in chosen):
+            tasks, outputs = _claim(kind, outputs, given=False)
+            chosen |= dict.fromkeys(tasks, "unsure" if kind == "tensor" else "detected")
+    return chosen
+
+
+def _insist(kind: str, outputs: Sequence[Output], detected: Chosen) -> Chosen:
+    """If no output looks like the kind, it goes to those whose task was unsure, or failing that to any that fit."""
+    if kind != "tensor" and any(task.kind == kind for task in detected):
+        return detected
+    unsure = {task.outputs[0] for task, how in detected.items() if how == "unsure" and kind != "tensor"}
+    for candidates in ([output for output in outputs if output.name in unsure], outputs):
+        if tasks := _claim(kind, candidates, given=True)[0]:
+            taken = {name for task in tasks for name in task.outputs}
+            return dict.fromkeys(tasks, "detected") | _detect([each for each in outputs if each.name not in taken])
+    return detected
+
+
+def _misfit(option: str, kind: str, outputs: Sequence[Output]) -> InputError:
+    shapes = listing(f"'{output.name}' ({output.parts[0].dtype} {show(output.shape)})" for output in outputs)
+    return InputError(
+        f"{option} does not fit {shapes}: that is no form of {kind} that trtkit knows. "
+        "Choose another task, or score it yourself with --metric."
+    )

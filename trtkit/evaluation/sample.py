@@ -1,0 +1,81 @@
+"""One sample of a batch, with what is needed to read its part of the outputs."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from trtkit.core.arrays import Array, Arrays
+from trtkit.core.errors import InputError
+from trtkit.core.names import suggest
+from trtkit.core.shapes import TensorSpec
+from trtkit.data.dataset import Batch, batch_inputs
+from trtkit.data.samples import Placement, is_mask
+from trtkit.data.tensor_files.encoding import widen
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Row `row` of the `rows` in `feed`, and number `index` in its source. `mask` is false at padding."""
+
+    name: str
+    index: int
+    feed: Arrays
+    row: int = 0
+    rows: int = 1
+    placement: Placement | None = None
+    mask: Array | None = None
+
+    def part(self, array: Array) -> Array:
+        """This sample's part, as a batch of one. Recurrent models may have the batch second, and some outputs none."""
+        if self.rows > 1 and array.shape[:1] == (self.rows,):
+            array = array[self.row : self.row + 1]
+        elif self.rows > 1 and array.ndim == 3 and array.shape[1] == self.rows:
+            array = array[:, self.row : self.row + 1]
+        return array.astype(np.float32) if array.dtype == np.float16 else widen(array)
+
+    def is_padded(self, part: Array) -> bool:
+        """Whether the part begins with the mask's axes."""
+        return self.mask is not None and part.shape[: self.mask.ndim] == self.mask.shape
+
+    def unpadded(self, array: Array) -> Array:
+        """`part`, less its padding. The positions that remain lie along the second axis."""
+        part = self.part(array)
+        return part[self.mask][np.newaxis] if self.is_padded(part) else part
+
+
+def samples_of(batch: Batch, inputs: Sequence[TensorSpec], mask: str | None) -> list[Sample]:
+    """Rows that only fill the batch are left out."""
+    rows = 1 if batch.whole else min((len(batch.feed[name]) for name in batch_inputs(inputs)), default=1)
+    as_given = _placement_of(batch.feed)
+    samples = []
+    for row, (name, index) in enumerate(zip(batch.labels, batch.indices, strict=True)):
+        real = None if mask is None else Sample(name, index, batch.feed, row, rows).part(batch.feed[mask]) != 0
+        samples.append(Sample(name, index, batch.feed, row, rows, batch.placements.get(row, as_given), real))
+    return samples
+
+
+def find_mask(given: str | None, feed: Arrays) -> str | None:
+    """The input that is 0 at padding: that of `--mask`, or else one that is plainly an attention mask."""
+    if given is not None:
+        if given not in feed:
+            raise InputError(f"--mask '{given}' names no input. {suggest(given, feed)}")
+        return given
+    # PyTorch's padding masks are true at padding, and an additive mask is 0 everywhere else.
+    found = [
+        name
+        for name, array in feed.items()
+        if is_mask(name) and not re.search("pad|ignore", name.lower()) and array.ndim == 2
+        if np.isin(array, (0, 1)).all() and array.any(1).all()
+    ]
+    return found[0] if len(found) == 1 else None
+
+
+def _placement_of(feed: Arrays) -> Placement | None:
+    """An array that looks like a picture fills its input."""
+    shape = next((array.shape for array in feed.values() if array.ndim == 4), None)
+    if shape is None:
+        return None
+    height, width = shape[1:3] if shape[3] in (1, 3) and shape[1] not in (1, 3) else shape[2:]
+    return Placement((width, height), (width, height), (width, height))

@@ -1,0 +1,92 @@
+"""One model's scores on every task, added to sample by sample."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from trtkit.core.arrays import Arrays
+from trtkit.core.scores import Figure, TaskScore
+from trtkit.evaluation.intervals import figures_of
+from trtkit.evaluation.judge import Expected, Judge
+from trtkit.evaluation.metric import Metric
+from trtkit.evaluation.task import FEW, Task
+
+
+@dataclass
+class Scores:
+    """What a metric has kept of the model and, where both are scored against labels, of the `reference`."""
+
+    metric: Metric
+    labelled: bool
+    kept: list[Any] = field(default_factory=list)
+    reference: list[Any] = field(default_factory=list)
+
+    def figures(self, intervals: bool) -> dict[str, Figure]:
+        reference = (self.reference or None) if self.labelled else self.metric.perfect
+        return figures_of(self.metric, self.kept, reference, intervals)
+
+
+class Scorecard:
+    """`scores` has each task's metrics, the main one first. Those without labels need a reference."""
+
+    def __init__(self, judge: Judge, has_reference: bool = True) -> None:
+        self.judge = judge
+        self.scores: dict[Task, list[Scores]] = defaultdict(list)
+        for task in judge.tasks:
+            if task.with_labels and (task is judge.labelled or task.kind == "metric"):
+                self.scores[task].append(Scores(task.with_labels, labelled=True))
+            if has_reference and task.without_labels:
+                self.scores[task] += [Scores(metric, labelled=False) for metric in task.without_labels]
+
+    def add(self, expected: Expected, outputs: Arrays) -> tuple[Any, Any]:
+        """Score a sample from the outputs for its batch. Returns the answer, and what the main metric kept of it."""
+        if expected.task not in self.scores:
+            return None, None
+        answer, measured = expected.task.read(outputs, expected.sample), []
+        for scores in self.scores[expected.task]:
+            want = expected.label if scores.labelled else expected.answer
+            wanted = want is not None and len(scores.kept) != scores.metric.limit
+            measured.append(scores.metric.measure(answer, want) if wanted else None)
+            if measured[-1] is not None:
+                scores.kept.append(measured[-1])
+                scores.reference += [expected.measured] if scores.labelled and expected.answer is not None else []
+        return answer, measured[0]
+
+    def summary(self, intervals: bool = False) -> tuple[tuple[TaskScore, ...], dict[str, Figure]]:
+        """Each task's verdict, and every figure by name. The intervals take hundreds of times as long as the rest."""
+        verdicts: dict[Task, TaskScore] = {}
+        metrics: dict[str, Figure] = {}
+        several = sum(task.kind != "metric" for task in self.scores) > 1
+        # The user's metric comes last, so that it gives way where it takes a name of trtkit's.
+        for task in sorted(self.judge.tasks, key=lambda task: task.kind == "metric"):
+            verdicts[task] = TaskScore(task.kind, task.outputs, task.description, self.judge.tasks[task])
+            if task not in self.scores:
+                continue
+            figures = [scores.figures(intervals) for scores in self.scores[task]]
+            prefix = f"{task.outputs[0]}:" if several and task.kind != "metric" else ""
+            before = len(metrics)
+            for name, figure in (item for each in figures for item in each.items()):
+                clash = f"metric:{name}" if task.kind == "metric" else f"{prefix}{name}_vs_reference"
+                metrics[clash if prefix + name in metrics else prefix + name] = figure
+            verdicts[task] = _verdict(
+                replace(verdicts[task], metric=list(metrics)[before]), task, self.scores[task], figures
+            )
+        return tuple(verdicts[task] for task in self.judge.tasks), metrics
+
+
+def _verdict(named: TaskScore, task: Task, scores: list[Scores], figures: list[dict[str, Figure]]) -> TaskScore:
+    main, figure = scores[0], next(iter(figures[0].values()))
+    judged = main.metric.judged(main.kept)
+    unlabelled = [(each, found) for each, found in zip(scores, figures, strict=True) if not each.labelled]
+    values = {name: math.nan if f.value is None else f.value for _, found in unlabelled for name, f in found.items()}
+    baseline = figure.value if figure.reference is None else figure.reference
+    return replace(
+        named,
+        higher_is_better=main.metric.higher_is_better,
+        labelled=main.labelled and task.kind != "metric",
+        judged=judged,
+        drop=None if figure.value is None else main.metric.drop(figure.value, figure.reference),
+        collapsed=any(task.collapsed(values, first.metric.judged(first.kept)) for first, _ in unlabelled[:1]),
+        near_chance=main.labelled and judged >= FEW and baseline is not None and baseline < task.chance(),
+    )

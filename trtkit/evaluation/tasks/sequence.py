@@ -1,0 +1,84 @@
+"""A token at each position: a language model, a tagger, or a CTC model that reads text or speech."""
+
+from collections.abc import Mapping, Sequence
+from difflib import SequenceMatcher
+from itertools import groupby
+
+import numpy as np
+
+from trtkit.core.arrays import Array, Arrays
+from trtkit.evaluation.metric import Mean
+from trtkit.evaluation.sample import Sample
+from trtkit.evaluation.task import FEW, ClassNames, Output, Task, View
+from trtkit.evaluation.vectors import meaning, winners
+
+
+class PositionAgreement(Mean):
+    names = ("agreement",)
+
+    def measure(self, got: Array, want: Array) -> tuple[int, int] | None:
+        known, length = want >= 0, min(len(got), len(want))
+        agreeing = int(((got[:length] == want[:length]) & known[:length]).sum())
+        return (agreeing, int(known.sum()) + len(got) - length) if known.any() else None
+
+    def judged(self, kept: Sequence[tuple[int, int]]) -> int:
+        return sum(positions for _, positions in kept)
+
+
+class Reading(Mean):
+    """How much of the two texts is the same once repeats and blanks are gone, as CTC decodes them."""
+
+    names = ("reading",)
+
+    def __init__(self, blank: int) -> None:
+        self._blank = blank
+
+    def measure(self, got: Array, want: Array) -> tuple[int, int] | None:
+        if (want < 0).any():
+            return None
+        ours, theirs = _decode(got, self._blank), _decode(want, self._blank)
+        same = sum(block.size for block in SequenceMatcher(None, ours, theirs, autojunk=False).get_matching_blocks())
+        return same, max(len(ours), len(theirs))
+
+
+class Tokens(Task):
+    kind = "sequence"
+    ragged = True
+    floor = 0.7
+
+    def __init__(self, output: str, classes: int | None, blank: int | None) -> None:
+        self.outputs, self.classes, self._blank = (output,), classes, blank
+        self.without_labels = [PositionAgreement(), *([] if blank is None else [Reading(blank)])]
+        self.description = f"{classes:,} classes at each position" if classes else "a token at each position"
+        self.description += "" if blank is None else f", with {blank} as the blank"
+
+    @classmethod
+    def find(cls, output: Output, others: Sequence[Output], given: bool) -> Task | None:
+        shape = output.shape
+        if not output.is_float:
+            likely = output.padded or output.is_named("token|ids|seq|text|tag")
+            return cls(output.name, None, None) if len(shape) == 2 and (given or likely) else None
+        if len(shape) < 2 or shape[-1] < 2:
+            return None
+        if not (given or (len(shape) == 3 and meaning(output, -1, few_are_classes=output.padded) == "scores")):
+            return None
+        tokens = output.vectors().argmax(1)
+        blank = next((index for index in (0, shape[-1] - 1) if 3 * (tokens == index).sum() > len(tokens)), None)
+        return cls(output.name, shape[-1], blank)
+
+    def read(self, outputs: Arrays, sample: Sample) -> Array:
+        part = sample.unpadded(outputs[self.outputs[0]])
+        return (winners(part, -1) if self.classes else part).ravel().astype(np.int64)
+
+    def collapsed(self, values: Mapping[str, float], judged: int) -> bool:
+        """Where most positions are blank, losing every letter moves few, and a letter one step late is no fault."""
+        reading = values.get("reading", np.nan)
+        return judged >= FEW and (values["agreement"] if np.isnan(reading) else reading) < self.floor
+
+    def view(self, answer: Array, names: ClassNames) -> View:
+        tokens = answer.tolist() if self._blank is None else _decode(answer, self._blank)
+        return View(" ".join(map(str, tokens[:24])) + (" ..." if len(tokens) > 24 else "") or "nothing")
+
+
+def _decode(tokens: Array, blank: int) -> list[int]:
+    return [token for token, _ in groupby(tokens.tolist()) if token != blank]
