@@ -1,12 +1,15 @@
 import functools
 import json
 import os
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from tests.support import models, pictures
+from tests.support.machine import StandInMachine
+from tests.support.machine.cuda import Driver
 from trtkit.core.options import BuilderOptions
 from trtkit.runtime.backend import load_backend
 from trtkit.runtime.driver import why_no_gpu
@@ -45,11 +48,24 @@ def device_library(request, monkeypatch):
 
 
 @pytest.fixture
-def workdir(tmp_path, monkeypatch):
-    """A working directory with `model.onnx` and `images`, in which TensorRT-RTX builds as if there were no GPU."""
+def no_gpu(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.bindings.driver", Driver(gpu=None))
+
+
+@pytest.fixture
+def machine(no_gpu, monkeypatch):
+    """A simulated machine with an RTX 4090 and TensorRT-RTX, until `machine.install` chooses others."""
+    pytest.importorskip("tensorrt_rtx")
+    stand_in = StandInMachine(monkeypatch).install()
+    yield stand_in
+    stand_in.close()
+
+
+@pytest.fixture
+def workdir(no_gpu, tmp_path, monkeypatch):
+    """A working directory with `model.onnx` and `images`, in which TensorRT-RTX builds. Only `machine` adds a GPU."""
     pytest.importorskip("tensorrt_rtx")
     monkeypatch.setenv("TRTKIT_BACKEND", "rtx")
-    monkeypatch.setattr("trtkit.runtime.driver.why_no_gpu", lambda: "no NVIDIA driver was found")
     monkeypatch.chdir(tmp_path)
     models.save(models.cnn(), "model.onnx")
     pictures.folder(tmp_path / "images")

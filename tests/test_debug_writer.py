@@ -1,5 +1,6 @@
 import json
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -95,14 +96,15 @@ def test_a_silent_listener_and_a_misspelt_name_are_errors(tmp_path):
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt(), MemoryError()])
 def test_a_failure_in_a_callback_is_raised_later_and_leaves_a_valid_summary(tmp_path, monkeypatch, error):
-    def fail(array):
+    def move_and_fail(scratch, target):
+        scratch.rename(target)
         raise error
 
     writer = DebugWriter(tmp_path)
     listener = writer.listener(trt)
     call(trt, listener, "first", np.float32([1]))
     with monkeypatch.context() as patch:
-        patch.setattr("trtkit.debug_writer.describe", fail)
+        patch.setattr(Path, "replace", move_and_fail)
         call(trt, listener, "second", np.float32([2]))
     call(trt, listener, "third", np.float32([3]))
     with pytest.raises(type(error)):

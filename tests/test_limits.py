@@ -11,7 +11,6 @@ import pytest
 
 import trtkit
 from tests.support import models
-from trtkit.data import feeds, storage
 from trtkit.runtime.header import MAX_PREFIX
 
 
@@ -47,13 +46,15 @@ def test_a_model_file_past_what_protobuf_reads(cli, model):
 
 
 @pytest.mark.parametrize(
-    ("module", "limit", "value", "message"),
-    [(feeds, "MAX_FEEDS", 20, "over 20 items"), (storage, "MAX_SPOOL_BYTES", 10_000, "Give fewer samples")],
+    ("rows", "message"), [(1, "over 200,000 items"), (1 << 35, "over the limit of 64 GiB. Give fewer samples")]
 )
-def test_data_that_never_ends(model, monkeypatch, module, limit, value, message):
-    monkeypatch.setattr(module, limit, value)
+def test_data_that_never_ends(tmp_path, rows, message):
+    model = models.save(models.model("(float[N, 1] x) => (float[N, 1] y) { y = Relu (x) }"), tmp_path / "relu.onnx")
+    batch = np.broadcast_to(np.float32(1), (rows, 1))  # takes no memory
     with pytest.raises(trtkit.InputError, match=message):
-        trtkit.quantize(model, model.with_name("out.onnx"), data=itertools.repeat(models.normal(1, 3, 16, 16)))
+        trtkit.quantize(
+            model, tmp_path / "out.onnx", precision=trtkit.Precision(fp16=True), data=itertools.repeat(batch)
+        )
 
 
 class MakesAFolder:

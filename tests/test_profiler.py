@@ -1,9 +1,13 @@
+from contextlib import closing
+
 import numpy as np
 import pytest
 
 import trtkit
-from tests.support import simulated_gpu
+from tests.support.recordings import replaying
 from trtkit import InputError, Profiler
+from trtkit.runtime.bench import Bench
+from trtkit.runtime.loading import load_engine
 
 
 def feed(profiler, *iterations):
@@ -82,13 +86,23 @@ def test_memory_is_bounded_and_percentiles_stay_close():
     assert [row.median_ms, row.p95_ms] == pytest.approx(np.percentile(times, [50, 95]), rel=0.005)
 
 
-def test_in_a_users_own_program():
-    device = simulated_gpu.Device()
-    context = simulated_gpu.Engine(device, simulated_gpu.recording("resnet50.explicit")).create_execution_context()
-    profiler, stream = Profiler("mine").attach(context), device.create_stream()
+@pytest.fixture
+def execution(machine, tmp_path):
+    """It has TensorRT's `context`, ready to run."""
+    with (
+        closing(load_engine(replaying(machine, tmp_path / "model.trt").path)) as engine,
+        engine.device.active(),
+        Bench(engine, 0, {"input": np.zeros((1, 3, 4, 4))}).execution() as ready,
+    ):
+        yield ready
+
+
+def test_in_a_users_own_program(execution):
+    context = execution.context
+    profiler = Profiler("mine").attach(context)
     for _ in range(4):
-        context.execute_async_v3(stream)
-    assert isinstance(context.profiler, simulated_gpu.IProfiler)
+        context.execute_async_v3(execution.stream)
+    assert isinstance(context.profiler, execution.engine.backend.trt.IProfiler)
     assert {row.invocations for row in profiler.layers()} == {3}
     assert str(profiler).endswith("100.0%  Total")
     result = trtkit.profile(profiler)
@@ -97,8 +111,8 @@ def test_in_a_users_own_program():
         profiler.attach(context)
 
 
-def test_an_error_inside_the_callback_comes_out_later():
-    context = simulated_gpu.Engine(None, simulated_gpu.recording("resnet50.explicit")).create_execution_context()
+def test_an_error_inside_the_callback_comes_out_later(execution):
+    context = execution.context
     profiler = Profiler().attach(context)
     context.profiler.report_layer_time("a", float("nan"))
     with pytest.raises(InputError, match="nan"):

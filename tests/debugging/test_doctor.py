@@ -1,34 +1,19 @@
+import platform
 import sys
-from dataclasses import replace
+from pathlib import Path
 
+import onnxruntime
 import pytest
 
 import trtkit
-from trtkit.debugging import diagnosis
-from trtkit.runtime import backend as backends
-from trtkit.runtime.driver import Gpu, why_no_gpu
-from trtkit.runtime.machine import Machine
-
-PC = Machine("3.10.12", "Linux", "x86_64", None, "560.35", "12.6", {"cuda-bindings": "12.9.0"})
-JETSON = replace(PC, architecture="aarch64", jetson="R36 (release), REVISION: 4.0")
+from tests.support.machine import H100, RTX_2080, Refusal
 
 
 def findings(**arguments):
     return {finding.name: finding for finding in trtkit.doctor(**arguments).findings}
 
 
-@pytest.fixture
-def pretend(monkeypatch):
-    def on(machine, installed):
-        monkeypatch.setattr(diagnosis, "describe_machine", lambda: machine)
-        for module in (backends, diagnosis):
-            monkeypatch.setattr(module, "installed", lambda: installed)
-
-    return on
-
-
-@pytest.mark.skipif(not why_no_gpu(), reason="this is about a machine with no GPU")
-def test_without_a_gpu_rtx_builds_and_nothing_runs(cli):
+def test_without_a_gpu_rtx_builds_and_nothing_runs(workdir, cli):
     shown = cli("doctor", "--backend", "rtx", "--json")
     result = shown.json["result"]
     works = {finding["name"]: finding["works"] for finding in result["findings"] + result["features"]}
@@ -38,8 +23,12 @@ def test_without_a_gpu_rtx_builds_and_nothing_runs(cli):
     assert not any(works[name] for name in ("GPU", "Run engines", "--calibrator native"))
 
 
-def test_a_jetson_gets_the_recipe_for_its_own_tensorrt(pretend, cli):
-    pretend(JETSON, installed=[])
+def test_a_jetson_gets_the_recipe_for_its_own_tensorrt(machine, cli, monkeypatch):
+    def read_text(path, real=Path.read_text, **keywords):
+        return "# R36 (release), REVISION: 4.0, GCID: 1" if path.name == "nv_tegra_release" else real(path, **keywords)
+
+    machine.install(None, cuda="12.6")
+    monkeypatch.setattr(Path, "read_text", read_text)
     shown = cli("doctor").out
     assert "venv --system-site-packages" in shown
     assert '"cuda-bindings==12.*"' in shown
@@ -47,53 +36,64 @@ def test_a_jetson_gets_the_recipe_for_its_own_tensorrt(pretend, cli):
 
 
 @pytest.mark.parametrize(
-    ("machine", "backend", "commands"),
+    ("system", "gpu", "backend", "commands"),
     [
-        (PC, "auto", ("pip install tensorrt-cu12",)),
-        (PC, "rtx", ("pip install tensorrt-rtx-cu12",)),
-        (replace(PC, cuda=None), "tensorrt", ("pip install tensorrt",)),
-        (replace(PC, system="Darwin", cuda=None), "auto", ()),
+        ("Linux", H100, "auto", ("pip install tensorrt-cu12",)),
+        ("Linux", H100, "rtx", ("pip install tensorrt-rtx-cu12",)),
+        ("Linux", None, "tensorrt", ("pip install tensorrt",)),
+        ("Darwin", None, "auto", ()),
     ],
 )
-def test_the_tensorrt_to_install_suits_the_driver(pretend, machine, backend, commands):
-    pretend(machine, installed=[])
+def test_the_tensorrt_to_install_suits_the_driver(machine, monkeypatch, system, gpu, backend, commands):
+    machine.install(None, gpu=gpu, cuda="12.6")
+    monkeypatch.setattr(platform, "system", lambda: system)
     finding = findings(backend=backend)["TensorRT"]
     assert (finding.works, finding.commands) == (False, commands)
 
 
-def test_a_broken_tensorrt_is_named_and_rtx_is_not_tried(pretend, monkeypatch):
-    pretend(PC, installed=["tensorrt", "rtx"])
-    monkeypatch.setitem(sys.modules, "tensorrt", None)
-    monkeypatch.setattr(backends, "_load", backends._load.__wrapped__)
+def test_a_broken_tensorrt_is_named_and_rtx_is_not_tried(machine, monkeypatch, tmp_path):
+    machine.install("rtx", cuda="12.6")
+    (tmp_path / "tensorrt.py").write_text("raise ImportError('libnvinfer.so.10: no such file')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "tensorrt")
+    monkeypatch.delenv("TRTKIT_BACKEND")
     found = findings()
     assert "installed but does not load" in found["TensorRT"].detail
     assert found["TensorRT"].commands == ("pip install --force-reinstall tensorrt-cu12",)
     assert "Build engines" not in found
 
 
-@pytest.mark.parametrize(("version", "works"), [("12.9.0", True), ("13.0.1", False), (None, False)])
-def test_bindings_must_not_be_newer_than_the_driver(version, works):
-    (finding,) = diagnosis.check_bindings(replace(PC, packages={"cuda-bindings": version} if version else {}))
+@pytest.mark.parametrize(("version", "works"), [("12.9", True), ("13.0", False), (None, False)])
+def test_bindings_must_not_be_newer_than_the_driver(machine, monkeypatch, version, works):
+    machine.install(None, cuda="12.6", bindings=version)
+    if version is None:
+        del machine.packages["cuda-bindings"]
+        monkeypatch.setitem(sys.modules, "cuda.bindings.driver", None)
+    finding = findings()["cuda-bindings"]
     assert finding.works == works
     assert finding.commands == (() if works else ('pip install "cuda-bindings==12.*"',))
 
 
-def test_a_gpu_that_rtx_does_not_support_is_sent_to_tensorrt(pretend, monkeypatch):
-    pretend(PC, installed=["rtx"])
-    monkeypatch.setattr("trtkit.runtime.driver.gpus", lambda: [Gpu("NVIDIA H100", "9.0", 80 << 30, 132)])
-    finding = findings(backend="rtx")["Run engines"]
+def test_a_gpu_that_rtx_does_not_support_is_sent_to_tensorrt(machine):
+    machine.install("rtx", gpu=H100, cuda="12.6")
+    finding = findings()["Run engines"]
     assert (finding.works, finding.commands) == (False, ("pip install tensorrt-cu12",))
     assert "does not support NVIDIA H100" in finding.detail
 
 
-def test_turing_is_told_to_ask_rtx_for_it(monkeypatch):
-    monkeypatch.setattr("trtkit.runtime.driver.gpus", lambda: [Gpu("NVIDIA GeForce RTX 2080", "7.5", 8 << 30, 46)])
-    assert "--target-gpu current" in findings(backend="rtx")["Build engines"].detail
+def test_turing_is_told_to_ask_rtx_for_it(machine):
+    machine.install("rtx", gpu=RTX_2080)
+    found = findings()
+    assert "--target-gpu current" in found["Build engines"].detail and found["Run engines"].works
 
 
-def test_a_build_that_fails_is_reported_and_not_raised(monkeypatch):
-    monkeypatch.setattr(diagnosis, "_PROBE", diagnosis._PROBE.replace("Mul", "Frobnicate"))
-    found = findings(backend="rtx")
+def test_a_build_that_fails_is_reported_and_not_raised(machine, monkeypatch):
+    def refuse(*_, **__):
+        raise Refusal("Frobnicate is not implemented")
+
+    machine.on_build(refuse)
+    monkeypatch.setattr(onnxruntime, "InferenceSession", refuse)
+    found = findings()
     assert not found["Calibrate and check on the CPU"].works
     assert not found["Build engines"].works
     assert "Frobnicate" in found["Build engines"].detail

@@ -10,8 +10,8 @@ import trtkit
 from tests.debugging.test_compare import TOKENS, in_half, scaled, transformer
 from tests.support import models
 from trtkit import BuilderOptions, Precision
-from trtkit.core.record import read_record
-from trtkit.runtime.driver import why_no_gpu
+from trtkit.core.record import read_record, record_path
+from trtkit.runtime.backend import load_backend
 
 INNER = [node.output[0] for node in models.cnn().graph.node]
 CPU = ("--runtime", "onnxruntime")
@@ -36,12 +36,15 @@ def engines(tmp_path_factory):
     return {name: trtkit.build(path, folder / f"{name}.trt", options=options[name]).engine for name in marks}
 
 
-@pytest.fixture(params=[True, False], ids=["listener", "outputs"])
-def faults(request, monkeypatch):
-    pytest.importorskip("tensorrt_rtx")
-    from tests.support import listening_engine
+@pytest.fixture(params=["rtx", "8.6"], ids=["listener", "outputs"])
+def built(request, machine, model):
+    """Builds the model on a machine that runs it, and gives the engine's path."""
+    machine.install(request.param)
+    return lambda name, **options: trtkit.build(model, f"{name}.trt", options=BuilderOptions(**options)).engine
 
-    return listening_engine.install(monkeypatch, listener=request.param)
+
+def doubled(name, array):
+    return array * 2 if name == "logits" else array
 
 
 def arrays(done):
@@ -124,8 +127,7 @@ def test_bad_requests(cli, model, engines, tmp_path):
     assert not (tmp_path / "dump").exists()
 
 
-@pytest.mark.skipif(not why_no_gpu(), reason="this machine has a GPU")
-def test_without_a_gpu_the_cpu_is_offered(cli, model):
+def test_without_a_gpu_the_cpu_is_offered(no_gpu, cli, model):
     done = cli("dump-tensors", model, "-o", "dump")
     assert done.code == 4 and "--runtime onnxruntime" in done.err
 
@@ -137,49 +139,55 @@ def test_rtx_builds_both_kinds_of_marking(engines):
     assert plans["plain"] == plans["again"] and len(set(plans.values())) == 3
 
 
-def test_a_marked_engine(cli, model, engines, faults):
-    done = cli("dump-tensors", engines["marked"], "-o", "dump", "--json")
+def test_a_marked_engine(cli, model, machine, built):
+    marked = built("marked", debug_tensors=["relu*"])
+    done = cli("dump-tensors", marked, "-o", "dump", "--json")
     assert list(arrays(done)) == ["relu0", "relu1", "relu2", "logits"]
     assert done.json["result"]["skipped"]["conv1"] == "not marked when the engine was built"
     assert trtkit.compare(model, "dump").error < 1e-5
-    assert "prevents its fusion" in cli("dump-tensors", engines["marked"], "-o", "dump", "--tensor", "relu1").out
-    faults["marked.trt"] = 2
-    assert trtkit.compare(engines["plain"], engines["marked"]).first_wrong.node == "logits_node"
+    assert "prevents its fusion" in cli("dump-tensors", marked, "-o", "dump", "--tensor", "relu1").out
+    machine.engine(marked).spoil = doubled
+    assert trtkit.compare(built("plain"), marked).first_wrong.node == "logits_node"
 
 
-def test_an_engine_that_stays_silent(cli, model, engines, faults, tmp_path):
-    done = cli("dump-tensors", engines["unfused"], "-o", "dump")
+def test_an_engine_that_stays_silent(cli, built, tmp_path):
+    """Only running it can tell, if it marks unfused tensors or has no record."""
+    if load_backend().can.unfused_debug_tensors:
+        engine = built("unfused", debug_unfused=True)
+    else:
+        record_path(engine := built("foreign")).unlink()
+    done = cli("dump-tensors", engine, "-o", "dump")
     assert done.code == 2 and "no debug tensors" in done.err
     assert json.loads((tmp_path / "dump/tensor_summary.json").read_text())["metadata"]["complete"] is False
 
 
-def test_a_failure_while_the_engine_runs(cli, model, engines, faults, tmp_path, monkeypatch):
-    write = trtkit.DebugWriter.write
+def test_a_failure_while_the_engine_runs(cli, built, tmp_path, monkeypatch):
+    marked, save = built("marked", debug_tensors=["relu*"]), np.save
 
-    def interrupted(writer, name, array):
-        if name == "relu1":
+    def interrupted(file, array):
+        if (tmp_path / "dump/0000_relu0.npy").exists():
             raise KeyboardInterrupt
-        write(writer, name, array)
+        save(file, array)
 
-    monkeypatch.setattr(trtkit.DebugWriter, "write", interrupted)
-    assert cli("dump-tensors", engines["marked"], "-o", "dump").code == 130
+    monkeypatch.setattr(np, "save", interrupted)
+    assert cli("dump-tensors", marked, "-o", "dump").code == 130
     summary = json.loads((tmp_path / "dump/tensor_summary.json").read_text())
     assert not summary["metadata"]["complete"] and [entry["name"] for entry in summary["tensors"]] == ["relu0"]
 
 
-def test_a_model_gets_a_debug_engine(cli, model, faults):
-    assert list(arrays(cli("dump-tensors", model, "-o", "dump", *RTX, "--json"))) == INNER
+def test_a_model_gets_a_debug_engine(cli, model, built):
+    assert list(arrays(cli("dump-tensors", model, "-o", "dump", "--json"))) == INNER
     assert trtkit.compare(model, "dump").error < 1e-5
 
 
-@pytest.mark.parametrize(
-    ("gains", "verdict"), [((2, 2), "still shows"), ((2, 1), "does not show"), ((1, 1), "no fault")]
-)
-def test_like_says_whether_the_fault_still_shows(cli, model, engines, monkeypatch, gains, verdict):
-    from tests.support import listening_engine
+@pytest.mark.parametrize(("faulty", "verdict"), [(2, "still shows"), (1, "does not show"), (0, "no fault")])
+def test_like_says_whether_the_fault_still_shows(cli, model, machine, faulty, verdict):
+    @machine.on_build
+    def spoil_the_first(engine):
+        if len(machine.engines) <= faulty:
+            engine.spoil = doubled
 
-    listening_engine.install(monkeypatch).update(zip(("plain.trt", "debug.trt"), gains, strict=True))
-    done = cli("dump-tensors", model, "-o", "dump", "--like", engines["plain"], "--tensor", "conv1")
+    done = cli("dump-tensors", model, "-o", "dump", "--like", trtkit.build(model).engine, "--tensor", "conv1")
     assert verdict in done.out and "1 tensors" in done.out, done.err
 
 
@@ -204,8 +212,8 @@ def test_a_rescaled_tensor_answers_to_its_name_in_the_model(cli, tmp_path):
     assert list(arrays(cli("dump-tensors", path, "-o", tmp_path / "dump", *CPU, *options))) == ["relu1/rescaled"]
 
 
-def test_a_model_that_changed_since_the_build_is_not_traced_through(cli, model, faults):
-    assert cli("build", model, "--debug-tensor", "relu*", *RTX).code == 0
+def test_a_model_that_changed_since_the_build_is_not_traced_through(cli, model, built):
+    assert cli("build", model, "--debug-tensor", "relu*").code == 0
     assert trtkit.compare("model.trt", "model.trt").measured
     models.save(models.cnn(gain=2), model)
     assert not trtkit.compare("model.trt", "model.trt").measured

@@ -57,8 +57,8 @@ def test_every_node_that_the_parser_rejects_is_named(tmp_path, cli):
     assert "node 'y_node' (Twiddle)" in shown.out
 
 
-def test_a_model_is_described_without_any_tensorrt(tmp_path, cli, monkeypatch):
-    monkeypatch.setattr("trtkit.runtime.backend.installed", list)
+def test_a_model_is_described_without_any_tensorrt(tmp_path, cli, machine):
+    machine.install(None)
     result = cli("inspect", models.save(models.cnn(), tmp_path / "m.onnx"), "--json").json["result"]
     assert result["inputs"] == [{"name": "input", "dtype": "float32", "shape": ["N", 3, 16, 16]}]
     assert result["parser"] is None

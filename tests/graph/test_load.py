@@ -5,7 +5,6 @@ import pytest
 from tests.support import models
 from trtkit.core.errors import InputError, TrtkitError
 from trtkit.execution.onnx_runner import OnnxRunner
-from trtkit.graph import save
 from trtkit.graph.edit import all_values, tensors
 from trtkit.graph.indices import index_limits
 from trtkit.graph.inference import infer_types
@@ -132,13 +131,12 @@ def test_external_data_stays_external_and_is_never_overwritten(external):
     assert external.with_name("half.onnx.data").stat().st_size < 0.51 * len(before)
 
 
-def test_weights_go_external_only_past_the_limit(load, tmp_path, monkeypatch):
+def test_weights_go_external_only_past_the_limit(load, tmp_path):
     model = load(models.cnn())
     with serialized(model) as source:
         assert_is_the_cnn(onnx.load_from_string(source))
     save_model(model, tmp_path / "small.onnx")
-    monkeypatch.setattr(save, "_FILE_LIMIT", 1000)
-    save_model(model, tmp_path / "large.onnx")
+    save_model(model, tmp_path / "large.onnx", limit=1000)
     assert [path.name for path in tmp_path.glob("*.data")] == ["large.onnx.data"]
     assert_is_the_cnn(tmp_path / "large.onnx")
 

@@ -6,7 +6,6 @@ import pytest
 from tests.support import models
 from trtkit.core.errors import InputError
 from trtkit.execution.onnx_runner import OnnxRunner
-from trtkit.graph import opsets
 from trtkit.graph.edit import tensors
 from trtkit.graph.load import load_model
 from trtkit.graph.opsets import opset_of, upgrade
@@ -78,6 +77,6 @@ def test_an_upgrade_that_changes_the_result_is_refused(tmp_path, monkeypatch):
         proto.opset_import[0].version = opset
         return proto
 
-    monkeypatch.setattr(opsets.version_converter, "convert_version", relabel)
+    monkeypatch.setattr(onnx.version_converter, "convert_version", relabel)
     with pytest.raises(InputError, match="changes its output 'y'"):
         checked_upgrade(build(tmp_path, 11, "y = Softmax <axis = 1> (x)")[1], 13)

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,11 +13,6 @@ import trtkit
 from tests.support import models, pictures
 from trtkit.calibrators import cache as caches
 from trtkit.core.record import read_record
-from trtkit.pipeline import compiling as making
-from trtkit.pipeline import requirements
-from trtkit.runtime import compile as compiling
-from trtkit.runtime import native
-from trtkit.runtime.backend import load_backend
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
@@ -127,9 +121,8 @@ def test_a_cache_mended_by_hand_is_kept(build):
     assert CACHE.read_text() == mended
 
 
-def test_a_cache_that_appears_during_the_build_is_kept(build, monkeypatch):
-    real = making.compile_engine
-    monkeypatch.setattr(making, "compile_engine", lambda *arguments: CACHE.write_text(OLD) and real(*arguments))
+def test_a_cache_that_appears_during_the_build_is_kept(build, machine):
+    machine.on_build(lambda engine: CACHE.write_text(OLD))
     assert "is not written" in build(*IMAGES).err
     assert CACHE.read_text() == OLD and not COMPANION.exists()
     assert not trtkit.build(
@@ -233,31 +226,8 @@ def test_a_companion_that_cannot_be_read(build, damage, message):
     assert message in build(code=2).err
 
 
-@pytest.fixture
-def tensorrts_calibrator(monkeypatch):
-    """Stands in for the part of TensorRT that RTX lacks. It lists the cache that each build was handed."""
-    rtx, handed = load_backend("rtx"), []
-    backend = replace(rtx, can=replace(rtx.can, native_calibrator=True))
-
-    @contextmanager
-    def calibrating(*_, feeds, cache, on_cache, **__):
-        handed.append(cache)
-        peaks = [] if cache else [feed["input"].max() for feed in feeds]
-        yield
-        if peaks:
-            on_cache(
-                caches.render(caches.TextCache("TRT-8601-EntropyCalibration2", {"input": max(peaks), "pooled": 4}))
-            )
-
-    monkeypatch.setattr(requirements, "load_backend", lambda name: backend)
-    monkeypatch.setattr(native, "calibrating", calibrating)
-    monkeypatch.setattr(
-        making, "compile_engine", lambda _, job: compiling.compile_engine(rtx, replace(job, weak_typing=None))
-    )
-    return handed
-
-
-def test_the_native_calibrator_keeps_its_cache_in_the_same_way(build, tensorrts_calibrator):
+def test_the_native_calibrator_keeps_its_cache_in_the_same_way(build, machine):
+    machine.install("8.6")
     arguments = ("--calibrator", "native", "--images", "images")
     assert build(*arguments).record.int8.source == "data"
     written = caches.read(CACHE).ranges
@@ -265,5 +235,5 @@ def test_the_native_calibrator_keeps_its_cache_in_the_same_way(build, tensorrts_
     assert build("--calibrator", "native").record.int8.source == "cache"
     models.save(models.cnn(gain=50), "model.onnx")
     assert "the model has changed" in build(*arguments).err
-    first, second, third = tensorrts_calibrator
-    assert (first, caches.parse(second, "it").ranges, third) == (None, written, None)
+    first, second, third = (engine.calibration_cache for engine in machine.engines)
+    assert (first, caches.parse(second.decode(), "it").ranges, third) == (None, written, None)

@@ -16,12 +16,11 @@ import pytest
 
 import trtkit
 from tests.support import forked_builds, models, pictures
+from tests.support.machine import RTX_4090
+from tests.support.progress import watching
 from trtkit.calibrators import cache as caches
 from trtkit.core.record import read_record
-from trtkit.pipeline import compiling as making
-from trtkit.pipeline import requirements, reuse
 from trtkit.pipeline.spec import BuildSpec
-from trtkit.runtime import compile as compiling
 
 pytestmark = pytest.mark.usefixtures("workdir")
 forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -140,29 +139,28 @@ def test_caffe_weights_that_appear_beside_the_network(again):
     assert again("build", "net.prototxt") == "the model or its weights changed"
 
 
-def test_a_changed_plugin(again, monkeypatch):
-    for module in (making, compiling):  # RTX takes no Python plugin, and a library would need a compiler
-        monkeypatch.setattr(module, "load_plugins", lambda *_: None)
-    command = ("build", "model.onnx", "--plugin", "plugin.so")
-    Path("plugin.so").write_bytes(b"first")
+def test_a_changed_plugin(again, machine):
+    machine.install("10.16")  # RTX takes no Python plugin, and a library would need a compiler
+    command = ("build", "model.onnx", "--plugin", "plugin.py")
+    Path("plugin.py").write_bytes(b"# first")
     assert (again(*command), again(*command)) == ("", None)
-    keeping_times("plugin.so", b"other")
+    keeping_times("plugin.py", b"# other")
     assert again(*command) == "a plugin changed"
 
 
 @pytest.mark.parametrize(
-    ("target", "reason"),
+    ("tensorrt", "gpu", "reason"),
     [
-        ({"version": "99.0"}, "the TensorRT changed"),
-        ({"backend": "tensorrt"}, "the TensorRT changed"),
-        ({"gpu": "NVIDIA L4"}, "the GPU changed"),
-        ({"compute_capabilities": ("9.0",)}, "the GPU changed"),
+        ("10.3", RTX_4090, None),
+        ("10.16", RTX_4090, "the TensorRT changed"),
+        ("10.3", replace(RTX_4090, name="NVIDIA L4"), "the GPU changed"),
+        ("10.3", replace(RTX_4090, compute_capability="9.0"), "the GPU changed"),
     ],
 )
-def test_another_machine(again, monkeypatch, target, reason):
+def test_another_machine(again, machine, tensorrt, gpu, reason):
+    machine.install("10.3")
     again("build", "model.onnx")
-    real = requirements.target_of
-    monkeypatch.setattr(requirements, "target_of", lambda *arguments: replace(real(*arguments), **target))
+    machine.install(tensorrt, gpu=gpu)
     assert again("build", "model.onnx") == reason
 
 
@@ -181,10 +179,15 @@ def test_a_user_with_no_home(again, monkeypatch):
     assert again("build", "model.onnx") == ""
 
 
-def test_another_trtkit(again, monkeypatch):
+@pytest.mark.parametrize(
+    ("old", "new", "reason"),
+    [(f'"{trtkit.__version__}"', '"0.0.9"', "trtkit changed"), ('"rtx"', '"tensorrt"', "the TensorRT changed")],
+)
+def test_a_record_from_another_trtkit_or_backend(again, old, new, reason):
     again("build", "model.onnx")
-    monkeypatch.setattr(reuse, "__version__", "99")
-    assert again("build", "model.onnx") == "trtkit changed"
+    record = Path("model.trt.json")
+    record.write_text(record.read_text().replace(old, new))
+    assert again("build", "model.onnx") == reason
 
 
 def test_an_iterable_is_never_taken_to_be_the_same():
@@ -199,16 +202,15 @@ def test_an_existing_engine_still_has_to_meet_a_new_gate(again, cli):
     assert again(*BUILD) is None
 
 
-def test_a_cache_that_is_replaced_during_the_build_is_noticed_next_time(again, monkeypatch):
+def test_a_cache_that_is_replaced_during_the_build_is_noticed_next_time(again, machine):
     again(*WRITE_ALL)
-    real, command = making.compile_engine, ("build", "model.onnx", "--int8", "--calib-cache", "model.cache")
+    command = ("build", "model.onnx", "--int8", "--calib-cache", "model.cache")
 
-    def meanwhile(*arguments):
+    @machine.on_build
+    def meanwhile(engine):
         cache = caches.read("model.cache")
         Path("model.cache").write_text(caches.render(replace(cache, ranges=dict.fromkeys(cache.ranges, 9.0))))
-        return real(*arguments)
 
-    monkeypatch.setattr(making, "compile_engine", meanwhile)
     again(*command)
     assert again(*command) == "the calibration cache changed"
 
@@ -269,19 +271,19 @@ def test_a_source_that_raises_on_its_third_batch(cli, before):
 
 
 @pytest.mark.parametrize("during", ["Calibrating", "Building the engine"])
-def test_ctrl_c(cli, before, monkeypatch, during):
+def test_ctrl_c(cli, before, during):
     """The signal comes from a progress report, which in the second case runs inside TensorRT's builder."""
     sent = []
 
-    def report(_, title, done, *__, **___):
-        if title == during and done and not sent:
-            sent.append(title)
+    def report(activity):
+        if activity.title == during and activity.done and not sent:
+            sent.append(activity.title)
             signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr("trtkit.core.progress.log.debug", report)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
     try:
-        done = cli(*WRITE_ALL, "--json")
+        with watching(report):
+            done = cli(*WRITE_ALL, "--json")
     finally:
         signal.signal(signal.SIGINT, previous)
     assert (done.code, done.json["error"], sent) == (130, "Interrupted.", [during])

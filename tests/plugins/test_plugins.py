@@ -159,7 +159,12 @@ def test_creator_round_trips_under_the_real_bindings(version):
             result.desc.dims, result.desc.type, result.desc.scale, result.desc.format = dims, kind, scale, layout
             return result
 
-        creator = creator_of(load_backend(), trtkit.MaxPoolPlugin)
+        launches = []
+
+        class MaxPoolPlugin(trtkit.MaxPoolPlugin):
+            run_kernel = staticmethod(lambda ptx, *rest: launches.append(rest))
+
+        creator = creator_of(load_backend(), MaxPoolPlugin)
         churn()
         assert (creator.name, creator.plugin_version, creator.plugin_namespace) == ("MaxPoolPlugin", "1", "")
         listed = [(field.name, field.type.name) for field in creator.field_names]
@@ -183,8 +188,6 @@ def test_creator_round_trips_under_the_real_bindings(version):
         churn()
         [(name, kind, state)] = [(field.name, field.type, field.data) for field in fields]
         restored = make(trt.TensorRTPhase.RUNTIME, kind, **{{name: state}}).attach_to_context(None)
-        launches = []
-        trtkit.MaxPoolPlugin.run_kernel = staticmethod(lambda ptx, *rest: launches.append(rest))
         restored.enqueue([x.desc], [desc((2, 3, 6, 8), scale=0.25).desc], [100], [200], 0, 77)
         arguments = [100, 200, 288, 11, 8, 6, 8, 3, 2, 2, 1, 1, 0, 1, 2.0]
         assert launches == [("pool_int8", 2, 256, arguments, 77)], launches

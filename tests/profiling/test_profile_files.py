@@ -13,7 +13,8 @@ import pytest
 from markdown_it import MarkdownIt
 
 import trtkit
-from tests.support import simulated_gpu
+from tests.support.machine import H100
+from tests.support.recordings import recording, replaying
 
 HOSTILE = [
     '=SUM(A1), "x"',
@@ -23,8 +24,8 @@ HOSTILE = [
 
 
 @pytest.fixture
-def measured(monkeypatch, tmp_path):
-    engine = simulated_gpu.install(monkeypatch, tmp_path)()
+def measured(machine, tmp_path):
+    engine = replaying(machine.install("8.6", gpu=H100), tmp_path / "model.trt")
     return trtkit.profile(engine.path, timing=trtkit.Timing(iterations=20, warmup=1, transfers=True))
 
 
@@ -73,7 +74,7 @@ def test_trace(measured, tmp_path):
 
 
 def test_trtexec_files_open_join_merge_and_gate(measured, cli, tmp_path):
-    recorded = simulated_gpu.recording("resnet50.explicit")
+    recorded = recording("resnet50.explicit")
     (tmp_path / "layers.json").write_text(json.dumps(recorded["inspector"]))
     fast = trtexec_file(tmp_path / "fast.json", recorded["times"])
     slow = trtexec_file(tmp_path / "slow.json", [(name, 2 * ms) for name, ms in recorded["times"]], count=30)

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.support.simulated_gpu import recording
+from tests.support.recordings import recording
 from trtkit import Profile, Profiler
 from trtkit.core.record import Record
 from trtkit.core.results import Int8Summary

@@ -2,30 +2,28 @@
 
 import json
 import math
+from contextlib import closing
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 
 import trtkit
-from tests.support import models, simulated_gpu
+from tests.support import models
+from tests.support.machine import H100
+from tests.support.machine.cuda import CALL_MS
+from tests.support.recordings import recording, replaying
 from trtkit import GateError, InputError, Timing
-from trtkit.runtime.backend import load_backend
-from trtkit.runtime.bench import runtime_config
-from trtkit.runtime.driver import why_no_gpu
+from trtkit.runtime.bench import Bench
+from trtkit.runtime.loading import load_engine
+from trtkit.runtime.timing import time_queries
 
 QUICK = Timing(iterations=40, warmup=2)
 FLAGS = ("--iterations", 40, "--warmup", 2)
 
 
 @pytest.fixture
-def make(monkeypatch, tmp_path):
-    return simulated_gpu.install(monkeypatch, tmp_path)
-
-
-@pytest.fixture
-def engine(make):
-    return make()
+def engine(machine, tmp_path):
+    return replaying(machine.install("8.6", gpu=H100), tmp_path / "model.trt")
 
 
 @pytest.fixture
@@ -34,67 +32,65 @@ def baseline(engine, tmp_path):
     return tmp_path / "baseline.json"
 
 
-def recorded_ms(engine):
-    return sum(ms for _, ms in engine.times)
-
-
 @pytest.mark.parametrize("graph", [True, False])
-def test_latency_holds_neither_the_warm_up_nor_the_profiler(engine, graph):
+def test_latency_holds_neither_the_warm_up_nor_the_profiler(machine, engine, graph):
     engine.pace = lambda run: 3 if run <= 3 else 1
     result = trtkit.profile(engine.path, timing=replace(QUICK, cuda_graph=graph))
     latency = result.latency
-    assert [latency.min_ms, latency.max_ms] == pytest.approx([recorded_ms(engine)] * 2)
+    assert [latency.min_ms, latency.max_ms] == pytest.approx([engine.latency_ms] * 2)
     # The GPU never waited for the host.
-    assert latency.queries_per_second == pytest.approx(1e3 / recorded_ms(engine))
+    assert latency.queries_per_second == pytest.approx(1e3 / engine.latency_ms)
     assert latency.samples_per_second == pytest.approx(32 * latency.queries_per_second)
     assert {layer.invocations for layer in result.layers} == {latency.queries} == {result.iterations} == {40}
-    assert (result.setup.cuda_graph, engine.device.live) == (graph, {})
+    assert (result.setup.cuda_graph, machine.driver.live) == (graph, {})
 
 
 def test_layer_detail_does_not_slow_the_enqueue(engine):
     latency = trtkit.profile(engine.path, timing=replace(QUICK, cuda_graph=False)).latency
-    assert latency.enqueue_ms == pytest.approx(engine.enqueue_ms + simulated_gpu.CALL_MS)
+    assert latency.enqueue_ms == pytest.approx(engine.enqueue_ms + CALL_MS)
 
 
 def test_an_engine_that_cannot_be_run_says_why(engine, cli):
     engine.profile_in_use = True
     assert "Cannot use the engine's profile 1" in cli("profile", engine.path, "--profile", 1).err
-    engine.is_shape_inference_io = lambda name: True
+    plain = engine.inputs["input"]
+    engine.inputs["input"] = plain._replace(holds_shape=True)
     assert "'input' holds a shape. Give --data" in cli("profile", engine.path).err
-    engine.is_shape_inference_io, engine.format = lambda name: False, "CHW32"
+    engine.inputs["input"], engine.format = plain, "CHW32"
     done = cli("profile", engine.path)
     assert done.code == 2 and "'input' is float32 in the format CHW32" in done.err
     assert not engine.runs
 
 
-def test_streams_and_transfers(engine, caplog):
-    engine.device.copy_ms = 2
+def test_streams_and_transfers(machine, engine, caplog):
+    machine.driver.copy_ms = 2
     latency = trtkit.profile(engine.path, timing=replace(QUICK, streams=3, transfers=True)).latency
     assert latency.queries == 120
-    assert (latency.upload_ms, latency.download_ms, latency.compute_ms) == pytest.approx((2, 0.2, recorded_ms(engine)))
-    assert latency.median_ms == pytest.approx(2.2 + recorded_ms(engine))
+    assert (latency.upload_ms, latency.download_ms, latency.compute_ms) == pytest.approx((2, 0.2, engine.latency_ms))
+    assert latency.median_ms == pytest.approx(2.2 + engine.latency_ms)
     assert "transfer-bound: copying the inputs" in caplog.text
-    assert engine.device.live == {}
+    assert machine.driver.live == {}
 
 
-def test_a_long_run_keeps_a_bounded_sample(engine, monkeypatch):
-    monkeypatch.setattr("trtkit.runtime.timing.MAX_ROWS", 64)
-    result = trtkit.profile(engine.path, timing=Timing(duration=0.3, warmup=0))
-    assert result.latency.queries == pytest.approx(300 / recorded_ms(engine), abs=6)
-    assert 32 <= len(result._timeline.rows) <= 64
+def test_a_long_run_keeps_a_bounded_sample(engine):
+    settings = {"streams": 1, "graph": True, "transfers": False, "warmup_ms": 0, "iterations": 1, "seconds": 0.3}
+    with closing(load_engine(engine.path)) as loaded, loaded.device.active():
+        timeline = time_queries(Bench(loaded, 0, {"input": models.normal(1, 3, 4, 4)}), **settings, max_rows=64)
+    assert timeline.queries == pytest.approx(300 / engine.latency_ms, abs=6)
+    assert 32 <= len(timeline.rows) <= 64
 
 
-def test_warnings(engine, caplog):
+def test_warnings(machine, engine, caplog):
     trtkit.profile(engine.path, timing=QUICK)
     assert not caplog.text
     engine.enqueue_ms, engine.capturable = 1, False
     engine.pace = lambda run: 9 if run % 4 == 0 else 1
     assert not trtkit.profile(engine.path, timing=QUICK).setup.cuda_graph
     assert all(words in caplog.text for words in ("cannot run as a CUDA graph", "enqueue-bound", "noisy"))
-    assert engine.device.live == {}
+    assert machine.driver.live == {}
 
 
-def test_an_interruption_frees_everything(engine, cli):
+def test_an_interruption_frees_everything(machine, engine, cli):
     def pace(run):
         if run == 20:
             raise KeyboardInterrupt
@@ -102,12 +98,12 @@ def test_an_interruption_frees_everything(engine, cli):
 
     engine.pace = pace
     assert cli("profile", engine.path, *FLAGS, "--streams", 2, "--transfers").code == 130
-    assert engine.device.live == {}
+    assert machine.driver.live == {}
 
 
 def test_shapes_choose_a_profile(engine):
     assert trtkit.profile(engine.path, timing=QUICK, shapes=["input:40x3x4x4"]).setup.profile == 1
-    assert engine.shape == (40, 3, 4, 4)
+    assert engine.shapes[-1] == {"input": (40, 3, 4, 4)}
     assert trtkit.profile(engine.path, timing=replace(QUICK, profile=1)).setup.shapes == {"input": "48x3x4x4"}
     with pytest.raises(InputError, match="takes input:1x3x4x4"):
         trtkit.profile(engine.path, shapes=["input:99x3x4x4"])
@@ -142,21 +138,22 @@ def test_too_few_queries_decide_nothing(engine, baseline, cli, tmp_path):
 
 
 @pytest.mark.parametrize("other", [["--no-cuda-graph"], ["--streams", 2], ["--transfers"], ["--shape", "8x3x4x4"], []])
-def test_a_baseline_measured_otherwise_is_refused_unless_allowed(engine, baseline, cli, other):
-    engine.gpu = engine.gpu if other else "NVIDIA A100"
+def test_a_baseline_measured_otherwise_is_refused_unless_allowed(machine, engine, baseline, cli, other):
+    machine.driver.gpu = H100 if other else replace(H100, name="NVIDIA H200")
     arguments = "profile", engine.path, *FLAGS, *other, "--baseline", baseline
     assert cli(*arguments, "--max-slowdown", 50).code == 2
     for allowed in (cli(*arguments, "--max-slowdown", 50, "--allow-mismatch"), cli(*arguments)):
         assert allowed.code == 0 and "not measured alike" in allowed.err
 
 
-def test_layers_are_matched_by_nodes_when_fusions_differ(engine, make):
-    recorded = simulated_gpu.recording("resnet50.implicit")
+def test_layers_are_matched_by_nodes_when_fusions_differ(machine, engine, tmp_path):
+    recorded = recording("resnet50.implicit")
     recorded["times"][1:2] = [["/conv1/Conv + /act1/Relu", 0.25], ["/maxpool/MaxPool", 0.125]]
-    changes = trtkit.profile(engine.path, timing=QUICK, baseline=make("old.trt", recorded).path).regression.changes
+    old = replaying(machine, tmp_path / "old.trt", recorded)
+    changes = trtkit.profile(engine.path, timing=QUICK, baseline=old.path).regression.changes
     assert changes[0].baseline_layers == ("/conv1/Conv + /act1/Relu", "/maxpool/MaxPool")
     assert (changes[0].layers, changes[0].baseline_ms) == ((engine.times[1][0],), 0.375)
-    assert sum(change.ms for change in changes) == pytest.approx(recorded_ms(engine))
+    assert sum(change.ms for change in changes) == pytest.approx(engine.latency_ms)
     assert next(change for change in changes if change.layers == ("input_Q",)).baseline_layers == (
         recorded["times"][0][0],
     )
@@ -170,22 +167,14 @@ def test_what_json_prints_serves_as_a_baseline(engine, cli, tmp_path):
     assert cli("profile", engine.path, *FLAGS, "--baseline", tmp_path / "printed.json", "--max-slowdown", 1).code == 0
 
 
-def test_a_model_is_built_apart_from_the_users_engine(make, monkeypatch, cli, tmp_path):
-    pytest.importorskip("tensorrt_rtx")
-    monkeypatch.setenv("TRTKIT_BACKEND", "rtx")
-    monkeypatch.setattr("trtkit.profiling.run.require_gpu", lambda *_: None)
-    model, theirs, ours = (
-        models.save(models.cnn(2), tmp_path / "cnn.onnx"),
-        make("cnn.trt"),
-        make("cnn.fp32.profile.trt"),
-    )
-    ours.path.unlink()
+def test_a_model_is_built_apart_from_the_users_engine(machine, cli, tmp_path):
+    model, theirs = models.save(models.cnn(2), tmp_path / "cnn.onnx"), tmp_path / "cnn.trt"
+    theirs.write_bytes(b"ptrt")
     assert cli("profile", model, *FLAGS, "--optimization-level", 0).code == 0
-    assert theirs.path.read_bytes() == b"ptrt" and ours.path.stat().st_size > 1000 and ours.runs
+    assert theirs.read_bytes() == b"ptrt" and machine.engine(tmp_path / "cnn.fp32.profile.trt").runs
 
 
-@pytest.mark.skipif(not why_no_gpu(), reason="this machine has a GPU")
-def test_no_gpu_is_exit_4_before_any_build(cli, tmp_path):
+def test_no_gpu_is_exit_4_before_any_build(no_gpu, cli, tmp_path):
     (tmp_path / "model.trt").write_bytes(b"vtrt" + bytes(60))
     for source in (tmp_path / "model.trt", models.save(models.cnn(), tmp_path / "model.onnx")):
         done = cli("profile", source)
@@ -219,24 +208,12 @@ def test_bad_usage(engine, baseline, cli, monkeypatch, tmp_path, flags, words):
     assert done.code == 2 and words in done.err
 
 
-def test_the_runtime_cache_is_read_extended_and_never_replaces_a_strange_file(tmp_path, caplog):
-    class TextCache:
-        content = b"cache"
-
-        def deserialize(self, content):
-            self.content = content
-            return content.startswith(b"cache")
-
-        def serialize(self):
-            return self.content + b"+"
-
-    config = SimpleNamespace(create_runtime_cache=TextCache, set_runtime_cache=lambda cache: True)
-    pytest.importorskip("tensorrt_rtx")
-    engine = SimpleNamespace(backend=load_backend("rtx"), native=SimpleNamespace(create_runtime_config=lambda: config))
+def test_the_runtime_cache_is_read_extended_and_never_replaces_a_strange_file(machine, tmp_path, caplog):
+    engine = replaying(machine, tmp_path / "model.trt")
     (tmp_path / "notes").write_bytes(b"notes")
     for name in ("cache", "cache", "notes"):
-        with runtime_config(engine, tmp_path / name) as given:
-            assert given.dynamic_shapes_kernel_specialization_strategy.name == "EAGER"
+        trtkit.profile(engine.path, timing=replace(QUICK, runtime_cache=tmp_path / name))
+    assert {context.specialization for context in engine.contexts} == {"EAGER"}
     assert [(tmp_path / name).read_bytes() for name in ("cache", "notes")] == [b"cache++", b"notes"]
     assert "is not a runtime cache" in caplog.text
 

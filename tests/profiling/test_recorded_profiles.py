@@ -2,7 +2,7 @@ import pytest
 
 import trtkit
 from tests.profiling.test_profile_join import joined
-from tests.support.simulated_gpu import RECORDINGS, recording
+from tests.support.recordings import RECORDINGS, recording
 
 FP16, INT8, INT8_AGAIN = (RECORDINGS / f"resnet50.{name}.profile.json" for name in ("fp16", "int8", "int8.again"))
 

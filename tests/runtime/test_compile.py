@@ -21,13 +21,13 @@ def job(least=1, **options):
     return Job(RELU, [{"x": ShapeRange((least, 4), (2, 4), (3, 4))}], BuilderOptions(optimization_level=0, **options))
 
 
-def test_version_compatibility_needs_a_lean_runtime(rtx, monkeypatch):
+def test_version_compatibility_needs_a_lean_runtime(rtx, machine):
     with pytest.raises(UnsupportedError, match="does not have --version-compatible"):
         compile_engine(rtx, job(version_compatible=True))
     # Past that refusal, RTX fails as a TensorRT from pip does.
-    monkeypatch.setattr("trtkit.runtime.configure.require_options", lambda *_: None)
+    machine.install("10.16")
     with pytest.raises(UnsupportedError, match="Install tensorrt-lean"):
-        compile_engine(rtx, job(version_compatible=True))
+        compile_engine(load_backend(), job(version_compatible=True))
 
 
 def test_a_profile_that_the_builder_rejects(rtx):
@@ -40,14 +40,13 @@ def test_a_profile_that_the_builder_rejects(rtx):
 def test_a_tensorrt_that_cannot_start_is_exit_4(version):
     """Without their libraries the bindings get a null builder and runtime, as they do under too old a driver."""
     source = """
-        from contextlib import nullcontext
-        from types import SimpleNamespace
+        import os, sys
+        from tests.support.machine import H100, Driver
         from trtkit import BuilderOptions, TrtkitError
         from trtkit.runtime import backend, compile, loading
 
-        for module in (compile, loading):
-            module.open_device = lambda *_: SimpleNamespace(active=nullcontext)
-            module.require_gpu = module.load_plugins = lambda *_: None
+        sys.modules["cuda.bindings.driver"] = Driver(H100)
+        os.environ["TRTKIT_DEVICE_LIBRARY"] = "cuda-bindings"
         parse = lambda: compile.parser_problems(backend.load_backend(), b"", BuilderOptions())
         for start in (parse, lambda: loading.load_engine(b"ftrt")):
             try:

@@ -175,7 +175,6 @@ def test_memory_does_not_grow_with_the_samples(tmp_path):
     assert peak(1000) - peak(100) < 900 * 8 * 32 * 32 * 4 / 10
 
 
-def test_the_gpu_cannot_be_forced_where_there_is_none(tmp_path, monkeypatch):
-    monkeypatch.setattr("trtkit.runtime.target.find_gpu", lambda _: None)
+def test_the_gpu_cannot_be_forced_where_there_is_none(tmp_path, no_gpu):
     with pytest.raises(trtkit.UnsupportedError, match="--calibrate-on gpu"):
         quantize(tmp_path, one_convolution(), normal(4, 8, 32, 32), calibrate_on="gpu")

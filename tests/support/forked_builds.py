@@ -14,8 +14,10 @@ import sys
 import time
 from pathlib import Path
 
+from filelock import FileLock
+
 import trtkit
-from trtkit.pipeline import candidate, compiling, preparation, recording
+from tests.support.progress import watching
 
 OPTIONS = trtkit.BuilderOptions(backend="rtx", optimization_level=0, target_gpus=["8.9"])
 
@@ -32,6 +34,7 @@ def build(folder, images):
 
 
 def surround(owner, name, before=lambda: None, after=lambda: None):
+    """For the functions that write and lock files. It lasts as long as the fork."""
     real = getattr(owner, name)
 
     def surrounded(*arguments, **keywords):
@@ -50,13 +53,17 @@ def killed(folder, moment):
         if next(moments) == moment:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    surround(candidate, "reduce_precision", tick, tick)
-    surround(compiling, "compile_engine", after=tick)
-    surround(preparation, "prepare", tick)
+    begun = set()
+
+    def at_either_end(activity):
+        if activity.finished or activity not in begun:
+            begun.add(activity)
+            tick()
+
     surround(os, "fsync", tick)
     surround(Path, "replace", tick, tick)
-    surround(recording, "write_engine", after=tick)
-    build(folder, "other")
+    with watching(at_either_end):
+        build(folder, "other")
 
 
 def racing(folder, index, start):
@@ -69,9 +76,11 @@ def racing(folder, index, start):
         return real(scratch, target)
 
     Path.replace = replace
-    surround(recording, "save_cache", lambda: start.wait(120))
-    surround(recording, "write_engine", lambda: start.wait(120))
+    # They all reach the cache's pair together, and then the engine's.
+    meetings = []
+    surround(FileLock, "acquire", lambda: meetings.append(start.wait(120)))
     build(folder, f"images{index}")
+    assert len(meetings) == 2
 
 
 def main(mode, folder):

@@ -50,7 +50,8 @@ class Spool:
         self._size = 0
 
     def keep(self, array: Array) -> DiskArray:
-        return self.append([array.tobytes()], array.dtype, array.shape)
+        # The bytes are copied only once they are known to be within the limit.
+        return self.append(map(np.ndarray.tobytes, [array]), array.dtype, array.shape)
 
     def append(self, blocks: Iterable[bytes], dtype: np.dtype[Any], shape: Dims) -> DiskArray:
         offset = self._size

@@ -17,9 +17,9 @@ _MEMORY_LIMIT = 1 << 29
 _ALIGNMENT = 64
 
 
-def save_model(model: ir.Model, path: files.PathLike) -> None:
-    """Write atomically. Weights that were external, or that pass 2 GB, go into `<path>.data`."""
-    if _is_external(model, _FILE_LIMIT):
+def save_model(model: ir.Model, path: files.PathLike, limit: int = _FILE_LIMIT) -> None:
+    """Write atomically. Weights that were external, or that pass `limit` bytes, go into `<path>.data`."""
+    if _is_external(model, limit):
         _save_with_data(model, Path(path))
     else:
         files.write(path, _to_bytes(model))

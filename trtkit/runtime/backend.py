@@ -1,6 +1,5 @@
 """Finding a TensorRT, and describing it by what it can do."""
 
-import functools
 import importlib
 import importlib.util
 import os
@@ -79,7 +78,6 @@ def load_backend(name: str = "auto") -> Backend:
     return _load(name)
 
 
-@functools.cache
 def _load(name: str) -> Backend:
     try:
         trt = importlib.import_module(_MODULES[name])

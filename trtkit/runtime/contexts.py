@@ -6,7 +6,7 @@ import os
 
 from trtkit.core.errors import InputError
 from trtkit.runtime.device import Device
-from trtkit.runtime.driver import call, require_gpu
+from trtkit.runtime.driver import call, driver, require_gpu
 from trtkit.runtime.pycuda_device import PycudaDevice
 
 
@@ -20,10 +20,11 @@ def device_library() -> str:
 def open_device(index: int = 0, purpose: str = "Running an engine") -> Device:
     """The primary context of a GPU, which is the one that torch and the CUDA runtime use."""
     require_gpu(index, purpose)
-    return _open(index, device_library())
+    return _open(driver(), index, device_library())
 
 
 @functools.cache
-def _open(index: int, library: str) -> Device:
+def _open(bindings: object, index: int, library: str) -> Device:
+    """A context belongs to the bindings that made it."""
     context = call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", index))
     return Device(context) if library == "cuda-bindings" else PycudaDevice(context, index)

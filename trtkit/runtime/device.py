@@ -16,12 +16,12 @@ Bytes = NDArray[np.uint8]
 
 def current_device() -> "Device":
     """The calling thread's context. For callbacks, which may run in a context that the user's program made."""
-    return _in_context(int(call("cuCtxGetCurrent")))
+    return _in_context(driver(), int(call("cuCtxGetCurrent")))
 
 
 @functools.cache
-def _in_context(handle: int) -> "Device":
-    return Device(driver().CUcontext(handle))
+def _in_context(bindings: Any, handle: int) -> "Device":
+    return Device(bindings.CUcontext(handle))
 
 
 class Device:

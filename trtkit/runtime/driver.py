@@ -31,13 +31,19 @@ def call(function: str, *arguments: Any) -> Any:
     return results[0] if results else None
 
 
-@functools.cache
 def why_no_gpu() -> str | None:
+    try:
+        return _start(driver())
+    except ImportError:
+        return "cuda-bindings is not installed"
+
+
+@functools.cache
+def _start(bindings: object) -> str | None:
+    """Once for the bindings that are loaded, since looking for a driver is slow."""
     try:
         call("cuInit", 0)
         return None if call("cuDeviceGetCount") else "the driver lists no device"
-    except ImportError:
-        return "cuda-bindings is not installed"
     except TrtkitError as error:
         return str(error).rstrip(".")
     except Exception:  # the type raised for a missing driver differs between releases of cuda-bindings

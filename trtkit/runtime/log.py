@@ -23,12 +23,15 @@ _collectors: dict[object, list[str]] = {}
 _lock = threading.Lock()
 
 
-@functools.cache
 def logger_of(backend: Backend) -> Any:
-    """TensorRT keeps the first logger that it is given for the life of the process, so there is only one."""
-    trt = backend.trt
+    return _logger(backend.trt.ILogger)
 
-    class Logger(trt.ILogger):  # type: ignore[misc, name-defined]
+
+@functools.cache
+def _logger(base: type) -> Any:
+    """TensorRT keeps the first logger that it is given for the life of the process, so there is only one."""
+
+    class Logger(base):  # type: ignore[misc]
         def log(self, severity: Any, message: str) -> None:
             level = _LEVELS.get(severity.name, logging.INFO)
             if level >= logging.ERROR:

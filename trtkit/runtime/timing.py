@@ -25,7 +25,7 @@ MAX_ROWS = 1 << 18
 
 @dataclass(frozen=True, eq=False)
 class Timeline:
-    """A row of COLUMNS for each query, in milliseconds. Past MAX_ROWS queries the rows are an even sample."""
+    """A row of COLUMNS for each query, in milliseconds. Of a long run, the rows are an even sample."""
 
     rows: NDArray[np.float64]
     queries: int
@@ -36,7 +36,8 @@ class Timeline:
 
 
 class _Rows:
-    def __init__(self) -> None:
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
         self.values = array("d")
         self.queries, self.stride = 0, 1
         self.start, self.end = float("inf"), 0.0
@@ -45,7 +46,7 @@ class _Rows:
         self.start, self.end = min(self.start, row[3]), max(self.end, row[7] + row[8])
         if self.queries % self.stride == 0:
             self.values.extend(row)
-            if len(self.values) > MAX_ROWS * len(COLUMNS):
+            if len(self.values) > self.limit * len(COLUMNS):
                 self.values, self.stride = array("d", self._table()[::2].tobytes()), self.stride * 2
         self.queries += 1
 
@@ -121,10 +122,18 @@ class _Queue:
 
 
 def time_queries(
-    bench: Bench, *, streams: int, graph: bool, transfers: bool, warmup_ms: float, iterations: int, seconds: float
+    bench: Bench,
+    *,
+    streams: int,
+    graph: bool,
+    transfers: bool,
+    warmup_ms: float,
+    iterations: int,
+    seconds: float,
+    max_rows: int = MAX_ROWS,
 ) -> Timeline:
     """After the warm-up, at least `iterations` queries on each stream, for at least `seconds`."""
-    device, rows = bench.engine.device, _Rows()
+    device, rows = bench.engine.device, _Rows(max_rows)
     with ExitStack() as stack:
         queues = [
             _Queue(stack, index, stack.enter_context(bench.execution(first=not index)), graph, transfers, rows)
