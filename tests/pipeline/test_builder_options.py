@@ -14,7 +14,7 @@ def test_builder_options_reach_tensorrt(build, given):
     config, trt = given().config, given().builder.trt
     assert config.get_memory_pool_limit(trt.MemoryPoolType.WORKSPACE) == 64 << 20
     assert (config.builder_optimization_level, config.num_optimization_profiles) == (1, 2)
-    assert not config.get_flag(trt.BuilderFlag.TF32)
+    assert "TF32" not in given().flags
     assert config.profiling_verbosity != trt.ProfilingVerbosity.DETAILED
     assert [config.get_compute_capability(index).name for index in range(2)] == ["SM86", "SM89"]
     assert "compute capability 8.6, 8.9" in done.out and "Profile 1  input:16x3x16x16" in done.out
@@ -22,7 +22,7 @@ def test_builder_options_reach_tensorrt(build, given):
 
 def test_the_defaults(build, given):
     done = build()
-    assert given().config.get_flag(given().builder.trt.BuilderFlag.TF32)
+    assert "TF32" in given().flags
     assert given().config.profiling_verbosity == given().builder.trt.ProfilingVerbosity.DETAILED
     assert done.record.profiles == ({"input": "1x3x16x16"},)
     assert "dynamic batch, set to 1" in done.err
