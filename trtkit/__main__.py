@@ -1,3 +1,16 @@
-from trtkit.cli import main
+"""The program's entry. It listens for signals before it imports the commands, so that an early Ctrl-C is handled."""
 
-main()
+from trtkit.core.signals import StopRequests
+
+
+def main() -> None:
+    stops = StopRequests()
+    stops.listen()
+
+    from trtkit import cli
+
+    cli.main(stops)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,7 +1,9 @@
 """The `trtkit` command: the group of commands, and the one place where errors become messages and exit codes."""
 
+import logging
 import os
 import sys
+import threading
 from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
@@ -10,7 +12,13 @@ import click
 
 from trtkit import __version__
 from trtkit.commands.output import Output
+from trtkit.commands.streams import take_over_streams
+from trtkit.core import scratch
 from trtkit.core.errors import GateError, TrtkitError
+from trtkit.core.messages import escape_record
+from trtkit.core.signals import GRACE_SECONDS, StopRequests
+
+CLOSED_PIPE = 141  # what a shell reports of a tool that SIGPIPE has ended
 
 # Each is a module of trtkit.commands that defines `command`.
 COMMANDS = (
@@ -38,7 +46,7 @@ def group() -> None:
 
     \b
     Exit codes: 0 done, 1 the work failed, 2 bad usage or input, 3 a gate was missed,
-    4 this machine lacks what is needed, 130 interrupted.
+    4 this machine lacks what is needed, 128 and up stopped by a signal or a closed pipe.
     """
 
 
@@ -46,32 +54,61 @@ for _name in COMMANDS:
     group.add_command(import_module(f"trtkit.commands.{_name.replace('-', '_')}").command, _name)
 
 
-def run(arguments: Sequence[str]) -> int:
-    """Run a command line and return its exit code."""
+def run(arguments: Sequence[str], stops: StopRequests | None = None) -> int:
+    """Run a command line and return its exit code. `stops` has the signals, if this process listens for them."""
+    stops = stops or StopRequests()
     # Read before click parses, so that a usage error is JSON too.
     command = arguments[0] if arguments and arguments[0] in COMMANDS else None
     with Output(command, as_json="--json" in arguments) as output:
+        stops.give_up = lambda: _give_up(output, stops)
         try:
-            group.main(list(arguments), "trtkit", standalone_mode=False, obj=output)
+            with stops.interruptible():
+                group.main(list(arguments), "trtkit", standalone_mode=False, obj=output)
         except click.exceptions.NoArgsIsHelpError as error:
             error.show()
             return 2
-        except click.ClickException as error:
-            return output.fail(2, f"{error.format_message()} See `trtkit {f'{command} ' if command else ''}--help`.")
-        except (click.Abort, KeyboardInterrupt):
-            return output.fail(130, "Interrupted.")
-        except TrtkitError as error:
-            return output.fail(error.exit_code, str(error), error.result if isinstance(error, GateError) else None)
-        except MemoryError:
-            return output.fail(1, "Out of memory. Use a smaller --shape.")
-        except Exception as error:
-            return output.fail(1, f"Unexpected {type(error).__name__}: {error}. --verbose shows where.")
+        except (Exception, KeyboardInterrupt) as error:
+            if stops.received or isinstance(error, click.Abort | KeyboardInterrupt):
+                return output.fail(stops.exit_code, stops.message)
+            return output.fail(*_explain(error, command), error.result if isinstance(error, GateError) else None)
     return 0
 
 
-def main() -> NoReturn:
-    # TensorRT, plugins and data scripts print to descriptor 1. Only results may reach standard output.
-    results = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace")
-    os.dup2(2, 1)
-    sys.stdout = results
-    sys.exit(run(sys.argv[1:]))
+def _explain(error: BaseException, command: str | None) -> tuple[int, str]:
+    if isinstance(error, click.ClickException):
+        return 2, f"{error.format_message()} See `trtkit {f'{command} ' if command else ''}--help`."
+    if isinstance(error, TrtkitError):
+        return error.exit_code, str(error)
+    if isinstance(error, MemoryError):
+        return 1, "Out of memory. Use a smaller --shape."
+    return 1, f"Unexpected {type(error).__name__}: {error}. --verbose shows where."
+
+
+def _give_up(output: Output, stops: StopRequests) -> None:
+    """End the process from another thread, while the main one is stuck."""
+    # Even this may be stuck, on a pipe that is open and never read.
+    threading.Timer(GRACE_SECONDS, os._exit, [stops.exit_code]).start()
+    try:
+        scratch.remove_all()
+        if not output.finished:
+            output.__exit__()
+            output.fail(stops.exit_code, stops.message)
+    finally:
+        os._exit(stops.exit_code)
+
+
+def main(stops: StopRequests | None = None) -> NoReturn:
+    if stops is None:
+        stops = StopRequests()
+        stops.listen()
+    results = take_over_streams()
+    if logging.lastResort:  # which prints the warnings of other libraries
+        logging.lastResort.addFilter(escape_record)
+    code = run(sys.argv[1:], stops)
+    sys.stdout.flush()
+    if isinstance(results.error, BrokenPipeError):
+        code = code or CLOSED_PIPE
+    elif results.error:
+        click.echo(f"Error: Cannot write to standard output: {results.error.strerror}.", err=True)
+        code = code or 1
+    sys.exit(code)

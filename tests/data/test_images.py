@@ -149,7 +149,7 @@ def test_a_broken_picture_is_named(folder, length):
 
 def test_too_many_pixels_are_refused_before_decoding(tmp_path):
     (tmp_path / "huge.ppm").write_bytes(b"P6 20000 20000 255 ")
-    with pytest.raises(InputError, match=r"huge\.ppm.*exceeds limit"):
+    with pytest.raises(InputError, match=r"huge\.ppm is over the limit of 178,956,970 pixels"):
         tensor(tmp_path)
 
 

@@ -12,6 +12,7 @@ import click
 
 from trtkit.core import files
 from trtkit.core.errors import InputError
+from trtkit.core.names import split_name
 from trtkit.core.options import BackendName, BuilderOptions, Check, Method, Precision
 
 Callback = Callable[..., Any]
@@ -37,8 +38,7 @@ def parse_size(text: str) -> int:
 
 
 def parse_pair(text: str, where: str, form: str) -> tuple[str, str]:
-    """Split at the last colon, since names contain colons."""
-    name, _, value = text.rpartition(":")
+    name, value = split_name(text)
     if not name.strip() or not value.strip():
         raise InputError(f"{where}: '{text}' should look like {form}.")
     return name.strip(), value.strip()
@@ -56,6 +56,7 @@ def read_ranges(path: Path) -> dict[str, float]:
     """Lines of `NAME: MAX`; empty lines and those that start with `#` are skipped."""
     lines = [(number, line.strip()) for number, line in enumerate(files.read_text(path).split("\n"), 1)]
     ranges = dict(parse_range(line, f"{path}, line {number}") for number, line in lines if line[:1] not in ("", "#"))
+    files.protect(path)
     if not ranges:
         raise InputError(f"{path} holds no ranges. Write a line of NAME: MAX for each tensor.")
     return ranges

@@ -3,13 +3,13 @@ from typing import cast
 
 import click
 
-from trtkit.commands.build_options import FILE, runtime_options, shape_option
+from trtkit.commands.build_options import FILE, runtime_options, shape_option, weights_option
 from trtkit.commands.data_options import data_options
 from trtkit.commands.output import Output, output_options
 from trtkit.core import files
 from trtkit.core.errors import GateError
 from trtkit.core.options import BuilderOptions
-from trtkit.data.sources import Data, path_of
+from trtkit.data.sources import Data
 
 
 @click.command()
@@ -22,6 +22,7 @@ from trtkit.data.sources import Data, path_of
 @click.option("--save-results", type=FILE, help="Also write both sides' tensors as Polygraphy's results JSON.")
 @data_options
 @shape_option
+@weights_option
 @runtime_options
 @output_options
 def command(
@@ -34,6 +35,7 @@ def command(
     save_results: Path | None,
     data: Data,
     shapes: tuple[str, ...],
+    weights: Path | None,
     options: BuilderOptions,
     out: Output,
 ) -> None:
@@ -43,10 +45,11 @@ def command(
     """
     from trtkit.debugging.comparison.api import compare
     from trtkit.debugging.comparison.results import Comparison
+    from trtkit.execution.outputs import require_outputs
     from trtkit.report.compare import show_comparison
     from trtkit.report.compare_html import comparison_page
 
-    files.require_outputs([html, save_results], [reference, other, model, path_of(data)])
+    require_outputs([html, save_results], [reference, other, model, weights, data, options])
     missed = None
     try:
         result = compare(
@@ -59,6 +62,7 @@ def command(
             model=model,
             save_results=save_results,
             options=options,
+            weights=weights,
         )
     except GateError as error:
         result, missed = cast(Comparison, error.result), error

@@ -14,7 +14,10 @@ from trtkit.commands.build_arguments import PARAMETERS, to_spec
 from trtkit.core import files
 from trtkit.core.errors import GateError, InputError, TrtkitError
 from trtkit.core.files import PathLike
+from trtkit.core.messages import Lines
 from trtkit.core.names import select, suggest
+from trtkit.core.record import record_path
+from trtkit.execution.outputs import require_inputs_kept
 from trtkit.pipeline.spec import BuildSpec
 
 if sys.version_info >= (3, 11):
@@ -79,6 +82,7 @@ def read_builds(path: Path, only: Sequence[str], given: OptionValues) -> dict[st
                 raise InputError('There is no model. Add model = "FILE.onnx".')
             builds[name] = to_spec(values)
     _require_distinct_outputs(builds)
+    _require_inputs_kept(builds)
     return builds
 
 
@@ -94,7 +98,7 @@ def run_builds(builds: Mapping[str, BuildSpec]) -> "dict[str, BuildResult]":
         except GateError as error:
             missed.append(str(error))
     if missed:
-        raise GateError("\n".join(missed), results)
+        raise GateError(Lines(missed), results)
     return results
 
 
@@ -110,6 +114,7 @@ def _within(place: str) -> Iterator[None]:
 
 def _read_document(path: Path) -> dict[str, Any]:
     text = files.read_text(path)
+    files.protect(path)
     try:
         document: dict[str, Any] = tomllib.loads(text)
     except ValueError as error:
@@ -196,3 +201,13 @@ def _require_distinct_outputs(builds: Mapping[str, BuildSpec]) -> None:
                     f"The builds '{other}' and '{name}' would both write {path}. "
                     "Give each its own file, or pick one with --only."
                 )
+
+
+def _require_inputs_kept(builds: Mapping[str, BuildSpec]) -> None:
+    """No build may replace what another reads, except that one may start from the model that an earlier one saves."""
+    specs = list(builds.values())
+    for index, (name, spec) in enumerate(builds.items()):
+        written = [spec.destination, record_path(spec.destination)]
+        with _within(f"Build '{name}'"):
+            require_inputs_kept([*written, spec.save_onnx], [other.inputs for other in specs[:index]])
+            require_inputs_kept(written, [other.inputs for other in specs[index + 1 :]])

@@ -20,11 +20,15 @@ def _choice(kind: Any) -> Any:
 
 _PATH = click.Path(path_type=Path)
 _OPTIONS: dict[str, dict[str, Any]] = {
-    "images": {"type": _PATH, "metavar": "DIR", "help": "A folder of pictures like those the model will see."},
+    "images": {
+        "type": _PATH,
+        "metavar": "DIR",
+        "help": "A folder of pictures like those the model will see, or a text file that lists them.",
+    },
     "data": {
         "type": _PATH,
         "metavar": "PATH",
-        "help": "A .npy or .npz file, a folder of them, Polygraphy JSON, or a script with load_data(). "
+        "help": "A .npy, .npz or raw .bin file, a folder of them, Polygraphy JSON, or a script with load_data(). "
         "With neither this nor --images, the data is random.",
     },
     "samples": {"type": int, "metavar": "N", "help": "Use a seeded draw of N samples."},
@@ -34,7 +38,10 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "resize": {"type": _choice(sources.Resize), "help": "How a picture is fitted to the input."},
     "mean": {"metavar": "R,G,B", "help": "Subtracted from the 0-to-1 values."},
     "std": {"metavar": "R,G,B", "help": "Divides them after that."},
-    "bgr": {"is_flag": True, "help": "The model takes blue first. --mean and --std stay in RGB order."},
+    "bgr": {
+        "is_flag": True,
+        "help": "The model takes blue first. --mean and --std stay in RGB order: reverse a list that is in BGR order.",
+    },
     "no_scale": {"is_flag": True, "help": "Keep values from 0 to 255; --mean and --std are then on that scale."},
     "pad_value": {"type": int, "metavar": "0..255", "help": "The grey of a letterbox's padding.  [default: 114]"},
     "pad_position": {"type": _choice(sources.PadPosition), "help": "Where the picture sits in a letterbox."},

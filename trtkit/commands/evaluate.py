@@ -10,8 +10,8 @@ from trtkit.commands.task_options import task_options
 from trtkit.core import files
 from trtkit.core.errors import GateError
 from trtkit.core.options import BuilderOptions
-from trtkit.data.sources import Data, path_of
-from trtkit.evaluation.options import TaskOptions, metric_file
+from trtkit.data.sources import Data
+from trtkit.evaluation.options import TaskOptions
 
 
 @click.command()
@@ -45,11 +45,11 @@ def command(
     """
     from trtkit.evaluation.api import evaluate
     from trtkit.evaluation.results import Evaluation
+    from trtkit.execution.outputs import require_outputs
     from trtkit.report.evaluate import show_evaluation
     from trtkit.report.evaluate_html import evaluation_page
 
-    read = [model, reference, weights, path_of(data), task.labels, metric_file(task)[0], *options.plugins]
-    files.require_outputs([html], read)
+    require_outputs([html], [model, reference, weights, data, task, options])
     missed = None
     try:
         result = evaluate(

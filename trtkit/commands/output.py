@@ -3,6 +3,7 @@
 import functools
 import logging
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from contextlib import redirect_stdout
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from trtkit.core.messages import printable
 from trtkit.core.serialization import to_json
 
 if TYPE_CHECKING:
@@ -25,8 +27,10 @@ class Output:
     def __init__(self, command: str | None, as_json: bool) -> None:
         self.command, self.as_json = command, as_json
         self.verbose = False
+        self.finished = False
         self.stdout = sys.stdout
         self._log: Any = None
+        self._json_turn = threading.Lock()
 
     def __enter__(self) -> "Output":
         return self
@@ -34,6 +38,7 @@ class Output:
     def __exit__(self, *_: object) -> None:
         if self._log:
             self._log.detach()
+        self.finished = True
 
     def start(self, verbose: bool, quiet: bool, tensorrt_log: str | None) -> None:
         from trtkit.report.log import LogDisplay
@@ -52,11 +57,9 @@ class Output:
             render(console(self.stdout), result)
 
     def fail(self, code: int, message: str, result: object = None) -> int:
-        from trtkit.report.text import printable
-
-        if self.verbose:
-            traceback.print_exc()
-        click.echo(f"Error: {printable(message, keep_lines=True)}", err=True)
+        if self.verbose and (error := sys.exc_info()[1]):
+            _print_traceback(error)
+        click.echo(f"Error: {printable(message)}", err=True)
         if self.as_json:
             self._print_json(code, message, result)
         return code
@@ -72,7 +75,17 @@ class Output:
             "warnings": self._log.warnings if self._log else [],
             "result": result,
         }
-        click.echo(to_json(envelope), self.stdout, nl=False)
+        text = to_json(envelope)
+        if self._json_turn.acquire(blocking=False):  # a signal may come when the result is already out
+            click.echo(text, self.stdout, nl=False)
+
+
+def _print_traceback(error: BaseException) -> None:
+    """Python's own, except that the text of each exception stays on one line."""
+    for part in traceback.format_exception(error):
+        ours = part.startswith(("  ", "\n", "Traceback"))
+        for line in part.removesuffix("\n").split("\n") if ours else [part.removesuffix("\n")]:
+            click.echo(printable(line), err=True)
 
 
 def output_options(function: Callable[..., None]) -> Callable[..., None]:

@@ -4,12 +4,12 @@ from typing import Any
 
 import click
 
-from trtkit.commands.build_options import FILE, Callback, builder_options, precision_options
+from trtkit.commands.build_options import FILE, Callback, builder_options, precision_options, weights_option
 from trtkit.commands.data_options import data_options
 from trtkit.commands.output import Output, output_options
 from trtkit.core import files
 from trtkit.core.errors import GateError, InputError
-from trtkit.data.sources import path_of
+from trtkit.core.messages import Lines
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +71,7 @@ def _export_options(function: Callback) -> Callback:
 @data_options
 @precision_options
 @builder_options
+@weights_option
 @output_options
 def command(
     sources: tuple[Path, ...],
@@ -86,7 +87,7 @@ def command(
 
     A model is built first, with the precision and builder options. Saved profiles, trtkit's or trtexec's, need no GPU.
     """
-    from trtkit.core.record import record_path
+    from trtkit.execution.outputs import require_outputs
     from trtkit.profiling.results import Profile, Timing
     from trtkit.profiling.run import profile
     from trtkit.profiling.views import View
@@ -97,10 +98,7 @@ def command(
     timing = Timing(**{name: value for name in _TIMING if (value := rest.pop(name)) is not None})
     exports = {kind: path for kind, (flag, _) in _EXPORTS.items() if (path := rest.pop(flag[2:].replace("-", "_")))}
     # Saving over the baseline would let the next run pass a gate that this one missed.
-    read = [path for path in (*sources, rest["baseline"], rest["layer_info"]) if path]
-    files.require_outputs(
-        [*exports.values(), timing.runtime_cache], [*read, *map(record_path, read), path_of(rest["data"])]
-    )
+    require_outputs([*exports.values(), timing.runtime_cache], [sources, rest])
     for_one = [kind for kind in exports if kind in FOR_ONE]
     if for_one and len(sources) > 1 and not merge:
         raise InputError(f"{_EXPORTS[for_one[0]][0]} writes one profile. Give one file, or add --merge.")
@@ -124,6 +122,6 @@ def command(
     result = {"profiles": profiles}
     if missed:
         worst = max(missed, key=lambda error: error.exit_code)
-        raise type(worst)("\n".join(map(str, missed)), result)
+        raise type(worst)(Lines(missed), result)
     if out.as_json:
         out.show(result, lambda *_: None)

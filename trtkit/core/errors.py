@@ -1,10 +1,15 @@
 """The errors that trtkit raises. Each message gives the cause and the next step."""
 
+from trtkit.core.messages import printable
+
 
 class TrtkitError(Exception):
     """The work failed."""
 
     exit_code = 1
+
+    def __str__(self) -> str:
+        return printable(self.args[0] if len(self.args) == 1 and isinstance(self.args[0], str) else super().__str__())
 
 
 class InputError(TrtkitError):

@@ -8,17 +8,19 @@ import stat
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tokenize import TokenError
 from typing import IO
 
+from trtkit.core import scratch
 from trtkit.core.errors import InputError, TrtkitError
 
 PathLike = str | os.PathLike[str]
 # What numpy and zipfile raise for a damaged array.
 DAMAGED_ARRAY = (ValueError, EOFError, RuntimeError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error)
+_protected: set[Hashable] = set()
 
 
 def read_bytes(path: PathLike, limit: int = -1) -> bytes:
@@ -56,51 +58,113 @@ def digest_all(paths: Iterable[PathLike]) -> str:
     return hashlib.sha256("".join(map(digest, paths)).encode()).hexdigest()
 
 
+def sidecar(path: PathLike, suffix: str) -> Path:
+    """The file that goes with `path`. A link's lies beside its target, unless the link has one of its own."""
+    own = Path(f"{path}{suffix}")
+    follow = os.path.islink(path) and not os.path.lexists(own)  # noqa: PTH114
+    return Path(os.path.realpath(path) + suffix) if follow else own
+
+
+def _identity(path: PathLike) -> Hashable:
+    """The same for every name of a file, also where letter case does not count."""
+    with suppress(OSError, ValueError):
+        status = Path(path).stat()
+        if status.st_ino:
+            return status.st_dev, status.st_ino, status.st_mtime_ns
+    return os.path.realpath(path)
+
+
+def protect(path: PathLike) -> None:
+    """Count a file of settings as an input, for those who get only the values that were read from it."""
+    _protected.add(_identity(path))
+
+
+def require_distinct(outputs: Iterable[PathLike | None], inputs: Iterable[PathLike | None]) -> None:
+    """Fail if an output would replace an input or another output."""
+    taken = _protected | {_identity(path) for path in inputs if path}
+    for output in filter(None, outputs):
+        if _identity(output) in taken:
+            raise InputError(f"{output} is already an input or an output of this command. Choose another path.")
+        taken.add(_identity(output))
+
+
 def require_outputs(outputs: Iterable[PathLike | None], inputs: Iterable[PathLike | None]) -> None:
     """Fail before the work if an output would replace an input or another output, or cannot be written."""
-    taken = {os.path.realpath(path) for path in inputs if path}
-    for output in filter(None, outputs):
-        path = os.path.realpath(output)
-        if path in taken:
-            raise InputError(f"{output} is already an input or an output of this command. Choose another path.")
-        taken.add(path)
-        try:
-            obstacle = _obstacle(Path(output).absolute())
-        except OSError as error:
-            obstacle = error.strerror
-        if obstacle:
-            raise InputError(f"Cannot write {output}: {obstacle}. Choose another path.")
+    paths = list(filter(None, outputs))
+    require_distinct(paths, inputs)
+    for path in paths:
+        _require_writable(path)
+
+
+def _require_writable(path: PathLike) -> None:
+    try:
+        obstacle = _obstacle(Path(path))
+    except OSError as error:
+        obstacle = error.strerror
+    if obstacle:
+        raise InputError(f"Cannot write {path}: {obstacle}. Choose another path.")
 
 
 def _obstacle(path: Path) -> str | None:
-    with suppress(FileNotFoundError, NotADirectoryError):
-        # Writing replaces what is there, which must never happen to a pipe or a device.
-        if not stat.S_ISREG(path.stat().st_mode):
-            return "it is a folder" if path.is_dir() else "it is not a regular file"
-    folder = next(parent for parent in path.parents if parent.exists())
+    if obstacle := _irreplaceable(path):
+        return obstacle
+    folder = next(parent for parent in Path(os.path.realpath(path)).parents if parent.exists())
     if not folder.is_dir():
         return f"{folder} is a file"
     return None if os.access(folder, os.W_OK) else f"{folder} is read-only"
 
 
+def _irreplaceable(path: Path) -> str | None:
+    """Writing replaces what is there, which must never happen to a pipe, a device or the log."""
+    try:
+        status = path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    if not stat.S_ISREG(status.st_mode):
+        return "it is a folder" if path.is_dir() else "it is not a regular file"
+    for descriptor in (1, 2):
+        with suppress(OSError):
+            if status.st_ino and os.path.samestat(status, os.fstat(descriptor)):
+                return "this command's messages go there"
+    return None
+
+
 @contextmanager
 def atomic(path: PathLike, before_move: Callable[[], None] = lambda: None) -> Iterator[IO[bytes]]:
-    """A file that replaces `path` when the block ends, and vanishes if the block fails."""
-    path = Path(path)
-    scratch = path.parent / f".trtkit-{secrets.token_hex(8)}.tmp"
+    """A file that replaces `path` when the block ends, and vanishes if the block fails.
+
+    A link is written through, and the new file gets the old one's mode and, where that is allowed, its owner.
+    """
+    target = Path(os.path.realpath(path))
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with scratch.open("xb") as file:
+        if obstacle := _irreplaceable(Path(path)):
+            raise OSError(obstacle)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with scratch.temporary(target.parent / f".trtkit-{secrets.token_hex(8)}.tmp") as unfinished:
+            with _create_like(unfinished, target) as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
             before_move()
-            scratch.replace(path)
-        finally:
-            scratch.unlink(missing_ok=True)
+            unfinished.replace(target)
     except OSError as error:
         raise TrtkitError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def _create_like(path: Path, old: Path) -> IO[bytes]:
+    try:
+        status = old.stat()
+    except FileNotFoundError:
+        return path.open("xb")
+    # Private from the start, so that nobody can open it who could not open the old one.
+    file = open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
+    if hasattr(os, "chown"):
+        for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
+            with suppress(OSError):
+                os.chown(path, owner, group)
+    with suppress(OSError):  # some file systems have no modes
+        path.chmod(status.st_mode & 0o777)
+    return file
 
 
 @contextmanager
@@ -110,7 +174,7 @@ def locked(path: PathLike) -> Iterator[None]:
 
     # The lock lives apart from the user's files, since it is never safe to delete.
     home = os.path.expanduser("~")  # noqa: PTH111  (Path.home raises for a user who has none)
-    name = hashlib.sha256(os.fsencode(home) + os.fsencode(Path(path).resolve())).hexdigest()[:24]
+    name = hashlib.sha256(os.fsencode(home) + os.fsencode(os.path.realpath(path))).hexdigest()[:24]
     lock = FileLock(Path(tempfile.gettempdir()) / f"trtkit-{name}.lock")
     try:
         lock.acquire()

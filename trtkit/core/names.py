@@ -1,5 +1,6 @@
 """Matching what users type against the names in a model."""
 
+import re
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -19,6 +20,15 @@ def suggest(name: str, known: Iterable[str]) -> str:
     if near := get_close_matches(name.strip("*"), known, n=3, cutoff=0.5):
         return f"Did you mean {' or '.join(near)}?"
     return f"The choices are: {listing(known)}." if known else "There are none to choose from."
+
+
+def split_name(text: str) -> tuple[str, str]:
+    """`NAME:VALUE`, split at the last colon, since names contain colons. That of a Windows drive is the value's."""
+    # With nothing before it, a letter is a name, as in `y:/tmp/y.npy`.
+    if match := re.fullmatch(r"(.+):(\s*(?:\\\\[?.]\\)?[A-Za-z]:[\\/][^:]*)", text, re.DOTALL):
+        return match[1], match[2]
+    name, _, value = text.rpartition(":")
+    return name, value
 
 
 def fits(name: str, glob: str) -> bool:

@@ -68,12 +68,12 @@ class Record:
 
 
 def record_path(engine: PathLike) -> Path:
-    return Path(f"{engine}.json")
+    return files.sidecar(engine, ".json")
 
 
 def companion_path(cache: PathLike) -> Path:
     """The file beside a calibration cache that holds what TensorRT's format cannot."""
-    return Path(f"{cache}.trtkit")
+    return files.sidecar(cache, ".trtkit")
 
 
 def write_engine(path: PathLike, plan: bytes, record: Record) -> None:

@@ -20,8 +20,12 @@ _MAGIC: dict[Kind, tuple[bytes, ...]] = {
     "archive": (b"\x1f\x8b\x08", b"\xfd7zXZ", b"7z\xbc\xaf"),
     "tensorflow": (b"\x89HDF",),
     "numpy": (b"\x93NUMPY",),
-    "image": (b"\x89PNG", b"\xff\xd8\xff", b"GIF8"),
 }
+_PICTURE = re.compile(
+    rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF....WEBP|II\*\0|MM\0\*|BM....\0\0\0\0|P[56]\s\d|\0\0\0\x0c(?:jP  |JXL )"
+    rb"|\0\0..ftyp(?:hei[cxms]|hev[cx]|m[is]f1|avi[fs])",
+    re.DOTALL,
+)
 _EXPLANATIONS: dict[Kind, str] = {
     "onnx": "is an ONNX model. Make an engine from it with `trtkit build`.",
     "engine": "is a TensorRT engine. Give the ONNX model that it was built from.",
@@ -58,6 +62,8 @@ def kind(path: PathLike) -> Kind:
         return "safetensors"
     if head[4:8] == b"TFL3":
         return "tensorflow"
+    if is_picture(head):
+        return "image"
     for name, magics in _MAGIC.items():
         if head.startswith(magics):
             return name
@@ -72,6 +78,11 @@ def kind(path: PathLike) -> Kind:
     if text is None or re.search(r"[\x00-\x08]", str(text)):
         return "caffemodel" if Path(path).suffix.lower() == ".caffemodel" else "unknown"
     return _text_kind(str(text).strip())
+
+
+def is_picture(head: bytes) -> bool:
+    """Whether a file that starts with these 16 bytes is a picture."""
+    return bool(_PICTURE.match(head))
 
 
 def explain(path: PathLike) -> str:

@@ -15,7 +15,7 @@ from trtkit.core.errors import InputError
 from trtkit.core.names import listing, suggest
 from trtkit.core.shapes import Dims, TensorSpec, show
 from trtkit.data.feeds import DiskFeed
-from trtkit.data.samples import batch_inputs, fixed_batch, is_float, is_mask, repeat_to
+from trtkit.data.samples import batch_inputs, fixed_batch, is_float, is_mask, repeat_to, require_size
 from trtkit.data.storage import DiskArray, Spool
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class ArraySamples:
     def _bind(self, label: str, feed: DiskFeed) -> Mapping[str, DiskArray]:
         names = [spec.name for spec in self._inputs]
         if not isinstance(feed, DiskArray) and list(feed) == ["arr_0"] != names:
-            feed = feed["arr_0"]  # numpy.savez's name for an array that was given none
+            feed = feed["arr_0"] or feed  # numpy.savez's name for an array that was given none
         if isinstance(feed, DiskArray):
             if len(names) != 1:
                 raise InputError(
@@ -63,7 +63,7 @@ class ArraySamples:
             if name not in feed:
                 raise InputError(f"{label} has no array for the input '{name}'. {suggest(name, feed)}")
         self._unused.update(set(feed) - set(names))
-        return {name: feed[name] for name in names}
+        return {name: array for name in names if (array := feed[name])}
 
     def _divide(self, label: str, arrays: Mapping[str, DiskArray]) -> _Block:
         shapes, pieces = {}, {}
@@ -77,6 +77,7 @@ class ArraySamples:
             ):
                 raise InputError(f"'{spec.name}' is {show(given)} in {label}, but the input is {show(spec.shape)}.")
             shapes[spec.name] = (1, *given[lead:]) if batched else given[lead:]
+            require_size(spec, shapes[spec.name])
             pieces[spec.name] = math.prod(given[:lead])
         sizes = {pieces[name] for name in self._batched}
         as_declared = all(len(arrays[spec.name].shape) == len(spec.shape) for spec in self._inputs)

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from trtkit.core.errors import InputError
 from trtkit.core.shapes import show
 from trtkit.data.images import find_layout, normalization
-from trtkit.data.sources import Data, ImageFolder, Preprocess, RandomData, resolve
+from trtkit.data.sources import Data, ImageFolder, Preprocess, RandomData, is_default, resolve
 from trtkit.graph.byte_input import take_bytes
 from trtkit.graph.edit import input_specs
 
@@ -36,4 +36,6 @@ def as_bytes(data: Data) -> Data:
     settings = data.preprocess
     if settings.preset == "yolox":  # which would put blue first again
         settings = replace(resolve(settings), preset="yolo")
+    elif not is_default(settings):  # the user has chosen, though little of that is left here
+        settings = replace(settings, preset=settings.preset or "yolo")
     return replace(data, preprocess=replace(settings, mean=None, std=None, bgr=False, layout="nhwc"))

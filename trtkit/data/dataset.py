@@ -22,7 +22,7 @@ from trtkit.data.images import Pictures
 from trtkit.data.noise import Noise
 from trtkit.data.samples import Placement, Samples, allocate, fixed_batch
 from trtkit.data.samples import batch_inputs as batch_inputs
-from trtkit.data.sources import Data, DataFiles, ImageFolder, RandomData, draw
+from trtkit.data.sources import Data, DataFiles, ImageFolder, RandomData, draw, is_default
 from trtkit.data.storage import Spool
 
 log = logging.getLogger(__name__)
@@ -202,17 +202,17 @@ def open_dataset(
             pictures,
             _draw(len(pictures), data),
             f"images from {data.path}, preset {preset}: {pictures.describe()}",
-            default_preset=given.preset is None,
+            default_preset=is_default(given),
             path=Path(data.path),
         )
     if isinstance(data, str | bytes | os.PathLike) or not (isinstance(data, DataFiles) or _is_iterable(data)):
         raise InputError(f"data must be ImageFolder(path), DataFiles(path), RandomData() or an iterable, not {data!r}.")
     spool = Spool()
     if isinstance(data, DataFiles):
-        origin, items = str(data.path), feeds.from_path(Path(data.path), spool)
+        origin, items = str(data.path), feeds.from_path(Path(data.path), spool, inputs, shapes)
     else:
         origin = "the iterable"
-        items = feeds.from_iterable([data] if isinstance(data, Mapping | np.ndarray) else data, "data", spool)
+        items = feeds.from_iterable([data] if isinstance(data, Mapping | np.ndarray) else data, "data", spool, inputs)
     arrays = ArraySamples(items, inputs, spool)
     if not len(arrays):
         raise InputError(f"There are no samples in {origin}.")

@@ -1,39 +1,75 @@
 """Reads users' feeds, `{name: array}`, from files, scripts and iterables."""
 
+import math
 import runpy
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from trtkit.core import sniff
 from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError, TrtkitError
-from trtkit.data.samples import is_float
-from trtkit.data.sources import ARRAY_SUFFIXES, find_files
+from trtkit.core.shapes import Dims, TensorSpec, show
+from trtkit.data.finding import ARRAY_SUFFIXES, RAW_SUFFIXES, find_arrays
+from trtkit.data.samples import batch_inputs, dtype_of, is_float, known_shape
 from trtkit.data.storage import DiskArray, Spool, open_arrays
 from trtkit.data.tensor_files.polygraphy_json import read_inputs
 
-DiskFeed = DiskArray | Mapping[str, DiskArray]
+DiskFeed = DiskArray | Mapping[str, DiskArray | None]
+"""None stands for an array that no input takes."""
 MAX_FEEDS = 200_000
 
 
-def from_path(path: Path, spool: Spool) -> Iterator[tuple[str, DiskFeed]]:
+def from_path(
+    path: Path, spool: Spool, inputs: Sequence[TensorSpec], shapes: Mapping[str, Dims]
+) -> Iterator[tuple[str, DiskFeed]]:
     """Each feed with its label."""
     suffix = path.suffix.lower() if path.is_file() else ""
     if suffix == ".py":
-        yield from _from_script(path, spool)
+        yield from _from_script(path, spool, inputs)
     elif suffix == ".json":
-        yield from from_iterable(read_inputs(path), path.name, spool)
+        yield from from_iterable(read_inputs(path), path.name, spool, inputs)
     else:
-        for file in find_files(path, ARRAY_SUFFIXES):
-            yield file.name if file == path else file.relative_to(path).as_posix(), open_arrays(file, spool)
+        for file in find_arrays(path):
+            label = file.name if file == path else file.relative_to(path).as_posix()
+            kind = "numpy" if file.suffix.lower() in ARRAY_SUFFIXES else sniff.kind(file)
+            if kind != "numpy" and file.suffix.lower() in RAW_SUFFIXES and kind not in ("lfs", "empty"):
+                yield label, _open_raw(file, inputs, shapes)
+            elif kind in ("image", "lfs", "archive"):
+                raise InputError(sniff.explain(file))
+            elif kind == "torch":
+                raise InputError(f"{file} is a pickle, which trtkit never opens. Save the arrays with numpy.savez.")
+            else:
+                yield label, open_arrays(file, spool, [spec.name for spec in inputs])
 
 
-def from_iterable(items: Iterable[Any], origin: str, spool: Spool) -> Iterator[tuple[str, DiskFeed]]:
-    iterator = None
+def _open_raw(path: Path, inputs: Sequence[TensorSpec], shapes: Mapping[str, Dims]) -> DiskArray:
+    """Bare values, as numpy's `tofile` writes and trtexec reads them. The input gives their type and shape."""
+    if len(inputs) != 1:
+        raise InputError(
+            f"{path} holds bare values, and the model has {len(inputs)} inputs. Put them in one file by name: "
+            "numpy.savez('inputs.npz', NAME=numpy.fromfile(FILE, TYPE).reshape(SHAPE), ...)."
+        )
+    (spec,) = inputs
+    dtype, shape = dtype_of(spec), known_shape(spec, shapes)
+    sample = shape[1:] if batch_inputs(inputs) else shape
+    size, needed = path.stat().st_size, math.prod(sample) * dtype.itemsize
+    if not needed or size % needed:
+        raise InputError(
+            f"{path} has {size:,} bytes, and each sample of '{spec.name}', {dtype} {show(sample)}, takes {needed:,}. "
+            "Check the type and --shape, or save the array with numpy.save."
+        )
+    return DiskArray(path, 0, dtype, (size // needed, *sample))
+
+
+def from_iterable(
+    items: Iterable[Any], origin: str, spool: Spool, inputs: Sequence[TensorSpec]
+) -> Iterator[tuple[str, DiskFeed]]:
+    iterator, names = None, {spec.name for spec in inputs}
     for number in count():
         label = f"{origin} item {number}"
         try:
@@ -46,10 +82,11 @@ def from_iterable(items: Iterable[Any], origin: str, spool: Spool) -> Iterator[t
         if number == MAX_FEEDS:
             raise InputError(f"{origin} has over {MAX_FEEDS:,} items. If it never ends, cut it with itertools.islice.")
         if isinstance(item, Mapping):
-            yield (
-                label,
-                {str(name): spool.keep(_numbers(value, f"'{name}' in {label}")) for name, value in item.items()},
-            )
+            feed: dict[str, DiskArray | None] = dict.fromkeys(map(str, item))
+            for name, value in item.items():
+                if str(name) in names or list(feed) == ["arr_0"]:
+                    feed[str(name)] = spool.keep(_numbers(value, f"'{name}' in {label}"))
+            yield label, feed
         else:
             yield label, spool.keep(_numbers(item, label))
 
@@ -66,7 +103,7 @@ def _numbers(value: Any, label: str) -> Array:
     return array
 
 
-def _from_script(path: Path, spool: Spool) -> Iterator[tuple[str, DiskFeed]]:
+def _from_script(path: Path, spool: Spool, inputs: Sequence[TensorSpec]) -> Iterator[tuple[str, DiskFeed]]:
     folder = str(path.resolve().parent)
     sys.path.insert(0, folder)  # as when Python runs it, so that it can import its neighbours
     try:
@@ -77,7 +114,9 @@ def _from_script(path: Path, spool: Spool) -> Iterator[tuple[str, DiskFeed]]:
             raise TrtkitError(f"The data script {path} failed: {type(error).__name__}: {error}") from error
         if items is None:
             raise InputError(f"{path} needs a function load_data() that yields {{input name: array}}.")
-        yield from from_iterable([items] if isinstance(items, Mapping | np.ndarray) else items, path.name, spool)
+        yield from from_iterable(
+            [items] if isinstance(items, Mapping | np.ndarray) else items, path.name, spool, inputs
+        )
     finally:
         if folder in sys.path:
             sys.path.remove(folder)

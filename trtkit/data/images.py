@@ -11,9 +11,10 @@ from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
 from trtkit.core.names import listing
 from trtkit.core.shapes import Dims, TensorSpec, show
+from trtkit.data.finding import find_pictures, warn_of_unread_pictures
 from trtkit.data.picture import fit_picture, open_picture, place
 from trtkit.data.samples import Placement, dtype_of, is_float, known_shape
-from trtkit.data.sources import IMAGE_SUFFIXES, ImageFolder, Layout, Preprocess, find_files, resolve
+from trtkit.data.sources import ImageFolder, Layout, Preprocess, resolve
 
 log = logging.getLogger(__name__)
 
@@ -43,15 +44,18 @@ class Pictures:
             multiplier, offset = normalization(self.settings, self._channels)
             self._multiplier = np.array(multiplier, np.float32).reshape(-1, 1, 1)
             self._offset = np.array(offset, np.float32).reshape(-1, 1, 1)
-        self._root = Path(data.path)
-        self._paths = find_files(data.path, IMAGE_SUFFIXES)
+        source = Path(data.path)
+        self._root = source if source.is_dir() else source.parent
+        self._paths = find_pictures(source)
+        if source.is_dir():
+            warn_of_unread_pictures(source)
 
     def __len__(self) -> int:
         return len(self._paths)
 
     def label(self, index: int) -> str:
         path = self._paths[index]
-        return path.name if path == self._root else path.relative_to(self._root).as_posix()
+        return (path.relative_to(self._root) if path.is_relative_to(self._root) else path).as_posix()
 
     def shapes(self, index: int) -> Mapping[str, Dims]:
         return self._shapes
@@ -85,7 +89,11 @@ class Pictures:
         parts.append("bytes" if self._bytes else "0 to 1" if settings.scale else "0 to 255")
         for name, values, neutral in (("mean", settings.mean, 0), ("std", settings.std, 1)):
             if values and set(values) != {neutral} and not self._bytes:
-                parts.append(f"{name} {','.join(f'{value:g}' for value in values[: self._channels])}")
+                # With blue first, a bare list could be read in either order.
+                named = settings.bgr and len(set(values)) > 1
+                channels = ("R=", "G=", "B=") if named else ("",) * self._channels
+                numbers = [f"{channel}{value:g}" for channel, value in zip(channels, values, strict=False)]
+                parts.append(f"{name} {','.join(numbers)}")
         return ", ".join(parts)
 
 

@@ -2,12 +2,14 @@
 
 import io
 import os
+from functools import cache
 from pathlib import Path
 from typing import IO
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
+from trtkit.core import sniff
 from trtkit.core.errors import InputError
 from trtkit.data.samples import Placement, Size
 from trtkit.data.sources import Preprocess
@@ -15,7 +17,7 @@ from trtkit.data.sources import Preprocess
 CROP_FRACTION = 0.875
 _WHOLE_BYTES = 16 << 20
 # Named, because Pillow would otherwise hand a PostScript file called `a.jpg` to Ghostscript.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "JPEG2000")
 _FILTERS = {
     "nearest": Image.Resampling.NEAREST,
     "bilinear": Image.Resampling.BILINEAR,
@@ -36,11 +38,27 @@ def _whole(path: Path) -> IO[bytes]:
     return io.BytesIO(content) if len(content) == size else path.open("rb")
 
 
+def _identify(file: IO[bytes]) -> ImageFile.ImageFile:
+    try:
+        return Image.open(file, formats=_FORMATS)
+    except UnidentifiedImageError:
+        _register_heif()
+        return Image.open(file, formats=["HEIF"])
+
+
+@cache
+def _register_heif() -> None:
+    """Only when it is needed, since the decoder is slow to load."""
+    import pi_heif
+
+    pi_heif.register_heif_opener()
+
+
 def open_picture(path: Path, mode: str | None) -> Image.Image:
     """The picture as a viewer shows it, in 8 bits. With no `mode`, its pixels keep the values that are stored."""
     try:
         with _whole(path) as file:
-            opened = Image.open(file, formats=_FORMATS)
+            opened = _identify(file)
             opened.decodermaxblock = _WHOLE_BYTES
             opened.load()
             picture: Image.Image = opened
@@ -56,9 +74,16 @@ def open_picture(path: Path, mode: str | None) -> Image.Image:
             picture = picture.convert("RGBA")  # straight to RGB warns about transparency
         return picture if picture.mode == mode else picture.convert(mode)
     except UnidentifiedImageError as error:
+        if sniff.kind(path) == "lfs":
+            raise InputError(sniff.explain(path)) from error
         raise InputError(f"{path} is not a picture, or is damaged. Remove or replace it.") from error
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        raise InputError(f"Cannot read the picture {path}: {str(error).rstrip('.')}. Remove or replace it.") from error
+    except Image.DecompressionBombError as error:
+        limit = 2 * (Image.MAX_IMAGE_PIXELS or 0)
+        raise InputError(f"{path} is over the limit of {limit:,} pixels. Scale it down, or remove it.") from error
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
+        raise InputError(
+            f"Cannot read the picture {path}: {str(error).strip().rstrip('.')}. Remove or replace it."
+        ) from error
 
 
 def place(size: Size, canvas: Size, settings: Preprocess, path: Path | None = None) -> Placement:

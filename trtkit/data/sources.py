@@ -2,9 +2,8 @@
 
 import hashlib
 import math
-import os
 import random
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -14,6 +13,10 @@ from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
 from trtkit.core.options import flag
 from trtkit.core.serialization import to_json
+from trtkit.data.finding import ARRAY_SUFFIXES as ARRAY_SUFFIXES
+from trtkit.data.finding import IMAGE_SUFFIXES as IMAGE_SUFFIXES
+from trtkit.data.finding import find_arrays, find_pictures
+from trtkit.data.finding import find_files as find_files
 
 Preset = Literal["yolo", "imagenet", "yolox"]
 Resize = Literal["letterbox", "crop", "stretch"]
@@ -21,8 +24,6 @@ PadPosition = Literal["center", "top-left"]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "area", "lanczos"]
 Layout = Literal["nchw", "nhwc"]
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
-ARRAY_SUFFIXES = (".npy", ".npz")
 HASHED_BYTES = 128 << 20  # more data than this is known by size and time, which is instant
 
 _CHOICES = {
@@ -91,6 +92,11 @@ class Preprocess:
         return self.resize or ("crop" if self.preset == "imagenet" else "letterbox")
 
 
+def is_default(settings: Preprocess) -> bool:
+    """Whether the user has said nothing about the values that the model expects."""
+    return settings == Preprocess(layout=settings.layout)
+
+
 def resolve(settings: Preprocess) -> Preprocess:
     """The preset's values filled in. The layout depends on the model, and padding exists only in a letterbox."""
     # ImageNet's statistics are for 0-to-1 values.
@@ -118,7 +124,7 @@ def _check_draw(samples: int | None, seed: int) -> None:
 
 @dataclass(frozen=True)
 class ImageFolder:
-    """The pictures in a folder and its subfolders; with `samples`, a seeded draw of that many."""
+    """The pictures under a folder, or those that a text file lists; with `samples`, a seeded draw of that many."""
 
     path: PathLike
     preprocess: Preprocess = field(default_factory=Preprocess)
@@ -133,7 +139,7 @@ class ImageFolder:
 
 @dataclass(frozen=True)
 class DataFiles:
-    """A `.npy` or `.npz` file, a folder of them, Polygraphy's JSON, or a script with `load_data()`."""
+    """A `.npy`, `.npz` or raw `.bin` file, a folder of them, Polygraphy's JSON, or a script with `load_data()`."""
 
     path: PathLike
     samples: int | None = None
@@ -166,28 +172,6 @@ def path_of(data: Data) -> PathLike | None:
     return data.path if isinstance(data, ImageFolder | DataFiles) else None
 
 
-def find_files(path: PathLike, suffixes: Collection[str]) -> list[Path]:
-    """The files of those types under a folder, in an order that is the same everywhere. A file stands for itself."""
-
-    def refuse(error: OSError) -> None:
-        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
-
-    if Path(path).is_file():
-        return [Path(path)]
-    found, seen = [], {os.path.realpath(path)}
-    for folder, subfolders, names in os.walk(path, onerror=refuse, followlinks=True):
-        # Hidden entries are tools' droppings, such as `._a.jpg`. A link may lead back to where we have been.
-        visible = [name for name in sorted(subfolders) if not name.startswith(".") and name != "__MACOSX"]
-        fresh = {os.path.realpath(Path(folder, name)): name for name in visible}
-        subfolders[:] = [name for target, name in fresh.items() if target not in seen]
-        seen.update(fresh)
-        paths = (Path(folder, name) for name in sorted(names) if not name.startswith("."))
-        found += [file for file in paths if file.suffix.lower() in suffixes]
-    if not found:
-        raise InputError(f"{path} holds no files of a type that can be used here: {', '.join(suffixes)}.")
-    return found
-
-
 def draw(total: int, count: int | None, seed: int) -> Sequence[int]:
     """`count` of `range(total)`, in order."""
     if count is None or count >= total:
@@ -203,16 +187,15 @@ def fingerprint(data: Data) -> str | None:
     if isinstance(data, RandomData):
         identity: list[object] = [sorted((name, *map(float, bounds)) for name, bounds in data.ranges.items())]
     elif isinstance(data, ImageFolder):
-        identity = [resolve(data.preprocess), _identify(data.path, IMAGE_SUFFIXES)]
+        identity = [resolve(data.preprocess), _identify(find_pictures(data.path))]
     elif isinstance(data, DataFiles) and Path(data.path).suffix.lower() != ".py":
-        identity = [_identify(data.path, ARRAY_SUFFIXES)]
+        identity = [_identify(find_arrays(data.path))]
     else:
         return None
     return hashlib.sha256(to_json([type(data).__name__, data.samples, data.seed, identity]).encode()).hexdigest()
 
 
-def _identify(root: PathLike, suffixes: Collection[str]) -> list[object]:
-    paths = find_files(root, suffixes)
+def _identify(paths: Sequence[Path]) -> list[object]:
     try:
         stats = [path.stat() for path in paths]
     except OSError as error:

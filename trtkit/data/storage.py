@@ -2,23 +2,24 @@
 
 import io
 import math
-import shutil
-import tempfile
 import weakref
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from trtkit.core import scratch
 from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError, TrtkitError
 from trtkit.core.files import DAMAGED_ARRAY
 from trtkit.core.shapes import Dims
 
 MAX_SPOOL_BYTES = 64 << 30
+_BLOCK_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -51,16 +52,19 @@ class Spool:
 
     def keep(self, array: Array) -> DiskArray:
         # The bytes are copied only once they are known to be within the limit.
-        return self.append(map(np.ndarray.tobytes, [array]), array.dtype, array.shape)
+        return self.append(_in_c_order(array), array.dtype, array.shape)
+
+    def require_room(self, size: int) -> None:
+        if self._size + size > MAX_SPOOL_BYTES:
+            raise InputError(f"The data is over the limit of {MAX_SPOOL_BYTES >> 30} GiB. Give fewer samples.")
 
     def append(self, blocks: Iterable[bytes], dtype: np.dtype[Any], shape: Dims) -> DiskArray:
         offset = self._size
-        if offset + math.prod(shape) * dtype.itemsize > MAX_SPOOL_BYTES:
-            raise InputError(f"The data is over the limit of {MAX_SPOOL_BYTES >> 30} GiB. Give fewer samples.")
+        self.require_room(math.prod(shape) * dtype.itemsize)
         try:
             if self._path is None:
-                self._path = Path(tempfile.mkdtemp(prefix="trtkit-"), "samples")
-                weakref.finalize(self, shutil.rmtree, self._path.parent, ignore_errors=True)
+                self._path = scratch.new_folder() / "samples"
+                weakref.finalize(self, scratch.remove, self._path.parent)
             with self._path.open("ab") as file:
                 self._size += sum(map(file.write, blocks))
         except OSError as error:
@@ -70,40 +74,72 @@ class Spool:
         return DiskArray(self._path, offset, dtype, shape)
 
 
-def open_arrays(path: Path, spool: Spool) -> DiskArray | dict[str, DiskArray]:
-    """The array in a `.npy` file, or the named arrays in a `.npz` file."""
+def _in_c_order(array: Array) -> Iterator[bytes]:
+    """A few rows at a time, so that no second copy is held in memory."""
+    rows = np.atleast_1d(array)
+    step = max(1, _BLOCK_BYTES * len(rows) // max(1, rows.nbytes))
+    return (rows[start : start + step].tobytes() for start in range(0, len(rows), step))
+
+
+def open_arrays(path: Path, spool: Spool, names: Collection[str]) -> DiskArray | dict[str, DiskArray | None]:
+    """The array in a `.npy` file, or the named arrays in a `.npz` file. Any not among `names` is left unread."""
     try:
         with path.open("rb") as file:
             is_zip = file.read(2) == b"PK"
             file.seek(0)
-            if not is_zip:
-                return _open_npy(file, path.stat().st_size, spool, path)
-            arrays = {}
-            with zipfile.ZipFile(file) as archive:
-                for member in archive.infolist():
-                    with archive.open(member) as stream:
-                        arrays[member.filename.removesuffix(".npy")] = _open_npy(stream, member.file_size, spool, None)
-            return arrays
+            if is_zip:
+                with zipfile.ZipFile(file) as archive:
+                    return _open_npz(archive, spool, names)
+            header = _read_header(file, path.stat().st_size, "it")
+            return _reordered(DiskArray(path, file.tell(), header.dtype, header.shape), header, spool)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
     except DAMAGED_ARRAY as error:
         raise InputError(f"Cannot use {path}: {error}. Write it with numpy.save or numpy.savez.") from error
 
 
-def _open_npy(file: IO[bytes], size: int, spool: Spool, path: Path | None) -> DiskArray:
+def _open_npz(archive: zipfile.ZipFile, spool: Spool, names: Collection[str]) -> dict[str, DiskArray | None]:
+    members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+    wanted = [name for name in members if name in names or list(members) == ["arr_0"]]
+    spool.require_room(sum(members[name].file_size for name in wanted))
+    arrays: dict[str, DiskArray | None] = dict.fromkeys(members)
+    for name in wanted:
+        with archive.open(members[name]) as stream:
+            header = _read_header(stream, members[name].file_size, f"its '{name}'")
+            spool.require_room(header.size * (2 if header.fortran else 1))
+            stored = spool.append(iter(partial(stream.read, 1 << 20), b""), header.dtype, header.shape)
+            arrays[name] = _reordered(stored, header, spool)
+    return arrays
+
+
+class _Header(NamedTuple):
+    shape: Dims
+    fortran: bool
+    dtype: np.dtype[Any]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def _read_header(file: IO[bytes], size: int, subject: str) -> _Header:
     npy: Any = np.lib.format
     magic = file.read(npy.MAGIC_LEN)
     if not magic.startswith(npy.MAGIC_PREFIX):
-        raise ValueError("it is not in numpy's format")
+        raise ValueError(f"{subject} is not in numpy's format")
     old = npy.read_magic(io.BytesIO(magic)) == (1, 0)
-    shape, fortran, dtype = npy.read_array_header_1_0(file) if old else npy.read_array_header_2_0(file)
-    if dtype.kind not in "biuf":
-        raise ValueError(f"it holds {'pickled objects' if dtype.hasobject else dtype}, not plain numbers")
-    needed = math.prod(shape) * dtype.itemsize
-    if min(shape, default=0) < 0 or file.tell() + needed > size:
-        raise ValueError("it is cut short")
-    if fortran:
-        return spool.keep(np.frombuffer(file.read(needed), dtype).reshape(shape, order="F"))
-    if path is None:
-        return spool.append(iter(lambda: file.read(1 << 20), b""), dtype, shape)
-    return DiskArray(path, file.tell(), dtype, shape)
+    header = _Header(*(npy.read_array_header_1_0(file) if old else npy.read_array_header_2_0(file)))
+    if header.dtype.kind not in "biuf":
+        held = "pickled objects" if header.dtype.hasobject else header.dtype
+        raise ValueError(f"{subject} holds {held}, not plain numbers")
+    if min(header.shape, default=0) < 0 or file.tell() + header.size > size:
+        raise ValueError(f"{subject} is cut short")
+    return header
+
+
+def _reordered(stored: DiskArray, header: _Header, spool: Spool) -> DiskArray:
+    """An array in Fortran order has no sample in one piece, so it is copied."""
+    if not (header.fortran and header.size):
+        return stored
+    spool.require_room(header.size)
+    return spool.keep(np.memmap(stored.path, stored.dtype, "r", stored.offset, stored.shape, "F"))

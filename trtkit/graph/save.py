@@ -1,13 +1,14 @@
 """Writing a model, to keep or for TensorRT's parser."""
 
-import tempfile
+import itertools
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import onnx_ir as ir
 
-from trtkit.core import files
+from trtkit.core import files, scratch
 from trtkit.graph.weights import data_files, initializers, is_big, reference
 
 # Protobuf stops at 2 GiB, and the graph needs some of that.
@@ -31,7 +32,7 @@ def serialized(model: ir.Model) -> Iterator[bytes | Path]:
     if not _is_external(model, _MEMORY_LIMIT):
         yield _to_bytes(model)
         return
-    with tempfile.TemporaryDirectory(prefix="trtkit-", ignore_cleanup_errors=True) as folder:
+    with scratch.temporary() as folder:
         path = Path(folder, "model.onnx")
         _save_with_data(model, path)
         yield path
@@ -49,10 +50,7 @@ def _is_external(model: ir.Model, limit: int) -> bool:
 
 def _save_with_data(model: ir.Model, path: Path) -> None:
     model = model.clone()
-    data_path, count = path.with_name(f"{path.name}.data"), 1
-    while data_path.resolve() in data_files(model):
-        count += 1
-        data_path = path.with_name(f"{path.name}.{count}.data")
+    data_path = _data_path(model, path)
     # Neither file replaces an older one until both are written.
     with files.atomic(path) as graph_file, files.atomic(data_path) as data_file:
         for value, tensor in initializers(model):
@@ -62,3 +60,19 @@ def _save_with_data(model: ir.Model, path: Path) -> None:
                 data_file.write(tensor.tobytes())
         graph_file.write(_to_bytes(model))
         graph_file.flush()
+    # Readers look for the weights beside the name that they were given, which may be a link in another folder.
+    if not os.path.lexists(nearby := path.with_name(data_path.name)):
+        with suppress(OSError):
+            nearby.symlink_to(os.path.relpath(data_path, path.parent.resolve()))
+
+
+def _data_path(model: ir.Model, path: Path) -> Path:
+    """A name that replaces none of the model's own weights, and means no other file beside `path`."""
+    numbered = (f".{count}.data" for count in itertools.count(2))
+    candidates = (files.sidecar(path, suffix) for suffix in itertools.chain([".data"], numbered))
+    return next(
+        each
+        for each in candidates
+        if each.resolve() not in data_files(model)
+        and (not (nearby := path.with_name(each.name)).exists() or nearby.resolve() == each.resolve())
+    )

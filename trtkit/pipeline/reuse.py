@@ -74,7 +74,7 @@ def outputs_key(spec: BuildSpec) -> dict[str, Any]:
     cache, saved = spec.cache_files, spec.save_onnx
     return {
         "calib_cache": _digest_existing(cache) if cache else None,
-        "saved_onnx": _digest_existing([saved, f"{saved}.data"]) if saved else None,
+        "saved_onnx": _digest_existing([saved, files.sidecar(saved, ".data")]) if saved else None,
     }
 
 

@@ -13,7 +13,8 @@ from trtkit.core.options import BuilderOptions, Check, Precision
 from trtkit.core.record import Record, companion_path, record_path
 from trtkit.core.serialization import plain, restore
 from trtkit.core.shapes import Shapes, as_texts
-from trtkit.data.sources import Data, DataFiles, ImageFolder, Preprocess, RandomData, path_of
+from trtkit.data.sources import Data, DataFiles, ImageFolder, Preprocess, RandomData
+from trtkit.execution.outputs import require_outputs
 
 _SOURCES: dict[str, type] = {kind.__name__: kind for kind in (ImageFolder, DataFiles, RandomData)}
 
@@ -53,14 +54,22 @@ class BuildSpec:
         cache = self.precision.calib_cache
         return [Path(cache), companion_path(cache)] if cache else []
 
+    @property
+    def inputs(self) -> list[object]:
+        """All that may name a file which the build reads. Its caches are written too, and so are left out."""
+        precision, options = replace(self.precision, calib_cache=None), replace(self.options, timing_cache=None)
+        rest = replace(self, output=None, save_onnx=None, precision=precision, options=options)
+        return list(vars(rest).values())
+
     def require_outputs(self, model_files: Sequence[Path]) -> None:
         """Fail on a file that cannot be written, or that would replace one which the build reads."""
         written = [self.destination, record_path(self.destination), self.save_onnx, self.options.timing_cache]
-        read = [*model_files, path_of(self.data), *self.options.plugins]
+        read = [each for each in self.inputs if each is not self.model]  # which need not be parsed again
         # A cache that exists may be only read, and so may lie in a read-only folder.
         cache_exists = bool(self.cache_files) and os.path.isfile(self.cache_files[0])  # noqa: PTH113
         (read if cache_exists else written).extend(self.cache_files)
-        files.require_outputs(written, read)
+        files.require_distinct(written, model_files)
+        require_outputs(written, read)
 
     def settings(self) -> dict[str, Any]:
         """The serialized form, with absolute paths, so that the build can be repeated in any folder."""

@@ -45,6 +45,7 @@ def profile(
     baseline: Source | None = None,
     max_slowdown: float | None = None,
     allow_mismatch: bool = False,
+    weights: PathLike | None = None,
 ) -> Profile:
     """Profile an engine, or a model after building it, or open a saved profile. A list of sources is merged.
 
@@ -59,7 +60,7 @@ def profile(
     if not sources:
         raise InputError("There is nothing to profile. Give an engine, a model or a saved profile.")
     data = list(data) if isinstance(data, Iterator) else data  # it is read more than once
-    request = _Request(data, shapes, precision, options, read_layer_info(layer_info) if layer_info else None)
+    request = _Request(data, shapes, precision, options, read_layer_info(layer_info) if layer_info else None, weights)
     request.require_used([_kind(item) for item in (*sources, *([] if baseline is None else [baseline]))], timing)
     # The baseline comes first, so that a bad file is found before minutes of building.
     old = None if baseline is None else request.open(baseline)
@@ -111,11 +112,12 @@ class _Request:
     precision: Precision
     options: BuilderOptions
     information: dict[str, Any] | None
+    weights: PathLike | None
 
     def require_used(self, kinds: Sequence[str], timing: Timing) -> None:
         """An option that changed nothing would leave the user believing that it had."""
         if "model" not in kinds:
-            for name in (*changed(self.precision), *changed(self.options)):
+            for name in (*changed(self.precision), *changed(self.options), *["weights"] * bool(self.weights)):
                 if name not in _RUNTIME_OPTIONS:
                     raise InputError(
                         f"{flag(name)} only applies when a model is built. Give the model, or leave it out."
@@ -144,7 +146,15 @@ class _Request:
         # A name of its own: MODEL.trt may be an engine that the user built with other options.
         output = model.with_suffix(f".{self.precision.label.lower().replace('+', '-')}.profile.trt")
         options = replace(self.options, measure_latency=False)
-        built = build(model, output, precision=self.precision, data=self.data, shapes=self.shapes, options=options)
+        built = build(
+            model,
+            output,
+            precision=self.precision,
+            data=self.data,
+            shapes=self.shapes,
+            options=options,
+            weights=self.weights,
+        )
         log.info("%s %s", "Reusing" if built.reused else "Built", built.engine)
         return built.engine
 

@@ -1,18 +1,12 @@
 """Terminal output in which users' text stays text."""
 
-import re
 import shutil
 from collections.abc import Iterable, Sequence
 from typing import IO
 
 from rich.console import Console
 
-_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str, keep_lines: bool = False) -> str:
-    """Control characters spelled out, so that a name cannot move the cursor or forge a line."""
-    return _CONTROL.sub(lambda match: match[0] if keep_lines and match[0] == "\n" else ascii(match[0])[1:-1], text)
+from trtkit.core.messages import printable as printable
 
 
 def console(file: IO[str]) -> Console:

@@ -1,10 +1,10 @@
 """Giving plain Python objects a TensorRT base class, without letting exceptions vanish inside TensorRT."""
 
-import signal
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
+
+from trtkit.core import signals
 
 
 class Guard:
@@ -35,20 +35,15 @@ class Guard:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Surround a long call into TensorRT. Ctrl-C is stored too, or it would be lost in the logger's callback."""
+        """Surround a long call into TensorRT. A stop signal is stored too, or the logger's callback would lose it."""
 
-        def interrupted(*_: object) -> None:
-            self.error = KeyboardInterrupt()
+        def store(error: BaseException) -> None:
+            self.error = error
 
-        ours = threading.current_thread() is threading.main_thread()
-        ours = ours and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        if ours:
-            signal.signal(signal.SIGINT, interrupted)
         try:
-            yield
+            with signals.diverted(store):
+                yield
         finally:
-            if ours:
-                signal.signal(signal.SIGINT, signal.default_int_handler)
             self.check()
 
 

@@ -8,23 +8,23 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from trtkit.core import files, progress
+from trtkit.core import progress, sniff
 from trtkit.core.arrays import Arrays
 from trtkit.core.errors import GateError, InputError
 from trtkit.core.files import PathLike
 from trtkit.core.names import listing, select
 from trtkit.core.options import BuilderOptions, Check
 from trtkit.core.shapes import Shapes
-from trtkit.data.sources import Data, path_of
+from trtkit.data.sources import Data
 from trtkit.data.tensor_files.folder import DumpFolder
 from trtkit.data.tensor_files.polygraphy_json import write_results
 from trtkit.debugging.comparison import difference
 from trtkit.debugging.comparison.blame import blame
 from trtkit.debugging.comparison.results import Comparison, Histograms, Suspect, TensorDifference
-from trtkit.debugging.comparison.sides import Side, open_side
+from trtkit.debugging.comparison.sides import Side, open_model, open_side
 from trtkit.debugging.comparison.tracing import Run, Trace, trace
 from trtkit.debugging.comparison.trials import choose_trials, graph_feed
-from trtkit.execution.runnable import load_runnable
+from trtkit.execution.outputs import require_outputs
 from trtkit.graph.edit import tensors as tensors_of
 
 HISTOGRAMS = 4
@@ -41,21 +41,25 @@ def compare(
     model: PathLike | None = None,
     save_results: PathLike | None = None,
     options: BuilderOptions = BuilderOptions(),
+    weights: PathLike | None = None,
 ) -> Comparison:
     """Compare every tensor that two models, engines, dump folders or Polygraphy results share, or those in `tensors`.
 
-    `model` supplies the graph where neither side leads to one. Raises GateError if any tensor is over `max_error`.
+    `model` supplies the graph where neither side leads to one, and `weights` are a Caffe network's.
+    Raises GateError if any tensor is over `max_error`.
     """
     Check(max_error=max_error)  # for its refusal of a negative limit
-    files.require_outputs([save_results], [reference, other, model, path_of(data)])
+    require_outputs([save_results], [Path(reference), Path(other), model, weights, data, options])
+    if weights is not None and not any(sniff.kind(path) == "caffe" for path in (reference, other, model) if path):
+        raise InputError("--weights only applies to a Caffe network, and none is given. Leave it out.")
     globs = [tensors] if isinstance(tensors, str) else list(tensors)
     with ExitStack() as stack:
         # Given twice, a results file has its first runner compared with its last.
         sides = [
-            open_side(Path(path), globs, shapes, options, runner, stack)
+            open_side(Path(path), globs, shapes, options, weights, runner, stack)
             for path, runner in ((reference, 0), (other, -1))
         ]
-        graph = load_runnable(model, None, shapes, options.plugins) if model else _graph_of(sides)
+        graph = open_model(Path(model), weights, shapes, options) if model else _graph_of(sides)
         _restore_names(sides, graph)
         description, trials = choose_trials(sides, data, shapes, graph)
         rows: dict[str, TensorDifference] = {}

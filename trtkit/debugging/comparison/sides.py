@@ -58,7 +58,13 @@ class Side:
 
 
 def open_side(
-    path: Path, globs: Sequence[str], shapes: Shapes, options: BuilderOptions, runner: int, stack: ExitStack
+    path: Path,
+    globs: Sequence[str],
+    shapes: Shapes,
+    options: BuilderOptions,
+    weights: files.PathLike | None,
+    runner: int,
+    stack: ExitStack,
 ) -> Side:
     """`runner` is which of a results file's runners to take."""
     kind = sniff.kind(path)
@@ -70,11 +76,15 @@ def open_side(
         return Side(f"{path} ({name})" if len(found) > 1 else str(path), recorded=runs)
     if is_engine(path):
         return _engine(path, globs, options, stack)
-    return _model(path, globs, shapes, options)
+    return _model(path, open_model(path, weights, shapes, options), globs)
 
 
-def _model(path: Path, globs: Sequence[str], shapes: Shapes, options: BuilderOptions) -> Side:
-    model = load_runnable(path, None, shapes, options.plugins)
+def open_model(path: Path, weights: files.PathLike | None, shapes: Shapes, options: BuilderOptions) -> ir.Model:
+    """The `weights` are for a Caffe network, which may be compared with an ONNX model that has its own."""
+    return load_runnable(path, weights if sniff.kind(path) == "caffe" else None, shapes, options.plugins)
+
+
+def _model(path: Path, model: ir.Model, globs: Sequence[str]) -> Side:
     names, _ = selection.computed_tensors(model)
     # With no match, all are computed, so that the error can offer the nearest names.
     runner = OnnxRunner(model, [name for name in names if selection.matches(name, globs)] or names)

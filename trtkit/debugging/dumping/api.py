@@ -1,7 +1,6 @@
 """`dump_tensors`: run an engine or a model once, and write the tensors inside it."""
 
 import logging
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -16,16 +15,18 @@ from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
 from trtkit.core.options import BuilderOptions, Check, Precision, changed
 from trtkit.core.record import is_engine, read_record
+from trtkit.core.scratch import temporary
 from trtkit.core.shapes import ShapeProfile, Shapes, TensorSpec
 from trtkit.data import batching
 from trtkit.data.dataset import Batch
-from trtkit.data.sources import Data, ImageFolder, RandomData, path_of
+from trtkit.data.sources import Data, ImageFolder, RandomData
 from trtkit.data.tensor_files.folder import older_dump
-from trtkit.data.tensor_files.summary import DumpedTensor
+from trtkit.data.tensor_files.summary import INPUTS, DumpedTensor
 from trtkit.debug_writer import DebugWriter, check_formats
 from trtkit.debugging.dumping import selection
 from trtkit.debugging.dumping.dumpables import build_debug_engine, open_engine, simulate
 from trtkit.debugging.dumping.like import Reproduction, reproduce, spec_like
+from trtkit.execution.outputs import require_inputs_kept, require_outputs
 from trtkit.execution.runnable import load_runnable, recorded_model
 from trtkit.graph.edit import input_specs, name_of
 from trtkit.pipeline.spec import BuildSpec
@@ -85,8 +86,10 @@ def dump_tensors(
     spec = BuildSpec(source, None, precision, data, shapes, check, options, weights)
     from_engine = is_engine(source)
     _check_request(source, from_engine, runtime, spec, like)
-    files.require_outputs((assigned or {}).values(), [source, like, weights, path_of(data)])
-    older_dump(output)  # refuse the folder before the long build
+    inputs = [like, *spec.inputs]
+    require_outputs((assigned or {}).values(), [*inputs, *spec.cache_files, options.timing_cache])
+    # The folder is refused before the long build. A dump that is run again on its own inputs writes those back.
+    require_inputs_kept([path for path in older_dump(output) if path.name != INPUTS or not formats], inputs)
     if like is not None:
         spec = spec_like(Path(like), spec)
         data, shapes = spec.data if data is None else data, shapes or spec.shapes
@@ -98,7 +101,7 @@ def dump_tensors(
         else:
             model = load_runnable(source, spec.weights, spec.shapes, spec.options.plugins)
             kept = [name_of(value) for value in model.graph.outputs] if like is not None else []
-            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="trtkit-")))
+            scratch = stack.enter_context(temporary())
             if not spec.shapes:
                 feed = _first_batch(data, input_specs(model), shapes, (), model)[0].feed
                 dynamic = {spec.name: feed[spec.name].shape for spec in input_specs(model) if -1 in spec.shape}

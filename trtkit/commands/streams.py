@@ -1,0 +1,51 @@
+"""The process's standard output and error, which may be closed, full or a pipe that nobody reads."""
+
+import io
+import os
+import sys
+from typing import Any, TextIO
+
+
+class Sink(io.RawIOBase):
+    """A descriptor whose first failure is kept in `error`, so that the work goes on. Later writes are dropped."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._file = open(descriptor, "wb", buffering=0, closefd=False)  # noqa: SIM115
+        self.error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        if self.error is None:
+            try:
+                return self._file.write(data)
+            except OSError as error:
+                self.error = error
+        return len(data)
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return self._file.fileno()
+
+    def isatty(self) -> bool:
+        return self._file.isatty()
+
+
+def take_over_streams() -> Sink:
+    """Replace `sys.stdout` and `sys.stderr` with streams that never raise, and return the former's sink."""
+    for descriptor in (0, 1, 2):
+        try:
+            os.fstat(descriptor)
+        except OSError:
+            # Otherwise the next file that we open would get this number. Writing results must still fail.
+            os.open(os.devnull, os.O_WRONLY if descriptor == 2 else os.O_RDONLY)
+    # TensorRT, plugins and data scripts print to descriptor 1. Only results may reach standard output.
+    results = Sink(os.dup(1))
+    os.dup2(2, 1)
+    sys.stdout, sys.stderr = _as_text(results, sys.stdout), _as_text(Sink(2), sys.stderr)
+    return results
+
+
+def _as_text(sink: Sink, like: TextIO | None) -> TextIO:
+    encoding = like.encoding if like else None
+    return io.TextIOWrapper(io.BufferedWriter(sink), encoding, "backslashreplace", line_buffering=True)

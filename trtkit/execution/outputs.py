@@ -1,0 +1,96 @@
+"""Refusing an output that would replace any file that a command reads, also one that the user never named."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from trtkit.core import files, sniff
+from trtkit.core.errors import InputError
+from trtkit.core.files import PathLike
+from trtkit.core.record import companion_path, read_record, record_path
+from trtkit.core.serialization import read_json
+from trtkit.data.finding import ARRAY_SUFFIXES, IMAGE_SUFFIXES, find_arrays, find_files, find_pictures
+from trtkit.data.sources import DataFiles, ImageFolder
+
+# What is read from a folder of labels or from a dump. A report that is kept beside those may be written again.
+_READ_FROM_FOLDERS = (*IMAGE_SUFFIXES, *ARRAY_SUFFIXES, ".raw", ".str", ".txt")
+SUMMARY = "tensor_summary.json"
+
+
+def require_outputs(outputs: Iterable[PathLike | None], inputs: Iterable[object]) -> None:
+    """Fail before the work on an output that cannot be written, or that would replace an input or another output.
+
+    `inputs` holds paths, sources of data and options. Each stands for all the files that it leads to.
+    """
+    paths = list(filter(None, outputs))
+    require_inputs_kept(paths, inputs)
+    files.require_outputs(paths, ())
+
+
+def require_inputs_kept(outputs: Iterable[PathLike | None], inputs: Iterable[object]) -> None:
+    paths, named = list(filter(None, outputs)), list(dict.fromkeys(map(_source_of, _named_in(list(inputs)))))
+    files.require_distinct(paths, [path for path, _ in named])
+    if existing := [path for path in paths if os.path.isfile(path)]:  # noqa: PTH113
+        files.require_distinct(existing, (file for path, kind in named for file in _behind(path, kind)))
+
+
+def _source_of(item: Path | ImageFolder | DataFiles) -> tuple[Path, type]:
+    return item if isinstance(item, Path) else Path(item.path), type(item)
+
+
+def _named_in(value: object) -> Iterator[Path | ImageFolder | DataFiles]:
+    if isinstance(value, ImageFolder | DataFiles):
+        yield value
+    if isinstance(value, str | os.PathLike):
+        # Options are searched whole, so that a new one is covered, and only some of their texts are paths.
+        texts = {os.fspath(value), os.fspath(value).rpartition(":")[0]}  # as in FILE.py:FUNCTION
+        yield from (Path(text) for text in texts if os.path.isfile(text))  # noqa: PTH113
+        if isinstance(value, os.PathLike):
+            yield Path(value)
+    elif isinstance(value, list | tuple | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _named_in(item)
+    elif dataclasses.is_dataclass(value):
+        for field in dataclasses.fields(value):
+            if not (field.name == "path" and isinstance(value, ImageFolder | DataFiles)):
+                yield from _named_in(getattr(value, field.name))
+
+
+def _behind(path: Path, kind: type) -> Iterator[PathLike]:
+    """The other files that are read with an input. A bad input is left for its reader to explain."""
+    with suppress(InputError):
+        if kind is ImageFolder:
+            yield from find_pictures(path)
+        elif kind is DataFiles:
+            yield from find_arrays(path)
+        elif path.is_dir() or path.name == SUMMARY:
+            folder = path if path.is_dir() else path.parent
+            yield folder / SUMMARY
+            yield from _dumped_model(folder / SUMMARY)
+            yield from find_files(folder, _READ_FROM_FOLDERS)
+        elif path.is_file():
+            yield from _behind_file(path)
+
+
+def _behind_file(path: Path) -> Iterator[PathLike]:
+    kind = sniff.kind(path)
+    if kind in ("onnx", "caffe"):
+        from trtkit.graph.load import model_files  # slow to import
+
+        yield from model_files(path)
+    elif kind == "cache":
+        yield companion_path(path)
+    else:
+        yield record_path(path)
+        if record := read_record(path):
+            yield from (record.model, record.settings.get("weights") or record.model, *record.plugins)
+            yield from (Path(record.model).parent / name for name in record.model_files)
+
+
+def _dumped_model(summary: Path) -> Iterator[PathLike]:
+    with suppress(InputError, LookupError, TypeError, AttributeError):
+        metadata = read_json(summary)["metadata"]
+        for path in map(Path, filter(None, (metadata.get("weights"), metadata.get("model")))):
+            yield from (path, *_behind_file(path))
