@@ -4,6 +4,7 @@ import logging
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from trtkit.graph.edit import constant, operand
 from trtkit.graph.layers import is_weighted
@@ -42,11 +43,8 @@ def fold_constants(rewriter: Rewriter) -> int:
         if not (sliced or folded):
             break
         normalize(model)
-    return len(before - {node.name for node in model.graph.all_nodes() if _is_used(node)})
-
-
-def _is_used(node: ir.Node) -> bool:
-    return any(value.uses() or value.is_graph_output() for value in node.outputs)
+    RemoveUnusedNodesPass()(model)
+    return len(before - {node.name for node in model.graph.all_nodes()})
 
 
 def _may_fold(node: ir.Node) -> bool:
