@@ -38,7 +38,7 @@ def find_folds(value: ir.Value, reader: WeightedLayer) -> tuple[list[Fold], list
     folds: list[Fold] = []
     changed: list[ir.Value] = []
     allowed_uses = len(list(smoothed_readers(value)))
-    while (node := value.producer()) and len(value.uses()) == allowed_uses and not value.is_graph_output():
+    while (node := value.producer()) and _reads(value) == allowed_uses and not value.is_graph_output():
         if node.domain or value is not node.outputs[0]:
             return None
         changed.append(value)
@@ -57,6 +57,10 @@ def find_folds(value: ir.Value, reader: WeightedLayer) -> tuple[list[Fold], list
         assert source is not None
         value = source
     return None
+
+
+def _reads(value: ir.Value) -> int:
+    return sum(node.op_type not in ("Shape", "Size") for node, _ in value.uses())
 
 
 def _own_folds(node: ir.Node, reader: WeightedLayer, fixed: Sequence[int]) -> list[Fold]:
@@ -147,11 +151,11 @@ def rescale(model: ir.Model, smoothing: Mapping[str, Array], value_channels: Map
 def with_rescaled(model: ir.Model, smoothing: Mapping[str, Array], value_channels: Mapping[str, Array]) -> ir.Model:
     """A copy that has each rescaled tensor beside its original, so that one pass can measure both."""
     model = model.clone()
-    editor, known = Editor(model), tensors(model)
+    editor, known, blocks = Editor(model), tensors(model), attention_by_result(model)
     for name, by_channel in smoothing.items():
         inverse = editor.constant(f"{name}/factors", inverse_for(known[name], by_channel))
         editor.insert(None, "Mul", [known[name], inverse], rescaled_name(name))
-    for name, block in attention_by_result(model).items():
+    for name, block in blocks.items():
         if name in smoothing and name in value_channels:
             # The same numbers as the rescaled values have, though not yet cut into heads.
             path = block.path_from_projection()
