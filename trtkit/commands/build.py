@@ -6,6 +6,7 @@ from click.core import ParameterSource
 from trtkit.commands import trtexec
 from trtkit.commands.build_arguments import PARAMETERS, to_spec
 from trtkit.commands.build_options import FILE
+from trtkit.commands.help import SectionedCommand
 from trtkit.commands.output import Output, output_options
 from trtkit.core.errors import GateError
 
@@ -13,7 +14,11 @@ if TYPE_CHECKING:
     from trtkit.pipeline.spec import BuildSpec
 
 
-@click.command(cls=trtexec.Command, params=[*PARAMETERS.values(), *trtexec.OPTIONS])
+class _Command(trtexec.Command, SectionedCommand):
+    pass
+
+
+@click.command(cls=_Command, params=[*PARAMETERS.values(), *trtexec.OPTIONS])
 @click.option(
     "--config",
     type=FILE,
@@ -25,7 +30,16 @@ if TYPE_CHECKING:
 @click.option("--only", multiple=True, metavar="GLOB", help="Run only the builds of --config with these names.")
 @output_options
 def command(out: Output, **_: Any) -> None:
-    """Build an engine from an ONNX or Caffe model, and check it against that model."""
+    """Build an engine from an ONNX or Caffe model, and check it against that model.
+
+    \b
+    Examples:
+      trtkit build model.onnx --fp16
+      trtkit build yolo.onnx --int8 --fp16 --images photos
+      trtkit build resnet.onnx --int8 --fp16 --images photos --preprocess imagenet
+
+    Defaults are in [brackets]. trtexec's common spellings, such as --onnx and --saveEngine, work too.
+    """
     requested = requested_builds(click.get_current_context())
 
     from trtkit.builder import run_build

@@ -12,10 +12,11 @@ from trtkit.commands.build_options import (
     weights_option,
 )
 from trtkit.commands.data_options import data_options
+from trtkit.commands.help import SectionedCommand
 from trtkit.commands.output import Output, output_options
 
 
-@click.command()
+@click.command(cls=SectionedCommand)
 @click.argument("model", type=click.Path(path_type=Path))
 @click.option("-o", "--output", type=FILE, required=True, help="The ONNX model to write.")
 @quantize_precision_options
@@ -27,7 +28,12 @@ from trtkit.commands.output import Output, output_options
 @click.option("--portable", is_flag=True, help="Write Q/DQ in FP32 at an opset that TensorRT 8.6 parses.")
 @output_options
 def command(portable: bool, out: Output, **arguments: Any) -> None:
-    """Write a reduced-precision ONNX model, INT8 by default. It needs no TensorRT."""
+    """Write a reduced-precision ONNX model, INT8 by default. It needs no TensorRT.
+
+    \b
+    Example:
+      trtkit quantize yolo.onnx -o yolo.int8.onnx --images photos
+    """
     from trtkit.pipeline.quantizing import quantize
     from trtkit.report.build import show_quantize
 

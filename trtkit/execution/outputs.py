@@ -31,9 +31,17 @@ def require_outputs(outputs: Iterable[PathLike | None], inputs: Iterable[object]
 
 def require_inputs_kept(outputs: Iterable[PathLike | None], inputs: Iterable[object]) -> None:
     paths, named = list(filter(None, outputs)), list(dict.fromkeys(map(_source_of, _named_in(list(inputs)))))
-    files.require_distinct(paths, [path for path, _ in named])
+    # An engine's record counts even if it has none: a file of that name would be taken for it.
+    records = [record_path(path) for path, _ in named if paths and _is_plan(path)]
+    files.require_distinct(paths, [*(path for path, _ in named), *records])
     if existing := [path for path in paths if os.path.isfile(path)]:  # noqa: PTH113
         files.require_distinct(existing, (file for path, kind in named for file in _behind(path, kind)))
+
+
+def _is_plan(path: Path) -> bool:
+    with suppress(InputError, OSError):
+        return path.is_file() and sniff.kind(path) in ("engine", "unknown")
+    return False
 
 
 def _source_of(item: Path | ImageFolder | DataFiles) -> tuple[Path, type]:
@@ -82,11 +90,9 @@ def _behind_file(path: Path) -> Iterator[PathLike]:
         yield from model_files(path)
     elif kind == "cache":
         yield companion_path(path)
-    else:
-        yield record_path(path)
-        if record := read_record(path):
-            yield from (record.model, record.settings.get("weights") or record.model, *record.plugins)
-            yield from (Path(record.model).parent / name for name in record.model_files)
+    elif record := read_record(path):
+        yield from (record_path(path), record.model, record.settings.get("weights") or record.model, *record.plugins)
+        yield from (Path(record.model).parent / name for name in record.model_files)
 
 
 def _dumped_model(summary: Path) -> Iterator[PathLike]:

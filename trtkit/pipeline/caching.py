@@ -6,7 +6,9 @@ from typing import Any
 
 from trtkit.calibrators.companion import CachedCalibration, Provenance, read_cache
 from trtkit.core.errors import InputError
-from trtkit.core.options import Check, Precision, without_defaults
+from trtkit.core.files import PathLike
+from trtkit.core.names import listing
+from trtkit.core.options import Check, Precision, flag, without_defaults
 from trtkit.core.serialization import plain
 from trtkit.data.sources import RandomData, fingerprint
 from trtkit.execution.workload import Workload
@@ -40,10 +42,12 @@ def usable_cache(spec: BuildSpec, workload: Workload) -> CachedCalibration | Non
         log.warning("%s is not written: ranges from random data must not be taken for real ones.", path)
         return None
     cached = read_cache(path)
-    why = cached and _why_stale(cached, provenance_of(spec, workload), spec.has_real_data)
+    now = provenance_of(spec, workload)
+    why = cached and _why_stale(cached, now, spec.has_real_data)
     if cached and not why:
         if cached.provenance is None:
             log.warning("%s gives ranges only: no repairs, and nothing to tell whether it suits these weights.", path)
+        _tell_overridden(path, cached.provenance, now)
         return cached
     if not spec.has_real_data:
         problem = f"is stale: {why}" if why else "does not exist"
@@ -63,4 +67,38 @@ def _why_stale(cached: CachedCalibration, now: Provenance, has_data: bool) -> st
         return "the model has changed"
     if has_data and then.data != now.data:
         return "the data or its preprocessing has changed"
-    return "the calibration options have changed" if has_data and _chosen(then.settings) != now.settings else None
+    before = _chosen(then.settings)
+    changed = [name for name in before | now.settings if before.get(name) != now.settings.get(name)]
+    if has_data and changed:
+        return f"the calibration options have changed ({listing(map(_option, changed))})"
+    return None
+
+
+def _option(name: str) -> str:
+    return {"shapes": "--shape", "check": "the gates", "tensor_ranges": "--tensor-range"}.get(name) or flag(name)
+
+
+def _tell_overridden(path: PathLike, then: Provenance | None, now: Provenance) -> None:
+    """Name the options on which a cache that is used overrules the user."""
+    before, asked = _chosen(then.settings) if then else {}, now.settings
+    for name in ("method", "percentile"):
+        if name in asked and asked[name] != before.get(name):
+            made = f"it was made with {flag(name)} {before.get(name, getattr(Precision, name))}"
+            log.warning(
+                "%s overrides the option %s %s: %s. To calibrate with that, give %s.",
+                path,
+                flag(name),
+                asked[name],
+                made if then else "it holds finished ranges",
+                "--images or --data" if then else "another --calib-cache",
+            )
+    # Layers stay in float, and given ranges stay, though the option that chose them is no longer there.
+    for name in ("keep_float", "keep_fp32", "layer_precision", "tensor_ranges"):
+        if dropped := [each for each in before.get(name, ()) if each not in asked.get(name, ())]:
+            log.log(
+                logging.WARNING if name in asked else logging.INFO,
+                "%s was made with the option %s %s, which still holds for INT8. To undo it, give --images or --data.",
+                path,
+                _option(name),
+                listing(dropped),
+            )
