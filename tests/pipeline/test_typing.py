@@ -3,7 +3,9 @@
 import pytest
 
 import trtkit
-from tests.support.builds import FEED, int8_layers
+from tests.support import models
+from tests.support.builds import FEED, IMAGES, INT8, int8_layers
+from tests.support.machine import Refusal
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
@@ -19,3 +21,80 @@ def test_what_tensorrt_8_is_told(machine):
     assert engine.model.opset_import[0].version <= 17
     assert int8_layers(engine.model) == {"conv1_node", "conv2_node"}
     assert "Cast" not in {node.op_type for node in engine.model.graph.node}
+
+
+FP16 = trtkit.Precision(fp16=True)
+
+
+@pytest.mark.parametrize(
+    ("release", "precision", "strong"),
+    [
+        ("10.3", FP16, False),
+        ("10.11", trtkit.Precision(int8=True, fp16=True, method="max"), False),
+        ("10.3", trtkit.Precision(bf16=True), True),
+        ("10.12", FP16, True),
+        ("11.4", FP16, True),
+    ],
+)
+def test_each_release_is_built_in_the_way_that_it_does_best(machine, caplog, release, precision, strong):
+    machine.install(release)
+    record = trtkit.build("model.onnx", precision=precision, data=[FEED]).record
+    [engine] = machine.engines
+    assert (engine.strongly_typed, "FP16" in engine.flags, record.precision) == (strong, not strong, precision.label)
+    assert "failed" not in caplog.text
+
+
+@pytest.mark.parametrize("stage", ["parser", "builder"])
+@pytest.mark.parametrize(("release", "first"), [("10.3", "builder flags"), ("10.16", "strong typing")])
+def test_where_one_way_fails_the_other_is_tried_and_named(build, machine, release, first, stage):
+    def refuse(strongly_typed):
+        if strongly_typed == (first == "strong typing"):
+            raise Refusal("no kernel for Frobnicate")
+
+    machine.install(release)
+    if stage == "parser":
+        machine.on_parse(lambda model, strongly_typed: refuse(strongly_typed))
+    else:
+        machine.on_build(lambda engine: refuse(engine.strongly_typed))
+    done = build("--fp16")
+    assert machine.engine("model.trt").strongly_typed == (first == "builder flags")
+    assert all(part in " ".join(done.err.split()) for part in (f"since {first} failed", "Frobnicate"))
+    assert (done.record.precision, done.record.accuracy.ran_on) == ("FP16", "engine")
+
+
+@pytest.mark.parametrize(("release", "tries"), [("8.6", 1), ("10.16", 2), ("11.4", 1)])
+def test_a_model_that_fails_in_every_way_gets_the_first_error(cli, machine, release, tries):
+    @machine.install(release).on_build
+    def refuse(engine):
+        raise Refusal(f"failure {len(machine.engines)}")
+
+    done = cli("build", "model.onnx", "--fp16")
+    assert (done.code, len(machine.engines)) == (1, tries)
+    assert "failure 1" in done.err and ("builder flags too" in done.err) == (tries == 2)
+
+
+def test_dla_takes_flags_while_there_are_any(build, cli, machine):
+    machine.install("10.3")
+    build("--fp16", "--dla-core", 0)
+    assert "FP16" in machine.engines[-1].flags and not machine.engines[-1].parser_flags
+    assert "--calibrator native" in cli("build", "model.onnx", "--int8", "--dla-core", 0).err
+
+
+@pytest.mark.parametrize("flags", [("--fp16",), ("--fp16", *INT8, *IMAGES)])
+def test_dla_on_11_is_strongly_typed(build, machine, flags):
+    """NVIDIA's "Strongly Typed Networks for DLA", of 11.4.1."""
+    machine.install("11.4")
+    build(*flags, "--dla-core", 1, "--gpu-fallback")
+    [engine] = machine.engines
+    assert (engine.flags, engine.parser_flags) == ({"TF32", "GPU_FALLBACK"}, {"ADJUST_FOR_DLA"})
+    assert (engine.layers["conv1_node"], engine.config.DLA_core) == ("HALF", 1)
+
+
+@pytest.mark.parametrize("release", ["10.3", "10.16"])
+def test_an_fp32_build_is_given_no_form_that_the_parser_misreads(build, machine, release):
+    text = "(float[2, 3] x) => (float[2, 1] y) { y = ReduceLogSumExp (x, axes) }"
+    machine.install(release)
+    record = build(model=models.save(models.model(text, 18, axes=[1]), "sum.onnx")).record
+    nodes = machine.engine("sum.trt").model.graph.node
+    assert "ReduceLogSumExp" not in {node.op_type for node in nodes}
+    assert {record.origins.get(node.name, (node.name,)) for node in nodes} == {("y_node",)}

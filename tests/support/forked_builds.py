@@ -76,11 +76,11 @@ def racing(folder, index, start):
         return real(scratch, target)
 
     Path.replace = replace
-    # They all reach the cache's pair together, and then the engine's.
+    # They all look for the cache together, then reach its pair, and then the engine's.
     meetings = []
     surround(FileLock, "acquire", lambda: meetings.append(start.wait(120)))
     build(folder, f"images{index}")
-    assert len(meetings) == 2
+    assert len(meetings) == 3
 
 
 def main(mode, folder):

@@ -9,9 +9,10 @@ from trtkit.core.errors import TrtkitError
 from trtkit.core.options import BackendName, BuilderOptions
 from trtkit.runtime.backend import Backend, installed, load_backend, requested
 from trtkit.runtime.contexts import device_library
-from trtkit.runtime.driver import Gpu, find_gpu, gpus, why_no_gpu
-from trtkit.runtime.machine import Machine, describe_machine
-from trtkit.runtime.target import target_of, usable_gpu
+from trtkit.runtime.driver import Gpu, cuda_version, find_gpu, gpus, why_no_gpu
+from trtkit.runtime.driver_fit import too_new
+from trtkit.runtime.machine import Machine, describe_machine, install_commands, major_of, too_old
+from trtkit.runtime.target import target_of
 
 _PROBE = """<ir_version: 8, opset_import: ["": 17]>
 probe (float[2, 4] x) => (float[2, 4] y) <float[4] factor = {1.0, 2.0, 3.0, 4.0}> { y = Mul (x, factor) }"""
@@ -71,7 +72,7 @@ def doctor(*, backend: BackendName = "auto", device: int = 0) -> Diagnosis:
 
 
 def _cuda_major(machine: Machine) -> int | None:
-    return int(machine.cuda.partition(".")[0]) if machine.cuda else None
+    return major_of(machine.cuda) if machine.cuda else None
 
 
 def _install(machine: Machine, backend: str) -> tuple[str, ...]:
@@ -112,7 +113,7 @@ def check_bindings(machine: Machine) -> Iterator[Finding]:
         yield Finding("cuda-bindings", False, f"The driver is for CUDA {machine.cuda}. Update it to one for CUDA 12.")
     elif version is None:
         yield Finding("cuda-bindings", False, "It is not installed.", (command,))
-    elif int(version.partition(".")[0]) > major:
+    elif major_of(version) > major:
         yield Finding("cuda-bindings", False, f"{version} is newer than the driver's CUDA {machine.cuda}.", (command,))
     else:
         yield Finding("cuda-bindings", True, f"{version} suits the driver's CUDA {machine.cuda}.")
@@ -171,7 +172,7 @@ def _build_and_run(machine: Machine, backend: Backend, options: BuilderOptions) 
     reinstall = _install(machine, backend.name) if gpu else ()
     try:
         target = target_of(backend, options)
-        if gpu and not usable_gpu(target, options.device):
+        if gpu and gpu.compute_capability not in target.compute_capabilities:
             # RTX builds for some GPUs only on request.
             with suppress(TrtkitError):
                 target = target_of(backend, replace(options, target_gpus=["current"]))
@@ -184,8 +185,12 @@ def _build_and_run(machine: Machine, backend: Backend, options: BuilderOptions) 
     yield Finding("Build engines", True, f"Built one for {target}.{request}")
     if not gpu:
         yield Finding("Run engines", False, "That needs a GPU. Until then, builds are checked by simulation.")
-    elif not usable_gpu(target, options.device):
+    elif gpu.compute_capability not in target.compute_capabilities:
         yield Finding("Run engines", False, f"{backend} does not support {gpu}.", _install(machine, "tensorrt"))
+    elif packages := too_new(backend):
+        detail = too_old(cuda_version(), packages).partition(" Run `")[0]
+        commands = install_commands(cuda_version(), packages)
+        yield Finding("Run engines", False, f"{detail} Builds are checked by simulation.", commands)
     else:
         try:
             with Engine(plan, backend=options.backend, device=options.device) as engine:

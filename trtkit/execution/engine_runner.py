@@ -15,11 +15,13 @@ from trtkit.core.shapes import Dims, ShapeProfile
 from trtkit.data.tensor_files.encoding import from_bytes
 from trtkit.data.tensor_files.folder import numbered
 from trtkit.execution.runner import Emit, Runner
+from trtkit.graph.parser_forms import for_every_parser
 from trtkit.graph.save import serialized
 from trtkit.runtime.backend import load_backend
 from trtkit.runtime.compile import Job, compile_engine
 from trtkit.runtime.debug_engine import DebugEngine
 from trtkit.runtime.engine import Engine
+from trtkit.runtime.target import for_this_gpu
 
 
 class EngineRunner(Runner):
@@ -69,8 +71,8 @@ class DebugRunner(Runner):
 
 
 def float_engine(model: ir.Model, profiles: Sequence[ShapeProfile], options: BuilderOptions) -> bytes:
-    """An FP32 engine that is quick to build, on the TensorRT and GPU that the user chose."""
+    """An FP32 engine that is quick to build, on the user's TensorRT and for the GPU at hand."""
     quick = BuilderOptions(backend=options.backend, device=options.device, plugins=options.plugins)
     quick = replace(quick, workspace=options.workspace, tf32=options.tf32, optimization_level=0, layer_detail=False)
-    with serialized(model) as source:
-        return compile_engine(load_backend(options.backend), Job(source, profiles, quick)).serialized
+    with serialized(for_every_parser(model)) as source:
+        return compile_engine(load_backend(options.backend), Job(source, profiles, for_this_gpu(quick))).serialized

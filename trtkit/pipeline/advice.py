@@ -8,7 +8,7 @@ from trtkit.core.results import Accuracy, Int8Summary
 from trtkit.pipeline.spec import BuildSpec
 from trtkit.runtime.backend import Backend, requested
 from trtkit.runtime.driver import find_gpu
-from trtkit.runtime.target import usable_gpu
+from trtkit.runtime.target import why_not_here
 
 log = logging.getLogger(__name__)
 
@@ -21,8 +21,8 @@ def advise(spec: BuildSpec, backend: Backend, record: Record) -> None:
             "`pip install tensorrt` and build on the GPU that will run it. --backend rtx silences this."
         )
     gpu = find_gpu(options.device)
-    if gpu and not usable_gpu(record.target, options.device):
-        log.warning("The engine does not run on this machine's %s. It is for %s.", gpu, record.target)
+    if gpu and (reason := why_not_here(record.target, gpu)):
+        log.warning("%s", reason)
     if precision.int8 and record.precision == "INT8":
         log.info("The layers that are not INT8 run in FP32. --int8 --fp16 is the fast choice.")
     if spec.data is not None and record.data is None and precision.label == "FP32":

@@ -16,6 +16,7 @@ from trtkit.execution.onnx_runner import CannotRun
 from trtkit.execution.workload import Workload
 from trtkit.graph.edit import input_specs, tensors
 from trtkit.graph.origins import origins_of
+from trtkit.graph.parser_forms import for_every_parser
 from trtkit.pipeline.caching import provenance_of, usable_cache
 from trtkit.pipeline.planning import plan_precision, with_fp32_nodes
 from trtkit.pipeline.recipes import Calibration, needs_calibration, obtain_recipe, starting_recipe
@@ -66,7 +67,7 @@ class Candidate:
     def _finished(self, model: ir.Model) -> ir.Model:
         if self.timing_only:
             mark_timing_only(model)
-        return model
+        return for_every_parser(model)
 
 
 def reduce_precision(spec: BuildSpec, workload: Workload, dialect: Dialect) -> Candidate:

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from trtkit.calibrators.native import NativeCalibration
 from trtkit.core import names
+from trtkit.core.errors import TrtkitError, UnsupportedError
 from trtkit.core.options import BuilderOptions
 from trtkit.execution.workload import Workload
 from trtkit.graph.edit import name_of, tensors
@@ -26,6 +27,8 @@ from trtkit.runtime.compile import Job, WeakTyping, compile_engine
 from trtkit.runtime.plugins import load_plugins, require_ops
 
 log = logging.getLogger(__name__)
+
+_TYPING = {True: "builder flags", False: "strong typing"}
 
 
 @dataclass(frozen=True)
@@ -49,8 +52,36 @@ def require_buildable(workload: Workload, backend: Backend) -> None:
 
 
 def compile_candidate(spec: BuildSpec, candidate: Candidate, backend: Backend) -> Built:
+    """Build with the typing that this TensorRT does best, and if that fails, with its other."""
+    weak, *others = _typings(spec.options, candidate, backend)
+    try:
+        return _compile(spec, candidate, backend, weak)
+    except TrtkitError as error:
+        if not others or isinstance(error, UnsupportedError):
+            raise
+        log.info("The build with %s failed. Trying %s.", _TYPING[weak], _TYPING[not weak])
+        try:
+            built = _compile(spec, candidate, backend, not weak)
+        except TrtkitError:
+            raise type(error)(f"{error} It fails with {_TYPING[not weak]} too.") from error
+        log.warning("The engine is built with %s, since %s failed: %s", _TYPING[not weak], _TYPING[weak], error)
+        return built
+
+
+def _typings(options: BuilderOptions, candidate: Candidate, backend: Backend) -> list[bool]:
+    """Whether to use builder flags, for each way of building that is worth a try, the best first."""
+    can, plan = backend.can, candidate.recipe.plan
+    if not can.precision_flags:  # as on 11, where DLA is strongly typed too
+        return [False]
+    if not can.strong_typing or plan.implicit or options.dla_core is not None:
+        return [True]
+    # Flags only permit a format. That does for these two, whose kernels TensorRT has long chosen among.
+    weak = can.prefers_flags and {*plan.quantized.values(), plan.half} <= {INT8, FP16, None}
+    return [weak, not weak]
+
+
+def _compile(spec: BuildSpec, candidate: Candidate, backend: Backend, weak: bool) -> Built:
     workload, plan, options = candidate.workload, candidate.recipe.plan, spec.options
-    weak = not backend.can.strong_typing or plan.implicit or options.dla_core is not None
     model = candidate.portable() if weak else candidate.typed
     formats = built_formats(model, plan, weak)
     native = _native_calibration(spec, candidate, backend) if plan.implicit else None

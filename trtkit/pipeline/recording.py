@@ -48,7 +48,7 @@ def write_files(
         settings=settings,
         key=key | written,
         rewrites=dict(workload.rewrites),
-        origins=origins_of(workload.model).nodes,
+        origins=origins_of(built.model).nodes,
         latency=latency,
     )
     write_engine(spec.destination, built.engine, record)

@@ -6,7 +6,8 @@ from trtkit.core.record import Target
 from trtkit.pipeline.spec import BuildSpec
 from trtkit.runtime.backend import Backend, load_backend
 from trtkit.runtime.configure import require_options
-from trtkit.runtime.target import target_of, usable_gpu
+from trtkit.runtime.driver import find_gpu
+from trtkit.runtime.target import target_of, usable_gpu, why_not_here
 
 
 def choose_tensorrt(spec: BuildSpec) -> tuple[Backend, Target]:
@@ -15,7 +16,8 @@ def choose_tensorrt(spec: BuildSpec) -> tuple[Backend, Target]:
     _require_features(backend, spec.precision, spec.options)
     target = target_of(backend, spec.options)
     if spec.check.check_on == "engine" and not usable_gpu(target, spec.options.device):
-        raise UnsupportedError(f"--check-on engine needs a GPU here that runs engines for {target}.")
+        reason = f" {why_not_here(target, gpu)}" if (gpu := find_gpu(spec.options.device)) else ""
+        raise UnsupportedError(f"--check-on engine needs a GPU here that runs engines for {target}.{reason}")
     return backend, target
 
 
@@ -30,5 +32,5 @@ def _require_features(backend: Backend, precision: Precision, options: BuilderOp
             raise InputError(f"TensorRT's calibrator has no --method {precision.method}. Use entropy or max.")
         if precision.tensor_ranges:
             raise InputError("Tensor ranges do not combine with --calibrator native. Use the default calibrator.")
-    elif precision.any_int8 and options.dla_core is not None:
+    elif precision.any_int8 and options.dla_core is not None and backend.can.native_calibrator:
         raise InputError("DLA does not run Q/DQ networks. For INT8 there, add --calibrator native.")

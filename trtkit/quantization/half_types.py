@@ -8,6 +8,7 @@ import onnx_ir as ir
 from trtkit.graph.edit import operand
 from trtkit.graph.inference import is_standard
 from trtkit.graph.ops import FLOAT, floats
+from trtkit.graph.parser_forms import parsed_only_in_fp32
 from trtkit.quantization.formats import BF16, FP16, Format
 
 # They read a tensor of any type as it is.
@@ -54,6 +55,8 @@ def obstacle(node: ir.Node, half: Format, opset: int) -> str | None:
     outputs = tuple(index for index, value in enumerate(node.outputs) if value in half_outputs(node))
     if node.op_type in _FLOAT_OPS | _UNSUPPORTED[half] or not _allows(node.op_type, opset, half.dtype, inputs, outputs):
         return f"{node.op_type} needs FP32"
+    if parsed_only_in_fp32(node, half.dtype):
+        return f"TensorRT 10 parses this {node.op_type} only in FP32"
     # The parser fills the steps past a sequence's end with FP32 zeros.
     if node.op_type in ("GRU", "LSTM", "RNN") and operand(node, 4) is not None:
         return f"{node.op_type} with sequence lengths needs FP32"

@@ -15,6 +15,7 @@ _INSTALL = {"tensorrt": "pip install tensorrt", "rtx": "pip install tensorrt-rtx
 @dataclass(frozen=True)
 class Capabilities:
     strong_typing: bool
+    prefers_flags: bool
     precision_flags: bool
     explicit_batch_flag: bool
     native_calibrator: bool
@@ -42,6 +43,11 @@ class Backend:
 
     def __str__(self) -> str:
         return describe(self.name, self.version)
+
+    @property
+    def package(self) -> str:
+        """What pip calls this release."""
+        return f"{_MODULES[self.name].replace('_', '-')}=={self.version}"
 
     def require(self, present: bool, feature: str, remedy: str = "Leave it out") -> None:
         if not present:
@@ -94,6 +100,9 @@ def _detect(trt: Any, rtx: bool) -> Capabilities:
     strong_typing = hasattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED")
     return Capabilities(
         strong_typing=strong_typing,
+        # Flags are the usual way until 10.12, whose release notes deprecate them. Before it the parser was still
+        # learning strong typing: onnx-tensorrt's changelog adds it for mixed-precision BatchNormalization in 10.7.
+        prefers_flags=not rtx and tuple(map(int, trt.__version__.split(".")[:2])) < (10, 12),
         precision_flags=hasattr(trt.BuilderFlag, "FP16"),
         explicit_batch_flag=not strong_typing,
         native_calibrator=hasattr(trt, "IInt8EntropyCalibrator2"),

@@ -16,6 +16,7 @@ from trtkit.core.errors import InputError, TrtkitError
 from trtkit.core.files import PathLike
 from trtkit.runtime.execution import Execution
 from trtkit.runtime.loading import LoadedEngine
+from trtkit.runtime.memory import eager_config
 
 log = logging.getLogger(__name__)
 
@@ -117,9 +118,7 @@ def runtime_config(engine: LoadedEngine, cache_path: PathLike | None) -> Iterato
     if not backend.can.runtime_cache:
         yield None
         return
-    jit = engine.native.create_runtime_config()
-    # By default a slower kernel runs while the right one compiles, and a CUDA graph would keep it for good.
-    jit.dynamic_shapes_kernel_specialization_strategy = backend.trt.DynamicShapesKernelSpecializationStrategy.EAGER
+    jit = eager_config(engine)
     cache = jit.create_runtime_cache()
     content = files.read_bytes(cache_path) if cache_path and Path(cache_path).exists() else b""
     if content and not cache.deserialize(content):

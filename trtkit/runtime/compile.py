@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class WeakTyping:
-    """Precision by builder flags, for TensorRT 8.6, its own calibrator and DLA.
+    """Precision by builder flags, which TensorRT 8.6 and 10 have.
 
     `nodes` names every ONNX node, so that the layers which the parser adds can be told from them.
     """
@@ -71,6 +71,7 @@ def compile_engine(backend: Backend, job: Job) -> Compiled:
         _add_profiles(builder, network, config, job)
         if job.weak_typing:
             for flag in job.weak_typing.flags:
+                backend.require(hasattr(backend.trt.BuilderFlag, flag), f"a builder flag for {flag}")
                 config.set_flag(getattr(backend.trt.BuilderFlag, flag))
             pin_to_fp32(backend, network, config, job.weak_typing.fp32_nodes, job.weak_typing.nodes)
         marked = _mark_debug(backend, network, job)
@@ -110,6 +111,9 @@ def _parser(backend: Backend, options: BuilderOptions, strongly_typed: bool) -> 
         portable = options.version_compatible or options.hardware_compatibility != "none"
         if portable and hasattr(trt, "OnnxParserFlag") and hasattr(trt.OnnxParserFlag, "NATIVE_INSTANCENORM"):
             parser.set_flag(trt.OnnxParserFlag.NATIVE_INSTANCENORM)
+        # NVIDIA's "Strongly Typed Networks for DLA" advises this for ONNX models.
+        if strongly_typed and options.dla_core is not None and hasattr(trt.OnnxParserFlag, "ADJUST_FOR_DLA"):
+            parser.set_flag(trt.OnnxParserFlag.ADJUST_FOR_DLA)
         # The parser owns the weights, so it must outlive the build.
         yield builder, network, parser
 

@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import Any
 
 from trtkit.core.errors import TrtkitError, UnsupportedError
+from trtkit.runtime.machine import driver_cuda, too_old
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,12 @@ def driver() -> Any:
 
 def call(function: str, *arguments: Any) -> Any:
     """The result of one of the driver's functions. A status other than success is an error."""
-    status, *results = getattr(driver(), function)(*arguments)
+    try:
+        status, *results = getattr(driver(), function)(*arguments)
+    except RuntimeError as error:  # the bindings look each function up in the driver, in the version that they know
+        if not (cuda := driver_cuda()):
+            raise
+        raise UnsupportedError(too_old(cuda, ["cuda-bindings"])) from error
     if int(status):
         raise TrtkitError(f"CUDA's {function} failed with {status.name}.")
     return results[0] if results else None

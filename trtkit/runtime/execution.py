@@ -16,6 +16,7 @@ from trtkit.runtime.device import Bytes, Device
 from trtkit.runtime.dtypes import PACKED
 from trtkit.runtime.loading import LoadedEngine
 from trtkit.runtime.log import cause, collect_errors
+from trtkit.runtime.memory import create_context
 
 
 @dataclass
@@ -67,10 +68,7 @@ class Execution:
         for spec in (*engine.inputs, *engine.outputs):
             _require_plain_layout(engine, spec)
         self.engine, self.device, self.profile = engine, engine.device, profile
-        with collect_errors() as errors:
-            self.context = engine.native.create_execution_context(*([runtime_config] if runtime_config else []))
-        if self.context is None:
-            raise TrtkitError(f"{engine.backend} cannot run this engine on {engine.gpu}: {cause(errors)}.")
+        self.context, self._scratch = create_context(engine, runtime_config)
         self.stream = self.device.create_stream()
         self.guard = Guard()
         self.inputs = {spec.name: self._binding(spec) for spec in engine.inputs}
@@ -86,7 +84,11 @@ class Execution:
             },
         )
         if profile:
-            self.use_profile(profile)
+            try:
+                self.use_profile(profile)
+            except TrtkitError:
+                self.close()
+                raise
 
     def _binding(self, spec: TensorSpec) -> Binding:
         on_host = self.engine.native.get_tensor_location(spec.name).name == "HOST"
@@ -188,6 +190,8 @@ class Execution:
             self.context = self._allocator = None
             for binding in (*self.inputs.values(), *self.outputs.values()):
                 binding.free()
+            if self._scratch:
+                self.device.free(self._scratch)
             self.device.free_stream(self.stream)
 
 

@@ -15,9 +15,10 @@ from trtkit.runtime.backend import Backend, describe, installed, load_backend, r
 from trtkit.runtime.contexts import open_device
 from trtkit.runtime.device import Device
 from trtkit.runtime.driver import Gpu, require_gpu
+from trtkit.runtime.driver_fit import driver_problem
 from trtkit.runtime.dtypes import known_dims, numpy_type
 from trtkit.runtime.header import Header, split_header
-from trtkit.runtime.log import cause, collect_errors, logger_of, not_started
+from trtkit.runtime.log import cause, collect_errors, logger_of, needs_newer_driver, not_started
 from trtkit.runtime.plugins import load_plugins
 
 log = logging.getLogger(__name__)
@@ -69,6 +70,8 @@ def load_engine(
         if record and record.dla_core is not None:
             runtime.DLA_core = record.dla_core
         engine = runtime.deserialize_cuda_engine(plan)
+        if engine is None and needs_newer_driver(errors):
+            raise UnsupportedError(driver_problem(chosen) or str(not_started(chosen, errors)))
         if engine is None:
             raise _why_not_loaded(origin, errors, header, record, chosen, gpu)
         inputs, outputs = (_specs(engine, mode) for mode in ("INPUT", "OUTPUT"))

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from typing import Any
 
 from trtkit.core.errors import UnsupportedError
 from trtkit.runtime.backend import Backend
+from trtkit.runtime.machine import driver_cuda, too_old
 
 log = logging.getLogger("trtkit.tensorrt")
 
@@ -20,6 +22,7 @@ _LEVELS = {
     "VERBOSE": logging.DEBUG,
 }
 _collectors: dict[object, list[str]] = {}
+_quiet: set[object] = set()
 _lock = threading.Lock()
 
 
@@ -38,23 +41,26 @@ def _logger(base: type) -> Any:
                 with _lock:
                     for errors in _collectors.values():
                         errors.append(message)
-            log.log(level, "%s", message)
+            log.log(logging.DEBUG if _quiet else level, "%s", message)
 
     return Logger()
 
 
 @contextmanager
-def collect_errors() -> Iterator[list[str]]:
-    """The errors logged during the block. They explain a failure but do not prove one."""
+def collect_errors(quiet: bool = False) -> Iterator[list[str]]:
+    """The errors logged during the block, which explain a failure but do not prove one. `quiet` shows none."""
     key = object()
     errors: list[str] = []
     with _lock:
         _collectors[key] = errors
+        if quiet:
+            _quiet.add(key)
     try:
         yield errors
     finally:
         with _lock:
             del _collectors[key]
+            _quiet.discard(key)
 
 
 def cause(errors: list[str]) -> str:
@@ -63,6 +69,13 @@ def cause(errors: list[str]) -> str:
     return " ".join(relevant[0].split())[:600].rstrip(".") if relevant else "it gave no reason (try --verbose)"
 
 
+def needs_newer_driver(errors: list[str]) -> bool:
+    """Whether CUDA's runtime gave cudaErrorInsufficientDriver, which is number 35."""
+    return any(re.search(r"(?i)(cuda ?error|failure with error):? 35\b", error) for error in errors)
+
+
 def not_started(backend: Backend, errors: list[str]) -> UnsupportedError:
     """For a null builder or runtime. The usual cause is a driver older than the CUDA that TensorRT was built for."""
+    if needs_newer_driver(errors) and (cuda := driver_cuda()):
+        return UnsupportedError(f"{backend} could not start. {too_old(cuda, [backend.package])}")
     return UnsupportedError(f"{backend} could not start: {cause(errors)}. Run `trtkit doctor`.")

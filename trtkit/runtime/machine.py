@@ -5,6 +5,7 @@ import platform
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -34,7 +35,7 @@ def describe_machine() -> Machine:
         architecture=platform.machine(),
         jetson=_jetson_release(),
         driver=_driver_release(),
-        cuda=_driver_cuda(),
+        cuda=driver_cuda(),
         # With two on the path, as in a venv that sees the system's packages, the first is the one imported.
         packages={name: metadata.version(name) for name in (*sorted(names), *_PACKAGES) if name in versions},
     )
@@ -59,7 +60,7 @@ def _driver_release() -> str | None:
     return answer.split()[0] if answer.strip()[:1].isdigit() else None
 
 
-def _driver_cuda() -> str | None:
+def driver_cuda() -> str | None:
     """Asked of the driver itself, since it decides which cuda-bindings to install."""
     try:
         driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
@@ -69,3 +70,26 @@ def _driver_cuda() -> str | None:
     if driver.cuDriverGetVersion(ctypes.byref(version)) or not version.value:
         return None
     return f"{version.value // 1000}.{version.value % 1000 // 10}"
+
+
+def major_of(version: str) -> int:
+    return int(version.partition(".")[0])
+
+
+def install_commands(cuda: str, packages: Sequence[str]) -> tuple[str, ...]:
+    """What installs these packages, each a name or NAME==VERSION, in their builds for a driver of that CUDA."""
+    major, commands = major_of(cuda), []
+    for name, equals, version in (package.partition("==") for package in packages if major >= 12):
+        if name == "cuda-bindings":
+            commands.append(f'pip install "{name}=={major}.*"')
+        else:  # the builds for each CUDA are separate packages that write the same files
+            commands.append(f"pip install --force-reinstall {name}-cu{major}{equals}{version}")
+    return tuple(commands)
+
+
+def too_old(cuda: str, packages: Sequence[str]) -> str:
+    """The message for packages that need a newer driver."""
+    names = " and ".join(package.partition("==")[0] for package in packages)
+    commands = " and ".join(f"`{command}`" for command in install_commands(cuda, packages))
+    remedy = f"Run {commands}, or update the driver" if commands else "Update it to one for CUDA 12 or later"
+    return f"The driver is for CUDA {cuda}, which is too old for the installed {names}. {remedy}."

@@ -1,12 +1,14 @@
 """Which TensorRT and GPUs an engine is built for."""
 
 import re
+from dataclasses import replace
 
 from trtkit.core.errors import InputError, TrtkitError
 from trtkit.core.options import BuilderOptions
 from trtkit.core.record import Target
 from trtkit.runtime.backend import Backend, load_backend
 from trtkit.runtime.driver import Gpu, find_gpu, require_gpu
+from trtkit.runtime.driver_fit import driver_problem
 
 
 def rtx_capabilities(backend: Backend) -> dict[str, str]:
@@ -43,15 +45,31 @@ def _capability(text: str, device: int) -> str:
 def usable_gpu(target: Target, device: int) -> Gpu | None:
     """The GPU present, if it can run engines built for `target`."""
     gpu = find_gpu(device)
-    return gpu if gpu and gpu.compute_capability in target.compute_capabilities else None
+    return None if gpu is None or why_not_here(target, gpu) else gpu
+
+
+def why_not_here(target: Target, gpu: Gpu) -> str | None:
+    """Why an engine for `target` does not run on this machine's GPU, in sentences."""
+    if gpu.compute_capability not in target.compute_capabilities:
+        return f"The engine does not run on this machine's {gpu}. It is for {target}."
+    problem = driver_problem(load_backend(target.backend))
+    return problem and f"The engine does not run here. {problem}"
+
+
+def for_this_gpu(options: BuilderOptions) -> BuilderOptions:
+    """The options for an engine that is only to run here, whichever GPUs the user's own is for."""
+    return replace(options, target_gpus=["current"] if load_backend(options.backend).can.target_gpus else [])
 
 
 def why_no_engines(options: BuilderOptions) -> str | None:
-    """Why engines built with these options cannot run here, if they cannot."""
-    if find_gpu(options.device) is None:
+    """Why this TensorRT cannot run engines that it builds for this machine's GPU, if it cannot."""
+    if (gpu := find_gpu(options.device)) is None:
         return "this machine has no GPU"
     try:
-        target = target_of(load_backend(options.backend), options)
+        backend = load_backend(options.backend)
     except TrtkitError as error:
         return str(error).rstrip(".")
-    return None if usable_gpu(target, options.device) else f"the GPU is not among those of {target}"
+    if backend.can.target_gpus and gpu.compute_capability not in rtx_capabilities(backend):
+        return f"{backend} does not support {gpu}"
+    problem = driver_problem(backend)
+    return problem and problem[0].lower() + problem[1:].rstrip(".")

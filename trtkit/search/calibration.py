@@ -12,7 +12,7 @@ from trtkit.calibrators.moments import Moments, measure_moments
 from trtkit.calibrators.observe import Observed, observe_tensors
 from trtkit.calibrators.observe_gpu import count_on_gpu, exposing
 from trtkit.core.arrays import Array, peak
-from trtkit.core.errors import UnsupportedError
+from trtkit.core.errors import TrtkitError, UnsupportedError
 from trtkit.core.options import Check, Precision
 from trtkit.core.threads import serial_blas, thread_count
 from trtkit.data.dataset import Dataset
@@ -114,8 +114,13 @@ def observe(
     cheaper = where == "auto" and cpu_seconds > GPU_START_SECONDS and not why_no_engines(workload.options)
     if needs_gpu or where == "gpu" or cheaper:
         size = workload.batch_size(budget=1536 << 20, limit=32)
-        with exposing(model, [*counted, *watched], data.profile(size), workload.options) as engine:
-            return count_on_gpu(engine, counted, watched, data, size)
+        try:
+            with exposing(model, [*counted, *watched], data.profile(size), workload.options) as engine:
+                return count_on_gpu(engine, counted, watched, data, size)
+        except TrtkitError as error:
+            if needs_gpu or where == "gpu":
+                raise
+            log.warning("Calibration goes on with the CPU, since it failed on the GPU: %s", error)
     watched = [name for name in watched if name not in workload.beyond_cpu]
     runner = workload.runner(model, [*counted, *watched], len(data))
     return observe_tensors(runner, counted, watched, data, workload.batch_size())

@@ -185,11 +185,13 @@ class Driver:
     def cuStreamWaitEvent(self, stream, event, flags):
         self.live[stream] = max(self.live[stream], self.live[event])
 
-    @_entry
+    @_global_entry
     def cuEventElapsedTime(self, start, end):
         # As cuda-bindings 13.5 does on a libcuda that has nothing later than CUDA 12.6.
         if self.CUDA_VERSION >= 13000 and self.version < 12080:
             raise RuntimeError("function cuEventElapsedTime_v2 is not found")
+        if end not in self.live:
+            raise CudaError(CUresult.CUDA_ERROR_INVALID_VALUE)
         if self.live[end] > self.now:
             raise CudaError(CUresult.CUDA_ERROR_NOT_READY)
         return self.live[end] - self.live[start]

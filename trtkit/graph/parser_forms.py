@@ -1,0 +1,239 @@
+"""Rewriting the valid ONNX that the parsers of TensorRT 10 misread or refuse, into forms that every parser reads.
+
+Each rule names what it rests on in onnxOpImporters.cpp of github.com/onnx/onnx-tensorrt, as released with 10.2.
+"""
+
+from collections.abc import Callable, Iterator
+from copy import deepcopy
+from itertools import product
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from trtkit.graph.edit import Editor, cast_after, constant, name_of, operand, replace_output
+from trtkit.graph.ops import FLOAT, HALF_TYPES
+from trtkit.graph.opsets import opset_of
+from trtkit.graph.origins import origins_of, set_origins
+from trtkit.graph.patterns import made_by
+
+Operand = ir.Value | np.ndarray[Any, Any] | np.generic | float | None
+
+_STATES = {"GRU": (5,), "LSTM": (5, 6), "RNN": (5,)}
+# Keys' cubic kernel with a = -0.75: the weights of the four pixels around a point, as polynomials in its fraction.
+_CUBIC = {-1: (-0.75, 1.5, -0.75, 0), 0: (1.25, -2.25, 0, 1), 1: (-1.25, 1.5, 0.75, 0), 2: (0.75, -0.75, 0, 0)}
+
+
+def for_every_parser(model: ir.Model) -> ir.Model:
+    """A copy that computes the same under the same names, or the model itself if it has nothing to rewrite."""
+    opset = opset_of(model)
+    if not any(any(_rules(node, opset)) for node in model.graph.all_nodes()):
+        return model
+    model = model.clone()
+    editor, origins = Editor(model), deepcopy(origins_of(model))
+    pending = list(model.graph.all_nodes())
+    while pending:
+        mender = _Mender(editor, pending.pop())
+        for rule in list(_rules(mender.node, opset)):
+            rule(mender)
+        origins.nodes.update({name_of(node): origins.of_node(name_of(mender.node)) for node in mender.added})
+        pending += mender.added
+    set_origins(model, origins)
+    return model
+
+
+def parsed_only_in_fp32(node: ir.Node, half: ir.DataType) -> bool:
+    """Whether a parser refuses or misreads the node in that half-precision type."""
+    op, attributes = node.op_type, node.attributes
+    if op == "IsInf":  # the sign is found by comparing with an FP32 zero
+        return not (attributes.get_int("detect_negative", 1) and attributes.get_int("detect_positive", 1))
+    if op in ("DeformConv", "InstanceNormalization"):  # "Inputs must be either FLOAT or FLOAT16"
+        return half == ir.DataType.BFLOAT16
+    return op == "Mean"  # the bytes of an FP32 1/n are stored in a constant of the half type, silently
+
+
+def _rules(node: ir.Node, opset: int) -> Iterator[Callable[["_Mender"], None]]:
+    op, attributes, data = node.op_type, node.attributes, operand(node, 0)
+    if node.domain or data is None:
+        return
+    half = data.dtype if data.dtype in HALF_TYPES else None
+    if op == "GridSample" and attributes.get_string("mode") == "linear":
+        # Only "bilinear" and "bicubic" are known, still so in 10.15, and any other mode is silently read as nearest.
+        # The default means linear to the parser and to every opset.
+        yield lambda mender: mender.forget("mode")
+    elif op == "GridSample" and attributes.get_string("mode") == "cubic":
+        yield from (_Mender.widen, _cubic_from_nearest)
+    elif op == "ReduceLogSumExp" and data.dtype in (FLOAT, *HALF_TYPES) and not _reduces_nothing(node):
+        yield from (_Mender.widen, _log_sum_exp)
+    elif op == "GroupNormalization" and opset >= 21 and data.shape is not None:
+        yield _group_norm_from_instance_norm
+    elif op == "ScatterND" and attributes.get_string("reduction") == "none":
+        yield lambda mender: mender.forget("reduction")  # refused with any value, until 10.9 by the changelog
+    elif op == "Gemm" and half and any(attributes.get_float(name, 1.0) != 1 for name in ("alpha", "beta")):
+        yield _gemm_without_factors
+    elif half and any(operand(node, index) is None for index in _STATES.get(op, ())):
+        yield _zero_states
+    elif op in _STATES and not half and _is_widened(data):
+        # TensorRT-RTX 1.7 moves the Cast into the loop, and fails on its shape. It does not move it past this.
+        yield lambda mender: mender.node.replace_input_with(0, mender.add("Max", *[mender.node.inputs[0]] * 2))
+    elif half and parsed_only_in_fp32(node, half):
+        yield _Mender.widen
+
+
+class _Mender:
+    """Edits around one node, which keeps its name and its results' names."""
+
+    def __init__(self, editor: Editor, node: ir.Node) -> None:
+        self.editor, self.node = editor, node
+        self.added: list[ir.Node] = []
+
+    def add(self, op_type: str, *inputs: Operand, dtype: ir.DataType | None = None, **attributes: Any) -> ir.Value:
+        """A node ahead of this one. Its result, and any plain number that it reads, has its first input's type."""
+        name = f"{self.node.name}/{op_type}"
+        result = self.editor.insert(self.node, op_type, self._values(inputs), name, dtype, **attributes)
+        result.shape = None
+        self.added.append(_producer(result))
+        return result
+
+    def become(self, op_type: str, *inputs: Operand) -> None:
+        self.node.op_type = op_type
+        self.node.attributes.clear()
+        self.node.resize_inputs(len(inputs))
+        for index, value in enumerate(self._values(inputs)):
+            self.node.replace_input_with(index, value)
+
+    def forget(self, attribute: str) -> None:
+        self.node.attributes.pop(attribute, None)
+
+    def widen(self) -> None:
+        """Make the node compute in FP32, between casts."""
+        for index, value in enumerate(self.node.inputs):
+            if value is not None and value.dtype in HALF_TYPES:
+                self.node.replace_input_with(index, self.add("Cast", value, dtype=FLOAT, to=int(FLOAT)))
+        for value in self.node.outputs:
+            if value.name and value.dtype and value.dtype in HALF_TYPES:
+                name, uses = value.name, list(value.uses())
+                narrow = cast_after(value, value.dtype, f"{self.node.name}/narrow", self.editor)
+                value.name, narrow.name, value.type = self.editor.name(f"{name}_fp32"), name, ir.TensorType(FLOAT)
+                for user, index in uses:
+                    user.replace_input_with(index, narrow)
+                replace_output(value, narrow)
+                self.added.append(_producer(narrow))
+
+    def _values(self, inputs: tuple[Operand, ...]) -> list[ir.Value | None]:
+        like = inputs[0].dtype if isinstance(inputs[0], ir.Value) else None
+        arrays = [np.array(each, (like or FLOAT).numpy()) if isinstance(each, int | float) else each for each in inputs]
+        name, graph = f"{self.node.name}/constant", self.node.graph
+        return [x if isinstance(x, ir.Value | None) else self.editor.constant(name, x, graph) for x in arrays]
+
+
+def _producer(value: ir.Value) -> ir.Node:
+    node = value.producer()
+    assert node is not None
+    return node
+
+
+def _integers(*values: int) -> np.ndarray[Any, Any]:
+    return np.array(values, np.int64)
+
+
+def _cubic_from_nearest(mender: _Mender) -> None:
+    """No spelling of cubic suits both opset 20 and the parser, so the 16 pixels are sampled and weighted one by one."""
+    add, (data, grid), attributes = mender.add, mender.node.inputs, mender.node.attributes
+    corners, padding = attributes.get_int("align_corners", 0), attributes.get_string("padding_mode", "zeros")
+    shape = add("Shape", data, dtype=ir.DataType.INT64)
+    size = add("Cast", add("Gather", shape, _integers(3, 2)), dtype=FLOAT, to=int(FLOAT))
+    centre = add("Mul", add("Sub", size, 1), 0.5)
+    half_size = add("Mul", size, 0.5)
+    position = add("Add", add("Mul", grid, centre if corners else half_size), centre)
+    pixel = add("Floor", position)
+    fraction = add("Sub", position, pixel)
+    # Only reflection depends on the corners once the pixels are known. Aligned, an axis of one pixel has no extent.
+    aligned = int(bool(corners) and padding == "reflection")
+    extent = add("Max", centre, 0.5) if aligned else half_size
+    grids, weights = {}, {}
+    for offset, (first, *rest) in _CUBIC.items():
+        grids[offset] = add("Div", add("Sub", add("Add", pixel, offset), centre), extent)
+        weight: Operand = first
+        for coefficient in rest:
+            weight = add("Add", add("Mul", fraction, weight), coefficient)
+        by_axis = add("Transpose", weight, perm=[0, 3, 1, 2])
+        weights[offset] = [add("Gather", by_axis, _integers(axis), axis=1) for axis in (0, 1)]
+    terms = []
+    for x, y in product(_CUBIC, repeat=2):
+        where = add("Where", np.array([True, False]), grids[x], grids[y], dtype=FLOAT)
+        values = add("GridSample", data, where, mode="nearest", padding_mode=padding, align_corners=aligned)
+        terms.append(add("Mul", values, add("Mul", weights[x][0], weights[y][1])))
+    mender.become("Sum", *terms)
+
+
+def _reduces_nothing(node: ir.Node) -> bool:
+    axes = operand(node, 1)
+    empty = axes is None or ((known := constant(axes)) is not None and not known.size)
+    return empty and bool(node.attributes.get_int("noop_with_empty_axes", 0))
+
+
+def _log_sum_exp(mender: _Mender) -> None:
+    """The importer passes only the first input on, so it silently reduces all axes. Its Exp also overflows at 89."""
+    add, (data, *axes) = mender.add, mender.node.inputs
+    given = {name: attribute.value for name, attribute in mender.node.attributes.items()}
+    keeping: dict[str, Any] = given | {"keepdims": 1}
+    largest = float(np.finfo(np.float32).max)
+    # An infinite peak would turn its row into NaN.
+    peak = add("Min", add("Max", add("ReduceMax", data, *axes, **keeping), -largest), largest)
+    logarithm = add("ReduceLogSum", add("Exp", add("Sub", data, peak)), *axes, **given)
+    mender.become("Add", logarithm, add("ReduceMax", peak, *axes, **given))
+
+
+def _group_norm_from_instance_norm(mender: _Mender) -> None:
+    """A scale for each channel is refused until 10.9, by the changelog. This is the form that PyTorch exports."""
+    add, (data, scale, bias), attributes = mender.add, mender.node.inputs, mender.node.attributes
+    assert data is not None and data.shape is not None
+    groups, dtype = attributes["num_groups"].as_int(), (data.dtype or FLOAT).numpy()
+    grouped = add("Reshape", data, _integers(0, groups, -1))
+    plain = np.ones(groups, dtype), np.zeros(groups, dtype)
+    normal = add("InstanceNormalization", grouped, *plain, epsilon=attributes.get_float("epsilon", 1e-5))
+    normal = add("Reshape", normal, add("Shape", data, dtype=ir.DataType.INT64))
+    by_channel = _integers(-1, *[1] * (len(data.shape) - 2))
+    mender.become("Add", add("Mul", normal, add("Reshape", scale, by_channel)), add("Reshape", bias, by_channel))
+
+
+def _gemm_without_factors(mender: _Mender) -> None:
+    """The importer makes alpha and beta FP32 constants, which a strongly typed network cannot multiply a half by."""
+    add, node = mender.add, mender.node
+    alpha, beta = (node.attributes.get_float(name, 1.0) for name in ("alpha", "beta"))
+    mender.forget("alpha")
+    mender.forget("beta")
+    if beta != 1 and operand(node, 2) is not None:
+        node.replace_input_with(2, add("Mul", node.inputs[2], beta))
+    if alpha == 1:
+        return
+    if not made_by(node.inputs[1], "DequantizeLinear"):
+        node.replace_input_with(1, add("Mul", node.inputs[1], alpha))
+        return
+    # Nothing may come between quantized weights and their layer.
+    result = add("Gemm", *node.inputs[:2], **{name: attribute.value for name, attribute in node.attributes.items()})
+    if (bias := operand(node, 2)) is None:
+        mender.become("Mul", result, alpha)
+    else:
+        mender.become("Add", add("Mul", result, alpha), bias)
+
+
+def _zero_states(mender: _Mender) -> None:
+    """An initial state that is left out becomes FP32 zeros whatever the type, still so in 10.15."""
+    add, node, sizes = mender.add, mender.node, ir.DataType.INT64
+    data, _, recurrence, *_ = node.inputs
+    assert data is not None and data.dtype is not None
+    # Of steps x batch x inputs and directions x gates x hidden, a state is directions x batch x hidden.
+    both = add("Concat", add("Shape", data, dtype=sizes), add("Shape", recurrence, dtype=sizes), axis=0)
+    shape = add("Gather", both, _integers(0, 3, 5) if node.attributes.get_int("layout", 0) else _integers(3, 1, 5))
+    zeros = add("Expand", np.zeros(1, data.dtype.numpy()), shape, dtype=data.dtype)
+    node.resize_inputs(max(_STATES[node.op_type]) + 1)
+    for index in _STATES[node.op_type]:
+        node.replace_input_with(index, node.inputs[index] or zeros)
+
+
+def _is_widened(value: ir.Value | None) -> bool:
+    while node := made_by(value, "Cast", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"):
+        value = node.inputs[0]
+    return value is not None and value.dtype in HALF_TYPES
