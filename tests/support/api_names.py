@@ -32,7 +32,7 @@ CLASSES = {
     "tensor": "ITensor",
 }
 ATTRIBUTES = ("trt", "native", "context", "runtime")
-ALWAYS = ("trt", "builder", "network", "parser")
+ALWAYS = ("trt", "builder", "network", "parser", "jit")
 SOMETHING = object()
 
 
