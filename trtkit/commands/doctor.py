@@ -14,10 +14,11 @@ from trtkit.core.options import BackendName
     help="Which TensorRT to try.",
 )
 @click.option("--device", type=int, default=0, help="The GPU's index [0].")
+@click.option("--test", is_flag=True, help="Also build and run a small model of each kind, in about two minutes.")
 @output_options
-def command(backend: BackendName, device: int, out: Output) -> None:
+def command(backend: BackendName, device: int, test: bool, out: Output) -> None:
     """Show what is installed, what works, and how to mend the rest."""
     from trtkit.debugging.diagnosis import doctor
     from trtkit.report.doctor import show_diagnosis
 
-    out.show(doctor(backend=backend, device=device), show_diagnosis)
+    out.show(doctor(backend=backend, device=device, test=test), show_diagnosis)

@@ -1,5 +1,6 @@
 """What is installed, what works, and how to mend the rest. It builds and runs a tiny engine to find out."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -7,12 +8,15 @@ from dataclasses import dataclass, replace
 from trtkit import __version__
 from trtkit.core.errors import TrtkitError
 from trtkit.core.options import BackendName, BuilderOptions
+from trtkit.debugging.selftest.results import Trial, describe_error
 from trtkit.runtime.backend import Backend, installed, load_backend, requested
 from trtkit.runtime.contexts import device_library
 from trtkit.runtime.driver import Gpu, cuda_version, find_gpu, gpus, why_no_gpu
 from trtkit.runtime.driver_fit import too_new
 from trtkit.runtime.machine import Machine, describe_machine, install_commands, major_of, too_old
 from trtkit.runtime.target import target_of
+
+log = logging.getLogger(__name__)
 
 _PROBE = """<ir_version: 8, opset_import: ["": 17]>
 probe (float[2, 4] x) => (float[2, 4] y) <float[4] factor = {1.0, 2.0, 3.0, 4.0}> { y = Mul (x, factor) }"""
@@ -40,17 +44,24 @@ class Finding:
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """`findings` were tried on this machine. `features` are what the TensorRT in use offers."""
+    """`findings` were tried on this machine. `features` are what the TensorRT in use offers.
+
+    `trials` are those of the self-test, if it was asked for.
+    """
 
     trtkit: str
     machine: Machine
     gpus: tuple[Gpu, ...]
     findings: tuple[Finding, ...]
     features: tuple[Finding, ...]
+    trials: tuple[Trial, ...] = ()
 
 
-def doctor(*, backend: BackendName = "auto", device: int = 0) -> Diagnosis:
-    """Examine this machine. What is wrong with it is reported, and not raised."""
+def doctor(*, backend: BackendName = "auto", device: int = 0, test: bool = False) -> Diagnosis:
+    """Examine this machine. What is wrong with it is reported, and not raised.
+
+    `test` also builds a small model of each kind, and runs it if it can. That may take two minutes.
+    """
     options = BuilderOptions(backend=backend, device=device, optimization_level=0)
     # Bad usage is raised all the same.
     wanted = requested(backend)
@@ -68,7 +79,14 @@ def doctor(*, backend: BackendName = "auto", device: int = 0) -> Diagnosis:
         for name, capability, where in _FEATURES:
             present = getattr(chosen.can, capability)
             features.append(Finding(name, present, "" if present else f"It is in {where}."))
-    return Diagnosis(__version__, machine, tuple(gpus()), tuple(findings), tuple(features))
+    trials: tuple[Trial, ...] = ()
+    if test and findings[0].works and any(each.name == "Build engines" and each.works for each in findings):
+        from trtkit.debugging.selftest.worker import run_trials  # which needs all that may be broken
+
+        trials = run_trials(options)
+    elif test:
+        log.warning("Nothing is tested, since that needs a TensorRT that builds, and onnxruntime.")
+    return Diagnosis(__version__, machine, tuple(gpus()), tuple(findings), tuple(features), trials)
 
 
 def _cuda_major(machine: Machine) -> int | None:
@@ -158,7 +176,7 @@ def _onnxruntime() -> Finding:
         session = onnxruntime.InferenceSession(_probe(), providers=["CPUExecutionProvider"])
         _require_right_answer(session.run(None, {"x": np.ones((2, 4), np.float32)})[0].tolist())
     except Exception as error:  # a broken installation may raise anything
-        return Finding(name, False, _reason(error), ("pip install --force-reinstall onnx onnxruntime",))
+        return Finding(name, False, describe_error(error), ("pip install --force-reinstall onnx onnxruntime",))
     return Finding(name, True, "onnxruntime ran a test model.")
 
 
@@ -179,7 +197,7 @@ def _build_and_run(machine: Machine, backend: Backend, options: BuilderOptions) 
                 options = replace(options, target_gpus=["current"])
         plan = compile_engine(backend, Job(_probe(), [], options)).serialized
     except Exception as error:
-        yield Finding("Build engines", False, _reason(error), reinstall)
+        yield Finding("Build engines", False, describe_error(error), reinstall)
         return
     request = " This GPU needs --target-gpu current." if options.target_gpus else ""
     yield Finding("Build engines", True, f"Built one for {target}.{request}")
@@ -196,11 +214,6 @@ def _build_and_run(machine: Machine, backend: Backend, options: BuilderOptions) 
             with Engine(plan, backend=options.backend, device=options.device) as engine:
                 _require_right_answer(engine.infer({"x": np.ones((2, 4), np.float32)})["y"].tolist())
         except Exception as error:
-            yield Finding("Run engines", False, _reason(error), reinstall)
+            yield Finding("Run engines", False, describe_error(error), reinstall)
         else:
             yield Finding("Run engines", True, f"Ran it through {device_library()}, with the right answer.")
-
-
-def _reason(error: Exception) -> str:
-    text = str(error) if isinstance(error, TrtkitError) else f"{type(error).__name__}: {error}"
-    return text.removesuffix(" Run `trtkit doctor`.")

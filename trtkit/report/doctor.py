@@ -23,6 +23,13 @@ def show_diagnosis(console: Console, result: Diagnosis) -> None:
     _show_findings(console, "Tried here", result.findings, "bold red")
     if result.features:
         _show_findings(console, "Features of this TensorRT", result.features, "dim")
+    if result.trials:
+        console.print("\nTested on small models", style="bold")
+    width = max((len(trial.name) for trial in result.trials), default=0)
+    for trial in result.trials:
+        outcome = (f"{trial.outcome:9}", {"works": "green", "failed": "bold red"}.get(trial.outcome, "dim"))
+        detail = f"  {trial.seconds:5.1f} s  {printable(trial.detail)}"
+        console.print(Text.assemble(f"  {trial.name:{width}}  ", outcome, detail), soft_wrap=True)
 
 
 def _show_findings(console: Console, title: str, findings: Sequence[Finding], failure_style: str) -> None:

@@ -1,0 +1,23 @@
+"""What a trial found."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from trtkit.core.errors import TrtkitError
+
+Outcome = Literal["works", "builds", "failed", "absent", "not tried"]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """It `works` if it ran and gave the right answer, and `builds` if there is no GPU to run it on."""
+
+    name: str
+    outcome: Outcome
+    detail: str
+    seconds: float
+
+
+def describe_error(error: Exception) -> str:
+    text = str(error) if isinstance(error, TrtkitError) else f"{type(error).__name__}: {error}"
+    return text.removesuffix(" Run `trtkit doctor`.")

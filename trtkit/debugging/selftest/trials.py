@@ -1,0 +1,183 @@
+"""What the self-test tries. Each trial goes the way that a user's command does."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from logging.handlers import BufferingHandler
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from trtkit.builder import BuildResult, build
+from trtkit.core.arrays import Array
+from trtkit.core.errors import TrtkitError
+from trtkit.core.options import BuilderOptions, Check, Precision
+from trtkit.data.sources import DataFiles
+from trtkit.debugging.selftest import models
+from trtkit.debugging.selftest.results import Outcome, Trial, describe_error
+from trtkit.execution.engine_runner import DebugRunner
+from trtkit.execution.onnx_runner import OnnxRunner
+from trtkit.graph.load import load_model
+from trtkit.pipeline import compiling
+from trtkit.pipeline.quantizing import quantize
+from trtkit.plugins import max_pool
+from trtkit.profiling.results import Timing
+from trtkit.profiling.run import profile
+from trtkit.runtime.backend import load_backend
+from trtkit.runtime.target import for_this_gpu, why_no_engines
+
+Found = tuple[Outcome, str]
+
+BATCH = 4
+FP16, INT8 = Precision(fp16=True), Precision(int8=True, fp16=True, method="max", calibrate_on="cpu")
+# Several times the errors that rounding alone gives these models. A wrong kernel gives about 1.
+FP16_ERROR, BF16_ERROR, INT8_ERROR = 0.01, 0.05, 0.2
+
+
+class Trials:
+    """The trials of one TensorRT, which keep their files in a folder."""
+
+    def __init__(self, options: BuilderOptions, folder: Path) -> None:
+        self.backend, self.folder = load_backend(options.backend), folder
+        self.runs = why_no_engines(options) is None
+        options = replace(options, optimization_level=0, measure_latency=False)
+        self.options = for_this_gpu(options) if self.runs else options
+
+    def run(self, name: str) -> Trial:
+        """A failure is the trial's result. So is any warning, such as that of a second try at building."""
+        warnings, start = BufferingHandler(1000), time.monotonic()
+        warnings.setLevel(logging.WARNING)
+        compiling.log.addHandler(warnings)
+        try:
+            outcome, detail = TRIALS[name](self)
+        except Exception as error:  # on a TensorRT that trtkit has never met, anything may be raised
+            outcome, detail = "failed", describe_error(error)
+        finally:
+            compiling.log.removeHandler(warnings)
+        detail = " ".join([detail, *(record.getMessage() for record in warnings.buffer)])
+        return Trial(name, outcome, detail, round(time.monotonic() - start, 1))
+
+    def fp16(self) -> Found:
+        return self._judge(self._build("fp16", models.network(), FP16), FP16_ERROR)
+
+    def bf16(self) -> Found:
+        if not self.backend.can.bf16:
+            return self._absent()
+        return self._judge(self._build("bf16", models.network(), Precision(bf16=True)), BF16_ERROR)
+
+    def int8(self) -> Found:
+        options = replace(self.options, optimization_level=None)  # the kernels of production
+        return self._judge(self._build("int8", models.network(), INT8, options), INT8_ERROR)
+
+    def attention(self) -> Found:
+        return self._judge(self._build("attention", models.attention(), FP16), FP16_ERROR)
+
+    def int8_attention(self) -> Found:
+        options = replace(self.options, optimization_level=None)
+        return self._judge(self._build("int8-attention", models.attention(), INT8, options), INT8_ERROR)
+
+    def misread_operators(self) -> Found:
+        model = models.misread_operators(newest=self.backend.can.strong_typing)
+        return self._judge(self._build("operators", model, Precision()), FP16_ERROR)
+
+    def gpu_calibration(self) -> Found:
+        if not self.runs:
+            return "not tried", "It needs a GPU that runs engines."
+        source, scales = self._save("calibrated", models.network()), []
+        for where in ("cpu", "gpu"):
+            precision, written = replace(INT8, fp16=False, calibrate_on=where), self.folder / f"{where}.onnx"
+            quantize(source, written, precision=precision, data=[models.samples(models.PICTURE)], options=self.options)
+            weights = onnx.load(written).graph.initializer
+            scales.append([onnx.numpy_helper.to_array(w) for w in weights if w.name.endswith("/scale") and not w.dims])
+        return _within(np.array(scales[1]), np.array(scales[0]), FP16_ERROR, "The ranges differ from the CPU's by")
+
+    def profiler(self) -> Found:
+        if not self.runs:
+            return "not tried", "It needs a GPU that runs engines."
+        engine, options = self._build("fp16", models.network(), FP16).engine, self.options
+        timing, where = Timing(iterations=20, warmup=20), BuilderOptions(backend=options.backend, device=options.device)
+        result = profile(engine, timing=timing, options=where)
+        if not any(layer.nodes and layer.total_ms for layer in result.layers):
+            raise TrtkitError(f"None of the {len(result.layers)} timed layers is traced to the model's nodes.")
+        graph = "with" if result.setup and result.setup.cuda_graph else "without"
+        return "works", f"Timed {len(result.layers)} layers, {graph} a CUDA graph."
+
+    def debug_listener(self) -> Found:
+        options = replace(self.options, debug_tensors=["inner"])
+        built = self._build("debug", models.network(), Precision(), options)
+        if "inner" not in built.record.debug_tensors:
+            raise TrtkitError("The tensor was not marked.")
+        if not self.runs:
+            return "builds", "Not run."
+        feed = {"x": models.samples(models.PICTURE)[:BATCH]}
+        with DebugRunner(built.engine, "inner".__eq__, options) as runner:
+            dumped = runner.run(feed)
+        if not dumped:
+            raise TrtkitError("The marked tensor did not arrive.")
+        expected = OnnxRunner(load_model(built.record.model), ["inner"]).run(feed)["inner"]
+        way = "heard by the listener" if runner.heard else "dumped as an output, for want of a listener,"
+        return _within(dumped["inner"], expected, FP16_ERROR, f"The tensor {way} is off by")
+
+    def native_calibrator(self) -> Found:
+        if not self.backend.can.native_calibrator:
+            return self._absent()
+        precision = Precision(int8=True, calibrator="native", method="max")
+        return self._judge(self._build("native", models.network(), precision), INT8_ERROR)
+
+    def python_plugin(self) -> Found:
+        if not self.backend.can.python_plugins:
+            return self._absent()
+        model, options = models.network("trt.plugins.MaxPoolPlugin"), replace(self.options, plugins=[max_pool.__file__])
+        return self._judge(self._build("plugin", model, FP16, options), FP16_ERROR)
+
+    def _absent(self) -> Found:
+        return "absent", f"{self.backend} does not have it."
+
+    def _save(self, name: str, model: onnx.ModelProto) -> Path:
+        onnx.save(model, path := self.folder / f"{name}.onnx")
+        return path
+
+    def _build(
+        self, name: str, model: onnx.ModelProto, precision: Precision, options: BuilderOptions | None = None
+    ) -> BuildResult:
+        sample = tuple(size.dim_value for size in model.graph.input[0].type.tensor_type.shape.dim[1:])
+        np.save(data := self.folder / f"{name}.npy", models.samples(sample))  # from a file, the engine can be reused
+        return build(
+            self._save(name, model),
+            precision=precision,
+            data=DataFiles(data),
+            shapes={"x": (BATCH, *sample)},
+            check=Check(check_on="engine" if self.runs else "simulation", check_samples=2 * BATCH),
+            options=options or self.options,
+        )
+
+    def _judge(self, built: BuildResult, limit: float) -> Found:
+        record = built.record
+        if not self.runs or record.accuracy is None:
+            return "builds", f"Built in {record.precision}, and not run."
+        return _judged(record.accuracy.error, limit, f"In {record.precision}, the engine's error is")
+
+
+def _within(got: Array, expected: Array, limit: float, words: str) -> Found:
+    return _judged(float(np.linalg.norm(got - expected) / np.linalg.norm(expected)), limit, words)
+
+
+def _judged(error: float, limit: float, words: str) -> Found:
+    return ("works", f"{words} {error:.2g}.") if error < limit else ("failed", f"{words} {error:.2g}, over {limit}.")
+
+
+TRIALS: dict[str, Callable[[Trials], Found]] = {
+    "FP16": Trials.fp16,
+    "BF16": Trials.bf16,
+    "INT8": Trials.int8,
+    "Attention": Trials.attention,
+    "Attention with INT8": Trials.int8_attention,
+    "Rewritten operators": Trials.misread_operators,
+    "Calibration on the GPU": Trials.gpu_calibration,
+    "Profiler": Trials.profiler,
+    "Debug listener": Trials.debug_listener,
+    "Native calibrator": Trials.native_calibrator,
+    "Python plugins": Trials.python_plugin,
+}

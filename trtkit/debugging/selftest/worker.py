@@ -1,0 +1,64 @@
+"""Running the trials in another process, since a fault in TensorRT or a plugin may abort the one that it is in."""
+
+import json
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from trtkit.core import progress
+from trtkit.core.options import BuilderOptions
+from trtkit.core.serialization import plain, restore
+from trtkit.debugging.selftest.results import Trial
+from trtkit.debugging.selftest.trials import TRIALS, Trials
+
+log = logging.getLogger(__name__)
+
+
+def run_trials(options: BuilderOptions) -> tuple[Trial, ...]:
+    """One process runs them all, since starting TensorRT is slow. After a crash, a new one goes on."""
+    trials: list[Trial] = []
+    with tempfile.TemporaryDirectory(prefix="trtkit-") as folder, progress.track("Testing", len(TRIALS)) as advance:
+        while len(trials) < len(TRIALS):
+            for trial in _until_a_crash(options, Path(folder), list(TRIALS)[len(trials) :]):
+                log.info("%s: %s", trial.name, trial.outcome)
+                trials.append(trial)
+                advance(1)
+    return tuple(trials)
+
+
+def _until_a_crash(options: BuilderOptions, folder: Path, names: Sequence[str]) -> Iterator[Trial]:
+    command = [sys.executable, "-m", __name__, options.backend, str(options.device), *names]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)}
+    left, output = list(names), folder / "output.txt"
+    with (
+        output.open("wb") as noise,
+        subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE, stderr=noise) as process,
+    ):
+        try:
+            for line in process.stdout or ():
+                if line.startswith(b'{"name"'):  # a sitecustomize may print before `main` has begun
+                    left.pop(0)
+                    yield restore(Trial, json.loads(line))
+        except BaseException:
+            process.kill()
+            raise
+    if left:
+        words = output.read_text(errors="replace").strip().rpartition("\n")[2][:300]
+        yield Trial(left[0], "failed", f"The process ended with status {process.returncode}. {words}".strip(), 0)
+
+
+def main(backend: Any, device: str, *names: str) -> None:
+    results = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # TensorRT and plugins print too
+    trials = Trials(BuilderOptions(backend=backend, device=int(device)), Path.cwd())
+    for name in names:
+        print(json.dumps(plain(trials.run(name))), file=results, flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
