@@ -18,6 +18,11 @@ def readers(value: ir.Value) -> list[ir.Node]:
     return [node for node in value.consumers() if node.op_type not in ("Shape", "Size")]
 
 
+def shape_is_read(node: ir.Node) -> bool:
+    """If so, the node stays in the graph even once nothing reads its values."""
+    return len(readers(node.outputs[0])) != len(node.outputs[0].consumers())
+
+
 def only_reader(value: ir.Value, *op_types: str) -> ir.Node | None:
     """The one node that reads a tensor, if it is a standard one of these types and the tensor is no output."""
     found = readers(value)

@@ -13,7 +13,7 @@ from trtkit.core.arrays import Array
 from trtkit.graph.attention import Attention, find_attention, projection_of
 from trtkit.graph.edit import Editor, constant, name_of, operand, tensors
 from trtkit.graph.layers import WeightedLayer, describe, is_weighted, weight_of
-from trtkit.graph.patterns import readers
+from trtkit.graph.patterns import readers, scalar
 
 _COMMUTE = {"Relu", "LeakyRelu", "PRelu", "MaxPool"}  # f(k * x) == k * f(x) for k > 0
 
@@ -47,6 +47,9 @@ def find_folds(value: ir.Value, reader: WeightedLayer) -> tuple[list[Fold], list
         if node.op_type in _COMMUTE and (reader.is_convolution or node.op_type != "MaxPool"):
             source = node.inputs[0]
         elif node.op_type in ("Add", "Mul") and len(fixed) == 1 and not reader.is_convolution:
+            # GELU ends in a Mul by one half, and joins the kernel before it only in that form.
+            if node.op_type == "Mul" and scalar(node.inputs[fixed[0]]) == 0.5:
+                return None
             folds.append((node, fixed[0], -1))
             if node.op_type == "Mul":
                 return folds, changed

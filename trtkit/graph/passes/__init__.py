@@ -9,6 +9,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from trtkit.graph.inference import infer_types
 from trtkit.graph.opsets import upgrade
 from trtkit.graph.origins import Origins, set_origins
+from trtkit.graph.passes.attention_scales import move_attention_scales
 from trtkit.graph.passes.fold_constants import fold_constants
 from trtkit.graph.passes.gelu import GELU_OPSET, fuse_gelus
 from trtkit.graph.passes.masks import clamp_masks
@@ -16,6 +17,7 @@ from trtkit.graph.passes.normalizations import RMS_OPSET, fuse_layer_norms, fuse
 from trtkit.graph.passes.patch_embedding import patches_as_matmul
 from trtkit.graph.passes.rewriter import Rewriter
 from trtkit.graph.passes.split_convolutions import split_convolutions
+from trtkit.graph.passes.split_projections import split_projections
 
 LEAST_OPSET = 13  # the passes read and write operators in the form that they have from here on
 _SINCE = {"LayerNormalization": 17, "Gelu": GELU_OPSET, "RMSNormalization": RMS_OPSET}
@@ -51,6 +53,8 @@ PASSES = (
     Pass("RMSNorm", fuse_rms_norms),
     Pass("GELU", fuse_gelus),
     Pass("attention masks", clamp_masks),
+    Pass("attention scales", move_attention_scales),
+    Pass("split projections", split_projections),
     Pass("patch embeddings", patches_as_matmul),
     Pass("split convolutions", split_convolutions),
 )

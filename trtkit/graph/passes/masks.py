@@ -29,15 +29,19 @@ def clamp_masks(rewriter: Rewriter) -> int:
         if (node.op_type in ("Mul", "Div") and scores.intersection(node.inputs)) or not (ends := softmax_ends(node)):
             continue
         if fill is not None:
-            node.attributes["value"] = ir.AttrTensor("value", ir.tensor(fill.numpy().clip(-HIDDEN, HIDDEN)))
+            node.attributes["value"] = ir.AttrTensor("value", ir.tensor(_clamped(fill.numpy())))
         for each in (node, *ends):  # a test for hidden positions must look for the new constant
             for index, value in enumerate(each.inputs):
                 if (array := constant(value)) is not None and _is_mask(array):
-                    each.replace_input_with(index, rewriter.constant(f"{each.name}/mask", array.clip(-HIDDEN, HIDDEN)))
+                    each.replace_input_with(index, rewriter.constant(f"{each.name}/mask", _clamped(array)))
         for end in ends:
             _drop_nan_guard(end, rewriter)
         count += 1
     return count
+
+
+def _clamped(array: Array) -> Array:
+    return np.asarray(array.clip(-HIDDEN, HIDDEN), np.float32)  # numpy 1 widens an array with no axes
 
 
 def _is_mask(array: Array | None) -> bool:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from trtkit.graph.edit import constant, name_of, operand
 from trtkit.graph.layers import is_weighted, weight_of
 from trtkit.graph.passes.rewriter import Rewriter
-from trtkit.graph.patterns import integers, readers, scalar
+from trtkit.graph.patterns import integers, readers, scalar, shape_is_read
 
 MIN_CHANNELS = 8  # narrower convolutions leave the tensor cores idle
 MAX_PARTS = 4
@@ -34,16 +34,11 @@ def split_convolutions(rewriter: Rewriter) -> int:
         cuts = readers(activation[-1].outputs[0])
         parts = sorted((part for cut in cuts for part in _parts(cut, weight.shape)), key=lambda part: part[:2])
         covered = _tile(parts, len(weight)) and len(parts) == sum(len(cut.outputs) for cut in cuts)
-        if covered and rewriter.may_remove(activation) and not any(map(_shape_is_read, activation)):
+        if covered and rewriter.may_remove(activation) and not any(map(shape_is_read, activation)):
             for part in parts:
                 _write_part(rewriter, activation, *part)
             count += 1
     return count
-
-
-def _shape_is_read(node: ir.Node) -> bool:
-    """The whole convolution would then stay in the graph beside its parts."""
-    return len(readers(node.outputs[0])) != len(node.outputs[0].consumers())
 
 
 def _activation(conv: ir.Node) -> list[ir.Node]:
