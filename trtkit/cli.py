@@ -98,9 +98,7 @@ def _give_up(output: Output, stops: StopRequests) -> None:
 
 
 def main(stops: StopRequests | None = None) -> NoReturn:
-    if stops is None:
-        stops = StopRequests()
-        stops.listen()
+    """Run this process's command line and exit. `trtkit.__main__` has prepared the process."""
     results = take_over_streams()
     if logging.lastResort:  # which prints the warnings of other libraries
         logging.lastResort.addFilter(escape_record)

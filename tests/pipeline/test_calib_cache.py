@@ -237,3 +237,16 @@ def test_the_native_calibrator_keeps_its_cache_in_the_same_way(build, machine):
     assert "the model has changed" in build(*arguments).err
     first, second, third = (engine.calibration_cache for engine in machine.engines)
     assert (first, caches.parse(second.decode(), "it").ranges, third) == (None, written, None)
+
+
+def test_an_option_that_the_cache_overrides_is_named(build):
+    build(*IMAGES, "--keep-float", "conv1_node")
+    agreeing = build("--method", "max", "--keep-float", "conv1_node")
+    assert "option" not in agreeing.err
+    done = build("--method", "mse", "--keep-float", "conv2_node")
+    assert "Warning: model.cache overrides the option --method mse: it was made with --method max" in done.err
+    assert "Warning: model.cache was made with the option --keep-float conv1_node" in done.err
+    assert (done.record.int8.method, done.record.int8.layers) == ("max", 1)
+    assert "options have changed (--keep-float)" in build(*IMAGES).err
+    COMPANION.unlink()
+    assert "overrides the option --method max: it holds finished ranges" in build(*IMAGES).err

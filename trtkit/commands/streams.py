@@ -31,14 +31,17 @@ class Sink(io.RawIOBase):
         return self._file.isatty()
 
 
-def take_over_streams() -> Sink:
-    """Replace `sys.stdout` and `sys.stderr` with streams that never raise, and return the former's sink."""
+def fill_closed_descriptors() -> None:
+    """Call this first, or the next file that is opened gets the number of a closed stream."""
     for descriptor in (0, 1, 2):
         try:
             os.fstat(descriptor)
         except OSError:
-            # Otherwise the next file that we open would get this number. Writing results must still fail.
-            os.open(os.devnull, os.O_WRONLY if descriptor == 2 else os.O_RDONLY)
+            os.open(os.devnull, os.O_WRONLY if descriptor == 2 else os.O_RDONLY)  # writing results must still fail
+
+
+def take_over_streams() -> Sink:
+    """Replace `sys.stdout` and `sys.stderr` with streams that never raise, and return the former's sink."""
     # TensorRT, plugins and data scripts print to descriptor 1. Only results may reach standard output.
     results = Sink(os.dup(1))
     os.dup2(2, 1)

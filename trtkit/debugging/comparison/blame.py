@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -33,7 +34,8 @@ def blame(run: Run, trace: Trace, model: ir.Model | None) -> tuple[Suspect | Non
     largest = sorted(steps, key=lambda step: -step.suspect.added_error)[:SUSPECTS]
     if not trace.measured or model is None:
         return _first_jump(steps, run), [step.suspect for step in largest]
-    outliers = [step for step in steps if step.suspect.added_error > FAR_ABOVE * _noise(step, trace.steps)][:SUSPECTS]
+    levels = zip(trace.steps, _noise_levels(trace.steps), strict=True)
+    outliers = [step for step, noise in levels if step.suspect.added_error > FAR_ABOVE * noise][:SUSPECTS]
     chosen = [step for step in steps if any(step is other for other in (*largest, *outliers))]
     suspects = _with_effects(chosen, run, model)
     total = max(run.output_errors(model) or [suspect.output_error or 0.0 for suspect in suspects], default=0.0)
@@ -51,17 +53,31 @@ def blame(run: Run, trace: Trace, model: ir.Model | None) -> tuple[Suspect | Non
     return next(iter(wrong or (harmless if total < HARMFUL else [])), None), ranked[:SUSPECTS]
 
 
-def _noise(step: Step, steps: Sequence[Step]) -> float:
-    """What rounding adds in steps like this one."""
+def _noise_levels(steps: Sequence[Step]) -> list[float]:
+    """For each step, what rounding adds in the other steps: in all of them, or in those of its kind."""
+    finite = sorted(
+        (step.suspect for step in steps if math.isfinite(step.suspect.added_error)), key=lambda each: each.added_error
+    )
+    everywhere, by_kind = [suspect.added_error for suspect in finite], defaultdict(list)
+    for suspect in finite:
+        by_kind[suspect.cause, suspect.op_type].append(suspect.added_error)
+    return [
+        max(
+            _upper_quartile(everywhere, without=step.suspect.added_error),
+            _upper_quartile(by_kind[step.suspect.cause, step.suspect.op_type], without=step.suspect.added_error),
+            INT8_NOISE if step.int8 else FP32_NOISE,
+        )
+        for step in steps
+    ]
 
-    def usual(others: Sequence[Step]) -> float:
-        added = sorted(other.suspect.added_error for other in others if other is not step)
-        added = [error for error in added if math.isfinite(error)]
-        return added[(len(added) - 1) * 3 // 4] if added else 0.0
 
-    kind = step.suspect.cause, step.suspect.op_type
-    peers = [other for other in steps if (other.suspect.cause, other.suspect.op_type) == kind]
-    return max(usual(steps), usual(peers), INT8_NOISE if step.int8 else FP32_NOISE)
+def _upper_quartile(ordered: Sequence[float], without: float) -> float:
+    """Of sorted errors, less one of them. An infinite one was never among them."""
+    count = len(ordered) - math.isfinite(without)
+    if not count:
+        return 0.0
+    place = (count - 1) * 3 // 4
+    return ordered[place + (without <= ordered[place])]
 
 
 def _with_effects(steps: Sequence[Step], run: Run, model: ir.Model) -> list[Suspect]:

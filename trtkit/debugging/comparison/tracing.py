@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -65,10 +66,15 @@ def trace(run: Run, model: ir.Model | None) -> Trace:
         return _by_order(run)
     known = tensors(model)
     edges = _quantized_edges(run, model)
-    quantized = {tensor for tensor, _ in edges.values()}
+    quantized: dict[str, dict[Grids, list[Edge]]] = {}
+    for edge, (tensor, grids) in edges.items():
+        quantized.setdefault(tensor, {}).setdefault(grids, []).append(edge)
     # The integers of two pairs with different scales cannot be compared. The pair as a whole is a step.
     names = [name for name in run.errors if name in known and not _inside_pair(known[name], quantized)]
-    ancestry = _ancestry(model, {*names, *run.feed})
+    compared = {*names, *run.feed}
+    ancestry = {
+        name: _ancestry(known[name], compared) for name in run.errors if name in known and known[name].producer()
+    }
     inherited = {
         name: max((run.errors.get(source, 0.0) for source in ancestry[name][0]), default=0.0) for name in ancestry
     }
@@ -87,7 +93,7 @@ def trace(run: Run, model: ir.Model | None) -> Trace:
                 suspect = Suspect(name, node.name, node.op_type, "node", added, hidden_nodes=ancestry[name][1])
                 result.steps.append(Step(suspect, inherited[name], node.name in readers, delta))
         if name in quantized and replays:
-            result.steps += _pair_steps(run, value, edges)
+            result.steps += _pair_steps(run, value, quantized[name])
     return result
 
 
@@ -102,36 +108,43 @@ def _by_order(run: Run) -> Trace:
     return result
 
 
-def _ancestry(model: ir.Model, compared: Collection[str]) -> dict[str, tuple[set[str], tuple[str, ...]]]:
-    """For each tensor, the nearest compared tensors that it comes from, and the nodes between them and its own."""
-    found: dict[str, tuple[set[str], tuple[str, ...]]] = {}
-    for node in model.graph:
-        sources: set[str] = set()
-        hidden: dict[str, None] = {}
-        for value in reads(node):
-            if value.name in compared:
-                sources.add(name_of(value))
-            elif value.name in found and (producer := value.producer()) is not None:
-                sources |= found[value.name][0]
-                rounding = origin(value) is not value
-                hidden |= dict.fromkeys((*found[value.name][1], *([] if rounding else [name_of(producer)])))
-        found |= {value.name: (sources, tuple(hidden)) for value in node.outputs if value.name}
-    return found
+def _ancestry(value: ir.Value, compared: Collection[str]) -> tuple[set[str], tuple[str, ...]]:
+    """The nearest compared tensors that a tensor comes from, and the nodes between them and its own, earliest first."""
+    sources: set[str] = set()
+    hidden: dict[str, None] = {}
+    seen: set[ir.Value] = set()
+    trail = [(value, reads(node))] if (node := value.producer()) else []
+    while trail:
+        current, rest = trail[-1]
+        if (read := next(rest, None)) is None:
+            trail.pop()
+            if trail and origin(current) is current and (node := current.producer()):
+                hidden[name_of(node)] = None
+        elif read.name in compared:
+            sources.add(name_of(read))
+        elif read not in seen and (node := read.producer()):
+            seen.add(read)
+            trail.append((read, reads(node)))
+    return sources, tuple(hidden)
 
 
 def _quantized_edges(run: Run, model: ir.Model) -> dict[Edge, tuple[str, Grids]]:
     """The model's edges that either side quantizes, with the tensor on each and both sides' grids."""
+    pairs: dict[tuple[int, str], list[Pair]] = defaultdict(list)
+    for side in (0, 1):
+        for pair in run.sides[side].pairs:
+            pairs[side, pair.tensor].append(pair)
 
-    def grid(pairs: Sequence[Pair], tensor: str, node: ir.Node) -> IntegerGrid | None:
+    def grid(side: int, tensor: str, node: ir.Node) -> IntegerGrid | None:
         names = {node.name, node.outputs[0].name}
-        return next((pair.grid for pair in pairs if pair.tensor == tensor and names.intersection(pair.readers)), None)
+        return next((pair.grid for pair in pairs[side, tensor] if names.intersection(pair.readers)), None)
 
     edges = {}
     for node in model.graph:
         for index, value in enumerate(node.inputs):
             tensor = None if value is None else origin(value).name
             if tensor is not None and (tensor in run.errors or tensor in run.feed):
-                grids = grid(run.sides[0].pairs, tensor, node), grid(run.sides[1].pairs, tensor, node)
+                grids = grid(0, tensor, node), grid(1, tensor, node)
                 if any(grids):
                     edges[name_of(node), index] = tensor, grids
     return edges
@@ -188,13 +201,9 @@ def _added(
     return measure()[0], (lambda: measure()[1]) if want.dtype.kind == "f" else None
 
 
-def _pair_steps(run: Run, value: ir.Value, edges: Mapping[Edge, tuple[str, Grids]]) -> list[Step]:
+def _pair_steps(run: Run, value: ir.Value, groups: Mapping[Grids, list[Edge]]) -> list[Step]:
     """A pair is judged on the reference's tensor, or it would be blamed for clipping what went wrong before it."""
     name, node = name_of(value), value.producer()
-    groups: dict[Grids, list[Edge]] = {}
-    for edge, (tensor, grids) in edges.items():
-        if tensor == name:
-            groups.setdefault(grids, []).append(edge)
     want, steps = run.value(0, name), []
 
     def delta(grids: Grids) -> Array:
