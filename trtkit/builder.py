@@ -77,7 +77,7 @@ def _make_engine(spec: BuildSpec, backend: Backend, target: Target) -> Record:
     from trtkit.pipeline.recording import write_files
     from trtkit.quantization.dialect import dialect_of
 
-    workload = prepare(spec)
+    workload = prepare(spec, backend)
     require_buildable(workload, backend)
     key = inputs_key(spec, target, workload.digest) | outputs_key(spec)
 

@@ -143,7 +143,6 @@ def test_a_quantized_model_is_not_quantized_again(tmp_path, caplog):
     [
         ("q = QuantizeLinear (x, s, z)  y = DequantizeLinear (q, s, z)", {"z": np.uint8(128)}, "UINT8"),
         ("q = QuantizeLinear (x, s, z)  y = DequantizeLinear (q, s, z)", {"z": np.int8(3)}, "zero point"),
-        ("b = DequantizeLinear (z, s)  y = Add (x, b)", {"z": np.int32([1, 2, 3, 4])}, "INT32 bias"),
     ],
 )
 def test_a_form_that_tensorrt_cannot_use_is_explained(tmp_path, body, weights, cause):

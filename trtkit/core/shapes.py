@@ -4,7 +4,7 @@ import logging
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field
 
 from trtkit.core.errors import InputError
 from trtkit.core.names import suggest
@@ -25,6 +25,11 @@ class TensorSpec:
     name: str
     dtype: str
     shape: Dims
+    _symbols: tuple[str | None, ...] = field(default=(), compare=False, repr=False)
+
+    def symbol(self, axis: int) -> str | None:
+        """The name that the model gives to a dynamic dimension."""
+        return self._symbols[axis] if axis < len(self._symbols) else None
 
 
 @dataclass(frozen=True)
@@ -86,11 +91,62 @@ def resolve_profiles(inputs: Sequence[TensorSpec], shapes: Shapes) -> list[Shape
     for name, ranges in given.items():
         if len(ranges) not in (1, count):
             raise InputError(f"'{name}' has {len(ranges)} shapes for {count} profiles. Give it one, or one for each.")
+    profiles = [{name: (ranges * count)[index] for name, ranges in given.items()} for index in range(count)]
     leader = next((spec.name for spec in inputs if spec.name in given and spec.shape[:1] == (-1,)), None)
+    batch_names = {spec.symbol(0) for spec in inputs} - {None}
     for spec in inputs:
-        if spec.name not in given:
-            given[spec.name] = _default_ranges(spec, leader, given)
-    return [{spec.name: (given[spec.name] * count)[index] for spec in inputs} for index in range(count)]
+        if spec.name in given:
+            continue
+        for profile in profiles:
+            sizes = _tied_sizes(spec, named_sizes(inputs, profile))
+            open_axes = [axis for axis, size in enumerate(sizes) if size is None]
+            if any(axis and spec.symbol(axis) not in batch_names for axis in open_axes):
+                raise _needs_shape(spec, sizes)
+            batch = _sizes_along(profile[leader], 0) if leader else (1, 1, 1)
+            profile[spec.name] = _ranges([size or batch for size in sizes])
+        if open_axes and leader:
+            log.info("Input '%s' has a dynamic batch, set to that of '%s'. Use --shape for another.", spec.name, leader)
+        elif open_axes:
+            log.info("Input '%s' has a dynamic batch, set to 1. Use --shape for another size or a range.", spec.name)
+    return [{spec.name: profile[spec.name] for spec in inputs} for profile in profiles]
+
+
+def named_sizes(inputs: Sequence[TensorSpec], profile: ShapeProfile) -> dict[str, set[Dims]]:
+    """The minimum, optimum and maximum that each named dimension is given. More than one is a contradiction."""
+    found: dict[str, set[Dims]] = {}
+    for spec in inputs:
+        for axis in range(len(spec.shape)):
+            if spec.name in profile and (symbol := spec.symbol(axis)):
+                found.setdefault(symbol, set()).add(_sizes_along(profile[spec.name], axis))
+    return found
+
+
+def tied_ranges(inputs: Sequence[TensorSpec], profile: ShapeProfile) -> ShapeProfile:
+    """The profile, with every further input whose dynamic dimensions all have names that it gives sizes to."""
+    named = named_sizes(inputs, profile)
+    sizes = {spec.name: _tied_sizes(spec, named) for spec in inputs if -1 in spec.shape}
+    return {name: _ranges(list(filter(None, each))) for name, each in sizes.items() if all(each)} | profile
+
+
+def _tied_sizes(spec: TensorSpec, named: Mapping[str, set[Dims]]) -> list[Dims | None]:
+    known = {name: next(iter(sizes)) for name, sizes in named.items() if len(sizes) == 1}
+    return [(size,) * 3 if size >= 0 else known.get(spec.symbol(axis) or "") for axis, size in enumerate(spec.shape)]
+
+
+def _sizes_along(ranges: ShapeRange, axis: int) -> Dims:
+    return tuple(end[axis] for end in astuple(ranges))
+
+
+def _ranges(by_axis: Sequence[Dims]) -> ShapeRange:
+    return ShapeRange(*(tuple(sizes[end] for sizes in by_axis) for end in range(3)))
+
+
+def _needs_shape(spec: TensorSpec, sizes: Sequence[Dims | None]) -> InputError:
+    example = "x".join("N" if size is None else str(size[1]) for size in sizes)
+    return InputError(
+        f"Input '{spec.name}' is {show(spec.shape)}. Give its size with --shape {spec.name}:{example}, "
+        "or a range as MIN..OPT..MAX."
+    )
 
 
 def given_shapes(inputs: Sequence[TensorSpec], shapes: Shapes) -> dict[str, list[ShapeRange]]:
@@ -114,19 +170,3 @@ def given_shapes(inputs: Sequence[TensorSpec], shapes: Shapes) -> dict[str, list
             )
         given.setdefault(name, []).append(ranges)
     return given
-
-
-def _default_ranges(spec: TensorSpec, leader: str | None, given: Mapping[str, list[ShapeRange]]) -> list[ShapeRange]:
-    if -1 in spec.shape[1:]:
-        example = "x".join("N" if size < 0 else str(size) for size in spec.shape)
-        raise InputError(
-            f"Input '{spec.name}' is {show(spec.shape)}. Give its size with --shape {spec.name}:{example}, "
-            "or a range as MIN..OPT..MAX."
-        )
-    if -1 in spec.shape and leader is not None:
-        log.info("Input '%s' has a dynamic batch, set to that of '%s'. Use --shape for another.", spec.name, leader)
-        return [ShapeRange(*((end[0], *spec.shape[1:]) for end in astuple(ranges))) for ranges in given[leader]]
-    if -1 in spec.shape:
-        log.info("Input '%s' has a dynamic batch, set to 1. Use --shape for another size or a range.", spec.name)
-    shape = tuple(1 if size < 0 else size for size in spec.shape)
-    return [ShapeRange(shape, shape, shape)]

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from trtkit.core.shapes import Dims, ShapeProfile, Shapes, TensorSpec, given_shapes
+from trtkit.core.shapes import Dims, ShapeProfile, Shapes, TensorSpec, given_shapes, tied_ranges
 from trtkit.data.dataset import Batch, Dataset, batch_inputs, open_dataset
 from trtkit.data.sources import Data
 from trtkit.graph.indices import index_limits
@@ -17,7 +17,8 @@ def wanted_shapes(
 ) -> dict[str, Dims]:
     """The optimum of `--shape`, or else of an engine's first profile."""
     wanted = {name: ranges.opt for name, ranges in profiles[0].items()} if profiles else {}
-    return wanted | {name: ranges[0].opt for name, ranges in given_shapes(inputs, shapes).items()}
+    given = {name: ranges[0] for name, ranges in given_shapes(inputs, shapes).items()}
+    return wanted | {name: ranges.opt for name, ranges in tied_ranges(inputs, given).items()}
 
 
 def open_data(data: Data, inputs: Sequence[TensorSpec], shapes: Mapping[str, Dims], model: ir.Model | None) -> Dataset:

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import permutations
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,6 +16,7 @@ from trtkit.core.errors import InputError
 from trtkit.core.shapes import MAX_ELEMENTS, Dims, TensorSpec, show
 
 MAX_INPUT_BYTES = 4 << 30
+_STATE = re.compile("state|hidden|cell|memory|^[hc][0n_]?$|^[hc]_", re.IGNORECASE)
 
 Size = tuple[int, int]
 """Width and height."""
@@ -50,14 +52,31 @@ class Samples(Protocol):
 
 
 def batch_inputs(inputs: Sequence[TensorSpec]) -> set[str]:
-    """The inputs whose first axis is the batch: those that share the commonest first size, or the highest rank's."""
+    """The inputs whose first axis is the batch: those that share the commonest first size, or the highest rank's.
+
+    With a recurrent state there are none, and every feed is taken whole.
+    """
     firsts = [spec.shape[0] for spec in inputs if spec.shape]
     # A lone vector of fixed size is far more often one sample than a batch of scalars.
     candidates = [spec for spec in inputs if len(spec.shape) > 1 or spec.shape == (-1,)]
-    if not candidates:
+    if not candidates or any(_has_batch_second(spec, other) for spec, other in permutations(candidates, 2)):
         return set()
     leader = max(candidates, key=lambda spec: (firsts.count(spec.shape[0]), len(spec.shape), spec.shape[0] < 0))
     return {spec.name for spec in inputs if spec.shape[:1] == leader.shape[:1]}
+
+
+def _has_batch_second(state: TensorSpec, other: TensorSpec) -> bool:
+    """Whether an input is laid out as layers x batch x features, judging by another input's batch."""
+    if len(state.shape) < 3 or state.shape[0] < 0 or state.shape[0] == other.shape[0]:
+        return False
+    if state.symbol(1) and state.symbol(1) == other.symbol(1):  # the other is steps x batch x features
+        return other.shape[0] < 0
+    if state.symbol(1) and other.symbol(0):
+        alike = state.symbol(1) == other.symbol(0)
+    else:
+        alike = len(state.shape) == 3 and state.shape[1] == other.shape[0]
+    # A batch of one sequence, beside a table with a row for each step, looks the same.
+    return alike and (state.shape[0] > 1 or len(other.shape) > 2 or bool(_STATE.search(state.name)))
 
 
 def fixed_batch(inputs: Sequence[TensorSpec]) -> int | None:

@@ -1,9 +1,12 @@
 """Whether a rewritten model still gives its original's answers."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import onnx_ir as ir
 
 from trtkit.core.arrays import Array, Arrays
+from trtkit.core.shapes import Dims
 from trtkit.graph.edit import input_specs
 
 TOLERANCE = 1e-3  # of an output's largest magnitude
@@ -14,11 +17,12 @@ def is_random(model: ir.Model) -> bool:
     return any(node.op_type.startswith(("Random", "Multinomial")) for node in model.graph.all_nodes())
 
 
-def trial_feed(model: ir.Model) -> Arrays:
-    """Seeded inputs that nearly any model takes."""
+def trial_feed(model: ir.Model, shapes: Mapping[str, Dims] | None = None) -> Arrays:
+    """Seeded inputs that nearly any model takes, at `shapes` if those are given."""
     random, feed = np.random.default_rng(0), {}
     for spec in input_specs(model):
-        shape = [size if size >= 0 else 64 if axis else 1 for axis, size in enumerate(spec.shape)]
+        usual = tuple(size if size >= 0 else 64 if axis else 1 for axis, size in enumerate(spec.shape))
+        shape = shapes[spec.name] if shapes else usual
         feed[spec.name] = (random.uniform(0, 1, shape) if "float" in spec.dtype else np.ones(shape)).astype(spec.dtype)
     return feed
 

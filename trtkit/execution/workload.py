@@ -27,7 +27,11 @@ WORKER_BUDGET = 1536 << 20  # bytes of activations in all workers together
 
 @dataclass(frozen=True)
 class Workload:
-    """`model` is the `original` after the optimizer's `rewrites`. `digest` is the hash of the original's `files`."""
+    """`model` is the `original` after the optimizer's `rewrites`. `digest` is the hash of the original's `files`.
+
+    The original is in FP32, and has only operators that TensorRT can build. `half_nodes` are those that its file has in
+    half precision.
+    """
 
     original: ir.Model
     model: ir.Model
@@ -38,6 +42,7 @@ class Workload:
     digest: str
     open_data: Callable[[], Dataset]
     rewrites: Mapping[str, int] = field(default_factory=dict)
+    half_nodes: Mapping[str, ir.DataType] = field(default_factory=dict)
 
     @property
     def data(self) -> Dataset:

@@ -43,7 +43,8 @@ def spec_of(value: ir.Value) -> TensorSpec:
     if not value.dtype or value.shape is None or not isinstance(value.type, ir.TensorType):
         raise InputError(f"'{value.name}' is not a tensor of known type and rank. Export the model with its shapes.")
     shape = tuple(size if isinstance(size, int) and size >= 0 else -1 for size in value.shape)
-    return TensorSpec(name_of(value), value.dtype.numpy().name, shape)
+    symbols = tuple(None if isinstance(size, int) else size.value for size in value.shape)
+    return TensorSpec(name_of(value), value.dtype.numpy().name, shape, symbols)
 
 
 def input_specs(model: ir.Model) -> list[TensorSpec]:

@@ -8,6 +8,7 @@ from onnx_ir.passes.common import InlinePass
 
 from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
+from trtkit.graph.dimensions import forget_unknown_names
 from trtkit.graph.edit import all_values, name_of
 from trtkit.graph.inference import infer_types
 from trtkit.graph.weights import derive
@@ -24,6 +25,7 @@ def normalize(model: ir.Model) -> None:
     model.graph.inputs.clear()
     model.graph.inputs.extend(inputs)
     _check_connected(model)
+    forget_unknown_names(model)
     model.graph.sort()
     # A model of nothing but plugins may name no opset of ONNX's own.
     model.opset_imports.setdefault("", 13)

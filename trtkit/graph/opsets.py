@@ -75,7 +75,7 @@ def _convert(model: ir.Model, opset: int) -> ir.Model:
     proto.opset_import.add(domain=_HIDDEN, version=1)
     for graph in proto_graphs(proto.graph):
         for op in graph.node:
-            if not op.domain and not is_standard(op):
+            if not op.domain and not onnx.defs.has(op.op_type, opset_of(model)):
                 op.domain = _HIDDEN
     try:
         result = ir.serde.deserialize_model(version_converter.convert_version(proto, opset))

@@ -76,7 +76,7 @@ def reduce_precision(spec: BuildSpec, workload: Workload, dialect: Dialect) -> C
     plan = plan_precision(workload, precision, dialect)
     _require_checkable(spec, workload, plan.needs_ranges)
     start = starting_recipe(workload, plan, precision)
-    if precision.label == "FP32" and precision.io_type == "model" and not check.gated and check.check_on != "engine":
+    if precision.label == "FP32" and not (plan.half or plan.half_io) and not check.gated and check.check_on != "engine":
         return Candidate(workload, start, Calibration("given ranges"), None)
     cached = usable_cache(spec, workload) if plan.needs_ranges else None
     fitted = needs_calibration(workload, start)

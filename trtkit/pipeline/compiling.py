@@ -12,9 +12,9 @@ from trtkit.core.errors import TrtkitError, UnsupportedError
 from trtkit.core.options import BuilderOptions
 from trtkit.execution.workload import Workload
 from trtkit.graph.edit import name_of, tensors
-from trtkit.graph.inference import is_standard
 from trtkit.graph.save import serialized
 from trtkit.pipeline.candidate import Candidate
+from trtkit.pipeline.refusals import require_supported
 from trtkit.pipeline.spec import BuildSpec
 from trtkit.plugins.equivalents import plugin_nodes
 from trtkit.quantization.existing import TIMING_ONLY
@@ -24,7 +24,7 @@ from trtkit.quantization.rewrite import pinned_nodes
 from trtkit.quantization.smoothing import rescaled_name
 from trtkit.runtime.backend import Backend
 from trtkit.runtime.compile import Job, WeakTyping, compile_engine
-from trtkit.runtime.plugins import load_plugins, require_ops
+from trtkit.runtime.plugins import load_plugins
 
 log = logging.getLogger(__name__)
 
@@ -43,11 +43,11 @@ class Built:
 
 
 def require_buildable(workload: Workload, backend: Backend) -> None:
-    """Fail before calibration on a missing plugin, or on a debug tensor that the model lacks."""
+    """Fail before calibration on a node that cannot be built, or on a debug tensor that the model lacks."""
     model, options = workload.model, workload.options
     load_plugins(backend, options.plugins)
     plugin_nodes(model, options.plugins)  # names an ill-suited attribute, where the parser would not
-    require_ops(backend, {node.op_type for node in model.graph.all_nodes() if not is_standard(node)})
+    require_supported(workload, backend)
     _debug_tensors(model, options)
 
 

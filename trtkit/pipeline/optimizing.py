@@ -45,7 +45,7 @@ def optimize(spec: BuildSpec, workload: Workload, dialect: Dialect, passes: Sequ
             log.warning("The model is not optimized, since moving it to opset %d %s.", LEAST_OPSET, change)
             return workload
         model, rewrites = _run(passes, start, kept, dialect, changes)
-    return replace(workload, model=model, rewrites=rewrites) if rewrites else workload
+    return replace(workload, model=model, rewrites={**workload.rewrites, **rewrites}) if rewrites else workload
 
 
 def _named_tensors(spec: BuildSpec, model: ir.Model) -> list[str]:

@@ -7,10 +7,13 @@ from dataclasses import replace
 from trtkit.core.options import Precision
 from trtkit.execution.workload import Workload
 from trtkit.graph.edit import name_of
+from trtkit.graph.layers import is_weighted
+from trtkit.graph.ops import subgraphs
 from trtkit.graph.origins import origins_of
+from trtkit.graph.sizes import deciding_inputs
 from trtkit.quantization.dialect import Dialect
 from trtkit.quantization.existing import is_quantized
-from trtkit.quantization.formats import FORMATS, INT8
+from trtkit.quantization.formats import FORMATS, INT8, Format
 from trtkit.quantization.half_plan import nodes_for_fp32
 from trtkit.quantization.placement import not_worth_it, unfusable_attention
 from trtkit.quantization.plan import Plan
@@ -22,7 +25,7 @@ log = logging.getLogger(__name__)
 def plan_precision(workload: Workload, precision: Precision, dialect: Dialect) -> Plan:
     """The layers to quantize, by placement's rules and then the user's globs, and the format of the rest."""
     selection = select(workload.original, precision)
-    unquantized = Plan(half=FORMATS[precision.half] if precision.half else None, half_io=precision.io_type == "fp16")
+    unquantized = Plan(half=_half_format(workload, precision), half_io=precision.io_type == "fp16")
     prequantized = is_quantized(workload.model)
     if not precision.any_int8:
         return unquantized
@@ -38,10 +41,32 @@ def plan_precision(workload: Workload, precision: Precision, dialect: Dialect) -
     else:
         passed_over = dict.fromkeys(workload.work, "no --layer-precision asks for INT8")
     plan = plan_layers(workload.model, INT8, passed_over, selection, precision.int8 and dialect.int8_attention)
+    enclosed = _warn_of_enclosed_layers(workload)
     if not plan.quantized.keys() & workload.work.keys():
-        log.warning("No layer runs in INT8: the model has no convolution or matrix product that may be quantized.")
+        if not enclosed:
+            log.warning("No layer runs in INT8: the model has no convolution or matrix product that may be quantized.")
         return unquantized
     return replace(plan, half=unquantized.half, half_io=unquantized.half_io)
+
+
+def _half_format(workload: Workload, precision: Precision) -> Format | None:
+    """The one that is asked for, or else the one that the model is stored in."""
+    stored = (each for each in FORMATS.values() if each.dtype in workload.half_nodes.values())
+    return FORMATS[precision.half] if precision.half else next(stored, None)
+
+
+def _warn_of_enclosed_layers(workload: Workload) -> bool:
+    """Whether any layers lie in a branch or a loop, where they are not quantized."""
+    found = False
+    for node in workload.model.graph:
+        if count := sum(is_weighted(inner) for graph in subgraphs(node) for inner in graph.all_nodes()):
+            found, remedy = True, "Export the model with the loop unrolled to quantize them."
+            if node.op_type == "If":
+                options = [f"--freeze {name}:VALUE" for name in deciding_inputs(node.inputs[0])] or ["--shape"]
+                remedy = f"To quantize the branch that is taken, settle the condition with {' and '.join(options)}."
+            layers = "1 layer stays" if count == 1 else f"{count} layers stay"
+            log.warning("%s in float, inside the %s '%s'. %s", layers, node.op_type, node.name, remedy)
+    return found
 
 
 def with_fp32_nodes(plan: Plan, workload: Workload, precision: Precision, peaks: Mapping[str, float]) -> Plan:
@@ -51,6 +76,7 @@ def with_fp32_nodes(plan: Plan, workload: Workload, precision: Precision, peaks:
     selection = select(workload.original, precision)
     origins, nodes = origins_of(workload.model), [name_of(node) for node in workload.model.graph.all_nodes()]
     keep = [name for name in nodes if origins.is_among(name, selection.fp32)]
-    only = selection.only_half and [name for name in nodes if origins.is_among(name, selection.only_half)]
+    halves = None if selection.only_half is None else {*selection.only_half, *workload.half_nodes}
+    only = None if halves is None else [name for name in nodes if origins.is_among(name, halves)]
     reasons = nodes_for_fp32(workload.model, plan.half, peaks, keep, only)
     return replace(plan, fp32_nodes=reasons)

@@ -1,33 +1,40 @@
 """From a spec to its float model, with the shapes and the data."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import onnx_ir as ir
 
 from trtkit.core import files, names
 from trtkit.core.errors import InputError, TrtkitError
-from trtkit.core.shapes import Dims, ShapeRange, resolve_profiles
+from trtkit.core.names import listing
+from trtkit.core.shapes import Dims, ShapeProfile, ShapeRange, named_sizes, resolve_profiles
 from trtkit.data.byte_data import accept_bytes, as_bytes
 from trtkit.data.dataset import open_dataset
 from trtkit.execution.equivalence import changed_output, is_random, trial_feed
-from trtkit.execution.onnx_runner import OnnxRunner
+from trtkit.execution.onnx_runner import CannotRun, OnnxRunner
 from trtkit.execution.workload import Workload
+from trtkit.graph.dimensions import forget_names
 from trtkit.graph.edit import input_specs, tensors
 from trtkit.graph.indices import index_limits
 from trtkit.graph.load import load_model, model_files
-from trtkit.graph.ops import QDQ
+from trtkit.graph.ops import EVERYDAY, QDQ
 from trtkit.graph.opsets import opset_of, upgrade
 from trtkit.graph.origins import Origins, set_origins
+from trtkit.graph.passes.lowerings import lowerings
+from trtkit.graph.widening import half_nodes, note_io_types, widen
+from trtkit.pipeline.lowering import lower
 from trtkit.pipeline.spec import BuildSpec
 from trtkit.quantization.formats import INT8
+from trtkit.runtime.backend import Backend
+from trtkit.runtime.plugins import parser_implements
 
 log = logging.getLogger(__name__)
 
 
-def prepare(spec: BuildSpec) -> Workload:
-    """Load the model, with the inputs and outputs that the spec asks for."""
+def prepare(spec: BuildSpec, backend: Backend | None = None) -> Workload:
+    """Load the model, with the inputs and outputs that the spec asks for, in a form that the `backend` can build."""
     precision, data = spec.precision, spec.data
     sources = model_files(spec.model, spec.weights)
     spec.require_outputs(sources)
@@ -37,7 +44,9 @@ def prepare(spec: BuildSpec) -> Workload:
     if precision.any_int8 or precision.half == "bf16" or (precision.half and has_pairs):
         model = checked_upgrade(model, INT8.opset)
     profiles = resolve_profiles(input_specs(model), spec.shapes)
+    _untie_contradictions(model, profiles)
     _add_outputs(model, spec.options.extra_outputs)
+    halves = _widen(spec, model)
     if precision.input_type == "uint8":
         before = input_specs(model)
         accept_bytes(model, data)
@@ -46,8 +55,52 @@ def prepare(spec: BuildSpec) -> Workload:
             profiles = [{name: _channels_last(ranges) for name, ranges in profile.items()} for profile in profiles]
     set_origins(model, Origins())  # a model that trtkit wrote is now the user's own
     shapes = {name: ranges.opt for name, ranges in profiles[0].items()}
-    open_data = cache(lambda: open_dataset(data, input_specs(model), shapes, index_limits=index_limits(model)))
-    return Workload(model, model, profiles, data, spec.options, sources, digest, open_data)
+    open_data = cache(
+        lambda: open_dataset(data, input_specs(ready.model), shapes, index_limits=index_limits(ready.model))
+    )
+    workload = Workload(model, model, profiles, data, spec.options, sources, digest, open_data, half_nodes=halves)
+    # With no engine to build and no --shape, the profile is only a default, which the written model must outlive.
+    ready: Workload = lower(workload, lowerings(_lacks(backend)), backend is not None or bool(spec.shapes))
+    return ready
+
+
+def _lacks(backend: Backend | None) -> Callable[[str], bool]:
+    """Starting a parser takes seconds on some TensorRTs, so it is not asked about what they all have."""
+    return cache(lambda op: backend is not None and op not in EVERYDAY and not parser_implements(backend, op))
+
+
+def _widen(spec: BuildSpec, model: ir.Model) -> dict[str, ir.DataType]:
+    """Widen a model that is stored in half precision, unless it is only to be built as it is. Returns those nodes."""
+    halves, precision = half_nodes(model), spec.precision
+    if (
+        halves
+        and precision.label == "FP32"
+        and not (precision.keep_fp32 or precision.layer_precision or spec.check.gated)
+    ):
+        log.info("The model is in half precision, and is taken as it is. --fp16 would check it for overflow.")
+        return {}
+    if halves:
+        note_io_types(model)
+        widen(model)
+    return halves
+
+
+def _untie_contradictions(model: ir.Model, profiles: Sequence[ShapeProfile]) -> None:
+    """Exporters give one name to sizes that have nothing to do with each other. Running the model tells."""
+    for profile in profiles:
+        clashes = {name: sizes for name, sizes in named_sizes(input_specs(model), profile).items() if len(sizes) > 1}
+        if not clashes:
+            continue
+        inputs = [spec.name for spec in input_specs(model) if clashes.keys() & map(spec.symbol, range(len(spec.shape)))]
+        given = f"--shape gives the dimension {listing(map(repr, clashes))} different sizes in {listing(inputs)}"
+        forget_names(model, clashes)
+        try:
+            OnnxRunner(model).run(trial_feed(model, {name: ranges.opt for name, ranges in profile.items()}))
+        except CannotRun:
+            pass
+        except TrtkitError as error:
+            raise InputError(f"{given}, and the model does not run so. One --shape is enough to set it.") from error
+        log.info("%s, so that name ties nothing together.", given)
 
 
 def checked_upgrade(model: ir.Model, opset: int) -> ir.Model:

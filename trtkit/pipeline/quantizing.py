@@ -64,7 +64,7 @@ def run_quantize(spec: BuildSpec, portable: bool = False) -> QuantizeResult:
         raise InputError("--calibrator native and --check-on engine need an engine. Use `trtkit build`.")
     if portable and spec.precision.half:
         raise InputError("The portable form holds no half precision. Leave that to the builder's FP16 flag.")
-    workload = prepare(spec)
+    workload = replace(prepare(spec), half_nodes={}) if portable else prepare(spec)
     if portable and opset_of(workload.model) > PORTABLE.opset:
         raise InputError(f"The portable form needs opset {PORTABLE.opset} or lower. Export the model with that.")
     dialect = PORTABLE if portable else TYPED

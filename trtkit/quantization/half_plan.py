@@ -14,6 +14,7 @@ from trtkit.graph.opsets import opset_of
 from trtkit.graph.passes.masks import softmax_ends
 from trtkit.graph.patterns import made_by
 from trtkit.quantization.formats import BF16, Format
+from trtkit.quantization.half_coordinates import coordinate_nodes
 from trtkit.quantization.half_ranges import constants_of, huge_constants, magnitudes
 from trtkit.quantization.half_types import half_inputs, obstacle
 
@@ -59,6 +60,7 @@ def nodes_for_fp32(
         _epsilons(nodes, fixed, smallest),
         _out_of_range(nodes, magnitudes(model, peaks), smallest, largest),
         _shape_arithmetic(nodes, fixed, counted),
+        ((node, "coordinates") for node in coordinate_nodes(nodes)),
         _coordinates(model, counted) if half is BF16 else iter(()),
     ]
     reasons: dict[ir.Node, str] = {}

@@ -57,6 +57,9 @@ def obstacle(node: ir.Node, half: Format, opset: int) -> str | None:
         return f"{node.op_type} needs FP32"
     if parsed_only_in_fp32(node, half.dtype):
         return f"TensorRT 10 parses this {node.op_type} only in FP32"
+    # onnxruntime cannot fold this one in half precision, and then moves it to a layout in which it does not run.
+    if node.op_type == "Resize" and node.attributes.get_string("mode") == "cubic":
+        return "a cubic Resize needs FP32"
     # The parser fills the steps past a sequence's end with FP32 zeros.
     if node.op_type in ("GRU", "LSTM", "RNN") and operand(node, 4) is not None:
         return f"{node.op_type} with sequence lengths needs FP32"

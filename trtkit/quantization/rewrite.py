@@ -30,8 +30,7 @@ def typed_model(model: ir.Model, recipe: Recipe) -> ir.Model:
     result = apply_recipe(model, recipe) if plan.quantized else model.clone()
     if plan.half:
         result = convert_half(result, plan.half, pinned_nodes(model, result, plan))
-    if plan.half_io:
-        convert_io(result)
+    convert_io(result, plan.half_io)
     return result
 
 

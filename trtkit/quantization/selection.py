@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from trtkit.core import names
-from trtkit.core.errors import InputError
 from trtkit.core.options import Precision
 from trtkit.graph.attention import find_attention
 from trtkit.graph.edit import name_of
@@ -56,8 +55,6 @@ def plan_layers(
     it is quantized only if a glob asks.
     """
     layers, unfit = find_layers(model)
-    if not layers and (halves := [reason for reason in unfit.values() if "FLOAT16" in reason]):
-        raise InputError(f"The model cannot be quantized: {halves[0]}. Export it in FP32, and use --int8 --fp16.")
     asked, forbidden = set(selection.int8), dict(selection.not_int8)
     chosen = {name: layer.origin for name, layer in layers.items()}
     for block in find_attention(model):

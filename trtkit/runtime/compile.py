@@ -18,6 +18,7 @@ from trtkit.runtime.contexts import open_device
 from trtkit.runtime.dtypes import known_dims
 from trtkit.runtime.log import cause, collect_errors, logger_of, not_started
 from trtkit.runtime.plugins import load_plugins
+from trtkit.runtime.wording import plain_reason
 
 log = logging.getLogger(__name__)
 
@@ -62,9 +63,7 @@ def compile_engine(backend: Backend, job: Job) -> Compiled:
     with ExitStack() as stack:
         builder, network, parser = stack.enter_context(_parser(backend, job.options, job.weak_typing is None))
         if problems := _parse(parser, job.source):
-            raise InputError(
-                f"{backend} cannot parse the model: {problems[0]}. Replace that node, or supply a --plugin."
-            )
+            raise InputError(f"{backend} cannot parse the model: {'; '.join(problems)}. Export it without that.")
         network.name = job.name
         config = builder.create_builder_config()
         configure(backend, builder, config, job.options)
@@ -82,9 +81,11 @@ def compile_engine(backend: Backend, job: Job) -> Compiled:
         return Compiled(_build(backend, builder, network, config), marked)
 
 
-def parser_problems(backend: Backend, source: bytes | Path, options: BuilderOptions) -> list[str]:
+def parser_problems(
+    backend: Backend, source: bytes | Path, options: BuilderOptions, strongly_typed: bool = True
+) -> list[str]:
     """What the parser rejects in a model, a line for each node."""
-    with _parser(backend, options, strongly_typed=True) as (_, _, parser):
+    with _parser(backend, options, strongly_typed) as (_, _, parser):
         return _parse(parser, source)
 
 
@@ -126,9 +127,9 @@ def _parse(parser: Any, source: bytes | Path) -> list[str]:
     detail = next((line for line in causes if "CUDA error 35" not in line), None)
     problems: list[str] = []
     for error in map(parser.get_error, range(parser.num_errors)):
-        reason = " ".join(error.desc().split()).rstrip(".")
+        reason = plain_reason(error.desc())
         reason = "it does not implement this operator" if reason == "false" else reason
-        reason += f" ({cause([detail])})" if detail and not problems else ""
+        reason += f" ({cause([detail])})" if detail and not problems and cause([detail]) not in reason else ""
         problems.append(f"{_place(error, source)}: {reason}")
     return problems or [cause(logged)]
 

@@ -11,6 +11,7 @@ from typing import Any
 from trtkit.core.errors import UnsupportedError
 from trtkit.runtime.backend import Backend
 from trtkit.runtime.machine import driver_cuda, too_old
+from trtkit.runtime.wording import plain_reason
 
 log = logging.getLogger("trtkit.tensorrt")
 
@@ -66,7 +67,7 @@ def collect_errors(quiet: bool = False) -> Iterator[list[str]]:
 def cause(errors: list[str]) -> str:
     """The first error is the cause. Without a GPU, RTX adds CUDA error 35 to whatever went wrong."""
     relevant = [error for error in errors if "CUDA error 35" not in error] or errors
-    return " ".join(relevant[0].split())[:600].rstrip(".") if relevant else "it gave no reason (try --verbose)"
+    return plain_reason(relevant[0])[:600] if relevant else "it gave no reason (try --verbose)"
 
 
 def needs_newer_driver(errors: list[str]) -> bool:

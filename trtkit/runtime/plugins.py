@@ -58,7 +58,7 @@ def require_ops(backend: Backend, op_types: Iterable[str]) -> None:
     _load_standard(backend)
     known = {creator.name for creator in _creators(backend)}
     for op in sorted(set(op_types) - known):
-        if onnx.defs.has(op) or _parser_implements(backend, op):
+        if onnx.defs.has(op) or parser_implements(backend, op):
             continue
         if op in _BUNDLED:
             _require_python_plugins(backend, op)
@@ -79,7 +79,7 @@ def require_ops(backend: Backend, op_types: Iterable[str]) -> None:
         )
 
 
-def _parser_implements(backend: Backend, op: str) -> bool:
+def parser_implements(backend: Backend, op: str) -> bool:
     """Each release has some ops of its own, such as onnxruntime's SimplifiedLayerNormalization."""
     trt = backend.trt
     try:

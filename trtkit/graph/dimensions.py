@@ -1,0 +1,35 @@
+"""The names of dynamic dimensions. TensorRT takes two dimensions of one name to be equal."""
+
+from collections.abc import Collection, Mapping
+
+import onnx_ir as ir
+
+from trtkit.graph.edit import all_values
+from trtkit.graph.inference import infer_types
+
+# What exporters and converters write where they only mean that a size is not known.
+_UNKNOWN = {"", "?", "*", "-1", "none", "null", "unk", "unknown", "dyn", "dynamic"}
+
+
+def forget_unknown_names(model: ir.Model) -> None:
+    names = {str(size) for value in model.graph.inputs for size in value.shape or () if _is_named(size)}
+    forget_names(model, {name for name in names if name.strip().lower() in _UNKNOWN})
+
+
+def _is_named(size: int | ir.SymbolicDim) -> bool:
+    return isinstance(size, ir.SymbolicDim) and size.value is not None
+
+
+def forget_names(model: ir.Model, names: Collection[str]) -> None:
+    """In place: dimensions of these names stay dynamic, and are tied to no other."""
+    for value in all_values(model) if names else ():
+        if value.shape is not None:
+            value.shape = ir.Shape([None if _is_named(size) and str(size) in names else size for size in value.shape])
+
+
+def fix_sizes(model: ir.Model, sizes: Mapping[tuple[str, int], int]) -> None:
+    """In place: make dimensions static. `sizes` goes by input and axis."""
+    for value in model.graph.inputs:
+        if value.shape is not None:
+            value.shape = ir.Shape([sizes.get((str(value.name), axis), old) for axis, old in enumerate(value.shape)])
+    infer_types(model)

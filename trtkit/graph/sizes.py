@@ -1,0 +1,95 @@
+"""Which tensors owe their values, or even their sizes, to the data, and which only to constants and shapes."""
+
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+import onnx_ir as ir
+
+from trtkit.core.arrays import Array
+from trtkit.core.shapes import Dims
+from trtkit.graph.inference import is_standard
+from trtkit.graph.ops import subgraphs
+
+# The operands whose values set the size of a node's result.
+_SIZING = {
+    **dict.fromkeys(("ConstantOfShape", "BlackmanWindow", "HammingWindow", "HannWindow"), (0,)),
+    **dict.fromkeys(("AffineGrid", "CenterCropPad", "Expand", "OneHot", "Reshape", "Split", "SplitToSequence"), (1,)),
+    **dict.fromkeys(("SequenceAt", "Squeeze", "Tile", "TopK", "Unsqueeze", "Upsample"), (1,)),
+    "Col2Im": (1, 2),
+    "Pad": (1, 3),
+    "Range": (0, 1, 2),
+    "Resize": (2, 3),
+    "Slice": (1, 2, 3, 4),
+}
+_SIZED_BY_DATA = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
+
+
+class Settled(Protocol):
+    """What is the same for every input that the engine will take."""
+
+    def value(self, tensor: ir.Value | None) -> Array | None:
+        """A tensor's content, or None if that may vary."""
+
+    def shape(self, tensor: ir.Value | None, axes: Sequence[int] | None = None) -> Dims | None:
+        """A tensor's shape, with -1 for a size that may vary, or None if not even its rank is known.
+
+        With `axes`, the caller relies on no other sizes than those.
+        """
+
+
+def sizing_operands(node: ir.Node) -> list[ir.Value]:
+    positions = () if node.domain else _SIZING.get(node.op_type, ())
+    return [value for index, value in enumerate(node.inputs) if index in positions and value is not None]
+
+
+def _operands(node: ir.Node) -> Iterator[ir.Value]:
+    """With those that a branch or a loop's body reads."""
+    for each in (node, *(inner for graph in subgraphs(node) for inner in graph.all_nodes())):
+        yield from (value for value in each.inputs if value is not None)
+
+
+def from_data(model: ir.Model) -> tuple[set[ir.Value], set[ir.Value]]:
+    """The main graph's tensors whose values depend on the inputs' values, and those whose sizes may too."""
+    values, sizes = set(model.graph.inputs), set[ir.Value]()
+    for node in model.graph:
+        operands = list(_operands(node))
+        opaque = node.op_type in _SIZED_BY_DATA or subgraphs(node) or not (is_standard(node) or _is_fused(node))
+        if sizes.intersection(operands) or values.intersection(operands if opaque else sizing_operands(node)):
+            sizes.update(node.outputs)
+            values.update(node.outputs)
+        elif node.op_type.startswith(("Random", "Bernoulli", "Multinomial")) or (
+            values.intersection(operands) and node.op_type not in ("Shape", "Size")
+        ):
+            values.update(node.outputs)
+    return values, sizes
+
+
+def _is_fused(node: ir.Node) -> bool:
+    return node.domain == "com.microsoft"
+
+
+def deciding_inputs(tensor: ir.Value | None) -> list[str]:
+    """The model's inputs whose values, and not only whose shapes, go into a tensor."""
+    seen, waiting = {tensor}, [tensor]
+    while waiting:
+        node = value.producer() if (value := waiting.pop()) is not None else None
+        if node is not None and node.op_type not in ("Shape", "Size"):
+            waiting += (fresh := set(_operands(node)) - seen)
+            seen |= fresh
+    return sorted(str(value.name) for value in seen if value is not None and value.is_graph_input())
+
+
+def float_inputs_that_size(model: ir.Model) -> dict[ir.Value, ir.Node]:
+    """The float inputs from which a size is worked out, each with the first node that is given that size."""
+    sized: dict[ir.Value, ir.Node] = {}
+    for node in reversed(list(model.graph.all_nodes())):
+        reader = next((sized[value] for value in node.outputs if value in sized), None)
+        # Sizes that come from a tensor's shape, or from a search through it, are another matter.
+        if reader and node.op_type not in ("Shape", "Size", *_SIZED_BY_DATA):
+            sized |= {value: reader for value in node.inputs if value is not None}
+        sized |= dict.fromkeys(sizing_operands(node), node)
+    return {
+        value: sized[value]
+        for value in model.graph.inputs
+        if value in sized and value.dtype and value.dtype.is_floating_point() and len(value.shape or ()) <= 1
+    }

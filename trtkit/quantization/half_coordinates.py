@@ -1,0 +1,37 @@
+"""The arithmetic that makes the places at which a tensor is sampled. FP16 has steps of a whole pixel from 1024 on."""
+
+from collections.abc import Iterator, Sequence
+
+import onnx_ir as ir
+
+from trtkit.graph.ops import MOVING, floats
+from trtkit.graph.patterns import size_along
+from trtkit.graph.sizes import sizing_operands
+
+_COORDINATES = {"GridSample": 1, "MaxRoiPool": 1, "RoiAlign": 1, "Resize": 1}
+_INDICES = dict.fromkeys(("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"), 1)
+# Pooling and Relu belong to the layers that predict an offset, which is small and loses little.
+_ARITHMETIC = MOVING - {"GlobalMaxPool", "MaxPool", "Relu", "TopK"} | {
+    "Abs", "Add", "AffineGrid", "Atan", "Cast", "Ceil", "Clip", "Cos", "Div", "Floor", "Log", "Mod", "Mul", "Neg",
+    "Pow", "Reciprocal", "Resize", "Round", "ScatterND", "Sigmoid", "Sin", "Sqrt", "Sub", "Sum", "Tanh",
+}  # fmt: skip
+MAX_TRANSFORM = 4  # the side of a homogeneous matrix in three dimensions
+
+
+def coordinate_nodes(nodes: Sequence[ir.Node]) -> Iterator[ir.Node]:
+    """Back from each sampler's grid, and each index or size that was a float, to the layers that predict them."""
+    places: set[ir.Value | None] = set()
+    for node in reversed(nodes):
+        if places.intersection(node.outputs) and (node.op_type in _ARITHMETIC or _is_transform(node)):
+            yield node
+            places.update(floats(node.inputs) or node.inputs)
+        places.update(value for value in sizing_operands(node) if not floats([value]))
+        position = (_COORDINATES | _INDICES).get(node.op_type)
+        if position is not None and position < len(node.inputs) and node.inputs[position] is not None:
+            places.add(node.inputs[position])
+
+
+def _is_transform(node: ir.Node) -> bool:
+    """Whether it multiplies points by a camera's or an affine matrix."""
+    sizes = (size_along(node.inputs[0], -1), size_along(node.inputs[1], -2)) if node.op_type == "MatMul" else ()
+    return any(size is not None and size <= MAX_TRANSFORM for size in sizes)
