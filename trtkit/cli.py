@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import import_module
 from typing import NoReturn
 
@@ -33,12 +33,29 @@ COMMANDS = (
 )
 
 
+class _Commands(Mapping[str, click.Command]):
+    """Each is imported when it is wanted, so that one command does not wait for the others."""
+
+    def __getitem__(self, name: str) -> click.Command:
+        if name not in COMMANDS:
+            raise KeyError(name)
+        command: click.Command = import_module(f"trtkit.commands.{name.replace('-', '_')}").command
+        return command
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(COMMANDS)
+
+    def __len__(self) -> int:
+        return len(COMMANDS)
+
+
 @click.group(
+    commands=_Commands(),
     context_settings={
         "help_option_names": ["-h", "--help"],
         "max_content_width": 110,
         "token_normalize_func": str.strip,
-    }
+    },
 )
 @click.version_option(__version__, prog_name="trtkit")
 def group() -> None:
@@ -48,10 +65,6 @@ def group() -> None:
     Exit codes: 0 done, 1 the work failed, 2 bad usage or input, 3 a gate was missed,
     4 this machine lacks what is needed, 128 and up stopped by a signal or a closed pipe.
     """
-
-
-for _name in COMMANDS:
-    group.add_command(import_module(f"trtkit.commands.{_name.replace('-', '_')}").command, _name)
 
 
 def run(arguments: Sequence[str], stops: StopRequests | None = None) -> int:

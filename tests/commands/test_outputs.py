@@ -97,3 +97,10 @@ sys.exit(run({line}))
 """
     done = subprocess.run([sys.executable, "-B", "-c", script], capture_output=True, text=True, env=os.environ)
     assert '"reused": true' in done.stdout, done.stderr
+
+
+def test_a_record_that_was_edited_badly_is_named(cli):
+    cli("build", "model.onnx")
+    Path("model.trt.json").write_text("// mine\n" + Path("model.trt.json").read_text())
+    assert "model.trt.json is not valid JSON" in cli("profile", "model.trt.json").err
+    assert "The record model.trt.json cannot be read" in cli("build", "model.onnx").err

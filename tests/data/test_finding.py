@@ -64,6 +64,7 @@ def listed(tmp_path):
         "my photos/2.jpg\nmy photos/0.jpg",
         "\ufeff# Two\r\n\r\n ./my photos/2.jpg \r\nmy photos\\0.jpg\r\n",
         'Calibration\nfile;class\n"my photos/2.jpg";4\n;\nmy photos/0.jpg;1\n',
+        "class,file\n4,my photos/2.jpg\n1, my photos/0.jpg\n",
         "{folder}/my photos/2.jpg 4\n{folder}/my photos/0.jpg 10,10,20,20,1\n",
     ],
 )

@@ -41,6 +41,7 @@ def table(row="{name},{number}", head="", end="\n"):
         table("{name};{number}", "File;Class\r\n", "\r\n"),
         table("{name}\t{number}.0", "\ufeff"),
         table("{name} {number}"),
+        table("{name},{number}.00E+00"),
         table('"{upper}", {number}', "Labels of March\n\nFILE,LABEL\n", "\n,\n\n"),
         table("{number}|{stem}"),
         table("{place},{name},{number}", ",path,label\n"),

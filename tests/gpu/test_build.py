@@ -161,6 +161,8 @@ def test_native_from_images_and_then_from_its_cache(native, project, tmp_path):
     assert (record.int8.method, record.int8.source, record.int8.samples) == ("native", "data", 12)
     assert record.accuracy.ran_on == "engine"
     assert record.accuracy.error < 0.3
+    # Rounding to INT8 would show in the error, and TF32 hardly does.
+    assert record.precision == "INT8" or record.accuracy.error < 0.005
     cache = (tmp_path / "model.cache").read_bytes()
     assert 0.3 < caches.read(tmp_path / "model.cache").ranges["input"] < 1.1
 
@@ -204,6 +206,8 @@ def test_native_reports_a_collapse(native, tmp_path, caplog):
     too_narrow = caches.TextCache("TRT-8601-EntropyCalibration2", {f"t{n}": 0.01 for n in range(5)})
     (tmp_path / "model.cache").write_text(caches.render(too_narrow))
     model, data = models.save(proto, tmp_path / "wide.onnx"), [models.normal(16, 128, 32, 32)]
-    accuracy = native(tmp_path, data, model, shapes=(), options=trtkit.BuilderOptions()).record.accuracy
+    record = native(tmp_path, data, model, shapes=(), options=trtkit.BuilderOptions()).record
+    accuracy = record.accuracy
+    assert record.precision == "INT8"
     assert (accuracy.ran_on, accuracy.collapsed) == ("engine", True)
     assert "ACCURACY COLLAPSED" in caplog.text

@@ -38,7 +38,7 @@ def command(out: Output, **_: Any) -> None:
       trtkit build yolo.onnx --int8 --fp16 --images photos
       trtkit build resnet.onnx --int8 --fp16 --images photos --preprocess imagenet
 
-    Defaults are in [brackets]. trtexec's common spellings, such as --onnx and --saveEngine, work too.
+    Defaults are in [brackets]. trtexec's common spellings work too.
     """
     requested = requested_builds(click.get_current_context())
 

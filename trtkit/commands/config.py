@@ -119,6 +119,7 @@ def _read_document(path: Path) -> dict[str, Any]:
         document: dict[str, Any] = tomllib.loads(text)
     except ValueError as error:
         hint = " Write paths with / or in 'single quotes'." if re.search(r'"[^"\n]*\\', text) else ""
+        hint += " Replace its non-breaking spaces with plain ones." if "\N{NO-BREAK SPACE}" in text else ""
         raise InputError(f"{path} is not valid TOML: {error}.{hint}") from error
     except RecursionError as error:
         raise InputError(f"{path} nests too deeply to be read.") from error

@@ -31,7 +31,7 @@ _POINTERS = {
     "idleTime useProfile": "Leave it out, and time the engine with `trtkit profile ENGINE`",
     "dumpLayerInfo exportLayerInfo": "Leave it out, and list the layers with `trtkit inspect ENGINE`",
     "dumpOutput exportOutput saveDebugTensors saveAllDebugTensors": "Write tensors with `trtkit dump-tensors`",
-    "loadInputs": "Use --data",
+    "loadInputs": "Give a model's only input as --data FILE.bin, and several by name in a .npz file",
     "markDebug": "Use --debug-tensor",
     "markUnfusedTensorsAsDebugTensors": "Use --debug-unfused",
     "layerPrecisions layerOutputTypes precisionConstraints": "Use --layer-precision GLOB:TYPE, which is always obeyed",

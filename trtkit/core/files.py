@@ -3,7 +3,6 @@
 import hashlib
 import math
 import os
-import secrets
 import stat
 import tempfile
 import zipfile
@@ -140,7 +139,7 @@ def atomic(path: PathLike, before_move: Callable[[], None] = lambda: None) -> It
         if obstacle := _irreplaceable(Path(path)):
             raise OSError(obstacle)
         target.parent.mkdir(parents=True, exist_ok=True)
-        with scratch.temporary(target.parent / f".trtkit-{secrets.token_hex(8)}.tmp") as unfinished:
+        with scratch.temporary(target.parent / f".trtkit-{os.urandom(8).hex()}.tmp") as unfinished:
             with _create_like(unfinished, target) as file:
                 yield file
                 file.flush()

@@ -90,13 +90,17 @@ def read_record(engine: PathLike, plan_sha256: str | None = None) -> Record | No
         return None
     try:
         stored = read_json(path)
-        if stored["format"] != FORMAT or stored["plan_sha256"] != (plan_sha256 or files.digest(engine)):
+        if not isinstance(stored, dict) or stored.get("format") != FORMAT:  # another tool's
+            return None
+        if stored["plan_sha256"] != (plan_sha256 or files.digest(engine)):
             return None
         if stored["version"] > VERSION:
             log.warning("%s is from a later trtkit, and is ignored.", path)
             return None
         record: Record = restore(Record, stored)
-    except (InputError, KeyError, TypeError, ValueError, AttributeError):
+    except (InputError, KeyError, TypeError, ValueError, AttributeError) as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+        log.warning("The record %s cannot be read, and is ignored: %s.", path, reason)
         return None
     return record
 

@@ -77,7 +77,9 @@ def kind(path: PathLike) -> Kind:
     text = from_bytes(head).best()
     if text is None or re.search(r"[\x00-\x08]", str(text)):
         return "caffemodel" if Path(path).suffix.lower() == ".caffemodel" else "unknown"
-    return _text_kind(str(text).strip())
+    found = _text_kind(str(text).strip())
+    # So that the reader can name the line, as of a comment at the top.
+    return "json" if found == "text" and Path(path).suffix.lower() == ".json" else found
 
 
 def is_picture(head: bytes) -> bool:

@@ -26,8 +26,8 @@ _UNREAD_PICTURES = (
 )  # fmt: skip
 _LABELS = (".txt", ".json", ".xml", ".csv", ".yaml", *ARRAY_SUFFIXES)  # too many to look into
 _LISTS = (".txt", ".lst", ".list", ".csv", ".tsv")
-# A picture's path, perhaps in quotes, and then perhaps its class or boxes.
-_LISTED = re.compile(rf"""["']?(.*?(?:{"|".join(map(re.escape, IMAGE_SUFFIXES))}))["']?(?:[\s,;|].*)?""", re.IGNORECASE)
+# A cell of a table that holds a picture's path, which may be followed by its class or boxes.
+_LISTED = re.compile(rf"""[^,;|\t"']*?(?:{"|".join(map(re.escape, IMAGE_SUFFIXES))})(?![^\s,;|"'])""", re.IGNORECASE)
 
 
 def find_files(path: PathLike, suffixes: Collection[str]) -> list[Path]:
@@ -92,10 +92,13 @@ def _read_list(path: Path) -> list[Path]:
     for number, line in enumerate(map(str.strip, files.read_text(path).split("\n")), 1):
         if not line.strip(',;|\t"') or line.startswith("#"):
             continue
-        match = _LISTED.fullmatch(line)
-        name = match[1] if match else line
+        match = _LISTED.search(line)
+        name = match[0].strip() if match else line
+        # The path itself may hold a comma or a quote.
+        spellings = (line, line[: match.end() if match else None].lstrip("\"'"), name)
         # Ultralytics' lists start from their own folder, and Darknet's from the working directory.
-        places = (folder / each for folder in (path.parent, Path()) for each in (line, name, name.replace("\\", "/")))
+        paths = [each for text in spellings for each in (text, text.replace("\\", "/"))]
+        places = (folder / each for folder in (path.parent, Path()) for each in paths)
         if picture := next(filter(os.path.isfile, places), None):
             found.append(picture)
         elif match or found:

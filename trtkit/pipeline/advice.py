@@ -23,6 +23,11 @@ def advise(spec: BuildSpec, backend: Backend, record: Record) -> None:
     gpu = find_gpu(options.device)
     if gpu and (reason := why_not_here(record.target, gpu)):
         log.warning("%s", reason)
+    if precision.calibrator == "native" and "INT8" not in record.precision:
+        log.warning(
+            "No layer runs in INT8: after its own calibration, TensorRT takes INT8 only where it times that as faster. "
+            "--calibrator explicit puts INT8 in the graph."
+        )
     if precision.int8 and record.precision == "INT8":
         log.info("The layers that are not INT8 run in FP32. --int8 --fp16 is the fast choice.")
     if spec.data is not None and record.data is None and precision.label == "FP32":

@@ -1,6 +1,7 @@
 """From a candidate to an engine, in the form that this TensorRT takes."""
 
 import logging
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,8 @@ from trtkit.quantization.rewrite import pinned_nodes
 from trtkit.quantization.smoothing import rescaled_name
 from trtkit.runtime.backend import Backend
 from trtkit.runtime.compile import Job, WeakTyping, compile_engine
+from trtkit.runtime.inspector import has_int8_layer, layer_information
+from trtkit.runtime.loading import load_engine
 from trtkit.runtime.plugins import load_plugins
 
 log = logging.getLogger(__name__)
@@ -98,11 +101,24 @@ def _compile(spec: BuildSpec, candidate: Candidate, backend: Backend, weak: bool
             prepare=native.attach if native else None,
         )
         compiled = compile_engine(backend, job)
+    if native and _chose_no_int8(compiled.serialized, backend, options):
+        formats -= {INT8}
     if unmarked := [name for name in debugged if name not in compiled.debug_tensors]:
         log.warning("TensorRT cannot mark inputs, constants or shapes for debugging: %s.", names.listing(unmarked))
     return Built(
         compiled.serialized, model, label_of(formats), compiled.debug_tensors, native.produced if native else None
     )
+
+
+def _chose_no_int8(plan: bytes, backend: Backend, options: BuilderOptions) -> bool:
+    """After its own calibration TensorRT takes INT8 only where that is faster, and only the engine tells where."""
+    if options.dla_core is not None:  # whose layers are opaque
+        return False
+    with closing(load_engine(plan, backend.name, options.device, options.plugins)) as engine:
+        found = has_int8_layer(layer_information(engine))
+    if found is None:
+        log.warning("The engine has no layer detail, so nothing shows that TensorRT chose INT8 for any layer.")
+    return found is False
 
 
 def built_formats(model: ir.Model, plan: Plan, weak: bool = False) -> set[Format]:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from typing import Any
 
 from trtkit.runtime.loading import LoadedEngine
@@ -31,6 +32,20 @@ def read_inspector(trt: Any, native: Any, context: Any = None) -> dict[str, Any]
         log.warning("TensorRT gave no readable description of the engine's layers.")
         return {"Layers": []}
     return information
+
+
+def has_int8_layer(information: dict[str, Any]) -> bool | None:
+    """Whether any layer computes in INT8, or None if the description has no types, as without layer detail."""
+    types = []
+    for layer in information["Layers"]:
+        if isinstance(layer, dict) and layer.get("LayerType") not in ("Reformat", "NoOp"):
+            # With dynamic shapes a tensor may have no format, and then only the weights and the kernel tell.
+            operands = [*layer.get("Inputs", ()), *(value for key, value in layer.items() if key.endswith("Weights"))]
+            keys = ("Format/Datatype", "Datatype", "Type")
+            types += [str(each[key]) for each in operands if isinstance(each, dict) for key in keys if key in each]
+            types += re.findall("i8i8", str(layer.get("TacticName")))
+    types = [text for text in types if not text.startswith("N/A")]
+    return any(re.search(r"\b(int8|i8i8)\b", text, re.IGNORECASE) for text in types) if types else None
 
 
 def names_in(information: dict[str, Any]) -> list[str]:

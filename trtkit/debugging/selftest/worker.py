@@ -5,12 +5,11 @@ import logging
 import os
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from trtkit.core import progress
+from trtkit.core import progress, scratch
 from trtkit.core.options import BuilderOptions
 from trtkit.core.serialization import plain, restore
 from trtkit.debugging.selftest.results import Trial
@@ -22,9 +21,9 @@ log = logging.getLogger(__name__)
 def run_trials(options: BuilderOptions) -> tuple[Trial, ...]:
     """One process runs them all, since starting TensorRT is slow. After a crash, a new one goes on."""
     trials: list[Trial] = []
-    with tempfile.TemporaryDirectory(prefix="trtkit-") as folder, progress.track("Testing", len(TRIALS)) as advance:
+    with scratch.temporary() as folder, progress.track("Testing", len(TRIALS)) as advance:
         while len(trials) < len(TRIALS):
-            for trial in _until_a_crash(options, Path(folder), list(TRIALS)[len(trials) :]):
+            for trial in _until_a_crash(options, folder, list(TRIALS)[len(trials) :]):
                 log.info("%s: %s", trial.name, trial.outcome)
                 trials.append(trial)
                 advance(1)

@@ -89,7 +89,7 @@ def _is_entry(row: Sequence[str], column: int, samples: SampleFiles) -> bool:
 
 
 def _are_numbers(texts: Sequence[str]) -> bool:
-    return 2 * sum(bool(re.fullmatch(r"[-+]?[\d.,]+(e[-+]?\d+)?", text)) for text in texts) >= len(texts)
+    return 2 * sum(bool(re.fullmatch(r"[-+]?[\d.,]+([eE][-+]?\d+)?", text)) for text in texts) >= len(texts)
 
 
 def _class_column(rows: Sequence[Row], name_column: int, header: Sequence[str], path: Path) -> int:
