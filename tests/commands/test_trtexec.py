@@ -28,6 +28,10 @@ def spec(line):
         ("--noTF32", "--no-tf32"),
         ("--staticPlugins=a.so --staticPlugins=b.so", "--plugin a.so --plugin b.so"),
         ("--skipInference", "--no-measure-latency"),
+        ("--explicitBatch --buildOnly --stronglyTyped --tacticSources=+CUDNN --warmUp=5", ""),
+        ("--inputIOFormats=fp32:chw,int64:chw --outputIOFormats=fp32:chw", ""),
+        ("--inputIOFormats=fp16:chw", "--io-type fp16"),
+        ("--inputIOFormats=int32:chw,FP16:CHW --outputIOFormats=fp16:chw", "--io-type fp16"),
         ("--shapes=a:1x3,b:1x8", "--shape a:1x3 --shape b:1x8"),
         ("--optShapes=a:2x3 --shapes=a:1x3", "--shape a:2x3"),
         ("--optShapes=a:2x3,s:scalar", "--shape a:2x3"),
@@ -78,9 +82,11 @@ def test_best_says_what_it_means(cli):
         ("--memPoolSize=workspace:1G,dlaSRAM:1", "only the workspace"),
         ("--memPoolSize=workspace:lots", "not a size"),
         ("--loadEngine=m.trt", "trtkit profile"),
-        ("--iterations=100", "trtkit profile"),
+        ("--exportTimes=t.json", "trtkit profile"),
+        ("--inputIOFormats=fp16:hwc8", "linear"),
+        ("--inputIOFormats=fp16:chw --outputIOFormats=fp32:chw", "mixed"),
         ("--useDLACore=0", "--dla-core"),
-        ("--tacticSources=+CUBLAS", "docs/trtexec.md"),
+        ("--tilingOptimizationLevel=2", "docs/trtexec.md"),
         ("--fp61", "--fp16"),
     ],
 )
@@ -88,6 +94,20 @@ def test_what_does_not_carry_over_is_explained(cli, line, message):
     shown = cli("build", "m.onnx", *line.split())
     assert shown.code == 2
     assert message in shown.err
+
+
+def test_a_flag_that_changes_nothing_gets_a_note_and_half_formats_reach_the_engine(workdir, cli):
+    shown = cli("build", "--onnx=model.onnx", "--explicitBatch", "--inputIOFormats=fp16:chw", "--save-onnx=out.onnx")
+    assert shown.code == 0, shown.err
+    assert "--explicitBatch changes nothing" in shown.err
+    assert trtkit.inspect("out.onnx").inputs[0].dtype == "float16"
+
+
+def test_all_options_that_are_not_taken_are_reported_together(cli):
+    shown = cli("build", "m.onnx", "--useDLACore=0", "--buildOnly", "--fp61", "--maxAuxStreams=2")
+    assert shown.code == 2
+    assert all(part in shown.err for part in ("--dla-core", "'--fp16'", "--maxAuxStreams"))
+    assert "--buildOnly" not in shown.err
 
 
 def test_the_spellings_are_in_the_manual_and_not_in_help(cli):

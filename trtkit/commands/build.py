@@ -61,6 +61,7 @@ def command(out: Output, **_: Any) -> None:
 def requested_builds(context: click.Context) -> "BuildSpec | dict[str, BuildSpec]":
     """The build that a parsed command line asks for or, with --config, the builds by name."""
     values, source = context.params, context.get_parameter_source
+    trtexec.note_dropped(context)
     given = trtexec.translate({name: values[name] for name in values if source(name) is ParameterSource.COMMANDLINE})
     if values["config"]:
         from trtkit.commands.config import read_builds

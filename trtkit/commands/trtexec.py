@@ -2,7 +2,9 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
+from itertools import takewhile
 from typing import Any
 
 import click
@@ -10,6 +12,7 @@ import click
 from trtkit.commands.build_arguments import PARAMETERS
 from trtkit.commands.build_options import parse_size
 from trtkit.core.errors import InputError
+from trtkit.core.messages import Lines
 
 log = logging.getLogger(__name__)
 
@@ -24,18 +27,31 @@ _RENAMED = {
 _PROFILE = ("minShapes", "optShapes", "maxShapes")
 _SHAPE = re.compile(r"""\s*('[^']*'|"[^"]*"|[^,]+?)\s*:\s*(\d+(?:\s*[xX,]\s*\d+)*|scalar)\s*(?:,\s*|$)""")
 
+_FORMATS = ("inputIOFormats", "outputIOFormats")
+_KEPT_TYPES = ("int32", "int64", "bool", "uint8")
+
+# These are dropped with a note, since the engine computes the same without them.
+_WITHOUT_EFFECT = {
+    "explicitBatch": "the batch is always explicit",
+    "stronglyTyped": "trtkit chooses the typing that suits this TensorRT",
+    "buildOnly": "only --no-measure-latency leaves out the brief timing",
+    "precisionConstraints": "precisions are always obeyed",
+    "tacticSources": "TensorRT picks among all the kernels that it has",
+    "profilingVerbosity nvtxMode": "layer detail is kept unless you pass --no-layer-detail",
+    "warmUp duration iterations avgRuns percentiles streams infStreams threads useCudaGraph noCudaGraph useSpinWait "
+    "noDataTransfers includeDataTransfers useManagedMemory exposeDMA separateProfileRun sleepTime idleTime "
+    "useProfile": "it is about timing, for which there is `trtkit profile ENGINE`",
+}
+_DROPPED = "trtkit.dropped_options"
 _POINTERS = {
     "loadEngine": "Time an engine with `trtkit profile ENGINE`, or look at it with `trtkit inspect ENGINE`",
-    "warmUp duration iterations avgRuns streams infStreams threads useCudaGraph noCudaGraph useSpinWait "
-    "noDataTransfers includeDataTransfers separateProfileRun dumpProfile exportProfile exportTimes sleepTime "
-    "idleTime useProfile": "Leave it out, and time the engine with `trtkit profile ENGINE`",
+    "dumpProfile exportProfile exportTimes": "Leave it out, and time the engine with `trtkit profile ENGINE`",
     "dumpLayerInfo exportLayerInfo": "Leave it out, and list the layers with `trtkit inspect ENGINE`",
     "dumpOutput exportOutput saveDebugTensors saveAllDebugTensors": "Write tensors with `trtkit dump-tensors`",
     "loadInputs": "Give a model's only input as --data FILE.bin, and several by name in a .npz file",
     "markDebug": "Use --debug-tensor",
     "markUnfusedTensorsAsDebugTensors": "Use --debug-unfused",
-    "layerPrecisions layerOutputTypes precisionConstraints": "Use --layer-precision GLOB:TYPE, which is always obeyed",
-    "inputIOFormats outputIOFormats": "Use --io-type fp16 or --input-type uint8",
+    "layerPrecisions layerOutputTypes": "Use --layer-precision GLOB:TYPE, which is always obeyed",
     "profile": "Repeat --shape NAME:MIN..OPT..MAX for each profile",
     "batch maxBatch": "Give the batch size in --shape",
     "minShapesCalib optShapesCalib maxShapesCalib calibProfile": "Leave it out: calibration follows --shape",
@@ -44,10 +60,8 @@ _POINTERS = {
     "versionCompatible vc": "Use --version-compatible",
     "hardwareCompatibilityLevel": "Use --hardware-compatibility",
     "computeCapabilities": "Use --target-gpu",
-    "profilingVerbosity nvtxMode": "Leave it out: layer detail is kept unless you pass --no-layer-detail",
     "plugins dynamicPlugins": "Use --plugin",
     "deploy model": "Give the .prototxt as the model, and the .caffemodel with --weights",
-    "explicitBatch stronglyTyped buildOnly": "Leave it out: it is not needed here",
     "fp8 int4": "Quantize the model with another tool, and build that with no precision option",
     "sparsity refit weightless safe restricted consistency heuristic uff": "trtkit has nothing like it",
 }
@@ -63,28 +77,44 @@ def _option(spelling: str, **settings: Any) -> click.Option:
 
 OPTIONS = [
     *(_option(old, type=PARAMETERS[new].type, multiple=PARAMETERS[new].multiple) for old, new in _RENAMED.items()),
-    *(_option(spelling, multiple=True) for spelling in (*_PROFILE, "shapes", "memPoolSize")),
+    *(_option(spelling, multiple=True) for spelling in (*_PROFILE, *_FORMATS, "shapes", "memPoolSize")),
     *(_option(spelling, is_flag=True) for spelling in ("best", "noTF32", "skipInference")),
 ]
 
 
 class Command(click.Command):
-    """A command that answers any other option of trtexec's with what to use."""
+    """A command that drops those of trtexec's options which change nothing, and explains all others at once."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        try:
-            return super().parse_args(ctx, args)
-        except click.NoSuchOption as error:
-            spelling = error.option_name.removeprefix("--")
-            for spellings, advice in _POINTERS.items():
-                if spelling in spellings.split():
-                    raise InputError(f"--{spelling} is trtexec's, and not taken here. {advice}.") from None
-            if re.fullmatch("[a-z]+[A-Z][A-Za-z0-9]*", spelling):
-                raise InputError(
-                    f"{error.format_message()} If it is trtexec's, trtkit has nothing like it: "
-                    "docs/trtexec.md lists what carries over."
-                ) from None
-            raise
+        ours = [name for each in self.get_params(ctx) for name in (*each.opts, *each.secondary_opts)]
+        options = takewhile(lambda argument: argument != "--", args)
+        spelled = {each: each.partition("=")[0].strip() for each in options if each.startswith("--")}
+        foreign = {argument: option for argument, option in spelled.items() if option not in ours}
+        refused = [option for option in dict.fromkeys(foreign.values()) if not _about(option, _WITHOUT_EFFECT)]
+        if len(refused) > 1 or any(_about(option, _POINTERS) or option != option.lower() for option in refused):
+            raise InputError(Lines([_explain(option, ours) for option in refused]))
+        ctx.meta[_DROPPED] = list(dict.fromkeys(foreign.values()))  # noted once the options have set up the log
+        return super().parse_args(ctx, [each for each in args if each not in foreign or foreign[each] in refused])
+
+
+def note_dropped(context: click.Context) -> None:
+    for option in context.meta.get(_DROPPED, ()):
+        log.info("%s changes nothing here: %s.", option, _about(option, _WITHOUT_EFFECT))
+
+
+def _about(option: str, table: Mapping[str, str]) -> str | None:
+    return next((text for spellings, text in table.items() if option.removeprefix("--") in spellings.split()), None)
+
+
+def _explain(option: str, ours: Sequence[str]) -> str:
+    if advice := _about(option, _POINTERS):
+        return f"{option} is trtexec's, and not taken here. {advice}."
+    if near := get_close_matches(option, ours, n=1, cutoff=0.8 if option.islower() else 0.9):
+        return f"No such option '{option}'. Did you mean '{near[0]}'?"
+    return (
+        f"No such option '{option}'. If it is trtexec's, trtkit has nothing like it: "
+        "docs/trtexec.md lists what carries over."
+    )
 
 
 def translate(given: dict[str, Any]) -> dict[str, Any]:
@@ -112,12 +142,36 @@ def translate(given: dict[str, Any]) -> dict[str, Any]:
     for pools in given.get(_name("memPoolSize"), ()):
         for pool in pools.split(","):
             put("memPoolSize", "workspace", _workspace(pool))
+    if formats := {each: ",".join(given[_name(each)]) for each in _FORMATS if _name(each) in given}:
+        put(next(iter(formats)), "io_type", _io_type(formats))
     tables = {spelling: _read_shapes(spelling, given.get(_name(spelling), ())) for spelling in (*_PROFILE, "shapes")}
     if shapes := _profile(tables):
         if "shapes" in ours:
             raise InputError("Shapes are given both with --shape and in trtexec's spelling. Keep one.")
         ours["shapes"] = shapes
     return ours
+
+
+def _io_type(formats: Mapping[str, str]) -> str:
+    """From lists such as `fp16:chw,int32:chw`, by option."""
+    types = set()
+    for spelling, text in formats.items():
+        for entry in text.lower().replace(" ", "").split(","):
+            kind, _, layout = entry.rpartition(":")
+            if layout != "chw" or (kind := kind.rpartition(":")[2]) not in ("fp32", "fp16", *_KEPT_TYPES):
+                raise InputError(
+                    f"--{spelling} '{entry}' is not taken here: inputs and outputs are linear, as fp32:chw or "
+                    "fp16:chw. For pictures as channels-last bytes, use --input-type uint8."
+                )
+            types.add(kind)
+    named = " and ".join(f"--{spelling}" for spelling in formats)
+    if {"fp16", "fp32"} <= types:
+        raise InputError(f"FP16 and FP32 are mixed in {named}, and --io-type sets all float inputs and outputs alike.")
+    if "fp16" not in types:
+        log.info("Nothing is changed by %s here: inputs and outputs keep the model's types.", named)
+    elif len(formats) == 1:
+        log.warning("%s means --io-type fp16 here, which makes the float inputs and the outputs FP16 alike.", named)
+    return "fp16" if "fp16" in types else "model"
 
 
 def _workspace(pool: str) -> int:
