@@ -4,8 +4,19 @@ The names in `__init__.pyi` are the public API; every module path is private. Th
 trtkit imports neither TensorRT, CUDA nor onnx.
 """
 
-import lazy_loader
-
 __version__ = "0.2.0"
 
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+
+def __getattr__(name: str) -> object:
+    # Even the loader waits: the command cannot handle Ctrl-C until this file has run.
+    import lazy_loader
+
+    find, _, names = lazy_loader.attach_stub(__name__, __file__)
+    globals().update(__getattr__=find, __all__=names)
+    return names if name == "__all__" else find(name)
+
+
+def __dir__() -> list[str]:
+    from trtkit import __all__
+
+    return list(__all__)

@@ -57,7 +57,7 @@ def test_an_ignored_signal_and_one_for_a_worker_stop_nothing():
     assert with_data_script(body, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN)).returncode == 0
 
 
-@pytest.mark.parametrize("module", ["click", "numpy", "onnx"])
+@pytest.mark.parametrize("module", ["trtkit.core.signals", "click", "onnx"])
 def test_ctrl_c_during_an_import_prints_no_traceback(module):
     script = f"""
 import os, signal, sys

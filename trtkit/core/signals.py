@@ -42,9 +42,8 @@ class StopRequests:
         if the process outlasts the grace period, or gets a second signal.
         """
         # A signal that the parent ignores, as nohup does, stays ignored.
-        before = {number: signal.getsignal(number) for number in STOP_SIGNALS}
-        before = {number: handler for number, handler in before.items() if handler is not signal.SIG_IGN}
-        for number in before:
+        taken = [number for number in STOP_SIGNALS if signal.getsignal(number) is not signal.SIG_IGN]
+        for number in taken:
             signal.signal(number, self)
         report = sys.unraisablehook
         # The exception may land in a finalizer, where Python would print it and carry on.
@@ -56,8 +55,8 @@ class StopRequests:
 
         def restore() -> None:
             signal.set_wakeup_fd(-1)
-            for number, handler in before.items():
-                signal.signal(number, handler)
+            for number in taken:
+                signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
 
         # The workers of a data script are ended with SIGTERM, which is no request to us.
         if hasattr(os, "register_at_fork"):
