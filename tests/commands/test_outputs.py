@@ -66,7 +66,11 @@ def test_an_output_that_is_also_read_is_refused(cli, first, line):
 def test_outputs_beside_the_inputs_can_be_written_again(cli):
     dump = "dump-tensors model.onnx --runtime onnxruntime -o dump"
     lines = [dump, f"{dump} --data dump/dump_inputs.npz", "compare dump model.onnx --html dump/page.html"]
-    for line in 2 * [*lines, f"{QUANTIZE} --images images -o images/q.onnx --calib-cache images/cache.txt"]:
+    for line in 2 * [
+        *lines,
+        f"{QUANTIZE} --images images -o images/q.onnx --calib-cache images/cache.txt",
+        f"{QUANTIZE} -o max",
+    ]:
         done = cli(*line.split())
         assert done.code == 0, done.err
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -30,7 +31,9 @@ def require_outputs(outputs: Iterable[PathLike | None], inputs: Iterable[object]
 
 
 def require_inputs_kept(outputs: Iterable[PathLike | None], inputs: Iterable[object]) -> None:
-    paths, named = list(filter(None, outputs)), list(dict.fromkeys(map(_source_of, _named_in(list(inputs)))))
+    """The same, without asking whether the outputs can be written."""
+    paths = list(filter(None, outputs))
+    named = {_source_of(item) for each in inputs for item in _named_in(each, text_is_path=isinstance(each, str))}
     # An engine's record counts even if it has none: a file of that name would be taken for it.
     records = [record_path(path) for path, _ in named if paths and _is_plan(path)]
     files.require_distinct(paths, [*(path for path, _ in named), *records])
@@ -48,27 +51,24 @@ def _source_of(item: Path | ImageFolder | DataFiles) -> tuple[Path, type]:
     return item if isinstance(item, Path) else Path(item.path), type(item)
 
 
-def _named_in(value: object) -> Iterator[Path | ImageFolder | DataFiles]:
+def _named_in(value: object, text_is_path: bool) -> Iterator[Path | ImageFolder | DataFiles]:
+    """Options are searched whole, so that a new one is covered. Its type tells whether its text is a path."""
     if isinstance(value, ImageFolder | DataFiles):
         yield value
-    if isinstance(value, str | os.PathLike):
-        # Options are searched whole, so that a new one is covered, and only some of their texts are paths.
-        texts = {os.fspath(value), os.fspath(value).rpartition(":")[0]}  # as in FILE.py:FUNCTION
-        yield from (Path(text) for text in texts if os.path.isfile(text))  # noqa: PTH113
-        if isinstance(value, os.PathLike):
-            yield Path(value)
+    if isinstance(value, os.PathLike) or (isinstance(value, str) and text_is_path):
+        yield Path(re.sub(r"(?<=\.py)\s*::?\s*\w+\s*$", "", os.fspath(value)))  # as in FILE.py:FUNCTION
     elif isinstance(value, list | tuple | Mapping):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _named_in(item)
-    elif dataclasses.is_dataclass(value):
+            yield from _named_in(item, text_is_path)
+    elif dataclasses.is_dataclass(value) and type(value).__module__.startswith("trtkit."):
         for field in dataclasses.fields(value):
             if not (field.name == "path" and isinstance(value, ImageFolder | DataFiles)):
-                yield from _named_in(getattr(value, field.name))
+                yield from _named_in(getattr(value, field.name), "Path" in str(field.type))
 
 
 def _behind(path: Path, kind: type) -> Iterator[PathLike]:
     """The other files that are read with an input. A bad input is left for its reader to explain."""
-    with suppress(InputError):
+    with suppress(InputError, OSError):
         if kind is ImageFolder:
             yield from find_pictures(path)
         elif kind is DataFiles:
