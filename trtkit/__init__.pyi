@@ -32,6 +32,7 @@ from .report.compare_html import comparison_page as comparison_page
 from .report.evaluate_html import evaluation_page as evaluation_page
 from .report.profile_files import export_profile as export_profile
 from .runtime.engine import Engine as Engine
+from .runtime.gpu_tensor import GpuTensor as GpuTensor
 from .runtime.plugin_base import Plugin as Plugin
 from .runtime.plugin_base import PluginTensor as PluginTensor
 

@@ -197,13 +197,13 @@ path, feed = sys.argv[1], {"input": np.ones((4, 3, 16, 16), np.float32)}
 """
 SCRIPTS = {
     "an exception during inference": """
-from trtkit.runtime.execution import Execution
+from trtkit.runtime.device import Device
 
-def download(self):
+def download(*_):
     raise RuntimeError("while the GPU works")
 
 engine = trtkit.Engine(path)
-Execution.download = download
+Device.download = download
 print("done")
 engine.infer(feed)
 """,
@@ -227,7 +227,7 @@ _, theirs = driver.cuMemAlloc(4)
 driver.cuMemsetD32(theirs, 77, 1)
 with trtkit.Engine(path) as engine:
     engine.infer(feed)
-    with engine._execution.device.active():
+    with engine._loaded.device.active():
         assert int(driver.cuCtxGetCurrent()[1]) == int(primary)
 assert int(driver.cuCtxGetCurrent()[1]) == int(primary)
 value = np.zeros(1, np.uint32)

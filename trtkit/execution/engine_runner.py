@@ -28,7 +28,10 @@ class EngineRunner(Runner):
     """The outputs of an engine, from a file or from its bytes."""
 
     def __init__(self, source: PathLike | bytes, options: BuilderOptions) -> None:
-        self._engine = Engine(source, backend=options.backend, device=options.device, plugins=options.plugins)
+        # A check runs too few batches for a CUDA graph to pay.
+        self._engine = Engine(
+            source, backend=options.backend, device=options.device, plugins=options.plugins, cuda_graph=False
+        )
         self.inputs, self.profiles = self._engine.inputs, self._engine.profiles
         self.outputs = [spec.name for spec in self._engine.outputs]
 

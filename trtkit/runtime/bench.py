@@ -4,7 +4,7 @@ import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -39,11 +39,8 @@ class Bench:
         """A context with its inputs on the GPU. `first` says that no other is open."""
         with ExitStack() as stack:
             engine = self.engine
-            if not first and engine.backend.name == "tensorrt" and engine.backend.version.startswith("8."):
-                # There two contexts of one engine cannot use the same optimization profile.
-                engine = replace(engine, native=engine.runtime.deserialize_cuda_engine(engine.native.serialize()))
-                if engine.native is None:
-                    raise TrtkitError("The GPU has no room for another copy of the engine. Use fewer --streams.")
+            if not first:
+                engine = engine.for_another_context()
                 stack.callback(engine.close)
             execution = Execution(engine, self.profile, self.config)
             stack.callback(execution.close)

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +13,8 @@ from numpy.typing import NDArray
 from trtkit.runtime.driver import call, driver
 
 Bytes = NDArray[np.uint8]
+# Waiting for the whole context would invalidate a capture in another thread.
+_capturing = threading.Lock()
 
 
 def current_device() -> "Device":
@@ -39,6 +42,16 @@ class Device:
         finally:
             driver().cuCtxPopCurrent()
 
+    def plain(self) -> "Device":
+        """The same context through cuda-bindings alone."""
+        return Device(self._context)
+
+    def device_of(self, pointer: int) -> int | None:
+        """The index of the GPU whose memory holds an address."""
+        ordinal = driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        status, index = driver().cuPointerGetAttribute(ordinal, pointer)
+        return None if int(status) else int(index)
+
     def allocate(self, size: int) -> int:
         return int(call("cuMemAlloc", max(size, 1)))
 
@@ -61,6 +74,14 @@ class Device:
 
     def synchronize(self, stream: int) -> None:
         call("cuStreamSynchronize", stream)
+
+    def synchronize_all(self) -> None:
+        with _capturing:
+            call("cuCtxSynchronize")
+
+    def copy(self, target: int, source: int, size: int, stream: int) -> None:
+        if size:
+            call("cuMemcpyDtoDAsync", target, source, size, stream)
 
     def upload(self, pointer: int, source: NDArray[Any], stream: int) -> None:
         if source.nbytes:
@@ -95,13 +116,14 @@ class Device:
 
     def capture(self, stream: int, enqueue: Callable[[], object]) -> int:
         """What `enqueue` puts on the stream, as a CUDA graph."""
-        call("cuStreamBeginCapture", stream, driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
-        try:
-            enqueue()
-        except BaseException:
-            driver().cuStreamEndCapture(stream)
-            raise
-        graph = call("cuStreamEndCapture", stream)
+        with _capturing:
+            call("cuStreamBeginCapture", stream, driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+            try:
+                enqueue()
+            except BaseException:
+                driver().cuStreamEndCapture(stream)
+                raise
+            graph = call("cuStreamEndCapture", stream)
         try:
             return int(call("cuGraphInstantiate", graph, 0))
         finally:

@@ -1,6 +1,7 @@
 """NVIDIA's driver through cuda-bindings, and the GPUs that it lists."""
 
 import functools
+import sys
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
@@ -21,7 +22,7 @@ class Gpu:
 
 
 def driver() -> Any:
-    return import_module("cuda.bindings.driver")
+    return sys.modules.get("cuda.bindings.driver") or import_module("cuda.bindings.driver")  # the first is quicker
 
 
 def call(function: str, *arguments: Any) -> Any:

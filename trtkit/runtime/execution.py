@@ -109,39 +109,58 @@ class Execution:
         self.profile = profile
         self.data_dependent.clear()  # TensorRT 8.6 has separate bindings for each profile
 
-    def choose_profile(self, feed: Mapping[str, ArrayLike]) -> None:
-        """Change to a profile that covers the feed's shapes, if this one does not and another does."""
+    def profile_for(self, shapes: Mapping[str, Dims]) -> int:
+        """This profile, unless it does not cover the shapes and another does."""
         covering = [
             index
             for index, profile in enumerate(self.engine.profiles)
-            if all(name in feed and shapes.holds(np.shape(feed[name])) for name, shapes in profile.items())
+            if all(name in shapes and ranges.holds(shapes[name]) for name, ranges in profile.items())
         ]
-        if covering and self.profile not in covering:
-            self.use_profile(covering[0])
+        return covering[0] if covering and self.profile not in covering else self.profile
+
+    def choose_profile(self, feed: Mapping[str, Any]) -> None:
+        if (profile := self.profile_for({name: np.shape(each) for name, each in feed.items()})) != self.profile:
+            self.use_profile(profile)
 
     def bind(self, feed: Mapping[str, ArrayLike]) -> None:
         """Set the shapes, find room for every tensor, and copy the inputs to pinned memory."""
+        self.require_names(feed)
+        for name in self.inputs:
+            array = np.asarray(feed[name])
+            self.set_shape(name, array.shape)
+            self.stage(name, array)
+        self.find_output_shapes()
+        for name, binding in self.outputs.items():
+            if name not in self.data_dependent:
+                self.context.set_tensor_address(name, binding.reserve(binding.nbytes))
+
+    def require_names(self, feed: Mapping[str, object]) -> None:
         for name in feed.keys() - self.inputs.keys():
             raise InputError(f"The engine has no input '{name}'. {suggest(name, self.inputs)}")
         if missing := [name for name in self.inputs if name not in feed]:
             raise InputError(f"No data was given for the input {listing(missing)}.")
-        for name, binding in self.inputs.items():
-            array, shapes = np.asarray(feed[name]), self.engine.profiles[self.profile][name]
-            if not shapes.holds(array.shape):
-                raise InputError(
-                    f"Input '{name}' is {show(array.shape)}, but the engine takes {shapes}. "
-                    "Change the data, or build again with a --shape that covers it."
-                )
-            _require_convertible(name, array, binding.dtype)
-            binding.shape = array.shape
-            self.context.set_tensor_address(name, binding.reserve(binding.nbytes))
-            np.copyto(binding.host(), array, casting="unsafe")
-            if len(self.engine.profiles) > 1 or -1 in tuple(self.engine.native.get_tensor_shape(name)):
-                self.context.set_input_shape(name, array.shape)
-        for name, binding in self.outputs.items():
-            self._bind_output(name, binding)
 
-    def _bind_output(self, name: str, binding: Binding) -> None:
+    def set_shape(self, name: str, shape: Dims) -> None:
+        if not (shapes := self.engine.profiles[self.profile][name]).holds(shape):
+            raise InputError(
+                f"Input '{name}' is {show(shape)}, but the engine takes {shapes}. "
+                "Change the data, or build again with a --shape that covers it."
+            )
+        self.inputs[name].shape = shape
+        if len(self.engine.profiles) > 1 or -1 in tuple(self.engine.native.get_tensor_shape(name)):
+            self.context.set_input_shape(name, shape)
+
+    def stage(self, name: str, array: NDArray[Any]) -> None:
+        binding = self.inputs[name]
+        require_convertible(name, array, binding.dtype)
+        self.context.set_tensor_address(name, binding.reserve(binding.nbytes))
+        np.copyto(binding.host(), array, casting="unsafe")
+
+    def find_output_shapes(self) -> None:
+        for name, binding in self.outputs.items():
+            self._find_shape(name, binding)
+
+    def _find_shape(self, name: str, binding: Binding) -> None:
         with collect_errors() as errors:
             dims = self.context.get_tensor_shape(name)
             try:
@@ -155,16 +174,15 @@ class Execution:
             self.context.set_output_allocator(name, self._allocator)
         if name not in self.data_dependent:
             binding.shape = shape
-            self.context.set_tensor_address(name, binding.reserve(binding.nbytes))
 
     def upload(self, stream: int | None = None) -> None:
         for binding in self.inputs.values():
             if not binding.on_host:
                 self.device.upload(binding.pointer, binding.host(), stream or self.stream)
 
-    def enqueue(self) -> None:
+    def enqueue(self, stream: int | None = None) -> None:
         with collect_errors() as errors:
-            started = self.context.execute_async_v3(self.stream)
+            started = self.context.execute_async_v3(stream or self.stream)
         self.guard.check()
         if not started:
             raise TrtkitError(f"The engine failed to run: {cause(errors)}.")
@@ -205,7 +223,7 @@ def _require_plain_layout(engine: LoadedEngine, spec: TensorSpec) -> None:
         )
 
 
-def _require_convertible(name: str, array: NDArray[Any], dtype: np.dtype[Any]) -> None:
+def require_convertible(name: str, array: NDArray[Any], dtype: np.dtype[Any]) -> None:
     """Floats may be rounded. Integers must survive, as INT64 indices do where TensorRT 8.6 has made them INT32."""
     if array.dtype == dtype:
         return

@@ -43,6 +43,17 @@ class LoadedEngine:
             self.native = None
             self.runtime = None
 
+    def for_another_context(self) -> "LoadedEngine":
+        """A handle that is closed on its own. The weights are shared, and go with the last handle.
+
+        On TensorRT 8.6 it is a copy, since there two contexts of one engine cannot use the same optimization profile.
+        """
+        if self.backend.name != "tensorrt" or not self.backend.version.startswith("8."):
+            return replace(self)
+        if (native := self.runtime.deserialize_cuda_engine(self.native.serialize())) is None:
+            raise TrtkitError("The GPU has no room for another copy of the engine. Use fewer streams or contexts.")
+        return replace(self, native=native)
+
 
 def load_engine(
     source: PathLike | bytes, backend: str = "auto", device: int = 0, plugins: Sequence[PathLike] = ()

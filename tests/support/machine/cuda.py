@@ -59,12 +59,14 @@ class Driver:
         CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR=1,
         CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT=2,
     )
+    CUpointer_attribute = SimpleNamespace(CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL=9)
     CUstreamCaptureMode = SimpleNamespace(CU_STREAM_CAPTURE_MODE_THREAD_LOCAL=1)
 
     def __init__(self, gpu, cuda="13.0", bindings="13.0"):
         self.gpu, self.version, self.CUDA_VERSION = gpu, _number(cuda), _number(bindings)
         self.now, self.copy_ms, self.live = 0.0, 0.05, {}
-        self._handles, self._thread, self._captures = itertools.count(1), threading.local(), {}
+        self._handles, self._thread, self._captures = itertools.count(16), threading.local(), {}
+        self.default_stream, self.graph_launches = 0.0, 0
 
     # What the stand-in for TensorRT uses
 
@@ -78,7 +80,7 @@ class Driver:
 
     def memory(self, pointer, size):
         """Those bytes, which must lie within one allocation."""
-        for start, item in self.live.items():
+        for start, item in list(self.live.items()):
             if isinstance(item, np.ndarray) and start <= pointer <= start + item.size - size:
                 return item[pointer - start :][:size]
         raise CudaError(CUresult.CUDA_ERROR_INVALID_VALUE)
@@ -89,7 +91,16 @@ class Driver:
             self._captures[stream].append(work)
             return
         self.now += CALL_MS
-        self.live[stream] = max(self.live[stream], self.now) + (work() or 0)
+        self._hold(stream, max(self.end_of(stream), self.now) + (work() or 0))
+
+    def end_of(self, handle):
+        return self.default_stream if handle == 1 else self.live[handle]
+
+    def _hold(self, stream, until):
+        if stream == 1:
+            self.default_stream = until
+        else:
+            self.live[stream] = until
 
     def is_capturing(self, stream):
         return stream in self._captures
@@ -136,7 +147,8 @@ class Driver:
 
     @_entry
     def cuMemAlloc(self, size, flags=0):
-        return self._create(np.full(size, 0xFF, np.uint8))  # NaN, if it is read before it is written
+        memory = np.full(size + 256, 0xFF, np.uint8)  # NaN, if it is read before it is written
+        return self._create(memory[-memory.ctypes.data % 256 :][:size])
 
     @_entry
     def cuMemFree(self, handle):
@@ -152,6 +164,15 @@ class Driver:
     @_entry
     def cuMemcpyDtoHAsync(self, target, pointer, size, stream):
         self._copy(target, self.memory(pointer, size).ctypes.data, size, stream, self.copy_ms / 10)
+
+    @_entry
+    def cuMemcpyDtoDAsync(self, target, source, size, stream):
+        self._copy(*(self.memory(each, size).ctypes.data for each in (target, source)), size, stream, 0)
+
+    @_entry
+    def cuPointerGetAttribute(self, attribute, pointer):
+        self.memory(pointer, 1)
+        return 0
 
     def _copy(self, target, source, size, stream, ms):
         def work():
@@ -171,19 +192,23 @@ class Driver:
 
     @_entry
     def cuStreamSynchronize(self, handle):
-        self.now = max(self.now, self.live[handle])
+        self.now = max(self.now, self.end_of(handle))
 
     cuEventSynchronize = cuStreamSynchronize
+
+    @_entry
+    def cuCtxSynchronize(self):
+        self.now = max(self.now, self.default_stream, *(end for end in self.live.values() if isinstance(end, float)))
 
     @_entry
     def cuEventRecord(self, event, stream):
         assert event in self.live
         self.submit(stream, lambda: 0)
-        self.live[event] = self.live[stream]
+        self.live[event] = self.end_of(stream)
 
     @_entry
     def cuStreamWaitEvent(self, stream, event, flags):
-        self.live[stream] = max(self.live[stream], self.live[event])
+        self._hold(stream, max(self.end_of(stream), self.live[event]))
 
     @_global_entry
     def cuEventElapsedTime(self, start, end):
@@ -210,6 +235,7 @@ class Driver:
 
     @_entry
     def cuGraphLaunch(self, graph, stream):
+        self.graph_launches += 1
         self.submit(stream, lambda: sum(work() for work in self.live[graph]))
 
     # Kernels: only that of histogram.cu

@@ -1,5 +1,6 @@
 """TensorRT's runtime, engine and execution context, over onnxruntime."""
 
+import functools
 import json
 import math
 from types import SimpleNamespace
@@ -148,7 +149,7 @@ class IExecutionContext:
 
     def set_tensor_address(self, name, address):
         self._addresses[name] = address
-        return True
+        return not address % 256
 
     def set_device_memory(self, address, size):
         self._memory = address
@@ -171,9 +172,10 @@ class IExecutionContext:
         }
         return self.built.compute(feed, self.built.outputs)[name].shape
 
-    def _view(self, name, shape):
+    def _view(self, name, shape, addresses=None):
         dtype = numpy_type(self.engine.get_tensor_dtype(name))
-        return self.driver.memory(self._addresses[name], math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+        memory = self.driver.memory((addresses or self._addresses)[name], math.prod(shape) * dtype.itemsize)
+        return memory.view(dtype).reshape(shape)
 
     def execute_async_v3(self, stream):
         self.driver.require_context()
@@ -181,7 +183,8 @@ class IExecutionContext:
             self.driver.memory(self._memory or 0, self.engine.device_memory_size_v2)
         reports = self.profiler and self.enqueue_emits_profile
         if self.driver.is_capturing(stream):
-            self.driver.submit(stream, self._run if self.built.capturable and not reports else None)
+            replay = functools.partial(self._run, dict(self._addresses), dict(self._shapes))
+            self.driver.submit(stream, replay if self.built.capturable and not reports else None)
             return True
         self.driver.submit(stream, self._run)
         self.driver.now += self.built.enqueue_ms * (2 if self.nvtx_verbosity.name == "DETAILED" else 1)
@@ -191,15 +194,17 @@ class IExecutionContext:
             self.report_to_profiler()
         return True
 
-    def _run(self):
-        built, feed = self.built, {name: self._view(name, shape) for name, shape in self._shapes.items()}
+    def _run(self, addresses=None, shapes=None):
+        """A graph keeps the addresses of its capture, and needs the context to be at the same shapes."""
+        assert shapes in (None, self._shapes)
+        built, feed = self.built, {name: self._view(name, shape, addresses) for name, shape in self._shapes.items()}
         # A timing loop runs one feed thousands of times.
         if (key := [(array.shape, array.tobytes()) for array in feed.values()]) != self._last_feed:
             self._last_feed, self._results = key, built.compute(feed, [*built.outputs, *built.debug_tensors])
             built.shapes.append(dict(self._shapes))
         for name in built.outputs:
             array = built.spoil(name, self._results[name])
-            np.copyto(self._view(name, array.shape), array, casting="unsafe")
+            np.copyto(self._view(name, array.shape, addresses), array, casting="unsafe")
         built.runs += 1
         return built.latency_ms * built.pace(built.runs) + (PROFILER_MS if self.profiler else 0)
 
