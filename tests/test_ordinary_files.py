@@ -215,7 +215,8 @@ def test_an_untidy_folder_calibrates_like_a_clean_one(build, tmp_path):
         (tmp_path / "untidy" / name).write_text("no picture")
     saved = []
     for folder in ("clean", "untidy"):
-        assert record_of(build(models.cnn(), *INT8, "--images", folder))["int8"]["samples"] == len(DISGUISES)
+        record = record_of(build(models.cnn(), *INT8, "--images", folder))
+        assert record["int8"]["samples"] + record["accuracy"]["samples"] == len(DISGUISES)
         saved.append((tmp_path / "saved.onnx").read_bytes())
     assert saved[0] == saved[1]
 

@@ -11,6 +11,7 @@ from trtkit.core.options import BuilderOptions, Check, Precision
 from trtkit.core.record import Record, Target, read_record
 from trtkit.core.shapes import Shapes
 from trtkit.data.sources import Data
+from trtkit.evaluation.options import TaskOptions
 from trtkit.pipeline.advice import advise
 from trtkit.pipeline.requirements import choose_tensorrt
 from trtkit.pipeline.reuse import inputs_key, outputs_key, why_rebuild
@@ -45,12 +46,19 @@ def build(
     weights: PathLike | None = None,
     save_onnx: PathLike | None = None,
     force: bool = False,
+    task: TaskOptions = TaskOptions(),
+    validation: Data = None,
 ) -> BuildResult:
     """Build an engine from an ONNX or Caffe model and check it, unless the one at `output` is up to date.
 
     The engine goes beside the model, as `.trt`, by default. After any error the old engine is as it was.
+    `validation` is data that only checks. Without it, some of `data` is set aside.
     """
-    return run_build(BuildSpec(Path(model), output, precision, data, shapes, check, options, weights, save_onnx, force))
+    return run_build(
+        BuildSpec(
+            Path(model), output, precision, data, shapes, check, options, weights, save_onnx, force, task, validation
+        )
+    )
 
 
 def run_build(spec: BuildSpec) -> BuildResult:
@@ -84,7 +92,7 @@ def _make_engine(spec: BuildSpec, backend: Backend, target: Target) -> Record:
     dialect = dialect_of(backend)
     candidate = reduce_precision(spec, optimize(spec, workload, dialect), dialect)
     on_engine = checks_on_engine(spec, candidate, target)
-    verdict = check_in_simulation(spec.check, candidate, engine_follows=on_engine)
+    verdict = check_in_simulation(spec, candidate, engine_follows=on_engine)
     built = compile_candidate(spec, verdict.candidate, backend)
     if on_engine:
         verdict = check_on_engine(spec, verdict, built.engine)
@@ -103,12 +111,14 @@ def load_or_build(
     options: BuilderOptions = BuilderOptions(),
     weights: PathLike | None = None,
     force: bool = False,
+    task: TaskOptions = TaskOptions(),
+    validation: Data = None,
 ) -> "Engine":
     """`build`, and then the engine loaded on the GPU."""
     from trtkit.runtime.engine import Engine
 
     result = build(
         model, output, precision=precision, data=data, shapes=shapes, check=check, options=options,
-        weights=weights, force=force,
+        weights=weights, force=force, task=task, validation=validation,
     )  # fmt: skip
     return Engine(result.engine, backend=options.backend, device=options.device, plugins=options.plugins)

@@ -90,5 +90,6 @@ def test_ranges_hardly_move_under_the_rounding_of_tf32(method, seed):
 def test_the_cache_holds_the_ranges_of_the_method(tmp_path):
     data = models.normal(12, 3, 16, 16)
     precision = trtkit.Precision(int8=True, method="max", calib_cache=tmp_path / "ranges.cache")
-    trtkit.quantize(models.save(models.cnn(), tmp_path / "m.onnx"), tmp_path / "q.onnx", precision=precision, data=data)
+    path = models.save(models.cnn(), tmp_path / "m.onnx")
+    trtkit.quantize(path, tmp_path / "q.onnx", precision=precision, data=data, validation=data)
     assert cache.read(precision.calib_cache).ranges["input"] == pytest.approx(np.abs(data).max())

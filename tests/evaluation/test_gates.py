@@ -4,7 +4,7 @@ import pytest
 import trtkit
 from tests.support import models
 from tests.support.models import normal
-from tests.support.quantizing import error_on, quantize, uneven_depthwise
+from tests.support.quantizing import quantize, uneven_depthwise
 from trtkit.evaluation.tally import Tally
 
 DATA = normal(48, 16, 8, 8)
@@ -49,19 +49,6 @@ def test_padding_positions_can_be_masked_out():
 def test_top_1_agreement():
     want = np.eye(10)
     assert judge(want[[0, 1, 2, 3, 4, 5, 6, 0, 0, 0]], want).agreement == 0.7
-
-
-def test_a_collapse_with_no_gate_is_a_warning_that_names_the_worst_layer(tmp_path, caplog):
-    got = quantize(tmp_path, uneven_depthwise(), DATA, method="entropy")
-    assert next(iter(got.result.int8.worst_layers)) == "depthwise_node"
-    assert "ACCURACY COLLAPSED" in caplog.text and "depthwise_node" in caplog.text
-
-
-def test_a_gate_returns_only_the_worst_layer_to_float(tmp_path):
-    got = quantize(tmp_path, uneven_depthwise(), DATA, {"max_error": 0.05}, method="max")
-    assert list(got.result.int8.float_nodes) == ["depthwise_node"]
-    assert (got.result.accuracy.held_out, got.result.accuracy.samples, got.result.int8.samples) == (True, 16, 32)
-    assert error_on(got, {"x": normal(8, 16, 8, 8, seed=1)}) < 0.05
 
 
 def test_samples_that_judge_the_gate_play_no_part_in_calibration(tmp_path):

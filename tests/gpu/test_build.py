@@ -158,7 +158,7 @@ def native(project):
 
 def test_native_from_images_and_then_from_its_cache(native, project, tmp_path):
     record = native(tmp_path, project.images).record
-    assert (record.int8.method, record.int8.source, record.int8.samples) == ("native", "data", 12)
+    assert (record.int8.method, record.int8.source, record.int8.samples) == ("native", "data", 9)
     assert record.accuracy.ran_on == "engine"
     assert record.accuracy.error < 0.3
     # Rounding to INT8 would show in the error, and TF32 hardly does.

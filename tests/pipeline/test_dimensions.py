@@ -63,4 +63,4 @@ def test_the_first_axis_of_a_recurrent_state_is_not_the_batch(batch, layers):
     feeds = [{"x": normal(4, 32, seed=seed), "state": normal(layers, 4, 32, seed=seed)} for seed in range(5)]
     record = build(proto, ["x:4x32"], feeds, trtkit.Precision(int8=True, method="max")).record
     assert record.profiles[0]["state"] == f"{layers}x4x32"
-    assert record.int8.samples == 5
+    assert record.int8.samples + record.accuracy.samples == 5

@@ -15,7 +15,7 @@ def test_the_check_on_the_engine_covers_every_end_of_every_profile(build, machin
     assert build("--fp16", *IMAGES, "--check-on", "simulation").record.accuracy.ran_on == "simulation"
 
 
-@pytest.mark.parametrize(("batch", "factor", "message"), [(8, 1.5, "error is 0.5"), (1, np.nan, "NaN")])
+@pytest.mark.parametrize(("batch", "factor", "message"), [(8, 1.555, "error is 0.55"), (1, np.nan, "NaN")])
 def test_a_fault_at_one_end_of_the_profile_misses_the_gate(cli, machine, batch, factor, message):
     @machine.on_build
     def spoil(engine):

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.usefixtures("workdir")
     ],
 )
 def test_each_precision(build, given, flags, label, conv_type, least, most):
-    done = build(*flags, *IMAGES, "--shape", RANGE)
+    done = build(*flags, *IMAGES, "--val-images", "images", "--shape", RANGE)
     assert Path("model.trt").read_bytes()[:4] == b"vtrt"
     assert listed() == INPUTS | {"model.trt", "model.trt.json", "saved.onnx"}
     assert (done.record.precision, done.record.timing_only, given().name) == (label, False, f"trtkit {label}")
@@ -103,7 +103,7 @@ def test_a_real_detector_from_photographs(build, shared):
     Path("det.onnx").write_bytes((shared / "models/FastestDet.onnx").read_bytes())
     photographs = ("--images", shared / "images/calibration", "--resize", "stretch", "--samples", 4)
     record = build(*INT8, "--fp16", *photographs, model="det.onnx").record
-    assert (record.precision, record.int8.samples) == ("INT8+FP16", 4)
+    assert (record.precision, record.int8.samples) == ("INT8+FP16", 3)
     assert record.int8.share > 0.9
     assert not record.accuracy.collapsed
 
@@ -112,7 +112,7 @@ def test_the_library_builds_from_an_iterable():
     batches = ({"input": FEED["input"][start : start + 5]} for start in range(0, 12, 5))
     precision = trtkit.Precision(int8=True, method="max")
     result = trtkit.build("model.onnx", "new/folder/é 1.plan", precision=precision, data=batches)
-    assert (result.engine, result.reused, result.record.int8.samples) == (Path("new/folder/é 1.plan"), False, 12)
+    assert (result.engine, result.reused, result.record.int8.samples) == (Path("new/folder/é 1.plan"), False, 9)
     assert read_record(result.engine) == result.record
 
 

@@ -16,7 +16,7 @@ def producers(model, node_name):
 
 
 def test_a_residual_network_is_quantized_where_tensorrt_fuses(tmp_path):
-    got = quantize(tmp_path, models.cnn(), PICTURES, method="max")
+    got = quantize(tmp_path, models.cnn(), PICTURES, validation=PICTURES, method="max")
     assert set(got.ranges) == {"input", "pooled", "relu1", "relu2"}
     assert producers(got.model, "conv1_node") == ["DequantizeLinear", "DequantizeLinear", None]
     assert producers(got.model, "sum_node") == ["Conv", "DequantizeLinear"]

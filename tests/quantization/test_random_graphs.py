@@ -111,7 +111,8 @@ def test_a_reduced_model_is_valid_close_and_builds(tmp_path, seed):
         settings["keep_fp32"] = [node.name for node in proto.graph.node if node.name and random.random() < 0.15]
     source, reduced = models.save(proto, tmp_path / "model.onnx"), tmp_path / "reduced.onnx"
 
-    result = trtkit.quantize(source, reduced, precision=trtkit.Precision(**settings), data=[SAMPLES])
+    precision = trtkit.Precision(**settings)
+    result = trtkit.quantize(source, reduced, precision=precision, data=[SAMPLES], validation=[SAMPLES])
 
     onnx.checker.check_model(reduced, full_check=True)
     operators = {node.op_type for node in onnx.load(reduced).graph.node}

@@ -13,6 +13,8 @@ from trtkit.graph.load import load_model
 from trtkit.quantization.smoothing import rescale
 from trtkit.search.rounding import round_with_feedback
 
+UNMENDED = {"min_int8_share": 1}
+
 
 def one_convolution(batch="N", size=32):
     shape = f"float[{batch}, 8, {size}, {size}]"
@@ -42,7 +44,7 @@ def test_a_collapse_of_entropy_is_noticed_and_a_safer_range_taken(tmp_path):
     data = generator.choice([0.11, 0.52, 0.9], (40, 8, 32, 32)).astype(np.float32)
     tail = generator.random(data.shape) < 0.01
     data[tail] = generator.uniform(0, 58, tail.sum())
-    entropy = quantize(tmp_path, one_convolution(), data, method="entropy")
+    entropy = quantize(tmp_path, one_convolution(), data, UNMENDED, method="entropy")
     assert entropy.ranges["x"] < 58 / 6 and entropy.result.accuracy.collapsed
     auto = quantize(tmp_path, one_convolution(), data)
     assert auto.ranges["x"] > 50 and auto.result.accuracy.error < 0.05
@@ -68,7 +70,7 @@ def test_the_result_does_not_depend_on_the_number_of_cores(tmp_path, monkeypatch
 
 def test_rescaling_repairs_uneven_channels_without_a_new_node(tmp_path):
     data = normal(48, 16, 8, 8)
-    plain, auto = (quantize(tmp_path, uneven_depthwise(), data, method=method) for method in ("mse", "auto"))
+    plain, auto = (quantize(tmp_path, uneven_depthwise(), data, UNMENDED, method=method) for method in ("mse", "auto"))
     unseen = {"x": normal(8, 16, 8, 8, seed=1)}
     assert error_on(auto, unseen) < 0.05 < 0.5 < error_on(plain, unseen)
     assert "channel rescaling" in auto.result.int8.repairs
@@ -87,7 +89,7 @@ def test_rescaling_among_mostly_dead_channels_stays_within_fp16(tmp_path):
 def test_a_node_may_have_the_name_that_rescaling_would_give(tmp_path):
     proto = uneven_depthwise()
     proto.graph.node[0].name = "spread/rescaled"
-    assert "spread" in quantize(tmp_path, proto, normal(48, 16, 8, 8)).ranges
+    assert "spread" in quantize(tmp_path, proto, normal(48, 16, 8, 8), UNMENDED).ranges
 
 
 @pytest.mark.parametrize(
@@ -135,7 +137,7 @@ def test_bias_correction_removes_the_mean_error_of_rounded_weights(tmp_path):
 def test_the_last_sample_of_a_short_batch_counts(tmp_path):
     data = normal(10, 8, 4, 4)
     data[9, 0, 0, 0] = 77
-    got = quantize(tmp_path, one_convolution(batch=4, size=4), data, method="max")
+    got = quantize(tmp_path, one_convolution(batch=4, size=4), data, validation=data, method="max")
     assert got.ranges["x"] == pytest.approx(77)
     assert got.result.int8.samples == got.result.accuracy.samples == 10
 

@@ -10,11 +10,14 @@ import trtkit
 from tests.support import models
 
 
-def quantize(folder, proto, data, check=None, **precision):
-    """Gives trtkit's `result`, the `model` written, and `ranges` by quantized activation."""
+def quantize(folder, proto, data, check=None, validation=None, **precision):
+    """Gives trtkit's `result`, the `model` written, and `ranges` by quantized activation.
+
+    With the data as its own `validation`, every sample both calibrates and checks.
+    """
     source, output = models.save(proto, folder / "float.onnx"), folder / "int8.onnx"
-    precision = trtkit.Precision(int8=True, **precision)
-    result = trtkit.quantize(source, output, precision=precision, data=data, check=trtkit.Check(**(check or {})))
+    precision, check = trtkit.Precision(int8=True, **precision), trtkit.Check(**(check or {}))
+    result = trtkit.quantize(source, output, precision=precision, data=data, check=check, validation=validation)
     model = onnx.load(output)
     onnx.checker.check_model(model, full_check=True)
     constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}

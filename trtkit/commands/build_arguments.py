@@ -14,7 +14,8 @@ from trtkit.commands.build_options import (
     shape_option,
     weights_option,
 )
-from trtkit.commands.data_options import data_options
+from trtkit.commands.data_options import data_options, validation_options
+from trtkit.commands.task_options import task_options
 
 if TYPE_CHECKING:
     from trtkit.pipeline.spec import BuildSpec
@@ -24,9 +25,11 @@ if TYPE_CHECKING:
 @click.argument("model", type=click.Path(path_type=Path), required=False)
 @click.option("-o", "--output", type=FILE, help="The engine to write [MODEL with the suffix .trt].")
 @precision_options
+@validation_options
 @data_options
 @shape_option
 @check_options
+@task_options
 @builder_options
 @weights_option
 @click.option("--save-onnx", type=FILE, help="Also write the model that TensorRT was given.")

@@ -134,10 +134,15 @@ check_options = option_group(
     "check",
     Check,
     [
+        click.option(
+            "--max-drop", type=float, help="Gate: the most that a task's main metric may lose. 0.01 is one point."
+        ),
         click.option("--max-error", type=float, help="Gate: the largest relative L2 error of any output."),
         click.option("--min-agreement", type=float, help="Gate: the least share of top-1 classes or boxes that agree."),
-        click.option("--min-int8-share", type=float, help="The least INT8 that meeting a gate may leave [0.5]."),
-        click.option("--check-samples", type=int, help="The most samples that the check uses [32]."),
+        click.option("--min-int8-share", type=float, help="The least INT8 that a gate or mending may leave [0.5]."),
+        click.option(
+            "--check-samples", type=int, help="The most samples that judge [32; 1000 for --max-drop or --val-*]."
+        ),
         click.option("--check-on", type=_choice(Check, "check_on"), help="engine demands a check on the GPU [auto]."),
         click.option("--mask", metavar="INPUT", help="Leave out the output positions where this input is 0."),
     ],

@@ -65,6 +65,25 @@ def data_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return decorated
 
 
+def validation_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Goes above `data_options`, whose preprocessing it shares, and hands the command `validation`."""
+
+    @functools.wraps(command)
+    def with_validation(*args: Any, val_images: Path | None, val_data: Path | None, **values: Any) -> Any:
+        if val_images and val_data:
+            raise InputError("--val-images and --val-data are both given. Choose one.")
+        picture = [name for name in _OPTIONS if name not in _ANY_SOURCE]
+        validation = to_data({"data": val_data})
+        if val_images:
+            validation = to_data({"images": val_images, **{name: values[name] for name in picture}})
+            values |= {} if values["images"] else dict.fromkeys(picture)
+        return command(*args, validation=validation, **values)
+
+    purpose = "that only check, and never calibrate [some of the data is set aside]."
+    decorated = click.option("--val-data", type=_PATH, metavar="PATH", help=f"Arrays {purpose}")(with_validation)
+    return click.option("--val-images", type=_PATH, metavar="DIR", help=f"Pictures {purpose}")(decorated)
+
+
 def to_data(values: dict[str, Any]) -> Data:
     """The source that these options' values describe."""
     given = {name: value for name, value in values.items() if value not in (None, ()) and value is not False}

@@ -11,18 +11,21 @@ from trtkit.commands.build_options import (
     shape_option,
     weights_option,
 )
-from trtkit.commands.data_options import data_options
+from trtkit.commands.data_options import data_options, validation_options
 from trtkit.commands.help import SectionedCommand
 from trtkit.commands.output import Output, output_options
+from trtkit.commands.task_options import task_options
 
 
 @click.command(cls=SectionedCommand)
 @click.argument("model", type=click.Path(path_type=Path))
 @click.option("-o", "--output", type=FILE, required=True, help="The ONNX model to write.")
 @quantize_precision_options
+@validation_options
 @data_options
 @shape_option
 @check_options
+@task_options
 @quantizer_options
 @weights_option
 @click.option("--portable", is_flag=True, help="Write Q/DQ in FP32 at an opset that TensorRT 8.6 parses.")

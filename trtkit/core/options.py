@@ -124,17 +124,19 @@ class Check:
     check_samples: int = 32
     check_on: Literal["auto", "simulation", "engine"] = "auto"
     mask: str | None = None
+    max_drop: float | None = None
 
     def __post_init__(self) -> None:
         _tidy(self)
         _within("max_error", self.max_error, 0)
+        _within("max_drop", self.max_drop, 0)
         _within("min_agreement", self.min_agreement, 0, 1)
         _within("min_int8_share", self.min_int8_share, 0, 1)
         _within("check_samples", self.check_samples, 1)
 
     @property
     def gated(self) -> bool:
-        return self.max_error is not None or self.min_agreement is not None
+        return any(gate is not None for gate in (self.max_error, self.min_agreement, self.max_drop))
 
 
 @dataclass(frozen=True, kw_only=True)

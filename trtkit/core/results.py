@@ -4,24 +4,41 @@ from dataclasses import dataclass, field
 
 from trtkit.core.scores import Figure, TaskScore
 
+# Why trtkit itself left a layer out of INT8. Records and calibration caches store these.
+GATE_REASON = "returned to float to meet the gate"
+RETRY_REASON = f"{GATE_REASON}, which fewer layers had missed"
+MEND_REASON = "returned to float, since INT8 lost too much accuracy"
+
 
 @dataclass(frozen=True)
 class OutputError:
-    """Errors are relative L2, `|got - want| / |want|`, and infinite for a NaN or infinity that the reference lacks."""
+    """Errors are relative L2, `|got - want| / |want|`, and infinite for a NaN or infinity that the reference lacks.
+
+    Under `--max-error`, `low` and `high` are a 95% interval for the error. `agreement` rests on so many `decisions`.
+    Of the reference's values, `compared` were finite, and `undefined` were NaN or plus infinity.
+    """
 
     name: str
     error: float
     worst_channel: int | None = None
     worst_channel_error: float | None = None
     lost_channels: int = 0
+    low: float | None = None
+    high: float | None = None
+    agreement: float | None = None
+    decisions: int = 0
+    compared: int | None = None
+    undefined: int = 0
 
 
 @dataclass(frozen=True)
 class Accuracy:
     """A comparison with the float model.
 
-    `ran_on` is `simulation` or `engine`, and `agreement_kind` is `top-1` or `boxes`. `held_out` says that the samples
-    played no part in calibration. `shapes` lists the shapes at which the engine was run.
+    `ran_on` is `simulation` or `engine`. `agreement` is the worst output's, and `agreement_kind` is `top-1`, `boxes` or
+    `token`. `held_out` says that the samples played no part in calibration, and `helped_choose` that they had a say in
+    which layers are float. `shapes` lists the shapes at which the engine was run, or the ends of the profiles that
+    were simulated, and `collapsed_at` is one at which it goes wrong.
     """
 
     ran_on: str
@@ -35,6 +52,8 @@ class Accuracy:
     shapes: tuple[str, ...] = ()
     tasks: tuple[TaskScore, ...] = ()
     metrics: dict[str, Figure] = field(default_factory=dict)
+    helped_choose: bool = False
+    collapsed_at: str | None = None
 
 
 @dataclass(frozen=True)

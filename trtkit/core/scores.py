@@ -22,8 +22,8 @@ class TaskScore:
 
     `kind` is a value of `--task`, or `metric` for the user's own. `chosen` is `given`, `detected` or `unsure`.
     `metric` names the main figure, which is scored against labels if `labelled`, and `drop` is how much worse it is
-    than the reference's. `judged` counts what that figure rests on: samples, boxes or positions. `near_chance` is about
-    the reference, or the model where it stands alone.
+    than the reference's, with a 95% interval from `drop_low` to `drop_high`. `judged` counts what that figure rests on:
+    samples, boxes or positions. `near_chance` is about the reference, or the model where it stands alone.
     """
 
     kind: str
@@ -37,3 +37,5 @@ class TaskScore:
     drop: float | None = None
     collapsed: bool = False
     near_chance: bool = False
+    drop_low: float | None = None
+    drop_high: float | None = None

@@ -14,19 +14,26 @@ _CAUSES = {
 }
 
 
-def warn_about(tasks: Sequence[TaskScore], metrics: Mapping[str, Figure], default_preset: bool) -> None:
-    """A float model that is near chance comes first, and then nothing is blamed on precision."""
+def warn_of_chance(tasks: Sequence[TaskScore], metrics: Mapping[str, Figure]) -> bool:
+    """Whether the float model is near chance, and so nothing should be blamed on precision."""
     for task in tasks:
-        if task.metric is None:
-            continue
-        figure, output = metrics[task.metric], task.outputs[0]
-        if task.near_chance:
+        if task.near_chance and task.metric:
+            figure = metrics[task.metric]
             subject, score = ("model", figure.value) if figure.reference is None else ("reference", figure.reference)
             log.warning(
                 "The %s scores near chance: its %s is %.3g. Before you blame precision, check %s.",
                 *(subject, task.metric, score, _CAUSES.get(task.kind, _CAUSES["classify"])),
             )
-        elif task.collapsed:
+    return any(task.near_chance for task in tasks)
+
+
+def warn_about(tasks: Sequence[TaskScore], metrics: Mapping[str, Figure], default_preset: bool) -> None:
+    warn_of_chance(tasks, metrics)
+    for task in tasks:
+        if task.metric is None:
+            continue
+        figure, output = metrics[task.metric], task.outputs[0]
+        if task.collapsed and not task.near_chance:
             log.warning("ACCURACY COLLAPSED: '%s' is far from the reference's. `trtkit compare` finds where.", output)
         if figure.value is None:
             cause = "there were no boxes to find" if task.kind == "detect" else "no sample could be judged"

@@ -1,6 +1,6 @@
-"""The one figure that `--min-agreement` gates, and that calibration's loss draws on.
+"""The figure that `--min-agreement` gates, and that calibration's loss draws on.
 
-Its output is chosen by shape alone and its boxes are matched loosely. Stored calibrations depend on both.
+Its outputs are chosen by shape, unless their tasks say otherwise, and its boxes are matched loosely.
 """
 
 import math
@@ -17,7 +17,9 @@ from trtkit.core.shapes import Dims
 from trtkit.evaluation.boxes.geometry import CONFIDENT, Boxes, overlap
 from trtkit.evaluation.boxes.layout import Columns, Layout
 from trtkit.evaluation.sample import Sample
+from trtkit.evaluation.task import Task
 from trtkit.evaluation.tasks.classify import Classify
+from trtkit.evaluation.vectors import REGRESSION_NAMES, SCORE_NAMES
 
 RIVALS = 10
 MAX_CANDIDATES = 1000
@@ -45,14 +47,23 @@ class Agreement(ABC):
         return squared_error
 
 
-def find_agreement(names: Sequence[str], shapes: Mapping[str, Dims], want: Arrays) -> dict[str, Agreement]:
-    """By the name of the one output that it judges. By shape alone, a regression looks like class scores too."""
-    for name in sorted(names, key=lambda name: not re.search("logit|prob|class|cls|score", name.lower())):
-        if is_class_scores(name, shapes[name]):
-            return {name: TopClassAgreement()}
-        if _is_head(want[name]):
-            return {name: BoxAgreement()}
-    return {}
+def find_agreements(
+    names: Sequence[str], shapes: Mapping[str, Dims], want: Arrays, tasks: Mapping[Task, str]
+) -> dict[str, Agreement]:
+    """By output, the likeliest first. By shape alone, a regression or an embedding looks like class scores too."""
+    kinds = {name: (task.kind, how) for task, how in tasks.items() if task.kind != "metric" for name in task.outputs}
+    found: dict[str, Agreement] = {}
+    for name in sorted(names, key=lambda name: not re.search(SCORE_NAMES, name.lower())):
+        kind, how = kinds.get(name, ("tensor", "unsure"))
+        if kind not in ("classify", "detect") and how != "unsure" and (found or how == "given"):
+            continue
+        if found and how == "unsure" and re.search(REGRESSION_NAMES, name.lower()):
+            continue
+        if is_class_scores(name, shapes[name]) or (kind == "classify" and is_class_scores("", shapes[name])):
+            found[name] = TopClassAgreement()
+        elif _is_head(want[name]):
+            found[name] = BoxAgreement()
+    return found
 
 
 @dataclass

@@ -21,10 +21,10 @@ from trtkit.data import batching
 from trtkit.data.dataset import Batch, Dataset
 from trtkit.data.sources import Data, RandomData
 from trtkit.evaluation.advice import warn_about
-from trtkit.evaluation.gates import missed_drop
-from trtkit.evaluation.judge import Judge, has_nan
+from trtkit.evaluation.gates import missed_drop, undecided_drop
+from trtkit.evaluation.judge import FIRST_SAMPLES, Judge, has_nan
 from trtkit.evaluation.losses import Losses
-from trtkit.evaluation.options import TaskOptions
+from trtkit.evaluation.options import TaskOptions, require_task_options
 from trtkit.evaluation.results import Evaluation
 from trtkit.evaluation.sample import samples_of
 from trtkit.evaluation.scorecard import Scorecard
@@ -40,8 +40,7 @@ from trtkit.evaluation.user_metric import UserMetric, load_metric
 
 log = logging.getLogger(__name__)
 
-# The tasks are detected from the first samples, which are held until then.
-FIRST_SAMPLES, FIRST_BYTES = 16, 64 << 20
+FIRST_BYTES = 64 << 20  # the samples from which the tasks are detected are held until then
 
 
 class _Run(NamedTuple):
@@ -92,14 +91,15 @@ def evaluate(
         dataset, runs = _runs(sides, data, shapes, stack)
         result = _score(sides, dataset, runs, task, mask, max_drop)
     warn_about(result.tasks, result.metrics, dataset.default_preset)
-    if max_drop is not None and (reason := missed_drop(result.tasks, result.metrics, max_drop)):
-        raise GateError(f"The gate is missed: {reason}.", result)
+    if max_drop is not None and (doubt := undecided_drop(result.tasks, result.samples, max_drop)):
+        log.warning("%s Give more data.", doubt)
+    if result.missed:
+        raise GateError(f"The gate is missed: {result.missed}.", result)
     return result
 
 
 def _check_request(data: Data, task: TaskOptions, max_drop: float | None) -> None:
-    if not isinstance(task, TaskOptions):
-        raise InputError(f"task must be a TaskOptions, such as TaskOptions(tasks='detect'), not {task!r}.")
+    require_task_options(task)
     if max_drop is not None and not max_drop >= 0:
         raise InputError(f"--max-drop must be at least 0, not {max_drop:g}.")
     if data is None or isinstance(data, RandomData):
@@ -163,6 +163,9 @@ def _score(
     with serial_blas(), progress.track("Finding the intervals"):
         tasks, metrics = card.summary(intervals=True)
     main = {each: score.metric for each, score in zip(judge.tasks, tasks, strict=True) if score.metric}
+    missed = None if max_drop is None else missed_drop(tasks, metrics, max_drop)
+    if max_drop is not None and not missed and with_nan[1]:
+        missed = f"the reference itself gives NaN for {listing(with_nan[1], 4)}, which cannot be compared"
     return Evaluation(
         model=sides[0].name,
         ran_on=sides[0].ran_on,
@@ -175,6 +178,7 @@ def _score(
         tasks=tasks,
         metrics=metrics,
         max_drop=max_drop,
+        missed=missed,
         worst_classes=tuple(losses.classes(main)),
         worst_samples=tuple(losses.samples(main)),
     )

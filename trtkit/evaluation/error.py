@@ -1,7 +1,7 @@
 """The relative L2 error, which judges any tensor: as a whole, and channel by channel."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -18,9 +18,15 @@ class RelativeError:
 
     axis: int | None
     squares: Array = field(default_factory=lambda: np.zeros((4, 1)))
+    compared: int = 0
+    undefined: int = 0
 
     def add(self, got: Array, want: Array) -> None:
         self.squares = self.squares + squares(got, want, self.axis)
+        finite = np.count_nonzero(np.isfinite(want))
+        self.compared += int(finite)
+        # Minus infinity is how a model masks a score.
+        self.undefined += int(want.size - finite - np.count_nonzero(want == -np.inf)) if finite < want.size else 0
 
     @property
     def value(self) -> float:
@@ -32,13 +38,17 @@ class RelativeError:
 
     def summary(self, name: str, count_lost: bool) -> OutputError:
         difference, reference, got, zeros = self.squares
+        whole = OutputError(name, self.value, compared=self.compared, undefined=self.undefined)
         if len(reference) < 2:
-            return OutputError(name, self.value)
+            return whole
         errors = _per_channel(difference, reference)
         lost = (errors > 0.9) & (got < reference / 100) & count_lost
         # A channel that a ReLU seldom lets through, and then only faintly, may well vanish.
         lost &= (zeros <= 0) | (reference >= reference.mean() / 100)
-        return OutputError(name, self.value, int(errors.argmax()), float(errors.max()), int(lost.sum()))
+        worst = int(errors.argmax())
+        return replace(
+            whole, worst_channel=worst, worst_channel_error=float(errors[worst]), lost_channels=int(lost.sum())
+        )
 
 
 def squares(got: Array, want: Array, axis: int | None) -> Array:

@@ -24,6 +24,8 @@ from trtkit.evaluation.user_metric import UserMetric, UserTask, load_metric
 
 log = logging.getLogger(__name__)
 
+FIRST_SAMPLES = 16  # from which the tasks are detected
+
 
 @dataclass(frozen=True)
 class Expected:
@@ -55,7 +57,7 @@ class Judge:
     ) -> "Judge":
         """From the float model's `outputs` for a few batches of `data`. `mask` is that of `--mask`."""
         found_mask = find_mask(mask, batches[0].feed)
-        seen = _outputs(batches, outputs, data.inputs, found_mask)
+        seen = seen_outputs(batches, outputs, data.inputs, found_mask)
         if not any(output.padded for output in seen):
             if mask is not None:
                 raise InputError(f"--mask '{mask}' fits no output: none begins with that input's dimensions.")
@@ -80,6 +82,10 @@ class Judge:
         if labelled and kind == "detect" and seen[0].canvas is None:
             raise InputError(f"The boxes in {path} need pictures, and the model's input is none. Use --metric.")
         return cls({**user, **tasks}, data.inputs, found_mask, read(path, samples, labelled), labelled)
+
+    def without_labels(self) -> "Judge":
+        """For samples from another source, which the labels and the user's metric may know nothing of."""
+        return Judge({task: how for task, how in self.tasks.items() if task.kind != "metric"}, self.inputs, self.mask)
 
     def expect(self, batch: Batch, reference: Arrays | None) -> Iterator[Expected]:
         """For each sample and task. `reference` has the reference's outputs for the batch."""
@@ -109,7 +115,7 @@ def has_nan(sample: Sample, outputs: Arrays) -> bool:
     return any(np.isnan(sample.unpadded(array)).any() for array in outputs.values())
 
 
-def _outputs(
+def seen_outputs(
     batches: Sequence[Batch], outputs: Sequence[Arrays], inputs: Sequence[TensorSpec], mask: str | None
 ) -> list[Output]:
     pairs = [

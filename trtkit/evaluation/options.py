@@ -41,6 +41,11 @@ class TaskOptions:
             raise InputError(f"metric must be a function or FILE.py[:FUNCTION], not {self.metric!r}.")
 
 
+def require_task_options(task: object) -> None:
+    if not isinstance(task, TaskOptions):
+        raise InputError(f"task must be a TaskOptions, such as TaskOptions(tasks='detect'), not {task!r}.")
+
+
 def given_kinds(options: TaskOptions) -> dict[str, str]:
     """The kinds by output. One that was given with no output is under the empty name."""
     return dict(map(_parse_task, options.tasks))

@@ -1,19 +1,17 @@
-"""Comparing a reduced-precision model with its float original, by simulation."""
+"""The float model's answers to a few samples, against which a search measures each of its trials."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from trtkit.core import progress
 from trtkit.core.arrays import Array, Arrays
 from trtkit.core.errors import InputError
-from trtkit.core.results import Accuracy
-from trtkit.core.shapes import Dims
+from trtkit.core.shapes import Dims, TensorSpec
 from trtkit.data.dataset import Batch, Dataset, batch_inputs
-from trtkit.evaluation.judge import Expected, Judge
-from trtkit.evaluation.options import TaskOptions
-from trtkit.evaluation.scorecard import Scorecard
+from trtkit.evaluation.box_loss import BoxLoss, find_head
+from trtkit.evaluation.boxes.layout import Layout
+from trtkit.evaluation.sample import samples_of
 from trtkit.evaluation.tally import Tally
 from trtkit.execution.workload import Workload
 from trtkit.graph.edit import tensors
@@ -23,7 +21,7 @@ from trtkit.graph.edit import tensors
 class Reference:
     """Some samples, with the float model's answers to them. `shapes` has -1 where an output's size may vary.
 
-    Made with a `task`, it has a `judge` and what that has `expected` of each batch, and its tallies have a scorecard.
+    `head` is the layout of a detector's candidates.
     """
 
     workload: Workload
@@ -31,63 +29,49 @@ class Reference:
     answers: Sequence[Arrays]
     shapes: Mapping[str, Dims]
     mask: str | None
-    judge: Judge | None = None
-    expected: Sequence[Sequence[Expected]] = ()
+    head: Layout | None
 
     @classmethod
-    def simulated(
-        cls, workload: Workload, data: Dataset, mask: str | None, task: TaskOptions | None = None
-    ) -> "Reference":
+    def simulated(cls, workload: Workload, data: Dataset, mask: str | None) -> "Reference":
         batches = list(data.batches(workload.batch_size()))
-        return cls.of(workload, batches, _answers(workload, workload.model, workload.checked, batches), mask, task)
-
-    @classmethod
-    def of(
-        cls,
-        workload: Workload,
-        batches: Sequence[Batch],
-        answers: Sequence[Arrays],
-        mask: str | None,
-        task: TaskOptions | None = None,
-    ) -> "Reference":
-        known = tensors(workload.model)
-        shapes = {name: _stable_shape(known.get(name), [each[name] for each in answers]) for name in answers[0]}
-        leading = batches[0].feed[mask].shape if mask else ()
-        if not any(array.shape[: len(leading)] == leading for array in answers[0].values()):
-            raise InputError(f"--mask '{mask}' fits no output: none begins with that input's dimensions.")
-        if task is None:
-            return cls(workload, batches, answers, shapes, mask)
-        judge = Judge.of(task, workload.data, batches, answers, mask)
-        expected = [list(judge.expect(*pair)) for pair in zip(batches, answers, strict=True)]
-        return cls(workload, batches, answers, shapes, mask, judge, expected)
-
-    def add(self, tally: Tally, batch: Batch, got: Arrays, want: Arrays) -> None:
-        """Rows that only fill a batch are left out."""
-        batched = batch_inputs(self.workload.data.inputs)
-        rows = min((len(batch.feed[name]) for name in batched), default=0)
-
-        def real(array: Array) -> Array:
-            return array[: batch.count] if batch.count and array.shape[:1] == (rows,) else array
-
-        mask = None if self.mask is None else real(batch.feed[self.mask])
-        got, want = ({name: real(arrays[name]) for name in self.shapes} for arrays in (got, want))
-        tally.add(got, want, batch.count, mask)
+        answers = _answers(workload, workload.model, workload.checked, batches)
+        require_mask_fits(mask, batches[0], answers[0])
+        shapes = stable_shapes(workload.model, workload.checked, answers)
+        return cls(workload, batches, answers, shapes, mask, find_head(batches, answers, data.inputs))
 
     def compare(self, model: ir.Model) -> Tally:
-        return self.tally(_answers(self.workload, model, list(self.shapes), self.batches))
-
-    def tally(self, answers: Iterable[Arrays]) -> Tally:
-        tally = Tally(self.shapes, Scorecard(self.judge) if self.judge else None)
-        for index, (batch, got, want) in enumerate(zip(self.batches, answers, self.answers, strict=True)):
-            self.add(tally, batch, got, want)
-            if tally.scorecard:
-                for expected in self.expected[index]:
-                    tally.scorecard.add(expected, got)
+        tally = Tally(self.shapes, boxes=BoxLoss(self.head) if self.head else None)
+        answers = _answers(self.workload, model, list(self.shapes), self.batches)
+        for batch, got, want in zip(self.batches, answers, self.answers, strict=True):
+            add_batch(tally, self.workload.data.inputs, self.mask, batch, got, want)
         return tally
 
-    def simulate(self, model: ir.Model, held_out: bool) -> Accuracy:
-        with progress.track("Checking against the float model"):
-            return self.compare(model).accuracy("simulation", held_out, intervals=True)
+
+def add_batch(
+    tally: Tally, inputs: Sequence[TensorSpec], mask: str | None, batch: Batch, got: Arrays, want: Arrays
+) -> None:
+    """Rows that only fill a batch are left out."""
+    rows = min((len(batch.feed[name]) for name in batch_inputs(inputs)), default=0)
+
+    def real(array: Array) -> Array:
+        return array[: batch.count] if batch.count and array.shape[:1] == (rows,) else array
+
+    if tally.boxes:
+        tally.boxes.add(samples_of(batch, inputs, None), got, want)
+    got, want = ({name: real(arrays[name]) for name in tally.shapes} for arrays in (got, want))
+    tally.add(got, want, batch.count, None if mask is None else real(batch.feed[mask]))
+
+
+def require_mask_fits(mask: str | None, batch: Batch, answers: Arrays) -> None:
+    leading = batch.feed[mask].shape if mask else ()
+    if not any(array.shape[: len(leading)] == leading for array in answers.values()):
+        raise InputError(f"--mask '{mask}' fits no output: none begins with that input's dimensions.")
+
+
+def stable_shapes(model: ir.Model, names: Sequence[str], answers: Sequence[Arrays]) -> dict[str, Dims]:
+    """Each tensor's shape, with -1 where it may vary."""
+    known = tensors(model)
+    return {name: _stable_shape(known.get(name), [each[name] for each in answers]) for name in names}
 
 
 def _answers(workload: Workload, model: ir.Model, outputs: Sequence[str], batches: Sequence[Batch]) -> list[Arrays]:

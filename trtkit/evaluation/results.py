@@ -34,7 +34,7 @@ class SampleLoss:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """`ran_on` is `simulation` or `engine`. `mask` is the input that marked padding.
+    """`ran_on` is `simulation` or `engine`. `mask` is the input that marked padding. `missed` says how the gate is.
 
     `worst_classes` and `worst_samples` lost most against the reference or, with none, scored lowest.
     """
@@ -50,5 +50,6 @@ class Evaluation:
     tasks: tuple[TaskScore, ...]
     metrics: dict[str, Figure]
     max_drop: float | None
+    missed: str | None
     worst_classes: tuple[ClassLoss, ...]
     worst_samples: tuple[SampleLoss, ...]

@@ -53,6 +53,21 @@ class Scorecard:
                 scores.reference += [expected.measured] if scores.labelled and expected.answer is not None else []
         return answer, measured[0]
 
+    def without_labels(self, output: str) -> tuple[float, int]:
+        """The main figure of an output against the reference, and how much that rests on."""
+        scores = next(each for task in self.scores if output in task.outputs for each in _unlabelled(self.scores[task]))
+        return next(iter(scores.metric.values(scores.kept).values())), scores.metric.judged(scores.kept)
+
+    def decided(self) -> set[str]:
+        """The outputs whose task has seen enough to say whether they have collapsed."""
+        return {
+            name
+            for task, scores in self.scores.items()
+            if task.kind != "tensor"
+            and any(each.metric.judged(each.kept) >= task.evidence for each in _unlabelled(scores)[:1])
+            for name in task.outputs
+        }
+
     def summary(self, intervals: bool = False) -> tuple[tuple[TaskScore, ...], dict[str, Figure]]:
         """Each task's verdict, and every figure by name. The intervals take hundreds of times as long as the rest."""
         verdicts: dict[Task, TaskScore] = {}
@@ -75,18 +90,39 @@ class Scorecard:
         return tuple(verdicts[task] for task in self.judge.tasks), metrics
 
 
+def _unlabelled(scores: list[Scores]) -> list[Scores]:
+    return [each for each in scores if not each.labelled]
+
+
+def _drops(task: Task, scores: Scores, figure: Figure) -> tuple[float | None, float | None]:
+    """The 95% interval of the drop."""
+    if figure.low is None or figure.high is None:
+        return None, None
+    ends = [scores.metric.drop((figure.reference or 0) + end, figure.reference) for end in (figure.low, figure.high)]
+    if ends[0] is None or ends[1] is None:
+        return None, None
+    low, high = sorted((ends[0], ends[1]))
+    # Resampling finds no fault that the samples lack. One that N decisions did not show may still hit 3 in N.
+    unseen = 3 / max(scores.metric.judged(scores.kept), 1) if task.evidence > 1 and high - low < 1e-9 else 0
+    return low, high + unseen
+
+
 def _verdict(named: TaskScore, task: Task, scores: list[Scores], figures: list[dict[str, Figure]]) -> TaskScore:
     main, figure = scores[0], next(iter(figures[0].values()))
     judged = main.metric.judged(main.kept)
     unlabelled = [(each, found) for each, found in zip(scores, figures, strict=True) if not each.labelled]
     values = {name: math.nan if f.value is None else f.value for _, found in unlabelled for name, f in found.items()}
     baseline = figure.value if figure.reference is None else figure.reference
+    drop_low, drop_high = _drops(task, main, figure)
+    enough = any(first.metric.judged(first.kept) >= task.evidence for first, _ in unlabelled[:1])
     return replace(
         named,
+        drop_low=drop_low,
+        drop_high=drop_high,
         higher_is_better=main.metric.higher_is_better,
         labelled=main.labelled and task.kind != "metric",
         judged=judged,
         drop=None if figure.value is None else main.metric.drop(figure.value, figure.reference),
-        collapsed=any(task.collapsed(values, first.metric.judged(first.kept)) for first, _ in unlabelled[:1]),
+        collapsed=enough and task.collapsed(values),
         near_chance=main.labelled and judged >= FEW and baseline is not None and baseline < task.chance(),
     )

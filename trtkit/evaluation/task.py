@@ -64,13 +64,15 @@ class ClassNames(dict[int, str]):
 class Task(ABC):
     """One meaning of one or more outputs. It reads them into an answer for each sample, which its metrics judge.
 
-    The first metric of `without_labels` is the main one, and under `floor` it means a collapse. `classes` is how many
-    the outputs can name, if that is known. The outputs of a `ragged` task may differ in shape from the reference's.
+    The first metric of `without_labels` is the main one, and under `floor` it means a collapse, if it rests on
+    `evidence` samples, boxes or positions. `classes` is how many the outputs can name, if that is known. The outputs of
+    a `ragged` task may differ in shape from the reference's.
     """
 
     kind: ClassVar[str]
     ragged: ClassVar[bool] = False
     floor: ClassVar[float]
+    evidence: ClassVar[int] = 1
     outputs: tuple[str, ...]
     description: str
     classes: int | None = None
@@ -86,9 +88,9 @@ class Task(ABC):
     def read(self, outputs: Arrays, sample: Sample) -> Any:
         """The sample's answer, from the outputs for its batch."""
 
-    def collapsed(self, values: Mapping[str, float], judged: int) -> bool:
+    def collapsed(self, values: Mapping[str, float]) -> bool:
         """Whether the figures without labels say that the model has collapsed."""
-        return judged >= FEW and next(iter(values.values())) < self.floor
+        return next(iter(values.values())) < self.floor
 
     def chance(self) -> float:
         """The main figure with labels under which a model is hardly better than guessing."""

@@ -10,7 +10,7 @@ from trtkit.evaluation.task import Output
 
 EMBEDDING_NAMES = "emb|feat|pool|hidden|descr|latent|cls_?token"
 SCORE_NAMES = "logit|prob|class|cls|score|softmax"
-_REGRESSION_NAMES = "box|offset|coord|landmark|point|delta|regress"
+REGRESSION_NAMES = "box|offset|coord|landmark|point|delta|regress"
 
 
 def are_probabilities(rows: Array) -> bool:
@@ -31,7 +31,7 @@ def meaning(output: Output, axis: int, few_are_classes: bool) -> Literal["scores
         return "scores"
     if not output.is_named("logit") and (output.is_named(EMBEDDING_NAMES) or _have_unit_length(rows)):
         return "embedding"
-    if output.is_named(_REGRESSION_NAMES):
+    if output.is_named(REGRESSION_NAMES):
         return None
     if output.is_named(SCORE_NAMES):
         return "scores"

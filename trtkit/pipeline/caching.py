@@ -12,6 +12,7 @@ from trtkit.core.options import Check, Precision, flag, without_defaults
 from trtkit.core.serialization import plain
 from trtkit.data.sources import RandomData, fingerprint
 from trtkit.execution.workload import Workload
+from trtkit.pipeline.judging_key import judging_key
 from trtkit.pipeline.spec import BuildSpec
 
 log = logging.getLogger(__name__)
@@ -23,6 +24,11 @@ _NOT_CALIBRATION = ("int8", "fp16", "bf16", "calibrate_on", "calib_cache", "inpu
 def provenance_of(spec: BuildSpec, workload: Workload) -> Provenance:
     settings = {name: value for name, value in plain(spec.precision).items() if name not in _NOT_CALIBRATION}
     settings |= plain({"shapes": workload.profiles[0], "check": spec.check if spec.check.gated else None})
+    # The float layers depend on what they were chosen for.
+    if spec.check.gated and (key := judging_key(spec)):
+        settings["judging"] = key
+    if not spec.check.gated and spec.check.min_int8_share != Check.min_int8_share:
+        settings["min_int8_share"] = spec.check.min_int8_share
     model = f"{workload.digest}:{spec.precision.input_type}:{','.join(spec.options.extra_outputs)}"
     return Provenance(model, fingerprint(workload.source), _chosen(settings))
 
@@ -75,7 +81,8 @@ def _why_stale(cached: CachedCalibration, now: Provenance, has_data: bool) -> st
 
 
 def _option(name: str) -> str:
-    return {"shapes": "--shape", "check": "the gates", "tensor_ranges": "--tensor-range"}.get(name) or flag(name)
+    named = {"check": "the gates", "judging": "what the gates are judged on", "tensor_ranges": "--tensor-range"}
+    return {**named, "shapes": "--shape"}.get(name) or flag(name)
 
 
 def _tell_overridden(path: PathLike, then: Provenance | None, now: Provenance) -> None:

@@ -1,7 +1,5 @@
 """From a float model to a reduced-precision one that is ready to be checked."""
 
-import logging
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -12,12 +10,13 @@ from trtkit.calibrators.companion import HEADER, write_cache
 from trtkit.core.errors import InputError
 from trtkit.core.names import suggest
 from trtkit.data.dataset import Dataset
-from trtkit.execution.onnx_runner import CannotRun
 from trtkit.execution.workload import Workload
 from trtkit.graph.edit import input_specs, tensors
 from trtkit.graph.origins import origins_of
 from trtkit.graph.parser_forms import for_every_parser
 from trtkit.pipeline.caching import provenance_of, usable_cache
+from trtkit.pipeline.coverage import with_uncompared_in_fp32
+from trtkit.pipeline.peaks import with_peaks
 from trtkit.pipeline.planning import plan_precision, with_fp32_nodes
 from trtkit.pipeline.recipes import Calibration, needs_calibration, obtain_recipe, starting_recipe
 from trtkit.pipeline.sample_sets import SampleSets, divide_samples, without_check
@@ -25,12 +24,10 @@ from trtkit.pipeline.spec import BuildSpec
 from trtkit.pipeline.translation import for_original
 from trtkit.quantization.dialect import Dialect
 from trtkit.quantization.existing import is_quantized, is_timing_only, mark_timing_only
-from trtkit.quantization.half_ranges import observed_tensors
 from trtkit.quantization.recipe import Recipe
 from trtkit.quantization.rewrite import portable_model, typed_model
-from trtkit.search.calibration import observe
 
-log = logging.getLogger(__name__)
+_NOISE = "An accuracy gate on INT8 means nothing on random data. Give --images or --data."
 
 
 @dataclass(frozen=True)
@@ -80,17 +77,36 @@ def reduce_precision(spec: BuildSpec, workload: Workload, dialect: Dialect) -> C
         return Candidate(workload, start, Calibration("given ranges"), None)
     cached = usable_cache(spec, workload) if plan.needs_ranges else None
     fitted = needs_calibration(workload, start)
-    if plan.needs_ranges and not spec.has_real_data and (cached or not fitted):
+    if check.gated and fitted and not (cached or spec.has_real_data):
+        raise InputError(_NOISE)
+    if plan.needs_ranges and not spec.has_real_data and spec.validation is None and (cached or not fitted):
         samples = without_check(spec, workload)
     else:
         samples = divide_samples(spec, workload, fitted, cached)
+    start = replace(start, plan=with_uncompared_in_fp32(start.plan, workload, check, samples.judge))
     recipe, calibration = obtain_recipe(spec, workload, start, cached, samples.calibration)
-    if plan.half:
-        calibration = replace(
-            calibration, peaks=calibration.peaks or _peaks(workload, calibration, samples.calibration)
-        )
-        recipe = replace(recipe, plan=with_fp32_nodes(recipe.plan, workload, precision, calibration.peaks))
-    return Candidate(workload, recipe, calibration, samples)
+    return _with_half_planned(spec, Candidate(workload, recipe, calibration, samples))
+
+
+def recalibrated(spec: BuildSpec, candidate: Candidate) -> Candidate | None:
+    """The candidate with new ranges and repairs from its calibration samples, if the old came from data."""
+    workload, recipe, samples = candidate.workload, candidate.recipe, candidate.samples
+    if candidate.calibration.source != "data" or samples is None:
+        return None
+    start = Recipe(recipe.plan, spec.precision.method, dict(spec.precision.tensor_ranges))
+    recipe, calibration = obtain_recipe(spec, workload, start, None, samples.calibration)
+    return _with_half_planned(spec, replace(candidate, recipe=recipe, calibration=calibration))
+
+
+def _with_half_planned(spec: BuildSpec, candidate: Candidate) -> Candidate:
+    """The nodes that the plan already has in FP32 stay there."""
+    workload, plan = candidate.workload, candidate.recipe.plan
+    if not plan.half or candidate.samples is None:
+        return candidate
+    calibration = with_peaks(workload, candidate.calibration, candidate.samples.calibration)
+    fp32_nodes = {**plan.fp32_nodes, **with_fp32_nodes(plan, workload, spec.precision, calibration.peaks).fp32_nodes}
+    recipe = replace(candidate.recipe, plan=replace(plan, fp32_nodes=fp32_nodes))
+    return replace(candidate, recipe=recipe, calibration=calibration)
 
 
 def _require_checkable(spec: BuildSpec, workload: Workload, quantizing: bool) -> None:
@@ -103,19 +119,12 @@ def _require_checkable(spec: BuildSpec, workload: Workload, quantizing: bool) ->
     inputs = [each.name for each in input_specs(model)]
     if check.mask is not None and check.mask not in inputs:
         raise InputError(f"--mask '{check.mask}' names no input of the model. {suggest(check.mask, inputs)}")
-    if check.gated and not spec.has_real_data and (quantizing or is_quantized(model)):
-        raise InputError("An accuracy gate on INT8 means nothing on random data. Give --images or --data.")
-
-
-def _peaks(workload: Workload, calibration: Calibration, data: Dataset) -> Mapping[str, float]:
-    """For a calibration that measured none. A cached range shows that real data gets at least that large."""
-    try:
-        peaks = observe(workload, workload.model, [], observed_tensors(workload.model), data, "auto").peaks
-    except CannotRun as error:
-        log.warning("Half precision is planned without seeing any values. %s", error)
-        peaks = {}
-    ranges = calibration.cached.text.ranges if calibration.cached else {}
-    return peaks | {name: max(peaks.get(name, 0), limit) for name, limit in ranges.items()}
+    if spec.has_real_data or spec.validation is not None:
+        return
+    if check.gated and (quantizing or is_quantized(model)):
+        raise InputError(_NOISE)
+    if check.max_drop is not None or spec.task.labels or spec.task.metric:
+        raise InputError("--max-drop, --labels and --metric mean nothing on random data. Give --images or --data.")
 
 
 def save_cache(spec: BuildSpec, candidate: Candidate, native_text: str | None = None) -> None:

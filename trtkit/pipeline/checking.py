@@ -1,56 +1,29 @@
 """Checking a candidate against its float model, in simulation or on its engine, and holding it to the gates."""
 
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from trtkit.core.errors import GateError, InputError, UnsupportedError
 from trtkit.core.names import listing
 from trtkit.core.options import Check
 from trtkit.core.record import Target
-from trtkit.core.results import Accuracy, Int8Summary
-from trtkit.evaluation.engine_check import check_engine
-from trtkit.evaluation.gates import missed
-from trtkit.evaluation.reference import Reference
+from trtkit.data.dataset import Dataset
+from trtkit.evaluation.baseline import Baseline
+from trtkit.evaluation.corners import beyond_simulation
+from trtkit.evaluation.engine_check import check_engine, engine_baseline
+from trtkit.evaluation.gates import missed, undecided, unfounded
 from trtkit.execution.engine_runner import EngineRunner
 from trtkit.execution.onnx_runner import CannotRun
 from trtkit.pipeline.candidate import Candidate
+from trtkit.pipeline.float_trials import Outcome
+from trtkit.pipeline.mending import meet_gate, mend, needs_mending
 from trtkit.pipeline.spec import BuildSpec
+from trtkit.pipeline.verdict import Verdict, judged
 from trtkit.quantization.existing import is_quantized
-from trtkit.quantization.recipe import Recipe
-from trtkit.quantization.rewrite import typed_model
 from trtkit.runtime.target import usable_gpu
 from trtkit.search import sensitivity
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """A candidate with what its check found. `worst_layers` has the error that each causes alone."""
-
-    candidate: Candidate
-    accuracy: Accuracy | None = None
-    worst_layers: Mapping[str, float] = field(default_factory=dict)
-
-    @property
-    def summary(self) -> Int8Summary | None:
-        recipe, calibration = self.candidate.recipe, self.candidate.calibration
-        plan = recipe.plan
-        if not plan.needs_ranges:
-            return None
-        work = {} if plan.implicit else self.candidate.workload.work
-        return Int8Summary(
-            method="native" if plan.implicit else recipe.method,
-            source=calibration.source,
-            samples=calibration.samples,
-            layers=None if plan.implicit else len(plan.quantized.keys() & work.keys()),
-            share=None if plan.implicit else plan.share(work),
-            repairs=recipe.repairs,
-            float_nodes=dict(plan.float_nodes),
-            worst_layers=dict(self.worst_layers),
-            attention=len(plan.quantized.keys() - work.keys()),
-        )
 
 
 def checks_on_engine(spec: BuildSpec, candidate: Candidate, target: Target) -> bool:
@@ -62,10 +35,11 @@ def checks_on_engine(spec: BuildSpec, candidate: Candidate, target: Target) -> b
     return not (candidate.workload.unchecked and candidate.workload.checked)
 
 
-def check_in_simulation(check: Check, candidate: Candidate, engine_follows: bool = False) -> Verdict:
-    """Layers return to float until the gates hold. If the `engine_follows`, only that needs a simulation."""
+def check_in_simulation(spec: BuildSpec, candidate: Candidate, engine_follows: bool = False) -> Verdict:
+    """Layers return to float for a gate or after a collapse. If the `engine_follows`, only that needs a simulation."""
+    check = spec.check
     workload, plan, samples = candidate.workload, candidate.recipe.plan, candidate.samples
-    needed = not engine_follows or (check.gated and bool(plan.quantized))
+    needed = not engine_follows or (bool(plan.quantized) and not candidate.timing_only)
     if samples is None or samples.check is None or plan.implicit or not needed:
         return Verdict(candidate)
     if is_quantized(workload.model) and not plan.half:
@@ -78,85 +52,94 @@ def check_in_simulation(check: Check, candidate: Candidate, engine_follows: bool
     try:
         if not workload.checked:
             raise CannotRun("onnxruntime cannot run the model's plugins.")
-        reference = Reference.simulated(workload, samples.check, check.mask)
-        accuracy = reference.simulate(candidate.typed, samples.held_out)
+        baseline = Baseline.simulated(workload, samples.check, check, spec.task)
+        verdict, tally = judged(candidate, baseline, {})
     except CannotRun as error:
         if check.gated and check.check_on != "engine":
             raise UnsupportedError(f"The gate cannot be simulated: {error} Use --check-on engine.") from error
-        log.warning("Accuracy is not simulated: %s", error)
+        log.log(logging.INFO if engine_follows else logging.WARNING, "Accuracy is not simulated: %s", error)
         return Verdict(candidate)
+    if not engine_follows:
+        _note_limits(check, candidate, samples.check)
+    assert verdict.accuracy is not None
+    if plan.quantized and missed(verdict.accuracy, check) and not unfounded(verdict.accuracy):
+        verdict = meet_gate(spec, verdict, baseline)
+    elif plan.quantized and not (check.gated or candidate.timing_only) and needs_mending(Outcome.of(tally)):
+        verdict = mend(spec, verdict, baseline)
+    return _enforce(check, verdict)
+
+
+def _note_limits(check: Check, candidate: Candidate, data: Dataset) -> None:
+    """Say what the simulation cannot show."""
+    workload, plan = candidate.workload, candidate.recipe.plan
     if workload.unchecked:
         stop = "the first plugin" if workload.beyond_cpu else "the final NMS, TopK or ArgMax"
         log.info("The simulation stops at %s, and compares %s.", stop, listing(workload.checked))
-    verdict = Verdict(candidate, accuracy)
-    if missed(accuracy, check) and plan.quantized:
-        verdict = _return_layers_to_float(check, verdict, reference)
-    return _enforce(check, verdict)
+    if large := beyond_simulation(workload, data):
+        log.warning(
+            "%s is too large to simulate, so an overflow there would go unseen. On a GPU, the check runs there too.",
+            listing(large),
+        )
+    if not (plan.quantized or plan.half or plan.half_io):
+        log.warning(
+            "No precision is reduced, so the simulation compares the model with itself. "
+            "Only --check-on engine holds TensorRT's own arithmetic to the gate."
+        )
 
 
 def check_on_engine(spec: BuildSpec, verdict: Verdict, engine: bytes) -> Verdict:
     check, workload, samples = spec.check, verdict.candidate.workload, verdict.candidate.samples
     assert samples is not None and samples.check is not None
     try:
-        with EngineRunner(engine, spec.options) as runner:
-            accuracy = check_engine(runner, workload, samples.check, check.mask, samples.held_out)
+        with (
+            EngineRunner(engine, spec.options) as runner,
+            engine_baseline(workload, samples.check, check, spec.task) as baseline,
+        ):
+            accuracy = replace(check_engine(runner, baseline, samples.held_out), helped_choose=samples.helped_choose)
     except CannotRun as error:
         if check.gated or check.check_on == "engine":
             raise
         log.warning("Accuracy is not checked: %s", error)
         return verdict
-    return _enforce(check, replace(verdict, accuracy=accuracy))
+    simulated = verdict.accuracy
+    if accuracy.collapsed and simulated and not simulated.collapsed and simulated.error < accuracy.error / 2:
+        log.warning(
+            "In simulation the error is only %.3g, so the fault may lie with this TensorRT. "
+            "Try fewer precision flags, or another TensorRT.",
+            simulated.error,
+        )
+    _require_gates(check, verdict := replace(verdict, accuracy=accuracy))
+    return verdict
 
 
-def _return_layers_to_float(check: Check, verdict: Verdict, reference: Reference) -> Verdict:
-    candidate = verdict.candidate
-    workload, samples = candidate.workload, candidate.samples
-    assert samples is not None
-    measured: dict[frozenset[str], Accuracy] = {}
-
-    def passes(recipe: Recipe) -> bool:
-        accuracy = reference.compare(typed_model(workload.model, recipe)).accuracy("simulation", samples.held_out)
-        measured[frozenset(recipe.plan.quantized)] = accuracy
-        return not missed(accuracy, check)
-
-    def allowed(recipe: Recipe) -> bool:
-        return recipe.plan.share(workload.work) >= max(check.min_int8_share, 1e-12)
-
-    # If half precision alone misses the gate, no choice of INT8 layers can mend it.
-    if not passes(sensitivity.with_float(candidate.recipe, list(candidate.recipe.plan.quantized))):
-        return verdict
-    ranking = Reference.simulated(workload, samples.calibration.split(8)[0], check.mask)
-    recipe, worst_layers = sensitivity.relax(ranking, candidate.recipe, passes, allowed)
-    if recipe is None:
-        return replace(verdict, worst_layers=dict(list(worst_layers.items())[:5]))
-    return Verdict(replace(candidate, recipe=recipe), measured[frozenset(recipe.plan.quantized)], worst_layers)
+def _require_gates(check: Check, verdict: Verdict) -> None:
+    accuracy = verdict.accuracy
+    assert accuracy is not None
+    if not (reason := missed(accuracy, check)):
+        return
+    if unfounded(accuracy):
+        remedy = "Give data that the model can take: --images, --data, or --range for random data."
+    elif any(task.near_chance for task in accuracy.tasks):
+        remedy = "Check the preprocessing and the labels' class order."
+    elif verdict.worst_layers and accuracy.ran_on == "simulation":
+        remedy = (
+            f"Meeting it would leave less INT8 than --min-int8-share {check.min_int8_share:g}. "
+            f"The worst layers are {listing(verdict.worst_layers)}."
+        )
+    else:
+        remedy = "Keep more in higher precision with --keep-float or --keep-fp32, or loosen the gate."
+    if doubt := undecided(accuracy, check):
+        remedy = f"{doubt} {remedy}"
+    result = {"accuracy": accuracy, "int8": verdict.summary}
+    raise GateError(f"The gate is missed in {accuracy.ran_on}: {reason}. {remedy} Nothing was written.", result)
 
 
 def _enforce(check: Check, verdict: Verdict) -> Verdict:
     """Raise if a gate is missed, and look for the cause of a collapse."""
+    _require_gates(check, verdict)
     accuracy, candidate = verdict.accuracy, verdict.candidate
     assert accuracy is not None and candidate.check_data is not None
-    if reason := missed(accuracy, check):
-        if verdict.worst_layers and accuracy.ran_on == "simulation":
-            remedy = (
-                f"Meeting it would leave less INT8 than --min-int8-share {check.min_int8_share:g}. "
-                f"The worst layers are {listing(verdict.worst_layers)}."
-            )
-        else:
-            remedy = "Keep more in higher precision with --keep-float or --keep-fp32, or loosen the gate."
-        result = {"accuracy": accuracy, "int8": verdict.summary}
-        raise GateError(f"The gate is missed in {accuracy.ran_on}: {reason}. {remedy} Nothing was written.", result)
-    workload, recipe, data = candidate.workload, candidate.recipe, candidate.check_data
-    if not (accuracy.collapsed and recipe.plan.quantized and workload.checked) or candidate.timing_only:
+    if verdict.worst_layers or not (accuracy.collapsed and candidate.recipe.plan.quantized) or candidate.timing_only:
         return verdict
-    if accuracy.ran_on == "engine":
-        simulated = Reference.simulated(workload, data, check.mask).simulate(candidate.typed, False)
-        if not simulated.collapsed and simulated.error < accuracy.error / 2:
-            log.warning(
-                "In simulation the error is only %.3g, so the fault may lie with this TensorRT. "
-                "Try fewer precision flags, or another TensorRT.",
-                simulated.error,
-            )
-            return verdict
-    worst_layers = verdict.worst_layers or sensitivity.worst_layers(workload, data, check.mask, recipe)
+    worst_layers = sensitivity.worst_layers(candidate.workload, candidate.check_data, check.mask, candidate.recipe)
     return replace(verdict, worst_layers=worst_layers)

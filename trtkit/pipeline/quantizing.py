@@ -9,6 +9,7 @@ from trtkit.core.options import BuilderOptions, Check, Precision
 from trtkit.core.results import Accuracy, Int8Summary
 from trtkit.core.shapes import Shapes
 from trtkit.data.sources import Data
+from trtkit.evaluation.options import TaskOptions
 from trtkit.graph.opsets import opset_of
 from trtkit.graph.save import save_model
 from trtkit.pipeline.advice import warn_of_accuracy
@@ -47,13 +48,17 @@ def quantize(
     options: BuilderOptions = BuilderOptions(),
     weights: PathLike | None = None,
     portable: bool = False,
+    task: TaskOptions = TaskOptions(),
+    validation: Data = None,
 ) -> QuantizeResult:
     """Write `model` in reduced precision, INT8 if `precision` names none, and check it by simulation.
 
     `portable` insists on the form that TensorRT 8.6 reads too. `options` matter only for plugins, extra outputs, the
     optimizer and calibration on the GPU.
     """
-    spec = BuildSpec(Path(model), output, precision, data, shapes, check, options, weights)
+    spec = BuildSpec(
+        Path(model), output, precision, data, shapes, check, options, weights, task=task, validation=validation
+    )
     return run_quantize(spec, portable)
 
 
@@ -69,11 +74,11 @@ def run_quantize(spec: BuildSpec, portable: bool = False) -> QuantizeResult:
         raise InputError(f"The portable form needs opset {PORTABLE.opset} or lower. Export the model with that.")
     dialect = PORTABLE if portable else TYPED
     workload = optimize(spec, workload, dialect)
-    verdict = check_in_simulation(spec.check, reduce_precision(spec, workload, dialect))
+    verdict = check_in_simulation(spec, reduce_precision(spec, workload, dialect))
     candidate = verdict.candidate
     save_model(candidate.typed, spec.destination)
     save_cache(spec, candidate)
-    warn_of_accuracy(candidate.timing_only, verdict.accuracy, verdict.summary)
+    warn_of_accuracy(spec.check, candidate.timing_only, verdict.accuracy, verdict.summary)
     return QuantizeResult(
         spec.destination,
         label_of(built_formats(candidate.typed, candidate.recipe.plan)),

@@ -95,7 +95,8 @@ def obtain_recipe(
     calibration = Calibration("random data" if data.synthetic else "data", len(data))
     if start.plan.implicit:
         return start, calibration
-    watched = observed_tensors(workload.model) if start.plan.half else []
+    # A cache also serves a later build in half precision, which may have no data to find the peaks on.
+    watched = observed_tensors(workload.model) if start.plan.half or path else []
     # A cache serves every TensorRT, also one that quantizes attention.
     spare = [
         name

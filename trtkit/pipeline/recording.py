@@ -10,10 +10,10 @@ from trtkit.core.results import BuildLatency
 from trtkit.graph.origins import origins_of
 from trtkit.graph.save import save_model
 from trtkit.pipeline.candidate import save_cache
-from trtkit.pipeline.checking import Verdict
 from trtkit.pipeline.compiling import Built
 from trtkit.pipeline.reuse import outputs_key
 from trtkit.pipeline.spec import BuildSpec
+from trtkit.pipeline.verdict import Verdict
 
 
 def write_files(

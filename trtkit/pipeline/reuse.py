@@ -10,6 +10,7 @@ from trtkit.core import files, sniff
 from trtkit.core.files import PathLike
 from trtkit.core.record import Record, Target
 from trtkit.data.sources import fingerprint
+from trtkit.pipeline.judging_key import judging_key
 from trtkit.pipeline.spec import BuildSpec
 
 _REASONS = {
@@ -19,6 +20,7 @@ _REASONS = {
     "check": "the check or its gates changed",
     "options": "the builder options changed",
     "data": "the data or its preprocessing changed",
+    "judging": "the tasks, labels, metric or validation data changed, or may have",
     "plugins": "a plugin changed",
     "calib_cache": "the calibration cache changed",
     "saved_onnx": "the file for --save-onnx is missing or changed",
@@ -62,6 +64,7 @@ def inputs_key(spec: BuildSpec, target: Target, model_digest: str) -> dict[str, 
     return {
         "model": model_digest,
         "data": fingerprint(spec.data),
+        "judging": judging_key(spec),
         "plugins": files.digest_all(spec.options.plugins),
         "tensorrt": [target.backend, target.version],
         "gpu": [target.gpu, list(target.compute_capabilities)],

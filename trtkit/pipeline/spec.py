@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from trtkit.core.record import Record, companion_path, record_path
 from trtkit.core.serialization import plain, restore
 from trtkit.core.shapes import Shapes, as_texts
 from trtkit.data.sources import Data, DataFiles, ImageFolder, Preprocess, RandomData
+from trtkit.evaluation.options import TaskOptions, require_task_options, task_settings
 from trtkit.execution.outputs import require_outputs
 
 _SOURCES: dict[str, type] = {kind.__name__: kind for kind in (ImageFolder, DataFiles, RandomData)}
@@ -23,7 +24,8 @@ _SOURCES: dict[str, type] = {kind.__name__: kind for kind in (ImageFolder, DataF
 class BuildSpec:
     """The command line, trtkit.toml and the Python functions all make one, and the engine's record stores it.
 
-    `output` is the engine, or for `quantize` the model, and goes beside the model by default.
+    `output` is the engine, or for `quantize` the model, and goes beside the model by default. `validation` is
+    data that only checks.
     """
 
     model: Path
@@ -36,9 +38,14 @@ class BuildSpec:
     weights: PathLike | None = None
     save_onnx: PathLike | None = None
     force: bool = False
+    task: TaskOptions = field(default_factory=TaskOptions)
+    validation: Data = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shapes", tuple(as_texts(self.shapes)))
+        require_task_options(self.task)
+        if isinstance(self.validation, RandomData):
+            raise InputError("Random data cannot be the validation data. Give pictures or arrays.")
 
     @property
     def destination(self) -> Path:
@@ -73,11 +80,8 @@ class BuildSpec:
 
     def settings(self) -> dict[str, Any]:
         """The serialized form, with absolute paths, so that the build can be repeated in any folder."""
-        data, options = self.data, self.options
-        if isinstance(data, ImageFolder | DataFiles):
-            data = replace(data, path=Path(data.path).resolve())
+        options = self.options
         plugins = [Path(path).resolve() for path in options.plugins]
-        kind = type(data).__name__
         settings: dict[str, Any] = plain(
             {
                 "precision": replace(self.precision, calib_cache=_absolute(self.precision.calib_cache)),
@@ -85,7 +89,9 @@ class BuildSpec:
                 "check": self.check,
                 "shapes": self.shapes,
                 "weights": _absolute(self.weights),
-                "data": {"kind": kind, **plain(data)} if isinstance(data, tuple(_SOURCES.values())) else None,
+                "data": _store_data(self.data),
+                "task": task_settings(self.task),
+                "validation": _store_data(self.validation),
             }
         )
         return settings
@@ -103,6 +109,8 @@ class BuildSpec:
                 check=Check(**stored["check"]),
                 options=BuilderOptions(**stored["options"]),
                 weights=stored.get("weights"),
+                task=TaskOptions(**stored.get("task", {})),
+                validation=_restore_data(stored.get("validation")),
             )
         except (InputError, KeyError, TypeError, ValueError, AttributeError):
             return None
@@ -110,6 +118,12 @@ class BuildSpec:
 
 def _absolute(path: PathLike | None) -> Path | None:
     return Path(path).resolve() if path else None
+
+
+def _store_data(data: Data) -> dict[str, Any] | None:
+    if isinstance(data, ImageFolder | DataFiles):
+        data = replace(data, path=Path(data.path).resolve())
+    return {"kind": type(data).__name__, **plain(data)} if isinstance(data, tuple(_SOURCES.values())) else None
 
 
 def _restore_data(stored: Mapping[str, Any] | None) -> Data:

@@ -10,6 +10,7 @@ from trtkit.builder import BuildResult
 from trtkit.core.names import listing
 from trtkit.core.record import Record
 from trtkit.core.results import Accuracy, Int8Summary
+from trtkit.report.scores import describe, figure_cells
 from trtkit.report.text import print_line, size
 
 if TYPE_CHECKING:
@@ -103,9 +104,13 @@ def _by_reason(label: str, nodes: Mapping[str, str]) -> Rows:
 def _accuracy_rows(accuracy: Accuracy, calibrated: bool) -> Rows:
     where = "on the engine" if accuracy.ran_on == "engine" else "in simulation"
     held_out = ", none used in calibration" if accuracy.held_out and calibrated else ""
+    if accuracy.helped_choose:
+        held_out += ", which helped to choose the float layers"
+    elif calibrated and not accuracy.held_out:
+        held_out = ", which may have calibrated it"
     yield "Check", f"{where}, {accuracy.samples} samples{held_out}" + (": COLLAPSED" if accuracy.collapsed else "")
-    if len(accuracy.shapes) > 1:
-        yield "", f"at {listing(accuracy.shapes, 4)}"
+    if len(accuracy.shapes) > (accuracy.ran_on == "engine"):
+        yield "", f"{'at' if accuracy.ran_on == 'engine' else 'and at'} {listing(accuracy.shapes, 4)}"
     for output in accuracy.outputs:
         text = f"{output.name}: error {output.error:.3g}"
         if output.worst_channel_error is not None:
@@ -113,3 +118,10 @@ def _accuracy_rows(accuracy: Accuracy, calibrated: bool) -> Rows:
         yield "", text + (f", {output.lost_channels} channels lost" if output.lost_channels else "")
     if accuracy.agreement is not None:
         yield "", f"{accuracy.agreement_kind} agreement {accuracy.agreement:.1%}"
+    for task in accuracy.tasks:
+        yield "Task", describe(task)
+    for name, figure in accuracy.metrics.items():
+        value, reference, _, interval = figure_cells(figure)
+        if name.rpartition(":")[2] != "error":  # which stands above
+            against = f" against {reference}; the change's" if reference else "; its"
+            yield "", f"{name} {value}" + (f"{against} 95% interval is {interval}" if interval else "")

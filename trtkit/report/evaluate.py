@@ -3,9 +3,9 @@
 from rich.console import Console
 
 from trtkit.core.names import listing
-from trtkit.core.scores import Figure, TaskScore
-from trtkit.evaluation.gates import gated_tasks, missed_drop
+from trtkit.evaluation.gates import gated_tasks
 from trtkit.evaluation.results import Evaluation, SampleLoss
+from trtkit.report.scores import describe, figure_cells, shown
 from trtkit.report.text import print_line, print_rows
 
 SHOWN = 5  # of each task's classes and samples; the JSON and the page have more
@@ -33,7 +33,7 @@ def show_evaluation(console: Console, result: Evaluation) -> None:
             print_line(console, f"The samples {ranking(result)}, by {metric}")
             cells = ([shown(each.value), shown(each.reference), _with_answers(each)] for each in samples)
             _print_table(console, ("Value", "Reference", "Sample"), [(row, None) for row in cells])
-    if result.max_drop is not None and not missed_drop(result.tasks, result.metrics, result.max_drop):
+    if result.max_drop is not None and not result.missed:
         console.print()
         print_line(console, gate_verdict(result), "bold")
 
@@ -60,36 +60,13 @@ def facts_of(result: Evaluation) -> dict[str, str]:
     return {label: value for label, value in facts.items() if value}
 
 
-def describe(task: TaskScore) -> str:
-    if task.kind == "metric":
-        return f"your own metric, {task.description}"
-    text = f"{task.kind} for {listing(task.outputs)} ({task.description})"
-    if task.chosen == "unsure":
-        text += ", since trtkit is unsure what it means. Name its task with --task"
-    elif task.chosen == "detected":
-        text += ", detected"
-    return text if task.metric else f"{text}. It is not judged, as there is no --reference"
-
-
 def ranking(result: Evaluation) -> str:
     return "that lost most" if result.reference else "that scored worst"
 
 
-def shown(value: float | None) -> str:
-    return "" if value is None else f"{value:.4f}" if 0.001 <= abs(value) < 1e6 or not value else f"{value:.2e}"
-
-
-def figure_cells(figure: Figure) -> list[str]:
-    if figure.value is None:
-        return ["none", shown(figure.reference), "", ""]
-    change, form = ("", ".4f") if figure.reference is None else (f"{figure.value - figure.reference:+.4f}", "+.4f")
-    interval = "" if figure.low is None else f"{figure.low:{form}} to {figure.high:{form}}"
-    return [shown(figure.value), shown(figure.reference), change, interval]
-
-
 def gate_verdict(result: Evaluation) -> str:
     assert result.max_drop is not None
-    if reason := missed_drop(result.tasks, result.metrics, result.max_drop):
-        return f"The gate is missed: {reason}."
+    if result.missed:
+        return f"The gate is missed: {result.missed}."
     names = listing(str(task.metric) for task in gated_tasks(result.tasks))
     return f"The gate is met: {names} lost no more than --max-drop {result.max_drop:g}."

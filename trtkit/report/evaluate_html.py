@@ -15,8 +15,9 @@ from trtkit.core.scores import TaskScore
 from trtkit.data.picture import open_picture
 from trtkit.evaluation.results import ClassLoss, Evaluation, SampleLoss
 from trtkit.evaluation.task import View
-from trtkit.report.evaluate import FIGURE_HEADINGS, describe, facts_of, figure_cells, gate_verdict, ranking, shown
+from trtkit.report.evaluate import FIGURE_HEADINGS, facts_of, gate_verdict, ranking
 from trtkit.report.page import Html, cell, facts, number, page, table, tag
+from trtkit.report.scores import describe, figure_cells, shown
 
 _STYLE = """
 .samples { display: flex; flex-wrap: wrap; gap: 0 32px; }

@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 
 from trtkit.core import progress
@@ -12,11 +12,9 @@ from trtkit.execution.workload import Workload
 from trtkit.quantization.recipe import Recipe
 from trtkit.quantization.rewrite import apply_recipe
 
-GATE_REASON = "returned to float to meet the gate"
 
-
-def worst_first(reference: Reference, recipe: Recipe, trials: float = math.inf) -> Iterator[tuple[str, float]]:
-    """Layers by the output error that each causes when it alone is INT8.
+def worst_first(reference: Reference, recipe: Recipe, trials: float = math.inf) -> Iterator[tuple[str, float, float]]:
+    """Layers with the output error and the loss that each causes when it alone is INT8, the largest loss first.
 
     The stretch of the graph that is most sensitive is halved until it is one layer, so the worst of N layers takes
     about 2 log2 N trials.
@@ -35,9 +33,9 @@ def worst_first(reference: Reference, recipe: Recipe, trials: float = math.inf) 
     elif layers:
         queue.append((0, layers, 0))
     while queue:
-        _, group, error = heapq.heappop(queue)
+        negated, group, error = heapq.heappop(queue)
         if len(group) == 1:
-            yield group[0], error
+            yield group[0], error, -negated
         elif trials > 0:
             trials -= 2
             measure(group[: len(group) // 2])
@@ -52,32 +50,41 @@ def worst_layers(workload: Workload, data: Dataset, mask: str | None, recipe: Re
     trials = 2 * math.ceil(math.log2(len(recipe.plan.quantized) + 1)) * (3 if cheap else 1)
     with progress.track("Looking for the worst layers"):
         reference = Reference.simulated(workload, data.split(16 if cheap else 3)[0], mask)
-        return dict(islice(worst_first(reference, recipe, trials), 3))
+        return {name: error for name, error, _ in islice(worst_first(reference, recipe, trials), 3)}
 
 
-def with_float(recipe: Recipe, layers: Sequence[str]) -> Recipe:
-    return recipe.with_float(dict.fromkeys(layers, GATE_REASON))
+class Ranking:
+    """`worst_first`, measured only once and as far as it is read. `errors` and `losses` have the layers so far."""
+
+    def __init__(self, reference: Reference, recipe: Recipe) -> None:
+        self.errors: dict[str, float] = {}
+        self.losses: dict[str, float] = {}
+        self._rest = worst_first(reference, recipe)
+
+    def __iter__(self) -> Iterator[str]:
+        yield from list(self.errors)
+        for name, error, loss in self._rest:
+            self.errors[name], self.losses[name] = error, loss
+            yield name
 
 
-def relax(
-    reference: Reference, recipe: Recipe, passes: Callable[[Recipe], bool], allowed: Callable[[Recipe], bool]
-) -> tuple[Recipe | None, dict[str, float]]:
-    """A recipe that `passes` with few more float layers, or None if no `allowed` one does; and the layers tried."""
-    ranked: dict[str, float] = {}
+Layers = Sequence[str]
+
+
+def fewest(ranking: Iterable[str], passes: Callable[[Layers], bool], allowed: Callable[[Layers], bool]) -> Layers:
+    """Few layers that, in float, make `passes` hold. If none that are `allowed` do, as many as are."""
     chosen: list[str] = []
     with progress.track("Returning layers to float") as advance:
-        for name, error in worst_first(reference, recipe):
-            ranked[name] = error
-            if not allowed(with_float(recipe, [*chosen, name])):
-                continue
-            chosen.append(name)
-            advance(1)
-            if passes(with_float(recipe, chosen)):
-                break
+        for name in ranking:
+            if allowed([*chosen, name]):
+                chosen.append(name)
+                advance(1)
+                if passes(chosen):
+                    break
         else:
-            return None, ranked
+            return chosen
         # The last one may have been enough without some that came before.
         for name in reversed(chosen[:-1]):
-            if passes(with_float(recipe, fewer := [other for other in chosen if other != name])):
+            if passes(fewer := [other for other in chosen if other != name]):
                 chosen = fewer
-    return with_float(recipe, chosen), {name: ranked[name] for name in chosen}
+    return chosen

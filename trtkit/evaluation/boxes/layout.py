@@ -69,7 +69,11 @@ class Layout:
         return ", ".join(part for part in parts if isinstance(part, str))
 
     def read(self, outputs: Arrays, sample: Sample) -> Boxes:
-        """Every candidate, in the input's coordinates."""
+        """The boxes in the input's coordinates. A model that needs no NMS may give one query several classes."""
+        return self.candidates(outputs, sample, by_class=self.activation == "sigmoid" and not self.needs_nms)
+
+    def candidates(self, outputs: Arrays, sample: Sample, by_class: bool = False) -> Boxes:
+        """Each in its place with its best class or, `by_class`, the best pairs of a candidate and a class."""
 
         def table(columns: Columns) -> Array:
             array = outputs[columns.output]
@@ -80,8 +84,7 @@ class Layout:
         with np.errstate(all="ignore"):
             corners = self._corners(table(self.boxes).astype(np.float64), sample)
             scores = self._probabilities(table(self.scores))
-            if self.activation == "sigmoid" and not self.needs_nms:
-                # Such a model may give one query several classes.
+            if by_class:
                 rows, classes = np.divmod(np.argsort(-scores.ravel(), kind="stable")[: len(scores)], scores.shape[1])
                 return Boxes(corners[rows], classes, scores[rows, classes])
             best = scores.max(1) * (table(self.objectness)[:, 0] if self.objectness else 1)

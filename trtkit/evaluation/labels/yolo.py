@@ -102,7 +102,7 @@ def _corners(cells: Sequence[str], keypoints: bool) -> list[float] | None:
     return [*(points[:2] - points[2:] / 2), *(points[:2] + points[2:] / 2)] if points[2:].min() >= 0 else None
 
 
-def read_yaml(path: Path, samples: SampleFiles, task: Task | None) -> Labels:
+def _read_settings(path: Path) -> dict[str, Any]:
     try:
         document = yaml.safe_load(files.read_text(path))
     except (yaml.YAMLError, RecursionError, ValueError) as error:
@@ -110,12 +110,22 @@ def read_yaml(path: Path, samples: SampleFiles, task: Task | None) -> Labels:
     settings = {str(key).lower(): value for key, value in document.items()} if isinstance(document, dict) else {}
     if not settings.keys() & {"val", "test", "train", "names"}:
         raise InputError(f"{path} is not Ultralytics' YAML, which has the keys val and names.")
+    return settings
+
+
+def folders_behind(path: Path, pictures: Path | None) -> list[Path]:
+    """Where a YAML's labels may be."""
+    return list(dict.fromkeys(_label_folders(path, _read_settings(path), pictures)))
+
+
+def read_yaml(path: Path, samples: SampleFiles, task: Task | None) -> Labels:
+    settings = _read_settings(path)
     given = settings.get("names")
     listed = given.items() if isinstance(given, dict) else enumerate(given if isinstance(given, list) else ())
     names = {int(key): name for key, name in listed if str(key).isdecimal() and isinstance(name, str)}
     if task and task.classes and names and len(names) != task.classes:
         log.warning("%s names %d classes, and the model has %d.", path, len(names), task.classes)
-    tried = list(dict.fromkeys(_label_folders(path, settings, samples)))
+    tried = list(dict.fromkeys(_label_folders(path, settings, samples.folder)))
     for folder in tried:
         if has_labels(folder, samples):
             return read_folder(folder, samples, task, names, "kpt_shape" in settings)
@@ -125,9 +135,9 @@ def read_yaml(path: Path, samples: SampleFiles, task: Task | None) -> Labels:
     )
 
 
-def _label_folders(path: Path, settings: Mapping[str, Any], samples: SampleFiles) -> Iterator[Path]:
+def _label_folders(path: Path, settings: Mapping[str, Any], pictures: Path | None) -> Iterator[Path]:
     """As Ultralytics has it, they lie where the pictures do, with `labels` for `images`."""
-    folders = [samples.folder] if samples.folder else []
+    folders = [pictures] if pictures else []
     root = settings.get("path")
     roots = [path.parent / root.replace("\\", "/"), path.parent] if isinstance(root, str) else [path.parent]
     for split in map(settings.get, ("val", "test", "train")):

@@ -9,7 +9,7 @@ import numpy as np
 from trtkit.core.arrays import Array, Arrays
 from trtkit.evaluation.metric import Mean
 from trtkit.evaluation.sample import Sample
-from trtkit.evaluation.task import ClassNames, Output, Task, View
+from trtkit.evaluation.task import FEW, ClassNames, Output, Task, View
 from trtkit.evaluation.vectors import meaning
 
 Ranking = Sequence[int]
@@ -37,6 +37,7 @@ class Classify(Task):
 
     kind = "classify"
     floor = 0.8
+    evidence = FEW
     without_labels = (TopClasses(agreement=1),)
 
     def __init__(self, output: str, classes: int | None, threshold: float | None = None) -> None:

@@ -11,7 +11,7 @@ from trtkit.evaluation.boxes.layout import Layout
 from trtkit.evaluation.boxes.precision import AveragePrecision
 from trtkit.evaluation.boxes.recognition import find_layout
 from trtkit.evaluation.sample import Sample
-from trtkit.evaluation.task import ClassNames, Output, Task, View
+from trtkit.evaluation.task import FEW, ClassNames, Output, Task, View
 
 # As COCO's benchmark is usually run.
 MIN_SCORE, MAX_CANDIDATES, MAX_OVERLAP, MAX_BOXES = 0.001, 3000, 0.65, 100
@@ -22,7 +22,8 @@ class Detect(Task):
 
     kind = "detect"
     ragged = True
-    floor = 0.6
+    floor = 0.75
+    evidence = FEW
     with_labels = AveragePrecision()
     without_labels = (AveragePrecision(truth_from=CONFIDENT),)
 

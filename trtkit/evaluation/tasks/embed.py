@@ -1,7 +1,7 @@
 """A vector for each sample, or for each of its tokens."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -71,9 +71,6 @@ class Embed(Task):
         array = outputs[self.outputs[0]]
         vectors = sample.unpadded(array).reshape(-1, array.shape[-1]) if self._by_token else sample.part(array).ravel()
         return np.atleast_2d(vectors).astype(np.float64)
-
-    def collapsed(self, values: Mapping[str, float], judged: int) -> bool:
-        return values["cosine"] < self.floor
 
 
 def _unit(vectors: Array) -> Array:

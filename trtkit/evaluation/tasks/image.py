@@ -1,7 +1,7 @@
 """A picture, such as a restored or enlarged one, or a map of depths."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -62,9 +62,6 @@ class Image(Task):
 
     def read(self, outputs: Arrays, sample: Sample) -> Array:
         return sample.part(outputs[self.outputs[0]])
-
-    def collapsed(self, values: Mapping[str, float], judged: int) -> bool:
-        return values["psnr"] < self.floor
 
 
 def _looks_like_a_picture(output: Output) -> bool:

@@ -1,7 +1,7 @@
 """A class at each pixel."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -115,9 +115,6 @@ class Segment(Task):
             part = np.concatenate([np.full_like(part, self._threshold), part], self._axis)
         pixels = winners(part, self._axis) if self.classes else part.take(0, self._axis)
         return ClassMap(pixels.reshape(pixels.shape[-2:]).astype(np.int32), sample.placement)
-
-    def collapsed(self, values: Mapping[str, float], judged: int) -> bool:
-        return values["miou"] < self.floor
 
     def chance(self) -> float:
         return max(0.1, 1 / self.classes) if self.classes else 0.1

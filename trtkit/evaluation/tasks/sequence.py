@@ -45,6 +45,7 @@ class Tokens(Task):
     kind = "sequence"
     ragged = True
     floor = 0.7
+    evidence = FEW
 
     def __init__(self, output: str, classes: int | None, blank: int | None) -> None:
         self.outputs, self.classes, self._blank = (output,), classes, blank
@@ -70,10 +71,10 @@ class Tokens(Task):
         part = sample.unpadded(outputs[self.outputs[0]])
         return (winners(part, -1) if self.classes else part).ravel().astype(np.int64)
 
-    def collapsed(self, values: Mapping[str, float], judged: int) -> bool:
+    def collapsed(self, values: Mapping[str, float]) -> bool:
         """Where most positions are blank, losing every letter moves few, and a letter one step late is no fault."""
         reading = values.get("reading", np.nan)
-        return judged >= FEW and (values["agreement"] if np.isnan(reading) else reading) < self.floor
+        return (values["agreement"] if np.isnan(reading) else reading) < self.floor
 
     def view(self, answer: Array, names: ClassNames) -> View:
         tokens = answer.tolist() if self._blank is None else _decode(answer, self._blank)

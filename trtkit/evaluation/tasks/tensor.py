@@ -42,5 +42,5 @@ class Tensor(Task):
     def read(self, outputs: Arrays, sample: Sample) -> Array:
         return sample.unpadded(outputs[self.outputs[0]])
 
-    def collapsed(self, values: Mapping[str, float], judged: int) -> bool:
+    def collapsed(self, values: Mapping[str, float]) -> bool:
         return values["error"] > COLLAPSE_ERROR

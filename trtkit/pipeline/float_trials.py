@@ -1,0 +1,102 @@
+"""Trying a candidate with some of its layers returned to float."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from trtkit.core.results import Accuracy
+from trtkit.evaluation.baseline import Baseline
+from trtkit.evaluation.reference import Reference
+from trtkit.evaluation.tally import Tally
+from trtkit.pipeline.candidate import Candidate, recalibrated
+from trtkit.pipeline.spec import BuildSpec
+from trtkit.pipeline.verdict import Verdict, judged
+from trtkit.quantization.rewrite import typed_model
+from trtkit.search.ranges import samples_to_search
+from trtkit.search.sensitivity import Layers, Ranking
+
+RANKING_SAMPLES = 8
+
+
+@dataclass(frozen=True)
+class Outcome:
+    accuracy: Accuracy
+    loss: float
+    box_loss: float
+
+    @classmethod
+    def of(cls, tally: Tally) -> "Outcome":
+        return cls(tally.accuracy("simulation", held_out=False), tally.loss(), tally.boxes.value if tally.boxes else 0)
+
+
+class FloatTrials:
+    """Measured on the samples that choose. `returned` has the layers that went to float before, with their errors."""
+
+    def __init__(
+        self,
+        spec: BuildSpec,
+        candidate: Candidate,
+        baseline: Baseline,
+        reference: Reference,
+        returned: Mapping[str, float],
+    ) -> None:
+        self.spec, self.candidate, self.returned = spec, candidate, returned
+        self._baseline, self._reference = baseline, reference
+        self.ranking = Ranking(reference, candidate.recipe)
+        self._outcomes: dict[frozenset[str], Outcome] = {}
+
+    @classmethod
+    def of(cls, spec: BuildSpec, candidate: Candidate, checked: Baseline) -> "FloatTrials":
+        """With the tasks of the check that found the candidate wanting."""
+        workload, samples, judge = candidate.workload, candidate.samples, checked.judge
+        assert samples is not None and samples.choose is not None
+        data = samples.choose
+        if not spec.check.gated:
+            judge = judge and judge.without_labels()
+            data = data.split(samples_to_search(sum(workload.work.values())))[0]
+        baseline = Baseline.simulated(workload, data, spec.check, judge)
+        return cls(
+            spec,
+            candidate,
+            baseline,
+            Reference.simulated(workload, data.split(RANKING_SAMPLES)[0], spec.check.mask),
+            {},
+        )
+
+    def outcome(self, layers: Layers) -> Outcome:
+        if (key := frozenset(layers)) not in self._outcomes:
+            recipe = self.candidate.recipe.with_float(dict.fromkeys(layers, ""))
+            self._outcomes[key] = Outcome.of(
+                self._baseline.simulate(typed_model(self.candidate.workload.model, recipe))
+            )
+        return self._outcomes[key]
+
+    def share(self, layers: Layers) -> float:
+        """Of INT8."""
+        return self.candidate.recipe.plan.with_float(dict.fromkeys(layers, "")).share(self.candidate.workload.work)
+
+    def allowed(self, layers: Layers) -> bool:
+        return self.share(layers) >= max(self.spec.check.min_int8_share, 1e-12)
+
+    def after(self, layers: Layers, reason: str) -> "FloatTrials":
+        """With these in float for good. Their error drowned all else, so ranges and repairs are searched for again."""
+        first = replace(self.candidate, recipe=self.candidate.recipe.with_float(dict.fromkeys(layers, reason)))
+        options = [
+            FloatTrials(self.spec, each, self._baseline, self._reference, self._errors(layers))
+            for each in (first, recalibrated(self.spec, first) if first.recipe.method == "auto" else None)
+            if each
+        ]
+        return min(options, key=lambda each: each.outcome([]).loss)
+
+    def verdict(self, layers: Layers, reason: str, baseline: Baseline, helped_choose: bool = False) -> Verdict:
+        """On the samples that judge, which the `baseline` has."""
+        samples, recipe = self.candidate.samples, self.candidate.recipe.with_float(dict.fromkeys(layers, reason))
+        assert samples is not None
+        helped_choose |= samples.helped_choose or samples.choose is samples.judge
+        samples = replace(samples, check=samples.judge, helped_choose=helped_choose)
+        return judged(replace(self.candidate, recipe=recipe, samples=samples), baseline, self._errors(layers))[0]
+
+    def with_worst_layers(self, verdict: Verdict) -> Verdict:
+        return replace(verdict, worst_layers=dict(list(self._errors(list(self.ranking.errors)).items())[:5]))
+
+    def _errors(self, layers: Layers) -> dict[str, float]:
+        return {**self.returned, **{name: self.ranking.errors[name] for name in layers}}

@@ -1,0 +1,48 @@
+"""A candidate with what its check found."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from trtkit.core import progress
+from trtkit.core.results import Accuracy, Int8Summary
+from trtkit.evaluation.baseline import Baseline
+from trtkit.evaluation.tally import Tally
+from trtkit.pipeline.candidate import Candidate
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A candidate with what its check found. `worst_layers` has the error that each causes alone."""
+
+    candidate: Candidate
+    accuracy: Accuracy | None = None
+    worst_layers: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def summary(self) -> Int8Summary | None:
+        recipe, calibration = self.candidate.recipe, self.candidate.calibration
+        plan = recipe.plan
+        if not plan.needs_ranges:
+            return None
+        work = {} if plan.implicit else self.candidate.workload.work
+        return Int8Summary(
+            method="native" if plan.implicit else recipe.method,
+            source=calibration.source,
+            samples=calibration.samples,
+            layers=None if plan.implicit else len(plan.quantized.keys() & work.keys()),
+            share=None if plan.implicit else plan.share(work),
+            repairs=recipe.repairs,
+            float_nodes=dict(plan.float_nodes),
+            worst_layers=dict(self.worst_layers),
+            attention=len(plan.quantized.keys() - work.keys()),
+        )
+
+
+def judged(candidate: Candidate, baseline: Baseline, worst_layers: Mapping[str, float]) -> tuple[Verdict, Tally]:
+    """The candidate's simulation on the samples of its check, which the `baseline` has."""
+    samples = candidate.samples
+    assert samples is not None
+    with progress.track("Checking against the float model"):
+        tally = baseline.simulate(candidate.typed)
+        accuracy = tally.accuracy("simulation", samples.held_out, intervals=True)
+    return Verdict(candidate, replace(accuracy, helped_choose=samples.helped_choose), worst_layers), tally

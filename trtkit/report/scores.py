@@ -1,0 +1,27 @@
+"""Tasks and their figures in words."""
+
+from trtkit.core.names import listing
+from trtkit.core.scores import Figure, TaskScore
+
+
+def describe(task: TaskScore) -> str:
+    if task.kind == "metric":
+        return f"your own metric, {task.description}"
+    text = f"{task.kind} for {listing(task.outputs)} ({task.description})"
+    if task.chosen == "unsure":
+        text += ", since trtkit is unsure what it means. Name its task with --task"
+    elif task.chosen == "detected":
+        text += ", detected"
+    return text if task.metric else f"{text}. It is not judged, as there is no --reference"
+
+
+def shown(value: float | None) -> str:
+    return "" if value is None else f"{value:.4f}" if 0.001 <= abs(value) < 1e6 or not value else f"{value:.2e}"
+
+
+def figure_cells(figure: Figure) -> list[str]:
+    if figure.value is None:
+        return ["none", shown(figure.reference), "", ""]
+    change, form = ("", ".4f") if figure.reference is None else (f"{figure.value - figure.reference:+.4f}", "+.4f")
+    interval = "" if figure.low is None else f"{figure.low:{form}} to {figure.high:{form}}"
+    return [shown(figure.value), shown(figure.reference), change, interval]
