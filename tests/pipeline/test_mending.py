@@ -1,5 +1,6 @@
 """Layers that return to float, for a gate or after a collapse."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -70,6 +71,20 @@ def test_a_large_error_is_no_collapse_while_the_text_is_read_right(tmp_path, cap
     result = quantize(tmp_path, proto, data, tensor_ranges={"x": 5.0}).result
     assert result.accuracy.error > 0.35 and result.accuracy.metrics["agreement"].value == 1
     assert not result.accuracy.collapsed and result.int8.layers == 1 and "COLLAPSED" not in caplog.text
+
+
+def test_a_task_that_is_only_guessed_excuses_no_large_error(tmp_path):
+    """Five channels may be classes at each pixel. The range clips an offset that they share, as a flow might have."""
+    data = 5 * np.eye(16, dtype=np.float32)[np.random.default_rng(0).integers(1, 6, (32, 8, 8))].transpose(0, 3, 1, 2)
+    data[:, 0] = 30 * normal(32, 8, 8)
+    kernel = np.hstack([np.ones((5, 1)), np.eye(5, 15)])[..., None, None]
+    proto = models.model("(float[N, 16, 8, 8] x) => (float[N, 5, 8, 8] y) { y = Conv (x, w) }", w=kernel)
+    path, precision = models.save(proto, tmp_path / "m.onnx"), trtkit.Precision(int8=True, tensor_ranges={"x": 5.0})
+    run = partial(trtkit.quantize, path, tmp_path / "q.onnx", precision=precision, data=data)
+    assert run().accuracy.collapsed and run().accuracy.metrics["miou"].value == 1
+    with pytest.raises(trtkit.GateError, match="unless --task"):
+        run(check=trtkit.Check(max_drop=0.01))
+    assert not run(check=trtkit.Check(max_drop=0.01), task=trtkit.TaskOptions(tasks="segment")).accuracy.collapsed
 
 
 def test_a_rare_kind_of_sample_is_not_lost_by_being_set_aside(tmp_path, caplog):

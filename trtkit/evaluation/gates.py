@@ -8,6 +8,7 @@ from trtkit.core.names import listing
 from trtkit.core.options import Check
 from trtkit.core.results import Accuracy, OutputError
 from trtkit.core.scores import Figure, TaskScore
+from trtkit.evaluation.error import COLLAPSE_ERROR
 
 
 def missed(accuracy: Accuracy, check: Check) -> str | None:
@@ -66,6 +67,9 @@ def _collapse_beside(accuracy: Accuracy, check: Check) -> str | None:
         # The error of a detector's head is that of its coordinates, and says nothing of its scores.
         if task.collapsed and held.isdisjoint(task.outputs) and (check.max_error is None or task.kind == "detect"):
             return f"'{task.outputs[0]}' has collapsed"
+    by_error = accuracy.collapsed and not any(task.collapsed or task.kind == "metric" for task in accuracy.tasks)
+    if by_error and check.max_error is None and accuracy.error > COLLAPSE_ERROR:
+        return f"the error is {accuracy.error:.4g}, which is a collapse unless --task says what the outputs mean"
     dropped = held if check.max_drop is not None else set()
     lost = [output for output in accuracy.outputs if output.lost_channels and output.name not in dropped]
     return f"'{lost[0].name}' has lost {lost[0].lost_channels} of its channels" if lost else None

@@ -59,11 +59,12 @@ class Scorecard:
         return next(iter(scores.metric.values(scores.kept).values())), scores.metric.judged(scores.kept)
 
     def decided(self) -> set[str]:
-        """The outputs whose task has seen enough to say whether they have collapsed."""
+        """The outputs whose task is certain, and has seen enough to say whether they have collapsed."""
         return {
             name
             for task, scores in self.scores.items()
             if task.kind != "tensor"
+            and (task.evident or self.judge.tasks[task] == "given" or task is self.judge.labelled)
             and any(each.metric.judged(each.kept) >= task.evidence for each in _unlabelled(scores)[:1])
             for name in task.outputs
         }

@@ -66,7 +66,8 @@ class Task(ABC):
 
     The first metric of `without_labels` is the main one, and under `floor` it means a collapse, if it rests on
     `evidence` samples, boxes or positions. `classes` is how many the outputs can name, if that is known. The outputs of
-    a `ragged` task may differ in shape from the reference's.
+    a `ragged` task may differ in shape from the reference's. An `evident` task shows in the values or the name, and is
+    no mere guess from a shape.
     """
 
     kind: ClassVar[str]
@@ -75,6 +76,7 @@ class Task(ABC):
     evidence: ClassVar[int] = 1
     outputs: tuple[str, ...]
     description: str
+    evident: bool = False
     classes: int | None = None
     with_labels: Metric | None = None
     without_labels: Sequence[Metric] = ()

@@ -40,7 +40,8 @@ class Classify(Task):
     evidence = FEW
     without_labels = (TopClasses(agreement=1),)
 
-    def __init__(self, output: str, classes: int | None, threshold: float | None = None) -> None:
+    def __init__(self, output: str, classes: int | None, threshold: float | None = None, evident: bool = True) -> None:
+        self.evident = evident
         self.outputs, self.classes, self._threshold = (output,), classes, threshold
         self.description = f"{classes:,} classes" if classes else "the class itself"
         self.with_labels = TopClasses(top1=1, top5=5) if classes else TopClasses(top1=1)
@@ -57,7 +58,8 @@ class Classify(Task):
             return cls(output.name, 2, 0.5 if 0 <= values.min() <= values.max() <= 1 else 0) if given else None
         batched = shape[0] == 1 and not output.padded
         scores = batched and meaning(output, shape.index(size), few_are_classes=True) == "scores"
-        return cls(output.name, size) if given or scores else None
+        evident = scores and meaning(output, shape.index(size), few_are_classes=False) == "scores"
+        return cls(output.name, size, evident=evident) if given or scores else None
 
     def read(self, outputs: Arrays, sample: Sample) -> Ranking:
         scores: Array = sample.part(outputs[self.outputs[0]]).ravel()

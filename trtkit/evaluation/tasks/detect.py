@@ -22,6 +22,7 @@ class Detect(Task):
 
     kind = "detect"
     ragged = True
+    evident = True
     floor = 0.75
     evidence = FEW
     with_labels = AveragePrecision()

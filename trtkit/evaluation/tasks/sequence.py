@@ -44,6 +44,7 @@ class Reading(Mean):
 class Tokens(Task):
     kind = "sequence"
     ragged = True
+    evident = True
     floor = 0.7
     evidence = FEW
 
