@@ -1,39 +1,48 @@
-"""Accuracy, time and memory of trtkit beside whichever peers are installed, and of their engines if there is a GPU."""
+"""The latency and accuracy of trtkit's engines, beside TensorRT's flags alone and ModelOpt's model.
+
+Each step keeps its result in the folder, and a later run goes on from there. So calibration can be done on a machine
+with no GPU, and the builds can be spread over several runs.
+"""
 
 import argparse
+import json
 import sys
+import time
 from pathlib import Path
 
-from benchmarks import engines, quantizers
-from benchmarks.measure import print_table
-from benchmarks.workload import Workload, add_arguments
+from benchmarks import engines
+from benchmarks.measure import Row, print_table
+from benchmarks.suite import SUITE, open_case
 from trtkit.core.options import BuilderOptions
 from trtkit.runtime.target import why_no_engines
 
 
 def main() -> None:
-    tools = [*quantizers.NAMES, *engines.FLAGS]
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    add_arguments(parser)
+    parser.add_argument("models", type=Path, help="a folder with resnet50.onnx, vit.onnx, minilm.onnx and yolov8s.onnx")
+    parser.add_argument("calibration", type=Path, help="the images to calibrate on")
     parser.add_argument("evaluation", type=Path, help="other images, to score on")
-    parser.add_argument("--tools", nargs="+", choices=tools, default=tools, help="run only these")
+    parser.add_argument("--only", nargs="+", choices=SUITE, default=list(SUITE), help="these models, in this order")
+    parser.add_argument("--engines", nargs="+", choices=engines.NAMES, default=engines.NAMES, help="only these engines")
+    parser.add_argument("--minutes", type=float, default=float("inf"), help="start no build after this long")
     parser.add_argument("--peer-python", default=sys.executable, help="a Python that has ModelOpt")
-    parser.add_argument("--peer-model", type=Path, action="append", default=[], help="a Q/DQ model made elsewhere")
-    parser.add_argument("--batch", type=int, default=32, help="the engines' batch, where the model leaves it open")
-    parser.add_argument("--folder", type=Path, default=Path("build/benchmark"), help="for models, engines and logs")
+    parser.add_argument("--folder", type=Path, default=Path("build/benchmark"), help="for every step's result")
     given = parser.parse_args()
-    given.folder.mkdir(parents=True, exist_ok=True)
-    work = Workload(given.model, given.calibration, given.evaluation, given.style)
+    deadline, no_engines = time.monotonic() + 60 * given.minutes, why_no_engines(BuilderOptions())
+    for name in given.only:
+        case = open_case(name, given.models, given.calibration, given.evaluation, given.folder / name)
+        wanted = [each for each in SUITE[name].engines if each in given.engines]
+        stored = case.folder / "latency.json"
+        rows: dict[str, Row] = json.loads(stored.read_text()) if stored.exists() else {}
+        if any("ms" not in rows.get(each, {}) for each in wanted):
+            case.prepare(given.peer_python if "modelopt" in wanted else None)
+            if not no_engines and (measured := engines.compare(case, wanted, deadline)):
+                stored.write_text(json.dumps(rows := measured, indent=1))
+        if rows:
+            print_table(name, rows)
+    if no_engines:
+        print(f"No engines are built: {no_engines}. Take {given.folder} to a GPU and run this again.", file=sys.stderr)
 
-    rows = quantizers.compare(work, given.tools, given.peer_python, given.folder)
-    if rows:
-        print_table(f"{work.model.name}, simulated", rows)
-    if reason := why_no_engines(BuilderOptions()):
-        print(f"No engines are timed: {reason}.", file=sys.stderr)
-        return
-    made = [name for name, row in rows.items() if "failed" not in row and not name.startswith("trtkit")]
-    peers = {path.stem: path for path in (*(given.folder / f"{name}.onnx" for name in made), *given.peer_model)}
-    print_table(f"{work.model.name}, engines", engines.compare(work, given.tools, peers, given.batch, given.folder))
 
-
-main()
+if __name__ == "__main__":
+    main()

@@ -1,55 +1,96 @@
-"""Engines on the GPU: their accuracy and latency. They are built and timed one at a time."""
+"""Building a model's engines one at a time, and timing them in turns."""
 
 import statistics
 import sys
-from collections.abc import Collection, Mapping
-from dataclasses import replace
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import trtkit
-from benchmarks.measure import TRTKIT, Row, run_command
-from benchmarks.workload import Workload
+from benchmarks.measure import Row
+from benchmarks.suite import Case
+from trtkit.core.shapes import ShapeRange
+from trtkit.runtime.backend import load_backend
+from trtkit.runtime.compile import Job, WeakTyping, compile_engine
 
-FLAGS = {
-    "fp16-engine": ["--fp16"],
-    "trtkit-engine": ["--int8", "--fp16"],
-    "trtkit-uint8-engine": ["--int8", "--fp16", "--input-type=uint8"],
-    "tensorrt-calibrator": ["--int8", "--fp16", "--calibrator=native"],
-}
-ROUNDS = 3
-
-
-def compare(
-    work: Workload, names: Collection[str], peers: Mapping[str, Path], batch: int, folder: Path
-) -> dict[str, Row]:
-    """`peers` are other tools' Q/DQ models. A shared timing cache gives equal layers equal kernels."""
-    jobs = {name: (work.model, flags) for name, flags in FLAGS.items() if name in names}
-    jobs |= {name: (model, ["--fp16"]) for name, model in peers.items()}
-    common = [*work.flags, f"--shape={work.shape_text(batch)}", f"--timing-cache={folder / 'timing.cache'}", "--force"]
-    rows, built = {}, {}
-    for name, (model, flags) in jobs.items():
-        path = folder / f"{name}.trt"
-        rows[name] = run_command([*TRTKIT, "build", model, "-o", path, *flags, *common], folder / f"{name}.build.log")
-        if "failed" not in rows[name]:
-            built[name] = path
-            rows[name] |= _score(work, path)
-        print(name, rows[name], file=sys.stderr, flush=True)
-    for column, transfers in (("ms", False), ("ms with transfers", True)):
-        # Taking turns spreads any drift of the GPU's clocks over all the engines.
-        rounds = [{name: _latency(path, transfers) for name, path in built.items()} for _ in range(ROUNDS)]
-        for name in built:
-            rows[name][column] = statistics.median(times[name] for times in rounds)
-    return rows
+# TensorRT's choice of kernels varies, so a form that has gone wrong in some builds is built three times.
+_INT8 = ("int8", "int8-second", "int8-third", "int8-io-fp16")
+NAMES = ("flags", "implicit", "modelopt", "fp16", *_INT8)
+ROUNDS = 5
 
 
-def _score(work: Workload, path: Path) -> dict[str, float]:
-    with trtkit.Engine(path) as engine:
-        (source,) = engine.inputs
-        spec = replace(source, shape=engine.profiles[0][source.name].opt)
-        return work.score(lambda batch: engine.infer({source.name: batch})[engine.outputs[0].name], spec)
+def compare(case: Case, names: Sequence[str], deadline: float) -> dict[str, Row]:
+    """The engines that are built by the `deadline`, or were earlier. `ratio` is to the first one's time."""
+    paths = {name: case.folder / f"{name}.trt" for name in names}
+    rows: dict[str, Row] = {}
+    for name, path in paths.items():
+        if not path.exists() and time.monotonic() > deadline:
+            continue
+        started = time.monotonic()
+        try:
+            rows[name] = _build(case, name, path)
+            with trtkit.Engine(path) as engine:
+                rows[name] |= case.score(engine)
+        except trtkit.TrtkitError as error:
+            rows[name] = {"failed": str(error)}
+        print(f"{case.folder.name} {name}: {time.monotonic() - started:.0f} s", rows[name], file=sys.stderr, flush=True)
+    built = [name for name, row in rows.items() if "failed" not in row]
+    # Taking turns spreads any drift of the GPU's clocks over all the engines.
+    rounds = [{name: _latency(paths[name]) for name in built} for _ in range(ROUNDS)]
+    medians = {name: statistics.median(times[name] for times in rounds) for name in built}
+    return rows | {name: {"ms": ms, "ratio": ms / medians[built[0]]} | rows[name] for name, ms in medians.items()}
 
 
-def _latency(path: Path, transfers: bool) -> float:
-    latency = trtkit.profile(path, timing=trtkit.Timing(transfers=transfers, duration=0.3, warmup=100)).latency
+def _build(case: Case, name: str, path: Path) -> Row:
+    """A shared timing cache gives equal layers equal kernels."""
+    options = trtkit.BuilderOptions(timing_cache=None if name in _INT8[1:3] else case.folder / "timing.cache")
+    if name not in ("fp16", *_INT8):
+        if not path.exists():
+            path.write_bytes(_by_flags(case, name, options))
+        return {}
+    precision = trtkit.Precision(
+        fp16=True,
+        int8=name in _INT8,
+        calib_cache=case.cache if name in _INT8 else None,
+        io_type="fp16" if name == "int8-io-fp16" else "model",
+    )
+    built = trtkit.build(
+        case.model, path, precision=precision, data=case.data, shapes=case.shapes, check=case.check, options=options
+    )
+    accuracy = built.record.accuracy
+    errors = {"error": accuracy and accuracy.error, "error in simulation": name in _INT8 and case.simulated_error}
+    return {column: error for column, error in errors.items() if error}
+
+
+def _by_flags(case: Case, name: str, options: trtkit.BuilderOptions) -> bytes:
+    """As trtexec builds: the file as it is, and the builder's precision flags."""
+    backend, source = load_backend(), case.peer_model if name == "modelopt" else case.model
+    backend.require(
+        backend.can.precision_flags, "the precision flags that this baseline needs", "Use TensorRT 8.6 or 10"
+    )
+
+    @contextmanager
+    def made_up_ranges(builder: Any, network: Any, config: Any) -> Iterator[None]:
+        """The answers are wrong, but TensorRT may use INT8 wherever that is quickest: the floor for a CNN."""
+        computed = (layer.get_output(index) for layer in network for index in range(layer.num_outputs))
+        for tensor in (*map(network.get_input, range(network.num_inputs)), *computed):
+            if tensor.dtype == backend.trt.float32:
+                tensor.dynamic_range = (-1, 1)
+        yield
+
+    job = Job(
+        source,
+        [{input: ShapeRange(shape, shape, shape) for input, shape in case.shapes.items()}],
+        options,
+        weak_typing=WeakTyping(["FP16"] if name == "flags" else ["FP16", "INT8"]),
+        prepare=made_up_ranges if name == "implicit" else None,
+    )
+    return compile_engine(backend, job).serialized
+
+
+def _latency(path: Path) -> float:
+    latency = trtkit.profile(path, timing=trtkit.Timing(duration=0.2, warmup=100)).latency
     assert latency is not None
     return latency.median_ms

@@ -10,11 +10,13 @@ import numpy as np
 from benchmarks.measure import TRTKIT, Row, run_command
 from benchmarks.workload import Workload, simulate
 
-NAMES = ("trtkit", "trtkit-entropy", "modelopt", "onnxruntime")
+NAMES = ("trtkit", "trtkit-portable", "trtkit-entropy", "modelopt", "onnxruntime")
 PEER_BATCH = 8
 
 
-def compare(work: Workload, names: Collection[str], peer_python: str, folder: Path) -> dict[str, Row]:
+def compare(
+    work: Workload, names: Collection[str], peer_python: str, folder: Path, scored: bool = True
+) -> dict[str, Row]:
     """Leaves each model in `folder` as NAME.onnx. The peers get the images already decoded, which is not timed."""
     arrays = folder / "calibration.npy"
     batches = work.dataset(work.calibration).batches(PEER_BATCH)
@@ -29,7 +31,7 @@ def compare(work: Workload, names: Collection[str], peer_python: str, folder: Pa
             continue
         output = folder / f"{name}.onnx"
         rows[name] = run_command(_command(name, work, arrays, output, peer_python), folder / f"{name}.log")
-        if "failed" not in rows[name]:
+        if scored and "failed" not in rows[name]:
             try:
                 run = simulate(output)
             except Exception as error:  # onnxruntime's errors share no narrower base
@@ -58,5 +60,5 @@ def _command(name: str, work: Workload, arrays: Path, output: Path, peer_python:
     if name == "onnxruntime":
         script = Path(__file__).with_name("onnxruntime_quantizer.py")
         return [sys.executable, script, work.model, arrays, work.input.name, str(work.shape(PEER_BATCH)[0]), output]
-    method = ["--method=entropy"] if name == "trtkit-entropy" else []
+    method = {"trtkit-entropy": ["--method=entropy"], "trtkit-portable": ["--portable"]}.get(name, [])
     return [*TRTKIT, "quantize", work.model, "-o", output, *work.flags, *method]

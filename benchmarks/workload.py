@@ -83,12 +83,15 @@ class Workload:
     def reference(self) -> Array:
         return self.answers(simulate(self.model))
 
-    def score(self, run: Callable[[Array], Array], spec: TensorSpec | None = None) -> dict[str, float]:
-        """Against the float model on the evaluation images. `spec` is the input, if it is not the model's."""
-        got, want = self.answers(run, spec), self.reference
-        scores = {"rms": float(np.sqrt(np.mean((got - want) ** 2)))}
-        if want.ndim == 2:
-            ours, theirs = (logits - np.logaddexp.reduce(logits, axis=1, keepdims=True) for logits in (got, want))
-            scores["kl"] = float((np.exp(theirs) * (theirs - ours)).sum(1).mean())
-            scores["agreement %"] = 100 * float(np.mean(got.argmax(1) == want.argmax(1)))
-        return scores
+    def score(self, run: Callable[[Array], Array]) -> dict[str, float]:
+        """Against the float model on the evaluation images."""
+        return scores(self.answers(run), self.reference)
+
+
+def scores(got: Array, want: Array) -> dict[str, float]:
+    found = {"rms": float(np.sqrt(np.mean((got - want) ** 2)))}
+    if want.ndim == 2:
+        ours, theirs = (logits - np.logaddexp.reduce(logits, axis=1, keepdims=True) for logits in (got, want))
+        found["kl"] = float((np.exp(theirs) * (theirs - ours)).sum(1).mean())
+        found["agreement %"] = 100 * float(np.mean(got.argmax(1) == want.argmax(1)))
+    return found
