@@ -43,6 +43,30 @@ def test_nothing_goes_inside_silu_and_a_concat_shares_its_scale(tmp_path, caplog
     assert "share the largest of their ranges" in caplog.text
 
 
+def test_an_add_after_an_activation_reads_both_sides_in_int8(tmp_path):
+    text = """(float[N, 8, 8, 8] x) => (float[N, 8, 8, 8] y) {
+        a = Conv (x, w0)  gate = Sigmoid (a)  silu = Mul (a, gate)
+        sum = Add (x, silu)
+        y = Conv (sum, w1)
+    }"""
+    proto, data = models.model(text, w0=weight(8, 8, 1, 1), w1=weight(8, 8, 1, 1, seed=1)), normal(8, 8, 8, 8)
+    assert producers(quantize(tmp_path, proto, data, method="max").model, "sum_node") == ["DequantizeLinear"] * 2
+    # The ranges that were enough for trtkit 0.1 still are.
+    given = quantize(tmp_path, proto, None, tensor_ranges={"x": 4, "sum": 6})
+    assert (given.result.int8.source, set(given.ranges)) == ("given ranges", {"x", "sum"})
+
+
+def test_a_map_that_is_also_upsampled_is_quantized_once(tmp_path):
+    text = """(float[N, 8, 4, 4] x) => (float[N, 8, 8, 8] y, float[N, 8, 4, 4] z) {
+        a = Conv (x, w0)  small = Relu (a)
+        large = Resize (small, "", scales)
+        y = Conv (large, w1)  z = Conv (small, w1)
+    }"""
+    proto = models.model(text, w0=weight(8, 8, 1, 1), w1=weight(8, 8, 1, 1, seed=1), scales=[1.0, 1, 2, 2])
+    got = quantize(tmp_path, proto, normal(8, 8, 4, 4), method="max")
+    assert [node.op_type for node in got.model.graph.node if "small" in node.input] == ["QuantizeLinear"]
+
+
 def test_keep_float_leaves_a_layer_exact(tmp_path):
     got = quantize(tmp_path, models.cnn(), PICTURES, keep_float=["conv*"])
     assert producers(got.model, "conv1_node") == ["MaxPool", None, None]

@@ -25,6 +25,28 @@ def rewritten(rewrite, proto, feed, *, kept=(), opset=17, tolerance=1e-5):
     got, want = models.run(result, feed), models.run(proto, feed)
     assert list(got) == list(want)
     for name in want:
-        np.testing.assert_allclose(got[name], want[name], atol=tolerance * np.abs(want[name]).max(), strict=True)
+        assert got[name].shape == want[name].shape
+        np.testing.assert_allclose(got[name], want[name], atol=tolerance * np.abs(want[name]).max())
     ops = Counter(node.op_type for node in result.graph.node)
     return SimpleNamespace(count=count, model=result, ops=ops, origins=origins_of(model))
+
+
+def patches_and_split():
+    """A patch convolution, and then a convolution whose channels are cut apart as in YOLO."""
+    text = """(float[N, 3, 32, 32] input) => (float[N, 16, 4, 4] y) {
+        patches = Conv <strides = [8, 8]> (input, w0, b0)  active = Relu (patches)
+        wide = Conv (active, w1, b1)  gate = Sigmoid (wide)  silu = Mul (wide, gate)
+        left, right = Split <axis = 1> (silu)
+        deeper = Conv <pads = [1, 1, 1, 1]> (right, w2)
+        both = Concat <axis = 1> (left, deeper)
+        y = Conv (both, w3)
+    }"""
+    shapes = {
+        "w0": (16, 3, 8, 8),
+        "b0": (16,),
+        "w1": (16, 16, 1, 1),
+        "b1": (16,),
+        "w2": (8, 8, 3, 3),
+        "w3": (16, 16, 1, 1),
+    }
+    return models.model(text, **{name: models.weight(*shape, seed=n) for n, (name, shape) in enumerate(shapes.items())})

@@ -72,7 +72,7 @@ def _without_unranged_attention(workload: Workload, recipe: Recipe, reason: str)
 
 
 def needs_calibration(workload: Workload, start: Recipe) -> bool:
-    return start.plan.implicit or any(name not in start.ranges for name in place(workload.model, start.plan).tensors)
+    return start.plan.implicit or not place(workload.model, start.plan).required_tensors <= start.ranges.keys()
 
 
 def obtain_recipe(
@@ -121,7 +121,7 @@ def _from_recipe(start: Recipe, cached: Recipe) -> Recipe:
 def _from_ranges(workload: Workload, start: Recipe, cached: Mapping[str, float], origin: str) -> Recipe:
     edges = [edge for edge in place(workload.model, start.plan).edges if edge.owner in workload.work]
     ranges = {name: limit or 1.0 for name, limit in cached.items()} | {**start.ranges}
-    needed = {edge.tensor for edge in edges}
+    needed = {edge.tensor for edge in edges if not edge.optional}
     coverage = f"{origin} covers {len(needed & ranges.keys())} of the {len(needed)} tensors to be quantized"
     if 2 * len(needed & ranges.keys()) <= len(needed):
         raise InputError(f"{coverage}, so it is another model's or cut short. Give a new path, and --images or --data.")

@@ -10,6 +10,7 @@ from trtkit.graph.attention import find_attention
 from trtkit.graph.edit import name_of
 from trtkit.graph.layers import WeightedLayer, before_layers, find_layers
 from trtkit.graph.origins import origins_of
+from trtkit.graph.patterns import readers
 from trtkit.quantization.plan import Plan
 
 _ACTIVATIONS = {"Relu", "LeakyRelu", "PRelu", "Clip", "HardSwish", "Mish", "Elu", "BatchNormalization"}
@@ -22,13 +23,15 @@ _KEEP_SCALE = {"MaxPool", "Concat"}
 class QuantizedInput:
     """An activation that reaches input `index` of `node` through Q/DQ, for the sake of the plan's layer `owner`.
 
-    `tensor` is the name that its range goes by, which is one of the user's.
+    `tensor` is the name that its range goes by, which is one of the user's. An `optional` pair only makes the engine
+    faster, so a cache or the user's ranges need not cover it.
     """
 
     tensor: str
     node: str
     index: int
     owner: str
+    optional: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,10 @@ class Placement:
     @property
     def tensors(self) -> list[str]:
         return list(dict.fromkeys(edge.tensor for edge in self.edges))
+
+    @property
+    def required_tensors(self) -> set[str]:
+        return {edge.tensor for edge in self.edges if not edge.optional}
 
 
 def place(model: ir.Model, plan: Plan) -> Placement:
@@ -69,8 +76,11 @@ def place(model: ir.Model, plan: Plan) -> Placement:
         elif (source := _activated(node)) in fused:
             fused[result] = fused[source]
         elif node.op_type == "Add" and node in body and (edge := _skip_edge(node, fused, order)):
-            edges.append(edge)
+            edges += [edge, *_branch_edges(node, edge)]
             fused[result] = edge.owner
+        elif _is_nearest(node) and node in body and (source := node.inputs[0]) in fused and len(readers(source)) > 1:
+            # With one reader in float, the convolution writes FP16, and each other reader quantizes that for itself.
+            edges.append(QuantizedInput(name_of(source), name, 0, fused[source], optional=True))
         elif node.op_type in _AVERAGES and node in body and (source := node.inputs[0]) in fused and _used_once(source):
             edges.append(QuantizedInput(name_of(source), name, 0, fused[source]))
     return Placement(layers, tuple(edges), _ties(model, {edge.tensor for edge in edges}))
@@ -127,6 +137,19 @@ def _skip_edge(add: ir.Node, fused: dict[ir.Value, str], order: dict[ir.Node, in
         return None
     index, branch = max(sides, key=lambda side: (len(list(_chain(side[1]))), order[next(_chain(side[1]))]))
     return QuantizedInput(name_of((second, first)[index]), name_of(add), 1 - index, fused[branch])
+
+
+def _branch_edges(add: ir.Node, skip: QuantizedInput) -> list[QuantizedInput]:
+    """After an activation, as in YOLO, the Add cannot join the convolution. It is then quickest wholly in INT8."""
+    branch = add.inputs[1 - skip.index]
+    assert branch is not None
+    if (last := branch.producer()) is None or last.op_type == "BatchNormalization" or _activated(last) is None:
+        return []
+    return [QuantizedInput(name_of(branch), name_of(add), 1 - skip.index, skip.owner, optional=True)]
+
+
+def _is_nearest(node: ir.Node) -> bool:
+    return node.op_type == "Resize" and node.attributes.get_string("mode", "nearest") == "nearest"
 
 
 def _chain(value: ir.Value | None) -> Iterator[ir.Node]:

@@ -56,8 +56,7 @@ def test_a_mean_over_another_axis_is_no_layer_norm():
     assert rewritten(fuse_layer_norms, norm(body.replace("[-1]", "[1]")), FEED).count == 0
 
 
-@pytest.mark.parametrize(("opset", "operator"), [(17, "LayerNormalization"), (23, "RMSNormalization")])
-def test_rms_norm_leaves_no_square_in_the_graph(opset, operator):
+def test_rms_norm_becomes_one_node_where_tensorrt_has_it():
     body = f"square = Pow (x, two) {VARIANCE} root = Sqrt (safe)  unit = Div (x, root)  y = Mul (gain, unit)"
-    got = rewritten(fuse_rms_norms, norm(body), FEED, opset=opset)
-    assert got.ops[operator] == 1 and "Pow" not in got.ops
+    assert rewritten(fuse_rms_norms, norm(body), FEED, opset=23).ops == {"RMSNormalization": 1}
+    assert rewritten(fuse_rms_norms, norm(body), FEED, opset=20).count == 0

@@ -1,7 +1,7 @@
 """LayerNorm and RMSNorm, written in pieces, as one operator.
 
-The pieces square their input, which overflows FP16, so they would have to be pinned to FP32. That doubles a text
-encoder's latency on TensorRT 8.6. The whole operator sums in FP32 by itself.
+The pieces square their input, which overflows FP16, so they would have to be pinned to FP32. The whole operator sums
+in FP32 by itself.
 """
 
 from collections.abc import Iterator
@@ -36,10 +36,9 @@ def fuse_layer_norms(rewriter: Rewriter) -> int:
 
 
 def fuse_rms_norms(rewriter: Rewriter) -> int:
-    norms = (norm for norm in _find(rewriter) if not norm.centred)
-    if rewriter.opset >= RMS_OPSET:
-        return sum(_fuse(rewriter, norm, "RMSNormalization") for norm in norms)
-    return sum(_mirror(rewriter, norm) for norm in norms)
+    """Where TensorRT lacks the operator the pieces stay. Pinned, they cost a small T5 6% on TensorRT 8.6."""
+    norms = _find(rewriter) if rewriter.opset >= RMS_OPSET else ()
+    return sum(_fuse(rewriter, norm, "RMSNormalization") for norm in norms if not norm.centred)
 
 
 def _find(rewriter: Rewriter) -> Iterator[_Norm]:
@@ -134,18 +133,4 @@ def _fuse(rewriter: Rewriter, norm: _Norm, op_type: str) -> bool:
         weights.append(found[1] if found else np.full(shape, neutral, np.float32))
     fused = rewriter.add(op_type, [norm.source, *weights], nodes, "norm", axis=norm.axis, epsilon=norm.epsilon)
     rewriter.replace(result, fused)
-    return True
-
-
-def _mirror(rewriter: Rewriter, norm: _Norm) -> bool:
-    """For a TensorRT with no RMSNorm. Beside its own negative a tensor has a mean of 0, so LayerNorm computes it."""
-    shape = _normalized_shape(norm, rewriter)
-    if shape is None or len(shape) != 1 or not rewriter.may_remove(norm.nodes, norm.result):
-        return False
-    negative = rewriter.add("Neg", [norm.source], norm.nodes, "negative")
-    both = rewriter.add("Concat", [norm.source, negative], norm.nodes, "mirrored", axis=-1)
-    weights = np.ones(2 * shape[0], np.float32), np.zeros(2 * shape[0], np.float32)
-    whole = rewriter.add("LayerNormalization", [both, *weights], norm.nodes, "norm", axis=-1, epsilon=norm.epsilon)
-    bounds = (np.array([number], np.int64) for number in (0, shape[0], -1))
-    rewriter.replace(norm.result, rewriter.add("Slice", [whole, *bounds], norm.nodes, "half"))
     return True
