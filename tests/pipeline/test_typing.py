@@ -3,7 +3,7 @@
 import pytest
 
 import trtkit
-from tests.support import models
+from tests.support import encoders, models
 from tests.support.builds import FEED, IMAGES, INT8, int8_layers
 from tests.support.machine import Refusal
 
@@ -21,6 +21,22 @@ def test_what_tensorrt_8_is_told(machine):
     assert engine.model.opset_import[0].version <= 17
     assert int8_layers(engine.model) == {"conv1_node", "conv2_node"}
     assert "Cast" not in {node.op_type for node in engine.model.graph.node}
+
+
+@pytest.mark.parametrize(
+    ("release", "optimize", "half"), [("8.6", True, True), ("8.6", False, False), ("10.3", False, True)]
+)
+def test_tensorrt_8_never_gets_pins_beside_fp16_and_int8_products(machine, caplog, release, optimize, half):
+    machine.install(release)
+    record = trtkit.build(
+        models.save(encoders.bert(batch=8), "bert.onnx"),
+        precision=trtkit.Precision(int8=True, fp16=True, method="max"),
+        data=[encoders.tokens(8)],
+        options=trtkit.BuilderOptions(optimize=optimize),
+    ).record
+    [engine] = machine.engines
+    assert ("FP16" in engine.flags, "FP16" in record.precision, "without FP16" not in caplog.text) == (half,) * 3
+    assert bool(engine.pinned) == (release == "10.3")
 
 
 FP16 = trtkit.Precision(fp16=True)

@@ -2,7 +2,7 @@
 
 import logging
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import onnx_ir as ir
@@ -86,6 +86,7 @@ def _typings(options: BuilderOptions, candidate: Candidate, backend: Backend) ->
 def _compile(spec: BuildSpec, candidate: Candidate, backend: Backend, weak: bool) -> Built:
     workload, plan, options = candidate.workload, candidate.recipe.plan, spec.options
     model = candidate.portable() if weak else candidate.typed
+    plan = _without_unsafe_pins(model, plan, backend)
     formats = built_formats(model, plan, weak)
     native = _native_calibration(spec, candidate, backend) if plan.implicit else None
     debugged = _debug_tensors(workload.model, options)
@@ -147,7 +148,26 @@ def _weak_typing(original: ir.Model, model: ir.Model, plan: Plan, formats: set[F
         pinned = {name for name, node in nodes.items() if node.outputs[0].dtype == ir.DataType.FLOAT}
     if plan.implicit:
         pinned |= plan.float_nodes.keys()
-    return WeakTyping([str(each) for each in FORMATS.values() if each in formats], pinned - quantized, nodes.keys())
+    outputs = {name: list(map(name_of, nodes[name].outputs)) for name in (pinned & nodes.keys()) - quantized}
+    return WeakTyping([str(each) for each in FORMATS.values() if each in formats], outputs, nodes.keys())
+
+
+def _without_unsafe_pins(model: ir.Model, plan: Plan, backend: Backend) -> Plan:
+    """TensorRT 8.6 gives wrong answers where FP32 pins, FP16 and INT8 matrix products meet in one compiled subgraph.
+
+    It computes such a subgraph's float parts in FP32 anyway, so going without FP16 costs a transformer 2% at most.
+    """
+    products = (node for node in model.graph.all_nodes() if node.op_type == "MatMul")
+    in_int8 = any(source.op_type == "DequantizeLinear" for node in products for source in node.predecessors())
+    if backend.can.strong_typing or plan.half is not FP16 or not plan.fp32_nodes or not in_int8:
+        return plan
+    log.warning(
+        "The engine is built without FP16, since %s must stay FP32, and %s can give wrong answers when such nodes meet "
+        "FP16 and INT8 matrix products.",
+        names.listing(list(plan.fp32_nodes)),
+        backend,
+    )
+    return replace(plan, half=None, fp32_nodes={})
 
 
 def _native_calibration(spec: BuildSpec, candidate: Candidate, backend: Backend) -> NativeCalibration:

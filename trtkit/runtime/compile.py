@@ -27,11 +27,12 @@ log = logging.getLogger(__name__)
 class WeakTyping:
     """Precision by builder flags, which TensorRT 8.6 and 10 have.
 
-    `nodes` names every ONNX node, so that the layers which the parser adds can be told from them.
+    `fp32_nodes` has the outputs of each node to pin. `nodes` names every ONNX node, so that the layers which the parser
+    adds can be told from them.
     """
 
     flags: Sequence[str] = ()
-    fp32_nodes: Collection[str] = ()
+    fp32_nodes: Mapping[str, Collection[str]] = field(default_factory=dict)
     nodes: Collection[str] = ()
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from importlib import import_module
 from typing import Any
@@ -70,13 +70,18 @@ def configure(backend: Backend, builder: Any, config: Any, options: BuilderOptio
             config.set_flag(trt.BuilderFlag.GPU_FALLBACK)
 
 
-def pin_to_fp32(backend: Backend, network: Any, config: Any, pinned: Collection[str], nodes: Collection[str]) -> None:
-    """Keep nodes in FP32 in a weakly typed network, with the constants and reshapes that the parser adds for them."""
+def pin_to_fp32(
+    backend: Backend, network: Any, config: Any, pinned: Mapping[str, Collection[str]], nodes: Collection[str]
+) -> None:
+    """Keep nodes in FP32 in a weakly typed network, with the constants and reshapes that the parser adds for them.
+
+    `pinned` has each node's outputs, since TensorRT 8.6 does not name a LayerNormalization's layer after its node.
+    """
     if not pinned or not backend.can.precision_flags:
         return
     trt = backend.trt
     config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
-    needed: set[str] = set()
+    needed = {tensor for outputs in pinned.values() for tensor in outputs}
     for layer in map(network.get_layer, reversed(range(network.num_layers))):
         outputs = [layer.get_output(index) for index in range(layer.num_outputs)]
         added_for_pinned = layer.name not in nodes and any(tensor.name in needed for tensor in outputs)

@@ -1,0 +1,47 @@
+"""The optimizer's forms on a real engine."""
+
+import numpy as np
+import pytest
+
+import trtkit
+from tests.support import encoders, models
+
+pytestmark = pytest.mark.gpu
+
+TOKENS = encoders.tokens(16, length=64)
+
+
+@pytest.mark.parametrize("optimize", [True, False])
+def test_a_small_bert_in_int8_has_the_error_of_its_simulation(tmp_path, optimize):
+    """Unoptimized, its norms and its mask need FP32."""
+    source = models.save(encoders.bert(blocks=2, width=128, head=64, length=64, batch=8), tmp_path / "bert.onnx")
+    precision = trtkit.Precision(int8=True, fp16=True, method="max")
+    given = {"precision": precision, "data": [TOKENS], "options": trtkit.BuilderOptions(optimize=optimize)}
+    record = trtkit.build(source, **given, save_onnx=tmp_path / "built.onnx").record
+    assert bool(record.fp32_nodes) != optimize and record.latency.median_ms > 0
+    feed = {name: array[:8] for name, array in TOKENS.items()}
+    with trtkit.Engine(tmp_path / "bert.trt") as engine:
+        got = engine.infer(feed)["state1"]
+    exact, simulated = (models.run(path, feed)["state1"] for path in (source, tmp_path / "built.onnx"))
+    assert models.error(got, exact) == pytest.approx(models.error(simulated, exact), rel=0.25)
+
+
+def test_a_layer_norm_whose_input_overflows_fp16_is_pinned(tmp_path):
+    text = """(float[4, 16, 64] x) => (float[4, 16, 64] y) {
+        large = Mul (x, gain)  normed = LayerNormalization (large, ones, zeros)  y = MatMul (normed, w)
+    }"""
+    proto = models.model(text, gain=1e5, ones=np.ones(64), zeros=np.zeros(64), w=models.weight(64, 64))
+    source, feed = models.save(proto, tmp_path / "model.onnx"), {"x": models.normal(4, 16, 64)}
+    record = trtkit.build(source, precision=trtkit.Precision(fp16=True), data=[feed]).record
+    assert "normed_node" in record.fp32_nodes and record.accuracy.ran_on == "engine" and record.accuracy.error < 0.01
+
+
+@pytest.mark.parametrize("precision", [{"fp16": True}, {"int8": True}])
+def test_an_engine_with_fp16_ends(tmp_path, precision):
+    source, pictures = models.save(models.cnn(batch=4), tmp_path / "model.onnx"), models.normal(4, 3, 16, 16)
+    precision = trtkit.Precision(io_type="fp16", **precision)
+    options = trtkit.BuilderOptions(optimization_level=0)
+    with trtkit.load_or_build(source, precision=precision, data=pictures, options=options) as engine:
+        assert engine.inputs[0].dtype == engine.outputs[0].dtype == np.float16
+        got = engine.infer({"input": pictures.astype(np.float16)})["logits"]
+    assert models.error(got, models.run(source, {"input": pictures})["logits"]) < 0.03
