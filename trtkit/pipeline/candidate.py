@@ -17,7 +17,7 @@ from trtkit.graph.parser_forms import for_every_parser
 from trtkit.pipeline.caching import provenance_of, usable_cache
 from trtkit.pipeline.coverage import with_uncompared_in_fp32
 from trtkit.pipeline.peaks import with_peaks
-from trtkit.pipeline.planning import plan_precision, with_fp32_nodes
+from trtkit.pipeline.planning import plan_precision, require_io_in_range, with_fp32_nodes
 from trtkit.pipeline.recipes import Calibration, needs_calibration, obtain_recipe, starting_recipe
 from trtkit.pipeline.sample_sets import SampleSets, divide_samples, without_check
 from trtkit.pipeline.spec import BuildSpec
@@ -83,6 +83,8 @@ def reduce_precision(spec: BuildSpec, workload: Workload, dialect: Dialect) -> C
         samples = without_check(spec, workload)
     else:
         samples = divide_samples(spec, workload, fitted, cached)
+    if plan.half_io and spec.has_real_data:
+        require_io_in_range(workload, samples.calibration)
     start = replace(start, plan=with_uncompared_in_fp32(start.plan, workload, check, samples.judge))
     recipe, calibration = obtain_recipe(spec, workload, start, cached, samples.calibration)
     return _with_half_planned(spec, Candidate(workload, recipe, calibration, samples))

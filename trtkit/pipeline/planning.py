@@ -4,22 +4,27 @@ import logging
 from collections.abc import Mapping
 from dataclasses import replace
 
+from trtkit.core.errors import InputError
 from trtkit.core.options import Precision
+from trtkit.data.dataset import Dataset
 from trtkit.execution.workload import Workload
 from trtkit.graph.edit import name_of
 from trtkit.graph.layers import is_weighted
-from trtkit.graph.ops import subgraphs
+from trtkit.graph.ops import floats, subgraphs
 from trtkit.graph.origins import origins_of
 from trtkit.graph.sizes import deciding_inputs
 from trtkit.quantization.dialect import Dialect
 from trtkit.quantization.existing import is_quantized
-from trtkit.quantization.formats import FORMATS, INT8, Format
+from trtkit.quantization.formats import FORMATS, FP16, INT8, Format
 from trtkit.quantization.half_plan import nodes_for_fp32
 from trtkit.quantization.placement import not_worth_it, unfusable_attention
 from trtkit.quantization.plan import Plan
 from trtkit.quantization.selection import plan_layers, select
+from trtkit.search.calibration import observe
 
 log = logging.getLogger(__name__)
+
+IO_SAMPLES = 32
 
 
 def plan_precision(workload: Workload, precision: Precision, dialect: Dialect) -> Plan:
@@ -80,3 +85,14 @@ def with_fp32_nodes(plan: Plan, workload: Workload, precision: Precision, peaks:
     only = None if halves is None else [name for name in nodes if origins.is_among(name, halves)]
     reasons = nodes_for_fp32(workload.model, plan.half, peaks, keep, only)
     return replace(plan, fp32_nodes=reasons)
+
+
+def require_io_in_range(workload: Workload, data: Dataset) -> None:
+    """`--io-type fp16` would turn a larger input or output into infinity, and no FP32 node could prevent that."""
+    graph = workload.model.graph
+    ends = [
+        name_of(value) for value in floats([*graph.inputs, *graph.outputs]) if value.name not in workload.beyond_cpu
+    ]
+    for name, size in observe(workload, workload.model, [], ends, data.split(IO_SAMPLES)[0], "cpu").peaks.items():
+        if size > FP16.largest:
+            raise InputError(f"'{name}' reaches {size:.3g} on this data, which FP16 cannot hold. Leave out --io-type.")

@@ -1,0 +1,117 @@
+"""The optimizer as a user meets it."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import trtkit
+from tests.support import encoders, models
+from tests.support.rewriting import patches_and_split
+from trtkit.graph.passes import PASSES, Pass
+from trtkit.pipeline.optimizing import optimize
+from trtkit.pipeline.preparation import prepare
+from trtkit.pipeline.spec import BuildSpec
+from trtkit.quantization.dialect import TYPED
+
+pytestmark = pytest.mark.usefixtures("workdir")
+
+TOKENS, PICTURES = encoders.tokens(24), {"input": models.normal(24, 3, 32, 32)}
+CASES = {"bert": (encoders.bert, TOKENS), "split": (patches_and_split, PICTURES)}
+PLAIN = trtkit.BuilderOptions(optimize=False)
+
+
+def quantize(case, options=None, data=True, **precision):
+    make, feed = CASES[case]
+    source = models.save(make(), f"{case}.onnx")
+    return trtkit.quantize(
+        source,
+        "out.onnx",
+        precision=trtkit.Precision(**precision),
+        data=[feed] if data else None,
+        options=options or trtkit.BuilderOptions(),
+    )
+
+
+def tensors(path):
+    return {name for node in onnx.load(path).graph.node for name in node.output}
+
+
+def test_an_old_export_of_bert_needs_no_fp32(cli):
+    models.save(encoders.bert(batch=2), "bert.onnx")
+    assert "LayerNorm: 3, GELU: 1, attention masks: 1" in " ".join(cli("build", "bert.onnx", "--fp16").out.split())
+    record = trtkit.build("bert.onnx", precision=trtkit.Precision(fp16=True)).record
+    assert not record.fp32_nodes and record.accuracy.error < 0.01
+    assert cli("build", "bert.onnx", "--fp16", "--no-optimize", "--json").json["result"]["record"]["fp32_nodes"]
+
+
+def swap_operands(rewriter):
+    for node in rewriter.nodes("Concat"):
+        first, second = node.inputs
+        node.replace_input_with(0, second)
+        node.replace_input_with(1, first)
+    return 1
+
+
+@pytest.mark.parametrize(("rewrite", "why"), [(swap_operands, "changes 'y'"), (lambda _: 1 // 0, "failed")])
+def test_a_faulty_pass_is_dropped_and_the_others_are_kept(caplog, rewrite, why):
+    spec = BuildSpec(models.save(patches_and_split(), Path("split.onnx")), data=[PICTURES])
+    workload = optimize(spec, prepare(spec), TYPED, [Pass("nonsense", rewrite), *PASSES])
+    assert workload.rewrites == {"patch embeddings": 1, "split convolutions": 1}
+    assert f"nonsense is dropped, since it {why}" in caplog.text
+
+
+def test_globs_name_the_users_nodes():
+    result = quantize("split", int8=True, method="max", keep_float=["wide_node", "patches_*"])
+    assert result.rewrites["split convolutions"] and {"wide_node", "patches_node"} == set(result.int8.float_nodes)
+    assert sum(name.endswith("/weight/quantize") for name in tensors(result.model)) == 2
+    result = quantize("bert", fp16=True, keep_fp32=["middle0_root_node"])
+    assert result.fp32_nodes["middle0_root_node"] == result.fp32_nodes["middle0_mean_node"] == "kept on request"
+
+
+def test_a_range_for_the_picture_serves_its_patches():
+    model = onnx.load(quantize("split", int8=True, method="max", tensor_ranges={"input": 12.7}).model)
+    first = next(node for node in model.graph.node if node.op_type == "QuantizeLinear")
+    scale = next(each for each in model.graph.initializer if each.name == first.input[1])
+    assert onnx.numpy_helper.to_array(scale) == pytest.approx(0.1)
+
+
+@pytest.mark.parametrize("option", ["extra_outputs", "debug_tensors"])
+def test_a_tensor_that_the_user_names_survives(option):
+    result = quantize("bert", trtkit.BuilderOptions(**{option: ["middle0_variance"]}), fp16=True)
+    assert result.rewrites["LayerNorm"] == 2 and "middle0_variance" in tensors(result.model)
+
+
+def test_a_dump_has_the_tensors_that_the_optimizer_would_remove():
+    source = models.save(encoders.bert(), "bert.onnx")
+    precision = trtkit.Precision(int8=True, method="max")
+    dump = trtkit.dump_tensors(
+        source, "dump", tensors=["erf0"], runtime="onnxruntime", precision=precision, data=[TOKENS]
+    )
+    assert [each.name for each in dump.tensors] == ["erf0"]
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("written_with", [None, PLAIN])
+def test_one_cache_serves_the_model_however_it_is_optimized(case, written_with):
+    first = quantize(case, written_with, int8=True, calib_cache="model.cache")
+    want = models.run(first.model, CASES[case][1])
+    second = quantize(case, None if written_with else PLAIN, data=False, int8=True, calib_cache="model.cache")
+    assert (second.int8.source, second.int8.repairs) == ("cache", first.int8.repairs) and first.int8.repairs
+    for name, array in models.run(second.model, CASES[case][1]).items():
+        assert models.error(array, want[name]) < 2e-3
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_cache_from_before_the_optimizer_gives_the_answers_that_it_gave(case):
+    shutil.copytree(Path(__file__).parents[1] / "fixtures" / "version-1" / "unoptimized", ".", dirs_exist_ok=True)
+    result = trtkit.quantize(
+        f"{case}.onnx", "out.onnx", precision=trtkit.Precision(int8=True, calib_cache=f"{case}.cache")
+    )
+    assert result.rewrites and result.int8.source == "cache" and "weight rounding" in result.int8.repairs
+    with np.load(f"{case}.npz") as stored:
+        feed = {name: stored[name] for name in stored if name != "expected"}
+        (got,), (exact,) = (models.run(path, feed).values() for path in (result.model, f"{case}.onnx"))
+        assert models.error(got, stored["expected"]) < 0.2 * models.error(exact, stored["expected"])
