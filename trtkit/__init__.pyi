@@ -14,6 +14,7 @@ from .data.sources import DataFiles as DataFiles
 from .data.sources import ImageFolder as ImageFolder
 from .data.sources import Preprocess as Preprocess
 from .data.sources import RandomData as RandomData
+from .data.sources import TextFile as TextFile
 from .debug_writer import DebugWriter as DebugWriter
 from .debugging.comparison.api import compare as compare
 from .debugging.diagnosis import doctor as doctor

@@ -74,6 +74,8 @@ def flags():
                 kind = "switch" if parameter.is_flag else "repeatable" if parameter.multiple else "value"
                 for spelling in (*parameter.opts, *parameter.secondary_opts):
                     yield f"{name} {spelling} ({kind})"
+                    if parameter.multiple:
+                        yield f"{name} {spelling} (value)"
                     yield from (f"{name} {spelling} {choice}" for choice in getattr(parameter.type, "choices", ()))
 
 

@@ -10,10 +10,12 @@ from typing import Any, get_args
 
 import click
 
+from trtkit.commands.named_paths import NamedValue
 from trtkit.core import files
 from trtkit.core.errors import InputError
 from trtkit.core.names import split_name
 from trtkit.core.options import BackendName, BuilderOptions, Check, Method, Precision
+from trtkit.core.values import parse_values
 
 Callback = Callable[..., Any]
 Decorator = Callable[[Callback], Callback]
@@ -170,14 +172,25 @@ _RUNTIME = [
 
 _OPTIMIZE = click.option("--optimize/--no-optimize", default=None, help="Rewrite the graph for speed first [on].")
 
-runtime_options = option_group("options", BuilderOptions, _RUNTIME)
-quantizer_options = option_group("options", BuilderOptions, [*_RUNTIME, _OPTIMIZE])
+_FREEZE = click.option(
+    "--freeze", type=NamedValue(), multiple=True, help="Make an input a constant: numbers or a .npy file. Repeatable."
+)
+
+
+def _builder(freeze: Sequence[str] = (), **rest: Any) -> BuilderOptions:
+    return BuilderOptions(freeze=parse_values(freeze, "--freeze"), **rest)
+
+
+runtime_options = option_group("options", _builder, _RUNTIME)
+model_options = option_group("options", _builder, [*_RUNTIME, _FREEZE])
+quantizer_options = option_group("options", _builder, [*_RUNTIME, _FREEZE, _OPTIMIZE])
 
 builder_options = option_group(
     "options",
-    BuilderOptions,
+    _builder,
     [
         *_RUNTIME,
+        _FREEZE,
         _OPTIMIZE,
         click.option("--workspace", type=parse_size, metavar="SIZE", help="The builder's scratch memory, such as 2G."),
         click.option("--optimization-level", type=int, help="0 builds quickest, 5 searches longest [3]."),

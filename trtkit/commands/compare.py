@@ -3,7 +3,7 @@ from typing import cast
 
 import click
 
-from trtkit.commands.build_options import FILE, runtime_options, shape_option, weights_option
+from trtkit.commands.build_options import FILE, model_options, shape_option, weights_option
 from trtkit.commands.data_options import data_options
 from trtkit.commands.output import Output, output_options
 from trtkit.core import files
@@ -23,7 +23,7 @@ from trtkit.data.sources import Data
 @data_options
 @shape_option
 @weights_option
-@runtime_options
+@model_options
 @output_options
 def command(
     reference: Path,

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from trtkit.commands.build_arguments import PARAMETERS, to_spec
+from trtkit.commands.named_paths import WithPath
 from trtkit.core import files
 from trtkit.core.errors import GateError, InputError, TrtkitError
 from trtkit.core.files import PathLike
@@ -42,9 +43,10 @@ _PICTURE = (
 )  # fmt: skip
 # Choosing one of two alternatives sets aside what a lower level said about the other.
 _DISPLACES = {
-    "images": ("data", "range"),
-    "data": ("images", "range", *_PICTURE),
-    "range": ("images", "data", *_PICTURE),
+    "images": ("data", "text", "tokenizer", "range"),
+    "data": ("images", "text", "tokenizer", "range", *_PICTURE),
+    "text": ("images", "data", "range", *_PICTURE),
+    "range": ("images", "data", "text", "tokenizer", *_PICTURE),
     "fp16": ("bf16",),
     "bf16": ("fp16",),
 }
@@ -162,6 +164,8 @@ def _read_value(key: str, value: object, parameter: click.Parameter, folder: Pat
         return value
 
     def convert(text: str) -> object:
+        if isinstance(parameter.type, WithPath):
+            return parameter.type.within(folder, text)
         try:
             return parameter.type(str(folder / text) if isinstance(parameter.type, click.Path) else text)
         except click.BadParameter as error:
@@ -170,7 +174,13 @@ def _read_value(key: str, value: object, parameter: click.Parameter, folder: Pat
     if not parameter.multiple:
         return convert(_text(key, value))
     if isinstance(value, Mapping):
-        return tuple(convert(f"{name}:{_text(key, item)}") for name, item in value.items())
+        separator = parameter.type.separator if isinstance(parameter.type, WithPath) else ":"
+        # TOML's true and false are values of an input too.
+        items = {
+            name: int(item) if isinstance(item, bool) and key in ("feed", "freeze") else item
+            for name, item in value.items()
+        }
+        return tuple(convert(f"{name}{separator}{_text(key, item)}") for name, item in items.items())
     return tuple(convert(_text(key, item)) for item in (value if isinstance(value, list | tuple) else [value]))
 
 

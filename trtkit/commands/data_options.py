@@ -8,10 +8,12 @@ from typing import Any, get_args
 
 import click
 
+from trtkit.commands.named_paths import FileOrName, NamedFolder, NamedValue
 from trtkit.core.errors import InputError
 from trtkit.core.options import flag
+from trtkit.core.values import parse_values
 from trtkit.data import sources
-from trtkit.data.sources import Data, DataFiles, ImageFolder, Preprocess, RandomData
+from trtkit.data.sources import Data, DataFiles, ImageFolder, Preprocess, RandomData, TextFile
 
 
 def _choice(kind: Any) -> Any:
@@ -21,15 +23,23 @@ def _choice(kind: Any) -> Any:
 _PATH = click.Path(path_type=Path)
 _OPTIONS: dict[str, dict[str, Any]] = {
     "images": {
-        "type": _PATH,
-        "metavar": "DIR",
-        "help": "A folder of pictures like those the model will see, or a text file that lists them.",
+        "type": NamedFolder(),
+        "multiple": True,
+        "help": "A folder of pictures like those the model will see, or a text file that lists them. "
+        "Those for several inputs are paired by file name.",
     },
     "data": {
         "type": _PATH,
         "metavar": "PATH",
         "help": "A .npy, .npz or raw .bin file, a folder of them, Polygraphy JSON, or a script with load_data(). "
-        "With neither this nor --images, the data is random.",
+        "With none of this, --images and --text, the data is random.",
+    },
+    "text": {"type": _PATH, "metavar": "FILE", "help": "A text on each line, for a model that takes tokens."},
+    "tokenizer": {"type": FileOrName(), "help": "For --text: a tokenizer.json, or a model on the Hugging Face hub."},
+    "feed": {
+        "type": NamedValue(),
+        "multiple": True,
+        "help": "An input's value in every sample: a number, numbers with commas, or a .npy file. Repeatable.",
     },
     "samples": {"type": int, "metavar": "N", "help": "Use a seeded draw of N samples."},
     "seed": {"type": int, "metavar": "N", "help": "The seed of that draw, and of random data.  [default: 0]"},
@@ -48,7 +58,8 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "interpolation": {"type": _choice(sources.Interpolation), "help": "The resizing filter.  [default: bilinear]"},
     "layout": {"type": _choice(sources.Layout), "help": "Where the channels are, if the shape does not tell."},
 }
-_ANY_SOURCE = ("images", "data", "samples", "seed", "range")
+_SOURCES = ("images", "data", "text")
+_ANY_SOURCE = (*_SOURCES, "tokenizer", "feed", "samples", "seed", "range")
 
 
 def data_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -69,19 +80,21 @@ def validation_options(command: Callable[..., Any]) -> Callable[..., Any]:
     """Goes above `data_options`, whose preprocessing it shares, and hands the command `validation`."""
 
     @functools.wraps(command)
-    def with_validation(*args: Any, val_images: Path | None, val_data: Path | None, **values: Any) -> Any:
+    def with_validation(
+        *args: Any, val_images: Sequence[tuple[str, Path]], val_data: Path | None, **values: Any
+    ) -> Any:
         if val_images and val_data:
             raise InputError("--val-images and --val-data are both given. Choose one.")
         picture = [name for name in _OPTIONS if name not in _ANY_SOURCE]
-        validation = to_data({"data": val_data})
+        validation = to_data({"data": val_data, "feed": values["feed"]}) if val_data else None
         if val_images:
-            validation = to_data({"images": val_images, **{name: values[name] for name in picture}})
+            validation = to_data({"images": val_images, **{name: values[name] for name in (*picture, "feed")}})
             values |= {} if values["images"] else dict.fromkeys(picture)
         return command(*args, validation=validation, **values)
 
     purpose = "that only check, and never calibrate [some of the data is set aside]."
     decorated = click.option("--val-data", type=_PATH, metavar="PATH", help=f"Arrays {purpose}")(with_validation)
-    return click.option("--val-images", type=_PATH, metavar="DIR", help=f"Pictures {purpose}")(decorated)
+    return click.option("--val-images", type=NamedFolder(), multiple=True, help=f"Pictures {purpose}")(decorated)
 
 
 def to_data(values: dict[str, Any]) -> Data:
@@ -89,21 +102,34 @@ def to_data(values: dict[str, Any]) -> Data:
     given = {name: value for name, value in values.items() if value not in (None, ()) and value is not False}
     if not given:
         return None
-    if "images" in given and "data" in given:
-        raise InputError("--images and --data are both given. Choose one.")
-    if "range" in given and ("images" in given or "data" in given):
-        raise InputError("--range only bounds random data. Leave it out, or leave out --images and --data.")
-    samples, seed = given.get("samples"), given.get("seed", 0)
+    if len(chosen := [flag(name) for name in _SOURCES if name in given]) > 1:
+        raise InputError(f"{chosen[0]} and {chosen[1]} are both given. Choose one.")
+    if "range" in given and chosen:
+        raise InputError(f"--range only bounds random data. Leave it out, or leave out {chosen[0]}.")
+    if ("text" in given) != ("tokenizer" in given):
+        raise InputError("--text needs --tokenizer, and the other way round. Give both.")
+    samples, seed, feed = given.get("samples"), given.get("seed", 0), parse_values(given.get("feed", ()), "--feed")
     picture = {name: value for name, value in given.items() if name not in _ANY_SOURCE}
     if "images" in given:
         picture |= {name: _numbers(picture[name], name) for name in ("mean", "std") if name in picture}
         preset, scale = picture.pop("preprocess", None), not picture.pop("no_scale", False)
-        return ImageFolder(given["images"], Preprocess(preset, scale=scale, **picture), samples, seed)
+        return ImageFolder(_folders(given["images"]), Preprocess(preset, scale=scale, **picture), samples, seed, feed)
     if picture:
         raise InputError(f"{flag(next(iter(picture)))} only applies to pictures. Give them with --images.")
     if "data" in given:
-        return DataFiles(given["data"], samples, seed)
-    return RandomData(samples, seed, _ranges(given.get("range", ())))
+        return DataFiles(given["data"], samples, seed, feed)
+    if "text" in given:
+        return TextFile(given["text"], given["tokenizer"], samples, seed, feed)
+    return RandomData(samples, seed, _ranges(given.get("range", ())), feed)
+
+
+def _folders(given: Sequence[tuple[str, Path]]) -> Path | dict[str, Path]:
+    names = [name for name, _ in given]
+    if not any(names):
+        return given[-1][1]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"--images is given twice for '{twice[0]}'. Keep one.")
+    return dict(given)
 
 
 def _numbers(text: str, option: str) -> tuple[float, ...]:

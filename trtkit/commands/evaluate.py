@@ -3,7 +3,7 @@ from typing import cast
 
 import click
 
-from trtkit.commands.build_options import FILE, runtime_options, shape_option, weights_option
+from trtkit.commands.build_options import FILE, model_options, shape_option, weights_option
 from trtkit.commands.data_options import data_options
 from trtkit.commands.output import Output, output_options
 from trtkit.commands.task_options import task_options
@@ -24,7 +24,7 @@ from trtkit.evaluation.options import TaskOptions
 @data_options
 @shape_option
 @weights_option
-@runtime_options
+@model_options
 @output_options
 def command(
     model: Path,

@@ -9,6 +9,7 @@ from typing import Any, Literal, get_args, get_origin
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
 from trtkit.core.serialization import plain
+from trtkit.core.values import Values, tidy_values
 
 Method = Literal["auto", "entropy", "percentile", "mse", "max"]
 Half = Literal["fp16", "bf16"]
@@ -141,7 +142,10 @@ class Check:
 
 @dataclass(frozen=True, kw_only=True)
 class BuilderOptions:
-    """Which TensorRT builds the engine, for which GPUs, and with what settings. `workspace` is in bytes."""
+    """Which TensorRT builds the engine, for which GPUs, and with what settings. `workspace` is in bytes.
+
+    `freeze` turns inputs into constants. Each value is a number, numbers, or the path of a `.npy` file.
+    """
 
     backend: BackendName = "auto"
     device: int = 0
@@ -161,9 +165,11 @@ class BuilderOptions:
     layer_detail: bool = True
     optimize: bool = True
     measure_latency: bool = True
+    freeze: Values = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         _tidy(self)
+        object.__setattr__(self, "freeze", tidy_values(self.freeze, "--freeze"))
         _within("device", self.device, 0)
         _within("workspace", self.workspace, 0, 2**50)
         _within("optimization_level", self.optimization_level, 0, 5)

@@ -17,7 +17,7 @@ def accept_bytes(model: ir.Model, data: Data) -> str:
     if not (data is None or isinstance(data, ImageFolder | RandomData)):
         raise InputError("--input-type uint8 takes its normalisation from the picture options. Use it with --images.")
     settings = data.preprocess if isinstance(data, ImageFolder) else Preprocess()
-    specs = input_specs(model)
+    specs = [spec for spec in input_specs(model) if data is None or spec.name not in data.feed]
     if len(specs) != 1 or len(specs[0].shape) not in (3, 4) or "float" not in specs[0].dtype:
         found = ", ".join(f"'{spec.name}' ({spec.dtype} {show(spec.shape)})" for spec in specs)
         raise InputError(f"--input-type uint8 needs a model whose one input is a float picture, not {found}.")

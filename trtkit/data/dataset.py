@@ -9,21 +9,26 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 
 from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
+from trtkit.core.names import listing
 from trtkit.core.shapes import Dims, ShapeProfile, ShapeRange, TensorSpec
 from trtkit.core.threads import thread_count, thread_pool
 from trtkit.data import feeds
 from trtkit.data.arrays import ArraySamples
-from trtkit.data.images import Pictures
+from trtkit.data.feeding import WithFedInputs
+from trtkit.data.fixed_values import fixed_arrays
 from trtkit.data.noise import Noise
+from trtkit.data.pairing import PairedPictures
 from trtkit.data.samples import Placement, Samples, allocate, fixed_batch
 from trtkit.data.samples import batch_inputs as batch_inputs
-from trtkit.data.sources import Data, DataFiles, ImageFolder, RandomData, draw, is_default
+from trtkit.data.sources import Data, DataFiles, FileSource, ImageFolder, RandomData, Source, TextFile, draw, is_default
 from trtkit.data.storage import Spool
+from trtkit.data.text import Lines
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +62,7 @@ class Dataset:
     synthetic: bool = False
     default_preset: bool = False
     path: Path | None = None
+    mask: str | None = None  # the input that is 0 where trtkit itself has padded a sample
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -182,28 +188,65 @@ def open_dataset(
     shapes: Mapping[str, Dims],
     *,
     index_limits: Mapping[str, int] = MappingProxyType({}),
+    largest: Mapping[str, Dims] = MappingProxyType({}),
 ) -> Dataset:
     """Bind data to a model's inputs. An iterable or a script is run to its end here, once.
 
     `shapes` gives images and random data their size; arrays keep their own. `index_limits` holds the table size for
-    integer inputs that are used as indices.
+    integer inputs that are used as indices. A text that is too long for `shapes` may be as long as `largest` says.
     """
     data = RandomData() if data is None else data
+    fed = fixed_arrays(data.feed, inputs, "--feed") if isinstance(data, Source) else {}
+    rest = [spec for spec in inputs if spec.name not in fed]
+    if not rest and not isinstance(data, RandomData):
+        raise InputError("--feed gives every input its value, which leaves none for the data.")
+    dataset = _open(data, rest, shapes, index_limits, largest)
+    if fed:
+        samples = WithFedInputs(dataset._samples, fed, inputs, shapes)
+        origin = f"{dataset._origin}, with --feed for {listing(fed)}"
+        dataset = replace(dataset, inputs=inputs, _samples=samples, _indices=range(len(samples)), _origin=origin)
+    if not isinstance(data, FileSource) or data.samples is None:
+        return dataset
+    if data.samples > len(dataset):
+        log.warning("--samples asks for %d, but the data has only %d. Using them all.", data.samples, len(dataset))
+    if isinstance(data, DataFiles):
+        return dataset.split(data.samples, data.seed)[0]
+    return dataset.subset(draw(len(dataset), data.samples, data.seed))
+
+
+def _open(
+    data: Source | Iterable[Any],
+    inputs: Sequence[TensorSpec],
+    shapes: Mapping[str, Dims],
+    index_limits: Mapping[str, int],
+    largest: Mapping[str, Dims],
+) -> Dataset:
+    """All of a source's samples."""
+    if isinstance(data, TextFile):
+        lines = Lines(data, inputs, shapes, largest, index_limits)
+        return Dataset(
+            inputs,
+            lines,
+            range(len(lines)),
+            f"lines from {data.path}: {lines.describe()}",
+            path=Path(data.path),
+            mask=lines.mask,
+        )
     if isinstance(data, RandomData):
         noise = Noise(data, inputs, shapes, index_limits)
         bounds = ", ".join(f"{name} {low:g} to {high:g}" for name, (low, high) in noise.bounds.items())
         return Dataset(inputs, noise, range(len(noise)), f"random samples (seed {data.seed}): {bounds}", synthetic=True)
     if isinstance(data, ImageFolder):
-        pictures = Pictures(data, inputs, shapes)
+        pictures = PairedPictures(data, inputs, shapes)
         given = data.preprocess
         preset = given.preset or "yolo (the default)"
         return Dataset(
             inputs,
             pictures,
-            _draw(len(pictures), data),
-            f"images from {data.path}, preset {preset}: {pictures.describe()}",
+            range(len(pictures)),
+            f"images from {' and '.join(map(str, data.folders.values()))}, preset {preset}: {pictures.describe()}",
             default_preset=is_default(given),
-            path=Path(data.path),
+            path=Path(next(iter(data.folders.values()))),
         )
     if isinstance(data, str | bytes | os.PathLike) or not (isinstance(data, DataFiles) or _is_iterable(data)):
         raise InputError(f"data must be ImageFolder(path), DataFiles(path), RandomData() or an iterable, not {data!r}.")
@@ -217,22 +260,8 @@ def open_dataset(
     if not len(arrays):
         raise InputError(f"There are no samples in {origin}.")
     path = Path(data.path) if isinstance(data, DataFiles) else None
-    dataset = Dataset(inputs, arrays, range(len(arrays)), f"samples from {origin}", path=path)
-    if not isinstance(data, DataFiles) or data.samples is None:
-        return dataset
-    _note_shortfall(len(arrays), data.samples)
-    return dataset.split(data.samples, data.seed)[0]
+    return Dataset(inputs, arrays, range(len(arrays)), f"samples from {origin}", path=path)
 
 
 def _is_iterable(data: object) -> bool:
     return isinstance(data, Iterable) or hasattr(data, "__getitem__")
-
-
-def _draw(total: int, data: ImageFolder) -> Sequence[int]:
-    _note_shortfall(total, data.samples)
-    return draw(total, data.samples, data.seed)
-
-
-def _note_shortfall(total: int, wanted: int | None) -> None:
-    if wanted is not None and wanted > total:
-        log.warning("--samples asks for %d, but the data has only %d. Using them all.", wanted, total)

@@ -1,6 +1,7 @@
 """Reads users' feeds, `{name: array}`, from files, scripts and iterables."""
 
 import math
+import re
 import runpy
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -33,12 +34,14 @@ def from_path(
         yield from _from_script(path, spool, inputs)
     elif suffix == ".json":
         yield from from_iterable(read_inputs(path), path.name, spool, inputs)
+    elif len(inputs) > 1 and path.is_dir() and all(file.suffix.lower() in RAW_SUFFIXES for file in find_arrays(path)):
+        yield from _raw_by_name(path, inputs, shapes)
     else:
         for file in find_arrays(path):
             label = file.name if file == path else file.relative_to(path).as_posix()
             kind = "numpy" if file.suffix.lower() in ARRAY_SUFFIXES else sniff.kind(file)
             if kind != "numpy" and file.suffix.lower() in RAW_SUFFIXES and kind not in ("lfs", "empty"):
-                yield label, _open_raw(file, inputs, shapes)
+                yield label, _open_raw(file, _only(inputs, file), inputs, shapes)
             elif kind in ("image", "lfs", "archive"):
                 raise InputError(sniff.explain(file))
             elif kind == "torch":
@@ -47,16 +50,37 @@ def from_path(
                 yield label, open_arrays(file, spool, [spec.name for spec in inputs])
 
 
-def _open_raw(path: Path, inputs: Sequence[TensorSpec], shapes: Mapping[str, Dims]) -> DiskArray:
-    """Bare values, as numpy's `tofile` writes and trtexec reads them. The input gives their type and shape."""
+def _raw_by_name(
+    folder: Path, inputs: Sequence[TensorSpec], shapes: Mapping[str, Dims]
+) -> Iterator[tuple[str, DiskFeed]]:
+    """The files of one folder are a feed, each named after its input, with any character in place of punctuation."""
+
+    def key(name: str) -> str:
+        return re.sub(r"[\W_]", "_", name.lower())
+
+    found: dict[Path, dict[str, Path]] = {}
+    for file in find_arrays(folder):
+        found.setdefault(file.parent, {})[key(file.stem)] = file
+    for parent, named in found.items():
+        if missing := [spec.name for spec in inputs if key(spec.name) not in named]:
+            raise InputError(f"{parent} has no file for the input '{missing[0]}'. Name it {key(missing[0])}.bin.")
+        label = folder.name if parent == folder else parent.relative_to(folder).as_posix()
+        yield label, {spec.name: _open_raw(named[key(spec.name)], spec, inputs, shapes) for spec in inputs}
+
+
+def _only(inputs: Sequence[TensorSpec], path: Path) -> TensorSpec:
     if len(inputs) != 1:
         raise InputError(
-            f"{path} holds bare values, and the model has {len(inputs)} inputs. Put them in one file by name: "
-            "numpy.savez('inputs.npz', NAME=numpy.fromfile(FILE, TYPE).reshape(SHAPE), ...)."
+            f"{path} holds bare values, and the model has {len(inputs)} inputs. Give a folder with a file NAME.bin "
+            "for each, or write them all with numpy.savez."
         )
-    (spec,) = inputs
+    return inputs[0]
+
+
+def _open_raw(path: Path, spec: TensorSpec, inputs: Sequence[TensorSpec], shapes: Mapping[str, Dims]) -> DiskArray:
+    """Bare values, as numpy's `tofile` writes and trtexec reads them. The input gives their type and shape."""
     dtype, shape = dtype_of(spec), known_shape(spec, shapes)
-    sample = shape[1:] if batch_inputs(inputs) else shape
+    sample = shape[1:] if spec.name in batch_inputs(inputs) else shape
     size, needed = path.stat().st_size, math.prod(sample) * dtype.itemsize
     if not needed or size % needed:
         raise InputError(

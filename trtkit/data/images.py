@@ -1,7 +1,7 @@
-"""A folder of pictures as samples."""
+"""A folder of pictures as the samples of one input."""
 
 import logging
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,42 +9,34 @@ import numpy as np
 
 from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
-from trtkit.core.names import listing
 from trtkit.core.shapes import Dims, TensorSpec, show
 from trtkit.data.finding import find_pictures, warn_of_unread_pictures
 from trtkit.data.picture import fit_picture, open_picture, place
 from trtkit.data.samples import Placement, dtype_of, is_float, known_shape
-from trtkit.data.sources import ImageFolder, Layout, Preprocess, resolve
+from trtkit.data.sources import Layout, Preprocess, resolve
 
 log = logging.getLogger(__name__)
 
 
 class Pictures:
-    def __init__(self, data: ImageFolder, inputs: Sequence[TensorSpec], shapes: Mapping[str, Dims]) -> None:
-        if len(inputs) != 1:
-            raise InputError(
-                f"--images feeds one input, and the model has {len(inputs)}: {listing(spec.name for spec in inputs)}. "
-                "Give all of them with --data."
-            )
-        (spec,) = inputs
+    def __init__(self, source: Path, preprocess: Preprocess, spec: TensorSpec, shapes: Mapping[str, Dims]) -> None:
         self._bytes = spec.dtype == "uint8"
         if len(spec.shape) not in (3, 4) or not (self._bytes or is_float(dtype_of(spec))):
             raise InputError(
                 f"Input '{spec.name}' is {spec.dtype} {show(spec.shape)}, not a float or uint8 picture. Use --data."
             )
         shape = known_shape(spec, shapes)
-        self.settings = replace(resolve(data.preprocess), layout=find_layout(spec.name, shape, data.preprocess.layout))
+        self.settings = replace(resolve(preprocess), layout=find_layout(spec.name, shape, preprocess.layout))
         self._shapes = {spec.name: (1, *shape[1:]) if len(shape) == 4 else shape}
         self._rank = len(shape)
         self._planar = self.settings.layout == "nchw"
         self._channels = shape[-3 if self._planar else -1]
-        if self._bytes and (data.preprocess.mean or data.preprocess.std):
+        if self._bytes and (preprocess.mean or preprocess.std):
             log.warning("Input '%s' takes bytes, so --mean and --std are not applied.", spec.name)
         if not self._bytes:
             multiplier, offset = normalization(self.settings, self._channels)
             self._multiplier = np.array(multiplier, np.float32).reshape(-1, 1, 1)
             self._offset = np.array(offset, np.float32).reshape(-1, 1, 1)
-        source = Path(data.path)
         self._root = source if source.is_dir() else source.parent
         self._paths = find_pictures(source)
         if source.is_dir():

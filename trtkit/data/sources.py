@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 import random
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,10 +14,12 @@ from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
 from trtkit.core.options import flag
 from trtkit.core.serialization import to_json
+from trtkit.core.values import Values, tidy_values, values_key, with_absolute_paths
 from trtkit.data.finding import ARRAY_SUFFIXES as ARRAY_SUFFIXES
 from trtkit.data.finding import IMAGE_SUFFIXES as IMAGE_SUFFIXES
 from trtkit.data.finding import find_arrays, find_pictures
 from trtkit.data.finding import find_files as find_files
+from trtkit.data.tokenizer import local_file
 
 Preset = Literal["yolo", "imagenet", "yolox"]
 Resize = Literal["letterbox", "crop", "stretch"]
@@ -115,7 +118,9 @@ def resolve(settings: Preprocess) -> Preprocess:
     )
 
 
-def _check_draw(samples: int | None, seed: int) -> None:
+def _check_source(source: "Source") -> None:
+    object.__setattr__(source, "feed", tidy_values(source.feed, "--feed"))
+    samples, seed = source.samples, source.seed
     if samples is not None and not (isinstance(samples, int) and 1 <= samples <= 10_000_000):
         raise InputError(f"--samples must be a whole number from 1 to 10,000,000, not {samples!r}.")
     if not isinstance(seed, int) or seed < 0:
@@ -124,15 +129,27 @@ def _check_draw(samples: int | None, seed: int) -> None:
 
 @dataclass(frozen=True)
 class ImageFolder:
-    """The pictures under a folder, or those that a text file lists; with `samples`, a seeded draw of that many."""
+    """The pictures under a folder, or those that a text file lists; with `samples`, a seeded draw of that many.
 
-    path: PathLike
+    `path` may have a folder for each input's name, and their pictures are then paired by name. Here and in the other
+    sources, `feed` gives inputs one value in every sample: a number, numbers, or the path of a `.npy` file.
+    """
+
+    path: PathLike | Mapping[str, PathLike]
     preprocess: Preprocess = field(default_factory=Preprocess)
     samples: int | None = None
     seed: int = 0
+    feed: Values = field(default_factory=dict, hash=False)
+
+    @property
+    def folders(self) -> Mapping[str, PathLike]:
+        """By input. The name is empty if none was given."""
+        return self.path if isinstance(self.path, Mapping) else {"": self.path}
 
     def __post_init__(self) -> None:
-        _check_draw(self.samples, self.seed)
+        _check_source(self)
+        if not self.folders or ("" in self.folders and len(self.folders) > 1):
+            raise InputError("--images takes one folder, or NAME=DIR for each input.")
         if not isinstance(self.preprocess, Preprocess):
             raise InputError(f"preprocess must be a Preprocess, such as Preprocess('yolo'), not {self.preprocess!r}.")
 
@@ -144,9 +161,27 @@ class DataFiles:
     path: PathLike
     samples: int | None = None
     seed: int = 0
+    feed: Values = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
-        _check_draw(self.samples, self.seed)
+        _check_source(self)
+
+
+@dataclass(frozen=True)
+class TextFile:
+    """A text on each line, or two with a tab between them.
+
+    `tokenizer` is a `tokenizer.json` or `vocab.txt`, a folder with one, or a model's name on the Hugging Face hub.
+    """
+
+    path: PathLike
+    tokenizer: PathLike
+    samples: int | None = None
+    seed: int = 0
+    feed: Values = field(default_factory=dict, hash=False)
+
+    def __post_init__(self) -> None:
+        _check_source(self)
 
 
 @dataclass(frozen=True)
@@ -156,20 +191,37 @@ class RandomData:
     samples: int | None = None
     seed: int = 0
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    feed: Values = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
-        _check_draw(self.samples, self.seed)
+        _check_source(self)
         for name, bounds in self.ranges.items():
             if len(bounds) != 2 or not all(map(math.isfinite, bounds)) or bounds[0] > bounds[1]:
                 raise InputError(f"--range for '{name}' needs two finite numbers, the lower first, not {bounds}.")
 
 
-Data = ImageFolder | DataFiles | RandomData | Iterable[Any] | None
+FileSource = ImageFolder | DataFiles | TextFile
+Source = FileSource | RandomData
+Data = Source | Iterable[Any] | None
 """An iterable yields `{name: array}`, or bare arrays for a model with one input. None is `RandomData()`."""
 
 
 def path_of(data: Data) -> PathLike | None:
-    return data.path if isinstance(data, ImageFolder | DataFiles) else None
+    """Where the samples are, and with several folders of pictures, the first."""
+    if isinstance(data, ImageFolder):
+        return next(iter(data.folders.values()))
+    return data.path if isinstance(data, DataFiles | TextFile) else None
+
+
+def located(source: Source) -> Source:
+    """With absolute paths, so that it means the same in any folder."""
+    source = replace(source, feed=with_absolute_paths(source.feed))
+    if isinstance(source, TextFile) and local_file(source.tokenizer):
+        source = replace(source, tokenizer=Path(source.tokenizer).resolve())
+    if isinstance(source, ImageFolder):
+        folders = {name: Path(folder).resolve() for name, folder in source.folders.items()}
+        return replace(source, path=folders.get("", folders))
+    return source if isinstance(source, RandomData) else replace(source, path=Path(source.path).resolve())
 
 
 def draw(total: int, count: int | None, seed: int) -> Sequence[int]:
@@ -187,12 +239,22 @@ def fingerprint(data: Data) -> str | None:
     if isinstance(data, RandomData):
         identity: list[object] = [sorted((name, *map(float, bounds)) for name, bounds in data.ranges.items())]
     elif isinstance(data, ImageFolder):
-        identity = [resolve(data.preprocess), _identify(find_pictures(data.path))]
+        identity = [resolve(data.preprocess), *(_identify_pictures(*each) for each in data.folders.items())]
+    elif isinstance(data, TextFile):
+        tokenizer = local_file(data.tokenizer)
+        identity = [files.digest(data.path), files.digest(tokenizer) if tokenizer else str(data.tokenizer)]
     elif isinstance(data, DataFiles) and Path(data.path).suffix.lower() != ".py":
         identity = [_identify(find_arrays(data.path))]
     else:
         return None
+    identity += [values_key(data.feed)] if data.feed else []
     return hashlib.sha256(to_json([type(data).__name__, data.samples, data.seed, identity]).encode()).hexdigest()
+
+
+def _identify_pictures(name: str, folder: PathLike) -> list[object]:
+    """Those for a named input may be paired with others, so their names count too."""
+    paths = find_pictures(folder)
+    return [name, [os.path.relpath(path, folder) for path in paths], _identify(paths)] if name else _identify(paths)
 
 
 def _identify(paths: Sequence[Path]) -> list[object]:

@@ -116,7 +116,7 @@ class Baseline:
         return self.compare(self.workload.runner(model, [*self.shapes, *judged], len(self.data)))
 
     def compare(self, runner: Runner) -> Tally:
-        inputs, mask = self.data.inputs, self.check.mask
+        inputs, mask = self.data.inputs, self.check.mask or self.data.mask
         tally = Tally(
             self.shapes, Scorecard(self.judge) if self.judge else None, BoxLoss(self.head) if self.head else None
         )

@@ -37,7 +37,7 @@ class Reference:
         answers = _answers(workload, workload.model, workload.checked, batches)
         require_mask_fits(mask, batches[0], answers[0])
         shapes = stable_shapes(workload.model, workload.checked, answers)
-        return cls(workload, batches, answers, shapes, mask, find_head(batches, answers, data.inputs))
+        return cls(workload, batches, answers, shapes, mask or data.mask, find_head(batches, answers, data.inputs))
 
     def compare(self, model: ir.Model) -> Tally:
         tally = Tally(self.shapes, boxes=BoxLoss(self.head) if self.head else None)

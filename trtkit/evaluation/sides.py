@@ -21,10 +21,11 @@ from trtkit.data.byte_data import accept_bytes, as_bytes
 from trtkit.data.sources import Data, ImageFolder, Preprocess, resolve
 from trtkit.execution.engine_runner import EngineRunner
 from trtkit.execution.onnx_runner import OnnxRunner
-from trtkit.execution.runnable import load_runnable, recorded_model
+from trtkit.execution.runnable import load_runnable, recorded_model, with_recorded_freezing
 from trtkit.execution.runner import Runner
 from trtkit.graph.edit import input_specs
 from trtkit.graph.load import is_caffe
+from trtkit.graph.widening import widen
 
 log = logging.getLogger(__name__)
 
@@ -62,19 +63,26 @@ class Side:
 def open_sides(
     paths: Sequence[Path], weights: PathLike | None, shapes: Shapes, options: BuilderOptions, stack: ExitStack
 ) -> list[Side]:
-    """The `weights` go to the first Caffe network."""
+    """The `weights` go to the first Caffe network. A reference that is stored in half precision is widened."""
     caffe = next((path for path in paths if is_caffe(path)), None)
     if weights is not None and caffe is None:
         raise InputError("--weights is for a Caffe network, and neither the model nor the reference is one.")
+    options = with_recorded_freezing(options, paths)
     owner = paths.index(caffe) if caffe else None
     return [
-        _open(path, weights if place == owner else None, shapes, options, stack) for place, path in enumerate(paths)
+        _open(path, weights if place == owner else None, shapes, options, stack, place > 0)
+        for place, path in enumerate(paths)
     ]
 
 
-def _open(path: Path, weights: PathLike | None, shapes: Shapes, options: BuilderOptions, stack: ExitStack) -> Side:
+def _open(
+    path: Path, weights: PathLike | None, shapes: Shapes, options: BuilderOptions, stack: ExitStack, is_reference: bool
+) -> Side:
     if not is_engine(path):
-        return Side.of_model(str(path), load_runnable(path, weights, shapes, options.plugins))
+        model = load_runnable(path, weights, shapes, options.plugins, options.freeze)
+        if is_reference:
+            widen(model)
+        return Side.of_model(str(path), model)
     runner = stack.enter_context(EngineRunner(path, options))
     return Side(str(path), runner, runner.inputs, profiles=runner.profiles, record=read_record(path))
 
@@ -85,6 +93,7 @@ def recorded_side(record: Record | None, options: BuilderOptions) -> Side | None
     if record is None or model is None:
         return None
     log.info("The reference is %s, which the engine was built from.", record.model)
+    widen(model)
     return Side.of_model(record.model, model)
 
 

@@ -16,7 +16,7 @@ from trtkit.core.names import suggest
 from trtkit.core.threads import thread_count
 from trtkit.execution.half_simulation import simulate_half
 from trtkit.execution.runner import Runner
-from trtkit.graph.edit import all_values, name_of, tensors
+from trtkit.graph.edit import all_values, name_of, remove_node, tensors
 from trtkit.graph.normal_form import drop_unused_weights
 from trtkit.graph.ops import HALF_TYPES
 from trtkit.graph.weights import is_big, skeleton
@@ -100,7 +100,7 @@ def _part(model: ir.Model, outputs: Sequence[str]) -> ir.Model:
         for value in node.outputs:
             value.shape = None
         if not any(value.uses() or value.is_graph_output() for value in node.outputs):
-            graph.remove(node, safe=True)
+            remove_node(node)
     drop_unused_weights(model)
     inputs = [value for value in graph.inputs if value.uses()]
     graph.inputs.clear()

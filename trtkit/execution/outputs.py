@@ -13,7 +13,8 @@ from trtkit.core.files import PathLike
 from trtkit.core.record import companion_path, read_record, record_path
 from trtkit.core.serialization import read_json
 from trtkit.data.finding import ARRAY_SUFFIXES, IMAGE_SUFFIXES, find_arrays, find_files, find_pictures
-from trtkit.data.sources import DataFiles, ImageFolder
+from trtkit.data.sources import DataFiles, ImageFolder, TextFile, path_of
+from trtkit.data.tokenizer import local_file
 
 # What is read from a folder of labels or from a dump. A report that is kept beside those may be written again.
 _READ_FROM_FOLDERS = (*IMAGE_SUFFIXES, *ARRAY_SUFFIXES, ".raw", ".str", ".txt")
@@ -48,13 +49,17 @@ def _is_plan(path: Path) -> bool:
 
 
 def _source_of(item: Path | ImageFolder | DataFiles) -> tuple[Path, type]:
-    return item if isinstance(item, Path) else Path(item.path), type(item)
+    return item if isinstance(item, Path) else Path(path_of(item) or ""), type(item)
 
 
 def _named_in(value: object, text_is_path: bool) -> Iterator[Path | ImageFolder | DataFiles]:
     """Options are searched whole, so that a new one is covered. Its type tells whether its text is a path."""
-    if isinstance(value, ImageFolder | DataFiles):
+    if isinstance(value, ImageFolder):
+        yield from map(ImageFolder, value.folders.values())
+    elif isinstance(value, DataFiles):
         yield value
+    elif isinstance(value, TextFile) and (tokenizer := local_file(value.tokenizer)):
+        yield tokenizer
     if isinstance(value, os.PathLike) or (isinstance(value, str) and text_is_path):
         yield Path(re.sub(r"(?<=\.py)\s*::?\s*\w+\s*$", "", os.fspath(value)))  # as in FILE.py:FUNCTION
     elif isinstance(value, list | tuple | Mapping):

@@ -1,7 +1,9 @@
 """Loading a model in a form that onnxruntime can run."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -9,15 +11,42 @@ import onnx_ir as ir
 from trtkit.core import files
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
-from trtkit.core.record import Record
+from trtkit.core.names import listing
+from trtkit.core.options import BuilderOptions
+from trtkit.core.record import Record, read_record
 from trtkit.core.shapes import Shapes
+from trtkit.core.values import Values, tidy_values
+from trtkit.data.freezing import freeze
 from trtkit.graph.load import load_model
 from trtkit.plugins.equivalents import substitute
 
+log = logging.getLogger(__name__)
 
-def load_runnable(path: PathLike, weights: PathLike | None, shapes: Shapes, plugins: Sequence[PathLike]) -> ir.Model:
-    """A model with standard ops in place of the plugins that have an equivalent."""
-    return substitute(load_model(path, weights, shapes), plugins)
+
+def load_runnable(
+    path: PathLike, weights: PathLike | None, shapes: Shapes, plugins: Sequence[PathLike], frozen: Values | None = None
+) -> ir.Model:
+    """A model with standard ops in place of the plugins that have an equivalent.
+
+    The `frozen` inputs become constants, unless they are already, as in a model that was written with them frozen.
+    """
+    model = load_model(path, weights, shapes)
+    inputs, values = {value.name for value in model.graph.inputs}, frozen or {}
+    if absent := [name for name in values if name not in inputs]:
+        log.info("%s has no input %s to freeze.", path, listing(map(repr, absent)))
+    freeze(model, {name: value for name, value in values.items() if name in inputs})
+    return substitute(model, plugins)
+
+
+def frozen_in(record: Record | None) -> Values:
+    """The inputs that an engine has as constants."""
+    return tidy_values(record.settings.get("options", {}).get("freeze", {}), "--freeze") if record else {}
+
+
+def with_recorded_freezing(options: BuilderOptions, paths: Sequence[PathLike]) -> BuilderOptions:
+    """A model is set beside an engine with the same inputs frozen."""
+    recorded = {name: value for path in paths for name, value in frozen_in(read_record(path)).items()}
+    return replace(options, freeze=recorded | dict(options.freeze))
 
 
 def recorded_model(record: Record | None, plugins: Sequence[PathLike]) -> ir.Model | None:
@@ -27,5 +56,7 @@ def recorded_model(record: Record | None, plugins: Sequence[PathLike]) -> ir.Mod
             weights = record.settings.get("weights")
             beside = [Path(record.model).parent / name for name in record.model_files]
             if files.digest_all([record.model, *([weights] if weights else beside)]) == record.key.get("model"):
-                return load_runnable(record.model, weights, record.settings.get("shapes", ()), plugins)
+                return load_runnable(
+                    record.model, weights, record.settings.get("shapes", ()), plugins, frozen_in(record)
+                )
     return None

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
 from trtkit.core.shapes import TensorSpec
+from trtkit.graph.ops import subgraphs
 
 
 def name_of(item: ir.Value | ir.Node) -> str:
@@ -109,6 +110,14 @@ def cast_after(value: ir.Value, dtype: ir.DataType, name: str, editor: Editor) -
     else:
         graph.append(cast)
     return result
+
+
+def remove_node(node: ir.Node) -> None:
+    """What only its branches or its body read is then unused too."""
+    for inner in [inner for graph in subgraphs(node) for inner in graph.all_nodes()]:
+        inner.resize_inputs(0)
+    assert node.graph is not None
+    node.graph.remove(node, safe=True)
 
 
 def replace_output(old: ir.Value, new: ir.Value) -> None:

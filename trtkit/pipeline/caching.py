@@ -10,6 +10,7 @@ from trtkit.core.files import PathLike
 from trtkit.core.names import listing
 from trtkit.core.options import Check, Precision, flag, without_defaults
 from trtkit.core.serialization import plain
+from trtkit.core.values import values_key
 from trtkit.data.sources import RandomData, fingerprint
 from trtkit.execution.workload import Workload
 from trtkit.pipeline.judging_key import judging_key
@@ -30,6 +31,7 @@ def provenance_of(spec: BuildSpec, workload: Workload) -> Provenance:
     if not spec.check.gated and spec.check.min_int8_share != Check.min_int8_share:
         settings["min_int8_share"] = spec.check.min_int8_share
     model = f"{workload.digest}:{spec.precision.input_type}:{','.join(spec.options.extra_outputs)}"
+    model += values_key(spec.options.freeze) or ""
     return Provenance(model, fingerprint(workload.source), _chosen(settings))
 
 

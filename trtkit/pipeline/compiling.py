@@ -193,7 +193,9 @@ def _shape_values(workload: Workload) -> dict[str, Any]:
         for value in graph.inputs
         if value.dtype in (ir.DataType.INT32, ir.DataType.INT64) and len(first[name_of(value)].opt) <= 1
     ]
-    if not small or workload.data.synthetic:
+    if small and workload.data.synthetic:
+        small = [name for name in small if name in getattr(workload.source, "feed", ())]
+    if not small:
         return {}
     feed = workload.data.feed({name: ranges.opt for name, ranges in first.items()})
     return {name: feed[name].reshape(-1).tolist() for name in small}

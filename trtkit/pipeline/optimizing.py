@@ -110,6 +110,7 @@ def _trial_feed(workload: Workload) -> Arrays:
 
 
 def _answers(workload: Workload, model: ir.Model, feed: Arrays, mask: str | None) -> Arrays:
+    mask = mask or workload.data.mask
     answers = workload.runner(model, workload.checked).run(feed)
     real = np.asarray(feed[mask] != 0 if mask in feed and mask else True)
     return {

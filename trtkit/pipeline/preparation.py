@@ -11,7 +11,10 @@ from trtkit.core.errors import InputError, TrtkitError
 from trtkit.core.names import listing
 from trtkit.core.shapes import Dims, ShapeProfile, ShapeRange, named_sizes, resolve_profiles
 from trtkit.data.byte_data import accept_bytes, as_bytes
-from trtkit.data.dataset import open_dataset
+from trtkit.data.dataset import Dataset, open_dataset
+from trtkit.data.fixed_values import fixed_arrays
+from trtkit.data.freezing import freeze
+from trtkit.data.sources import Source
 from trtkit.execution.equivalence import changed_output, is_random, trial_feed
 from trtkit.execution.onnx_runner import CannotRun, OnnxRunner
 from trtkit.execution.workload import Workload
@@ -40,10 +43,13 @@ def prepare(spec: BuildSpec, backend: Backend | None = None) -> Workload:
     spec.require_outputs(sources)
     digest = files.digest_all(sources)
     model = load_model(spec.model, spec.weights, spec.shapes)
+    given_shapes = freeze(model, spec.options.freeze, spec.shapes)
+    if isinstance(data, Source):  # an FP32 build never opens its data, and would pass over a mistake
+        fixed_arrays(data.feed, input_specs(model), "--feed")
     has_pairs = any(node.op_type in QDQ for node in model.graph.all_nodes())
     if precision.any_int8 or precision.half == "bf16" or (precision.half and has_pairs):
         model = checked_upgrade(model, INT8.opset)
-    profiles = resolve_profiles(input_specs(model), spec.shapes)
+    profiles = resolve_profiles(input_specs(model), given_shapes)
     _untie_contradictions(model, profiles)
     _add_outputs(model, spec.options.extra_outputs)
     halves = _widen(spec, model)
@@ -51,13 +57,17 @@ def prepare(spec: BuildSpec, backend: Backend | None = None) -> Workload:
         before = input_specs(model)
         accept_bytes(model, data)
         data = as_bytes(data)
-        if input_specs(model)[0].shape != before[0].shape:
-            profiles = [{name: _channels_last(ranges) for name, ranges in profile.items()} for profile in profiles]
+        moved = [new.name for old, new in zip(before, input_specs(model), strict=True) if old.shape != new.shape]
+        profiles = [profile | {name: _channels_last(profile[name]) for name in moved} for profile in profiles]
     set_origins(model, Origins())  # a model that trtkit wrote is now the user's own
     shapes = {name: ranges.opt for name, ranges in profiles[0].items()}
-    open_data = cache(
-        lambda: open_dataset(data, input_specs(ready.model), shapes, index_limits=index_limits(ready.model))
-    )
+    largest = {name: ranges.max for name, ranges in profiles[0].items()}
+
+    @cache
+    def open_data() -> Dataset:
+        inputs, limits = input_specs(ready.model), index_limits(ready.model)
+        return open_dataset(data, inputs, shapes, index_limits=limits, largest=largest)
+
     workload = Workload(model, model, profiles, data, spec.options, sources, digest, open_data, half_nodes=halves)
     # With no engine to build and no --shape, the profile is only a default, which the written model must outlive.
     ready: Workload = lower(workload, lowerings(_lacks(backend)), backend is not None or bool(spec.shapes))

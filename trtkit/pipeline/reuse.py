@@ -9,6 +9,7 @@ from trtkit import __version__
 from trtkit.core import files, sniff
 from trtkit.core.files import PathLike
 from trtkit.core.record import Record, Target
+from trtkit.core.values import values_key
 from trtkit.data.sources import fingerprint
 from trtkit.pipeline.judging_key import judging_key
 from trtkit.pipeline.spec import BuildSpec
@@ -21,6 +22,7 @@ _REASONS = {
     "options": "the builder options changed",
     "data": "the data or its preprocessing changed",
     "judging": "the tasks, labels, metric or validation data changed, or may have",
+    "freeze": "the frozen inputs changed",
     "plugins": "a plugin changed",
     "calib_cache": "the calibration cache changed",
     "saved_onnx": "the file for --save-onnx is missing or changed",
@@ -55,7 +57,9 @@ def _options(spec: BuildSpec) -> dict[str, Any]:
         "precision": (replace(spec.precision, calib_cache=None), list(spec.precision.layer_precision)),
         "shapes": spec.shapes,
         "check": spec.check,
-        "options": replace(spec.options, plugins=(), timing_cache=None, backend="auto", device=0, measure_latency=True),
+        "options": replace(
+            spec.options, freeze={}, plugins=(), timing_cache=None, backend="auto", device=0, measure_latency=True
+        ),
     }
 
 
@@ -65,6 +69,7 @@ def inputs_key(spec: BuildSpec, target: Target, model_digest: str) -> dict[str, 
         "model": model_digest,
         "data": fingerprint(spec.data),
         "judging": judging_key(spec),
+        "freeze": values_key(spec.options.freeze),
         "plugins": files.digest_all(spec.options.plugins),
         "tensorrt": [target.backend, target.version],
         "gpu": [target.gpu, list(target.compute_capabilities)],

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from trtkit.core import files
 from trtkit.core.errors import InputError
@@ -13,11 +13,12 @@ from trtkit.core.options import BuilderOptions, Check, Precision
 from trtkit.core.record import Record, companion_path, record_path
 from trtkit.core.serialization import plain, restore
 from trtkit.core.shapes import Shapes, as_texts
-from trtkit.data.sources import Data, DataFiles, ImageFolder, Preprocess, RandomData
+from trtkit.core.values import with_absolute_paths
+from trtkit.data.sources import Data, Preprocess, RandomData, Source, located
 from trtkit.evaluation.options import TaskOptions, require_task_options, task_settings
 from trtkit.execution.outputs import require_outputs
 
-_SOURCES: dict[str, type] = {kind.__name__: kind for kind in (ImageFolder, DataFiles, RandomData)}
+_SOURCES: dict[str, type] = {kind.__name__: kind for kind in get_args(Source)}
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class BuildSpec:
 
     def settings(self) -> dict[str, Any]:
         """The serialized form, with absolute paths, so that the build can be repeated in any folder."""
-        options = self.options
+        options = replace(self.options, freeze=with_absolute_paths(self.options.freeze))
         plugins = [Path(path).resolve() for path in options.plugins]
         settings: dict[str, Any] = plain(
             {
@@ -121,9 +122,7 @@ def _absolute(path: PathLike | None) -> Path | None:
 
 
 def _store_data(data: Data) -> dict[str, Any] | None:
-    if isinstance(data, ImageFolder | DataFiles):
-        data = replace(data, path=Path(data.path).resolve())
-    return {"kind": type(data).__name__, **plain(data)} if isinstance(data, tuple(_SOURCES.values())) else None
+    return {"kind": type(data).__name__, **plain(located(data))} if isinstance(data, Source) else None
 
 
 def _restore_data(stored: Mapping[str, Any] | None) -> Data:

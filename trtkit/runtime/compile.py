@@ -161,7 +161,9 @@ def _add_profiles(builder: Any, network: Any, config: Any, job: Job) -> None:
                 log.warning("Input '%s' holds a shape; the engine accepts only its value %s.", tensor.name, values)
                 profile.set_shape_input(tensor.name, values, values, values)
             else:
-                raise InputError(f"Input '{tensor.name}' holds a shape. Give --data that contains its value.")
+                raise InputError(
+                    f"Input '{tensor.name}' holds a shape. Give --data that contains its value, or --freeze it."
+                )
         with collect_errors() as errors:
             if config.add_optimization_profile(profile) < 0:
                 raise InputError(f"TensorRT refuses these shapes: {cause(errors)}. Check --shape.")

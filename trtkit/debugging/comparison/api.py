@@ -25,6 +25,7 @@ from trtkit.debugging.comparison.sides import Side, open_model, open_side
 from trtkit.debugging.comparison.tracing import Run, Trace, trace
 from trtkit.debugging.comparison.trials import choose_trials, graph_feed
 from trtkit.execution.outputs import require_outputs
+from trtkit.execution.runnable import with_recorded_freezing
 from trtkit.graph.edit import tensors as tensors_of
 
 HISTOGRAMS = 4
@@ -52,6 +53,7 @@ def compare(
     require_outputs([save_results], [Path(reference), Path(other), model, weights, data, options])
     if weights is not None and not any(sniff.kind(path) == "caffe" for path in (reference, other, model) if path):
         raise InputError("--weights only applies to a Caffe network, and none is given. Leave it out.")
+    options = with_recorded_freezing(options, [reference, other])
     globs = [tensors] if isinstance(tensors, str) else list(tensors)
     with ExitStack() as stack:
         # Given twice, a results file has its first runner compared with its last.

@@ -81,7 +81,9 @@ def open_side(
 
 def open_model(path: Path, weights: files.PathLike | None, shapes: Shapes, options: BuilderOptions) -> ir.Model:
     """The `weights` are for a Caffe network, which may be compared with an ONNX model that has its own."""
-    return load_runnable(path, weights if sniff.kind(path) == "caffe" else None, shapes, options.plugins)
+    return load_runnable(
+        path, weights if sniff.kind(path) == "caffe" else None, shapes, options.plugins, options.freeze
+    )
 
 
 def _model(path: Path, model: ir.Model, globs: Sequence[str]) -> Side:
@@ -114,7 +116,7 @@ def _folder(path: Path, shapes: Shapes, options: BuilderOptions) -> Side:
         if isinstance(model, str) and isinstance(weights, str | None) and Path(model).is_file():
             with suppress(InputError):
                 if files.digest(model) == dump.metadata.get("model_sha256"):
-                    return load_runnable(model, weights, sizes or shapes, options.plugins)
+                    return load_runnable(model, weights, sizes or shapes, options.plugins, options.freeze)
         return None
 
     try:

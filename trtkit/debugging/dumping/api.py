@@ -99,7 +99,7 @@ def dump_tensors(
             model = recorded_model(read_record(source), options.plugins)
             dumpable = open_engine(source, globs, options, model, stack)
         else:
-            model = load_runnable(source, spec.weights, spec.shapes, spec.options.plugins)
+            model = load_runnable(source, spec.weights, spec.shapes, spec.options.plugins, spec.options.freeze)
             kept = [name_of(value) for value in model.graph.outputs] if like is not None else []
             scratch = stack.enter_context(temporary())
             if not spec.shapes:

@@ -11,7 +11,7 @@ from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError, UnsupportedError
 from trtkit.core.options import BuilderOptions, changed
 from trtkit.core.record import read_record, record_path
-from trtkit.data.sources import DataFiles, ImageFolder
+from trtkit.data.sources import path_of
 from trtkit.evaluation.error import relative_error
 from trtkit.execution.engine_runner import DebugRunner
 from trtkit.execution.onnx_runner import OnnxRunner
@@ -53,11 +53,9 @@ def spec_like(engine: Path, given: BuildSpec) -> BuildSpec:
     if (recorded := BuildSpec.recorded(record)) is None:
         raise InputError(f"{record_path(engine)} lacks the build's settings. Give the precision options.")
     data, precision = recorded.data, recorded.precision
-    if isinstance(data, ImageFolder | DataFiles) and not Path(data.path).exists():
+    if (path := path_of(data)) and not Path(path).exists():
         if given.data is None:
-            raise InputError(
-                f"{engine} was built with the data in {data.path}, which is gone. Give --images or --data."
-            )
+            raise InputError(f"{engine} was built with the data in {path}, which is gone. Give --images or --data.")
         data = None
     if data is None and given.data is not None and not record.timing_only:
         data = given.data

@@ -25,9 +25,6 @@ def inline_branch(rewriter: Rewriter, node: ir.Node, settled: Settled) -> bool:
         op.graph.register_initializer(branch.initializers.pop(name))
     branch.remove(nodes)
     op.graph.insert_before(node, nodes)
-    for other in (each.as_graph() for each in node.attributes.values()):
-        for dead in list(other.all_nodes()):  # so that what they read counts as unused
-            dead.resize_inputs(0)
     # The branch may tell more of its results' shapes than the If did.
     for value, result in zip(node.outputs, results, strict=True):
         value.shape = value.shape if result.shape is None else result.shape

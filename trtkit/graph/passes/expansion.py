@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from trtkit.graph.edit import name_of
+from trtkit.graph.edit import name_of, remove_node
 from trtkit.graph.layers import is_weighted
 from trtkit.graph.ops import FLOAT
 from trtkit.graph.opsets import opset_of
@@ -63,7 +63,7 @@ class Expansion:
                 shared = new.producer() not in self._added or new.name in {value.name for value in node.outputs}
                 made.append(self("Identity", new) if shared else new)
                 rewriter.replace(old, made[-1])
-        self.graph.remove(node, safe=True)
+        remove_node(node)
         originals = rewriter.origins.of_node(name_of(node))
         heir = next(filter(is_weighted, self._added), None) or next(
             n for n in self._added if not made or made[0] in n.outputs

@@ -1,0 +1,125 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import trtkit
+from tests.support import models
+from trtkit.core.shapes import TensorSpec
+from trtkit.data.dataset import open_dataset
+
+tokenizers = pytest.importorskip("tokenizers")
+WORDS = ["[UNK]", "[CLS]", "[SEP]", "[PAD]", "red", "green", "blue", "é"]
+INPUTS = [TensorSpec(name, "int64", (-1, -1)) for name in ("token_type_ids", "input_ids", "attention_mask")]
+
+
+@pytest.fixture(autouse=True)
+def _files(workdir):
+    Path("vocab.txt").write_text("\n".join(WORDS) + "\n", "utf-8")
+    tokenizers.BertWordPieceTokenizer("vocab.txt").save("tokenizer.json")
+
+
+def feeds(content, tokenizer="tokenizer.json", length=5, largest=5, inputs=INPUTS):
+    Path("lines.txt").write_bytes(content if isinstance(content, bytes) else content.encode())
+    source, shapes = trtkit.TextFile("lines.txt", tokenizer), {"input_ids": (1, length)}
+    dataset = open_dataset(source, inputs, shapes, largest={"input_ids": (1, largest)})
+    return [{name: array.tolist() for name, array in batch.feed.items()} for batch in dataset.batches(8)]
+
+
+@pytest.mark.parametrize("tokenizer", ["tokenizer.json", "vocab.txt", "."])
+def test_lines_become_ids_masks_and_types(tokenizer):
+    assert feeds("Red\ngreen blue red green\n", tokenizer) == [
+        {
+            "input_ids": [[1, 4, 2, 3, 3], [1, 5, 6, 4, 2]],
+            "attention_mask": [[1, 1, 1, 0, 0], [1] * 5],
+            "token_type_ids": [[0] * 5] * 2,
+        }
+    ]
+
+
+def test_a_long_line_gets_the_largest_length_of_the_profile():
+    batches = feeds("red\nred red red red\n" + "red " * 20, largest=7)
+    assert [np.sum(batch["attention_mask"], 1).tolist() for batch in batches] == [[3], [6, 7]]
+    assert [len(batch["input_ids"][0]) for batch in batches] == [5, 7]
+
+
+def test_a_tab_parts_a_pair():
+    (batch,) = feeds("red\tgreen blue\n", length=7, largest=7)
+    assert (batch["input_ids"], batch["token_type_ids"]) == ([[1, 4, 2, 5, 6, 2, 3]], [[0, 0, 0, 1, 1, 1, 0]])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_as_it_is_really_saved(encoding):
+    assert feeds("\r\n  red \r\n\r\ngreen blue\t\r\n".encode(encoding)) == feeds("red\ngreen blue")
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"content": "\n \n"}, "no lines of text"),
+        ({"tokenizer": "absent.json"}, "is no file"),
+        ({"tokenizer": "images"}, "no folder with a tokenizer.json"),
+        ({"tokenizer": "lines.txt"}, "is no tokenizer"),
+        ({"inputs": [TensorSpec("x", "float32", (1, 8))]}, "one integer input"),
+        ({"inputs": [*INPUTS, TensorSpec("speaker", "int64", (1,))]}, "--feed speaker:VALUE"),
+    ],
+)
+def test_what_cannot_be_tokenized_is_explained(settings, message):
+    with pytest.raises(trtkit.InputError, match=message):
+        feeds(**{"content": "red"} | settings)
+
+
+def encoder(words=8, pooled=False):
+    """The padding's embedding is huge and quantizes well, so a check that counts it sees a smaller error."""
+    table = models.weight(words, 32)
+    table[3] *= 50
+    end, shape = ("ReduceMean <axes = [1], keepdims = 0>", "B") if pooled else ("Identity", "B, L")
+    text = f"""(int64[B, L] input_ids, int64[B, L] attention_mask) => (float[{shape}, 32] y) {{
+        e = Gather (table, input_ids)  h = MatMul (e, w)  y = {end} (h)
+    }}"""
+    return models.save(models.model(text, table=table, w=models.weight(32, 32)), "encoder.onnx")
+
+
+@pytest.fixture
+def quantized(cli):
+    Path("lines.txt").write_text("red\ngreen blue\nblue red\nblue\n" * 4)
+
+    def run(model, *more):
+        text = ("--text", "lines.txt", "--tokenizer", "tokenizer.json", "--shape", "input_ids:2x12")
+        return cli("quantize", model, "-o", "out.onnx", "--method", "max", "--json", *text, *more)
+
+    return run
+
+
+def test_padding_is_left_out_of_the_check(quantized):
+    result = quantized(encoder()).json["result"]
+    masked = quantized(encoder(), "--mask", "attention_mask").json["result"]
+    assert result["int8"]["layers"] == 1 and "lines.txt" in result["data"]
+    assert result["accuracy"]["error"] == masked["accuracy"]["error"] > 0.05
+
+
+def test_a_classifier_has_no_positions_to_leave_out(quantized):
+    assert quantized(encoder(pooled=True)).code == 0
+
+
+def test_the_tokenizer_of_another_model_is_refused(quantized):
+    result = quantized(encoder(words=5))
+    assert result.code == 2 and "only 5 tokens" in result.err
+
+
+def test_an_engine_is_reused_until_the_text_changes(cli):
+    arguments = ("build", encoder(), "--fp16", "--text", "lines.txt", "--tokenizer", ".", "--shape", "input_ids:1x8")
+    reused = []
+    for line in ("red", "red", "blue"):
+        Path("lines.txt").write_text(line)
+        reused.append(cli(*arguments, "--json").json["result"]["reused"])
+    assert reused == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["--text", "a"], "needs --tokenizer"), (["--tokenizer", "a"], "--text"), (["--text", "a", "--data", "b"], "one")],
+)
+def test_the_options_go_together(cli, arguments, message):
+    result = cli("build", "model.onnx", *arguments)
+    assert result.code == 2 and message in result.err

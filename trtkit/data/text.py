@@ -1,0 +1,125 @@
+"""Lines of text as samples: token ids, with their mask, types and positions."""
+
+import logging
+import re
+import threading
+from collections.abc import Hashable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trtkit.core import files
+from trtkit.core.arrays import Array
+from trtkit.core.errors import InputError
+from trtkit.core.names import listing
+from trtkit.core.shapes import Dims, TensorSpec, show
+from trtkit.data.samples import is_mask
+from trtkit.data.sources import TextFile
+from trtkit.data.tokenizer import load_tokenizer, padding_id
+
+log = logging.getLogger(__name__)
+
+DEFAULT_LENGTH = 512  # where neither the model nor --shape gives one: the most that BERT and its like take
+
+
+class Lines:
+    """A line is padded to the length in `shapes` or, if it is longer, to that in `largest`, where it is also cut."""
+
+    def __init__(
+        self,
+        data: TextFile,
+        inputs: Sequence[TensorSpec],
+        shapes: Mapping[str, Dims],
+        largest: Mapping[str, Dims],
+        index_limits: Mapping[str, int],
+    ) -> None:
+        self._roles = _roles(inputs)
+        self.mask = next((name for name, role in self._roles.items() if role == "mask"), None)
+        self._ranks = {spec.name: len(spec.shape) for spec in inputs}
+        self._file = Path(data.path).name
+        self._numbers, self._texts = _read(Path(data.path))
+        self._tokenizer, self._lock = load_tokenizer(data.tokenizer), threading.Lock()
+        self._padding = padding_id(self._tokenizer)
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        ids = next(spec for spec in inputs if self._roles[spec.name] == "ids")
+        encoded = self._tokenizer.encode_batch(self._texts)
+        highest = max(max(each.ids, default=0) for each in encoded)
+        if highest >= index_limits.get(ids.name, highest + 1) > 1:
+            raise InputError(
+                f"--tokenizer {data.tokenizer} gives the id {highest}, and the model has only "
+                f"{index_limits[ids.name]} tokens. Use the model's own tokenizer."
+            )
+        counts = [len(each) for each in encoded]
+        usual = shapes.get(ids.name, ids.shape)[-1]
+        usual = min(max(counts), DEFAULT_LENGTH) if usual < 0 else usual
+        most = max(usual, largest.get(ids.name, (0,))[-1])
+        self._lengths = [usual if count <= usual else most for count in counts]
+        self._cut = sum(count > most for count in counts)
+
+    def __len__(self) -> int:
+        return len(self._texts)
+
+    def label(self, index: int) -> str:
+        return f"{self._file}, line {self._numbers[index]}"
+
+    def shapes(self, index: int) -> Mapping[str, Dims]:
+        return {name: (1, self._lengths[index])[-rank:] for name, rank in self._ranks.items()}
+
+    def kind(self, index: int) -> Hashable | None:
+        return self._lengths[index] if min(self._ranks.values()) > 1 else None
+
+    def fill(self, index: int, name: str, out: Array) -> None:
+        length, text = out.shape[-1], self._texts[index]
+        with self._lock:  # the length is a setting of the tokenizer, which keeps the special tokens when it cuts
+            self._tokenizer.enable_truncation(max(length, self._tokenizer.num_special_tokens_to_add(True) + 2))
+            encoded = self._tokenizer.encode(*text) if isinstance(text, tuple) else self._tokenizer.encode(text)
+        role = self._roles[name]
+        values = {"ids": encoded.ids, "mask": encoded.attention_mask, "types": encoded.type_ids}.get(
+            role, range(length)
+        )
+        out[...] = self._padding if role == "ids" else 0
+        out[..., : len(values)] = np.array(values[:length])
+        if role == "padding":
+            out[...] = np.arange(length) >= len(encoded)
+
+    def describe(self) -> str:
+        kind = "pairs of texts" if isinstance(self._texts[0], tuple) else "texts"
+        lengths = " or ".join(map(str, sorted(set(self._lengths))))
+        return f"{kind} padded to {lengths} tokens" + (f", {self._cut} of them cut" if self._cut else "")
+
+
+def _read(path: Path) -> tuple[list[int], list[Any]]:
+    """The lines that are not empty, with their numbers. If a tab parts every one in two, they are pairs."""
+    lines = {number: line.strip() for number, line in enumerate(files.read_text(path).split("\n"), 1) if line.strip()}
+    if not lines or any("\0" in line for line in lines.values()):
+        raise InputError(f"{path} holds no lines of text. Write one sample on each line.")
+    pairs = [tuple(map(str.strip, line.split("\t"))) for line in lines.values()]
+    return list(lines), list(pairs if all(len(pair) == 2 for pair in pairs) else lines.values())
+
+
+def _roles(inputs: Sequence[TensorSpec]) -> dict[str, str]:
+    """What each input takes, by its name."""
+    roles = {}
+    for spec in inputs:
+        name = spec.name.lower()
+        if len(spec.shape) not in (1, 2):
+            continue
+        if is_mask(name):
+            roles[spec.name] = "padding" if "pad" in name else "mask"
+        elif "int" in spec.dtype:
+            roles[spec.name] = "types" if re.search("type|segment", name) else "places" if "position" in name else "ids"
+    candidates = [name for name, role in roles.items() if role == "ids"]
+    ids = "input_ids" if "input_ids" in candidates else candidates[0] if len(candidates) == 1 else None
+    if ids is None:
+        found = listing(f"{spec.name} ({spec.dtype} {show(spec.shape)})" for spec in inputs)
+        raise InputError(
+            f"--text needs one integer input for the token ids, and the model has {found}. Name them input_ids, "
+            "attention_mask and token_type_ids, give the others a value with --feed, or use --data."
+        )
+    if unfilled := [spec.name for spec in inputs if spec.name != ids and roles.get(spec.name, "ids") == "ids"]:
+        raise InputError(
+            f"--text leaves inputs without data. Add {' and '.join(f'--feed {n}:VALUE' for n in unfilled)}."
+        )
+    return roles
