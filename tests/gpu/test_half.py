@@ -16,7 +16,7 @@ def test_fp16_engine_survives_what_would_overflow(case, tmp_path):
         out,
         precision=trtkit.Precision(fp16=True),
         data=[feed],
-        options=trtkit.BuilderOptions(optimization_level=0),
+        options=trtkit.BuilderOptions(optimization_level=0, optimize=False),
     )
     assert at_risk <= set(result.record.fp32_nodes)
     with trtkit.Engine(out) as engine:

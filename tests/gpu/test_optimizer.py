@@ -42,6 +42,6 @@ def test_an_engine_with_fp16_ends(tmp_path, precision):
     precision = trtkit.Precision(io_type="fp16", **precision)
     options = trtkit.BuilderOptions(optimization_level=0)
     with trtkit.load_or_build(source, precision=precision, data=pictures, options=options) as engine:
-        assert engine.inputs[0].dtype == engine.outputs[0].dtype == np.float16
+        assert engine.inputs[0].dtype == engine.outputs[0].dtype == "float16"
         got = engine.infer({"input": pictures.astype(np.float16)})["logits"]
     assert models.error(got, models.run(source, {"input": pictures})["logits"]) < 0.03
