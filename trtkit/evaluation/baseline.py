@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 
-import numpy as np
 import onnx_ir as ir
 
 from trtkit.core.arrays import Arrays
@@ -126,21 +125,11 @@ class Baseline:
             if self.check.max_error is not None:
                 tally.add_samples(samples_of(case.batch, inputs, mask), got, case.want)
             if tally.scorecard:
-                readable = _readable(got, case.want)
-                for expected in case.expected:
-                    tally.scorecard.add(expected, got if expected.task.ragged else readable)
+                tally.scorecard.add_batch(case.expected, got, case.want)
         for case in self.corners:
             corner = tally.corners[label_of(case.batch.feed)] = Tally(self.shapes)
             add_batch(corner, inputs, mask, case.batch, runner.run(case.batch.feed), case.want)
         return tally
-
-
-def _readable(got: Arrays, want: Arrays) -> Arrays:
-    """An output of the wrong shape is as wrong as one of NaN."""
-    return {
-        name: array if array.shape == want[name].shape else np.full(want[name].shape, np.nan, np.float32)
-        for name, array in got.items()
-    }
 
 
 def _judge(

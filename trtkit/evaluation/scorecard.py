@@ -2,8 +2,11 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+import numpy as np
 
 from trtkit.core.arrays import Arrays
 from trtkit.core.scores import Figure, TaskScore
@@ -52,6 +55,15 @@ class Scorecard:
                 scores.kept.append(measured[-1])
                 scores.reference += [expected.measured] if scores.labelled and expected.answer is not None else []
         return answer, measured[0]
+
+    def add_batch(self, expected: Iterable[Expected], got: Arrays, want: Arrays) -> None:
+        """An output of the wrong shape is as wrong as one of NaN."""
+        readable = {
+            name: array if array.shape == want[name].shape else np.full(want[name].shape, np.nan, np.float32)
+            for name, array in got.items()
+        }
+        for each in expected:
+            self.add(each, got if each.task.ragged else readable)
 
     def without_labels(self, output: str) -> tuple[float, int]:
         """The main figure of an output against the reference, and how much that rests on."""

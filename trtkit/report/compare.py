@@ -1,12 +1,13 @@
 """What `compare` found, for the terminal."""
 
 import math
+import shlex
 
 from rich.console import Console
 
 from trtkit.core.names import listing
 from trtkit.core.shapes import show
-from trtkit.debugging.comparison.results import Comparison, Suspect, TensorDifference
+from trtkit.debugging.comparison.results import Comparison, Remedy, Suspect, TensorDifference
 from trtkit.debugging.dumping.selection import RESCALED
 from trtkit.report.text import print_line, print_rows, printable
 
@@ -57,6 +58,10 @@ def facts_of(result: Comparison) -> dict[str, str]:
             facts[f"Only in the {side}"] = listing(names, 3)
     if rescaled := sum(name.endswith(RESCALED) for name in (*result.only_in_reference, *result.only_in_other)):
         facts["Rescaled by quantization"] = f"{rescaled:,} tensors, which cannot be compared"
+    if result.unchecked_outputs:
+        facts["Outputs not compared"] = listing(
+            (f"{name} ({why})" for name, why in result.unchecked_outputs.items()), 3
+        )
     return facts
 
 
@@ -64,11 +69,13 @@ def verdict(result: Comparison) -> list[str]:
     """A headline, then its details."""
     wrong = result.first_wrong
     if wrong is None:
+        if result.unchecked_outputs and (result.max_error is not None or not result.suspects):
+            return ["No fault shows in what was compared, but that leaves out an output."]
         if result.max_error is not None and result.error <= result.max_error:
             return [f"Every tensor is within --max-error {result.max_error:g}."]
         if not result.suspects:
             return ["The two are identical." if result.error == 0 else "The two agree, but for rounding."]
-        return ["No one node stands out: the error builds up from many small ones."]
+        return ["No one node stands out: the error builds up from many small ones.", *_remedies(result)]
     maker = f", made by the node {wrong.node} ({wrong.op_type})" if wrong.node else ""
     lines = [f"First wrong tensor: {wrong.tensor}{maker}.", _cause(wrong, result)]
     if wrong.output_error is not None:
@@ -78,15 +85,39 @@ def verdict(result: Comparison) -> list[str]:
         lines.append(f"The cause may also be {listing(wrong.hidden_nodes[::-1], 4)}, whose results were not compared.")
     if not result.measured:
         lines.append("This is inferred from where the error jumps. To have it measured, give the ONNX file as --model.")
-    return lines
+    return lines + _remedies(result)
+
+
+def _remedies(result: Comparison) -> list[str]:
+    wrong = result.first_wrong
+    if result.remedies:
+        intro = "These options of `build` helped in simulation, on the same samples. A new calibration may do better."
+        return [intro, *map(_remedy, result.remedies[:3])]
+    if result.remedies_tried:
+        return [f"No remedy helped in simulation, of the {result.remedies_tried} that trtkit tried."]
+    if wrong is None or result.untried_because is None:
+        return []
+    if wrong.cause == "quantization":
+        advice = "Set the range with --tensor-range, or name the nodes that read it in --keep-float."
+    elif math.isinf(wrong.added_error):
+        advice = "For an overflow, use --keep-fp32."
+    else:
+        return []
+    return [f"{advice} trtkit has not tried that, since {result.untried_because}."]
+
+
+def _remedy(remedy: Remedy) -> str:
+    figures = {remedy.metric: (remedy.before, remedy.after), "error": remedy.errors}
+    reached = ", ".join(f"{name} from {before:.3g} to {after:.3g}" for name, (before, after) in figures.items())
+    nodes = f", for {listing(remedy.nodes, 4)}" if "--tensor-range" in remedy.flags else ""
+    return f"  {shlex.join(remedy.flags)}  ({reached}{nodes})"
 
 
 def _cause(wrong: Suspect, result: Comparison) -> str:
     if wrong.cause == "quantization":
         return (
             f"Its Q/DQ pair adds an error of {wrong.added_error:.3g}: the INT8 range is {wrong.int8_range:.4g}, and "
-            f"the tensor reaches {wrong.largest_value:.4g}. Set the range with --tensor-range, or name the nodes "
-            "that read it in --keep-float."
+            f"the tensor reaches {wrong.largest_value:.4g}."
         )
     row = next(row for row in result.tensors if row.name == wrong.tensor)
     if row.shapes[0] != row.shapes[1]:
@@ -94,6 +125,6 @@ def _cause(wrong: Suspect, result: Comparison) -> str:
     if math.isinf(wrong.added_error):
         return (
             f"NaN or infinity starts here (reference / other: NaN {both(row.nan)}, infinite {both(row.inf)}). "
-            "In half precision that is an overflow: use --keep-fp32."
+            "In half precision that is an overflow."
         )
     return f"It adds an error of {wrong.added_error:.3g}, and inherits {row.inherited_error or 0:.3g}."

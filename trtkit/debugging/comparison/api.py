@@ -1,7 +1,7 @@
 """`compare`: two runs of one network, tensor by tensor."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -18,17 +18,20 @@ from trtkit.core.shapes import Shapes
 from trtkit.data.sources import Data
 from trtkit.data.tensor_files.folder import DumpFolder
 from trtkit.data.tensor_files.polygraphy_json import write_results
-from trtkit.debugging.comparison import difference
+from trtkit.debugging.comparison import difference, naming
 from trtkit.debugging.comparison.blame import blame
+from trtkit.debugging.comparison.remedies import Tried, try_remedies
 from trtkit.debugging.comparison.results import Comparison, Histograms, Suspect, TensorDifference
 from trtkit.debugging.comparison.sides import Side, open_model, open_side
 from trtkit.debugging.comparison.tracing import Run, Trace, trace
-from trtkit.debugging.comparison.trials import choose_trials, graph_feed
+from trtkit.debugging.comparison.trials import MAX_SAMPLES, Trial, choose_trials, graph_feed
 from trtkit.execution.outputs import require_outputs
 from trtkit.execution.runnable import with_recorded_freezing
 from trtkit.graph.edit import tensors as tensors_of
+from trtkit.graph.origins import Origins, origins_of
 
 HISTOGRAMS = 4
+LARGE_ERROR = 0.1  # at the outputs: worth a remedy even if no one source stands out
 
 
 def compare(
@@ -47,7 +50,7 @@ def compare(
     """Compare every tensor that two models, engines, dump folders or Polygraphy results share, or those in `tensors`.
 
     `model` supplies the graph where neither side leads to one, and `weights` are a Caffe network's.
-    Raises GateError if any tensor is over `max_error`.
+    Raises GateError if any tensor is over `max_error`, or if an output could not be compared with it.
     """
     Check(max_error=max_error)  # for its refusal of a negative limit
     require_outputs([save_results], [Path(reference), Path(other), model, weights, data, options])
@@ -67,9 +70,16 @@ def compare(
         rows: dict[str, TensorDifference] = {}
         saved: list[list[Arrays]] = [[], []]
         worst, label, counts = None, None, []
+        kept: list[Trial] = []
+        renamed: dict[str, str] = {}
+        unchecked: dict[str, str] = {}
+        made = set() if globs else naming.made_by_optimizer(sides)
         with progress.track("Comparing tensors") as advance:
             for index, trial in enumerate(trials):
                 values = [side.tensors(index, trial.feed) for side in sides]
+                renamed = renamed if index else naming.renamed_outputs(sides, values)
+                values = [_renamed(own, new, made) for own, new in zip(values, ({}, renamed), strict=True)]
+                unchecked |= {} if globs else naming.unchecked_outputs(sides, values, renamed, graph)
                 names = _shared(sides, values, trial.feed, globs, graph)
                 run = Run(sides, values, graph_feed(graph, trial.feed), _measure(names, values, rows, graph))
                 if worst is None or _badness(run, graph) > _badness(worst, graph):
@@ -77,6 +87,7 @@ def compare(
                 for side, runs in enumerate(saved if save_results else ()):
                     runs.append({name: values[side][name] for name in names} | dict(trial.feed))
                 counts.append(trial.samples)
+                kept += [trial] if len(kept) < MAX_SAMPLES else []
                 advance(1)
     assert worst is not None
     with progress.track("Tracing the error"):
@@ -85,6 +96,11 @@ def compare(
     error = max(row.error for row in rows.values())
     if max_error is not None:
         first_wrong = first_wrong or next(iter(suspects), None) if error > max_error else None
+    origins = origins_of(graph) if graph else Origins()
+    tried = Tried()
+    if first_wrong or (max_error is None and max(worst.output_errors(graph), default=0) > LARGE_ERROR):
+        blamed = list(dict.fromkeys(filter(None, (first_wrong, *suspects))))
+        tried = try_remedies(worst, graph, blamed, kept, renamed)
     alone = [tuple(name for name in values if name not in rows and name not in worst.feed) for values in worst.values]
     result = Comparison(
         reference=sides[0].label,
@@ -94,12 +110,16 @@ def compare(
         traced_sample=label,
         error=error,
         max_error=max_error,
-        first_wrong=first_wrong,
+        first_wrong=first_wrong and naming.in_users_names(first_wrong, origins),
         measured=traced.measured,
-        suspects=tuple(suspects),
+        suspects=tuple(naming.in_users_names(suspect, origins) for suspect in suspects),
         tensors=_annotate(rows, traced, graph),
         only_in_reference=() if globs else alone[0],
         only_in_other=() if globs else alone[1],
+        remedies=tried.remedies,
+        remedies_tried=tried.count,
+        untried_because=tried.untried_because,
+        unchecked_outputs=unchecked,
         _histograms=_histograms(worst, [first_wrong, *suspects]),
     )
     if save_results:
@@ -111,7 +131,20 @@ def compare(
         raise GateError(
             f"'{first.name}' is the first tensor over --max-error {max_error:g}, at {first.error:.3g}.", result
         )
+    if max_error is not None and unchecked:
+        name, reason = next(iter(unchecked.items()))
+        raise GateError(
+            f"--max-error is not met, since the output '{name}' was not compared: {reason}. "
+            "To gate other tensors alone, name them with --tensor.",
+            result,
+        )
     return result
+
+
+def _renamed(values: Arrays, names: Mapping[str, str], dropped: Collection[str]) -> Arrays:
+    if not names and not dropped:  # a dump reads each of its tensors only when that is wanted
+        return values
+    return {names.get(name, name): values[name] for name in values if name not in dropped}
 
 
 def _graph_of(sides: Sequence[Side]) -> ir.Model | None:
@@ -164,11 +197,12 @@ def _annotate(
     rows: Mapping[str, TensorDifference], traced: Trace, graph: ir.Model | None
 ) -> tuple[TensorDifference, ...]:
     nodes = {name: value.producer() for name, value in tensors_of(graph).items()} if graph else {}
+    origins = origins_of(graph) if graph else Origins()
     added = {step.suspect.tensor: step.suspect.added_error for step in traced.steps if step.suspect.cause == "node"}
     return tuple(
         replace(
             row,
-            node=node.name if (node := nodes.get(name)) else None,
+            node=naming.users_node(node.name, origins) if (node := nodes.get(name)) else None,
             op_type=node.op_type if node else None,
             inherited_error=traced.inherited.get(name),
             added_error=added.get(name),

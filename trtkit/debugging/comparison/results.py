@@ -50,6 +50,22 @@ class Suspect:
 
 
 @dataclass(frozen=True)
+class Remedy:
+    """Options for `build` or `quantize` that helped in simulation, with the `nodes` that they change.
+
+    `metric` is the task's figure against the reference, or `error`, and goes from `before` to `after`. `errors` has the
+    worst output's, before and after.
+    """
+
+    flags: tuple[str, ...]
+    nodes: tuple[str, ...]
+    metric: str
+    before: float
+    after: float
+    errors: tuple[float, float]
+
+
+@dataclass(frozen=True)
 class Histograms:
     """The finite values of one tensor on both sides, counted in equal bins from `low` to `high`."""
 
@@ -66,6 +82,9 @@ class Comparison:
 
     With `measured`, each node was run again on both sides' inputs. Without, the blame is inferred from where the
     error jumps. `suspects` has the largest sources, the worst first.
+
+    Of the `remedies_tried`, `remedies` has those that helped, the best first. `untried_because` says why none could be
+    tried. `unchecked_outputs` has the outputs that were not compared, each with the reason.
     """
 
     reference: str
@@ -81,4 +100,8 @@ class Comparison:
     tensors: tuple[TensorDifference, ...]
     only_in_reference: tuple[str, ...]
     only_in_other: tuple[str, ...]
+    remedies: tuple[Remedy, ...] = ()
+    remedies_tried: int = 0
+    untried_because: str | None = None
+    unchecked_outputs: dict[str, str] = field(default_factory=dict)
     _histograms: tuple[Histograms, ...] = field(default=(), repr=False)

@@ -1,12 +1,13 @@
 """The two sides of a comparison: a model, an engine, a dump folder or Polygraphy's results."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
 from trtkit.core import files, sniff
@@ -27,7 +28,8 @@ from trtkit.execution.engine_runner import DebugRunner
 from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.execution.runnable import load_runnable, recorded_model
 from trtkit.execution.runner import Runner
-from trtkit.graph.edit import input_specs
+from trtkit.graph.edit import input_specs, name_of
+from trtkit.quantization.formats import BF16, FP16, Format
 from trtkit.runtime.debug_engine import marks_unfused
 
 log = logging.getLogger(__name__)
@@ -38,6 +40,8 @@ class Side:
     """A side either computes its tensors with a `runner`, or has them `recorded`, once for each feed that it was given.
 
     `model` is the very graph that the runner computes, and `origin` finds the one that an engine or a dump came from.
+    `outputs` is empty for a recording. `half` is the format of an engine's or a dump's half precision, and
+    `fp32_nodes` finds the nodes of a graph that stayed out of it.
     """
 
     label: str
@@ -49,6 +53,9 @@ class Side:
     model: ir.Model | None = None
     origin: Callable[[], ir.Model | None] = lambda: None
     pairs: Sequence[Pair] = field(default_factory=list)
+    outputs: Sequence[str] = ()
+    half: Format | None = None
+    fp32_nodes: Callable[[ir.Model], Collection[str]] = lambda _: ()
 
     def tensors(self, index: int, feed: Arrays) -> Arrays:
         """What the side makes of the nth feed."""
@@ -90,7 +97,8 @@ def _model(path: Path, model: ir.Model, globs: Sequence[str]) -> Side:
     names, _ = selection.computed_tensors(model)
     # With no match, all are computed, so that the error can offer the nearest names.
     runner = OnnxRunner(model, [name for name in names if selection.matches(name, globs)] or names)
-    return Side(str(path), runner, input_specs(model), model=model, pairs=find_pairs(model))
+    outputs = [name_of(value) for value in model.graph.outputs if value.name in names]
+    return Side(str(path), runner, input_specs(model), model=model, pairs=find_pairs(model), outputs=outputs)
 
 
 def _engine(path: Path, globs: Sequence[str], options: BuilderOptions, stack: ExitStack) -> Side:
@@ -104,6 +112,9 @@ def _engine(path: Path, globs: Sequence[str], options: BuilderOptions, stack: Ex
         runner.inputs,
         runner.profiles,
         origin=lambda: recorded_model(record, options.plugins),
+        outputs=[name for name in runner.outputs if not (record and name in record.debug_tensors)],
+        half=_half_in(record and record.precision),
+        fp32_nodes=lambda _: record.fp32_nodes if record else (),
     )
 
 
@@ -123,4 +134,16 @@ def _folder(path: Path, shapes: Shapes, options: BuilderOptions) -> Side:
         pairs = restore(tuple[Pair, ...], dump.metadata.get("quantized", ()))
     except (TypeError, ValueError) as error:
         raise InputError(f"The Q/DQ pairs in {path / SUMMARY} are damaged. Dump the tensors again.") from error
-    return Side(str(path), recorded=[dump], recorded_inputs=dump.inputs, origin=origin, pairs=pairs)
+
+    def fp32_nodes(graph: ir.Model) -> list[str]:
+        made = ((name_of(node), node.outputs[0].name) for node in graph.graph)
+        return [node for node, result in made if result in dump and dump[str(result)].dtype == np.float32]
+
+    # BF16 is widened in a dump, so nothing tells which nodes had it.
+    half = FP16 if _half_in(dump.metadata.get("precision")) is FP16 else None
+    side = Side(str(path), recorded=[dump], recorded_inputs=dump.inputs, origin=origin, pairs=pairs)
+    return replace(side, half=half, fp32_nodes=fp32_nodes)
+
+
+def _half_in(precision: object) -> Format | None:
+    return next((each for each in (FP16, BF16) if str(each) in str(precision).split("+")), None)

@@ -91,7 +91,8 @@ def trace(run: Run, model: ir.Model | None) -> Trace:
             added, delta = _added(run, name, inherited[name], replays)
             if added is not None:
                 suspect = Suspect(name, node.name, node.op_type, "node", added, hidden_nodes=ancestry[name][1])
-                result.steps.append(Step(suspect, inherited[name], node.name in readers, delta))
+                int8 = not readers.isdisjoint((node.name, *suspect.hidden_nodes))
+                result.steps.append(Step(suspect, inherited[name], int8, delta))
         if name in quantized and replays:
             result.steps += _pair_steps(run, value, quantized[name])
     return result

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from trtkit.core.arrays import Array
 from trtkit.graph.edit import constant, name_of, operand
+from trtkit.graph.origins import origins_of
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,8 @@ class Pair:
 
 
 def find_pairs(model: ir.Model) -> list[Pair]:
-    pairs = []
+    """In the names of the model that the optimizer was given."""
+    pairs, origins = [], origins_of(model)
     for node in model.graph:
         if node.op_type != "QuantizeLinear" or (value := operand(node, 0)) is None:
             continue
@@ -45,8 +47,13 @@ def find_pairs(model: ir.Model) -> list[Pair]:
             continue
         limits, offset = np.iinfo(zero.dtype), int(zero.item())
         grid = IntegerGrid(float(scale.item()), limits.min - offset, limits.max - offset)
-        names = (name for reader in _readers(node.outputs[0]) for name in (reader.name, reader.outputs[0].name) if name)
-        pairs.append(Pair(name_of(source), name_of(node), grid, tuple(dict.fromkeys(names))))
+        names = (
+            name
+            for reader in readers(node.outputs[0])
+            for name in (*origins.of_node(name_of(reader)), reader.outputs[0].name)
+            if name
+        )
+        pairs.append(Pair(origins.of_tensor(name_of(source)), name_of(node), grid, tuple(dict.fromkeys(names))))
     return pairs
 
 
@@ -63,6 +70,7 @@ def _only_rounds(node: ir.Node) -> bool:
     return node.op_type in ("QuantizeLinear", "DequantizeLinear")
 
 
-def _readers(value: ir.Value) -> Iterator[ir.Node]:
+def readers(value: ir.Value) -> Iterator[ir.Node]:
+    """The nodes that read a value, or a rounded copy of it."""
     for node in value.consumers():
-        yield from _readers(node.outputs[0]) if _only_rounds(node) else [node]
+        yield from readers(node.outputs[0]) if _only_rounds(node) else [node]
