@@ -57,6 +57,7 @@ def test_a_file_as_it_is_really_saved(encoding):
     ("settings", "message"),
     [
         ({"content": "\n \n"}, "no lines of text"),
+        ({"content": "red\nbl\0ue"}, "line 2, has a NUL"),
         ({"tokenizer": "absent.json"}, "is no file"),
         ({"tokenizer": "images"}, "no folder with a tokenizer.json"),
         ({"tokenizer": "lines.txt"}, "is no tokenizer"),

@@ -92,6 +92,7 @@ def test_col2im_to_a_size_that_varies():
         "s = SplitToSequence <axis = 1> (x, two)  a = SequenceAt (s, last)  y = Relu (a)",
         "s = SplitToSequence <axis = 1> (x, parts)  y = SequenceAt (s, last)",
         "s = SplitToSequence <axis = 1, keepdims = 0> (x)  y = ConcatFromSequence <axis = 0, new_axis = 0> (s)",
+        "s = SplitToSequence <axis = 1, keepdims = 0> (x, one)  y = SequenceAt (s, last)",
         """e = SequenceEmpty ()  s = SequenceInsert (e, x)  n = Neg (x)  t = SequenceInsert (s, n, last)
         y = ConcatFromSequence <axis = -1> (t)""",
         """n = Neg (x)  s = SequenceConstruct (x, n, x)  t = SequenceErase (s)  count = SequenceLength (t)
@@ -99,7 +100,7 @@ def test_col2im_to_a_size_that_varies():
     ],
 )
 def test_sequences(body):
-    numbers = {"two": np.int64(2), "last": np.int64(-1), "parts": integers(1, 4)}
+    numbers = {"one": np.int64(1), "two": np.int64(2), "last": np.int64(-1), "parts": integers(1, 4)}
     proto = models.model(f"(float[N, 5, 3] x) => (float[A, B, C] y) {{ {body} }}", **numbers)
     if "keepdims" in body:
         del proto.graph.output[0].type.tensor_type.shape.dim[2]

@@ -93,7 +93,9 @@ class Lines:
 def _read(path: Path) -> tuple[list[int], list[Any]]:
     """The lines that are not empty, with their numbers. If a tab parts every one in two, they are pairs."""
     lines = {number: line.strip() for number, line in enumerate(files.read_text(path).split("\n"), 1) if line.strip()}
-    if not lines or any("\0" in line for line in lines.values()):
+    if damaged := next((number for number, line in lines.items() if "\0" in line), None):
+        raise InputError(f"{path}, line {damaged}, has a NUL byte, so it is not plain text. Save the file as UTF-8.")
+    if not lines:
         raise InputError(f"{path} holds no lines of text. Write one sample on each line.")
     pairs = [tuple(map(str.strip, line.split("\t"))) for line in lines.values()]
     return list(lines), list(pairs if all(len(pair) == 2 for pair in pairs) else lines.values())

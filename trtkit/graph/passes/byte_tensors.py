@@ -57,7 +57,7 @@ def widen_bytes(rewriter: Rewriter, node: ir.Node, settled: Settled) -> bool:
         value.type = ir.TensorType(FLOAT) if narrow else value.type
     op.finish(*results)
     for value in (each for each, narrow in zip(results, narrowed, strict=True) if narrow):
-        _restore(rewriter, value)
+        _restore(op, value)
     return True
 
 
@@ -65,14 +65,20 @@ def _wrapped(op: Expansion, integers: ir.Value) -> ir.Value:
     return op("Cast", op("Mod", integers, np.int32(256)), to=FLOAT)
 
 
-def _restore(rewriter: Rewriter, value: ir.Value) -> None:
+def _cast(op: Expansion, value: ir.Value, dtype: ir.DataType, name: str) -> ir.Value:
+    result, origins = cast_after(value, dtype, name, op.rewriter), op.rewriter.origins
+    origins.nodes[name_of(result)] = origins.of_node(name_of(op.node))
+    return result
+
+
+def _restore(op: Expansion, value: ir.Value) -> None:
     uses, name = list(value.uses()), name_of(value)
-    narrow = cast_after(value, UINT8, f"{name}/bytes", rewriter)
+    narrow = _cast(op, value, UINT8, f"{name}/bytes")
     narrow.meta["widened"] = value
     for reader, index in uses:
         reader.replace_input_with(index, narrow)
     if value.is_graph_output():
-        value.name, narrow.name = rewriter.name(f"{name}/float"), name
+        value.name, narrow.name = op.rewriter.name(f"{name}/float"), name
         replace_output(value, narrow)
 
 
@@ -80,6 +86,6 @@ def _as_float(op: Expansion, value: ir.Value) -> ir.Value:
     if (array := constant(value)) is not None:
         return op.tensor(array.astype(np.float32))
     if "widened" not in value.meta:
-        value.meta["widened"] = cast_after(value, FLOAT, f"{value.name}/float", op.rewriter)
+        value.meta["widened"] = _cast(op, value, FLOAT, f"{value.name}/float")
     widened: ir.Value = value.meta["widened"]
     return widened

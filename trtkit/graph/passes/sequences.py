@@ -58,5 +58,6 @@ def _split(op: Expansion, settled: Settled) -> list[ir.Value] | None:
         return None
     lengths = [min(step, shape[axis] - start) for start in range(0, shape[axis], step)]
     parts = op.several("Split", [source, lengths], len(lengths), axis=axis)
-    keep = given is not None or op.node.attributes.get_int("keepdims") != 0
+    # torch's unbind gives a size of 1 and no keepdims, which ONNX says to ignore then. onnxruntime obeys it.
+    keep = step != 1 or op.node.attributes.get_int("keepdims") != 0
     return parts if keep else [op("Squeeze", part, [axis]) for part in parts]
