@@ -61,6 +61,7 @@ class Scorecard:
         readable = {
             name: array if array.shape == want[name].shape else np.full(want[name].shape, np.nan, np.float32)
             for name, array in got.items()
+            if name in want  # TensorRT 8.6 gives its debug tensors as further outputs
         }
         for each in expected:
             self.add(each, got if each.task.ragged else readable)
