@@ -61,15 +61,19 @@ def test_transformer(follow):
 
 def test_ci(follow):
     pytest.importorskip("sklearn")
-    follow("ci")
-    names = re.search(r"build: \[(.*)\]", Path("workflow.yml").read_text("utf-8"))[1].split(", ")
+    names = re.findall(r"^digits-\w+$", follow("ci"), re.M)
     assert [trtkit.inspect(f"{name}.trt").record.precision for name in names] == ["FP16", "INT8+FP16"]
 
 
+def test_triton(follow):
+    pytest.importorskip("sklearn")
+    follow("triton")
+    assert Path("build/repository/digits/1/model.plan").read_bytes() == Path("build/digits.trt").read_bytes()
+    assert "max_batch_size: 256\n" in Path("build/repository/digits/config.pbtxt").read_text("ascii")
+
+
 def test_the_workflow_uses_options_that_exist():
-    lines = re.findall(
-        r"(?:run:|^) +trtkit (.*?)(?: 2>&1.*)?$", (EXAMPLES / "ci/workflow.yml").read_text("utf-8"), re.M
-    )
+    lines = re.findall(r"(?:run:|^) +trtkit (.*?)(?: > .*)?$", (EXAMPLES / "ci/workflow.yml").read_text("utf-8"), re.M)
     given = {}
     for name, *arguments in map(shlex.split, lines):
         parsed = group.commands[name].make_context(name, arguments).params

@@ -3,6 +3,7 @@ from .builder import build as build
 from .builder import load_or_build as load_or_build
 from .calibrators.native import Calibrator as Calibrator
 from .commands.config import build_config as build_config
+from .commands.config import list_builds as list_builds
 from .core.errors import GateError as GateError
 from .core.errors import InputError as InputError
 from .core.errors import TrtkitError as TrtkitError
@@ -20,6 +21,7 @@ from .debugging.comparison.api import compare as compare
 from .debugging.diagnosis import doctor as doctor
 from .debugging.dumping.api import dump_tensors as dump_tensors
 from .debugging.inspection import inspect as inspect
+from .deployment.api import export as export
 from .evaluation.api import evaluate as evaluate
 from .evaluation.options import TaskOptions as TaskOptions
 from .pipeline.quantizing import QuantizeResult as QuantizeResult

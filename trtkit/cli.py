@@ -26,6 +26,7 @@ COMMANDS = (
     "quantize",
     "evaluate",
     "profile",
+    "export",
     "dump-tensors",
     "compare",
     "inspect",

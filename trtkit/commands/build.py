@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -7,10 +8,11 @@ from trtkit.commands import trtexec
 from trtkit.commands.build_arguments import PARAMETERS, to_spec
 from trtkit.commands.build_options import FILE
 from trtkit.commands.help import SectionedCommand
-from trtkit.commands.output import Output, output_options
+from trtkit.commands.output import MARKDOWN_HELP, Output, output_options
 from trtkit.core.errors import GateError
 
 if TYPE_CHECKING:
+    from trtkit.builder import BuildResult
     from trtkit.pipeline.spec import BuildSpec
 
 
@@ -28,8 +30,10 @@ class _Command(trtexec.Command, SectionedCommand):
     help="Run the builds in this file [trtkit.toml]. Other options override it.",
 )
 @click.option("--only", multiple=True, metavar="GLOB", help="Run only the builds of --config with these names.")
+@click.option("--list", "only_list", is_flag=True, help="Only name those builds. With --json, that is a CI's matrix.")
+@click.option("--markdown", type=FILE, help=MARKDOWN_HELP)
 @output_options
-def command(out: Output, **_: Any) -> None:
+def command(out: Output, only_list: bool, markdown: Path | None, **_: Any) -> None:
     """Build an engine from an ONNX or Caffe model, and check it against that model.
 
     \b
@@ -41,21 +45,57 @@ def command(out: Output, **_: Any) -> None:
     Defaults are in [brackets]. trtexec's common spellings work too.
     """
     requested = requested_builds(click.get_current_context())
+    if only_list:
+        _list(requested, markdown, out)
+        return
 
     from trtkit.builder import run_build
     from trtkit.report.build import show_build, show_builds
 
-    if not isinstance(requested, dict):
-        out.show(run_build(requested), show_build)
-        return
-    from trtkit.commands.config import run_builds
-
+    if markdown:
+        _require_summary(markdown, list(requested.values()) if isinstance(requested, dict) else [requested])
     try:
-        out.show(run_builds(requested), show_builds)
+        if isinstance(requested, dict):
+            from trtkit.commands.config import run_builds
+
+            out.show(results := run_builds(requested), show_builds)
+        else:
+            out.show(result := run_build(requested), show_build)
+            results = {result.engine.name: result}
     except GateError as error:
-        if not out.as_json and isinstance(error.result, dict):
-            out.show(error.result, show_builds)
+        passed = error.result if isinstance(requested, dict) and isinstance(error.result, dict) else {}
+        if not out.as_json:
+            out.show(passed, show_builds)
+        _summarize(markdown, passed, error)
         raise
+    _summarize(markdown, results, None)
+
+
+def _list(requested: "BuildSpec | dict[str, BuildSpec]", markdown: Path | None, out: Output) -> None:
+    from trtkit.pipeline.matrix import matrix_of
+
+    if not isinstance(requested, dict):
+        raise click.UsageError("--list names the builds in a file. Add --config.")
+    if markdown:
+        raise click.UsageError("--list builds nothing for --markdown to sum up. Leave one out.")
+    matrix = matrix_of(requested) if out.as_json else None  # the keys take a while
+    out.show(matrix, lambda console, _: console.print(*requested, sep="\n", soft_wrap=True))
+
+
+def _require_summary(path: Path, specs: "list[BuildSpec]") -> None:
+    from trtkit.core.files import require_distinct
+    from trtkit.execution.outputs import require_outputs
+
+    require_distinct([path], [file for spec in specs for file in (*spec.written, *spec.cache_files)])
+    require_outputs([path], [spec.inputs for spec in specs])
+
+
+def _summarize(path: Path | None, results: "dict[str, BuildResult]", missed: GateError | None) -> None:
+    if path:
+        from trtkit.report.markdown import write_markdown
+        from trtkit.report.summaries import builds_markdown
+
+        write_markdown(path, builds_markdown(results, missed))
 
 
 def requested_builds(context: click.Context) -> "BuildSpec | dict[str, BuildSpec]":

@@ -19,6 +19,7 @@ from trtkit.core.messages import Lines
 from trtkit.core.names import select, suggest
 from trtkit.core.record import record_path
 from trtkit.execution.outputs import require_inputs_kept
+from trtkit.pipeline.matrix import Matrix, matrix_of
 from trtkit.pipeline.spec import BuildSpec
 
 if sys.version_info >= (3, 11):
@@ -60,9 +61,20 @@ def build_config(
     `overrides` takes the file's keys and values, with paths relative to the working directory. A missed gate does not
     stop the other builds: it is raised at the end, with the builds that passed as its `result`.
     """
+    return run_builds(_chosen(path, only, overrides))
+
+
+def list_builds(
+    path: PathLike = "trtkit.toml", *, only: Sequence[str] = (), overrides: Mapping[str, Any] | None = None
+) -> Matrix:
+    """The builds that `build_config` would run, each with a key for a cache of its engine."""
+    return matrix_of(_chosen(path, only, overrides))
+
+
+def _chosen(path: PathLike, only: Sequence[str], overrides: Mapping[str, Any] | None) -> dict[str, BuildSpec]:
     with _within("overrides"):
         given = _read_table(overrides or {}, Path())
-    return run_builds(read_builds(Path(path), [only] if isinstance(only, str) else only, given))
+    return read_builds(Path(path), [only] if isinstance(only, str) else only, given)
 
 
 def read_builds(path: Path, only: Sequence[str], given: OptionValues) -> dict[str, BuildSpec]:

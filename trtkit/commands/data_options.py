@@ -8,12 +8,13 @@ from typing import Any, get_args
 
 import click
 
-from trtkit.commands.named_paths import FileOrName, NamedFolder, NamedValue
+from trtkit.commands.named_paths import FileOrName, NamedFolder, NamedValue, PresetOrFile
 from trtkit.core.errors import InputError
 from trtkit.core.options import flag
 from trtkit.core.values import parse_values
 from trtkit.data import sources
 from trtkit.data.sources import Data, DataFiles, ImageFolder, Preprocess, RandomData, TextFile
+from trtkit.data.transform_file import TransformFile
 
 
 def _choice(kind: Any) -> Any:
@@ -44,7 +45,10 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "samples": {"type": int, "metavar": "N", "help": "Use a seeded draw of N samples."},
     "seed": {"type": int, "metavar": "N", "help": "The seed of that draw, and of random data.  [default: 0]"},
     "range": {"multiple": True, "metavar": "NAME:LO,HI", "help": "Bounds of an input's random data. Repeatable."},
-    "preprocess": {"type": _choice(sources.Preset), "help": "A preset for --images.  [default: yolo]"},
+    "preprocess": {
+        "type": PresetOrFile(),
+        "help": "A preset for --images, or your own function from a picture to a tensor.  [default: yolo]",
+    },
     "resize": {"type": _choice(sources.Resize), "help": "How a picture is fitted to the input."},
     "mean": {"metavar": "R,G,B", "help": "Subtracted from the 0-to-1 values."},
     "std": {"metavar": "R,G,B", "help": "Divides them after that."},
@@ -110,6 +114,10 @@ def to_data(values: dict[str, Any]) -> Data:
         raise InputError("--text needs --tokenizer, and the other way round. Give both.")
     samples, seed, feed = given.get("samples"), given.get("seed", 0), parse_values(given.get("feed", ()), "--feed")
     picture = {name: value for name, value in given.items() if name not in _ANY_SOURCE}
+    if "images" in given and isinstance(transform := picture.get("preprocess"), TransformFile):
+        if others := [name for name in picture if name != "preprocess"]:
+            raise InputError(f"{flag(others[0])} does not combine with --preprocess {transform}. Do it in that file.")
+        return ImageFolder(_folders(given["images"]), transform, samples, seed, feed)
     if "images" in given:
         picture |= {name: _numbers(picture[name], name) for name in ("mean", "std") if name in picture}
         preset, scale = picture.pop("preprocess", None), not picture.pop("no_scale", False)

@@ -5,7 +5,7 @@ import click
 
 from trtkit.commands.build_options import FILE, model_options, shape_option, weights_option
 from trtkit.commands.data_options import data_options
-from trtkit.commands.output import Output, output_options
+from trtkit.commands.output import MARKDOWN_HELP, Output, output_options
 from trtkit.commands.task_options import task_options
 from trtkit.core import files
 from trtkit.core.errors import GateError
@@ -21,6 +21,7 @@ from trtkit.evaluation.options import TaskOptions
 @click.option("--max-drop", type=float, help="Gate: the most that a task's main metric may lose. 0.01 is one point.")
 @click.option("--mask", metavar="INPUT", help="Leave out the positions where this input is 0 [an attention mask].")
 @click.option("--html", type=FILE, help="Also write a page that shows the samples which lost most.")
+@click.option("--markdown", type=FILE, help=MARKDOWN_HELP)
 @data_options
 @shape_option
 @weights_option
@@ -33,6 +34,7 @@ def command(
     max_drop: float | None,
     mask: str | None,
     html: Path | None,
+    markdown: Path | None,
     data: Data,
     shapes: tuple[str, ...],
     weights: Path | None,
@@ -48,8 +50,10 @@ def command(
     from trtkit.execution.outputs import require_outputs
     from trtkit.report.evaluate import show_evaluation
     from trtkit.report.evaluate_html import evaluation_page
+    from trtkit.report.markdown import write_markdown
+    from trtkit.report.summaries import evaluation_markdown
 
-    require_outputs([html], [model, reference, weights, data, task, options])
+    require_outputs([html, markdown], [model, reference, weights, data, task, options])
     missed = None
     try:
         result = evaluate(
@@ -67,6 +71,8 @@ def command(
         result, missed = cast(Evaluation, error.result), error
     if html:
         files.write(html, evaluation_page(result))
+    if markdown:
+        write_markdown(markdown, evaluation_markdown(result))
     # In JSON, the result of a missed gate goes out with the error.
     if not (missed and out.as_json):
         out.show(result, show_evaluation)

@@ -18,7 +18,7 @@ _SECTIONS = {
     "Where the engine runs": ("--version-compatible",),
     "Debugging": ("--debug-tensor", "--save-onnx"),
     "Several builds": ("--config",),
-    "Output": ("--output", "--portable", "--json"),
+    "Output": ("--output", "--portable", "--markdown", "--json"),
 }
 
 

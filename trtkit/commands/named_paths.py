@@ -2,11 +2,14 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import click
 
+from trtkit.core.errors import InputError
 from trtkit.core.names import split_name
+from trtkit.data.sources import Preset
+from trtkit.data.transform_file import TransformFile
 
 
 class WithPath(click.ParamType):  # type: ignore[type-arg]  # generic only in later releases of click
@@ -49,3 +52,18 @@ class FileOrName(WithPath):
 
     def within(self, folder: Path, text: str) -> Path | str:
         return folder / text if os.path.exists(folder / text) else text  # noqa: PTH110
+
+
+class PresetOrFile(WithPath):
+    choices = get_args(Preset)
+    name = "|".join([*choices, "FILE.py[:NAME]"])
+
+    def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
+        return self.name
+
+    def within(self, folder: Path, text: str) -> str | TransformFile:
+        if file := TransformFile.parse(text):
+            return TransformFile(folder / file.path, file.name)
+        if text.strip().lower() not in self.choices:
+            raise InputError(f"--preprocess '{text}' is not one of {', '.join(self.choices)}, or a FILE.py.")
+        return text.strip().lower()

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result")
 JSON_VERSION = 1
+MARKDOWN_HELP = "Write a summary for a CI job. $GITHUB_STEP_SUMMARY is added to, and any other file replaced."
 
 
 class Output:

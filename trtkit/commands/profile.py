@@ -6,8 +6,7 @@ import click
 
 from trtkit.commands.build_options import FILE, Callback, builder_options, precision_options, weights_option
 from trtkit.commands.data_options import data_options
-from trtkit.commands.output import Output, output_options
-from trtkit.core import files
+from trtkit.commands.output import MARKDOWN_HELP, Output, output_options
 from trtkit.core.errors import GateError, InputError
 from trtkit.core.messages import Lines
 
@@ -29,7 +28,7 @@ _TIMING: dict[str, tuple[str, dict[str, Any]]] = {
 _EXPORTS = {
     "json": ("--save", "Write the profile as JSON, to open later or to use as a baseline."),
     "html": ("--html", "Write a page with charts and a sortable table."),
-    "markdown": ("--markdown", "Write a summary for a CI job."),
+    "markdown": ("--markdown", MARKDOWN_HELP),
     "csv": ("--csv", "Write a row for each layer."),
     "trace": ("--trace", "Write a Chrome trace, for Perfetto."),
     "trtexec-profile": ("--export-profile", "Write layer times as trtexec's --exportProfile does."),
@@ -92,7 +91,7 @@ def command(
     from trtkit.profiling.run import profile
     from trtkit.profiling.views import View
     from trtkit.report.profile import show_profiles
-    from trtkit.report.profile_files import FOR_ONE, render
+    from trtkit.report.profile_files import FOR_ONE, render, write_report
 
     view = View(sort, top, group_by, depth)
     timing = Timing(**{name: value for name in _TIMING if (value := rest.pop(name)) is not None})
@@ -116,9 +115,9 @@ def command(
     # The reports matter most when the gate is missed, and the table is shown even if a file cannot be written.
     if not out.as_json:
         out.show(profiles, lambda console, _: show_profiles(console, profiles, view))
-    for path, text in [(path, render(profiles, kind, view)) for kind, path in exports.items()]:
-        files.write(path, text)
-        log.info("Wrote %s", path)
+    for kind, text in {kind: render(profiles, kind, view) for kind in exports}.items():
+        write_report(exports[kind], text, kind)
+        log.info("Wrote %s", exports[kind])
     result = {"profiles": profiles}
     if missed:
         worst = max(missed, key=lambda error: error.exit_code)

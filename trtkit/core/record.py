@@ -11,6 +11,7 @@ from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
 from trtkit.core.results import Accuracy, BuildLatency, Int8Summary
 from trtkit.core.serialization import plain, read_json, restore, to_json
+from trtkit.core.shapes import TensorSpec
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,8 @@ class Record:
 
     `key` holds a hash or value for each thing that a rebuild depends on. `fp32_nodes` maps the nodes kept out of half
     precision to the reason, and `int8.float_nodes` does so for INT8. `rewrites` counts what the optimizer rewrote, and
-    `origins` has the user's nodes behind each node that it made.
+    `origins` has the user's nodes behind each node that it made. `inputs` and `outputs` are as TensorRT took
+    them, and `shape_tensors` names those among them that hold a shape.
     """
 
     plan_sha256: str
@@ -65,6 +67,9 @@ class Record:
     rewrites: dict[str, int] = field(default_factory=dict)
     origins: dict[str, tuple[str, ...]] = field(default_factory=dict)
     latency: BuildLatency | None = None
+    inputs: tuple[TensorSpec, ...] = ()
+    outputs: tuple[TensorSpec, ...] = ()
+    shape_tensors: tuple[str, ...] = ()
 
 
 def record_path(engine: PathLike) -> Path:

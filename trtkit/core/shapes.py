@@ -4,7 +4,7 @@ import logging
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 
 from trtkit.core.errors import InputError
 from trtkit.core.names import suggest
@@ -49,6 +49,13 @@ class ShapeRange:
 
 ShapeProfile = dict[str, ShapeRange]
 """One optimization profile: a range for every input, static ones included."""
+
+
+def across_profiles(spec: TensorSpec, profiles: Sequence[ShapeProfile]) -> TensorSpec:
+    """A dimension that the first profile fixes may be reported as static, whatever the others allow."""
+    ends = [shape for profile in profiles for shape in (profile[spec.name].min, profile[spec.name].max)]
+    sizes = zip(spec.shape, *ends, strict=True)
+    return replace(spec, shape=tuple(axis[0] if len(set(axis)) == 1 else -1 for axis in sizes))
 
 
 def show(shape: Sequence[int]) -> str:

@@ -17,6 +17,10 @@ def accept_bytes(model: ir.Model, data: Data) -> str:
     if not (data is None or isinstance(data, ImageFolder | RandomData)):
         raise InputError("--input-type uint8 takes its normalisation from the picture options. Use it with --images.")
     settings = data.preprocess if isinstance(data, ImageFolder) else Preprocess()
+    if not isinstance(settings, Preprocess):
+        raise InputError(
+            "--input-type uint8 takes its normalisation from the picture options, and not from a function."
+        )
     specs = [spec for spec in input_specs(model) if data is None or spec.name not in data.feed]
     if len(specs) != 1 or len(specs[0].shape) not in (3, 4) or "float" not in specs[0].dtype:
         found = ", ".join(f"'{spec.name}' ({spec.dtype} {show(spec.shape)})" for spec in specs)
@@ -31,7 +35,7 @@ def accept_bytes(model: ir.Model, data: Data) -> str:
 
 def as_bytes(data: Data) -> Data:
     """The same data for the model that `accept_bytes` made: only resized, in RGB order."""
-    if not isinstance(data, ImageFolder):
+    if not isinstance(data, ImageFolder) or not isinstance(data.preprocess, Preprocess):
         return data
     settings = data.preprocess
     if settings.preset == "yolox":  # which would put blue first again

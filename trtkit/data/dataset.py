@@ -26,7 +26,18 @@ from trtkit.data.noise import Noise
 from trtkit.data.pairing import PairedPictures
 from trtkit.data.samples import Placement, Samples, allocate, fixed_batch
 from trtkit.data.samples import batch_inputs as batch_inputs
-from trtkit.data.sources import Data, DataFiles, FileSource, ImageFolder, RandomData, Source, TextFile, draw, is_default
+from trtkit.data.sources import (
+    Data,
+    DataFiles,
+    FileSource,
+    ImageFolder,
+    Preprocess,
+    RandomData,
+    Source,
+    TextFile,
+    draw,
+    is_default,
+)
 from trtkit.data.storage import Spool
 from trtkit.data.text import Lines
 
@@ -61,6 +72,7 @@ class Dataset:
     _origin: str
     synthetic: bool = False
     default_preset: bool = False
+    transformed: bool = False
     path: Path | None = None
     mask: str | None = None  # the input that is 0 where trtkit itself has padded a sample
 
@@ -238,14 +250,15 @@ def _open(
         return Dataset(inputs, noise, range(len(noise)), f"random samples (seed {data.seed}): {bounds}", synthetic=True)
     if isinstance(data, ImageFolder):
         pictures = PairedPictures(data, inputs, shapes)
-        given = data.preprocess
-        preset = given.preset or "yolo (the default)"
+        given = data.preprocess if isinstance(data.preprocess, Preprocess) else None
+        way = f"preset {given.preset or 'yolo (the default)'}" if given else "your own preprocessing"
         return Dataset(
             inputs,
             pictures,
             range(len(pictures)),
-            f"images from {' and '.join(map(str, data.folders.values()))}, preset {preset}: {pictures.describe()}",
-            default_preset=is_default(given),
+            f"images from {' and '.join(map(str, data.folders.values()))}, {way}: {pictures.describe()}",
+            default_preset=given is not None and is_default(given),
+            transformed=given is None,
             path=Path(next(iter(data.folders.values()))),
         )
     if isinstance(data, str | bytes | os.PathLike) or not (isinstance(data, DataFiles) or _is_iterable(data)):

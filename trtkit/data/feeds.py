@@ -2,8 +2,6 @@
 
 import math
 import re
-import runpy
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import count
 from pathlib import Path
@@ -14,6 +12,7 @@ import numpy as np
 from trtkit.core import sniff
 from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError, TrtkitError
+from trtkit.core.scripts import beside, run_script
 from trtkit.core.shapes import Dims, TensorSpec, show
 from trtkit.data.finding import ARRAY_SUFFIXES, RAW_SUFFIXES, find_arrays
 from trtkit.data.samples import batch_inputs, dtype_of, is_float, known_shape
@@ -105,20 +104,38 @@ def from_iterable(
             raise TrtkitError(f"The data source failed at {label}: {type(error).__name__}: {error}") from error
         if number == MAX_FEEDS:
             raise InputError(f"{origin} has over {MAX_FEEDS:,} items. If it never ends, cut it with itertools.islice.")
+        item = _without_labels(item, inputs)
         if isinstance(item, Mapping):
             feed: dict[str, DiskArray | None] = dict.fromkeys(map(str, item))
             for name, value in item.items():
                 if str(name) in names or list(feed) == ["arr_0"]:
-                    feed[str(name)] = spool.keep(_numbers(value, f"'{name}' in {label}"))
+                    feed[str(name)] = spool.keep(as_numbers(value, f"'{name}' in {label}"))
             yield label, feed
         else:
-            yield label, spool.keep(_numbers(item, label))
+            yield label, spool.keep(as_numbers(item, label))
 
 
-def _numbers(value: Any, label: str) -> Array:
+def _without_labels(item: Any, inputs: Sequence[TensorSpec]) -> Any:
+    """A DataLoader yields a list: the inputs in their order, and then labels. A list of like arrays is a batch."""
+    if not isinstance(item, list | tuple) or not item:
+        return item
+    if isinstance(item[0], Mapping):
+        feeds = [each for each in item if isinstance(each, Mapping) and each.keys() == item[0].keys()]
+        return item[0] if len(feeds) == 1 else item
+    shapes = [getattr(each, "shape", None) for each in item]
+    if len(inputs) > 1:
+        fits = len(item) >= len(inputs) and None not in shapes[: len(inputs)]
+        return {spec.name: each for spec, each in zip(inputs, item, strict=False)} if fits else item
+    # Like tensors of torch's that each have a batch are a picture and its target.
+    batched = hasattr(item[0], "detach") and len(shapes[0] or ()) == len(inputs[0].shape)
+    return item[0] if shapes[0] and (batched or any(shape != shapes[0] for shape in shapes)) else item
+
+
+def as_numbers(value: Any, label: str) -> Array:
     try:
-        # torch refuses to convert a tensor that is on a GPU or has gradients.
-        array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+        # torch refuses to convert a tensor that is on a GPU, has gradients or is in BF16.
+        plain = value.detach().cpu() if hasattr(value, "detach") else value
+        array = np.asarray(plain.float() if str(getattr(plain, "dtype", "")) == "torch.bfloat16" else plain)
     except (TypeError, ValueError, RuntimeError):
         array = None
     if array is None or not (array.dtype.kind in "biu" or is_float(array.dtype)):
@@ -128,11 +145,9 @@ def _numbers(value: Any, label: str) -> Array:
 
 
 def _from_script(path: Path, spool: Spool, inputs: Sequence[TensorSpec]) -> Iterator[tuple[str, DiskFeed]]:
-    folder = str(path.resolve().parent)
-    sys.path.insert(0, folder)  # as when Python runs it, so that it can import its neighbours
-    try:
+    load_data = run_script(path, "trtkit_data", "The data script").get("load_data")
+    with beside(path):
         try:
-            load_data = runpy.run_path(str(path), run_name="trtkit_data").get("load_data")
             items = load_data() if callable(load_data) else None
         except (Exception, SystemExit) as error:
             raise TrtkitError(f"The data script {path} failed: {type(error).__name__}: {error}") from error
@@ -141,6 +156,3 @@ def _from_script(path: Path, spool: Spool, inputs: Sequence[TensorSpec]) -> Iter
         yield from from_iterable(
             [items] if isinstance(items, Mapping | np.ndarray) else items, path.name, spool, inputs
         )
-    finally:
-        if folder in sys.path:
-            sys.path.remove(folder)

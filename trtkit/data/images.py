@@ -18,7 +18,24 @@ from trtkit.data.sources import Layout, Preprocess, resolve
 log = logging.getLogger(__name__)
 
 
-class Pictures:
+class PictureFiles:
+    """The pictures under a folder, or in a list."""
+
+    def __init__(self, source: Path) -> None:
+        self._root = source if source.is_dir() else source.parent
+        self._paths = find_pictures(source)
+        if source.is_dir():
+            warn_of_unread_pictures(source)
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def label(self, index: int) -> str:
+        path = self._paths[index]
+        return (path.relative_to(self._root) if path.is_relative_to(self._root) else path).as_posix()
+
+
+class Pictures(PictureFiles):
     def __init__(self, source: Path, preprocess: Preprocess, spec: TensorSpec, shapes: Mapping[str, Dims]) -> None:
         self._bytes = spec.dtype == "uint8"
         if len(spec.shape) not in (3, 4) or not (self._bytes or is_float(dtype_of(spec))):
@@ -37,17 +54,7 @@ class Pictures:
             multiplier, offset = normalization(self.settings, self._channels)
             self._multiplier = np.array(multiplier, np.float32).reshape(-1, 1, 1)
             self._offset = np.array(offset, np.float32).reshape(-1, 1, 1)
-        self._root = source if source.is_dir() else source.parent
-        self._paths = find_pictures(source)
-        if source.is_dir():
-            warn_of_unread_pictures(source)
-
-    def __len__(self) -> int:
-        return len(self._paths)
-
-    def label(self, index: int) -> str:
-        path = self._paths[index]
-        return (path.relative_to(self._root) if path.is_relative_to(self._root) else path).as_posix()
+        super().__init__(source)
 
     def shapes(self, index: int) -> Mapping[str, Dims]:
         return self._shapes

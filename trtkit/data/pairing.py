@@ -8,9 +8,10 @@ from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
 from trtkit.core.names import listing, suggest
 from trtkit.core.shapes import Dims, TensorSpec, show
-from trtkit.data.images import Pictures
+from trtkit.data.images import PictureFiles, Pictures
 from trtkit.data.samples import Placement, is_mask
-from trtkit.data.sources import ImageFolder
+from trtkit.data.sources import ImageFolder, Preprocess
+from trtkit.data.transformed import TransformedPictures
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +29,12 @@ class PairedPictures:
                 raise InputError(f"--images '{name}' names no input that is left to fill. {suggest(name, specs)}")
         if missing := [spec for spec in inputs if spec.name not in folders]:
             raise InputError(f"--images leaves inputs without data. Add {_options_for(missing)}, or use --data.")
-        self._pictures = {
-            name: Pictures(Path(folder), data.preprocess, specs[name], shapes) for name, folder in folders.items()
+        preprocess = data.preprocess
+        self._pictures: dict[str, Pictures | TransformedPictures] = {
+            name: Pictures(Path(folder), preprocess, specs[name], shapes)
+            if isinstance(preprocess, Preprocess)
+            else TransformedPictures(Path(folder), preprocess, specs[name])
+            for name, folder in folders.items()
         }
         self._first = next(iter(self._pictures.values()))
         self._indices = _pair(self._pictures)
@@ -80,7 +85,7 @@ def _options_for(inputs: Sequence[TensorSpec]) -> str:
     )
 
 
-def _pair(pictures: Mapping[str, Pictures]) -> dict[str, Sequence[int]]:
+def _pair(pictures: Mapping[str, PictureFiles]) -> dict[str, Sequence[int]]:
     """For each input, which of its pictures goes into each sample. The type of file and the letter case may differ."""
     if len(pictures) == 1:
         return {name: range(len(each)) for name, each in pictures.items()}

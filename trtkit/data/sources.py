@@ -4,7 +4,7 @@ import hashlib
 import math
 import os
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -20,6 +20,7 @@ from trtkit.data.finding import IMAGE_SUFFIXES as IMAGE_SUFFIXES
 from trtkit.data.finding import find_arrays, find_pictures
 from trtkit.data.finding import find_files as find_files
 from trtkit.data.tokenizer import local_file
+from trtkit.data.transform_file import TransformFile
 
 Preset = Literal["yolo", "imagenet", "yolox"]
 Resize = Literal["letterbox", "crop", "stretch"]
@@ -131,12 +132,13 @@ def _check_source(source: "Source") -> None:
 class ImageFolder:
     """The pictures under a folder, or those that a text file lists; with `samples`, a seeded draw of that many.
 
+    `preprocess` may be any function from a Pillow picture to a tensor, such as a transform of torchvision's.
     `path` may have a folder for each input's name, and their pictures are then paired by name. Here and in the other
     sources, `feed` gives inputs one value in every sample: a number, numbers, or the path of a `.npy` file.
     """
 
     path: PathLike | Mapping[str, PathLike]
-    preprocess: Preprocess = field(default_factory=Preprocess)
+    preprocess: Preprocess | Callable[[Any], Any] = field(default_factory=Preprocess)
     samples: int | None = None
     seed: int = 0
     feed: Values = field(default_factory=dict, hash=False)
@@ -150,8 +152,12 @@ class ImageFolder:
         _check_source(self)
         if not self.folders or ("" in self.folders and len(self.folders) > 1):
             raise InputError("--images takes one folder, or NAME=DIR for each input.")
-        if not isinstance(self.preprocess, Preprocess):
-            raise InputError(f"preprocess must be a Preprocess, such as Preprocess('yolo'), not {self.preprocess!r}.")
+        if isinstance(self.preprocess, type) or not (
+            isinstance(self.preprocess, Preprocess) or callable(self.preprocess)
+        ):
+            raise InputError(
+                f"preprocess must be a Preprocess, such as Preprocess('yolo'), or a function, not {self.preprocess!r}."
+            )
 
 
 @dataclass(frozen=True)
@@ -220,6 +226,8 @@ def located(source: Source) -> Source:
         source = replace(source, tokenizer=Path(source.tokenizer).resolve())
     if isinstance(source, ImageFolder):
         folders = {name: Path(folder).resolve() for name, folder in source.folders.items()}
+        if isinstance(file := source.preprocess, TransformFile):
+            source = replace(source, preprocess=replace(file, path=file.path.resolve()))
         return replace(source, path=folders.get("", folders))
     return source if isinstance(source, RandomData) else replace(source, path=Path(source.path).resolve())
 
@@ -234,11 +242,11 @@ def draw(total: int, count: int | None, seed: int) -> Sequence[int]:
 
 
 def fingerprint(data: Data) -> str | None:
-    """A hash of the settings and the data. None for an iterable or a script, which may yield anything."""
+    """A hash of the settings and the data. None for the user's own code, which may yield anything."""
     data = RandomData() if data is None else data
     if isinstance(data, RandomData):
         identity: list[object] = [sorted((name, *map(float, bounds)) for name, bounds in data.ranges.items())]
-    elif isinstance(data, ImageFolder):
+    elif isinstance(data, ImageFolder) and isinstance(data.preprocess, Preprocess):
         identity = [resolve(data.preprocess), *(_identify_pictures(*each) for each in data.folders.items())]
     elif isinstance(data, TextFile):
         tokenizer = local_file(data.tokenizer)

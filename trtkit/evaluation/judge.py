@@ -81,6 +81,10 @@ class Judge:
             )
         if labelled and kind == "detect" and seen[0].canvas is None:
             raise InputError(f"The boxes in {path} need pictures, and the model's input is none. Use --metric.")
+        if data.transformed and kind in ("detect", "segment"):
+            log.warning(
+                "The labels are placed as if your preprocessing stretches each picture, with no crop or padding."
+            )
         return cls({**user, **tasks}, data.inputs, found_mask, read(path, samples, labelled), labelled)
 
     def without_labels(self) -> "Judge":

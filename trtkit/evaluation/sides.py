@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -103,7 +103,13 @@ def with_recorded_preprocessing(data: Data, record: Record | None) -> Data:
         built = restore(Preprocess, record.settings["data"]["preprocess"]) if record else None
     except (InputError, KeyError, TypeError, ValueError):
         built = None
-    if built is None or not isinstance(data, ImageFolder):
+    if not isinstance(data, ImageFolder) or not isinstance(data.preprocess, Preprocess):
+        return data
+    if built is None:
+        with suppress(KeyError, TypeError):
+            own = record.settings["data"]["transform"] if record else None
+            if own:
+                log.warning("The engine was built with your own preprocessing (%s). Give the same here.", own)
         return data
     if data.preprocess == Preprocess() != built:
         log.info("The pictures are preprocessed as they were for the engine's build.")

@@ -2,8 +2,6 @@
 
 import inspect
 import math
-import runpy
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +11,7 @@ import numpy as np
 from trtkit.core.arrays import Array, Arrays
 from trtkit.core.errors import InputError, TrtkitError
 from trtkit.core.names import suggest
+from trtkit.core.scripts import run_script
 from trtkit.evaluation.boxes.geometry import Boxes
 from trtkit.evaluation.metric import Metric, Total
 from trtkit.evaluation.options import TaskOptions, metric_file
@@ -125,15 +124,7 @@ def _plain(label: Any) -> Any:
 def _load(path: Path, name: str | None) -> Callable[..., Any]:
     if path.suffix.lower() != ".py" or not path.is_file():
         raise InputError(f"--metric {path} is no Python file. Give FILE.py, or FILE.py:FUNCTION.")
-    folder = str(path.resolve().parent)
-    sys.path.insert(0, folder)  # as when Python runs it, so that it can import its neighbours
-    try:
-        defined = runpy.run_path(str(path), run_name="trtkit_metric")
-    except (Exception, SystemExit) as error:
-        raise TrtkitError(f"The metric's file {path} failed: {type(error).__name__}: {error}") from error
-    finally:
-        if folder in sys.path:
-            sys.path.remove(folder)
+    defined = run_script(path, "trtkit_metric", "The metric's file")
     own = [key for key, value in defined.items() if getattr(value, "__module__", None) == "trtkit_metric"]
     own = [key for key in own if inspect.isfunction(defined[key]) and not key.startswith("_")]
     name = name or (own[0] if len(own) == 1 and "metric" not in defined else "metric")

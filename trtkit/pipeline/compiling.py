@@ -24,7 +24,7 @@ from trtkit.quantization.plan import Plan
 from trtkit.quantization.rewrite import pinned_nodes
 from trtkit.quantization.smoothing import rescaled_name
 from trtkit.runtime.backend import Backend
-from trtkit.runtime.compile import Job, WeakTyping, compile_engine
+from trtkit.runtime.compile import Job, NetworkTensors, WeakTyping, compile_engine
 from trtkit.runtime.inspector import has_int8_layer, layer_information
 from trtkit.runtime.loading import load_engine
 from trtkit.runtime.plugins import load_plugins
@@ -43,6 +43,7 @@ class Built:
     precision: str
     debug_tensors: tuple[str, ...]
     native_cache: str | None
+    tensors: NetworkTensors
 
 
 def require_buildable(workload: Workload, backend: Backend) -> None:
@@ -107,7 +108,12 @@ def _compile(spec: BuildSpec, candidate: Candidate, backend: Backend, weak: bool
     if unmarked := [name for name in debugged if name not in compiled.debug_tensors]:
         log.warning("TensorRT cannot mark inputs, constants or shapes for debugging: %s.", names.listing(unmarked))
     return Built(
-        compiled.serialized, model, label_of(formats), compiled.debug_tensors, native.produced if native else None
+        compiled.serialized,
+        model,
+        label_of(formats),
+        compiled.debug_tensors,
+        native.produced if native else None,
+        compiled.tensors,
     )
 
 

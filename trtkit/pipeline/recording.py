@@ -50,6 +50,9 @@ def write_files(
         rewrites=dict(workload.rewrites),
         origins=origins_of(built.model).nodes,
         latency=latency,
+        inputs=built.tensors.inputs,
+        outputs=built.tensors.outputs,
+        shape_tensors=built.tensors.shape_tensors,
     )
     write_engine(spec.destination, built.engine, record)
     return record

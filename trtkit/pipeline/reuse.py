@@ -1,5 +1,7 @@
 """Whether an engine on disk is still the one that a build would make. It imports nothing slow."""
 
+import hashlib
+import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,6 +11,7 @@ from trtkit import __version__
 from trtkit.core import files, sniff
 from trtkit.core.files import PathLike
 from trtkit.core.record import Record, Target
+from trtkit.core.serialization import plain
 from trtkit.core.values import values_key
 from trtkit.data.sources import fingerprint
 from trtkit.pipeline.judging_key import judging_key
@@ -48,6 +51,13 @@ def why_rebuild(spec: BuildSpec, target: Target, record: Record | None) -> str |
         del now["saved_onnx"]
     then = record.key | _options(recorded)
     return ", and ".join(why for part, why in _REASONS.items() if part in now and now[part] != then.get(part)) or None
+
+
+def cache_key(spec: BuildSpec, target: Target, model_digest: str) -> str | None:
+    """A hash of all that `why_rebuild` compares. None if the data comes from code, so that nothing is ever reused."""
+    parts = _options(spec) | inputs_key(spec, target, model_digest) | {"calib_cache": outputs_key(spec)["calib_cache"]}
+    digest = hashlib.sha256(json.dumps(plain(parts), sort_keys=True).encode()).hexdigest()
+    return digest if parts["data"] else None
 
 
 def _options(spec: BuildSpec) -> dict[str, Any]:

@@ -14,7 +14,8 @@ from trtkit.core.record import Record, companion_path, record_path
 from trtkit.core.serialization import plain, restore
 from trtkit.core.shapes import Shapes, as_texts
 from trtkit.core.values import with_absolute_paths
-from trtkit.data.sources import Data, Preprocess, RandomData, Source, located
+from trtkit.data.sources import Data, ImageFolder, Preprocess, RandomData, Source, located
+from trtkit.data.transform_file import TransformFile, describe_transform
 from trtkit.evaluation.options import TaskOptions, require_task_options, task_settings
 from trtkit.execution.outputs import require_outputs
 
@@ -69,9 +70,14 @@ class BuildSpec:
         rest = replace(self, output=None, save_onnx=None, precision=precision, options=options)
         return list(vars(rest).values())
 
+    @property
+    def written(self) -> list[PathLike | None]:
+        """The files that the build writes, beside its calibration cache."""
+        return [self.destination, record_path(self.destination), self.save_onnx, self.options.timing_cache]
+
     def require_outputs(self, model_files: Sequence[Path]) -> None:
         """Fail on a file that cannot be written, or that would replace one which the build reads."""
-        written = [self.destination, record_path(self.destination), self.save_onnx, self.options.timing_cache]
+        written = self.written
         read = [each for each in self.inputs if each is not self.model]  # which need not be parsed again
         # A cache that exists may be only read, and so may lie in a read-only folder.
         cache_exists = bool(self.cache_files) and os.path.isfile(self.cache_files[0])  # noqa: PTH113
@@ -122,7 +128,14 @@ def _absolute(path: PathLike | None) -> Path | None:
 
 
 def _store_data(data: Data) -> dict[str, Any] | None:
-    return {"kind": type(data).__name__, **plain(located(data))} if isinstance(data, Source) else None
+    if not isinstance(data, Source):
+        return None
+    data = located(data)
+    if isinstance(data, ImageFolder) and not isinstance(data.preprocess, Preprocess):
+        # Under a key of its own, so that no reader takes it for the default preprocessing.
+        fields = {name: value for name, value in vars(data).items() if name != "preprocess"}
+        return {"kind": "ImageFolder", **plain(fields), "transform": describe_transform(data.preprocess)}
+    return {"kind": type(data).__name__, **plain(data)}
 
 
 def _restore_data(stored: Mapping[str, Any] | None) -> Data:
@@ -131,5 +144,9 @@ def _restore_data(stored: Mapping[str, Any] | None) -> Data:
     fields = {name: value for name, value in stored.items() if name != "kind"}
     if "preprocess" in fields:
         fields["preprocess"] = restore(Preprocess, fields["preprocess"])
+    if "transform" in fields:
+        fields["preprocess"] = TransformFile.parse(fields.pop("transform"))
+        if fields["preprocess"] is None:  # a function, which is as lost as an iterable
+            return None
     data: Data = _SOURCES[stored["kind"]](**fields)
     return data

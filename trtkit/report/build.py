@@ -20,9 +20,12 @@ Rows = Iterator[tuple[str, str]]
 
 
 def show_build(console: Console, result: BuildResult) -> None:
-    verb = "Up to date:" if result.reused else "Built"
-    print_line(console, f"{verb} {result.engine} ({size(result.engine.stat().st_size)})", "bold")
+    print_line(console, headline(result), "bold")
     show_record(console, result.record)
+
+
+def headline(result: BuildResult) -> str:
+    return f"{'Up to date:' if result.reused else 'Built'} {result.engine} ({size(result.engine.stat().st_size)})"
 
 
 def show_builds(console: Console, results: Mapping[str, BuildResult]) -> None:
@@ -34,6 +37,10 @@ def show_builds(console: Console, results: Mapping[str, BuildResult]) -> None:
 
 
 def show_record(console: Console, record: Record) -> None:
+    _print_rows(console, record_rows(record))
+
+
+def record_rows(record: Record) -> list[tuple[str, str]]:
     rows = [("For", str(record.target))]
     for index, profile in enumerate(record.profiles):
         shapes = "  ".join(f"{name}:{ranges}" for name, ranges in profile.items())
@@ -44,7 +51,7 @@ def show_record(console: Console, record: Record) -> None:
         rows.append(("Plugins", listing(record.plugins)))
     if record.debug_tensors:
         rows.append(("Debug", f"{listing(record.debug_tensors, 3)}; marking changes fusion, and so speed"))
-    _print_rows(console, rows)
+    return rows
 
 
 def _latency(record: Record) -> str:

@@ -10,6 +10,7 @@ from trtkit.profiling.exports import to_csv, to_trace, trtexec_profile, trtexec_
 from trtkit.profiling.results import Profile
 from trtkit.profiling.saved import to_saved
 from trtkit.profiling.views import View
+from trtkit.report.markdown import write_markdown
 from trtkit.report.profile_markdown import to_markdown
 from trtkit.report.profile_page import to_html
 
@@ -30,7 +31,11 @@ _FOR_SEVERAL: dict[str, Callable[[Sequence[Profile], View], str]] = {
 
 def export_profile(profile: Profile | Sequence[Profile], path: PathLike, format: ExportFormat = "json") -> None:
     """Write a profile. `json` is the form that `profile` opens again; the last four formats also take several."""
-    files.write(path, render([profile] if isinstance(profile, Profile) else profile, format, View()))
+    write_report(path, render([profile] if isinstance(profile, Profile) else profile, format, View()), format)
+
+
+def write_report(path: PathLike, text: str, format: str) -> None:
+    (write_markdown if format == "markdown" else files.write)(path, text)
 
 
 def render(profiles: Sequence[Profile], format: str, view: View) -> str:

@@ -1,17 +1,14 @@
 """Profiles as Markdown, for a CI job's summary."""
 
-import re
 from collections.abc import Iterator, Sequence
 
 from trtkit.profiling.latency import cautions
 from trtkit.profiling.results import Profile
 from trtkit.profiling.views import View
+from trtkit.report.markdown import escaped, table
 from trtkit.report.profile_tables import TEXT_COLUMNS, Grid, change_grid, layer_grid, overview_grid
 from trtkit.report.profile_words import label, layers_caption, summary, verdict
-from trtkit.report.text import printable
 
-# Markup, and what GitHub turns into links, mentions, emoji or formulas.
-_SPECIAL = re.compile(r"[\\`*_\[\]<>|~&#!@$]|:(?! )|(?<=www)\.", re.IGNORECASE)
 _LABEL_WIDTH = 100
 
 
@@ -20,17 +17,13 @@ def to_markdown(profiles: Sequence[Profile], view: View) -> str:
     return "\n\n".join([*blocks, *(block for profile in profiles for block in _blocks(profile, view) if block)]) + "\n"
 
 
-def _text(text: str) -> str:
-    return _SPECIAL.sub(r"\\\g<0>", printable(text))
-
-
 def _blocks(profile: Profile, view: View) -> Iterator[str]:
-    yield f"## {_text(profile.name)}"
+    yield f"## {escaped(profile.name)}"
     found = profile.regression
     if found:
-        yield f"**{_text(verdict(found))}**"
-    yield "\n".join(f"- {name}: {_text(text)}" for name, text in summary(profile).items())
-    yield from map(_text, (*cautions(profile), *profile.findings))
+        yield f"**{escaped(verdict(found))}**"
+    yield "\n".join(f"- {name}: {escaped(text)}" for name, text in summary(profile).items())
+    yield from map(escaped, (*cautions(profile), *profile.findings))
     if found and found.changes:
         yield "Changes from the baseline, in ms for one iteration."
         yield _table(change_grid(found, view))
@@ -41,8 +34,8 @@ def _blocks(profile: Profile, view: View) -> Iterator[str]:
 
 def _table(grid: Grid) -> str:
     columns = grid.columns
-    lines = [[grid.title, *columns], ["---", *("---" if name in TEXT_COLUMNS else "---:" for name in columns)]]
-    for row in (*grid.rows, *grid.footer):
-        cells = label(row.nodes, row.name, _LABEL_WIDTH), *(row.cells.get(name, "") for name in columns)
-        lines.append([_text(cell) for cell in cells])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    rows = (
+        [label(row.nodes, row.name, _LABEL_WIDTH), *(row.cells.get(name, "") for name in columns)]
+        for row in (*grid.rows, *grid.footer)
+    )
+    return table([grid.title, *columns], rows, [name for name in columns if name not in TEXT_COLUMNS])

@@ -10,12 +10,12 @@ from typing import Any
 from trtkit.core import files, progress
 from trtkit.core.errors import InputError, TrtkitError
 from trtkit.core.options import BuilderOptions
-from trtkit.core.shapes import ShapeProfile
+from trtkit.core.shapes import ShapeProfile, TensorSpec
 from trtkit.runtime.backend import Backend
 from trtkit.runtime.callbacks import Guard, implement
 from trtkit.runtime.configure import configure, drop_missing_libraries, pin_to_fp32
 from trtkit.runtime.contexts import open_device
-from trtkit.runtime.dtypes import known_dims
+from trtkit.runtime.dtypes import known_dims, spec_of
 from trtkit.runtime.log import cause, collect_errors, logger_of, not_started
 from trtkit.runtime.plugins import load_plugins
 from trtkit.runtime.wording import plain_reason
@@ -55,9 +55,19 @@ class Job:
 
 
 @dataclass(frozen=True)
+class NetworkTensors:
+    """The inputs and outputs as TensorRT took them: 8.6 makes INT64 into INT32, for one."""
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    shape_tensors: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Compiled:
     serialized: bytes
     debug_tensors: tuple[str, ...]
+    tensors: NetworkTensors
 
 
 def compile_engine(backend: Backend, job: Job) -> Compiled:
@@ -79,7 +89,14 @@ def compile_engine(backend: Backend, job: Job) -> Compiled:
             stack.enter_context(_timing_cache(config, Path(job.options.timing_cache)))
         if job.prepare:
             stack.enter_context(job.prepare(builder, network, config))
-        return Compiled(_build(backend, builder, network, config), marked)
+        return Compiled(_build(backend, builder, network, config), marked, _tensors_of(network))
+
+
+def _tensors_of(network: Any) -> NetworkTensors:
+    inputs = [network.get_input(index) for index in range(network.num_inputs)]
+    outputs = [network.get_output(index) for index in range(network.num_outputs)]
+    shape_tensors = tuple(tensor.name for tensor in inputs if tensor.is_shape_tensor)
+    return NetworkTensors(tuple(map(spec_of, inputs)), tuple(map(spec_of, outputs)), shape_tensors)
 
 
 def parser_problems(

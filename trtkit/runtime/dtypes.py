@@ -6,6 +6,7 @@ import ml_dtypes  # noqa: F401  (teaches numpy the names below)
 import numpy as np
 
 from trtkit.core.errors import UnsupportedError
+from trtkit.core.shapes import TensorSpec
 
 _NAMES = {
     "FLOAT": "float32",
@@ -37,3 +38,8 @@ def known_dims(dims: Any) -> tuple[int, ...]:
         return tuple(dims)
     except ValueError:
         return (-1,)
+
+
+def spec_of(tensor: Any) -> TensorSpec:
+    """Of a tensor in a network."""
+    return TensorSpec(tensor.name, numpy_type(tensor.dtype).name, known_dims(tensor.shape))

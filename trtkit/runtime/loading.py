@@ -10,7 +10,7 @@ from trtkit.core import files, sniff
 from trtkit.core.errors import InputError, TrtkitError, UnsupportedError
 from trtkit.core.files import PathLike
 from trtkit.core.record import Record, read_record
-from trtkit.core.shapes import ShapeProfile, ShapeRange, TensorSpec
+from trtkit.core.shapes import ShapeProfile, ShapeRange, TensorSpec, across_profiles
 from trtkit.runtime.backend import Backend, describe, installed, load_backend, requested
 from trtkit.runtime.contexts import open_device
 from trtkit.runtime.device import Device
@@ -42,6 +42,9 @@ class LoadedEngine:
         with self.device.active():
             self.native = None
             self.runtime = None
+
+    def holds_shape(self, name: str) -> bool:
+        return bool(self.native.is_shape_inference_io(name))
 
     def for_another_context(self) -> "LoadedEngine":
         """A handle that is closed on its own. The weights are shared, and go with the last handle.
@@ -87,7 +90,7 @@ def load_engine(
             raise _why_not_loaded(origin, errors, header, record, chosen, gpu)
         inputs, outputs = (_specs(engine, mode) for mode in ("INPUT", "OUTPUT"))
         profiles = tuple(_profile(engine, inputs, index) for index in range(engine.num_optimization_profiles))
-    inputs = tuple(_across_profiles(spec, profiles) for spec in inputs)
+    inputs = tuple(across_profiles(spec, profiles) for spec in inputs)
     if record and record.timing_only:
         log.warning("%s was calibrated on random data. It is good for timing only.", origin)
     return LoadedEngine(chosen, cuda, gpu, record, inputs, outputs, profiles, engine, runtime)
@@ -107,13 +110,6 @@ def _profile(engine: Any, inputs: Sequence[TensorSpec], index: int) -> ShapeProf
         return map(tuple, engine.get_tensor_profile_shape(spec.name, index)) if varies else [spec.shape] * 3
 
     return {spec.name: ShapeRange(*shapes(spec)) for spec in inputs}
-
-
-def _across_profiles(spec: TensorSpec, profiles: Sequence[ShapeProfile]) -> TensorSpec:
-    """A dimension that the first profile fixes may be reported as static, whatever the others allow."""
-    ends = [shape for profile in profiles for shape in (profile[spec.name].min, profile[spec.name].max)]
-    sizes = zip(spec.shape, *ends, strict=True)
-    return replace(spec, shape=tuple(axis[0] if len(set(axis)) == 1 else -1 for axis in sizes))
 
 
 def _why_not_loaded(

@@ -13,7 +13,7 @@ from trtkit.runtime.backend import Backend
 from trtkit.runtime.callbacks import Guard, implement
 from trtkit.runtime.contexts import open_device
 from trtkit.runtime.device import Device, current_device
-from trtkit.runtime.dtypes import numpy_type
+from trtkit.runtime.dtypes import spec_of
 
 Algorithm = Literal["entropy2", "entropy", "minmax"]
 
@@ -49,7 +49,7 @@ def network_inputs(network: Any) -> list[TensorSpec]:
                 f"Input '{tensor.name}' holds a shape, which the native calibrator cannot feed. "
                 "Use the default, --calibrator explicit."
             )
-    return [TensorSpec(tensor.name, numpy_type(tensor.dtype).name, tuple(tensor.shape)) for tensor in tensors]
+    return list(map(spec_of, tensors))
 
 
 def tensor_names(network: Any) -> set[str]:

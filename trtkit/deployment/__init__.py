@@ -1,0 +1,1 @@
+"""What lies behind `export`: an engine as Triton and DeepStream want it."""

@@ -1,0 +1,52 @@
+"""The builds of a trtkit.toml as a CI's matrix, each with a key for its cache."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from trtkit.core import files
+from trtkit.core.errors import TrtkitError
+from trtkit.pipeline.requirements import choose_tensorrt
+from trtkit.pipeline.reuse import cache_key
+from trtkit.pipeline.spec import BuildSpec
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ListedBuild:
+    """`key` changes whenever the engine would be rebuilt on this machine. It is None where that cannot be told."""
+
+    name: str
+    model: Path
+    engine: Path
+    precision: str
+    key: str | None
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """As JSON, GitHub takes it for a job's `strategy.matrix`."""
+
+    include: tuple[ListedBuild, ...]
+
+
+def matrix_of(builds: Mapping[str, BuildSpec]) -> Matrix:
+    listed = (
+        ListedBuild(name, spec.model, spec.destination, spec.precision.label, _key(name, spec))
+        for name, spec in builds.items()
+    )
+    return Matrix(tuple(listed))
+
+
+def _key(name: str, spec: BuildSpec) -> str | None:
+    """The job that only lists the builds may lack the GPU, TensorRT, the model and the data."""
+    from trtkit.graph.load import model_files  # slow to import
+
+    try:
+        _, target = choose_tensorrt(spec)
+        return cache_key(spec, target, files.digest_all(model_files(spec.model, spec.weights)))
+    except TrtkitError as error:
+        log.info("Build '%s' has no key here. %s", name, error)
+        return None
