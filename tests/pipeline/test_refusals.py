@@ -3,6 +3,8 @@ import pytest
 
 from tests.support import models
 from tests.support.lowering import integers, with_domain
+from trtkit.graph.load import load_model
+from trtkit.graph.sizes import float_inputs_that_size
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
@@ -76,3 +78,15 @@ def test_a_float_input_that_sets_a_size_is_named_with_its_value(refused):
     np.savez("data.npz", x=models.normal(1, 2, 8, 8), ratio=np.float32([0.5]))
     result = refused(scaled_by_an_input(), "--data", "data.npz")
     assert result.code == 2 and "--freeze ratio:0.5" in result.err and "plugin" not in result.err
+
+
+def test_a_float_input_that_only_scales_a_computed_length_is_not_taken_for_a_size(tmp_path):
+    proto = models.model(
+        """(float[1, 8] durations, float[1] speed) => (int64[N] steps) {
+            scaled = Div (durations, speed)  total = ReduceSum <keepdims = 0> (scaled)  count = Cast <to = 7> (total)
+            steps = Range (zero, count, one)
+        }""",
+        zero=np.int64(0),
+        one=np.int64(1),
+    )
+    assert float_inputs_that_size(load_model(models.save(proto, tmp_path / "speech.onnx"))) == {}

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from trtkit.core.arrays import Array
 from trtkit.core.shapes import Dims
+from trtkit.graph.edit import name_of
 from trtkit.graph.inference import is_standard
 from trtkit.graph.ops import subgraphs
 
@@ -80,16 +81,18 @@ def deciding_inputs(tensor: ir.Value | None) -> list[str]:
 
 
 def float_inputs_that_size(model: ir.Model) -> dict[ir.Value, ir.Node]:
-    """The float inputs from which a size is worked out, each with the first node that is given that size."""
-    sized: dict[ir.Value, ir.Node] = {}
-    for node in reversed(list(model.graph.all_nodes())):
-        reader = next((sized[value] for value in node.outputs if value in sized), None)
-        # Sizes that come from a tensor's shape, or from a search through it, are another matter.
-        if reader and node.op_type not in ("Shape", "Size", *_SIZED_BY_DATA):
-            sized |= {value: reader for value in node.inputs if value is not None}
-        sized |= dict.fromkeys(sizing_operands(node), node)
-    return {
-        value: sized[value]
-        for value in model.graph.inputs
-        if value in sized and value.dtype and value.dtype.is_floating_point() and len(value.shape or ()) <= 1
-    }
+    """The float inputs that a size is worked out from before the model runs, each with the first node of that size.
+
+    A size that also depends on a larger input, such as the length of synthesized speech, is only known as it runs.
+    """
+    small = {name_of(value): value for value in model.graph.inputs if len(value.shape or ()) <= 1}
+    floats = {name for name, value in small.items() if value.dtype and value.dtype.is_floating_point()}
+    values, sizes = from_data(model) if floats else (set(), set())
+    steered = values - sizes
+    found: dict[ir.Value, ir.Node] = {}
+    for node in model.graph:
+        for operand in steered.intersection(sizing_operands(node)):
+            names = deciding_inputs(operand)
+            if all(name in small and all(isinstance(size, int) for size in small[name].shape or ()) for name in names):
+                found = {small[name]: node for name in names if name in floats} | found
+    return found
