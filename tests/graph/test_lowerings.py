@@ -253,3 +253,22 @@ def test_an_operator_that_the_parser_lacks_is_written_as_onnx_defines_it():
 def test_an_operator_that_the_parser_lacks_is_folded_if_it_reads_constants():
     proto = models.model("(float[2, 3] x) => (float[2, 3] y) { d = Det (m)  y = Add (x, d) }", m=weight(2, 3, 2, 2))
     lowered(proto, {"x": normal(2, 3)}, "Det")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        'Gelu <approximate = "tanh"> (x)',
+        "Mish (x)",
+        "RMSNormalization <epsilon = 0.5> (x, gain)",
+        "GroupNormalization <num_groups = 2> (x, gain, gain)",
+        "RotaryEmbedding <num_heads = 2> (x, table, table, places)",
+    ],
+)
+def test_newer_operators_build_on_a_parser_that_lacks_them(monkeypatch, call):
+    lacking = {call.split()[0]}
+    monkeypatch.setattr("trtkit.pipeline.preparation.implemented_ops", lambda _, every: every - lacking)
+    weights = {"gain": weight(8), "table": weight(8, 2), "places": np.arange(8)[None]}
+    proto = models.model(f"(float[N, 8, 8] x) => (float[N, 8, 8] y) {{ y = {call} }}", 23, **weights)
+    shapes = ["1x8x8..2x8x8..4x8x8"] if "Normalization" in call else []
+    assert lowered(proto, {"x": normal(1, 8, 8)}, call.split()[0], shapes).record.rewrites["newer operators"] == 1

@@ -53,7 +53,12 @@ def lower(workload: Workload, lowerings: Sequence[Lowering], may_fix_sizes: bool
             if not _wanted(model, each):
                 continue
             settled = SettledByProfiles(workload.runnable(model), workload.profiles)
-            rewritten, count = each.apply(model, settled)
+            try:
+                rewritten, count = each.apply(model, settled)
+            except Exception as error:  # a malformed node may raise anything, and is for the parser to explain
+                log.warning("The rewrite of %s is dropped, since it failed: %s", each.name, error)
+                pending.remove(each)
+                continue
             relied_on = _sizes_relied_on(model, settled, workload.profiles) if count else {}
             if not count or (relied_on and not may_fix_sizes):
                 continue

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from functools import cache
 
+import onnx
 import onnx_ir as ir
 
 from trtkit.core import files, names
@@ -31,7 +32,7 @@ from trtkit.pipeline.lowering import lower
 from trtkit.pipeline.spec import BuildSpec
 from trtkit.quantization.formats import INT8
 from trtkit.runtime.backend import Backend
-from trtkit.runtime.plugins import parser_implements
+from trtkit.runtime.plugins import implemented_ops
 
 log = logging.getLogger(__name__)
 
@@ -75,8 +76,14 @@ def prepare(spec: BuildSpec, backend: Backend | None = None) -> Workload:
 
 
 def _lacks(backend: Backend | None) -> Callable[[str], bool]:
-    """Starting a parser takes seconds on some TensorRTs, so it is not asked about what they all have."""
-    return cache(lambda op: backend is not None and op not in EVERYDAY and not parser_implements(backend, op))
+    """Starting a parser takes seconds on some TensorRTs, so it is asked once, and not about what they all have."""
+
+    @cache
+    def lacking() -> set[str]:
+        every = {schema.name for schema in onnx.defs.get_all_schemas()}
+        return every - implemented_ops(backend, every) if backend else set()
+
+    return lambda op: op not in EVERYDAY and op in lacking()
 
 
 def _widen(spec: BuildSpec, model: ir.Model) -> dict[str, ir.DataType]:

@@ -14,6 +14,7 @@ from trtkit.graph.isolation import alone, form_of
 from trtkit.graph.ops import EVERYDAY, subgraphs
 from trtkit.graph.origins import origins_of
 from trtkit.graph.passes import Pass
+from trtkit.graph.passes.antialiasing import is_antialiased
 from trtkit.graph.passes.branches import is_branch
 from trtkit.graph.passes.fold_constants import fold_constants
 from trtkit.graph.passes.partial_sort import MAX_K
@@ -56,9 +57,9 @@ def require_supported(workload: Workload, backend: Backend) -> None:
     is_quantized(model)  # which explains a form of quantization that TensorRT cannot use
     _require_fixed_sizes(workload)
     faults = _faults(model, workload, backend)
-    if faults and workload.options.optimize:  # a node that only computes a constant never reaches TensorRT
-        folded, count = Pass("constant nodes", fold_constants).apply(model, (), 0)
-        faults = _faults(model := folded, workload, backend) if count else faults
+    # A node that only computes a constant never reaches TensorRT.
+    if faults and workload.options.optimize and (folded := _folded(model)) is not model:
+        faults = _faults(model := folded, workload, backend)
     if not faults:
         return
     groups: dict[tuple[str, str, str], list[str]] = {}
@@ -71,6 +72,13 @@ def require_supported(workload: Workload, backend: Backend) -> None:
     ]
     error = UnsupportedError if all(fault.elsewhere for fault in faults) else InputError
     raise error(" ".join([f"{backend} cannot build this model.", *lines]))
+
+
+def _folded(model: ir.Model) -> ir.Model:
+    try:
+        return Pass("constant nodes", fold_constants).apply(model, (), 0)[0]
+    except Exception:  # on a graph that it cannot handle, the library may raise anything
+        return model
 
 
 def _kind(node: ir.Node | None) -> str:
@@ -128,6 +136,10 @@ def _faults(model: ir.Model, workload: Workload, backend: Backend) -> list[Fault
 
 def _is_everyday(node: ir.Node) -> bool:
     if node.domain or node.op_type not in EVERYDAY or (node.op_type == "MaxPool" and len(node.outputs) > 1):
+        return False
+    if node.op_type == "Resize" and (
+        is_antialiased(node) or node.attributes.get_string("mode", "nearest") != "nearest"
+    ):
         return False
     types = {value.dtype for value in (*node.inputs, *node.outputs) if value is not None and value.dtype}
     return types <= _PLAIN_TYPES or node.op_type.endswith("uantizeLinear")

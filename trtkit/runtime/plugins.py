@@ -58,7 +58,7 @@ def require_ops(backend: Backend, op_types: Iterable[str]) -> None:
     _load_standard(backend)
     known = {creator.name for creator in _creators(backend)}
     for op in sorted(set(op_types) - known):
-        if onnx.defs.has(op) or parser_implements(backend, op):
+        if onnx.defs.has(op) or implemented_ops(backend, [op]):
             continue
         if op in _BUNDLED:
             _require_python_plugins(backend, op)
@@ -79,17 +79,17 @@ def require_ops(backend: Backend, op_types: Iterable[str]) -> None:
         )
 
 
-def parser_implements(backend: Backend, op: str) -> bool:
-    """Each release has some ops of its own, such as onnxruntime's SimplifiedLayerNormalization."""
+def implemented_ops(backend: Backend, op_types: Iterable[str]) -> set[str]:
+    """Those that the parser has. Each release has its own, such as onnxruntime's SimplifiedLayerNormalization."""
     trt = backend.trt
     try:
         builder = trt.Builder(logger_of(backend))
     except TypeError:  # what the bindings raise for a null builder, as where there is no GPU
-        return False
+        return set()
     flags = 1 << int(trt.NetworkDefinitionCreationFlag.EXPLICIT_BATCH) if backend.can.explicit_batch_flag else 0
     network = builder.create_network(flags)
     parser = trt.OnnxParser(network, logger_of(backend))
-    return bool(parser.supports_operator(op))
+    return {op for op in op_types if parser.supports_operator(op)}
 
 
 def _require_python_plugins(backend: Backend, subject: str) -> None:

@@ -19,7 +19,7 @@ from trtkit.graph.passes.integer_bias import fold_integer_bias, is_integer_bias
 from trtkit.graph.passes.partial_sort import is_long_sort, shorten_sort
 from trtkit.graph.passes.rewriter import Rewriter
 from trtkit.graph.passes.sequences import is_sequence_operator, resolve_sequence
-from trtkit.graph.passes.settled_nodes import fold_settled
+from trtkit.graph.passes.settled_nodes import fold_settled, makes_axes
 from trtkit.graph.sizes import Settled
 
 
@@ -57,6 +57,8 @@ def lowerings(lacks: Callable[[str], bool]) -> tuple[Lowering, ...]:
         Lowering("antialiased Resize", is_antialiased, expand_antialiasing),
         Lowering("INT32 biases", is_integer_bias, fold_integer_bias),
         Lowering("long sorts", is_long_sort, shorten_sort),
-        Lowering("settled nodes", lambda node: is_standard(node) and lacks(node.op_type), fold_settled),
+        Lowering(
+            "settled nodes", lambda node: is_standard(node) and (makes_axes(node) or lacks(node.op_type)), fold_settled
+        ),
         Lowering("newer operators", lambda node: has_definition(node) and lacks(node.op_type), expand_definition),
     )

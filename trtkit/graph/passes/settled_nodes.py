@@ -1,10 +1,16 @@
-"""A node that TensorRT lacks and whose results are always the same, as those results."""
+"""A node whose results are always the same, as those results, where TensorRT lacks it or wants a constant."""
 
 import onnx_ir as ir
 
 from trtkit.graph.passes.expansion import Expansion
 from trtkit.graph.passes.rewriter import Rewriter
 from trtkit.graph.sizes import Settled
+
+
+def makes_axes(node: ir.Node) -> bool:
+    return any(
+        index == 1 and reader.op_type.startswith("Reduce") for value in node.outputs for reader, index in value.uses()
+    )
 
 
 def fold_settled(rewriter: Rewriter, node: ir.Node, settled: Settled) -> bool:
