@@ -3,6 +3,7 @@
 import gc
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,11 @@ from trtkit.core.names import suggest
 from trtkit.core.threads import thread_count
 from trtkit.execution.half_simulation import simulate_half
 from trtkit.execution.runner import Runner
+from trtkit.execution.stages import StagedSession
 from trtkit.graph.edit import all_values, name_of, remove_node, tensors
 from trtkit.graph.normal_form import drop_unused_weights
 from trtkit.graph.ops import HALF_TYPES
-from trtkit.graph.weights import is_big, skeleton
+from trtkit.graph.weights import is_big, is_large, skeleton
 
 _SETTINGS = {
     # Q/DQ pairs stay as they are, in floating point: no integer kernels, no quantized biases, no merged pairs.
@@ -36,12 +38,13 @@ class CannotRun(UnsupportedError):
 class OnnxRunner(Runner):
     """Computes `outputs`, which are any of the main graph's tensors, or else the model's own outputs.
 
-    Each input is converted to the type that the model declares. The cores are shared between the `workers`.
+    Each input is converted to the type that the model declares. The cores are shared between the `workers`,
+    of which a large model has only one.
     """
 
     def __init__(self, model: ir.Model, outputs: Sequence[str] | None = None, workers: int = 1) -> None:
         known = {**model.graph.initializers, **tensors(model)}
-        self.workers = workers
+        self.workers = workers = 1 if is_large(model) else workers
         self._types = {name_of(value): value.dtype.numpy() for value in model.graph.inputs if value.dtype}
         self.outputs = list(dict.fromkeys(map(name_of, model.graph.outputs) if outputs is None else outputs))
         for name in self.outputs:
@@ -135,18 +138,24 @@ def _open(model: ir.Model, workers: int, optimize: bool) -> tuple[Any, list[Any]
     # Graphs are reference cycles, so those of earlier trials would keep their weights until a full collection.
     if sum(tensor.nbytes for tensor in omitted.values()) > 64 << 20:
         gc.collect()
+    if is_large(model):
+        options.enable_cpu_mem_arena = False  # or each stage would keep all that it ever needed
+        return StagedSession(model, proto, omitted, partial(_session, options)), []
     arrays = [np.require(tensor.numpy(), requirements=["C", "A"]) for tensor in omitted.values()]
     values = [ort.OrtValue.ortvalue_from_numpy(array) for array in arrays]
     if values:
         options.add_external_initializers(list(omitted), values)
+    return _session(options, proto), [arrays, values]
+
+
+def _session(options: Any, proto: onnx.ModelProto) -> Any:
     try:
-        session = ort.InferenceSession(
+        return ort.InferenceSession(
             proto.SerializeToString(), options, providers=["CPUExecutionProvider"], enable_fallback=0
         )
     except Exception as error:
         # It also refuses some valid models, so whether this one is invalid is for TensorRT's parser to say.
         raise CannotRun(f"onnxruntime cannot run this model: {_reason(error)}.") from error
-    return session, [arrays, values]
 
 
 def _reason(error: Exception) -> str:

@@ -8,7 +8,9 @@ import onnx
 import onnx_ir as ir
 
 from trtkit.core.arrays import Array
-from trtkit.graph.edit import name_of
+from trtkit.graph.edit import Editor, name_of
+
+LARGE_MODEL = 512 << 20  # bytes of weights in FP32
 
 
 class ExternalWeight(ir.LazyTensor):
@@ -41,6 +43,29 @@ def derive(
     if isinstance(tensor, ExternalWeight):
         return ExternalWeight(read, dtype or tensor.dtype, tensor.shape.numpy() if shape is None else shape)
     return read()
+
+
+def is_large(model: ir.Model) -> bool:
+    """Whether the weights are too many to be held in several forms at once."""
+    return 4 * sum(tensor.size for _, tensor in initializers(model)) > LARGE_MODEL
+
+
+class WeightMaker:
+    """Adds weights that are computed from others. Those of a large model are computed anew whenever they are read."""
+
+    def __init__(self, editor: Editor) -> None:
+        self._editor, self._is_lazy = editor, is_large(editor.model)
+
+    def __call__(self, name: str, source: ir.Value | None, change: Callable[[Array], Array]) -> ir.Value:
+        """The `change` keeps the type, and the shape of a weight that is big."""
+        assert source is not None and source.const_value is not None
+        tensor = source.const_value
+        if self._is_lazy and is_big(tensor) and len(tensor.shape) > 1 and min(tensor.shape.numpy()[:2]) > 1:
+            lazy = derive(ExternalWeight(lambda: tensor, tensor.dtype, tensor.shape.numpy()), change)
+            value = ir.val(self._editor.name(name), const_value=lazy)
+            self._editor.model.graph.register_initializer(value)
+            return value
+        return self._editor.constant(name, change(tensor.numpy()))
 
 
 def initializers(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol]]:
