@@ -78,7 +78,7 @@ def _make_engine(spec: BuildSpec, backend: Backend, target: Target) -> Record:
     # onnx and onnxruntime take longer to import than a reuse may take.
     from trtkit.pipeline.candidate import reduce_precision
     from trtkit.pipeline.checking import check_in_simulation, check_on_engine, checks_on_engine
-    from trtkit.pipeline.compiling import compile_candidate, require_buildable
+    from trtkit.pipeline.compiling import compile_candidate, require_buildable, target_for
     from trtkit.pipeline.latency import time_briefly
     from trtkit.pipeline.optimizing import optimize
     from trtkit.pipeline.preparation import prepare
@@ -86,8 +86,9 @@ def _make_engine(spec: BuildSpec, backend: Backend, target: Target) -> Record:
     from trtkit.quantization.dialect import dialect_of
 
     workload = prepare(spec, backend)
-    require_buildable(workload, backend)
     key = inputs_key(spec, target, workload.digest) | outputs_key(spec)
+    target = target_for(workload, backend, target)
+    require_buildable(workload, backend)
 
     dialect = dialect_of(backend)
     candidate = reduce_precision(spec, optimize(spec, workload, dialect), dialect)

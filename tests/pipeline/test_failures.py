@@ -41,7 +41,7 @@ pytestmark = pytest.mark.usefixtures("workdir")
         (["--int8", *IMAGES, "--calib-cache", "model.onnx"], 2, "not a calibration cache"),
         (["--int8", "--keep-float", "conv9_node"], 2, "Did you mean conv"),
         (["--fp16", "--keep-fp32", "nothing*"], 2, "matches no node"),
-        (["--layer-precision", "conv*:int4"], 2, "must be int8, fp16"),
+        (["--layer-precision", "conv*:int3"], 2, "must be int8, fp8"),
         (["--layer-precision", "conv*"], 2, "GLOB:fp32"),
         (["--int8", "--tensor-range", "relu9:1"], 2, "Did you mean relu"),
         (["--int8", "--tensor-range", "relu1:-1"], 2, "positive"),

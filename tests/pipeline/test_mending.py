@@ -10,7 +10,7 @@ import trtkit
 from tests.support import models
 from tests.support.models import normal, weight
 from tests.support.quantizing import error_on, quantize, uneven_depthwise
-from trtkit.core.results import GATE_REASON, MEND_REASON, RETRY_REASON
+from trtkit.core.results import GATE_REASON, RETRY_REASON, mend_reason
 
 DATA = normal(48, 16, 8, 8)
 FRESH = {"x": normal(200, 16, 8, 8, seed=1)}
@@ -33,7 +33,7 @@ def classifier():
 
 def test_a_collapse_is_mended_and_the_change_is_told(tmp_path, caplog):
     got = quantize(tmp_path, uneven_depthwise(), DATA, method="entropy")
-    assert got.result.int8.float_nodes == {"depthwise_node": MEND_REASON}
+    assert got.result.int8.float_nodes == {"depthwise_node": mend_reason("INT8")}
     assert "returned depthwise_node to float" in caplog.text and "COLLAPSED" not in caplog.text
     assert error_on(got, FRESH) == pytest.approx(got.result.accuracy.error, rel=0.3) and error_on(got, FRESH) < 0.1
 
@@ -58,7 +58,7 @@ def test_the_cache_keeps_what_was_mended_unless_that_is_forbidden(tmp_path):
     data, precision = trtkit.DataFiles(tmp_path / "data.npy"), {"method": "max", "calib_cache": tmp_path / "m.cache"}
     first = quantize(tmp_path, uneven_depthwise(), data, **precision)
     again = quantize(tmp_path, uneven_depthwise(), None, **precision)
-    assert again.model == first.model and again.result.int8.float_nodes == {"depthwise_node": MEND_REASON}
+    assert again.model == first.model and again.result.int8.float_nodes == {"depthwise_node": mend_reason("INT8")}
     assert not quantize(tmp_path, uneven_depthwise(), data, {"min_int8_share": 1}, **precision).result.int8.float_nodes
 
 

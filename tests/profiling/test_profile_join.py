@@ -5,7 +5,7 @@ import pytest
 from tests.support.recordings import recording
 from trtkit import Profile, Profiler
 from trtkit.core.record import Record
-from trtkit.core.results import Int8Summary
+from trtkit.core.results import FormatSummary
 from trtkit.profiler import LayerTime
 from trtkit.profiling.findings import with_findings
 from trtkit.profiling.join import brief_name, join
@@ -93,7 +93,7 @@ def test_a_foreign_node_lists_its_nodes_and_claims_no_precision():
 
 def test_nodes_that_the_optimizer_made_go_by_the_users_names():
     origins = {"/a/Conv/channels_0": ("/a/Conv",), "/a/Conv/channels_32": ("/a/Conv",), "ln/norm": ("Div", "Sub")}
-    int8 = Int8Summary("mse", "images", 1, 1, 1.0, float_nodes={"/a/Conv": "--keep-float"})
+    int8 = FormatSummary("mse", "images", 1, 1, 1.0, float_nodes={"/a/Conv": "--keep-float"})
     record = Record("", "", "", None, "INT8", int8=int8, origins=origins)
     (layer,) = join([LayerTime("/a/Conv/channels_0 || /a/Conv/channels_32 + ln/norm", 1, 1, 1, 1, 1, 1)], None, record)
     assert (layer.nodes, layer.reason) == (("/a/Conv", "Div", "Sub"), "--keep-float")
@@ -105,7 +105,7 @@ def test_equal_names_get_their_own_descriptions():
 
 
 def test_findings_name_reformats_and_float_layers_with_the_builds_reason():
-    int8 = Int8Summary("mse", "images", 1, 1, 1.0, float_nodes={"/fc/Gemm": "a matrix-vector product"})
+    int8 = FormatSummary("mse", "images", 1, 1, 1.0, float_nodes={"/fc/Gemm": "a matrix-vector product"})
     result = joined(recording("resnet50.explicit"), Record("", "", "", None, "INT8+FP16", int8=int8))
     reformats, floats = result.findings
     share = sum(layer.share for layer in result.layers if layer.type == "Reformat")

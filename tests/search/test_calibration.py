@@ -10,8 +10,9 @@ from tests.support.quantizing import error_on, quantize, uneven_depthwise
 from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.graph.layers import find_layers
 from trtkit.graph.load import load_model
+from trtkit.quantization.formats import INT8
 from trtkit.quantization.smoothing import rescale
-from trtkit.search.rounding import round_with_feedback
+from trtkit.search.rounding import FeedbackRounder
 
 UNMENDED = {"min_int8_share": 1}
 
@@ -118,7 +119,7 @@ def test_a_rescaled_float_model_computes_the_same(tmp_path, maker):
 def test_rounding_with_feedback_beats_the_nearest_on_correlated_inputs():
     inputs = normal(2000, 8) @ normal(8, 64) + normal(2000, 64, seed=1) / 10
     matrix = 40 * normal(1, 32, 64).clip(-3, 3)
-    codes = round_with_feedback(matrix, np.cov(inputs.T)[None, None])
+    codes = FeedbackRounder(np.cov(inputs.T)[None, None], 64, INT8).round(matrix)
     ours, nearest = (np.linalg.norm((matrix - rounded)[0] @ inputs.T) for rounded in (codes, np.rint(matrix)))
     assert codes.dtype == np.int8 and ours < 0.6 * nearest
 

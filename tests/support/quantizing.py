@@ -10,23 +10,25 @@ import trtkit
 from tests.support import models
 
 
-def quantize(folder, proto, data, check=None, validation=None, **precision):
+def quantize(folder, proto, data, check=None, validation=None, format="int8", **precision):
     """Gives trtkit's `result`, the `model` written, and `ranges` by quantized activation.
 
     With the data as its own `validation`, every sample both calibrates and checks.
     """
-    source, output = models.save(proto, folder / "float.onnx"), folder / "int8.onnx"
-    precision, check = trtkit.Precision(int8=True, **precision), trtkit.Check(**(check or {}))
+    source, output = models.save(proto, folder / "float.onnx"), folder / f"{format}.onnx"
+    precision, check = trtkit.Precision(**{format: True}, **precision), trtkit.Check(**(check or {}))
     result = trtkit.quantize(source, output, precision=precision, data=data, check=check, validation=validation)
     model = onnx.load(output)
     onnx.checker.check_model(model, full_check=True)
     constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    largest = 448 if format == "fp8" else 127
     pairs = [node for node in model.graph.node if node.op_type == "QuantizeLinear"]
     return SimpleNamespace(
         result=result,
         source=source,
         model=model,
-        ranges={n.input[0]: 127 * float(constants[n.input[1]]) for n in pairs if n.input[0] not in constants},
+        constants=constants,
+        ranges={n.input[0]: largest * float(constants[n.input[1]]) for n in pairs if n.input[0] not in constants},
         scales=[constants[node.input[1]].astype(np.float64) for node in pairs],
     )
 
@@ -51,3 +53,20 @@ def uneven_depthwise():
         w2=models.weight(16, 1, 3, 3) / gains[:, None, None, None],
         w3=models.weight(16, 16, 3, 3, seed=1),
     )
+
+
+def perceptron(width=128, rows="N, 4"):
+    """A MatMul with a bias, one without, and a third, between `x` and `y`."""
+    return models.model(
+        f"""(float[{rows}, {width}] x) => (float[{rows}, {width}] y) {{
+            first = MatMul (x, w0)  shifted = Add (first, b0)  active = Tanh (shifted)
+            second = MatMul (active, w1)  bent = Tanh (second)  y = MatMul (bent, w2)
+        }}""",
+        b0=models.weight(width) / 10,
+        **{f"w{index}": models.weight(width, width, seed=index) / 2 for index in range(3)},
+    )
+
+
+def correlated(count, width=128, seed=0):
+    """Inputs for `perceptron` that lie near a few directions, as real activations do."""
+    return models.normal(count, 4, 12, seed=seed) @ models.normal(12, width) / 4 + models.normal(count, 4, width) / 20

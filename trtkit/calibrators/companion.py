@@ -1,7 +1,8 @@
 """`--calib-cache`: TensorRT's text format, and beside it what that format cannot hold.
 
-`CACHE.trtkit` is a NumPy archive. Its `about` entry is JSON with the provenance, the exact ranges and the float layers;
-the others are the repairs. A cache that it does not vouch for is another tool's, and is never overwritten.
+`CACHE.trtkit` is a NumPy archive. Its `about` entry is JSON with the provenance, the exact ranges, the float layers
+and the format of each layer that is not INT8; the others are the repairs.
+A cache that it does not vouch for is another tool's, and is never overwritten.
 """
 
 import hashlib
@@ -18,10 +19,12 @@ import numpy as np
 from trtkit.calibrators import cache as text_format
 from trtkit.calibrators.cache import TextCache
 from trtkit.core import files, sniff
+from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
 from trtkit.core.record import companion_path
 from trtkit.core.serialization import restore, to_json
+from trtkit.quantization.formats import FORMATS, FP8, INT8
 from trtkit.quantization.plan import Plan
 from trtkit.quantization.recipe import Recipe
 
@@ -29,8 +32,14 @@ log = logging.getLogger(__name__)
 
 FORMAT, VERSION = "trtkit.calibration", 2
 HEADER = "TRT-8XXX-EntropyCalibration2"  # what writers other than TensorRT put there
-# The archive's name for each of a recipe's repairs. Version 1 has no value channels.
-_REPAIRS = {"factors": "smoothing", "codes": "weights", "biases": "biases", "value_channels": "value_channels"}
+# The archive's name for each of a recipe's repairs. Version 1 has only the first three.
+_REPAIRS = {
+    "factors": "smoothing",
+    "codes": "weights",
+    "biases": "biases",
+    "value_channels": "value_channels",
+    "scales": "scales",
+}
 _ABOUT = ("provenance", "recipe", "cache", "replaces", "peaks", "samples")
 
 
@@ -47,7 +56,8 @@ class Provenance:
 class CachedCalibration:
     """A cache with what its companion says. Another tool's has no `provenance`, and TensorRT's own no `recipe`.
 
-    Of the recipe's plan, only the float nodes are stored. `interrupted` says that the two files are not a pair.
+    Of the recipe's plan, only the float nodes and the layers in other formats than INT8 are stored.
+    `interrupted` says that the two files are not a pair.
     """
 
     text: TextCache
@@ -79,8 +89,19 @@ def read_cache(path: PathLike) -> CachedCalibration | None:
             repair: {name: arrays[f"{kind}{index}"] for index, name in enumerate(stored.get(kind, ()))}
             for kind, repair in _REPAIRS.items()
         }
-        recipe = Recipe(Plan(float_nodes=stored["float_nodes"]), stored["method"], stored["ranges"], **repairs)
+        repairs["weights"] = {name: _from_bytes(array) for name, array in repairs["weights"].items()}
+        plan = Plan({name: FORMATS[kind] for name, kind in stored.get("formats", {}).items()}, stored["float_nodes"])
+        recipe = Recipe(plan, stored["method"], stored["ranges"], **repairs)
     return CachedCalibration(text, about["provenance"], recipe, about["peaks"], about["samples"])
+
+
+def _as_bytes(array: Array) -> Array:
+    """NumPy's files have no FP8. No other repair is unsigned."""
+    return array.view(np.uint8) if array.dtype == FP8.dtype.numpy() else array
+
+
+def _from_bytes(array: Array) -> Array:
+    return array.view(FP8.dtype.numpy()) if array.dtype == np.uint8 else array
 
 
 def _digest(cache: TextCache) -> str:
@@ -120,9 +141,11 @@ def write_cache(
     arrays: dict[str, Any] = {}
     if recipe:
         about["recipe"] = {"method": recipe.method, "ranges": recipe.ranges, "float_nodes": recipe.plan.float_nodes}
+        others = {name: format.name for name, format in recipe.plan.quantized.items() if format is not INT8}
+        about["recipe"]["formats"] = others
         for kind, repair in _REPAIRS.items():
             about["recipe"][kind] = list(getattr(recipe, repair))
-            arrays |= {f"{kind}{index}": array for index, array in enumerate(getattr(recipe, repair).values())}
+            arrays |= {f"{kind}{at}": _as_bytes(each) for at, each in enumerate(getattr(recipe, repair).values())}
     with files.locked(path):
         about["replaces"] = None
         if Path(path).exists():

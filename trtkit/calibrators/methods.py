@@ -1,26 +1,33 @@
-"""From a histogram to a range: the magnitude that INT8's 127 stands for."""
+"""From a histogram to a range: the magnitude that a format's largest value stands for."""
 
 import numpy as np
 
 from trtkit.calibrators.histogram import Histogram
 from trtkit.core.arrays import Array
-from trtkit.quantization.formats import INT8
+from trtkit.quantization.formats import INT8, Format, power_of_two_above
 
 LEVELS = int(INT8.largest)
 ENTROPY_BINS = 2048
 SHARPNESS = 12
+HEADROOM = 1.5
 
 
-def choose_range(histogram: Histogram, method: str, percentile: float = 99.99) -> float:
+def choose_range(histogram: Histogram, method: str, percentile: float = 99.99, format: Format = INT8) -> float:
     if not histogram.counts.any():
         return 1.0  # any range will do for a tensor of zeros, but TensorRT refuses a scale of 0
     if method == "entropy":
         return by_entropy(histogram)
     if method == "percentile":
         return by_percentile(histogram, percentile)
-    if method == "max":
+    # A floating-point format's error is relative to each value, so clipping buys it nothing.
+    if method == "max" or not format.dtype.is_integer():
         return histogram.peak
     return by_squared_error(histogram, clipping_weight=1)
+
+
+def with_headroom(histogram: Histogram, format: Format) -> float:
+    """A floating-point format can afford room for larger values than the samples had."""
+    return format.largest * float(power_of_two_above(np.array(HEADROOM * (histogram.peak or 1) / format.largest)))
 
 
 def by_percentile(histogram: Histogram, percentile: float) -> float:

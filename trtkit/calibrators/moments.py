@@ -1,7 +1,7 @@
 """What each layer's input looks like, channel by channel: the statistics behind the repairs."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,13 +15,16 @@ from trtkit.graph.layers import WeightedLayer
 
 BLOCK = 288  # columns whose covariance is kept together: 32 channels of a 3x3 kernel
 ROWS = 4096  # patches drawn for each layer, over all samples
+# Coarser formats leave more error to make up for, and so are worth more columns to do it with.
+WIDE_BLOCK, WIDE_ROWS = 1024, 8192
 
 
 @dataclass(frozen=True)
 class Moments:
     """By channel: the peak in each half of the samples, the share of values that are not zero, and the variance.
 
-    By column of the layer's matrix: `means`, and `covariances` as groups x blocks x columns x columns.
+    By column of the layer's matrix: `means`, and `covariances` as groups x blocks x columns x columns. A block
+    has at most `block` columns.
     """
 
     peaks: Array
@@ -29,12 +32,13 @@ class Moments:
     variances: Array
     means: Array
     covariances: Array
+    block: int
 
 
-def blocked(columns: Array) -> Array:
+def blocked(columns: Array, most: int) -> Array:
     """The last axis cut into equal blocks, padded with zeros."""
     width = columns.shape[-1]
-    count = math.ceil(width / BLOCK)
+    count = math.ceil(width / most)
     size = math.ceil(width / count)
     if count * size > width:
         columns = np.pad(columns, [(0, 0)] * (columns.ndim - 1) + [(0, count * size - width)])
@@ -42,8 +46,8 @@ def blocked(columns: Array) -> Array:
 
 
 class _Sums:
-    def __init__(self, layer: WeightedLayer) -> None:
-        self.layer = layer
+    def __init__(self, layer: WeightedLayer, block: int) -> None:
+        self.layer, self.block = layer, block
         self.rows = 0
         self.batches = 0
         self.peaks = np.zeros((2, layer.inputs), np.float32)
@@ -71,11 +75,11 @@ class _Sums:
         patches = patches - self.origin
         self.first += patches.sum(0)
         self.waiting.append(patches)
-        if sum(map(len, self.waiting)) >= BLOCK:  # a product of fewer rows costs less than adding it up does
+        if sum(map(len, self.waiting)) >= self.block:  # a product of fewer rows costs less than adding it up does
             self._multiply()
 
     def _multiply(self) -> None:
-        blocks = np.ascontiguousarray(blocked(np.concatenate(self.waiting)).transpose(1, 2, 0, 3))
+        blocks = np.ascontiguousarray(blocked(np.concatenate(self.waiting), self.block).transpose(1, 2, 0, 3))
         self.second += blocks.swapaxes(2, 3) @ blocks
         self.waiting.clear()
 
@@ -84,11 +88,14 @@ class _Sums:
         if self.waiting:
             self._multiply()
         offset = np.asarray(self.first) / self.rows
-        covariances = self.second / self.rows - blocked(offset)[..., None] * blocked(offset)[..., None, :]
+        blocks = blocked(offset, self.block)
+        covariances = self.second / self.rows - blocks[..., None] * blocks[..., None, :]
+        self.second = 0.0
         by_column = np.einsum("gbii->gbi", covariances).reshape(self.layer.groups, -1)[:, : offset.shape[1]]
         variances = np.maximum(by_column, 0).reshape(self.layer.inputs, -1).mean(1)
         peaks = self.peaks if self.batches > 1 else self.peaks[[0, 0]]
-        return Moments(peaks, np.asarray(self.active) / self.rows, variances, self.origin + offset, covariances)
+        active = np.asarray(self.active) / self.rows
+        return Moments(peaks, active, variances, self.origin + offset, covariances, self.block)
 
 
 def _patches(layer: WeightedLayer, array: Array, count: int, generator: np.random.Generator) -> Array:
@@ -107,20 +114,23 @@ def _patches(layer: WeightedLayer, array: Array, count: int, generator: np.rando
     return np.ascontiguousarray(patches.swapaxes(1, 2)).reshape(len(chosen), -1)
 
 
-def measure_moments(workload: Workload, layers: Mapping[str, WeightedLayer], data: Dataset) -> dict[str, Moments]:
+def measure_moments(
+    workload: Workload, layers: Mapping[str, WeightedLayer], data: Dataset, wide: Collection[str] = ()
+) -> dict[str, Moments]:
+    """By layer. The `wide` ones get larger blocks, from more rows."""
     # Layers that read one tensor through the same window, as query, key and value do, share their sums.
     views = {
-        name: (layer.input, layer.channel_axis, layer.shape[2:], layer.groups, layer.dilations)
+        name: (layer.input, layer.channel_axis, layer.shape[2:], layer.groups, layer.dilations, name in wide)
         for name, layer in layers.items()
         if layer.op_type != "ConvTranspose"
     }
-    sums = {view: _Sums(layers[name]) for name, view in views.items()}
+    sums = {view: _Sums(layers[name], WIDE_BLOCK if name in wide else BLOCK) for name, view in views.items()}
     runner = workload.runner(workload.model, [total.layer.input for total in sums.values()], len(data))
     batches = data.batches(min(workload.batch_size(), math.ceil(len(data) / 2)))
     with thread_pool() as pool, progress.track("Measuring channels", len(data)) as advance:
         for count, arrays in map_ahead(lambda batch: (batch.count, runner.run(batch.feed)), batches, runner.workers):
-            rows = math.ceil(ROWS * count / len(data))
-            for job in [pool.submit(total.add, arrays[total.layer.input], rows) for total in sums.values()]:
+            rows = {BLOCK: math.ceil(ROWS * count / len(data)), WIDE_BLOCK: math.ceil(WIDE_ROWS * count / len(data))}
+            for job in [pool.submit(each.add, arrays[each.layer.input], rows[each.block]) for each in sums.values()]:
                 job.result()
             advance(count)
     found = {view: total.moments() for view, total in sums.items() if total.rows}

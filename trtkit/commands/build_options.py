@@ -14,7 +14,7 @@ from trtkit.commands.named_paths import NamedValue
 from trtkit.core import files
 from trtkit.core.errors import InputError
 from trtkit.core.names import split_name
-from trtkit.core.options import BackendName, BuilderOptions, Check, Method, Precision
+from trtkit.core.options import REDUCED, BackendName, BuilderOptions, Check, Method, Precision
 from trtkit.core.values import parse_values
 
 Callback = Callable[..., Any]
@@ -105,26 +105,29 @@ def _precision(
         kinds[glob] = kind.lower()
     ranges = read_ranges(range_file) if range_file else {}
     ranges |= dict(parse_range(text, "--tensor-range") for text in tensor_range)
-    if int8_by_default and not {"int8", "fp16", "bf16"} & {*rest, *kinds.values()}:
+    if int8_by_default and not {*REDUCED} & {*rest, *kinds.values()}:
         rest["int8"] = True
     return Precision(layer_precision=kinds, tensor_ranges=ranges, **rest)
 
 
 _PRECISION = [
     _flag("--int8", help="Run convolutions and matrix products in INT8."),
+    _flag("--fp8", help="Run them in FP8, and attention too. Needs Ada or later."),
+    _flag("--int4", help="Store the weights of matrix products in INT4. Needs Ampere or later."),
     _flag("--fp16", help="Run in FP16 where the values fit. With --int8, this is the fast choice."),
     _flag("--bf16", help="Run in BF16."),
+    _flag("--sparsity", help="Let TensorRT use weights that already have the 2:4 pattern."),
     click.option(
-        "--method", type=click.Choice(get_args(Method), case_sensitive=False), help="How INT8 ranges are chosen [auto]."
+        "--method", type=click.Choice(get_args(Method), case_sensitive=False), help="How ranges are chosen [auto]."
     ),
     click.option("--percentile", type=float, help="For --method percentile [99.99]."),
     click.option("--calibrator", type=_choice(Precision, "calibrator"), help="trtkit's, or TensorRT's [explicit]."),
     click.option("--calibrate-on", type=_choice(Precision, "calibrate_on"), help="Where to calibrate [auto]."),
     click.option("--calib-cache", type=FILE, help="Read the calibration from this file, or write it there."),
-    click.option("--keep-float", multiple=True, metavar="GLOB", help="Keep these nodes out of INT8."),
+    click.option("--keep-float", multiple=True, metavar="GLOB", help="Keep these nodes unquantized."),
     click.option("--keep-fp32", multiple=True, metavar="GLOB", help="Keep these nodes in FP32."),
-    click.option("--layer-precision", multiple=True, metavar="GLOB:TYPE", help="int8, fp16, bf16 or fp32."),
-    click.option("--tensor-range", multiple=True, metavar="NAME:MAX", help="Set a tensor's INT8 range."),
+    click.option("--layer-precision", multiple=True, metavar="GLOB:TYPE", help="int8, fp8, int4, fp16, bf16 or fp32."),
+    click.option("--tensor-range", multiple=True, metavar="NAME:MAX", help="Set a tensor's INT8 or FP8 range."),
     click.option("--tensor-ranges", "range_file", type=FILE, help="A file with a line of NAME: MAX per tensor."),
     click.option("--input-type", type=_choice(Precision, "input_type"), help="uint8 takes NHWC bytes [model]."),
     click.option("--io-type", type=_choice(Precision, "io_type"), help="fp16 for float inputs and outputs [model]."),
@@ -141,7 +144,9 @@ check_options = option_group(
         ),
         click.option("--max-error", type=float, help="Gate: the largest relative L2 error of any output."),
         click.option("--min-agreement", type=float, help="Gate: the least share of top-1 classes or boxes that agree."),
-        click.option("--min-int8-share", type=float, help="The least INT8 that a gate or mending may leave [0.5]."),
+        click.option(
+            "--min-int8-share", type=float, help="The least work that a gate or mending leaves quantized [0.5]."
+        ),
         click.option(
             "--check-samples", type=int, help="The most samples that judge [32; 1000 for --max-drop or --val-*]."
         ),

@@ -62,8 +62,7 @@ _POINTERS = {
     "computeCapabilities": "Use --target-gpu",
     "plugins dynamicPlugins": "Use --plugin",
     "deploy model": "Give the .prototxt as the model, and the .caffemodel with --weights",
-    "fp8 int4": "Quantize the model with another tool, and build that with no precision option",
-    "sparsity refit weightless safe restricted consistency heuristic uff": "trtkit has nothing like it",
+    "refit weightless safe restricted consistency heuristic uff": "trtkit has nothing like it",
 }
 
 
@@ -86,6 +85,7 @@ class Command(click.Command):
     """A command that drops those of trtexec's options which change nothing, and explains all others at once."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        args = _with_our_sparsity(args)
         ours = [name for each in self.get_params(ctx) for name in (*each.opts, *each.secondary_opts)]
         options = takewhile(lambda argument: argument != "--", args)
         spelled = {each: each.partition("=")[0].strip() for each in options if each.startswith("--")}
@@ -95,6 +95,25 @@ class Command(click.Command):
             raise InputError(Lines([_explain(option, ours) for option in refused]))
         ctx.meta[_DROPPED] = list(dict.fromkeys(foreign.values()))  # noted once the options have set up the log
         return super().parse_args(ctx, [each for each in args if each not in foreign or foreign[each] in refused])
+
+
+def _with_our_sparsity(args: list[str]) -> list[str]:
+    """trtexec's option takes a mode, and ours is a switch."""
+    end, translated = args.index("--") if "--" in args else len(args), []
+    for argument in args[:end]:
+        option, _, mode = argument.partition("=")
+        if option != "--sparsity" or option == argument:
+            translated.append(argument)
+        elif mode.strip().lower() == "enable":
+            translated.append(option)
+        elif mode.strip().lower() == "force":
+            raise InputError(
+                "--sparsity=force zeroes half of the weights, which gives wrong answers. "
+                "Prune and fine-tune the model to the 2:4 pattern first, and use --sparsity."
+            )
+        elif mode.strip().lower() != "disable":
+            raise InputError(f"--sparsity takes enable or disable, or no value, not '{mode}'.")
+    return translated + args[end:]
 
 
 def note_dropped(context: click.Context) -> None:

@@ -13,6 +13,9 @@ from trtkit.core.values import Values, tidy_values
 
 Method = Literal["auto", "entropy", "percentile", "mse", "max"]
 Half = Literal["fp16", "bf16"]
+Kind = Literal["int8", "fp8", "int4", "fp16", "bf16", "fp32"]
+QUANTIZED = ("int8", "fp8", "int4")
+REDUCED = (*QUANTIZED, "fp16", "bf16")
 BackendName = Literal["auto", "tensorrt", "rtx"]
 
 # A list is named in the plural, and a switch that is on by default is set by its opposite.
@@ -64,7 +67,7 @@ def _within(name: str, value: float | None, low: float, high: float = math.inf) 
 
 @dataclass(frozen=True, kw_only=True)
 class Precision:
-    """Which number formats the engine computes in, and how INT8 ranges are found."""
+    """Which number formats the engine computes in, and how the quantized ones are calibrated."""
 
     int8: bool = False
     fp16: bool = False
@@ -76,30 +79,45 @@ class Precision:
     calib_cache: PathLike | None = None
     keep_float: Sequence[str] = ()
     keep_fp32: Sequence[str] = ()
-    layer_precision: Mapping[str, Literal["int8", "fp16", "bf16", "fp32"]] = field(default_factory=dict)
+    layer_precision: Mapping[str, Kind] = field(default_factory=dict)
     tensor_ranges: Mapping[str, float] = field(default_factory=dict)
     input_type: Literal["model", "uint8"] = "model"
     io_type: Literal["model", "fp16"] = "model"
+
+    fp8: bool = False
+    int4: bool = False
+    sparsity: bool = False
 
     def __post_init__(self) -> None:
         _tidy(self)
         _within("percentile", self.percentile, 50, 100)
         for glob, kind in self.layer_precision.items():
-            if kind not in ("int8", "fp16", "bf16", "fp32"):
-                raise InputError(f"--layer-precision '{glob}' must be int8, fp16, bf16 or fp32, not {kind!r}.")
+            if kind not in get_args(Kind):
+                raise InputError(f"--layer-precision '{glob}' must be {', '.join(REDUCED)} or fp32, not {kind!r}.")
         if {"fp16", "bf16"} <= self._kinds():
             raise InputError("FP16 and BF16 cannot be mixed. Choose one of --fp16 and --bf16.")
+        if len(flags := [flag(kind) for kind in QUANTIZED if getattr(self, kind)]) > 1:
+            raise InputError(
+                f"Choose one of {' and '.join(flags)}. --layer-precision gives some layers another format."
+            )
+        if self.calibrator == "native" and {*self.quantized} - {"int8"}:
+            raise InputError("TensorRT's own calibrator knows only INT8. Leave out --calibrator native.")
         for name, limit in self.tensor_ranges.items():
             if not 0 < limit < math.inf:
                 raise InputError(f"The range of '{name}' must be a positive number, not {limit}.")
         for name in ("method", "calibrator", "calibrate_on", "calib_cache", "keep_float", "tensor_ranges"):
-            if not self.any_int8 and getattr(self, name) not in ("auto", "explicit", None, (), {}):
-                raise InputError(f"{flag(name)} only applies to INT8. Add --int8.")
+            if not self.quantized and getattr(self, name) not in ("auto", "explicit", None, (), {}):
+                raise InputError(f"{flag(name)} only applies to INT8, FP8 and INT4. Add --int8, --fp8 or --int4.")
         if self.percentile != Precision.percentile and self.method != "percentile":
             raise InputError("--percentile only applies to --method percentile. Add that.")
 
     def _kinds(self) -> set[str]:
-        return {kind for kind in ("int8", "fp16", "bf16") if getattr(self, kind)} | {*self.layer_precision.values()}
+        return {kind for kind in REDUCED if getattr(self, kind)} | {*self.layer_precision.values()}
+
+    @property
+    def quantized(self) -> tuple[str, ...]:
+        """The quantized formats that a flag or a glob asks for."""
+        return tuple(kind for kind in QUANTIZED if kind in self._kinds())
 
     @property
     def any_int8(self) -> bool:
@@ -112,7 +130,7 @@ class Precision:
     @property
     def label(self) -> str:
         """`FP32`, `INT8+FP16` and so on."""
-        return "+".join(kind for kind in ("int8", "fp16", "bf16") if kind in self._kinds()).upper() or "FP32"
+        return "+".join(kind for kind in REDUCED if kind in self._kinds()).upper() or "FP32"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from typing import Any
 from trtkit.core import files, sniff
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
-from trtkit.core.results import Accuracy, BuildLatency, Int8Summary
+from trtkit.core.results import Accuracy, BuildLatency, FormatSummary, Sparsity
 from trtkit.core.serialization import plain, read_json, restore, to_json
 from trtkit.core.shapes import TensorSpec
 
@@ -42,9 +42,9 @@ class Record:
     """`settings` holds the build's `precision`, `options`, `check` and `shapes` arguments as JSON values.
 
     `key` holds a hash or value for each thing that a rebuild depends on. `fp32_nodes` maps the nodes kept out of half
-    precision to the reason, and `int8.float_nodes` does so for INT8. `rewrites` counts what the optimizer rewrote, and
-    `origins` has the user's nodes behind each node that it made. `inputs` and `outputs` are as TensorRT took
-    them, and `shape_tensors` names those among them that hold a shape.
+    precision to the reason, and `int8.float_nodes` does so for INT8. `fp8` and `int4` are like `int8`. `rewrites`
+    counts what the optimizer rewrote, and `origins` has the user's nodes behind each node that it made. `inputs` and
+    `outputs` are as TensorRT took them, and `shape_tensors` names those among them that hold a shape.
     """
 
     plan_sha256: str
@@ -55,7 +55,7 @@ class Record:
     timing_only: bool = False
     data: str | None = None
     profiles: tuple[dict[str, str], ...] = ()
-    int8: Int8Summary | None = None
+    int8: FormatSummary | None = None
     fp32_nodes: dict[str, str] = field(default_factory=dict)
     accuracy: Accuracy | None = None
     plugins: tuple[str, ...] = ()
@@ -70,6 +70,9 @@ class Record:
     inputs: tuple[TensorSpec, ...] = ()
     outputs: tuple[TensorSpec, ...] = ()
     shape_tensors: tuple[str, ...] = ()
+    fp8: FormatSummary | None = None
+    int4: FormatSummary | None = None
+    sparsity: Sparsity | None = None
 
 
 def record_path(engine: PathLike) -> Path:

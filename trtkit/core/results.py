@@ -2,12 +2,16 @@
 
 from dataclasses import dataclass, field
 
+from trtkit.core.options import QUANTIZED
 from trtkit.core.scores import Figure, TaskScore
 
-# Why trtkit itself left a layer out of INT8. Records and calibration caches store these.
+# Why trtkit itself left a layer unquantized. Records and calibration caches store these.
 GATE_REASON = "returned to float to meet the gate"
 RETRY_REASON = f"{GATE_REASON}, which fewer layers had missed"
-MEND_REASON = "returned to float, since INT8 lost too much accuracy"
+
+
+def mend_reason(formats: str) -> str:
+    return f"returned to float, since {formats} lost too much accuracy"
 
 
 @dataclass(frozen=True)
@@ -57,12 +61,12 @@ class Accuracy:
 
 
 @dataclass(frozen=True)
-class Int8Summary:
-    """`share` is the part of the weighted layers' multiply-adds that runs in INT8; TensorRT's calibrator tells none.
+class FormatSummary:
+    """What runs in one quantized format.
 
-    `float_nodes` maps the weighted layers left out to the reason. `worst_layers` maps layers to the output error that
-    each causes alone; it is measured only after a collapse or a missed gate. `attention` counts the attention
-    blocks in INT8.
+    `share` is its part of the weighted layers' multiply-adds; TensorRT's calibrator tells none. `float_nodes` maps the
+    weighted layers left in float to the reason. `worst_layers` maps layers to the output error that each causes alone;
+    it is measured only after a collapse or a missed gate. `attention` counts the attention blocks in the format.
     """
 
     method: str
@@ -74,6 +78,19 @@ class Int8Summary:
     float_nodes: dict[str, str] = field(default_factory=dict)
     worst_layers: dict[str, float] = field(default_factory=dict)
     attention: int = 0
+
+
+def summaries_of(result: object) -> dict[str, FormatSummary]:
+    """Those that a record, or the result of `quantize`, has in its fields `int8`, `fp8` and `int4`."""
+    return {name: summary for name in QUANTIZED if (summary := getattr(result, name))}
+
+
+@dataclass(frozen=True)
+class Sparsity:
+    """How many `layers` have weights with the 2:4 pattern, of the `total` that have weights."""
+
+    layers: int
+    total: int
 
 
 @dataclass(frozen=True)

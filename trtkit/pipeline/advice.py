@@ -1,11 +1,12 @@
 """The warnings that go with a result. A reused engine gets them again."""
 
 import logging
+from collections.abc import Mapping
 
 from trtkit.core.names import listing
 from trtkit.core.options import Check
 from trtkit.core.record import Record
-from trtkit.core.results import MEND_REASON, Accuracy, Int8Summary
+from trtkit.core.results import Accuracy, FormatSummary, mend_reason, summaries_of
 from trtkit.evaluation.advice import warn_of_chance
 from trtkit.evaluation.gates import loosely_held, undecided, unfounded
 from trtkit.pipeline.spec import BuildSpec
@@ -33,20 +34,32 @@ def advise(spec: BuildSpec, backend: Backend, record: Record) -> None:
         )
     if precision.int8 and record.precision == "INT8":
         log.info("The layers that are not INT8 run in FP32. --int8 --fp16 is the fast choice.")
+    elif record.precision in ("FP8", "INT4") and precision.quantized:
+        log.info("All that is not %s runs in FP32. Add --fp16 to have it in half precision.", record.precision)
+    if record.sparsity and not record.sparsity.layers:
+        log.warning("--sparsity changes nothing: no layer's weights have the 2:4 pattern. trtkit does not prune.")
+    elif record.sparsity and record.precision == "FP32":
+        log.warning("TensorRT has no sparse kernels for FP32. Add --fp16 or --int8.")
     if spec.data is not None and record.data is None and precision.label == "FP32":
         log.info("An FP32 build is not checked on the data unless it has a gate or --check-on engine.")
-    warn_of_accuracy(spec.check, record.timing_only, record.accuracy, record.int8)
+    warn_of_accuracy(spec.check, record.timing_only, record.accuracy, summaries_of(record))
 
 
-def warn_of_accuracy(check: Check, timing_only: bool, accuracy: Accuracy | None, int8: Int8Summary | None) -> None:
+def warn_of_accuracy(
+    check: Check, timing_only: bool, accuracy: Accuracy | None, summaries: Mapping[str, FormatSummary]
+) -> None:
+    label, first = "+".join(summaries).upper(), next(iter(summaries.values()), None)
     if timing_only:
-        log.warning("INT8 was calibrated on random data, so it is good for timing only. Give --images or --data.")
-        return
-    if int8 and (mended := [name for name, reason in int8.float_nodes.items() if reason == MEND_REASON]):
         log.warning(
-            "INT8 lost too much accuracy, so trtkit returned %s to float, which leaves %s of the work in INT8. "
+            "%s was calibrated on random data, so it is good for timing only. Give --images or --data.",
+            label or "The model",
+        )
+        return
+    if first and (mended := [name for name, reason in first.float_nodes.items() if reason == mend_reason(label)]):
+        log.warning(
+            "%s lost too much accuracy, so trtkit returned %s to float, which leaves %s of the work in %s. "
             "--min-int8-share limits this, and 1 turns it off.",
-            *(listing(mended), f"{int8.share or 0:.1%}"),
+            *(label, listing(mended), f"{sum(each.share or 0 for each in summaries.values()):.1%}", label),
         )
     if accuracy is None:
         return
@@ -55,7 +68,7 @@ def warn_of_accuracy(check: Check, timing_only: bool, accuracy: Accuracy | None,
     if reason := unfounded(accuracy):
         log.warning("The check means little: %s. Give data that the model can take.", reason)
     if accuracy.collapsed:
-        _warn_of_collapse(accuracy, int8)
+        _warn_of_collapse(accuracy, first)
     if doubt := undecided(accuracy, check):
         log.warning("%s Give more data, or raise --check-samples.", doubt)
     if loose := loosely_held(accuracy, check):
@@ -69,7 +82,7 @@ def warn_of_accuracy(check: Check, timing_only: bool, accuracy: Accuracy | None,
         )
 
 
-def _warn_of_collapse(accuracy: Accuracy, int8: Int8Summary | None) -> None:
+def _warn_of_collapse(accuracy: Accuracy, summary: FormatSummary | None) -> None:
     signs = [f"the error is {accuracy.error:.3g}" + (f" at {accuracy.collapsed_at}" if accuracy.collapsed_at else "")]
     if accuracy.agreement is not None:
         signs.append(f"{accuracy.agreement_kind} agreement is {accuracy.agreement:.0%}")
@@ -79,10 +92,10 @@ def _warn_of_collapse(accuracy: Accuracy, int8: Int8Summary | None) -> None:
         if task.collapsed and task.kind not in ("classify", "tensor") and figure and figure.value is not None:
             signs.append(f"{task.metric} against the float model is {figure.value:.3g}")
     signs += [f"'{each.name}' lost {each.lost_channels} channels" for each in accuracy.outputs if each.lost_channels]
-    worst = f" The worst layers are {listing(int8.worst_layers)}." if int8 and int8.worst_layers else ""
-    if int8 is None:
+    worst = f" The worst layers are {listing(summary.worst_layers)}." if summary and summary.worst_layers else ""
+    if summary is None:
         remedy = "Find the cause with `trtkit compare`, and use --keep-fp32"
-    elif int8.method != "auto":
+    elif summary.method != "auto":
         remedy = "Calibrate with --calibrator explicit --method auto, the defaults"
     else:
         remedy = "Use --keep-float, or a lower --min-int8-share"

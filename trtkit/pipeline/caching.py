@@ -106,7 +106,7 @@ def _tell_overridden(path: PathLike, then: Provenance | None, now: Provenance) -
         if dropped := [each for each in before.get(name, ()) if each not in asked.get(name, ())]:
             log.log(
                 logging.WARNING if name in asked else logging.INFO,
-                "%s was made with the option %s %s, which still holds for INT8. To undo it, give --images or --data.",
+                "%s was made with the option %s %s, which still holds. To undo it, give --images or --data.",
                 path,
                 _option(name),
                 listing(dropped),

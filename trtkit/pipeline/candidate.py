@@ -27,7 +27,7 @@ from trtkit.quantization.existing import is_quantized, is_timing_only, mark_timi
 from trtkit.quantization.recipe import Recipe
 from trtkit.quantization.rewrite import portable_model, typed_model
 
-_NOISE = "An accuracy gate on INT8 means nothing on random data. Give --images or --data."
+_NOISE = "An accuracy gate on a quantized model means nothing on random data. Give --images or --data."
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def reduce_precision(spec: BuildSpec, workload: Workload, dialect: Dialect) -> C
     if precision.label == "FP32" and not (plan.half or plan.half_io) and not check.gated and check.check_on != "engine":
         return Candidate(workload, start, Calibration("given ranges"), None)
     cached = usable_cache(spec, workload) if plan.needs_ranges else None
-    fitted = needs_calibration(workload, start)
+    fitted = needs_calibration(spec, workload, start)
     if check.gated and fitted and not (cached or spec.has_real_data):
         raise InputError(_NOISE)
     if plan.needs_ranges and not spec.has_real_data and spec.validation is None and (cached or not fitted):

@@ -20,6 +20,7 @@ from trtkit.pipeline.mending import meet_gate, mend, needs_mending
 from trtkit.pipeline.spec import BuildSpec
 from trtkit.pipeline.verdict import Verdict, judged
 from trtkit.quantization.existing import is_quantized
+from trtkit.quantization.formats import label_of
 from trtkit.runtime.target import usable_gpu
 from trtkit.search import sensitivity
 
@@ -123,14 +124,15 @@ def _require_gates(check: Check, verdict: Verdict) -> None:
         remedy = "Check the preprocessing and the labels' class order."
     elif verdict.worst_layers and accuracy.ran_on == "simulation":
         remedy = (
-            f"Meeting it would leave less INT8 than --min-int8-share {check.min_int8_share:g}. "
+            f"Meeting it would leave less {label_of(verdict.candidate.recipe.plan.formats)} than "
+            f"--min-int8-share {check.min_int8_share:g}. "
             f"The worst layers are {listing(verdict.worst_layers)}."
         )
     else:
         remedy = "Keep more in higher precision with --keep-float or --keep-fp32, or loosen the gate."
     if doubt := undecided(accuracy, check):
         remedy = f"{doubt} {remedy}"
-    result = {"accuracy": accuracy, "int8": verdict.summary}
+    result = {"accuracy": accuracy, "int8": None, **verdict.summaries}
     raise GateError(f"The gate is missed in {accuracy.ran_on}: {reason}. {remedy} Nothing was written.", result)
 
 

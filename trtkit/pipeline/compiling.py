@@ -11,6 +11,7 @@ from trtkit.calibrators.native import NativeCalibration
 from trtkit.core import names
 from trtkit.core.errors import TrtkitError, UnsupportedError
 from trtkit.core.options import BuilderOptions
+from trtkit.core.record import Target
 from trtkit.execution.workload import Workload
 from trtkit.graph.edit import name_of, tensors
 from trtkit.graph.save import serialized
@@ -28,6 +29,7 @@ from trtkit.runtime.compile import Job, NetworkTensors, WeakTyping, compile_engi
 from trtkit.runtime.inspector import has_int8_layer, layer_information
 from trtkit.runtime.loading import load_engine
 from trtkit.runtime.plugins import load_plugins
+from trtkit.runtime.target import for_formats, target_of
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +82,8 @@ def _typings(options: BuilderOptions, candidate: Candidate, backend: Backend) ->
     if not can.strong_typing or plan.implicit or options.dla_core is not None:
         return [True]
     # Flags only permit a format. That does for these two, whose kernels TensorRT has long chosen among.
-    weak = can.prefers_flags and {*plan.quantized.values(), plan.half} <= {INT8, FP16, None}
+    held = {each for each in formats_in(candidate.workload.model) if each.granularity}
+    weak = can.prefers_flags and {*held, *plan.formats, plan.half} <= {INT8, FP16, None}
     return [weak, not weak]
 
 
@@ -95,12 +98,13 @@ def _compile(spec: BuildSpec, candidate: Candidate, backend: Backend, weak: bool
         job = Job(
             source,
             workload.profiles,
-            options,
+            _for_able_gpus(options, backend, formats),
             name=TIMING_ONLY if candidate.timing_only else f"trtkit {label_of(formats)}",
             weak_typing=_weak_typing(workload.model, model, plan, formats) if weak else None,
             debug_tensors=[*debugged, *map(rescaled_name, debugged)],
             shape_values=_shape_values(workload),
             prepare=native.attach if native else None,
+            sparse_weights=spec.precision.sparsity,
         )
         compiled = compile_engine(backend, job)
     if native and _chose_no_int8(compiled.serialized, backend, options):
@@ -115,6 +119,20 @@ def _compile(spec: BuildSpec, candidate: Candidate, backend: Backend, weak: bool
         native.produced if native else None,
         compiled.tensors,
     )
+
+
+def _for_able_gpus(options: BuilderOptions, backend: Backend, formats: set[Format]) -> BuilderOptions:
+    """The options with the GPUs that the record will name, where the formats rule out some of the usual ones."""
+    if not backend.can.target_gpus:
+        return options
+    usual = target_of(backend, options)
+    able = for_formats(usual, backend, options, list(map(str, formats)))
+    return options if able == usual else replace(options, target_gpus=able.compute_capabilities)
+
+
+def target_for(workload: Workload, backend: Backend, target: Target) -> Target:
+    """The target with only the GPUs that can run what a model that is already quantized holds."""
+    return for_formats(target, backend, workload.options, list(map(str, formats_in(workload.model))))
 
 
 def _chose_no_int8(plan: bytes, backend: Backend, options: BuilderOptions) -> bool:

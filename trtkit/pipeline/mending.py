@@ -8,13 +8,14 @@ from functools import partial
 from itertools import islice
 
 from trtkit.core import progress
-from trtkit.core.results import GATE_REASON, MEND_REASON, RETRY_REASON
+from trtkit.core.results import GATE_REASON, RETRY_REASON, mend_reason
 from trtkit.evaluation.baseline import Baseline
 from trtkit.evaluation.gates import missed
 from trtkit.pipeline.candidate import Candidate, recalibrated
 from trtkit.pipeline.float_trials import FloatTrials, Outcome
 from trtkit.pipeline.spec import BuildSpec
 from trtkit.pipeline.verdict import Verdict, judged
+from trtkit.quantization.formats import label_of
 from trtkit.quantization.placement import place
 from trtkit.quantization.selection import select
 from trtkit.search.sensitivity import Layers, fewest
@@ -75,7 +76,7 @@ def mend(spec: BuildSpec, verdict: Verdict, baseline: Baseline) -> Verdict:
     free = [name for name in plan.quantized if name not in fixed]
     if spec.check.min_int8_share >= plan.share(candidate.workload.work) or not free:
         return verdict
-    trials = FloatTrials.of(spec, candidate, baseline)
+    trials, reason = FloatTrials.of(spec, candidate, baseline), mend_reason(label_of(plan.formats))
     if not trials.outcome([]).accuracy.collapsed and (wider := _on_all_samples(spec, verdict, baseline)):
         return wider
     if needs_mending(trials.outcome(free)):
@@ -83,9 +84,9 @@ def mend(spec: BuildSpec, verdict: Verdict, baseline: Baseline) -> Verdict:
     if trials.outcome([]).accuracy.collapsed:
         if not (culprits := _culprits(trials, fixed, lambda _: False)):
             return trials.with_worst_layers(verdict)
-        trials = trials.after(culprits, MEND_REASON)
+        trials = trials.after(culprits, reason)
     layers = _cheap_gains(trials, fixed)
-    return trials.verdict(layers, MEND_REASON, baseline) if layers or trials.returned else verdict
+    return trials.verdict(layers, reason, baseline) if layers or trials.returned else verdict
 
 
 def _on_all_samples(spec: BuildSpec, verdict: Verdict, baseline: Baseline) -> Verdict | None:
@@ -107,11 +108,11 @@ def _on_all_samples(spec: BuildSpec, verdict: Verdict, baseline: Baseline) -> Ve
 
 
 def _set_by_hand(spec: BuildSpec, candidate: Candidate) -> set[str]:
-    """The layers that the user asked to have in INT8, or gave a range for."""
+    """The layers that the user asked to have quantized, or gave a range for."""
     workload = candidate.workload
     edges = place(workload.model, candidate.recipe.plan).edges
     ranged = {edge.owner for edge in edges if edge.tensor in spec.precision.tensor_ranges}
-    return ranged | select(workload.original, spec.precision).int8
+    return ranged.union(select(workload.original, spec.precision).quantized)
 
 
 def _culprits(trials: FloatTrials, fixed: Collection[str], enough: Callable[[Layers], bool]) -> Layers:

@@ -9,15 +9,15 @@ from trtkit.core.options import Precision
 from trtkit.data.dataset import Dataset
 from trtkit.execution.workload import Workload
 from trtkit.graph.edit import name_of
-from trtkit.graph.layers import is_weighted
+from trtkit.graph.layers import find_layers, is_weighted
 from trtkit.graph.ops import floats, subgraphs
 from trtkit.graph.origins import origins_of
 from trtkit.graph.sizes import deciding_inputs
 from trtkit.quantization.dialect import Dialect
 from trtkit.quantization.existing import is_quantized
-from trtkit.quantization.formats import FORMATS, FP16, INT8, Format
+from trtkit.quantization.formats import FORMATS, FP8, FP16, INT8, Format, label_of
 from trtkit.quantization.half_plan import nodes_for_fp32
-from trtkit.quantization.placement import not_worth_it, unfusable_attention
+from trtkit.quantization.placement import not_worth_it, unfusable_attention, without_fp8_kernel
 from trtkit.quantization.plan import Plan
 from trtkit.quantization.selection import plan_layers, select
 from trtkit.search.calibration import observe
@@ -30,28 +30,39 @@ IO_SAMPLES = 32
 def plan_precision(workload: Workload, precision: Precision, dialect: Dialect) -> Plan:
     """The layers to quantize, by placement's rules and then the user's globs, and the format of the rest."""
     selection = select(workload.original, precision)
-    unquantized = Plan(half=_half_format(workload, precision), half_io=precision.io_type == "fp16")
+    half, half_io = _half_format(workload, precision), precision.io_type == "fp16"
+    unquantized = Plan(half=half, half_io=half_io)
     prequantized = is_quantized(workload.model)
-    if not precision.any_int8:
+    if not precision.quantized:
         return unquantized
     if prequantized:
         log.warning("The model already has Q/DQ nodes. They are used as they are, with no calibration.")
         return unquantized
     if precision.calibrator == "native":
-        return replace(unquantized, float_nodes=selection.not_int8, implicit=True)
-    if precision.int8:
-        passed_over = not_worth_it(workload.layers, workload.sizes, workload.work) | unfusable_attention(
-            workload.attention_keys
-        )
+        return replace(unquantized, float_nodes=selection.unquantized, implicit=True)
+    asked = [FORMATS[name] for name in precision.quantized]
+    if default := next((each for each in asked if getattr(precision, each.name)), None):
+        # Later TensorRTs fuse attention in half precision beside INT8, and in FP8 beside FP8.
+        attention = default is FP8 or (default is INT8 and dialect.int8_attention)
+        plan = plan_layers(workload.model, default, _passed_over(workload, default), selection, attention)
     else:
-        passed_over = dict.fromkeys(workload.work, "no --layer-precision asks for INT8")
-    plan = plan_layers(workload.model, INT8, passed_over, selection, precision.int8 and dialect.int8_attention)
+        passed_over = dict.fromkeys(workload.work, f"no --layer-precision asks for {' or '.join(map(str, asked))}")
+        plan = plan_layers(workload.model, asked[0], passed_over, selection, attention=False)
     enclosed = _warn_of_enclosed_layers(workload)
     if not plan.quantized.keys() & workload.work.keys():
         if not enclosed:
-            log.warning("No layer runs in INT8: the model has no convolution or matrix product that may be quantized.")
+            kinds = "matrix product" if all(each.weights_only for each in asked) else "convolution or matrix product"
+            log.warning("No layer runs in %s: the model has no %s that may be quantized.", label_of(asked), kinds)
         return unquantized
-    return replace(plan, half=unquantized.half, half_io=unquantized.half_io)
+    return replace(plan, half=half, half_io=half_io, sparse=precision.sparsity)
+
+
+def _passed_over(workload: Workload, format: Format) -> dict[str, str]:
+    reasons = not_worth_it(format, workload.layers, workload.sizes, workload.work)
+    if format is FP8:
+        # A patch embedding counts as the convolution that it was: pixels lose too much to FP8's four significant bits.
+        reasons |= without_fp8_kernel([*find_layers(workload.original)[0].values(), *workload.layers.values()])
+    return reasons | unfusable_attention(format, workload.attention_keys)
 
 
 def _half_format(workload: Workload, precision: Precision) -> Format | None:

@@ -48,7 +48,7 @@ def prepare(spec: BuildSpec, backend: Backend | None = None) -> Workload:
     if isinstance(data, Source):  # an FP32 build never opens its data, and would pass over a mistake
         fixed_arrays(data.feed, input_specs(model), "--feed")
     has_pairs = any(node.op_type in QDQ for node in model.graph.all_nodes())
-    if precision.any_int8 or precision.half == "bf16" or (precision.half and has_pairs):
+    if precision.quantized or precision.half == "bf16" or (precision.half and has_pairs):
         model = checked_upgrade(model, INT8.opset)
     profiles = resolve_profiles(input_specs(model), given_shapes)
     _untie_contradictions(model, profiles)

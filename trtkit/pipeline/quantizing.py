@@ -6,7 +6,7 @@ from pathlib import Path
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
 from trtkit.core.options import BuilderOptions, Check, Precision
-from trtkit.core.results import Accuracy, Int8Summary
+from trtkit.core.results import Accuracy, FormatSummary, Sparsity
 from trtkit.core.shapes import Shapes
 from trtkit.data.sources import Data
 from trtkit.evaluation.options import TaskOptions
@@ -21,6 +21,7 @@ from trtkit.pipeline.preparation import prepare
 from trtkit.pipeline.spec import BuildSpec
 from trtkit.quantization.dialect import PORTABLE, TYPED
 from trtkit.quantization.formats import label_of
+from trtkit.quantization.sparsity import count_sparse
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,13 @@ class QuantizeResult:
     precision: str
     timing_only: bool
     data: str
-    int8: Int8Summary | None
+    int8: FormatSummary | None
     fp32_nodes: dict[str, str]
     accuracy: Accuracy | None
     rewrites: dict[str, int] = field(default_factory=dict)
+    fp8: FormatSummary | None = None
+    int4: FormatSummary | None = None
+    sparsity: Sparsity | None = None
 
 
 def quantize(
@@ -67,6 +71,8 @@ def run_quantize(spec: BuildSpec, portable: bool = False) -> QuantizeResult:
         spec = replace(spec, precision=replace(spec.precision, int8=True))
     if spec.precision.calibrator == "native" or spec.check.check_on == "engine":
         raise InputError("--calibrator native and --check-on engine need an engine. Use `trtkit build`.")
+    if portable and {*spec.precision.quantized} - {"int8"}:
+        raise InputError("The portable form is for TensorRT 8.6, which has neither FP8 nor INT4. Leave out --portable.")
     if portable and spec.precision.half:
         raise InputError("The portable form holds no half precision. Leave that to the builder's FP16 flag.")
     workload = replace(prepare(spec), half_nodes={}) if portable else prepare(spec)
@@ -78,14 +84,17 @@ def run_quantize(spec: BuildSpec, portable: bool = False) -> QuantizeResult:
     candidate = verdict.candidate
     save_model(candidate.typed, spec.destination)
     save_cache(spec, candidate)
-    warn_of_accuracy(spec.check, candidate.timing_only, verdict.accuracy, verdict.summary)
+    warn_of_accuracy(spec.check, candidate.timing_only, verdict.accuracy, verdict.summaries)
     return QuantizeResult(
         spec.destination,
         label_of(built_formats(candidate.typed, candidate.recipe.plan)),
         candidate.timing_only,
         workload.data.description,
-        verdict.summary,
+        verdict.summaries.get("int8"),
         candidate.fp32_nodes,
         verdict.accuracy,
         dict(workload.rewrites),
+        fp8=verdict.summaries.get("fp8"),
+        int4=verdict.summaries.get("int4"),
+        sparsity=count_sparse(candidate.typed) if spec.precision.sparsity else None,
     )

@@ -14,6 +14,7 @@ from trtkit.graph.attention import find_attention
 from trtkit.graph.edit import name_of, tensors
 from trtkit.pipeline.spec import BuildSpec
 from trtkit.pipeline.translation import for_optimized
+from trtkit.quantization.formats import INT8
 from trtkit.quantization.half_ranges import observed_tensors
 from trtkit.quantization.placement import place
 from trtkit.quantization.plan import Plan
@@ -28,7 +29,7 @@ _UNCACHED = "the cache has no range for it"
 
 @dataclass(frozen=True)
 class Calibration:
-    """Where a recipe's ranges came from: `data`, `random data`, `cache` or `given ranges`.
+    """Where a recipe's ranges came from: `data`, `random data`, `cache`, `given ranges` or `the weights`.
 
     `peaks` has the largest magnitude of each tensor that may go to half precision, where that was measured.
     """
@@ -58,7 +59,7 @@ def starting_recipe(workload: Workload, plan: Plan, precision: Precision) -> Rec
     start = Recipe(plan, precision.method, dict(precision.tensor_ranges))
     # Ranges for all the weighted layers need no data, and attention alone is no reason to calibrate.
     ranged = _without_unranged_attention(workload, start, "no range is given for it")
-    return start if needs_calibration(workload, ranged) else ranged
+    return start if _lacks_ranges(workload, ranged) else ranged
 
 
 def _attention_tensors(workload: Workload) -> dict[str, list[str]]:
@@ -71,7 +72,14 @@ def _without_unranged_attention(workload: Workload, recipe: Recipe, reason: str)
     return recipe.with_float(dict.fromkeys(unranged, reason))
 
 
-def needs_calibration(workload: Workload, start: Recipe) -> bool:
+def needs_calibration(spec: BuildSpec, workload: Workload, start: Recipe) -> bool:
+    """Weights in blocks can do without data, but `auto` rounds them better with it, and a cache holds that."""
+    precision, in_blocks = spec.precision, any(format.weights_only for format in start.plan.formats)
+    fits_weights = in_blocks and spec.has_real_data and (precision.method == "auto" or bool(precision.calib_cache))
+    return fits_weights or _lacks_ranges(workload, start)
+
+
+def _lacks_ranges(workload: Workload, start: Recipe) -> bool:
     return start.plan.implicit or not place(workload.model, start.plan).required_tensors <= start.ranges.keys()
 
 
@@ -86,11 +94,15 @@ def obtain_recipe(
             return start, calibration
         if cached.recipe:
             log.info("Using the ranges, repairs and float layers of %s.", path)
-            recipe = _from_recipe(start, for_optimized(cached.recipe, workload))
+            recipe = _from_recipe(workload, start, for_optimized(cached.recipe, workload), str(path))
         else:
             recipe = _from_ranges(workload, start, cached.text.ranges, str(path))
         return _without_unranged_attention(workload, recipe, _UNCACHED), calibration
-    if not needs_calibration(workload, start):
+    if not needs_calibration(spec, workload, start):
+        if start.plan.weights_only:
+            if not spec.has_real_data:
+                log.warning("With no data, each weight is rounded to the nearest value. Data makes that far better.")
+            return replace(start, method="nearest"), Calibration("the weights")
         return replace(start, method="given"), Calibration("given ranges")
     calibration = Calibration("random data" if data.synthetic else "data", len(data))
     if start.plan.implicit:
@@ -104,21 +116,32 @@ def obtain_recipe(
         for name in own
         if path and name not in workload.beyond_cpu
     ]
+    if path and start.plan.weights_only:  # TensorRT's text format must hold some ranges
+        spare += [layer.input for layer in workload.layers.values() if layer.input not in workload.beyond_cpu]
     recipe, peaks = calibrate(workload, start, data, spec.precision, spec.check, watched, spare)
     return recipe, replace(calibration, peaks=peaks)
 
 
-def _from_recipe(start: Recipe, cached: Recipe) -> Recipe:
+def _from_recipe(workload: Workload, start: Recipe, cached: Recipe, origin: str) -> Recipe:
     if clash := [name for name in start.ranges if name in cached.smoothing]:
         raise InputError(
             f"The cache has rescaled '{clash[0]}' into '{rescaled_name(clash[0])}', so a range for it needs a new "
             "calibration. Give --images or --data."
         )
     plan = start.plan.with_float({**cached.plan.float_nodes, **start.plan.float_nodes})
+    # Rounded weights mean nothing in another format, and INT8's ranges clip more than FP8 has need to.
+    for name, format in plan.quantized.items():
+        if name in workload.work and (stored := cached.plan.quantized.get(name, INT8)) is not format:
+            raise InputError(
+                f"The calibration cache {origin} has '{name}' in {stored}, not in {format}. "
+                "Give another --calib-cache, and --images or --data."
+            )
     return replace(cached, plan=plan, ranges={**cached.ranges, **start.ranges})
 
 
 def _from_ranges(workload: Workload, start: Recipe, cached: Mapping[str, float], origin: str) -> Recipe:
+    if start.plan.weights_only:
+        raise InputError(f"{origin} holds only ranges, for which INT4 has no use. Give --calib-cache a new path.")
     edges = [edge for edge in place(workload.model, start.plan).edges if edge.owner in workload.work]
     ranges = {name: limit or 1.0 for name, limit in cached.items()} | {**start.ranges}
     needed = {edge.tensor for edge in edges if not edge.optional}

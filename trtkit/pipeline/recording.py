@@ -14,6 +14,7 @@ from trtkit.pipeline.compiling import Built
 from trtkit.pipeline.reuse import outputs_key
 from trtkit.pipeline.spec import BuildSpec
 from trtkit.pipeline.verdict import Verdict
+from trtkit.quantization.sparsity import count_sparse
 
 
 def write_files(
@@ -38,7 +39,10 @@ def write_files(
         timing_only=candidate.timing_only,
         data=workload.data.description if candidate.check_data is not None else None,
         profiles=tuple({name: str(ranges) for name, ranges in profile.items()} for profile in workload.profiles),
-        int8=verdict.summary,
+        int8=verdict.summaries.get("int8"),
+        fp8=verdict.summaries.get("fp8"),
+        int4=verdict.summaries.get("int4"),
+        sparsity=count_sparse(built.model) if spec.precision.sparsity else None,
         fp32_nodes=candidate.fp32_nodes,
         accuracy=verdict.accuracy,
         plugins=tuple(settings["options"]["plugins"]),

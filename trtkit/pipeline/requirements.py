@@ -7,14 +7,14 @@ from trtkit.pipeline.spec import BuildSpec
 from trtkit.runtime.backend import Backend, load_backend
 from trtkit.runtime.configure import require_options
 from trtkit.runtime.driver import find_gpu
-from trtkit.runtime.target import target_of, usable_gpu, why_not_here
+from trtkit.runtime.target import for_formats, require_formats, target_of, usable_gpu, why_not_here
 
 
 def choose_tensorrt(spec: BuildSpec) -> tuple[Backend, Target]:
     """The TensorRT that builds the engine, and the GPUs that it builds for."""
     backend = load_backend(spec.options.backend)
     _require_features(backend, spec.precision, spec.options)
-    target = target_of(backend, spec.options)
+    target = for_formats(target_of(backend, spec.options), backend, spec.options, spec.precision.label.split("+"))
     if spec.check.check_on == "engine" and not usable_gpu(target, spec.options.device):
         reason = f" {why_not_here(target, gpu)}" if (gpu := find_gpu(spec.options.device)) else ""
         raise UnsupportedError(f"--check-on engine needs a GPU here that runs engines for {target}.{reason}")
@@ -23,6 +23,7 @@ def choose_tensorrt(spec: BuildSpec) -> tuple[Backend, Target]:
 
 def _require_features(backend: Backend, precision: Precision, options: BuilderOptions) -> None:
     require_options(backend, options)
+    require_formats(backend, options, precision.label.split("+"))
     if precision.half == "bf16":
         backend.require(backend.can.bf16, "--bf16", "Use --fp16, or TensorRT 10 or later")
     if precision.calibrator == "native":

@@ -28,27 +28,29 @@ def _parts(workload: Workload) -> dict[WeightedLayer, list[tuple[WeightedLayer, 
 
 
 def for_optimized(recipe: Recipe, workload: Workload) -> Recipe:
-    weights, biases, known = dict(recipe.weights), dict(recipe.biases), tensors(workload.model)
+    weights, known = dict(recipe.weights), tensors(workload.model)
+    biases, scales = dict(recipe.biases), dict(recipe.scales)
     for whole, parts in _parts(workload).items():
         if whole.name in weights:
             matrix = whole.as_matrix(weights.pop(whole.name))
             weights |= {part.name: part.from_matrix(matrix[:, rows]) for part, rows in parts}
-        if whole.name in biases:
-            bias = biases.pop(whole.name)
-            biases |= {part.name: bias[rows] for part, rows in parts}
+        for by_output in (biases, scales):
+            if (array := by_output.pop(whole.name, None)) is not None:
+                by_output |= {part.name: array[rows] for part, rows in parts}
     # The layers of a branch that is never taken may be gone.
     smoothing = {
         name: each for name, each in recipe.smoothing.items() if name in known and any(smoothed_readers(known[name]))
     }
-    return replace(recipe, smoothing=smoothing, weights=weights, biases=biases)
+    return replace(recipe, smoothing=smoothing, weights=weights, biases=biases, scales=scales)
 
 
 def for_original(recipe: Recipe, workload: Workload) -> Recipe:
-    weights, biases = dict(recipe.weights), dict(recipe.biases)
+    weights, biases, scales = dict(recipe.weights), dict(recipe.biases), dict(recipe.scales)
     for whole, parts in _parts(workload).items():
         if all(part.name in weights for part, _ in parts):
             matrices = [part.as_matrix(weights.pop(part.name)) for part, _ in parts]
             weights[whole.name] = whole.from_matrix(np.concatenate(matrices, axis=1))
-        if all(part.name in biases for part, _ in parts):
-            biases[whole.name] = np.concatenate([biases.pop(part.name) for part, _ in parts])
-    return replace(recipe, weights=weights, biases=biases)
+        for by_output in (biases, scales):
+            if all(part.name in by_output for part, _ in parts):
+                by_output[whole.name] = np.concatenate([by_output.pop(part.name) for part, _ in parts])
+    return replace(recipe, weights=weights, biases=biases, scales=scales)

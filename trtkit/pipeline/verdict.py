@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from trtkit.core import progress
-from trtkit.core.results import Accuracy, Int8Summary
+from trtkit.core.results import Accuracy, FormatSummary
 from trtkit.evaluation.baseline import Baseline
 from trtkit.evaluation.tally import Tally
 from trtkit.pipeline.candidate import Candidate
+from trtkit.quantization.formats import FORMATS, Format
 
 
 @dataclass(frozen=True)
@@ -19,13 +20,16 @@ class Verdict:
     worst_layers: Mapping[str, float] = field(default_factory=dict)
 
     @property
-    def summary(self) -> Int8Summary | None:
+    def summaries(self) -> dict[str, FormatSummary]:
+        """By the name of each quantized format in the plan."""
+        formats = self.candidate.recipe.plan.formats
+        return {name: self._summary(format) for name, format in FORMATS.items() if format in formats}
+
+    def _summary(self, format: Format) -> FormatSummary:
         recipe, calibration = self.candidate.recipe, self.candidate.calibration
-        plan = recipe.plan
-        if not plan.needs_ranges:
-            return None
+        plan = recipe.plan.only(format)
         work = {} if plan.implicit else self.candidate.workload.work
-        return Int8Summary(
+        return FormatSummary(
             method="native" if plan.implicit else recipe.method,
             source=calibration.source,
             samples=calibration.samples,

@@ -49,8 +49,8 @@ def _reformats(layers: Sequence[Layer]) -> Iterator[str]:
 def _precisions(layers: Sequence[Layer], built: str) -> Iterator[str]:
     working = [layer for layer in layers if not is_reformat(layer) and layer.share]
     present = {layer.precision for layer in working} | set(built.split("+"))
-    if "INT8" in present:
-        goal, slower = "INT8", {"FP32", "FP16", "BF16"}
+    if quantized := [name for name in ("INT8", "FP8") if name in present]:
+        goal, slower = " or ".join(quantized), {"FP32", "FP16", "BF16"}
     elif present & {"FP16", "BF16"}:
         goal, slower = "half precision", {"FP32"}
     else:
@@ -65,7 +65,7 @@ def _precisions(layers: Sequence[Layer], built: str) -> Iterator[str]:
         ]
         yield f"Layers that are not in {goal} take {_share(left):.1%} of the time: {listing(named, MOST_NAMED)}."
     convolutions = [layer for layer in working if any(word in (layer.type or "") for word in ("Conv", "correlation"))]
-    if goal != "INT8" and _share(convolutions) > 0.5:
+    if not quantized and _share(convolutions) > 0.5:
         yield f"Convolutions take {_share(convolutions):.1%} of the time, and none is INT8. Try --int8 --fp16."
 
 

@@ -7,6 +7,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from trtkit.core.record import Record
+from trtkit.core.results import summaries_of
 from trtkit.core.shapes import show
 from trtkit.profiler import LayerTime
 from trtkit.profiling.results import Layer
@@ -148,8 +149,11 @@ def _own(nodes: Iterable[str]) -> tuple[str, ...]:
 
 
 def _reason(layer: Layer, record: Record | None) -> str | None:
-    if record is None or layer.precision == "INT8":
+    if record is None or layer.precision in ("INT8", "FP8"):
         return None
-    recorded = [record.int8.float_nodes if record.int8 else {}, {} if layer.precision == "FP16" else record.fp32_nodes]
+    recorded = [
+        *(each.float_nodes for each in summaries_of(record).values()),
+        {} if layer.precision == "FP16" else record.fp32_nodes,
+    ]
     reasons = dict.fromkeys(why[node] for why in recorded for node in layer.nodes if node in why)
     return "; ".join(reasons) or None

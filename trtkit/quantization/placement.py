@@ -1,6 +1,6 @@
 """Where Q/DQ pairs go, so that TensorRT can fuse them away."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -11,6 +11,7 @@ from trtkit.graph.edit import name_of
 from trtkit.graph.layers import WeightedLayer, before_layers, find_layers
 from trtkit.graph.origins import origins_of
 from trtkit.graph.patterns import readers
+from trtkit.quantization.formats import FP8, INT8, Format
 from trtkit.quantization.plan import Plan
 
 _ACTIVATIONS = {"Relu", "LeakyRelu", "PRelu", "Clip", "HardSwish", "Mish", "Elu", "BatchNormalization"}
@@ -59,11 +60,12 @@ def place(model: ir.Model, plan: Plan) -> Placement:
     # Past the last weighted layer lies the decoding tail, where boxes and scores of unlike sizes meet.
     body = before_layers(model)
     edges: list[QuantizedInput] = []
-    fused: dict[ir.Value, str] = {}  # the results that come out of an INT8 convolution's kernel, with its name
+    fused: dict[ir.Value, str] = {}  # the results that come out of a quantized convolution's kernel, with its name
     for node in model.graph:
         name, result = name_of(node), node.outputs[0]
         if name in layers:
-            edges.append(QuantizedInput(origins.of_tensor(layers[name].input), name, 0, layers[name].origin))
+            if not plan.quantized[layers[name].origin].weights_only:
+                edges.append(QuantizedInput(origins.of_tensor(layers[name].input), name, 0, layers[name].origin))
             if node.op_type == "Conv":
                 fused[result] = layers[name].origin
         elif node in attention:
@@ -76,8 +78,10 @@ def place(model: ir.Model, plan: Plan) -> Placement:
         elif (source := _activated(node)) in fused:
             fused[result] = fused[source]
         elif node.op_type == "Add" and node in body and (edge := _skip_edge(node, fused, order)):
-            edges += [edge, *_branch_edges(node, edge)]
+            edges += [edge, *(_branch_edges(node, edge) if plan.quantized[edge.owner] is INT8 else ())]
             fused[result] = edge.owner
+        elif not any(value in fused and plan.quantized[fused[value]] is INT8 for value in node.inputs[:1] if value):
+            continue  # only INT8 has kernels that pool and upsample
         elif _is_nearest(node) and node in body and (source := node.inputs[0]) in fused and len(readers(source)) > 1:
             # With one reader in float, the convolution writes FP16, and each other reader quantizes that for itself.
             edges.append(QuantizedInput(name_of(source), name, 0, fused[source], optional=True))
@@ -87,22 +91,36 @@ def place(model: ir.Model, plan: Plan) -> Placement:
 
 
 def not_worth_it(
-    layers: Mapping[str, WeightedLayer], sizes: Mapping[str, int], work: Mapping[str, float]
+    format: Format, layers: Mapping[str, WeightedLayer], sizes: Mapping[str, int], work: Mapping[str, float]
 ) -> dict[str, str]:
-    """Layers that INT8 would not speed up. `sizes` has each input's elements per sample."""
+    """Layers that the format would not speed up. `sizes` has each input's elements per sample."""
     reasons = {}
-    for index, layer in enumerate(layers.values()):
+    for index, layer in enumerate(() if format.weights_only else layers.values()):
         stem = index == 0 and layer.inputs <= 4
         if layer.is_convolution and (layer.outputs < 8 or (layer.inputs < 8 and not stem)):
-            reasons[layer.origin] = "too narrow to gain from INT8"
+            reasons[layer.origin] = f"too narrow to gain from {format}"
         elif sizes[layer.input] == layer.inputs:
-            reasons[layer.origin] = "a matrix-vector product gains nothing from INT8"
+            reasons[layer.origin] = f"a matrix-vector product gains nothing from {format}"
     # Where such layers are much of the model, they are what the user asked to quantize.
     return reasons if sum(work[name] for name in reasons) <= 0.05 * sum(work.values()) else {}
 
 
-def unfusable_attention(keys: Mapping[str, Dims]) -> dict[str, str]:
-    """The blocks that TensorRT has no fused INT8 kernel for. `keys` has the shape of each one's transposed keys."""
+def without_fp8_kernel(layers: Iterable[WeightedLayer]) -> dict[str, str]:
+    """The convolutions that NVIDIA's own quantizer keeps out of FP8."""
+    reasons = {}
+    for layer in layers:
+        if layer.op_type == "ConvTranspose":
+            reasons[layer.origin] = "FP8 is not for transposed convolutions"
+        elif layer.is_convolution and (min(layer.shape[:2]) <= 16 or layer.taps > 32):
+            reasons[layer.origin] = "FP8 is for convolutions of over 16 channels and up to 32 taps"
+    return reasons
+
+
+def unfusable_attention(format: Format, keys: Mapping[str, Dims]) -> dict[str, str]:
+    """The blocks that TensorRT has no fused kernel for. `keys` has the shape of each one's transposed keys."""
+    if format is FP8:
+        unfit = (name for name, shape in keys.items() if len(shape) < 3 or not 8 < shape[-2] <= 256)
+        return dict.fromkeys(unfit, "FP8 attention fuses only for heads of over 8 and up to 256")
     return {
         name: "INT8 attention fuses only for heads of 16, 32 or 64 and up to 512 keys"
         for name, shape in keys.items()

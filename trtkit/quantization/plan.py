@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from trtkit.quantization.formats import Format
+from trtkit.quantization.formats import INT8, Format
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,7 @@ class Plan:
     `quantized` has the format of each layer that gets Q/DQ pairs, and `float_nodes` the reason for each that is left
     out. Float arithmetic is in `half`, if there is one, except in `fp32_nodes`, which also has the reasons. In an
     `implicit` plan, TensorRT's own calibrator chooses the INT8 layers. With `half_io`, the inputs and outputs are FP16.
+    In a `sparse` plan, weights with the 2:4 pattern keep it when they are rounded.
 
     Layers have the names that they have in the user's model, and an attention block that of its first product. Only
     `fp32_nodes` names nodes of the optimized model, since the parts of one node may differ there.
@@ -24,10 +25,25 @@ class Plan:
     fp32_nodes: Mapping[str, str] = field(default_factory=dict)
     implicit: bool = False
     half_io: bool = False
+    sparse: bool = False
 
     @property
     def needs_ranges(self) -> bool:
+        """Whether there is anything to calibrate. For weights alone, that is their rounding."""
         return bool(self.quantized) or self.implicit
+
+    @property
+    def formats(self) -> set[Format]:
+        """The quantized ones."""
+        return {INT8} if self.implicit else set(self.quantized.values())
+
+    @property
+    def weights_only(self) -> bool:
+        """Whether the plan quantizes weights and no activation, so that it can do without data."""
+        return bool(self.quantized) and all(format.weights_only for format in self.formats)
+
+    def only(self, format: Format) -> "Plan":
+        return replace(self, quantized={name: own for name, own in self.quantized.items() if own is format})
 
     def share(self, work: Mapping[str, float]) -> float:
         """The quantized part of the multiply-adds, which `work` gives by layer."""

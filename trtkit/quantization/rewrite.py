@@ -1,6 +1,7 @@
-"""Writing a recipe into a graph, in the Q/DQ form that every TensorRT reads."""
+"""Writing a recipe into a graph, as Q/DQ pairs. INT8's form is one that every TensorRT reads."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -10,6 +11,8 @@ from trtkit.graph.edit import Editor, constant, name_of, operand
 from trtkit.graph.layers import WeightedLayer, weight_of
 from trtkit.graph.normal_form import drop_unused_weights
 from trtkit.graph.ops import FLOAT
+from trtkit.graph.opsets import upgrade
+from trtkit.graph.weights import WeightMaker
 from trtkit.quantization.formats import MIN_SCALE, Format
 from trtkit.quantization.half_conversion import convert_half
 from trtkit.quantization.half_io import convert_io
@@ -17,6 +20,7 @@ from trtkit.quantization.placement import place
 from trtkit.quantization.plan import Plan
 from trtkit.quantization.recipe import Recipe
 from trtkit.quantization.smoothing import rescale
+from trtkit.quantization.sparsity import has_pattern
 
 
 def portable_model(model: ir.Model, recipe: Recipe) -> ir.Model:
@@ -46,8 +50,10 @@ def pinned_nodes(original: ir.Model, rewritten: ir.Model, plan: Plan) -> set[str
 def apply_recipe(model: ir.Model, recipe: Recipe, *, weight_pairs: bool = True) -> ir.Model:
     """A quantized copy. Without `weight_pairs` the weights are only rounded, which simulates the same and quicker."""
     model = rescale(model, recipe.smoothing, recipe.value_channels)
+    model = upgrade(model, max((format.opset for format in recipe.plan.formats), default=0))
     placement, formats = place(model, recipe.plan), recipe.plan.quantized
     editor = Editor(model)
+    make_weight = WeightMaker(editor)
     nodes = {name_of(node): node for node in model.graph}
     ranges = {name: recipe.ranges[name] for name in placement.tensors if name in recipe.ranges}
     for tied in placement.ties:
@@ -63,11 +69,14 @@ def apply_recipe(model: ir.Model, recipe: Recipe, *, weight_pairs: bool = True) 
             node.replace_input_with(edge.index, dequantized[source, format])
     for name, layer in placement.layers.items():
         node, weight, format = nodes[name], weight_of(nodes[name]), formats[layer.origin]
-        scales = format.weight_scales(layer, weight)
-        # Weights that lie on the grid carry our rounding through TensorRT's own.
-        rounded = editor.constant(f"{name}/weight", quantized_weights(recipe, layer, weight) * scales)
-        if weight_pairs:
-            rounded = _pair(editor, node, rounded, name_of(rounded), format, scales.reshape(-1), axis=layer.axis)
+        scales = weight_scales(recipe, layer, weight)
+        if format.weights_only:
+            rounded = _stored(editor, node, layer, format, quantized_weights(recipe, layer, scales, weight), scales)
+        else:
+            # Weights that lie on the grid carry our rounding through TensorRT's own.
+            rounded = make_weight(f"{name}/weight", node.inputs[1], partial(rounded_weights, recipe, layer, scales))
+            if weight_pairs:
+                rounded = _pair(editor, node, rounded, name_of(rounded), format, scales.reshape(-1), axis=layer.axis)
         node.replace_input_with(1, rounded)
         if layer.is_convolution:  # TensorRT 8.6 reads the size only from weights that are constants
             node.attributes["kernel_shape"] = ir.AttrInt64s("kernel_shape", layer.shape[2:])
@@ -77,11 +86,43 @@ def apply_recipe(model: ir.Model, recipe: Recipe, *, weight_pairs: bool = True) 
     return model
 
 
-def quantized_weights(recipe: Recipe, layer: WeightedLayer, weight: Array) -> Array:
+def weight_scales(recipe: Recipe, layer: WeightedLayer, weight: Array) -> Array:
+    if layer.name in recipe.scales:
+        return recipe.scales[layer.name]
+    return recipe.plan.quantized[layer.origin].weight_scales(layer, weight)
+
+
+def quantized_weights(recipe: Recipe, layer: WeightedLayer, scales: Array, weight: Array) -> Array:
     """The recipe's own rounding of a layer's weight, or else the nearest values."""
-    if layer.name in recipe.weights:
-        return recipe.weights[layer.name]
-    return recipe.plan.quantized[layer.origin].nearest_weights(layer, weight)
+    format, own = recipe.plan.quantized[layer.origin], recipe.weights.get(layer.name)
+    # A cache may be from a build without --sparsity, whose rounding has moved the zeros.
+    if own is None or (stays_sparse(recipe.plan, layer, weight) and (own[weight == 0] != 0).any()):
+        return format.round(weight / format.spread(layer, scales))
+    return own
+
+
+def rounded_weights(recipe: Recipe, layer: WeightedLayer, scales: Array, weight: Array) -> Array:
+    """What the quantized weights stand for, in float32."""
+    steps = recipe.plan.quantized[layer.origin].spread(layer, scales)
+    return np.asarray(quantized_weights(recipe, layer, scales, weight).astype(np.float32) * steps)
+
+
+def stays_sparse(plan: Plan, layer: WeightedLayer, weight: Array) -> bool:
+    return plan.sparse and has_pattern(weight, 1 - layer.axis)
+
+
+def _stored(
+    editor: Editor, node: ir.Node, layer: WeightedLayer, format: Format, weights: Array, scales: Array
+) -> ir.Value:
+    """Quantized weights, two to a byte, behind a DequantizeLinear alone."""
+    name, summed = f"{layer.name}/weight", 1 - layer.axis
+    packed = ir.Tensor(weights.astype(format.dtype.numpy())).tobytes()
+    tensor = ir.PackedTensor(np.frombuffer(packed, np.uint8), format.dtype, shape=layer.shape)
+    editor.model.graph.register_initializer(stored := ir.val(editor.name(name), const_value=tensor))
+    inputs = [stored, editor.constant(f"{name}/scale", np.ascontiguousarray(np.moveaxis(scales, 1, summed)))]
+    return editor.insert(
+        node, "DequantizeLinear", inputs, f"{name}/dequantize", FLOAT, axis=summed, block_size=format.block
+    )
 
 
 def _pair(

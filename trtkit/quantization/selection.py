@@ -6,20 +6,23 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from trtkit.core import names
-from trtkit.core.options import Precision
+from trtkit.core.options import QUANTIZED, Precision
 from trtkit.graph.attention import find_attention
 from trtkit.graph.edit import name_of
 from trtkit.graph.layers import find_layers
-from trtkit.quantization.formats import Format
+from trtkit.quantization.formats import FORMATS, Format
 from trtkit.quantization.plan import Plan
 
 
 @dataclass(frozen=True)
 class Selection:
-    """`not_int8` maps nodes to the reason. `only_half` is None when every node may go to half precision."""
+    """`unquantized` maps nodes to the reason, and `quantized` to the format that a glob asks for.
 
-    not_int8: dict[str, str]
-    int8: set[str]
+    `only_half` is None when every node may go to half precision.
+    """
+
+    unquantized: dict[str, str]
+    quantized: dict[str, Format]
     fp32: set[str]
     only_half: set[str] | None
 
@@ -32,13 +35,13 @@ def select(model: ir.Model, precision: Precision) -> Selection:
         for glob, kind in precision.layer_precision.items()
         for name in names.select([glob], nodes, "--layer-precision", "node")
     }
-    not_int8 = {name: f"--layer-precision {kind}" for name, kind in kinds.items() if kind != "int8"}
-    not_int8 |= dict.fromkeys(names.select(precision.keep_float, nodes, "--keep-float", "node"), "--keep-float")
+    unquantized = {name: f"--layer-precision {kind}" for name, kind in kinds.items() if kind not in QUANTIZED}
+    unquantized |= dict.fromkeys(names.select(precision.keep_float, nodes, "--keep-float", "node"), "--keep-float")
     kept = names.select(precision.keep_fp32, nodes, "--keep-fp32", "node")
-    not_int8 |= dict.fromkeys(kept, "--keep-fp32")
+    unquantized |= dict.fromkeys(kept, "--keep-fp32")
     return Selection(
-        not_int8,
-        int8={name for name, kind in kinds.items() if kind == "int8"},
+        unquantized,
+        quantized={name: FORMATS[kind] for name, kind in kinds.items() if kind in QUANTIZED},
         fp32={*kept, *(name for name, kind in kinds.items() if kind == "fp32")},
         only_half=None
         if precision.fp16 or precision.bf16
@@ -51,19 +54,24 @@ def plan_layers(
 ) -> Plan:
     """Every layer that can be is quantized, unless a glob forbids it, or it is `passed_over` and no glob asks.
 
-    An attention block is one layer, which answers to the names of its products and its Softmax. Without `attention`,
-    it is quantized only if a glob asks.
+    It gets `format`, or the one that a glob asks for, if it can take that. An attention block is one layer, which
+    answers to the names of its products and its Softmax. Without `attention`, it is quantized only if a glob asks.
     """
     layers, unfit = find_layers(model)
-    asked, forbidden = set(selection.int8), dict(selection.not_int8)
+    asked, forbidden = dict(selection.quantized), dict(selection.unquantized)
     chosen = {name: layer.origin for name, layer in layers.items()}
+    for layer in layers.values():
+        if reason := asked.get(layer.origin, format).obstacle(layer):
+            forbidden.setdefault(layer.origin, reason)
     for block in find_attention(model):
-        if asked.intersection(block.node_names):
-            asked.add(block.name)
-        if attention or block.name in asked:
+        own = [each for name in block.node_names if (each := asked.pop(name, None)) and not each.weights_only]
+        if own:
+            asked[block.name] = own[0]
+        if attention or own:
             chosen[block.name] = block.name
             if reason := next(filter(None, map(forbidden.get, block.node_names)), None):
                 forbidden[block.name] = reason
     in_order = [chosen[node.name] for node in model.graph if node.name in chosen]
     passed_over = {name: why for name, why in passed_over.items() if name in in_order and name not in asked}
-    return Plan(dict.fromkeys(in_order, format), unfit).with_float(passed_over).with_float(forbidden)
+    quantized = {name: asked.get(name, format) for name in in_order}
+    return Plan(quantized, unfit).with_float(passed_over).with_float(forbidden)

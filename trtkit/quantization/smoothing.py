@@ -4,7 +4,8 @@ One scale serves all channels of an activation, so a few large channels leave th
 model computes the same afterwards. A tensor whose values change is renamed, so that nobody compares it with the old.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -12,8 +13,9 @@ import onnx_ir as ir
 from trtkit.core.arrays import Array
 from trtkit.graph.attention import Attention, find_attention, projection_of
 from trtkit.graph.edit import Editor, constant, name_of, operand, tensors
-from trtkit.graph.layers import WeightedLayer, describe, is_weighted, weight_of
+from trtkit.graph.layers import WeightedLayer, describe, is_weighted
 from trtkit.graph.patterns import readers, scalar
+from trtkit.graph.weights import WeightMaker
 
 _COMMUTE = {"Relu", "LeakyRelu", "PRelu", "MaxPool"}  # f(k * x) == k * f(x) for k > 0
 
@@ -118,16 +120,15 @@ def rescale(model: ir.Model, smoothing: Mapping[str, Array], value_channels: Map
     """A copy in which each named tensor is divided by its smoothing scales. See `Recipe` for `value_channels`."""
     model = model.clone()
     editor, known = Editor(model), tensors(model)
+    make_weight = WeightMaker(editor)
     attention = attention_by_result(model) if value_channels else {}
 
-    def replace(node: ir.Node, index: int, array: Array) -> None:
-        node.replace_input_with(index, editor.constant(f"{name_of(node)}/rescaled_{index}", array))
+    def replace(node: ir.Node, index: int, change: Callable[[Array], Array]) -> None:
+        node.replace_input_with(index, make_weight(f"{name_of(node)}/rescaled_{index}", node.inputs[index], change))
 
     def fold(folds: Sequence[Fold], changed: Sequence[ir.Value], scales: Array) -> None:
         for node, index, axis in folds:
-            array = constant(node.inputs[index])
-            assert array is not None
-            replace(node, index, array / scales.reshape(-1, *(1,) * (array.ndim - 1 if axis == 0 else 0)))
+            replace(node, index, partial(_divided, scales, axis))
         for each in changed:
             each.name = editor.name(rescaled_name(name_of(each)))
 
@@ -146,9 +147,16 @@ def rescale(model: ir.Model, smoothing: Mapping[str, Array], value_channels: Map
             value.name = editor.name(rescaled_name(name))
         for node, layer in layers:
             node.replace_input_with(0, value)
-            scaled = layer.as_matrix(weight_of(node)) * layer.per_column(scales)[:, None]
-            replace(node, 1, layer.from_matrix(scaled))
+            replace(node, 1, partial(_with_columns_scaled, layer, scales))
     return model
+
+
+def _divided(scales: Array, axis: int, array: Array) -> Array:
+    return np.asarray(array / scales.reshape(-1, *(1,) * (array.ndim - 1 if axis == 0 else 0)))
+
+
+def _with_columns_scaled(layer: WeightedLayer, scales: Array, weight: Array) -> Array:
+    return layer.from_matrix(layer.as_matrix(weight) * layer.per_column(scales)[:, None])
 
 
 def with_rescaled(model: ir.Model, smoothing: Mapping[str, Array], value_channels: Mapping[str, Array]) -> ir.Model:

@@ -9,7 +9,7 @@ from rich.console import Console
 from trtkit.builder import BuildResult
 from trtkit.core.names import listing
 from trtkit.core.record import Record
-from trtkit.core.results import Accuracy, Int8Summary
+from trtkit.core.results import Accuracy, FormatSummary, summaries_of
 from trtkit.report.scores import describe, figure_cells
 from trtkit.report.text import print_line, size
 
@@ -77,25 +77,31 @@ def _precision_rows(result: "Record | QuantizeResult") -> Rows:
         yield "Data", result.data
     if result.rewrites:
         yield "Rewritten", ", ".join(f"{kind}: {count}" for kind, count in result.rewrites.items())
-    if result.int8:
-        yield from _int8_rows(result.int8)
+    if summaries := summaries_of(result):
+        yield from _quantized_rows(summaries)
+    if result.sparsity:
+        yield "Sparsity", f"{result.sparsity.layers} of {result.sparsity.total} layers have the 2:4 pattern"
     yield from _by_reason("FP32", result.fp32_nodes)
     if result.accuracy:
-        yield from _accuracy_rows(result.accuracy, calibrated=result.int8 is not None)
+        yield from _accuracy_rows(
+            result.accuracy, calibrated=any(each.source != "the weights" for each in summaries.values())
+        )
 
 
-def _int8_rows(int8: Int8Summary) -> Rows:
-    if int8.share is not None:
-        layers = f"{int8.layers} layer{'' if int8.layers == 1 else 's'}, {int8.share:.1%} of the multiply-adds"
-        blocks = f", and {int8.attention} attention block{'' if int8.attention == 1 else 's'}"
-        yield "INT8", layers + (blocks if int8.attention else "")
-    samples = f"{int8.samples} samples of " if int8.samples and int8.source != "cache" else ""
-    repairs = f", with {listing(int8.repairs)}" if int8.repairs else ""
-    method = "" if int8.method in ("cache", "given") else f"{int8.method}, "
-    yield "Ranges", f"{method}from {samples}{int8.source}{repairs}"
-    yield from _by_reason("Not INT8", int8.float_nodes)
-    if int8.worst_layers:
-        yield "Worst", listing(f"{name} (error {error:.3g} alone)" for name, error in int8.worst_layers.items())
+def _quantized_rows(summaries: Mapping[str, FormatSummary]) -> Rows:
+    for name, each in summaries.items():
+        if each.share is not None:
+            layers = f"{each.layers} layer{'' if each.layers == 1 else 's'}, {each.share:.1%} of the multiply-adds"
+            blocks = f", and {each.attention} attention block{'' if each.attention == 1 else 's'}"
+            yield name.upper(), layers + (blocks if each.attention else "")
+    first, *others = summaries.values()  # the formats were calibrated together
+    samples = f"{first.samples} samples of " if first.samples and first.source != "cache" else ""
+    repairs = f", with {listing(first.repairs)}" if first.repairs else ""
+    method = "" if first.method in ("cache", "given") else f"{first.method}, "
+    yield "Rounding" if summaries.keys() == {"int4"} else "Ranges", f"{method}from {samples}{first.source}{repairs}"
+    yield from _by_reason("Float" if others else f"Not {next(iter(summaries)).upper()}", first.float_nodes)
+    if first.worst_layers:
+        yield "Worst", listing(f"{name} (error {error:.3g} alone)" for name, error in first.worst_layers.items())
 
 
 def _by_reason(label: str, nodes: Mapping[str, str]) -> Rows:

@@ -116,8 +116,8 @@ def _remedy(remedy: Remedy) -> str:
 def _cause(wrong: Suspect, result: Comparison) -> str:
     if wrong.cause == "quantization":
         return (
-            f"Its Q/DQ pair adds an error of {wrong.added_error:.3g}: the INT8 range is {wrong.int8_range:.4g}, and "
-            f"the tensor reaches {wrong.largest_value:.4g}."
+            f"Its Q/DQ pair adds an error of {wrong.added_error:.3g}: the {wrong.format} range is "
+            f"{wrong.int8_range:.4g}, and the tensor reaches {wrong.largest_value:.4g}."
         )
     row = next(row for row in result.tensors if row.name == wrong.tensor)
     if row.shapes[0] != row.shapes[1]:

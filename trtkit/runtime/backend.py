@@ -20,6 +20,8 @@ class Capabilities:
     explicit_batch_flag: bool
     native_calibrator: bool
     bf16: bool
+    fp8: bool
+    int4: bool
     debug_listener: bool
     unfused_debug_tensors: bool
     progress_monitor: bool
@@ -107,6 +109,9 @@ def _detect(trt: Any, rtx: bool) -> Capabilities:
         explicit_batch_flag=not strong_typing,
         native_calibrator=hasattr(trt, "IInt8EntropyCalibrator2"),
         bf16=hasattr(trt.DataType, "BF16"),
+        # TensorRT 8.6 has the type already, but on an H100 a single FP8 product had an error of 0.79.
+        fp8=strong_typing and hasattr(trt.DataType, "FP8"),
+        int4=hasattr(trt.DataType, "INT4"),
         debug_listener=hasattr(trt, "IDebugListener"),
         unfused_debug_tensors=hasattr(trt.INetworkDefinition, "mark_unfused_tensors_as_debug_tensors"),
         progress_monitor=hasattr(trt, "IProgressMonitor"),

@@ -52,6 +52,7 @@ class Job:
     debug_tensors: Sequence[str] = ()
     shape_values: Mapping[str, Sequence[int]] = field(default_factory=dict)
     prepare: Callable[[Any, Any, Any], Any] | None = None
+    sparse_weights: bool = False
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,9 @@ def compile_engine(backend: Backend, job: Job) -> Compiled:
         network.name = job.name
         config = builder.create_builder_config()
         configure(backend, builder, config, job.options)
+        if job.sparse_weights:
+            backend.require(hasattr(backend.trt.BuilderFlag, "SPARSE_WEIGHTS"), "--sparsity")
+            config.set_flag(backend.trt.BuilderFlag.SPARSE_WEIGHTS)
         _add_profiles(builder, network, config, job)
         if job.weak_typing:
             for flag in job.weak_typing.flags:

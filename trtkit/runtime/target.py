@@ -1,14 +1,18 @@
 """Which TensorRT and GPUs an engine is built for."""
 
 import re
+from collections.abc import Collection
 from dataclasses import replace
 
-from trtkit.core.errors import InputError, TrtkitError
+from trtkit.core.errors import InputError, TrtkitError, UnsupportedError
 from trtkit.core.options import BuilderOptions
 from trtkit.core.record import Target
 from trtkit.runtime.backend import Backend, load_backend
 from trtkit.runtime.driver import Gpu, find_gpu, require_gpu
 from trtkit.runtime.driver_fit import driver_problem
+
+# The first compute capability that has each format.
+_FIRST_GPUS = {"FP8": 8.9, "INT4": 8.0, "FP4": 10.0}
 
 
 def rtx_capabilities(backend: Backend) -> dict[str, str]:
@@ -31,6 +35,34 @@ def target_of(backend: Backend, options: BuilderOptions) -> Target:
     # Turing is built for only on request.
     chosen = [name for name in known if name in wanted or (not wanted and float(name) >= 8)]
     return Target(backend.name, backend.version, tuple(chosen), None, options.hardware_compatibility)
+
+
+def require_formats(backend: Backend, options: BuilderOptions, formats: Collection[str]) -> None:
+    """Fail on a format, such as `FP8`, that this TensorRT lacks, or that the options rule out. It needs no GPU."""
+    for format, present in (("FP8", backend.can.fp8), ("INT4", backend.can.int4)):
+        if format in formats:
+            lack = "an FP8 that gives right answers" if format == "FP8" else format
+            backend.require(present, lack, "Use TensorRT 10 or later, or --int8 on the float model")
+            if options.dla_core is not None:
+                raise UnsupportedError(f"DLA has no {format}. Leave out --dla-core.")
+    if "FP8" in formats and options.hardware_compatibility == "ampere-plus":
+        raise UnsupportedError("Ampere has no FP8. Leave out --hardware-compatibility ampere-plus.")
+
+
+def for_formats(target: Target, backend: Backend, options: BuilderOptions, formats: Collection[str]) -> Target:
+    """The target with only the GPUs that have the formats. The GPU at hand, or a named one, must have them."""
+    require_formats(backend, options, formats)
+    least, format = max(((_FIRST_GPUS[name], name) for name in formats if name in _FIRST_GPUS), default=(0, ""))
+    able = tuple(each for each in target.compute_capabilities if float(each) >= least)
+    if (lacking := [each for each in target.compute_capabilities if each not in able]) and (
+        target.gpu or options.target_gpus or not able
+    ):
+        gpus = f"{target.gpu} has" if target.gpu else "--target-gpu asks for"
+        raise UnsupportedError(
+            f"{format} needs compute capability {least} or later, and {gpus} {' and '.join(lacking)}. "
+            "Build for a later GPU, or use --int8 on the float model."
+        )
+    return replace(target, compute_capabilities=able)
 
 
 def _capability(text: str, device: int) -> str:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from trtkit.calibrators.histogram import Histogram
-from trtkit.calibrators.methods import choose_range
+from trtkit.calibrators.methods import choose_range, with_headroom
 from trtkit.calibrators.moments import Moments, measure_moments
 from trtkit.calibrators.observe import Observed, observe_tensors
 from trtkit.calibrators.observe_gpu import count_on_gpu, exposing
@@ -18,7 +18,10 @@ from trtkit.core.threads import serial_blas, thread_count
 from trtkit.data.dataset import Dataset
 from trtkit.evaluation.reference import Reference
 from trtkit.execution.workload import Workload
-from trtkit.graph.edit import tensors
+from trtkit.graph.attention import find_attention
+from trtkit.graph.edit import name_of, tensors
+from trtkit.graph.weights import is_large
+from trtkit.quantization.formats import FP8, INT8
 from trtkit.quantization.placement import place
 from trtkit.quantization.recipe import Recipe
 from trtkit.quantization.smoothing import attention_by_result, rescaled_name, with_rescaled
@@ -48,16 +51,18 @@ def calibrate(
 
     The `spare` tensors get ranges too, though the plan does not quantize them.
     """
-    placement = place(workload.model, start.plan)
+    plan = start.plan
+    placement = place(workload.model, plan)
     # Noise says nothing about which recipe is better, and a model that cannot be simulated cannot be tried.
     searching = precision.method == "auto" and not data.synthetic and bool(workload.checked)
     moments: dict[str, Moments] = {}
     smoothing = {}
     probe, rest = data.split(MOMENT_SAMPLES)
     if searching:
-        moments = measure_moments(workload, placement.layers, probe)
-        value_channels = trace_value_channels(workload)
-        smoothing = choose_smoothing(workload.model, placement, moments, _unranged(workload, value_channels, start))
+        coarse = [name for name, layer in placement.layers.items() if plan.quantized[layer.origin] is not INT8]
+        moments = measure_moments(workload, placement.layers, probe, () if is_large(workload.model) else coarse)
+        value_channels = trace_value_channels(workload) if plan.formats != {FP8} else {}
+        smoothing = choose_smoothing(workload.model, plan, moments, _unranged(workload, value_channels, start))
         smoothing = {name: each for name, each in smoothing.items() if name not in start.ranges}
         start = replace(
             start, value_channels={name: each for name, each in value_channels.items() if name in smoothing}
@@ -66,15 +71,34 @@ def calibrate(
     counted = list(dict.fromkeys([*placement.tensors, *spare]))
     added = tensors(model).keys() - tensors(workload.model).keys()
     counted += [name for name in map(rescaled_name, counted) if name in added]
-    observed = observe(workload, model, counted, watched, data, precision.calibrate_on)
-    if searching:
-        count = samples_to_search(sum(workload.work.values()))
-        reference = Reference.simulated(workload, (rest if len(rest) >= count else data).split(count)[0], check.mask)
-        start = replace(start, ranges={**_rare_peaks(reference, model, observed.histograms), **start.ranges})
-        return search_ranges(reference, start, observed.histograms, moments, smoothing), observed.peaks
+    observed = Observed({}, {})
+    if counted or watched:
+        observed = observe(workload, model, counted, watched, data, precision.calibrate_on)
+    in_int8 = {edge.tensor for edge in placement.edges if plan.quantized[edge.owner] is INT8}
+    in_fp8 = {name: each for name, each in observed.histograms.items() if FP8 in plan.formats}
+    in_fp8 = {name: each for name, each in in_fp8.items() if not in_int8 & {name, name.removesuffix(rescaled_name(""))}}
+    histograms = {name: each for name, each in observed.histograms.items() if name not in in_fp8}
     method = "mse" if precision.method == "auto" else precision.method
-    ranges = {name: choose_range(each, method, precision.percentile) for name, each in observed.histograms.items()}
-    return replace(start, method=method, ranges={**ranges, **start.ranges}), observed.peaks
+    if not searching:
+        ranges = {
+            name: choose_range(each, method, precision.percentile, FP8 if name in in_fp8 else INT8)
+            for name, each in observed.histograms.items()
+        }
+        return replace(start, method=method, ranges={**ranges, **start.ranges}), observed.peaks
+    count = samples_to_search(sum(workload.work.values()))
+    reference = Reference.simulated(workload, (rest if len(rest) >= count else data).split(count)[0], check.mask)
+    if not in_int8:  # so no trial depends on the ranges that are left
+        start = replace(start, ranges={name: each.peak or 1.0 for name, each in histograms.items()} | {**start.ranges})
+        histograms = {}
+    settled = _rare_peaks(reference, model, histograms) | _fp8_ranges(workload.model, in_fp8)
+    start = replace(start, ranges={**settled, **start.ranges})
+    return search_ranges(reference, start, histograms, moments, smoothing), observed.peaks
+
+
+def _fp8_ranges(model: ir.Model, histograms: Mapping[str, Histogram]) -> dict[str, float]:
+    """Attention's probabilities need no headroom, and many keys make them small."""
+    probabilities = {name_of(block.operands[2][2]) for block in find_attention(model)}
+    return {name: 1.0 if name in probabilities else with_headroom(each, FP8) for name, each in histograms.items()}
 
 
 def _unranged(workload: Workload, value_channels: Mapping[str, Array], start: Recipe) -> dict[str, Array]:

@@ -18,7 +18,7 @@ from trtkit.quantization.placement import place
 from trtkit.quantization.recipe import Recipe
 from trtkit.quantization.rewrite import apply_recipe
 from trtkit.quantization.smoothing import rescale
-from trtkit.search.rounding import bias_corrections, gptq_weights
+from trtkit.search.rounding import bias_corrections, with_gptq
 
 # The search is bounded by arithmetic and not by the clock, so that its result is the same on any machine.
 BUDGET = 5e11
@@ -64,7 +64,10 @@ def search_ranges(
     moments: Mapping[str, Moments],
     smoothing: Mapping[str, Array],
 ) -> Recipe:
-    """Start from entropy and keep each change that measures better. Ranges in `start` are the user's, and stay."""
+    """Start from entropy and keep each change that measures better. Ranges in `start` stay.
+
+    Only INT8's tensors have `histograms`. Without any, the repairs are all there is to try.
+    """
     workload = reference.workload
 
     @cache
@@ -75,7 +78,7 @@ def search_ranges(
         return [partial(replace, recipe, ranges=weighted(weight)) for weight in weights]
 
     def rounded(recipe: Recipe) -> Recipe:
-        return replace(recipe, weights=gptq_weights(workload.model, recipe, workload.layers, moments))
+        return with_gptq(workload.model, recipe, workload.layers, moments)
 
     def corrected(recipe: Recipe) -> Recipe:
         return replace(recipe, biases=bias_corrections(workload.model, recipe, workload.layers, moments))
@@ -84,13 +87,14 @@ def search_ranges(
     with progress.track("Trying ranges and repairs") as advance:
         best = _Best(reference, replace(start, ranges=entropy), advance)
         rescaled = reweighted(replace(start, smoothing=smoothing), 1) if smoothing else []
-        best.offer(partial(replace, best.recipe), *reweighted(start, 1), *rescaled)
-        if best.offer(*reweighted(best.recipe, 1 / 4, 4), min_gain=MIN_GAIN):
+        best.offer(partial(replace, best.recipe), *(reweighted(start, 1) if histograms else ()), *rescaled)
+        if histograms and best.offer(*reweighted(best.recipe, 1 / 4, 4), min_gain=MIN_GAIN):
             further = 1 / 16 if best.recipe.ranges == weighted(1 / 4) else 32
             best.offer(*reweighted(best.recipe, further), min_gain=MIN_GAIN)
         # What a repair of the weights gains shows best once the activations' noise is least.
         plain = best.recipe
-        best.offer(lambda: corrected(plain), lambda: corrected(rounded(plain)))
+        repairs = [lambda: corrected(plain), lambda: corrected(rounded(plain))]
+        best.offer(*(repairs if histograms else repairs[1:]))
         cost = sum(workload.work.values()) * sum(batch.count for batch in reference.batches)
         trials = min(MAX_REFINEMENTS, int(BUDGET / max(cost, 1)) - best.trials)
         used = place(rescale(workload.model, best.recipe.smoothing, start.value_channels), start.plan).tensors

@@ -1,22 +1,25 @@
 """Repairs to the weights: rounding that cancels its own error, and a bias for the error that remains on average."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
-from trtkit.calibrators.methods import LEVELS
 from trtkit.calibrators.moments import Moments, blocked
 from trtkit.core.arrays import Array
 from trtkit.core.threads import thread_pool
 from trtkit.graph.edit import name_of
 from trtkit.graph.layers import WeightedLayer, weight_of
+from trtkit.quantization.formats import INT8, Format
 from trtkit.quantization.recipe import Recipe
-from trtkit.quantization.rewrite import bias_slot, quantized_weights
+from trtkit.quantization.rewrite import bias_slot, rounded_weights, stays_sparse, weight_scales
 from trtkit.quantization.smoothing import rescale
 
 DAMPING = 0.05
 _STRIP = 24  # columns rounded one by one before their errors are passed on in a single product
+_PART = 4 << 20  # weights rounded at a time, each of which is then held in several forms
+_NARROWINGS = (1.0, 0.94, 0.88, 0.82)  # of a block's scale
 
 
 def _shrink(layer: WeightedLayer, recipe: Recipe) -> Array:
@@ -24,25 +27,55 @@ def _shrink(layer: WeightedLayer, recipe: Recipe) -> Array:
     return 1 / layer.per_column(recipe.smoothing.get(layer.input, np.ones(layer.inputs, np.float32)))
 
 
-def gptq_weights(
+def _measured_nodes(model: ir.Model, recipe: Recipe, moments: Mapping[str, Moments]) -> dict[str, ir.Node]:
+    rescaled = rescale(model, recipe.smoothing, recipe.value_channels)
+    return {name_of(node): node for node in rescaled.graph if node.name in moments}
+
+
+def with_gptq(
     model: ir.Model, recipe: Recipe, layers: Mapping[str, WeightedLayer], moments: Mapping[str, Moments]
-) -> dict[str, Array]:
-    """Quantized weights by node, for each layer that has `moments`."""
-    nodes = {
-        name_of(node): node
-        for node in rescale(model, recipe.smoothing, recipe.value_channels).graph
-        if node.name in moments
-    }
-
-    def rounded(name: str) -> Array:
-        layer, weight = layers[name], weight_of(nodes[name])
-        shrink = blocked(_shrink(layer, recipe))
-        covariances = moments[name].covariances * shrink[..., None] * shrink[..., None, :]
-        matrix = layer.as_matrix(weight / recipe.plan.quantized[layer.origin].weight_scales(layer, weight))
-        return layer.from_matrix(round_with_feedback(matrix, covariances))
-
+) -> Recipe:
+    """The recipe with rounded weights for each layer that has `moments`, and with fitted scales for blocks."""
+    nodes = _measured_nodes(model, recipe, moments)
     with thread_pool(2) as pool:  # the loop over columns is mostly Python, so more threads only wait on each other
-        return dict(zip(nodes, pool.map(rounded, nodes), strict=True))
+        jobs = {name: pool.submit(_round_layer, nodes[name], layers[name], recipe, moments[name]) for name in nodes}
+        rounded = {name: job.result() for name, job in jobs.items()}
+    weights = {name: own for name, (own, _) in rounded.items()}
+    return replace(recipe, weights=weights, scales={name: own for name, (_, own) in rounded.items() if own is not None})
+
+
+def _round_layer(node: ir.Node, layer: WeightedLayer, recipe: Recipe, moments: Moments) -> tuple[Array, Array | None]:
+    format, weight = recipe.plan.quantized[layer.origin], weight_of(node)
+    covariances = moments.covariances
+    if format is not INT8 and not bias_slot(node):  # no bias will make up for the error on the mean input
+        means = blocked(moments.means, moments.block)
+        covariances = covariances + means[..., None] * means[..., None, :]
+    shrink = blocked(_shrink(layer, recipe), moments.block)
+    covariances = covariances * shrink[..., None] * shrink[..., None, :]
+    rounder = FeedbackRounder(covariances, moments.block, format, stays_sparse(recipe.plan, layer, weight))
+    scales = format.weight_scales(layer, weight)
+    matrix = layer.as_matrix(weight if format.block else weight / scales)
+    parts, rows = [], max(1, _PART // matrix[:, 0].size)
+    for start in range(0, matrix.shape[1], rows):
+        part, steps = np.ascontiguousarray(matrix[:, start : start + rows]), None
+        if format.block:
+            own = scales[start : start + rows]
+            own[:] = _fitted_scales(part[0], own, np.einsum("gbii->gbi", covariances).reshape(-1), format)
+            steps = np.repeat(own, format.block, axis=1)[None]
+        parts.append(rounder.round(part, steps))
+    return layer.from_matrix(np.concatenate(parts, axis=1)), scales if format.block else None
+
+
+def _fitted_scales(matrix: Array, scales: Array, variances: Array, format: Format) -> Array:
+    """With so few levels, it pays to clip a block's largest weight. Each error counts by its input's variance."""
+    units = matrix.reshape(*scales.shape, -1) / scales[..., None]
+    importance = (np.maximum(variances[: matrix.shape[1]], 0) + np.float32(1e-30)).reshape(-1, format.block)
+    losses = []
+    for narrowing in _NARROWINGS:
+        wanted = units / narrowing
+        wanted -= np.rint(wanted).clip(format.lowest, format.largest)
+        losses.append(np.einsum("obi,obi,bi->ob", wanted, wanted, importance) * narrowing**2)
+    return np.asarray(scales * np.array(_NARROWINGS, np.float32)[np.argmin(losses, axis=0)])
 
 
 def bias_corrections(
@@ -50,38 +83,65 @@ def bias_corrections(
 ) -> dict[str, Array]:
     """Each layer's rounding error times its mean float input. Matching output means layer after layer diverges."""
     corrections = {}
-    for node in rescale(model, recipe.smoothing, recipe.value_channels).graph:
-        if (name := name_of(node)) in moments and bias_slot(node):
+    for name, node in _measured_nodes(model, recipe, moments).items():
+        if bias_slot(node):
             layer, weight = layers[name], weight_of(node)
-            scales = recipe.plan.quantized[layer.origin].weight_scales(layer, weight)
-            lost = layer.as_matrix(weight - quantized_weights(recipe, layer, weight) * scales)
-            corrections[name] = (lost @ (moments[name].means * _shrink(layer, recipe))[..., None]).reshape(-1)
+            lost = weight - rounded_weights(recipe, layer, weight_scales(recipe, layer, weight), weight)
+            means = moments[name].means * _shrink(layer, recipe)
+            corrections[name] = (layer.as_matrix(lost) @ means[..., None]).reshape(-1)
     return corrections
 
 
-def round_with_feedback(matrix: Array, covariances: Array) -> Array:
-    """Round column by column, letting each make up for the errors so far as well as its correlation with them allows.
+class FeedbackRounder:
+    """Rounds column by column, letting each make up for the errors so far as well as its correlation with them allows.
 
-    This is the rounding of GPTQ (Frantar et al., 2022) in its LDL form, within each block of columns.
+    This is the rounding of GPTQ (Frantar et al., 2022) in its LDL form, within each block of at most `block` columns.
+    With `keep_zeros`, a weight of zero stays so.
     """
-    groups, outputs, width = matrix.shape
-    size = covariances.shape[-1]
-    spread = np.einsum("gbii->gbi", covariances).astype(np.float64)
-    damping = DAMPING * np.abs(spread) + 1e-3 * np.abs(spread).mean(-1, keepdims=True) + 1e-30
-    damped = covariances + damping[..., None] * np.eye(size)
-    try:
-        upper = np.linalg.cholesky(damped[..., ::-1, ::-1])[..., ::-1, ::-1]
-    except np.linalg.LinAlgError:  # sums that overflowed or lost their precision
-        return np.rint(matrix).astype(np.int8)
-    feedback = np.ascontiguousarray((upper / np.einsum("gbii->gbi", upper)[..., None, :]).swapaxes(2, 3), np.float32)
-    exact = np.ascontiguousarray(blocked(matrix).transpose(0, 2, 3, 1))
-    errors = np.zeros_like(exact)
-    for start in range(0, size, _STRIP):
-        strip = slice(start, start + _STRIP)
-        wanted = exact[:, :, strip] + feedback[:, :, strip, :start] @ errors[:, :, :start]
-        for column in range(start, min(start + _STRIP, size)):
-            recent = feedback[:, :, column, None, start:column] @ errors[:, :, start:column]
-            nearest = np.rint(wanted[:, :, column - start] + recent[:, :, 0]).clip(-LEVELS, LEVELS)
-            errors[:, :, column] = exact[:, :, column] - nearest
-    rounded = np.rint(exact - errors).astype(np.int8)
-    return np.ascontiguousarray(rounded.transpose(0, 3, 1, 2).reshape(groups, outputs, -1)[..., :width])
+
+    def __init__(self, covariances: Array, block: int, format: Format, keep_zeros: bool = False) -> None:
+        self._block, self._format, self._keep_zeros = block, format, keep_zeros
+        size = covariances.shape[-1]
+        spread = np.einsum("gbii->gbi", covariances).astype(np.float64)
+        damping = DAMPING * np.abs(spread) + 1e-3 * np.abs(spread).mean(-1, keepdims=True) + 1e-30
+        damped = covariances + damping[..., None] * np.eye(size)
+        # In the coarser formats the loudest columns go first, so that the most others can make up for them.
+        self._order = np.argsort(np.zeros_like(spread) if format is INT8 else -spread, kind="stable")[..., None]
+        damped = np.take_along_axis(np.take_along_axis(damped, self._order, 2), self._order.swapaxes(2, 3), 3)
+        try:
+            upper = np.linalg.cholesky(damped[..., ::-1, ::-1])[..., ::-1, ::-1]
+        except np.linalg.LinAlgError:  # sums that overflowed or lost their precision
+            upper = np.broadcast_to(np.eye(size), damped.shape)
+        feedback = (upper / np.einsum("gbii->gbi", upper)[..., None, :]).swapaxes(2, 3)
+        self._feedback = np.ascontiguousarray(feedback, np.float32)
+
+    def _by_column(self, matrix: Array) -> Array:
+        """Groups x blocks x columns x outputs, in the order of rounding."""
+        columns = blocked(matrix, self._block).transpose(0, 2, 3, 1)
+        return _reordered(columns, self._order[..., 0])
+
+    def round(self, matrix: Array, steps: Array | None = None) -> Array:
+        """The quantized weights for groups x outputs x columns. `steps` has the scale of each, unless that is 1."""
+        feedback, exact = self._feedback, self._by_column(matrix)
+        steps = None if steps is None else np.maximum(self._by_column(steps), np.finfo(np.float32).tiny)
+        errors = np.zeros_like(exact)
+        rounded = self._format.round(errors)
+        for start in range(0, exact.shape[2], _STRIP):
+            strip = slice(start, start + _STRIP)
+            wanted = exact[:, :, strip] + feedback[:, :, strip, :start] @ errors[:, :, :start]
+            for column in range(start, start + wanted.shape[2]):
+                recent = feedback[:, :, column, None, start:column] @ errors[:, :, start:column]
+                target = wanted[:, :, column - start] + recent[:, :, 0]
+                if self._keep_zeros:
+                    target[exact[:, :, column] == 0] = 0
+                step = np.float32(1) if steps is None else steps[:, :, column]
+                rounded[:, :, column] = nearest = self._format.round(target / step)
+                errors[:, :, column] = exact[:, :, column] - nearest.astype(np.float32) * step
+        rounded = _reordered(rounded, np.argsort(self._order[..., 0]))
+        return rounded.transpose(0, 3, 1, 2).reshape(*matrix.shape[:2], -1)[..., : matrix.shape[2]]
+
+
+def _reordered(columns: Array, order: Array) -> Array:
+    """Each block's columns in its own order. Whole rows move, which is far quicker than `take_along_axis`."""
+    groups, blocks = np.arange(order.shape[0])[:, None, None], np.arange(order.shape[1])[:, None]
+    return np.ascontiguousarray(columns[groups, blocks, order])

@@ -11,25 +11,37 @@ from trtkit.execution.workload import Workload
 from trtkit.graph.attention import find_attention, projection_of
 from trtkit.graph.edit import Editor, name_of, tensors
 from trtkit.graph.layers import WeightedLayer, weight_of
-from trtkit.quantization.placement import Placement
+from trtkit.graph.origins import origins_of
+from trtkit.quantization.formats import INT8
+from trtkit.quantization.placement import place
+from trtkit.quantization.plan import Plan
 from trtkit.quantization.smoothing import attention_by_result, find_folds, rescaled_name, smoothed_readers
 
 # The exponents of a channel's peak and of its largest weight, and the floor under peaks relative to the median.
 _CHOICES = [
     (*exponents, floor) for exponents in ((0.5, 0), (0.75, 0), (1, 0), (0.5, 0.5), (0.75, 0.25)) for floor in (1e-4, 1)
 ]
+# The exponents of a channel's typical value and of its mean weight.
+_BLOCK_CHOICES = ((0.25, 0), (0.5, 0), (0.25, 0.25), (0.5, 0.5), (0.25, 0.5), (0.375, 0.625))
+_ROWS = 256  # of a matrix, which are enough to predict its noise
 
 
 def choose_smoothing(
-    model: ir.Model, placement: Placement, moments: Mapping[str, Moments], value_channels: Mapping[str, Array]
+    model: ir.Model, plan: Plan, moments: Mapping[str, Moments], value_channels: Mapping[str, Array]
 ) -> dict[str, Array]:
-    """Smoothing scales for each quantized tensor where they cost nothing at run time and are predicted to help."""
-    editor, known = Editor(model), tensors(model)
+    """Smoothing scales for each layer's input where they cost next to nothing at run time and are predicted to help.
+
+    FP8 gets none, since it is as precise for a small channel as for a large one.
+    """
+    editor, known, placement = Editor(model), tensors(model), place(model, plan)
     barred = {edge.tensor for edge in placement.edges if edge.node not in moments}.union(*placement.ties)
+    barred |= {edge.tensor for edge in placement.edges if plan.quantized[edge.owner] is not INT8}
     # A Mul there would come between a fused kernel and the Q that it ends in.
     barred |= {name_of(block.path_to_result()[-1]) for block in find_attention(model)} - value_channels.keys()
-    scales = {}
-    for name in placement.tensors:
+    origins = origins_of(model)
+    inputs = [origins.of_tensor(layer.input) for layer in placement.layers.values()]
+    rounded, scales = placement.tensors, {}
+    for name in dict.fromkeys([*rounded, *inputs]):
         readers = list(smoothed_readers(known[name]))
         taken = editor.name(rescaled_name(name)) != rescaled_name(name)
         if name in barred or taken or len({layer.channel_axis for _, layer in readers}) != 1:
@@ -37,8 +49,11 @@ def choose_smoothing(
         # Before a MatMul, a Mul joins the kernel that quantizes. Between convolutions it would split a fused kernel.
         if readers[0][1].is_convolution and not find_folds(known[name], readers[0][1]):
             continue
-        quantized = [(layer, weight_of(node)) for node, layer in readers if layer.name in moments]
-        if (best := _best_scales(quantized, moments[quantized[0][0].name])) is not None:
+        if not (quantized := [(layer, weight_of(node)) for node, layer in readers if layer.name in moments]):
+            continue
+        seen, block = moments[quantized[0][0].name], plan.quantized[quantized[0][0].origin].block
+        best = _best_scales(quantized, seen) if name in rounded else _scales_for_blocks(quantized, seen, block)
+        if best is not None:
             scales[name] = best
     return scales
 
@@ -113,6 +128,25 @@ def _best_scales(readers: Sequence[tuple[WeightedLayer, Array]], moments: Moment
         best *= shrunk
     result: Array = best.astype(np.float32)
     return result
+
+
+def _scales_for_blocks(readers: Sequence[tuple[WeightedLayer, Array]], moments: Moments, block: int) -> Array | None:
+    """Where only weights are rounded, those that meet a loud channel grow, and so get finer steps, as in AWQ."""
+    energies = moments.variances.astype(np.float64) + np.square(moments.means[0])
+    rows = np.abs(np.concatenate([layer.as_matrix(each)[0, :: -(-layer.outputs // _ROWS)] for layer, each in readers]))
+    if not (np.isfinite(energies).all() and energies.any() and rows.any()):
+        return None
+    starts = np.arange(0, len(energies), block)
+    # Neither a quiet channel nor a dead column counts as far below the rest, since other samples may wake it.
+    loudness, sizes = (np.maximum(each, np.median(each[each > 0]) / 16) for each in (energies**0.5, rows.mean(0)))
+
+    def noise(scales: Array) -> float:
+        steps = np.maximum.reduceat(rows * scales, starts, axis=1).astype(np.float64)
+        return float(np.square(steps).sum(0) @ np.add.reduceat(energies / np.square(scales), starts))
+
+    choices = (loudness**activation / sizes**weight for activation, weight in _BLOCK_CHOICES)
+    best = min((np.clip(each / np.median(each), 1 / 32, 32).astype(np.float32) for each in choices), key=noise)
+    return np.asarray(best) if noise(best) < 0.9 * noise(np.ones_like(best)) else None
 
 
 def _by_channel(layer: WeightedLayer, weight: Array) -> Array:

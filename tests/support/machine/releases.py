@@ -22,6 +22,7 @@ _LIFETIMES = [
     ((8,), (11,), " ".join(_CALIBRATORS)),
     ((10,), (11,), "BuilderFlag.BF16"),
     ((10,), _NEVER, "NetworkDefinitionCreationFlag.STRONGLY_TYPED DataType.BF16 DataType.INT64 IPluginV3"),
+    ((10,), _NEVER, "DataType.INT4"),
     ((10,), _NEVER, "IDebugListener IProgressMonitor INetworkDefinition.mark_debug"),
     ((10,), _NEVER, "ICudaEngine.device_memory_size_v2 ICudaEngine.get_tensor_profile_values"),
     ((10, 12), _NEVER, "INetworkDefinition.mark_unfused_tensors_as_debug_tensors"),

@@ -126,7 +126,7 @@ def _helps(before: _Result, after: _Result) -> bool:
 
 
 def _changes(suspect: Suspect, twin: Twin, run: Run, scale: _Scale) -> Iterator[Change]:
-    readers = list(twin.int8_readers())
+    readers = list(twin.quantized_readers())
     if suspect.cause == "quantization":
         if nodes := tuple(dict.fromkeys(node for node, tensor in readers if tensor == suspect.tensor)):
             yield Change(keep_float=nodes)
@@ -134,7 +134,7 @@ def _changes(suspect: Suspect, twin: Twin, run: Run, scale: _Scale) -> Iterator[
         return
     blamed = [name for name in (*suspect.hidden_nodes, suspect.node) if name]
     layers = {name_of(node) for node in twin.original.graph if is_weighted(node)}
-    if nodes := tuple(name for name in blamed if name in layers and name in dict(readers)):
+    if nodes := tuple(name for name in blamed if name in layers and name in twin.quantized_layers()):
         yield Change(keep_float=nodes)
     half = twin.half_nodes
     if nodes := tuple(name for name in blamed if name in half):
@@ -166,7 +166,7 @@ def _near_overflow(graph: ir.Model, run: Run) -> Iterator[str]:
 
 
 def _remedy(change: Change, twin: Twin, before: _Result, after: _Result) -> Remedy:
-    ranged = (node for node, tensor in twin.int8_readers() if tensor in dict(change.ranges))
+    ranged = (node for node, tensor in twin.quantized_readers() if tensor in dict(change.ranges))
     nodes = tuple(dict.fromkeys((*change.keep_float, *change.keep_fp32, *ranged)))
     errors = before.accuracy.error, after.accuracy.error
     if before.metric != after.metric:

@@ -34,8 +34,8 @@ class Suspect:
     """A source of error: the node that makes `tensor`, or the Q/DQ pair that rounds it.
 
     `output_error` is what this source alone does to the reference's outputs. `hidden_nodes` come just before the node
-    and their results were not compared, so the cause may be any of them. A pair has the `int8_range` that it keeps,
-    and the `largest_value` that it was given.
+    and their results were not compared, so the cause may be any of them. A pair has its `format`, the range that
+    it keeps in `int8_range`, also if that is FP8, and the `largest_value` that it was given.
     """
 
     tensor: str
@@ -47,6 +47,7 @@ class Suspect:
     hidden_nodes: tuple[str, ...] = ()
     int8_range: float | None = None
     largest_value: float | None = None
+    format: str | None = None
 
 
 @dataclass(frozen=True)

@@ -16,12 +16,12 @@ from trtkit.debugging.comparison.difference import gap, norm, without_masks
 from trtkit.debugging.comparison.experiments import Edge, reads, replay
 from trtkit.debugging.comparison.results import Suspect
 from trtkit.debugging.comparison.sides import Side
-from trtkit.debugging.dumping.pairs import IntegerGrid, Pair, origin
+from trtkit.debugging.dumping.pairs import Grid, Pair, origin
 from trtkit.graph.edit import name_of, tensors
 
 log = logging.getLogger(__name__)
 
-Grids = tuple[IntegerGrid | None, IntegerGrid | None]
+Grids = tuple[Grid | None, Grid | None]
 
 
 @dataclass(frozen=True)
@@ -136,7 +136,7 @@ def _quantized_edges(run: Run, model: ir.Model) -> dict[Edge, tuple[str, Grids]]
         for pair in run.sides[side].pairs:
             pairs[side, pair.tensor].append(pair)
 
-    def grid(side: int, tensor: str, node: ir.Node) -> IntegerGrid | None:
+    def grid(side: int, tensor: str, node: ir.Node) -> Grid | None:
         names = {node.name, node.outputs[0].name}
         return next((pair.grid for pair in pairs[side, tensor] if names.intersection(pair.readers)), None)
 
@@ -156,7 +156,7 @@ def _inside_pair(value: ir.Value, quantized: Collection[str]) -> bool:
     return node is not None and node.op_type.endswith("uantizeLinear") and origin(value).name in quantized
 
 
-def _rounded(array: Array, grid: IntegerGrid | None) -> Array:
+def _rounded(array: Array, grid: Grid | None) -> Array:
     return array if grid is None else grid.round(array)
 
 
@@ -221,6 +221,7 @@ def _pair_steps(run: Run, value: ir.Value, groups: Mapping[Grids, list[Edge]]) -
             norm(delta(grids)) / (norm(want) or 1),
             int8_range=grid.scale * grid.high,
             largest_value=float(np.abs(want[np.isfinite(want)]).max(initial=0)),
+            format=grid.format.upper(),
         )
         steps.append(Step(suspect, run.errors.get(name, 0.0), True, partial(delta, grids), group))
     return steps

@@ -10,9 +10,12 @@ from trtkit.debugging.comparison.sides import Side
 from trtkit.debugging.dumping.pairs import Pair, origin
 from trtkit.execution.half_simulation import simulate_half
 from trtkit.graph.edit import Editor, constant, name_of, operand
-from trtkit.graph.layers import is_weighted
+from trtkit.graph.layers import WEIGHTED, is_weighted
 from trtkit.graph.ops import FLOAT, HALF_TYPES, QDQ
+from trtkit.graph.opsets import upgrade
 from trtkit.graph.origins import origins_of
+from trtkit.graph.patterns import made_by
+from trtkit.quantization.formats import FORMATS, FP8, INT8
 from trtkit.quantization.half_conversion import convert_half
 from trtkit.quantization.smoothing import rescaled_name
 
@@ -52,13 +55,18 @@ class Twin:
     def half_nodes(self) -> set[str]:
         return {original for name in self._half for original in self._origins.of_node(name)}
 
-    def int8_readers(self) -> Iterator[tuple[str, str]]:
+    def quantized_readers(self) -> Iterator[tuple[str, str]]:
         """Each of the user's nodes that gets an activation through Q/DQ, with that tensor."""
         for node in self.model.graph:
             for _, quantizer in _quantized_inputs(node):
                 source = origin(quantizer.outputs[0])
                 if not source.is_initializer():
                     yield self._origins.of_node(name_of(node))[0], self._tensor(source)
+
+    def quantized_layers(self) -> set[str]:
+        """The user's nodes that get an activation or a weight through a DequantizeLinear."""
+        weighted = (node for node in self.model.graph if node.op_type in WEIGHTED and _is_dequantized(node.inputs[1]))
+        return {self._origins.of_node(name_of(node))[0] for node in weighted} | dict(self.quantized_readers()).keys()
 
     def _tensor(self, value: ir.Value) -> str:
         # `simulate_half` gives a tensor's name to its rounded copy.
@@ -79,7 +87,8 @@ class Twin:
                     node.replace_input_with(index, value and self._unrounded(value, change.keep_fp32))
             rounded = node.inputs[0] if node.op_type in QDQ else None
             if rounded is not None and (limit := ranges.get(self._tensor(origin(rounded)))):
-                node.replace_input_with(1, editor.constant("scale", np.float32(limit / 127)))
+                format = FP8 if FP8.dtype in (rounded.dtype, node.outputs[0].dtype) else INT8
+                node.replace_input_with(1, editor.constant("scale", np.float32(limit / format.largest)))
         for output in model.graph.outputs:
             if (last := output.producer()) and last.op_type == "Cast" and (value := last.inputs[0]) is not None:
                 last.replace_input_with(0, self._unrounded(value, change.keep_fp32))
@@ -113,6 +122,12 @@ def _is_half(node: ir.Node) -> bool:
     return any(value.dtype in HALF_TYPES for value in node.outputs)
 
 
+def _is_dequantized(value: ir.Value | None) -> bool:
+    while value is not None and (maker := value.producer()) is not None and maker.op_type == "Cast":
+        value = maker.inputs[0]
+    return made_by(value, "DequantizeLinear") is not None
+
+
 def _quantized_inputs(node: ir.Node) -> Iterator[tuple[int, ir.Node]]:
     """The inputs that come through a pair, each with its QuantizeLinear."""
     if node.outputs and origin(node.outputs[0]) is not node.outputs[0]:
@@ -126,8 +141,10 @@ def _quantized_inputs(node: ir.Node) -> Iterator[tuple[int, ir.Node]]:
 
 
 def _rebuilt(original: ir.Model, side: Side) -> ir.Model:
-    """The float model with what a dump or an engine tells of its precision. Its weights are not rounded to INT8."""
+    """The float model with what a dump or an engine tells of its precision. Its weights are not quantized."""
     model = convert_half(original, side.half, side.fp32_nodes(original)) if side.half else original.clone()
+    if any(pair.grid.format == FP8.name for pair in side.pairs):
+        model = upgrade(model, FP8.opset)
     editor = Editor(model)
     by_tensor: dict[str, list[Pair]] = {}
     for known in side.pairs:
@@ -137,10 +154,11 @@ def _rebuilt(original: ir.Model, side: Side) -> ir.Model:
             pairs = by_tensor.get(name_of(origin(value)), ()) if value is not None and value.dtype else ()
             pair = next((each for each in pairs if {node.name, node.outputs[0].name} & set(each.readers)), None)
             if pair and value is not None and value.dtype:
-                zero = np.array(-128 - pair.grid.low, np.int8)
+                format = FORMATS[pair.grid.format]
+                zero = np.array(-128 - pair.grid.low if format is INT8 else 0, format.dtype.numpy())
                 grid = editor.constant("scale", np.float32(pair.grid.scale)), editor.constant("zero", zero)
                 wide = editor.insert(node, "Cast", [value], "wide", FLOAT, to=FLOAT)
-                rounded = editor.insert(node, "QuantizeLinear", [wide, *grid], "quantize", ir.DataType.INT8)
+                rounded = editor.insert(node, "QuantizeLinear", [wide, *grid], "quantize", format.dtype)
                 rounded = editor.insert(node, "DequantizeLinear", [rounded, *grid], "dequantize", FLOAT)
                 node.replace_input_with(
                     index, editor.insert(node, "Cast", [rounded], "narrow", value.dtype, to=value.dtype)

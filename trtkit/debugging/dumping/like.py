@@ -59,7 +59,7 @@ def spec_like(engine: Path, given: BuildSpec) -> BuildSpec:
         data = None
     if data is None and given.data is not None and not record.timing_only:
         data = given.data
-        if precision.any_int8 and precision.calib_cache is None:
+        if precision.quantized and precision.calib_cache is None:
             log.warning("The data that calibrated %s is not at hand, so the ranges may differ from its own.", engine)
     options = replace(recorded.options, **changed(given.options))
     return replace(recorded, model=given.model, data=data, options=options, weights=given.weights or recorded.weights)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import onnx_ir as ir
@@ -9,20 +10,23 @@ import onnx_ir as ir
 from trtkit.core.arrays import Array
 from trtkit.graph.edit import constant, name_of, operand
 from trtkit.graph.origins import origins_of
+from trtkit.quantization.formats import FP8
 
 
 @dataclass(frozen=True)
-class IntegerGrid:
-    """The values that survive a pair: `scale` times each whole number from `low` to `high`."""
+class Grid:
+    """The values that survive a pair: `scale` times each number of the `format` from `low` to `high`."""
 
     scale: float
     low: int
     high: int
+    format: Literal["int8", "fp8"] = "int8"
 
     def round(self, array: Array) -> Array:
         scale = np.float32(self.scale)
         with np.errstate(all="ignore"):
-            return np.asarray(np.clip(np.rint(array.astype(np.float32) / scale), self.low, self.high) * scale)
+            units = np.clip(array.astype(np.float32) / scale, self.low, self.high)
+            return np.asarray((FP8.round(units).astype(np.float32) if self.format == "fp8" else np.rint(units)) * scale)
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,7 @@ class Pair:
 
     tensor: str
     node: str
-    grid: IntegerGrid
+    grid: Grid
     readers: tuple[str, ...]
 
 
@@ -41,12 +45,8 @@ def find_pairs(model: ir.Model) -> list[Pair]:
     for node in model.graph:
         if node.op_type != "QuantizeLinear" or (value := operand(node, 0)) is None:
             continue
-        source, scale = origin(value), constant(operand(node, 1))
-        zero = np.zeros((), np.uint8) if operand(node, 2) is None else constant(operand(node, 2))
-        if source.is_initializer() or scale is None or scale.size != 1 or zero is None or zero.dtype.kind not in "iu":
+        if (source := origin(value)).is_initializer() or (grid := _grid(node)) is None:
             continue
-        limits, offset = np.iinfo(zero.dtype), int(zero.item())
-        grid = IntegerGrid(float(scale.item()), limits.min - offset, limits.max - offset)
         names = (
             name
             for reader in readers(node.outputs[0])
@@ -55,6 +55,18 @@ def find_pairs(model: ir.Model) -> list[Pair]:
         )
         pairs.append(Pair(origins.of_tensor(name_of(source)), name_of(node), grid, tuple(dict.fromkeys(names))))
     return pairs
+
+
+def _grid(quantizer: ir.Node) -> Grid | None:
+    if (scale := constant(operand(quantizer, 1))) is None or scale.size != 1:
+        return None
+    if quantizer.outputs[0].dtype == FP8.dtype:
+        return Grid(float(scale.item()), int(FP8.lowest), int(FP8.largest), "fp8")
+    zero = np.zeros((), np.uint8) if operand(quantizer, 2) is None else constant(operand(quantizer, 2))
+    if zero is None or zero.dtype.kind not in "iu":
+        return None
+    limits, offset = np.iinfo(zero.dtype), int(zero.item())
+    return Grid(float(scale.item()), limits.min - offset, limits.max - offset)
 
 
 def origin(value: ir.Value) -> ir.Value:
