@@ -13,7 +13,8 @@ Row = dict[str, float | str]
 _LAUNCHER = """
 import resource, subprocess, sys
 code = subprocess.call(sys.argv[1:], stdout=sys.stderr)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+used = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(used.ru_maxrss, used.ru_utime + used.ru_stime)
 sys.exit(code != 0)
 """
 
@@ -24,7 +25,8 @@ def run_command(command: Sequence[str | Path], log: Path) -> Row:
     with log.open("wb") as file:
         arguments = [sys.executable, "-c", _LAUNCHER, *map(str, command)]
         done = subprocess.run(arguments, stdout=subprocess.PIPE, stderr=file, check=False)
-    row: Row = {"seconds": time.perf_counter() - started, "peak GB": int(done.stdout or 0) * 1024 / 1e9}
+    seconds, (kilobytes, cpu) = time.perf_counter() - started, map(float, done.stdout.split() or (0, 0))
+    row: Row = {"seconds": seconds, "CPU seconds": cpu, "peak GB": kilobytes * 1024 / 1e9}
     return row | {"failed": f"see {log}"} if done.returncode else row
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.measure import TRTKIT, Row, run_command
-from benchmarks.workload import Workload, simulate
+from benchmarks.workload import Array, Workload, simulate
 
 NAMES = ("trtkit", "trtkit-portable", "trtkit-entropy", "modelopt", "onnxruntime")
 PEER_BATCH = 8
@@ -19,8 +19,7 @@ def compare(
 ) -> dict[str, Row]:
     """Leaves each model in `folder` as NAME.onnx. The peers get the images already decoded, which is not timed."""
     arrays = folder / "calibration.npy"
-    batches = work.dataset(work.calibration).batches(PEER_BATCH)
-    np.save(arrays, np.concatenate([batch.feed[work.input.name][: batch.count] for batch in batches]))
+    np.save(arrays, decoded(work))
     rows = {}
     for name in (name for name in NAMES if name in names):
         if (
@@ -43,20 +42,28 @@ def compare(
     return rows
 
 
+def decoded(work: Workload) -> Array:
+    """The calibration images, as the model's input."""
+    batches = work.dataset(work.calibration).batches(PEER_BATCH)
+    return np.concatenate([batch.feed[work.input.name][: batch.count] for batch in batches])
+
+
+def modelopt_command(work: Workload, arrays: Path, output: Path, python: str, **settings: object) -> list[str | Path]:
+    settings |= {
+        "onnx_path": work.model,
+        "output_path": output,
+        "calibration_data_path": arrays,
+        "calibration_shapes": work.shape_text(PEER_BATCH),
+        "calibration_eps": "cpu",
+        "high_precision_dtype": "fp32",
+    }
+    return [python, "-m", "modelopt.onnx.quantization", *(f"--{k}={v}" for k, v in settings.items())]
+
+
 def _command(name: str, work: Workload, arrays: Path, output: Path, peer_python: str) -> list[str | Path]:
     if name == "modelopt":
-        settings = {
-            "onnx_path": work.model,
-            "output_path": output,
-            "quantize_mode": "int8",
-            "calibration_method": "entropy",
-            "calibration_data_path": arrays,
-            "calibration_shapes": work.shape_text(PEER_BATCH),
-            "calibration_eps": "cpu",
-            "high_precision_dtype": "fp32",
-            "opset": 17,
-        }
-        return [peer_python, "-m", "modelopt.onnx.quantization", *(f"--{k}={v}" for k, v in settings.items())]
+        settings = {"quantize_mode": "int8", "calibration_method": "entropy", "opset": 17}
+        return modelopt_command(work, arrays, output, peer_python, **settings)
     if name == "onnxruntime":
         script = Path(__file__).with_name("onnxruntime_quantizer.py")
         return [sys.executable, script, work.model, arrays, work.input.name, str(work.shape(PEER_BATCH)[0]), output]
