@@ -1,0 +1,247 @@
+"""The search for the fastest engine that meets a gate. It knows engines only through `Trials`."""
+
+import logging
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, field, replace
+from typing import Literal, Protocol
+
+import numpy as np
+
+from trtkit.core import progress
+from trtkit.core.errors import TrtkitError
+from trtkit.core.results import Accuracy, BuildLatency
+
+log = logging.getLogger(__name__)
+
+NOISE = 0.01  # the least difference in latency that counts, however steady the GPU
+CLOSE = 0.1  # how far one brief timing may be off
+DUEL_ROUNDS, FINAL_ROUNDS, FINALISTS = 3, 5, 4
+UNSTEADY = 0.05
+
+Stopwatch = AbstractContextManager[Callable[[], float]]
+"""While it is open, a function that times one engine once more."""
+
+
+@dataclass(frozen=True)
+class Change:
+    """One departure from a base, made to all of `names` at once.
+
+    `float` and `quantize` name layers, `unsmooth` tensors, `skip` rewrites, and `level` an optimization level. `hope`
+    is the share of the time that it might save, which only decides what is tried, and when.
+    """
+
+    kind: Literal["float", "quantize", "unsmooth", "skip", "level"]
+    names: tuple[str, ...]
+    title: str
+    hope: float = field(default=0, compare=False)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A candidate: the engine that `build` makes for the format `base`, with `changes`."""
+
+    base: str
+    changes: tuple[Change, ...] = ()
+
+    def __str__(self) -> str:
+        return ", ".join([self.base.upper(), *(change.title for change in self.changes)])
+
+    @property
+    def parent(self) -> "Choice":
+        return Choice(self.base, self.changes[:-1])
+
+    def names(self, kind: str) -> list[str]:
+        return [name for change in self.changes if change.kind == kind for name in change.names]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What came of a choice. One that is `met` has an engine, an `accuracy` and a `latency`.
+
+    A base that was built has `proposals`. Any other choice has `improved` if it beat the one without its last change.
+    """
+
+    choice: Choice
+    outcome: Literal["met", "missed", "failed", "unpromising"]
+    reason: str = ""
+    accuracy: Accuracy | None = None
+    precision: str | None = None
+    size: int | None = None
+    latency: BuildLatency | None = None
+    seconds: float = 0
+    proposals: tuple[Change, ...] = ()
+    improved: bool = False
+
+
+class Trials(Protocol):
+    """What the search needs of a model and a GPU."""
+
+    def run(self, choice: Choice, in_time: Callable[[], bool]) -> Trial | None:
+        """Simulate, build, check and time. None if it was no longer `in_time` when the build was to start."""
+
+    def stopwatch(self, choice: Choice) -> Stopwatch:
+        """For the engine of a trial that met the gate."""
+
+    def remember(self, trial: Trial) -> None:
+        """Store a trial for a later run."""
+
+    def keep(self, trial: Trial) -> None:
+        """Write out the best engine so far."""
+
+
+def ms_of(trial: Trial) -> float:
+    assert trial.latency is not None
+    return trial.latency.median_ms
+
+
+def _retimed(trial: Trial, times: Sequence[float]) -> Trial:
+    assert trial.latency is not None
+    return replace(trial, latency=replace(trial.latency, median_ms=statistics.median(times)))
+
+
+def beats(ours: Sequence[float], theirs: Sequence[float]) -> bool:
+    """Whether we were faster by more than the noise, in three quarters of the rounds."""
+    return bool(np.quantile(np.divide(theirs, ours), 0.25) > 1 + NOISE)
+
+
+def in_turns(stopwatches: Sequence[Stopwatch], rounds: int) -> list[list[float]]:
+    """Each one's latency in each round. The order rotates, so that a drift of the clocks favours none."""
+    times: list[list[float]] = [[] for _ in stopwatches]
+    with ExitStack() as stack, progress.track("Timing in turns", rounds) as advance:
+        watches = list(map(stack.enter_context, stopwatches))
+        for first in range(rounds):
+            for index in np.roll(range(len(watches)), -first):
+                times[index].append(watches[index]())
+            advance(1)
+    return times
+
+
+class Search:
+    """Each base is tried, and then changed in one way at a time. A change stays if it wins when timed in turns.
+
+    A base whose engine misses the gate is given only changes that return layers to float, until one meets it.
+
+    `known` has the trials of an earlier run, which cost no time. Whatever stops `run`, `done` has the trials so far,
+    `untried` what was still to come, and `kept` the engine that was last written. `tied` has the finalists that were as
+    fast as any, within the noise.
+    """
+
+    def __init__(self, trials: Trials, in_time: Callable[[], bool], known: Iterable[Trial] = ()) -> None:
+        self._trials, self._in_time = trials, in_time
+        self.done = {trial.choice: trial for trial in known}
+        self.kept: Trial | None = None
+        self.tied: list[Choice] = []
+        self._bases: list[Choice] = []
+        self._leaders: dict[str, Trial] = {}
+        self._pending: dict[str, list[Change]] = {}
+
+    def run(self, bases: Sequence[str], fallback: str) -> None:
+        """`fallback` is the base to try if no other meets the gate. The time limit holds once there is an answer."""
+        self._bases = [Choice(base) for base in bases]
+        for choice in self._bases:
+            self._start(choice)
+        if not self.met:
+            self._start(Choice(fallback))
+        while (step := next(iter(self._steps()), None)) and self._try(*step):
+            pass
+        if self.met:
+            self._hold_final()
+
+    @property
+    def met(self) -> list[Trial]:
+        """Fastest first."""
+        return sorted((trial for trial in self.done.values() if trial.outcome == "met"), key=ms_of)
+
+    @property
+    def untried(self) -> list[Choice]:
+        choices = [*self._bases, *(_changed(leader, change) for leader, change in self._steps())]
+        return [choice for choice in choices if choice not in self.done]
+
+    def keep_fastest(self) -> None:
+        if (met := self.met) and (self.kept is None or ms_of(met[0]) * (1 + NOISE) < ms_of(self.kept)):
+            self._keep(met[0])
+
+    def _keep(self, trial: Trial) -> None:
+        self._trials.keep(trial)
+        self.kept = trial
+
+    def _start(self, choice: Choice) -> None:
+        if (trial := self._trial(choice, None)) and trial.latency:
+            self._leaders[choice.base], self._pending[choice.base] = trial, list(trial.proposals)
+
+    def _steps(self) -> list[tuple[Trial, Change]]:
+        """The changes still worth a build, the most promising first."""
+        best = min(map(ms_of, self.met), default=np.inf)
+        steps = []
+        for base, leader in self._leaders.items():
+            new = [each for each in self._pending[base] if not set(each.names) <= set(leader.choice.names(each.kind))]
+            new = [each for each in new if leader.outcome == "met" or each.kind == "float"]
+            if ms_of(leader) * np.prod([1 - change.hope for change in new]) <= best * (1 + NOISE):
+                steps += [(leader, change) for change in new]
+        # A higher level would slow every later build.
+        return sorted(steps, key=lambda step: (step[1].kind == "level", ms_of(step[0]) * (1 - step[1].hope)))
+
+    def _try(self, leader: Trial, change: Change) -> bool:
+        if (trial := self._trial(_changed(leader, change), leader)) is None:
+            return False
+        self._pending[leader.choice.base].remove(change)
+        if trial.improved:
+            self._leaders[leader.choice.base] = trial
+        return True
+
+    def _trial(self, choice: Choice, leader: Trial | None) -> Trial | None:
+        if choice in self.done:
+            return self.done[choice]
+
+        def in_time() -> bool:
+            return not self.met or self._in_time()
+
+        if not in_time() or (trial := self._trials.run(choice, in_time)) is None:
+            return None
+        if leader and trial.outcome == "met" and leader.outcome != "met":
+            trial = replace(trial, improved=True)
+        elif leader and trial.outcome == "met" and ms_of(trial) < ms_of(leader) * (1 + CLOSE):
+            ours, theirs = self._in_turns([trial, leader], DUEL_ROUNDS)
+            trial = replace(_retimed(trial, ours), improved=beats(ours, theirs))
+        log.info("%s: %s", choice, f"{ms_of(trial):.4g} ms" if trial.outcome == "met" else trial.reason)
+        self.done[choice] = trial
+        self._trials.remember(trial)
+        self.keep_fastest()
+        return trial
+
+    def _hold_final(self) -> None:
+        """The bases take part too, since the gain is told against them."""
+        met = self.met
+        close = [trial for trial in met if ms_of(trial) <= ms_of(met[0]) * (1 + CLOSE)][:FINALISTS]
+        finalists = close + [trial for trial in met if trial not in close and not trial.choice.changes]
+        times = dict(zip([each.choice for each in finalists], self._in_turns(finalists, FINAL_ROUNDS), strict=True))
+        for choice, own in times.items():
+            self.done[choice] = _retimed(self.done[choice], own)
+        if (spread := max(max(own) / min(own) - 1 for own in times.values())) > UNSTEADY:
+            log.warning(
+                "One engine's latency varied by %s between rounds, so something else may be using the GPU, or its "
+                "clocks are changing. Small differences are lost in that. Stop other work, and run again with --force.",
+                f"{spread:.0%}",
+            )
+        fastest = min(times.values(), key=statistics.median)
+        self.tied = [choice for choice, own in times.items() if not beats(fastest, own)]
+        self._keep(min((self.done[choice] for choice in self.tied), key=_error_then_time))
+
+    def _in_turns(self, trials: Sequence[Trial], rounds: int) -> list[list[float]]:
+        try:
+            return in_turns([self._trials.stopwatch(trial.choice) for trial in trials], rounds)
+        except TrtkitError as error:  # such as when the GPU cannot hold them all
+            log.warning("The engines cannot be timed in turns, so their earlier times count: %s", error)
+            return [[ms_of(trial)] for trial in trials]
+
+
+def _changed(leader: Trial, change: Change) -> Choice:
+    return Choice(leader.choice.base, (*leader.choice.changes, change))
+
+
+def _error_then_time(trial: Trial) -> tuple[float, float]:
+    """On few samples, the outputs' error tells accuracy better than a task's metric. Its third digit tells nothing."""
+    assert trial.accuracy is not None
+    return float(f"{trial.accuracy.error:.2g}"), ms_of(trial)
