@@ -15,6 +15,7 @@ from trtkit.evaluation.options import TaskOptions
 from trtkit.pipeline.advice import advise
 from trtkit.pipeline.requirements import choose_tensorrt
 from trtkit.pipeline.reuse import inputs_key, outputs_key, why_rebuild
+from trtkit.pipeline.saved_plan import with_plan
 from trtkit.pipeline.spec import BuildSpec
 from trtkit.runtime.backend import Backend
 
@@ -48,21 +49,23 @@ def build(
     force: bool = False,
     task: TaskOptions = TaskOptions(),
     validation: Data = None,
+    plan: PathLike | None = None,
 ) -> BuildResult:
     """Build an engine from an ONNX or Caffe model and check it, unless the one at `output` is up to date.
 
     The engine goes beside the model, as `.trt`, by default. After any error the old engine is as it was.
-    `validation` is data that only checks. Without it, some of `data` is set aside.
+    `validation` is data that only checks. Without it, some of `data` is set aside. A `plan` that `tune` saved takes the
+    place of `precision` and of calibration.
     """
-    return run_build(
-        BuildSpec(
-            Path(model), output, precision, data, shapes, check, options, weights, save_onnx, force, task, validation
-        )
+    spec = BuildSpec(
+        Path(model), output, precision, data, shapes, check, options, weights, save_onnx, force, task, validation, plan
     )
+    return run_build(spec)
 
 
 def run_build(spec: BuildSpec) -> BuildResult:
     read_bytes(spec.model, 1)
+    spec = with_plan(spec)
     backend, target = choose_tensorrt(spec)
     engine = spec.destination
     old = read_record(engine)
@@ -114,12 +117,13 @@ def load_or_build(
     force: bool = False,
     task: TaskOptions = TaskOptions(),
     validation: Data = None,
+    plan: PathLike | None = None,
 ) -> "Engine":
     """`build`, and then the engine loaded on the GPU."""
     from trtkit.runtime.engine import Engine
 
     result = build(
         model, output, precision=precision, data=data, shapes=shapes, check=check, options=options,
-        weights=weights, force=force, task=task, validation=validation,
+        weights=weights, force=force, task=task, validation=validation, plan=plan,
     )  # fmt: skip
     return Engine(result.engine, backend=options.backend, device=options.device, plugins=options.plugins)

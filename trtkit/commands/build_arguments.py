@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 @click.argument("model", type=click.Path(path_type=Path), required=False)
 @click.option("-o", "--output", type=FILE, help="The engine to write [MODEL with the suffix .trt].")
 @precision_options
+@click.option("--plan", type=FILE, help="Take the precision and the calibration from what `trtkit tune` saved.")
 @validation_options
 @data_options
 @shape_option

@@ -4,12 +4,12 @@ import click
 
 _COMMON = (
     "--output", "--fp16", "--int8", "--images", "--data", "--preprocess", "--shape", "--max-drop", "--max-error",
-    "--force", "--json", "--help",
+    "--budget", "--force", "--json", "--help",
 )  # fmt: skip
 # An option that is not named here belongs with the one that is declared before it.
 _SECTIONS = {
     "The model": ("--weights", "--freeze", "--shape", "--plugin", "--optimize", "--extra-output", "--input-type"),
-    "Precision": ("--int8", "--keep-float"),
+    "Precision": ("--int8", "--keep-float", "--plan"),
     "INT8 calibration": ("--method", "--tensor-range"),
     "Data": ("--images",),
     "Preprocessing of pictures": ("--preprocess",),
@@ -18,7 +18,7 @@ _SECTIONS = {
     "Where the engine runs": ("--version-compatible",),
     "Debugging": ("--debug-tensor", "--save-onnx"),
     "Several builds": ("--config",),
-    "Output": ("--output", "--portable", "--markdown", "--json"),
+    "Output": ("--output", "--portable", "--markdown", "--html", "--json"),
 }
 
 

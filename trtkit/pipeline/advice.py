@@ -9,6 +9,7 @@ from trtkit.core.record import Record
 from trtkit.core.results import Accuracy, FormatSummary, mend_reason, summaries_of
 from trtkit.evaluation.advice import warn_of_chance
 from trtkit.evaluation.gates import loosely_held, undecided, unfounded
+from trtkit.pipeline.saved_plan import read_plan
 from trtkit.pipeline.spec import BuildSpec
 from trtkit.runtime.backend import Backend, requested
 from trtkit.runtime.driver import find_gpu
@@ -40,6 +41,10 @@ def advise(spec: BuildSpec, backend: Backend, record: Record) -> None:
         log.warning("--sparsity changes nothing: no layer's weights have the 2:4 pattern. trtkit does not prune.")
     elif record.sparsity and record.precision == "FP32":
         log.warning("TensorRT has no sparse kernels for FP32. Add --fp16 or --int8.")
+    if spec.plan and (tuned_for := read_plan(spec.plan).target) != record.target:
+        log.warning("%s was tuned for %s. Another plan may be faster here.", spec.plan, tuned_for)
+    if precision.int8 and not spec.plan and not record.timing_only:
+        log.info("INT8 is not faster for every model and GPU. `trtkit tune` measures whether it pays.")
     if spec.data is not None and record.data is None and precision.label == "FP32":
         log.info("An FP32 build is not checked on the data unless it has a gate or --check-on engine.")
     warn_of_accuracy(spec.check, record.timing_only, record.accuracy, summaries_of(record))

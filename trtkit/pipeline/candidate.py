@@ -19,6 +19,7 @@ from trtkit.pipeline.coverage import with_uncompared_in_fp32
 from trtkit.pipeline.peaks import with_peaks
 from trtkit.pipeline.planning import plan_precision, require_io_in_range, with_fp32_nodes
 from trtkit.pipeline.recipes import Calibration, needs_calibration, obtain_recipe, starting_recipe
+from trtkit.pipeline.replaying import replay
 from trtkit.pipeline.sample_sets import SampleSets, divide_samples, without_check
 from trtkit.pipeline.spec import BuildSpec
 from trtkit.pipeline.translation import for_original
@@ -69,6 +70,9 @@ class Candidate:
 
 def reduce_precision(spec: BuildSpec, workload: Workload, dialect: Dialect) -> Candidate:
     """Plan, calibrate, and then keep in FP32 what half precision cannot hold."""
+    if spec.plan:
+        _require_checkable(spec, workload, spec.precision.any_int8)
+        return Candidate(workload, *replay(spec, workload))
     precision, check = spec.precision, spec.check
     plan = plan_precision(workload, precision, dialect)
     _require_checkable(spec, workload, plan.needs_ranges)

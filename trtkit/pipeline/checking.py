@@ -40,7 +40,8 @@ def check_in_simulation(spec: BuildSpec, candidate: Candidate, engine_follows: b
     """Layers return to float for a gate or after a collapse. If the `engine_follows`, only that needs a simulation."""
     check = spec.check
     workload, plan, samples = candidate.workload, candidate.recipe.plan, candidate.samples
-    needed = not engine_follows or (bool(plan.quantized) and not candidate.timing_only)
+    may_change = bool(plan.quantized) and not spec.plan
+    needed = not engine_follows or (may_change and not candidate.timing_only)
     if samples is None or samples.check is None or plan.implicit or not needed:
         return Verdict(candidate)
     if is_quantized(workload.model) and not plan.half:
@@ -63,9 +64,9 @@ def check_in_simulation(spec: BuildSpec, candidate: Candidate, engine_follows: b
     if not engine_follows:
         _note_limits(check, candidate, samples.check)
     assert verdict.accuracy is not None
-    if plan.quantized and missed(verdict.accuracy, check) and not unfounded(verdict.accuracy):
+    if may_change and missed(verdict.accuracy, check) and not unfounded(verdict.accuracy):
         verdict = meet_gate(spec, verdict, baseline)
-    elif plan.quantized and not (check.gated or candidate.timing_only) and needs_mending(Outcome.of(tally)):
+    elif may_change and not (check.gated or candidate.timing_only) and needs_mending(Outcome.of(tally)):
         verdict = mend(spec, verdict, baseline)
     return _enforce(check, verdict)
 

@@ -1,7 +1,8 @@
 """Timing an engine briefly, as soon as it is built."""
 
 import logging
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 
 import numpy as np
 
@@ -27,24 +28,35 @@ def time_briefly(spec: BuildSpec, workload: Workload, target: Target, serialized
     options = spec.options
     if not options.measure_latency or spec.check.check_on == "simulation" or not usable_gpu(target, options.device):
         return None
-    shapes = {name: ranges.opt for name, ranges in workload.profiles[0].items()}
     try:
-        feed = workload.data.feed(shapes)
-        with (
-            progress.track("Timing the engine"),
-            closing(load_engine(serialized, options.backend, options.device, options.plugins)) as engine,
-            engine.device.active(),
-            runtime_config(engine, None) as config,
-        ):
-            bench = Bench(engine, 0, feed, config)
-            try:
-                median, graph = _median_ms(bench, graph=True), True
-            except CaptureError:
-                median, graph = _median_ms(bench, graph=False), False
+        with progress.track("Timing the engine"), benched(workload, serialized) as bench:
+            return brief_latency(bench)
     except TrtkitError as error:
         log.warning("The engine is not timed: %s", error)
         return None
-    return BuildLatency(median, engine.gpu.name, {name: show(shape) for name, shape in shapes.items()}, graph)
+
+
+@contextmanager
+def benched(workload: Workload, serialized: bytes) -> Iterator[Bench]:
+    """An engine on the GPU, with the workload's data at the optimum of the first profile."""
+    options = workload.options
+    feed = workload.data.feed({name: ranges.opt for name, ranges in workload.profiles[0].items()})
+    with (
+        closing(load_engine(serialized, options.backend, options.device, options.plugins)) as engine,
+        engine.device.active(),
+        runtime_config(engine, None) as config,
+    ):
+        yield Bench(engine, 0, feed, config)
+
+
+def brief_latency(bench: Bench) -> BuildLatency:
+    """As a CUDA graph, if the engine can run as one."""
+    try:
+        median, graph = _median_ms(bench, graph=True), True
+    except CaptureError:
+        median, graph = _median_ms(bench, graph=False), False
+    shapes = {name: show(array.shape) for name, array in bench.feed.items()}
+    return BuildLatency(median, bench.engine.gpu.name, shapes, graph)
 
 
 def _median_ms(bench: Bench, graph: bool) -> float:

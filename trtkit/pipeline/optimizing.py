@@ -16,6 +16,7 @@ from trtkit.execution.workload import Workload
 from trtkit.graph.edit import tensors
 from trtkit.graph.opsets import upgrade
 from trtkit.graph.passes import LEAST_OPSET, PASSES, Pass
+from trtkit.pipeline.saved_plan import read_plan
 from trtkit.pipeline.spec import BuildSpec
 from trtkit.quantization.dialect import Dialect
 
@@ -29,6 +30,9 @@ def optimize(spec: BuildSpec, workload: Workload, dialect: Dialect, passes: Sequ
     # TensorRT's own calibrator works on the user's tensors, and DLA has no use for the GPU's fast forms.
     if not spec.options.optimize or spec.precision.calibrator == "native" or spec.options.dla_core is not None:
         return workload
+    if spec.plan:
+        chosen = read_plan(spec.plan).rewrites
+        passes = [each for each in passes if each.name in chosen]
     try:
         start = upgrade(workload.model, LEAST_OPSET)
     except InputError as error:

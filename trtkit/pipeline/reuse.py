@@ -20,6 +20,7 @@ from trtkit.pipeline.spec import BuildSpec
 _REASONS = {
     "model": "the model or its weights changed",
     "precision": "the precision options changed",
+    "plan": "the tuned plan changed",
     "shapes": "the shapes changed",
     "check": "the check or its gates changed",
     "options": "the builder options changed",
@@ -44,23 +45,29 @@ def why_rebuild(spec: BuildSpec, target: Target, record: Record | None) -> str |
     sources = _model_files(spec, record)
     if not all(path.is_file() for path in sources):
         return _REASONS["model"]
-    now = _options(spec) | inputs_key(spec, target, files.digest_all(sources)) | outputs_key(spec)
+    now = (
+        {"plan": None} | shaping_options(spec) | inputs_key(spec, target, files.digest_all(sources)) | outputs_key(spec)
+    )
     if now["data"] is None:
         return "nothing shows that a script or an iterable gives the same data"
     if spec.save_onnx is None:
         del now["saved_onnx"]
-    then = record.key | _options(recorded)
+    then = record.key | shaping_options(recorded)
     return ", and ".join(why for part, why in _REASONS.items() if part in now and now[part] != then.get(part)) or None
 
 
 def cache_key(spec: BuildSpec, target: Target, model_digest: str) -> str | None:
     """A hash of all that `why_rebuild` compares. None if the data comes from code, so that nothing is ever reused."""
-    parts = _options(spec) | inputs_key(spec, target, model_digest) | {"calib_cache": outputs_key(spec)["calib_cache"]}
+    parts = (
+        shaping_options(spec)
+        | inputs_key(spec, target, model_digest)
+        | {"calib_cache": outputs_key(spec)["calib_cache"]}
+    )
     digest = hashlib.sha256(json.dumps(plain(parts), sort_keys=True).encode()).hexdigest()
     return digest if parts["data"] else None
 
 
-def _options(spec: BuildSpec) -> dict[str, Any]:
+def shaping_options(spec: BuildSpec) -> dict[str, Any]:
     """The options that shape the engine. Files are left out, since they count by their content."""
     return {
         # The order of the globs matters.
@@ -84,6 +91,7 @@ def inputs_key(spec: BuildSpec, target: Target, model_digest: str) -> dict[str, 
         "tensorrt": [target.backend, target.version],
         "gpu": [target.gpu, list(target.compute_capabilities)],
         "trtkit": __version__,
+        **({"plan": files.digest(spec.plan)} if spec.plan else {}),
     }
 
 

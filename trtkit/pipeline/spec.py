@@ -27,7 +27,7 @@ class BuildSpec:
     """The command line, trtkit.toml and the Python functions all make one, and the engine's record stores it.
 
     `output` is the engine, or for `quantize` the model, and goes beside the model by default. `validation` is
-    data that only checks.
+    data that only checks. A `plan` that `tune` saved decides the precision.
     """
 
     model: Path
@@ -42,6 +42,7 @@ class BuildSpec:
     force: bool = False
     task: TaskOptions = field(default_factory=TaskOptions)
     validation: Data = None
+    plan: PathLike | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shapes", tuple(as_texts(self.shapes)))
@@ -99,6 +100,7 @@ class BuildSpec:
                 "data": _store_data(self.data),
                 "task": task_settings(self.task),
                 "validation": _store_data(self.validation),
+                "plan": _absolute(self.plan),
             }
         )
         return settings
@@ -118,6 +120,7 @@ class BuildSpec:
                 weights=stored.get("weights"),
                 task=TaskOptions(**stored.get("task", {})),
                 validation=_restore_data(stored.get("validation")),
+                plan=stored.get("plan"),
             )
         except (InputError, KeyError, TypeError, ValueError, AttributeError):
             return None
