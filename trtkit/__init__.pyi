@@ -38,5 +38,7 @@ from .runtime.engine import Engine as Engine
 from .runtime.gpu_tensor import GpuTensor as GpuTensor
 from .runtime.plugin_base import Plugin as Plugin
 from .runtime.plugin_base import PluginTensor as PluginTensor
+from .tuning.api import tune as tune
+from .tuning.results import TuneResult as TuneResult
 
 __version__: str

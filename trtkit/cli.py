@@ -23,6 +23,7 @@ CLOSED_PIPE = 141  # what a shell reports of a tool that SIGPIPE has ended
 # Each is a module of trtkit.commands that defines `command`.
 COMMANDS = (
     "build",
+    "tune",
     "quantize",
     "evaluate",
     "profile",
@@ -83,7 +84,7 @@ def run(arguments: Sequence[str], stops: StopRequests | None = None) -> int:
             return 2
         except (Exception, KeyboardInterrupt) as error:
             if stops.received or isinstance(error, click.Abort | KeyboardInterrupt):
-                return output.fail(stops.exit_code, stops.message)
+                return output.fail(stops.exit_code, stops.message, output.so_far)
             return output.fail(*_explain(error, command), error.result if isinstance(error, GateError) else None)
     return 0
 

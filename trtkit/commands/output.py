@@ -29,6 +29,7 @@ class Output:
         self.command, self.as_json = command, as_json
         self.verbose = False
         self.finished = False
+        self.so_far: object = None  # the result of a command that is interrupted
         self.stdout = sys.stdout
         self._log: Any = None
         self._json_turn = threading.Lock()

@@ -52,7 +52,7 @@ def measure(path: Path, timing: Timing, data: Data, shapes: Shapes, options: Bui
             with progress.track(f"Timing {path.name}"):
                 timeline, graph = _time(bench, timing)
                 latency = summarize(timeline, batch)
-                profiler, information = _time_layers(bench, timing, graph, max(latency.compute_ms, 1e-3))
+                profiler, information = time_layers(bench, timing, graph, max(latency.compute_ms, 1e-3))
         setup = Setup(
             gpu=engine.gpu.name,
             compute_capability=engine.gpu.compute_capability,
@@ -111,7 +111,8 @@ def _time(bench: Bench, timing: Timing) -> tuple[Timeline, bool]:
     return _time(bench, replace(timing, cuda_graph=False))
 
 
-def _time_layers(bench: Bench, timing: Timing, graph: bool, query_ms: float) -> tuple[Profiler, dict[str, Any]]:
+def time_layers(bench: Bench, timing: Timing, graph: bool, query_ms: float) -> tuple[Profiler, dict[str, Any]]:
+    """The layers' times, and the inspector's description of them."""
     budget_ms = min(LAYER_RUN_MS, timing.least_seconds * 1e3)
     iterations = timing.iterations or max(10, min(int(budget_ms / query_ms), MAX_LAYER_ITERATIONS))
     # The GPU is warm by now, but this context is new.
@@ -129,6 +130,6 @@ def _time_layers(bench: Bench, timing: Timing, graph: bool, query_ms: float) -> 
         return profiler, information
     if graph:
         log.info("TensorRT gives no layer times inside a CUDA graph here, so the layers are timed without one.")
-        return _time_layers(bench, timing, False, query_ms)
+        return time_layers(bench, timing, False, query_ms)
     log.warning("TensorRT gave no layer times for this engine.")
     return profiler, information

@@ -50,14 +50,19 @@ def _jetson_release() -> str | None:
 
 
 def _driver_release() -> str | None:
-    if not (program := shutil.which("nvidia-smi")):
-        return None
-    try:
-        query = [program, "--query-gpu=driver_version", "--format=csv,noheader"]
-        answer = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout
-    except (OSError, subprocess.SubprocessError):
-        return None
+    answer = ask_nvidia_smi("--query-gpu=driver_version")
     return answer.split()[0] if answer.strip()[:1].isdigit() else None
+
+
+def ask_nvidia_smi(query: str) -> str:
+    """The answer's rows, which are none where the program is missing or fails."""
+    if not (program := shutil.which("nvidia-smi")):
+        return ""
+    try:
+        command = [program, query, "--format=csv,noheader"]
+        return subprocess.run(command, capture_output=True, text=True, timeout=20, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return ""
 
 
 def driver_cuda() -> str | None:

@@ -123,6 +123,7 @@ class Driver:
     cuDeviceGetCount = _global_entry(lambda self: 1)
     cuDeviceGet = _global_entry(lambda self, index: index)
     cuDeviceGetName = _global_entry(lambda self, size, device: self.gpu.name.encode().ljust(size, b"\0"))
+    cuDeviceGetPCIBusId = _global_entry(lambda self, length, device: b"0000:01:00.0".ljust(length, b"\0"))
     cuDeviceTotalMem = _global_entry(lambda self, device: self.gpu.memory)
     cuDevicePrimaryCtxRetain = _global_entry(lambda self, device: self.CUcontext(_PRIMARY))
     cuCtxPushCurrent = _global_entry(lambda self, context: self.contexts.append(context.handle))

@@ -1,0 +1,76 @@
+"""Which changes are proposed, and that each gives an engine which is right and can be built again."""
+
+import itertools
+import shlex
+
+import pytest
+
+from trtkit.tuning.proposals import costly_regions
+from trtkit.tuning.repeats import longest_repeat
+from trtkit.tuning.timing import Step
+
+LAUNCH = Step((), 9)
+
+
+def layer(name, ms, precision="INT8"):
+    return Step((name,), ms, precision)
+
+
+def test_a_region_whose_reformats_cost_more_than_int8_saves_is_proposed_with_its_repeats():
+    reformat, between = Step((), 2, reformat=True), layer("softmax", 1, "FP16")
+    ours = [LAUNCH, layer("big", 10), between, reformat, layer("a1", 1), between, reformat, layer("a2", 1), between]
+    half = [LAUNCH, layer("big", 20), layer("a1", 2), layer("a2", 2)]
+    roles = {"big": "big", "a1": "a", "a2": "a"}
+    (change,) = costly_regions(ours, half, roles, roles)
+    assert change.names == ("a1", "a2") and change.hope == pytest.approx(2 / 19)
+    assert not costly_regions([step for step in ours if not step.reformat], half, roles, roles)
+
+
+def test_a_compiled_subgraph_says_nothing_of_its_layers():
+    ours, half = ([LAUNCH, Step(("a", "b"), ms, opaque=True)] for ms in (9, 1))
+    assert not costly_regions(ours, half, {"a": 1, "b": 2}, "ab")
+
+
+@pytest.mark.parametrize(("roles", "starts"), [("s" + "abc" * 6 + "h", range(1, 19, 3)), ("abc" * 5, range(0))])
+def test_the_repeats_of_a_block_are_found(roles, starts):
+    assert longest_repeat(roles) == starts
+
+
+@pytest.mark.parametrize(("tensorrt", "attention"), [("8.6", "attention in float"), ("10.3", "attention quantized")])
+def test_an_encoder_with_every_change_is_right_and_is_built_again(encoder, gpu, cli, tensorrt, attention):
+    gpu.install(tensorrt, cuda="12.0")
+    times = (200 * 0.8**count for count in itertools.count())
+    gpu.latency = lambda _: next(times)
+    result = cli("tune", *encoder(), "--json").json["result"]
+    (winner,) = (row for row in result["candidates"] if row["verdict"] == "winner")
+    assert {row["verdict"] for row in result["candidates"]} == {"winner", "slower"}
+    assert attention in winner["name"] and winner["accuracy"]["error"] < 0.1
+    built = gpu.engine("bert.trt")
+    assert len({engine.model.SerializeToString() for engine in gpu.engines}) == len(gpu.engines)
+    assert cli(*shlex.split(result["command"])[1:], "--force").code == 0
+    assert gpu.engine("bert.trt") is not built and gpu.engine("bert.trt").model == built.model
+
+
+def test_the_optimizer_is_left_out_where_the_file_is_faster_as_it_is(encoder, gpu, cli):
+    def kinds(engine):
+        return {node.op_type for node in engine.model.graph.node}
+
+    gpu.latency = lambda engine: 200 if "QuantizeLinear" in kinds(engine) else 40 if "Pow" in kinds(engine) else 50
+    result = cli("tune", *encoder(), "--json").json["result"]
+    assert result["conclusion"].endswith("the engine is FP16, without the optimizer.")
+    assert cli(*shlex.split(result["command"])[1:], "--force").code == 0 and "Pow" in kinds(gpu.engine("bert.trt"))
+
+
+@pytest.mark.parametrize("pays", [False, True])
+def test_where_builds_are_slow_a_change_is_first_tried_on_three_blocks(encoder, gpu, cli, pays):
+    def count(engine, op):
+        return sum(node.op_type == op for node in engine.model.graph.node)
+
+    gpu.seconds = 40
+    gpu.latency = lambda engine: 200 if count(engine, "QuantizeLinear") else 40 if pays and count(engine, "Pow") else 50
+    result = cli("tune", *encoder(blocks=6), "--method", "max", "--json").json["result"]
+    assert [count(engine, "Softmax") for engine in gpu.engines] == [6, 6, 3, 3, *[6] * pays]
+    last = result["candidates"][-1]
+    assert (last["verdict"], "three of the blocks" in last["reason"]) == (
+        ("winner", False) if pays else ("slower", True)
+    )

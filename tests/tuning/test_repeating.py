@@ -1,0 +1,74 @@
+"""The printed command and the trtkit.toml entry make the winner again."""
+
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support import models
+from tests.support.builds import IMAGES, int8_layers
+from trtkit.core.record import read_record
+
+
+@pytest.fixture
+def tuned(tune, gpu):
+    gpu.latency = lambda engine: {0: 50, 3: 40, 2: 30}[len(int8_layers(engine.model))]
+    return tune("--json", "-o", "my 'best' é.trt", "--no-tf32", "--workspace", "1G").json["result"]
+
+
+def test_the_command_and_the_entry_find_the_engine_up_to_date_and_make_it_again(tuned, gpu, cli):
+    winner, record, command = gpu.engine(tuned["engine"]), read_record(tuned["engine"]), shlex.split(tuned["command"])
+    Path("trtkit.toml").write_text(tuned["config"], "utf-8")
+    for arguments in (command[1:], ["build", "--config"]):
+        assert "Up to date" in cli(*arguments).out
+        count = len(gpu.engines)
+        assert cli(*arguments, "--force").code == 0 and len(gpu.engines) == count + 1
+        again = gpu.engine(tuned["engine"])
+        assert again is not winner and (again.model, again.flags, again.pinned) == (
+            winner.model,
+            winner.flags,
+            winner.pinned,
+        )
+        assert replace(read_record(tuned["engine"]), plan_sha256=record.plan_sha256, latency=record.latency) == record
+
+
+def test_another_plan_or_none_makes_the_engine_stale(tuned, tune, cli):
+    command = shlex.split(tuned["command"])[1:]
+    tune("--budget", "0")
+    Path("model.trt.tuned").replace(tuned["plan"])
+    assert "the tuned plan changed" in cli(*command).err and read_record(tuned["engine"]).precision == "FP16"
+    del command[command.index("--plan") : command.index("--plan") + 2]
+    assert "the tuned plan changed" in cli(*command, "--fp16").err
+
+
+def test_a_plan_is_held_to_a_gate_and_never_altered_for_it(tuned, gpu, cli):
+    gpu.install("rtx", gpu=None)
+    done = cli("build", "model.onnx", "--plan", tuned["plan"], *IMAGES, "--max-error", "0.002", "--min-int8-share", "0")
+    assert done.code == 3
+    done = cli("build", "model.onnx", "--plan", tuned["plan"], *IMAGES, "--int8", "--method", "max")
+    assert "was tuned for TensorRT 8.6" in done.err and "is not used: --method" in " ".join(done.err.split())
+    assert int8_layers(gpu.engine("model.trt").model) == {"conv1_node", "conv2_node"}
+
+
+def test_a_tuned_engine_can_be_dumped_as_it_was_built(tuned, cli):
+    arguments = "--like", tuned["engine"], "--runtime", "onnxruntime", "-o", "dump", "--json"
+    done = cli("dump-tensors", "model.onnx", *arguments)
+    assert done.code == 0 and "INT8" in Path("dump/tensor_summary.json").read_text("utf-8"), done.err
+
+
+def test_a_plan_that_does_not_fit_is_refused(tuned, cli):
+    def refusal(plan):
+        done = cli("build", "model.onnx", "--plan", plan)
+        assert done.code == 2
+        return " ".join(done.err.split())
+
+    Path("short.tuned").write_bytes(Path(tuned["plan"]).read_bytes()[:200])
+    np.savez("later.npz", about=np.frombuffer(b'{"format": "trtkit.plan", "version": 2}', np.uint8))
+    np.save("array.npy", np.zeros(3))
+    for plan in ("short.tuned", "array.npy", tuned["engine"]):
+        assert "is not a plan" in refusal(plan)
+    assert "later trtkit" in refusal("later.npz") and "absent" in refusal("absent")
+    models.save(models.cnn(gain=2), "model.onnx")
+    assert "another model" in refusal(tuned["plan"])

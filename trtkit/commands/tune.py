@@ -1,0 +1,78 @@
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+from click.core import ParameterSource
+
+from trtkit.commands.build_arguments import PARAMETERS, to_spec
+from trtkit.commands.build_options import FILE
+from trtkit.commands.help import SectionedCommand
+from trtkit.commands.output import Output, output_options
+from trtkit.commands.repeating import build_command, config_entry, options_to_repeat
+from trtkit.core import files
+from trtkit.core.errors import GateError
+
+if TYPE_CHECKING:
+    from trtkit.tuning.results import TuneResult
+
+_ONLY_FOR_BUILD = ("plan", "save_onnx", "calibrator", "debug_tensors", "debug_unfused", "measure_latency")
+_TYPED = "trtkit.typed"
+
+
+class _Command(SectionedCommand):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Also keeps each option's text as it was typed, for the command that repeats the build."""
+        ctx.meta[_TYPED] = self.make_parser(ctx).parse_args(list(args))[0]
+        return super().parse_args(ctx, args)
+
+
+@click.command(cls=_Command, params=[each for name, each in PARAMETERS.items() if name not in _ONLY_FOR_BUILD])
+@click.option("--budget", type=float, default=10, metavar="MINUTES", help="Start no build after this long [10].")
+@click.option("--html", type=FILE, help="Also write a page that plots accuracy against latency.")
+@output_options
+def command(budget: float, html: Path | None, out: Output, **values: Any) -> None:
+    """Find the fastest engine that meets a gate, by building and timing several. It needs the GPU.
+
+    \b
+    Examples:
+      trtkit tune resnet.onnx --images photos --preprocess imagenet --shape input:32x3x224x224
+      trtkit tune yolo.onnx --images train --val-images val --labels data.yaml --max-drop 0.01 --budget 30
+
+    It starts from FP16 and INT8. With no gate, it takes a default for the task. A second run goes on from the first,
+    unless you give --force.
+    """
+    context = click.get_current_context()
+    given = {name: values[name] for name in values if context.get_parameter_source(name) is ParameterSource.COMMANDLINE}
+    if "model" not in given:
+        raise click.UsageError("Give a MODEL.")
+    spec = to_spec(given | {"int8": True})
+
+    from trtkit.core.record import record_path
+    from trtkit.execution.outputs import require_outputs
+    from trtkit.pipeline.saved_plan import plan_path
+    from trtkit.report.tune import show_tuning
+    from trtkit.report.tune_html import tuning_page
+    from trtkit.tuning.api import run_tune
+    from trtkit.tuning.results import TuneResult, TuningInterrupted
+
+    engine, caches = spec.destination, [*spec.cache_files, spec.options.timing_cache]
+    require_outputs([html], [*spec.inputs, engine, record_path(engine), plan_path(engine), *caches])
+
+    def finished(result: "TuneResult") -> "TuneResult":
+        if result.plan:
+            options = options_to_repeat({name: context.meta[_TYPED][name] for name in given}, result)
+            result = replace(result, command=build_command(options), config=config_entry(engine.stem, options))
+        if html:
+            files.write(html, tuning_page(result))
+        return result
+
+    try:
+        result = run_tune(spec, budget)
+    except (GateError, TuningInterrupted) as error:
+        if isinstance(error.result, TuneResult):
+            error.result = out.so_far = finished(error.result)
+            if not out.as_json:
+                out.show(error.result, show_tuning)
+        raise
+    out.show(finished(result), show_tuning)

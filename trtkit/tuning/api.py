@@ -1,0 +1,178 @@
+"""`trtkit.tune`: the fastest engine that meets a gate, by measurement."""
+
+import hashlib
+import logging
+import math
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from trtkit.core import files
+from trtkit.core.errors import GateError, InputError, TrtkitError, UnsupportedError
+from trtkit.core.files import PathLike
+from trtkit.core.options import BuilderOptions, Check, Precision, changed, flag
+from trtkit.core.record import Target, record_path
+from trtkit.core.serialization import to_json
+from trtkit.core.shapes import Shapes
+from trtkit.data.sources import Data
+from trtkit.evaluation.options import TaskOptions
+from trtkit.execution.outputs import require_outputs
+from trtkit.pipeline.advice import advise
+from trtkit.pipeline.compiling import require_buildable
+from trtkit.pipeline.preparation import prepare
+from trtkit.pipeline.requirements import choose_tensorrt
+from trtkit.pipeline.reuse import inputs_key, shaping_options
+from trtkit.pipeline.saved_plan import plan_path
+from trtkit.pipeline.spec import BuildSpec
+from trtkit.quantization.selection import select
+from trtkit.runtime.backend import Backend
+from trtkit.runtime.sharing import other_processes
+from trtkit.runtime.target import usable_gpu, why_no_engines
+from trtkit.search.fastest import Search
+from trtkit.tuning.bases import FP32, bases_of, spec_of
+from trtkit.tuning.candidates import Candidates
+from trtkit.tuning.default_gate import with_gate
+from trtkit.tuning.journal import Journal, index_path, journal_folder
+from trtkit.tuning.judging import Judging
+from trtkit.tuning.results import TuneResult, TuningInterrupted
+from trtkit.tuning.trials import EngineTrials
+from trtkit.tuning.verdicts import conclusion_of, rows_of
+
+log = logging.getLogger(__name__)
+
+FINAL_SECONDS = 10  # of the budget, kept for timing the finalists
+
+
+def tune(
+    model: PathLike,
+    output: PathLike | None = None,
+    *,
+    data: Data,
+    shapes: Shapes = (),
+    check: Check = Check(),
+    task: TaskOptions = TaskOptions(),
+    validation: Data = None,
+    budget: float = 10,
+    precision: Precision = Precision(),
+    options: BuilderOptions = BuilderOptions(),
+    weights: PathLike | None = None,
+    force: bool = False,
+) -> TuneResult:
+    """Build and time several plans for a model, and write the fastest engine that meets the gate, with its plan.
+
+    No build starts after `budget` minutes, once there is an answer. A later call goes on from this one, unless `force`.
+    The best engine so far is always on disk, and a KeyboardInterrupt has the `result` so far. If no candidate meets the
+    gate, so has the GateError.
+    """
+    spec = BuildSpec(
+        Path(model), output, precision, data, shapes, check, options, weights, None, force, task, validation
+    )
+    return run_tune(spec, budget)
+
+
+def run_tune(spec: BuildSpec, budget: float) -> TuneResult:
+    started = time.perf_counter()
+    _require_tunable(spec, budget)
+    backend, target = _choose_tensorrt(spec)
+    if not spec.has_real_data:
+        raise InputError(
+            "A gate means nothing on random data, so tuning needs your own. Give --images, --data or --text."
+        )
+    bases, default_gate = bases_of(spec), not spec.check.gated
+    candidates = _candidates(spec, backend, target, bases[0])
+    spec, deadline = candidates.spec, started + max(60 * budget - FINAL_SECONDS, 54 * budget)
+    shared = _report_other_work(spec.options.device)
+    with ExitStack() as stack:
+        trials = EngineTrials(candidates, Judging(candidates, stack))
+        search = Search(trials, lambda: time.perf_counter() < deadline, candidates.journal.trials)
+
+        def result(stopped: str) -> TuneResult:
+            record, cache = trials.record, spec.options.timing_cache
+            return TuneResult(
+                engine=spec.destination if record else None,
+                record=record,
+                plan=plan_path(spec.destination) if record else None,
+                timing_cache=Path(cache) if cache else None,
+                gate=spec.check,
+                default_gate=default_gate,
+                candidates=rows_of(search),
+                conclusion=conclusion_of(search, bases),
+                stopped=stopped,
+                seconds=time.perf_counter() - started,
+            )
+
+        try:
+            search.run(bases, FP32)
+        except KeyboardInterrupt as interrupt:
+            search.keep_fastest()
+            if search.kept is None:
+                raise
+            raise TuningInterrupted(result("interrupted")) from interrupt
+    done = result("budget" if search.untried else "finished")
+    if trials.record is None:
+        reasons = " ".join(f"{each.name}: {each.reason.rstrip('.')}." for each in done.candidates)
+        if any(each.verdict == "missed" for each in done.candidates):
+            raise GateError(f"No candidate meets the gate. {reasons} No engine was written.", done)
+        raise TrtkitError(f"No candidate could be built and run. {reasons}")
+    if not shared:
+        _report_other_work(spec.options.device)
+    advise(replace(spec, precision=Precision(), plan=done.plan), backend, trials.record)
+    return done
+
+
+def _require_tunable(spec: BuildSpec, budget: float) -> None:
+    files.read_bytes(spec.model, 1)
+    if not 0 <= budget < math.inf:
+        raise InputError(f"--budget must be a number of minutes from 0 up, not {budget:g}.")
+    if spec.check.check_on == "simulation":
+        raise InputError("Tuning runs the engines, so it does not take --check-on simulation. Leave that out.")
+    for name in (*changed(spec.precision), *changed(spec.options)):
+        if name in ("calibrator", "debug_tensors", "debug_unfused", "measure_latency"):
+            raise InputError(f"Tuning does not take {flag(name)}. Leave it out, or use `trtkit build`.")
+
+
+def _choose_tensorrt(spec: BuildSpec) -> tuple[Backend, Target]:
+    remedy = "Run it on the GPU that the engine is for. `trtkit build` needs none with TensorRT-RTX."
+    if reason := why_no_engines(spec.options):
+        raise UnsupportedError(f"Tuning times engines, so it needs a GPU that runs them, but {reason}. {remedy}")
+    backend, target = choose_tensorrt(spec)
+    if not usable_gpu(target, spec.options.device):
+        raise UnsupportedError(f"Tuning times engines, but this machine's GPU runs none for {target}. {remedy}")
+    return backend, target
+
+
+def _candidates(spec: BuildSpec, backend: Backend, target: Target, half: str) -> Candidates:
+    """All that can be wrong with the request shows here, before the first build."""
+    engine, folder = spec.destination, journal_folder(spec.destination)
+    require_outputs([engine, record_path(engine), plan_path(engine), index_path(folder)], spec.inputs)
+    if isinstance(spec.data, Iterator):
+        spec = replace(spec, data=list(spec.data))
+    if isinstance(spec.validation, Iterator):
+        spec = replace(spec, validation=list(spec.validation))
+    if backend.can.timing_cache and spec.options.timing_cache is None:
+        cache = folder / f"timing-{_digest([target.backend, target.version, target.gpu])[:8]}.cache"
+        spec = replace(spec, options=replace(spec.options, timing_cache=cache))
+    workload = prepare(spec_of(spec, half), backend)
+    spec.require_outputs(workload.files)
+    require_buildable(workload, backend)
+    select(workload.original, spec.precision)
+    spec = with_gate(spec, workload)
+    inputs = inputs_key(spec, target, workload.digest)
+    # Nothing shows that a script or an iterable gives the same data again.
+    key = None if inputs["data"] is None else _digest([inputs, shaping_options(spec)])
+    return Candidates(spec, backend, target, Journal(folder, key, afresh=spec.force), half, workload)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(to_json(value).encode()).hexdigest()
+
+
+def _report_other_work(device: int) -> bool:
+    if count := other_processes(device):
+        log.warning(
+            "%s using this GPU. Any work there disturbs the timing, and TensorRT's choice of kernels.",
+            "Another process is" if count == 1 else f"{count} other processes are",
+        )
+    return bool(count)

@@ -1,0 +1,80 @@
+"""The accuracy of candidates. The float model runs once on each set of samples, for all of them."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property
+
+from trtkit.core.results import Accuracy
+from trtkit.evaluation.baseline import Baseline
+from trtkit.evaluation.engine_check import check_engine, engine_baseline
+from trtkit.evaluation.gates import missed
+from trtkit.execution.engine_runner import EngineRunner
+from trtkit.execution.onnx_runner import CannotRun
+from trtkit.pipeline.candidate import Candidate
+from trtkit.pipeline.checking import checks_on_engine
+from trtkit.pipeline.float_trials import Outcome
+from trtkit.pipeline.verdict import judged
+from trtkit.search.fastest import Choice, Trial
+from trtkit.tuning.candidates import Candidates
+
+NO_WORSE = 1.1  # of the loss
+
+
+class Judging:
+    """`stack` closes the float model."""
+
+    def __init__(self, candidates: Candidates, stack: ExitStack) -> None:
+        self._candidates, self._stack = candidates, stack
+        self._spec, self._samples = candidates.spec, candidates.samples
+
+    def on_engine(self, candidate: Candidate, engine: bytes) -> Accuracy:
+        """Where `build` would: on the engine, unless the outputs lie past NMS or the like."""
+        samples = candidate.samples
+        assert samples is not None
+        if checks_on_engine(self._spec, candidate, self._candidates.target):
+            with EngineRunner(engine, self._spec.options) as runner:
+                accuracy = check_engine(runner, self._for_engines, samples.held_out)
+            return replace(accuracy, helped_choose=samples.helped_choose)
+        simulated = judged(candidate, self._for_simulations, {})[0].accuracy
+        assert simulated is not None
+        return simulated
+
+    @cached_property
+    def _for_engines(self) -> Baseline:
+        assert self._samples.judge is not None
+        baseline = engine_baseline(self._candidates.first, self._samples.judge, self._spec.check, self._spec.task)
+        return self._stack.enter_context(baseline)
+
+    @cached_property
+    def _for_simulations(self) -> Baseline:
+        assert self._samples.judge is not None
+        return Baseline.simulated(self._candidates.first, self._samples.judge, self._spec.check, self._spec.task)
+
+    @cached_property
+    def _for_choosing(self) -> Baseline:
+        assert self._samples.choose is not None
+        return Baseline.simulated(self._candidates.first, self._samples.choose, self._spec.check, self._spec.task)
+
+    def in_simulation(self, choice: Choice, candidate: Candidate) -> Trial | None:
+        """The trial, if a change that can cost accuracy misses the gate on the samples that choose."""
+        check = self._spec.check
+        if not choice.changes or choice.changes[-1].kind not in ("quantize", "unsmooth"):
+            return None
+        if not self._candidates.first.checked:
+            return None
+
+        def miss(outcome: Outcome) -> str | None:
+            lacks_boxes = check.min_agreement is not None and outcome.accuracy.agreement is None
+            return None if lacks_boxes else missed(outcome.accuracy, check)
+
+        try:
+            outcome = Outcome.of(self._for_choosing.simulate(candidate.typed))
+            if not (reason := miss(outcome)):
+                return None
+            before = Outcome.of(self._for_choosing.simulate(self._candidates.get(choice.parent).typed))
+        except CannotRun:
+            return None
+        # These samples may be harder than those on which the gate was met without the change.
+        if miss(before) and outcome.loss <= NO_WORSE * before.loss:
+            return None
+        return Trial(choice, "missed", f"in simulation, {reason}", outcome.accuracy)

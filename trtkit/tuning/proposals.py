@@ -1,0 +1,145 @@
+"""The changes to a base that are worth a build, from its graph and from its layers' times beside half precision's."""
+
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from trtkit.core.names import fits, listing
+from trtkit.graph.edit import name_of, tensors
+from trtkit.graph.layers import before_layers
+from trtkit.pipeline.candidate import Candidate
+from trtkit.pipeline.planning import plan_precision
+from trtkit.pipeline.spec import BuildSpec
+from trtkit.quantization.dialect import Dialect
+from trtkit.quantization.smoothing import attention_by_result, find_folds, smoothed_readers
+from trtkit.search.fastest import NOISE, Change
+from trtkit.tuning.repeats import role_of
+from trtkit.tuning.timing import Step
+
+HIGHEST_LEVEL = 5
+MOST_REGIONS, MOST_PLACES = 3, 4
+# The other rewrites only take nodes or FP32 away.
+_EITHER_WAY = ("split projections", "patch embeddings", "split convolutions")
+# What a change might save where no profile shows it. Float attention in INT8 is unfused on TensorRT 8.6.
+_HOPES = {"attention": 0.15, "unfused attention": 0.01, "unsmooth": 0.06, "end": 0.01, "skip": 0.02, "level": 0.03}
+
+
+def propose(
+    spec: BuildSpec, candidate: Candidate, dialect: Dialect, steps: Sequence[Step], half_steps: Sequence[Step]
+) -> tuple[Change, ...]:
+    """`steps` are the base's layers in the order in which they run, and `half_steps` those of half precision."""
+    workload, plan = candidate.workload, candidate.recipe.plan
+    changes = list(_quantized_changes(spec, candidate, dialect, steps, half_steps)) if plan.quantized else []
+    for name in _EITHER_WAY:
+        if name in workload.rewrites:
+            changes.append(Change("skip", (name,), f"without {name}", _HOPES["skip"]))
+    if not plan.quantized and workload.model is not workload.original and len(workload.rewrites) > len(changes):
+        changes.append(Change("skip", tuple(workload.rewrites), "without the optimizer", _HOPES["skip"]))
+    if spec.options.optimization_level is None:
+        changes.append(Change("level", (str(HIGHEST_LEVEL),), f"optimization level {HIGHEST_LEVEL}", _HOPES["level"]))
+    distinct: dict[Hashable, Change] = {}
+    for change in changes:
+        if change.names and not (change.kind == "float" and set(change.names) >= plan.quantized.keys()):
+            distinct.setdefault((change.kind, frozenset(change.names)), change)
+    return tuple(distinct.values())
+
+
+def _quantized_changes(
+    spec: BuildSpec, candidate: Candidate, dialect: Dialect, steps: Sequence[Step], half_steps: Sequence[Step]
+) -> Iterator[Change]:
+    workload, plan = candidate.workload, candidate.recipe.plan
+    globs = spec.precision.layer_precision
+    free = [name for name in plan.quantized if not any(fits(name, glob) for glob in globs)]
+    layers = [name for name in free if name in workload.work]
+    roles = {each.origin: role_of(workload, each) for each in workload.layers.values() if each.origin in layers}
+    yield from costly_regions(steps, half_steps, roles, plan.quantized)
+
+    blocks = tuple(name for name in free if name not in workload.work)
+    hope = _HOPES["unfused attention" if dialect.int8_attention else "attention"]
+    yield Change("float", blocks, "attention in float", hope)
+    if workload.attention_keys and not dialect.int8_attention:
+        wanted = plan_precision(workload, spec.precision, replace(dialect, int8_attention=True)).quantized
+        blocks = tuple(name for name in wanted if name not in plan.quantized and name not in plan.float_nodes)
+        yield Change("quantize", blocks, "attention quantized", _HOPES["attention"])
+
+    yield from _unsmoothings(candidate)
+
+    first = next(iter(workload.layers.values()))
+    if first.origin in layers and first.is_convolution:
+        yield Change("float", (first.origin,), "the stem in float", _HOPES["end"])
+    body = {name_of(node) for node in before_layers(workload.model)}
+    last = {layer.origin for name, layer in workload.layers.items() if name not in body}
+    yield Change("float", tuple(name for name in layers if name in last), "the head in float", _HOPES["end"])
+
+
+def _unsmoothings(candidate: Candidate) -> Iterator[Change]:
+    """Scales that no weight can absorb cost a Mul. In a block that repeats, each place is decided by itself."""
+    workload, recipe = candidate.workload, candidate.recipe
+    known, folded = tensors(workload.model), attention_by_result(workload.model).keys() & recipe.value_channels.keys()
+    places: dict[Hashable, list[str]] = {}
+    for name in recipe.smoothing:
+        reader = next(smoothed_readers(known[name]))[1]
+        if name not in folded and not find_folds(known[name], reader):
+            places.setdefault(role_of(workload, reader), []).append(name)
+    groups = list(places.values())
+    if len(groups) > MOST_PLACES:
+        groups = [[name for group in groups for name in group]]
+    for names in groups:
+        yield Change("unsmooth", tuple(names), f"no rescaling of {listing(names, 1)}", _HOPES["unsmooth"])
+
+
+def costly_regions(
+    steps: Sequence[Step], half_steps: Sequence[Step], roles: Mapping[str, Hashable], quantized: Collection[str]
+) -> list[Change]:
+    """Layers that are slower quantized: by themselves, or as a run between float layers, with its reformats.
+
+    Those that are alike are decided together. All of them at once come first, since each alone may gain too little to
+    be measured.
+    """
+    if len(steps) < 2 or len(half_steps) < 2:
+        return []
+    total = sum(step.ms for step in steps[1:])
+    ours, theirs = _by_layer(steps, roles), _by_layer(half_steps, roles)
+    excess = {name: ours[name] - theirs[name] for name in ours if name in theirs}
+    regions = [((name,), 0.0) for name in excess]
+    runs = [(names, cost) for names, cost in _runs(steps, quantized) if all(name in excess for name in names)]
+    found: dict[tuple[str, ...], float] = {}
+    for group in (runs, regions):
+        alike: dict[Hashable, list[tuple[tuple[str, ...], float]]] = {}
+        for names, reformats in group:
+            saving = reformats + sum(excess[name] for name in names)
+            alike.setdefault(tuple(roles[name] for name in names), []).append((names, saving))
+        for repeats in alike.values():
+            names, saving = tuple(name for each, _ in repeats for name in each), sum(ms for _, ms in repeats)
+            if saving > 0 and not any(name in other for other in found for name in names):
+                found[names] = saving / total
+    worst = sorted(found, key=lambda names: -found[names])
+    together = tuple(name for names in worst for name in names)
+    changes = [Change("float", together, f"{len(together)} slow layers in float", sum(found.values()))]
+    for names in worst[:MOST_REGIONS]:
+        changes.append(Change("float", names, f"{listing(names, 1)} in float", found[names]))
+    return [replace(each, hope=min(each.hope, 0.9)) for each in changes[len(worst) < 2 :] if each.hope > NOISE]
+
+
+def _by_layer(steps: Sequence[Step], layers: Collection[str]) -> dict[str, float]:
+    """The first step's time includes the delay of the launch, so its layers have none."""
+    times: dict[str, float] = {}
+    for step in steps[1:]:
+        own = [] if step.reformat or step.opaque else [name for name in step.nodes if name in layers]
+        for name in own:
+            times[name] = times.get(name, 0) + step.ms / len(own)
+    return {name: ms for name, ms in times.items() if name not in steps[0].nodes}
+
+
+def _runs(steps: Sequence[Step], quantized: Collection[str]) -> Iterator[tuple[tuple[str, ...], float]]:
+    """The quantized layers between two steps in float, with the time of the reformats among and around them."""
+
+    def in_float(step: Step) -> bool:
+        floating = step.opaque or step.precision in ("FP32", "FP16", "BF16")
+        return floating and not step.reformat and not any(name in quantized for name in step.nodes)
+
+    for _, members in groupby(steps, in_float):
+        run = list(members)
+        names = dict.fromkeys(name for step in run if not step.reformat for name in step.nodes if name in quantized)
+        if names:
+            yield tuple(names), sum(step.ms for step in run if step.reformat and step is not steps[0])
