@@ -5,6 +5,7 @@ import shlex
 
 import pytest
 
+from tests.support.machine import RTX_2080
 from trtkit.tuning.proposals import costly_regions
 from trtkit.tuning.repeats import longest_repeat
 from trtkit.tuning.timing import Step
@@ -38,7 +39,7 @@ def test_the_repeats_of_a_block_are_found(roles, starts):
 
 @pytest.mark.parametrize(("tensorrt", "attention"), [("8.6", "attention in float"), ("10.3", "attention quantized")])
 def test_an_encoder_with_every_change_is_right_and_is_built_again(encoder, gpu, cli, tensorrt, attention):
-    gpu.install(tensorrt, cuda="12.0")
+    gpu.install(tensorrt, gpu=RTX_2080, cuda="12.0")
     times = (200 * 0.8**count for count in itertools.count())
     gpu.latency = lambda _: next(times)
     result = cli("tune", *encoder(), "--json").json["result"]
@@ -67,10 +68,25 @@ def test_where_builds_are_slow_a_change_is_first_tried_on_three_blocks(encoder, 
         return sum(node.op_type == op for node in engine.model.graph.node)
 
     gpu.seconds = 40
-    gpu.latency = lambda engine: 200 if count(engine, "QuantizeLinear") else 40 if pays and count(engine, "Pow") else 50
-    result = cli("tune", *encoder(blocks=6), "--method", "max", "--json").json["result"]
-    assert [count(engine, "Softmax") for engine in gpu.engines] == [6, 6, 3, 3, *[6] * pays]
+    gpu.latency = lambda engine: 40 if pays and count(engine, "Pow") else 50
+    result = cli("tune", *encoder(blocks=6), "--keep-float", "*", "--json").json["result"]
+    assert [count(engine, "Softmax") for engine in gpu.engines] == [6, 3, 3, *[6] * pays]
     last = result["candidates"][-1]
     assert (last["verdict"], "three of the blocks" in last["reason"]) == (
         ("winner", False) if pays else ("slower", True)
     )
+
+
+@pytest.mark.parametrize(("format", "flags"), [("FP8", ()), ("INT4", ("--int4",))])
+def test_fp8_and_int4_can_win_and_are_built_again(encoder, gpu, cli, format, flags):
+    gpu.install("rtx")
+    gpu.latency = lambda engine: 30 if format in engine.name else 60
+    result = cli("tune", *encoder(), *flags, "--json").json["result"]
+    bases = [row["name"] for row in result["candidates"] if "," not in row["name"]]
+    assert bases == ["FP16", *["INT4"] * bool(flags), "INT8", "FP8"]
+    assert not [row for row in result["candidates"] if row["verdict"] == "failed"]
+    assert result["record"]["precision"] == f"{format}+FP16" and result["record"][format.lower()]["share"] > 0.5
+    built, command = gpu.engine("bert.trt"), shlex.split(result["command"])[1:]
+    assert "Up to date" in cli(*command).out
+    assert cli(*command, "--force", "--json").json["result"]["record"]["target"] == result["record"]["target"]
+    assert gpu.engine("bert.trt") is not built and gpu.engine("bert.trt").model == built.model

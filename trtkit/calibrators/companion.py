@@ -89,18 +89,18 @@ def read_cache(path: PathLike) -> CachedCalibration | None:
             repair: {name: arrays[f"{kind}{index}"] for index, name in enumerate(stored.get(kind, ()))}
             for kind, repair in _REPAIRS.items()
         }
-        repairs["weights"] = {name: _from_bytes(array) for name, array in repairs["weights"].items()}
+        repairs["weights"] = {name: from_archive(array) for name, array in repairs["weights"].items()}
         plan = Plan({name: FORMATS[kind] for name, kind in stored.get("formats", {}).items()}, stored["float_nodes"])
         recipe = Recipe(plan, stored["method"], stored["ranges"], **repairs)
     return CachedCalibration(text, about["provenance"], recipe, about["peaks"], about["samples"])
 
 
-def _as_bytes(array: Array) -> Array:
+def to_archive(array: Array) -> Array:
     """NumPy's files have no FP8. No other repair is unsigned."""
     return array.view(np.uint8) if array.dtype == FP8.dtype.numpy() else array
 
 
-def _from_bytes(array: Array) -> Array:
+def from_archive(array: Array) -> Array:
     return array.view(FP8.dtype.numpy()) if array.dtype == np.uint8 else array
 
 
@@ -145,7 +145,7 @@ def write_cache(
         about["recipe"]["formats"] = others
         for kind, repair in _REPAIRS.items():
             about["recipe"][kind] = list(getattr(recipe, repair))
-            arrays |= {f"{kind}{at}": _as_bytes(each) for at, each in enumerate(getattr(recipe, repair).values())}
+            arrays |= {f"{kind}{at}": to_archive(each) for at, each in enumerate(getattr(recipe, repair).values())}
     with files.locked(path):
         about["replaces"] = None
         if Path(path).exists():

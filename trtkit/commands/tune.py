@@ -12,6 +12,7 @@ from trtkit.commands.output import Output, output_options
 from trtkit.commands.repeating import build_command, config_entry, options_to_repeat
 from trtkit.core import files
 from trtkit.core.errors import GateError
+from trtkit.core.options import QUANTIZED
 
 if TYPE_CHECKING:
     from trtkit.tuning.results import TuneResult
@@ -39,14 +40,15 @@ def command(budget: float, html: Path | None, out: Output, **values: Any) -> Non
       trtkit tune resnet.onnx --images photos --preprocess imagenet --shape input:32x3x224x224
       trtkit tune yolo.onnx --images train --val-images val --labels data.yaml --max-drop 0.01 --budget 30
 
-    It starts from FP16 and INT8. With no gate, it takes a default for the task. A second run goes on from the first,
-    unless you give --force.
+    It starts from FP16, INT8 and, where the GPU has it, FP8. --int4 adds that. With no gate, it takes a default for the
+    task. A second run goes on from the first, unless you give --force.
     """
     context = click.get_current_context()
     given = {name: values[name] for name in values if context.get_parameter_source(name) is ParameterSource.COMMANDLINE}
     if "model" not in given:
         raise click.UsageError("Give a MODEL.")
-    spec = to_spec(given | {"int8": True})
+    # The options for calibration need a format to apply to.
+    spec = to_spec(given if given.keys() & QUANTIZED else given | {"int8": True})
 
     from trtkit.core.record import record_path
     from trtkit.execution.outputs import require_outputs

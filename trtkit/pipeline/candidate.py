@@ -71,7 +71,7 @@ class Candidate:
 def reduce_precision(spec: BuildSpec, workload: Workload, dialect: Dialect) -> Candidate:
     """Plan, calibrate, and then keep in FP32 what half precision cannot hold."""
     if spec.plan:
-        _require_checkable(spec, workload, spec.precision.any_int8)
+        _require_checkable(spec, workload, bool(spec.precision.quantized))
         return Candidate(workload, *replay(spec, workload))
     precision, check = spec.precision, spec.check
     plan = plan_precision(workload, precision, dialect)

@@ -1,9 +1,10 @@
 """A recipe as a saved plan, and back."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
 
+from trtkit.calibrators.companion import from_archive, to_archive
 from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
@@ -60,7 +61,11 @@ def save_plan(
         split=_split_key(spec) if samples.held_out else None,
         helped_choose=samples.helped_choose,
     )
-    write_plan(path, saved, {kind: getattr(original, kind) for kind in _REPAIRS})
+    write_plan(path, saved, {kind: _converted(getattr(original, kind), to_archive) for kind in _REPAIRS})
+
+
+def _converted(arrays: Mapping[str, Array], convert: Callable[[Array], Array]) -> dict[str, Array]:
+    return {name: convert(array) for name, array in arrays.items()}
 
 
 def _split_key(spec: BuildSpec) -> str:
@@ -108,8 +113,10 @@ def saved_recipe(spec: BuildSpec, workload: Workload, path: PathLike, saved: Sav
         half=FORMATS[saved.half] if saved.half else None,
         fp32_nodes=saved.fp32_nodes,
         half_io=spec.precision.io_type == "fp16",
+        sparse=spec.precision.sparsity,
     )
-    stored = Recipe(plan, saved.method, saved.ranges, **read_repairs(path, saved))
+    repairs = {kind: _converted(each, from_archive) for kind, each in read_repairs(path, saved).items()}
+    stored = Recipe(plan, saved.method, saved.ranges, **repairs)
     recipe = fitted_to(spec, workload, stored, saved.peaks)
     if lacking := unranged(workload, recipe):
         raise InputError(

@@ -65,11 +65,8 @@ def plan_path(engine: PathLike) -> Path:
 def write_plan(path: PathLike, plan: SavedPlan, repairs: Repairs) -> None:
     plan = replace(plan, repairs={kind: list(each) for kind, each in repairs.items()})
     about = to_json({"format": FORMAT, "version": VERSION, **plain(plan)})
-    # The archive has no type for FP8 or INT4, whose values float32 holds exactly.
     arrays: dict[str, Any] = {
-        f"{kind}{index}": array if array.dtype.isbuiltin == 1 else array.astype(np.float32)
-        for kind, each in repairs.items()
-        for index, array in enumerate(each.values())
+        f"{kind}{index}": array for kind, each in repairs.items() for index, array in enumerate(each.values())
     }
     with files.atomic(path) as file:
         np.savez(file, about=np.frombuffer(about.encode(), np.uint8), **arrays)

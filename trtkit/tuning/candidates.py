@@ -5,13 +5,14 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from trtkit.calibrators.methods import choose_range
+from trtkit.calibrators.histogram import Histogram
+from trtkit.calibrators.methods import choose_range, with_headroom
 from trtkit.core.record import Target
 from trtkit.execution.workload import Workload
 from trtkit.graph.passes import PASSES
 from trtkit.pipeline.candidate import Candidate, reduce_precision, save_cache
 from trtkit.pipeline.checking import check_in_simulation, checks_on_engine
-from trtkit.pipeline.compiling import Built, compile_candidate
+from trtkit.pipeline.compiling import Built, compile_candidate, target_for
 from trtkit.pipeline.optimizing import optimize
 from trtkit.pipeline.preparation import prepare
 from trtkit.pipeline.replaying import fitted_to, judging_samples, save_plan, saved_recipe, unranged
@@ -21,7 +22,7 @@ from trtkit.pipeline.saved_plan import read_plan
 from trtkit.pipeline.spec import BuildSpec
 from trtkit.pipeline.translation import for_original
 from trtkit.quantization.dialect import dialect_of
-from trtkit.quantization.formats import FORMATS
+from trtkit.quantization.formats import FORMATS, Format
 from trtkit.quantization.half_ranges import observed_tensors
 from trtkit.quantization.recipe import Recipe
 from trtkit.quantization.smoothing import rescale
@@ -56,7 +57,7 @@ class Candidates:
         return spec
 
     def target_of(self, choice: Choice) -> Target:
-        return choose_tensorrt(self.spec_of(choice))[1]
+        return target_for(self.first, *choose_tensorrt(self.spec_of(choice)))
 
     def build(self, choice: Choice, candidate: Candidate) -> Built:
         return compile_candidate(self.spec_of(choice), candidate, self.backend)
@@ -109,9 +110,13 @@ class Candidates:
         if lacking := unranged(workload, recipe):
             model = rescale(workload.model, recipe.smoothing, recipe.value_channels)
             histograms = observe(workload, model, lacking, [], data, where).histograms
-            ranges = {name: choose_range(histogram, "mse") for name, histogram in histograms.items()}
+            ranges = {name: _range_of(histogram, FORMATS[choice.base]) for name, histogram in histograms.items()}
             recipe = replace(recipe, ranges={**recipe.ranges, **ranges})
         return Candidate(workload, recipe, calibration, base.samples)
+
+
+def _range_of(histogram: Histogram, format: Format) -> float:
+    return choose_range(histogram, "mse") if format.dtype.is_integer() else with_headroom(histogram, format)
 
 
 def _replanned(recipe: Recipe, choice: Choice) -> Recipe:
@@ -132,4 +137,5 @@ def _unsmoothed(recipe: Recipe, workload: Workload, names: Collection[str]) -> R
         smoothing={name: each for name, each in recipe.smoothing.items() if name not in names},
         weights={name: each for name, each in recipe.weights.items() if name not in readers},
         biases={name: each for name, each in recipe.biases.items() if name not in readers},
+        scales={name: each for name, each in recipe.scales.items() if name not in readers},
     )

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from trtkit.core.errors import GateError, InputError, TrtkitError
+from trtkit.core.options import QUANTIZED
 from trtkit.core.record import Record
 from trtkit.evaluation.gates import missed
 from trtkit.pipeline.candidate import Candidate
@@ -15,7 +16,6 @@ from trtkit.pipeline.recording import write_files
 from trtkit.pipeline.reuse import inputs_key, outputs_key
 from trtkit.pipeline.saved_plan import plan_path, with_plan
 from trtkit.pipeline.verdict import Verdict
-from trtkit.quantization.formats import FORMATS
 from trtkit.search.fastest import Change, Choice, Stopwatch, Trial
 from trtkit.tuning.candidates import Candidates
 from trtkit.tuning.cut_outs import CutOuts
@@ -52,7 +52,7 @@ class EngineTrials:
 
     def _run(self, choice: Choice, in_time: Callable[[], bool]) -> Trial | None:
         candidate = self._candidates.get(choice)
-        if choice.base in FORMATS and FORMATS[choice.base].granularity and not candidate.recipe.plan.quantized:
+        if choice.base in QUANTIZED and not candidate.recipe.plan.quantized:
             return Trial(choice, "unpromising", "it quantizes no layer")
         if dropped := self._judging.in_simulation(choice, candidate) or self._cut_outs.refusal(choice, in_time):
             return dropped
