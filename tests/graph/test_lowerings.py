@@ -90,6 +90,7 @@ def test_col2im_to_a_size_that_varies():
     "body",
     [
         "s = SplitToSequence <axis = 1> (x, two)  a = SequenceAt (s, last)  y = Relu (a)",
+        "s = SplitToSequence <axis = 1> (x, two)  t = Identity (s)  y = SequenceAt (t, one)",
         "s = SplitToSequence <axis = 1> (x, parts)  y = SequenceAt (s, last)",
         "s = SplitToSequence <axis = 1, keepdims = 0> (x)  y = ConcatFromSequence <axis = 0, new_axis = 0> (s)",
         "s = SplitToSequence <axis = 1, keepdims = 0> (x, one)  y = SequenceAt (s, last)",
@@ -106,6 +107,64 @@ def test_sequences(body):
         del proto.graph.output[0].type.tensor_type.shape.dim[2]
     built = lowered(proto, {"x": normal(2, 5, 3)}, "")
     assert not any("Sequence" in op for op in built.ops)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "s = SplitToSequence (x, two)  y = SequenceAt (s, last)",
+        "s = SplitToSequence (x, two)  n = SequenceLength (s)  place = Sub (n, two)  y = SequenceAt (s, place)",
+        "s = SplitToSequence <keepdims = 0> (x)  row = SequenceAt (s, one)  y = Mul (x, row)",
+        "n = Size (x)  half = Div (n, six)  s = SplitToSequence (x, half)  y = SequenceAt (s, one)",
+    ],
+)
+def test_a_piece_of_a_split_whose_length_varies(body):
+    numbers = {"one": np.int64(1), "two": np.int64(2), "six": np.int64(6), "last": np.int32(-1)}
+    proto = models.model(f"(float[N, 3] x) => (float[A, 3] y) {{ {body} }}", **numbers)
+    lowered(proto, {"x": normal(7, 3)}, "SplitToSequence SequenceAt", ["4x3..6x3..9x3"])
+
+
+@pytest.mark.parametrize(("corners", "size"), [(0, "H, W"), (1, "H, W"), (0, "D, H, W")])
+def test_affine_grid(corners, size):
+    rank = size.count(",") + 1
+    proto = models.model(
+        f"""(float[N, 1, {size}] x, float[N, {rank}, {rank + 1}] matrix) => (float[N, {size}, {rank}] y) {{
+            size = Shape (x)  y = AffineGrid <align_corners = {corners}> (matrix, size)
+        }}""",
+        20,
+    )
+    feed = {"x": normal(2, 1, *(3, 4, 5)[:rank]), "matrix": normal(2, rank, rank + 1)}
+    lowered(proto, feed, "AffineGrid", [f"x:1x1{'x2' * rank}..1x1{'x4' * rank}..2x1{'x6' * rank}"])
+
+
+@pytest.mark.parametrize(
+    ("attributes", "operands", "source"),
+    [
+        ('mode = "linear"', ", , fixed", "x"),
+        ('mode = "cubic", coordinate_transformation_mode = "half_pixel_symmetric"', ", scales", "x"),
+        ('mode = "cubic", cubic_coeff_a = -0.5, exclude_outside = 1', ", , own", "places"),
+    ],
+)
+def test_antialiased_resize_at_sizes_that_vary(attributes, operands, source):
+    proto = models.model(
+        f"""(float[1, 2, H, W] x) => (float[1, 2, A, B] y) {{
+            own = Shape (x)  y = Resize <antialias = 1, {attributes}> ({source}, {operands})
+        }}""",
+        19,
+        **{"fixed": integers(1, 2, 7, 9), "scales": np.array([1, 1, 0.3, 1.5]), "places": weight(1, 2, 12, 12)},
+    )
+    built = lowered(proto, {"x": normal(1, 2, 31, 5)}, "Resize", ["1x2x4x4..1x2x8x8..1x2x32x32"])
+    assert_same_answers(proto, built.model, {"x": normal(1, 2, 7, 20)})
+
+
+def test_an_antialiased_resize_of_bytes_is_within_one_level():
+    text = """(uint8[1, 20, 30, 3] x) => (float[1, 8, 8, 3] y) {
+        small = Resize <antialias = 1, mode = "linear"> (x, , , size)  y = Cast <to = 1> (small)
+    }"""
+    proto = models.model(text, 18, size=integers(1, 8, 8, 3))
+    feed = {"x": np.random.default_rng(0).integers(0, 256, (1, 20, 30, 3), np.uint8)}
+    difference = models.run(build(proto).model, feed)["y"] - models.run(proto, feed)["y"]
+    assert np.abs(difference).max() <= 1 and abs(difference.mean()) < 0.1
 
 
 @pytest.mark.parametrize(
@@ -165,6 +224,43 @@ def test_the_fused_operators_of_onnxruntime(op):
     assert {node.domain for node in built.model.graph.node} == {""}
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y, cache = com.microsoft.Attention <num_heads = 2, unidirectional = 1> (x, w, b, , past)",
+        """k = Gather (past, zero)  v = Gather (past, one)
+        y, new_k, new_v = com.microsoft.MultiHeadAttention <num_heads = 2, unidirectional = 1> (x, x, x, b, , , k, v)
+        both = Concat <axis = 0> (new_k, new_v)  cache = Unsqueeze (both, first)""",
+        """k = Gather (past, zero)  v = Gather (past, one)  cache = Neg (past)
+        y = com.microsoft.MultiHeadAttention <num_heads = 2> (x, k, v, b)""",
+    ],
+)
+def test_fused_attention_with_a_cache(body):
+    proto = models.model(
+        f"(float[1, 3, 8] x, float[2, 1, 2, P, 4] past) => (float[1, 3, 8] y, float[A, B, 2, T, 4] cache) {{ {body} }}",
+        **{"w": weight(8, 24), "b": weight(24), "zero": np.int64(0), "one": np.int64(1), "first": integers(0)},
+    )
+    feed = {"x": normal(1, 3, 8), "past": normal(2, 1, 2, 5, 4)}
+    lowered(with_domain(proto), feed, "Attention MultiHeadAttention", ["past:2x1x2x1x4..2x1x2x2x4..2x1x2x9x4"])
+
+
+@pytest.mark.parametrize(
+    ("shape", "attributes", "places"),
+    [
+        ((2, 3, 16), "interleaved = 0", [[0, 1, 2], [5, 3, 8]]),
+        ((2, 2, 3, 8), "interleaved = 1", [4]),
+        ((2, 3, 24), "num_heads = 2, rotary_embedding_dim = 8", [[0, 1, 2], [5, 3, 8]]),
+    ],
+)
+def test_fused_rotary_embedding(shape, attributes, places):
+    kind = f"float{list(shape)}"
+    proto = models.model(
+        f"({kind} x) => ({kind} y) {{ y = com.microsoft.RotaryEmbedding <{attributes}> (x, places, cosines, sines) }}",
+        **{"places": np.int64(places), "cosines": weight(9, 4), "sines": weight(9, 4, seed=1)},
+    )
+    lowered(with_domain(proto), {"x": normal(*shape)}, "RotaryEmbedding")
+
+
 def test_fused_embeddings_hand_their_lengths_to_attention():
     proto = models.model(
         """(int32[N, L] ids, int32[N, L] mask) => (float[N, L, 8] y) {
@@ -214,6 +310,12 @@ def test_an_integer_bias():
         "flipped = Slice (order, minus_one, start, one, minus_one)  y = Slice (flipped, zero, few, one)",
         "row = Gather (order, first)  best = Slice (row, zero, few)  y = Unsqueeze (best, zero)",
         "picked = GatherElements <axis = 1> (table, order)  y = Slice (picked, zero, few, one)",
+        "y, rest = Split <axis = 1> (order, parts)",
+        "kinds = Mod (order, few)  mixed = Add (kinds, table)  y = Slice (mixed, minus_few, end, one)",
+        "column = Transpose (order)  best = Slice (column, zero, few, zero)  y = Transpose (best)",
+        "flat = Reshape (order, count)  best = Slice (flat, zero, few)  y = Unsqueeze (best, zero)",
+        """column = Unsqueeze (order, minus_one)  wide = Expand (column, boxes)  best = Slice (wide, zero, few, one)
+        y = ReduceMax <axes = [2], keepdims = 0> (best)""",
     ],
 )
 def test_a_sort_of_which_few_are_used(body):
@@ -224,10 +326,31 @@ def test_a_sort_of_which_few_are_used(body):
         }}""",
         first=np.int64(0),
         table=np.arange(5000)[None] * 2,
+        parts=integers(30, 4970),
+        boxes=integers(1, 5000, 4),
         **{name: integers(number) for name, number in numbers.items()},
     )
     feed = {"x": np.random.default_rng(0).permutation(5000).astype(np.float32)[None]}
     assert lowered(proto, feed, "").record.rewrites == {"long sorts": 1}
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "rest, y = Split <axis = 1> (values, parts)",
+        "grid = Reshape (values, rows)  y = Slice (grid, zero, few, one)",
+        "total = CumSum (values, axis)  y = Slice (total, minus_few, end, one)",
+    ],
+)
+def test_a_sort_of_which_more_is_used_than_it_seems_is_not_shortened(body):
+    numbers = {"all": 5000, "zero": 0, "one": 1, "few": 30, "minus_few": -30, "end": 2**63 - 1}
+    proto = models.model(
+        f"(float[1, 5000] x) => (float[A, B] y) {{ values, order = TopK (x, all)  {body} }}",
+        **{"parts": integers(30, 4970), "rows": integers(50, 100), "axis": np.int64(1)},
+        **{name: integers(number) for name, number in numbers.items()},
+    )
+    with pytest.raises(trtkit.InputError, match="it keeps 5000 values"):
+        build(proto)
 
 
 @pytest.mark.parametrize(

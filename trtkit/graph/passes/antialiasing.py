@@ -1,17 +1,26 @@
 """An antialiased Resize, which TensorRT lacks, as a matrix product along each axis whose size changes."""
 
 import string
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from trtkit.core.arrays import Array
 from trtkit.graph.edit import constant, operand
+from trtkit.graph.ops import FLOAT
 from trtkit.graph.passes.expansion import Expansion
 from trtkit.graph.passes.rewriter import Rewriter
 from trtkit.graph.sizes import Settled
 
 _MODES = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric")
+_IN_NUMPY: dict[str, Callable[..., Any]] = {
+    "Abs": np.abs, "Add": np.add, "Div": np.divide, "Equal": np.equal, "Less": np.less, "Max": np.maximum,
+    "Min": np.minimum, "Mul": np.multiply, "Range": np.arange, "Reshape": np.reshape, "Sub": np.subtract,
+    "Where": np.where, "ReduceSum": lambda array, axes: array.sum(tuple(axes), keepdims=True),
+}  # fmt: skip
+
+Size = int | ir.Value
 
 
 def is_antialiased(node: ir.Node) -> bool:
@@ -23,71 +32,126 @@ def expand_antialiasing(rewriter: Rewriter, node: ir.Node, settled: Settled) -> 
     if attributes.get_string("mode", "nearest") == "nearest":
         del attributes["antialias"]  # which means nothing there
         return True
-    scales = _scales(node, settled)
-    if scales is None or attributes.get_string("coordinate_transformation_mode", "half_pixel") not in _MODES:
+    op, shape = Expansion(rewriter, node), settled.shape(source, [])
+    if shape is None or attributes.get_string("coordinate_transformation_mode", "half_pixel") not in _MODES:
         return False
-    before, after = (settled.shape(each, list(scales)) or () for each in (source, node.outputs[0]))
-    if not after or any(min(before[axis], after[axis]) < 0 for axis in scales):
+    if (changes := _changes(op, settled, len(shape))) is None:
         return False
-    op, weight, letters = Expansion(rewriter, node), constant(source), string.ascii_lowercase[: len(before)]
-    for axis, scale in scales.items():
-        matrix = _matrix(node, before[axis], after[axis], scale)
-        if weight is not None:
-            weight = np.moveaxis(np.tensordot(matrix, weight.astype(float), (1, axis)), 0, axis)
+    result: Any = source if (weight := constant(source)) is None else weight
+    letters, dtype = string.ascii_lowercase[: len(shape)], op.dtype.numpy()
+    for axis, change in changes.items():
+        matrix = _Filter(op, *change).matrix()
+        if isinstance(matrix, np.ndarray) and isinstance(result, np.ndarray):
+            result = np.moveaxis(np.tensordot(matrix, result, (1, axis)), 0, axis).astype(dtype, order="C")
         else:
+            matrix = matrix.astype(dtype) if isinstance(matrix, np.ndarray) else op("Cast", matrix, to=op.dtype)
             # As a MatMul it would count as one of the model's layers, and be quantized.
             equation = f"{letters},z{letters[axis]}->{letters.replace(letters[axis], 'z')}"
-            source = op("Einsum", source, matrix.astype(op.dtype.numpy()), equation=equation)
-    return op.finish(source if weight is None else op.tensor(weight.astype(op.dtype.numpy(), order="C")))
+            result = op("Einsum", result, matrix, equation=equation)
+    return op.finish(op.tensor(result))
 
 
-def _scales(node: ir.Node, settled: Settled) -> dict[int, float] | None:
-    """By axis, for those that are resized."""
-    source, given = node.inputs[0], operand(node, 2)
-    if (shape := settled.shape(source, [])) is None:
+def _changes(op: Expansion, settled: Settled, rank: int) -> dict[int, tuple[Size, Size, float | None]] | None:
+    """For each axis that may be resized, its size before and after, and the scale unless that is their ratio."""
+    node, source, sizes = op.node, op.node.inputs[0], operand(op.node, 3)
+    assert source is not None
+    axes = [axis % rank for axis in node.attributes.get_ints("axes", range(rank))]
+    scales = _scales(node, settled, axes)
+    if scales is None:
         return None
-    axes = [axis % len(shape) for axis in node.attributes.get_ints("axes", range(len(shape)))]
+    found = {}
+    for index, (axis, scale) in enumerate(zip(axes, scales, strict=True)):
+        # A batch that may vary is passed on, and not resized.
+        if scale == 1 or (scale is None and axis == 0 and rank > 2 and (settled.shape(source, []) or (-1,))[0] < 0):
+            continue
+        old, new = ((settled.shape(each, [axis]) or [-1] * rank)[axis] for each in (source, node.outputs[0]))
+        before: Size = old if old >= 0 else op.size(source, axis)
+        after: Size = new
+        if new < 0 and scale is None:
+            after = op("Gather", sizes, index)
+        elif new < 0:
+            after = op("Cast", op("Mul", op("Cast", before, to=FLOAT), np.float32(scale)), to=ir.DataType.INT64)
+        if scale is not None or before != after:
+            found[axis] = before, after, scale
+    return found
+
+
+def _scales(node: ir.Node, settled: Settled, axes: list[int]) -> list[float | None] | None:
+    """One for each of the axes, which is None where the sizes tell it. None for all if they may vary."""
     if operand(node, 3) is None:
-        scales = settled.value(given)
-        return None if scales is None else {a: float(s) for a, s in zip(axes, scales, strict=True) if s != 1}
-    # A batch that may vary is passed on, and not resized.
-    axes = [axis for axis in axes if axis or shape[0] >= 0 or len(shape) < 3]
-    before, after = (settled.shape(each, axes) for each in (source, node.outputs[0]))
-    if before is None or after is None or any(min(before[axis], after[axis]) <= 0 for axis in axes):
-        return None
-    found = {axis: after[axis] / before[axis] for axis in axes}
+        scales = settled.value(operand(node, 2))
+        return None if scales is None else scales.tolist()
     policy = node.attributes.get_string("keep_aspect_ratio_policy", "stretch")
-    if policy != "stretch":
-        if (sizes := settled.value(node.inputs[3])) is None or len(sizes) != len(axes):
-            return None
-        ratios = [size / before[axis] for axis, size in zip(axes, sizes.tolist(), strict=True)]
-        found = dict.fromkeys(axes, min(ratios) if policy == "not_larger" else max(ratios))
-    return {axis: scale for axis, scale in found.items() if scale != 1}
+    if policy == "stretch":
+        return [None] * len(axes)
+    sizes, shape = settled.value(node.inputs[3]), settled.shape(node.inputs[0], axes)
+    if sizes is None or shape is None or min(shape[axis] for axis in axes) <= 0:
+        return None
+    ratios = [size / shape[axis] for axis, size in zip(axes, sizes.tolist(), strict=True)]
+    return [min(ratios) if policy == "not_larger" else max(ratios)] * len(axes)
 
 
-def _matrix(node: ir.Node, before: int, after: int, scale: float) -> Array:
-    """The share that each old position has in each new one. Shrinking widens the filter."""
-    attributes = node.attributes
-    centres = _centres(attributes.get_string("coordinate_transformation_mode", "half_pixel"), before, after, scale)
-    reach = int(np.ceil(2 / min(scale, 1))) + 1
-    places = np.arange(0, before) if attributes.get_int("exclude_outside", 0) else np.arange(-reach, before + reach)
-    distance = np.abs(places - centres[:, np.newaxis]) * min(scale, 1)
-    if attributes.get_string("mode") == "cubic":
-        a = attributes.get_float("cubic_coeff_a", -0.75)
-        near, far = np.polyval([a + 2, -a - 3, 0, 1], distance), a * np.polyval([1, -5, 8, -4], distance)
-        shares = np.where(distance <= 1, near, np.where(distance < 2, far, 0))
-    else:
-        shares = np.maximum(1 - distance, 0)
-    matrix = np.zeros((before, after))
-    np.add.at(matrix, places.clip(0, before - 1), (shares / shares.sum(1, keepdims=True)).T)
-    return np.ascontiguousarray(matrix.T)
+class _Filter:
+    """The resizing of one axis. What follows from fixed sizes is computed now, and the rest by nodes, in FP32."""
+
+    def __init__(self, op: Expansion, before: Size, after: Size, scale: float | None) -> None:
+        self._op, self._before, self._after, self._attributes = op, before, after, op.node.attributes
+        self._scale = scale or self("Div", self._float(after), self._float(before))
+        self._centres = self("Reshape", self._positions(), [-1, 1])
+
+    def __call__(self, op_type: str, *operands: Any) -> Any:
+        if not any(isinstance(each, ir.Value) for each in operands):
+            return _IN_NUMPY[op_type](*operands)
+        return self._op(op_type, *(each if isinstance(each, ir.Value) else _single(each) for each in operands))
+
+    def matrix(self) -> Any:
+        """The share that each old position has in each new one."""
+        before, places = self._before, self("Range", 0, self._before, 1)
+        shares = self._shares(places)
+        if not self._attributes.get_int("exclude_outside", 0):  # the first and the last stand for those beyond them
+            ratio = self("Div", before, self._after)
+            reach = self("Add", self("Mul", ratio if isinstance(ratio, ir.Value) else int(ratio), 2), 5)
+            beyond, last = self("Range", 1, reach, 1), self("Sub", before, 1)
+            for end, outward in ((0, "Sub"), (last, "Add")):
+                outside = self("ReduceSum", self._shares(self(outward, end, beyond)), [1])
+                shares = self("Add", shares, self("Where", self("Equal", places, end), outside, 0.0))
+        return self("Div", shares, self("ReduceSum", shares, [1]))
+
+    def _float(self, integers: Any) -> Any:
+        return self._op("Cast", integers, to=FLOAT) if isinstance(integers, ir.Value) else np.asarray(integers, float)
+
+    def _positions(self) -> Any:
+        """Where each new position lies among the old ones."""
+        mode = self._attributes.get_string("coordinate_transformation_mode", "half_pixel")
+        index, before, after = map(self._float, (self("Range", 0, self._after, 1), self._before, self._after))
+        if mode == "asymmetric":
+            return self("Div", index, self._scale)
+        if mode == "align_corners":
+            return self("Div", self("Mul", index, self("Sub", before, 1.0)), self("Max", self("Sub", after, 1.0), 1.0))
+        centres = self("Sub", self("Div", self("Add", index, 0.5), self._scale), 0.5)
+        if mode == "half_pixel_symmetric":
+            return self("Add", centres, self("Mul", self("Sub", before, self("Div", after, self._scale)), 0.5))
+        if mode == "pytorch_half_pixel":  # which puts a single position at 0
+            return self("Mul", centres, self("Min", self("Sub", after, 1.0), 1.0))
+        return centres
+
+    def _shares(self, places: Any) -> Any:
+        """Shrinking widens the filter."""
+        offsets = self("Sub", self._float(places), self._centres)
+        distance = self("Mul", self("Abs", offsets), self("Min", self._scale, 1.0))
+        if self._attributes.get_string("mode") != "cubic":
+            return self("Max", self("Sub", 1.0, distance), 0.0)
+        a, distance = self._attributes.get_float("cubic_coeff_a", -0.75), self("Min", distance, 2.0)
+        near, far = self._cubic(distance, a + 2, -a - 3, 0.0, 1.0), self._cubic(distance, a, -5 * a, 8 * a, -4 * a)
+        return self("Where", self("Less", distance, 1.0), near, far)
+
+    def _cubic(self, x: Any, first: float, *rest: float) -> Any:
+        total = first
+        for coefficient in rest:
+            total = self("Add", self("Mul", total, x), coefficient)
+        return total
 
 
-def _centres(mode: str, before: int, after: int, scale: float) -> Array:
-    index = np.arange(after, dtype=float)
-    if mode == "asymmetric":
-        return index / scale
-    if mode == "align_corners" or (mode == "pytorch_half_pixel" and after == 1):
-        return index * (before - 1) / max(after - 1, 1)
-    shift = (before - after / scale) / 2 if mode == "half_pixel_symmetric" else 0
-    return (index + 0.5) / scale - 0.5 + shift
+def _single(numbers: Any) -> Any:
+    array = np.asarray(numbers)
+    return array.astype(np.float32) if array.dtype.kind == "f" else array

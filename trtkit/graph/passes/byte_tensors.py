@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from trtkit.graph.edit import cast_after, constant, name_of, replace_output
 from trtkit.graph.ops import FLOAT, MOVING
+from trtkit.graph.passes.antialiasing import is_antialiased
 from trtkit.graph.passes.expansion import Expansion
 from trtkit.graph.passes.rewriter import Rewriter
 from trtkit.graph.sizes import Settled
@@ -51,7 +52,8 @@ def widen_bytes(rewriter: Rewriter, node: ir.Node, settled: Settled) -> bool:
             attributes["value"] = ir.AttrTensor("value", ir.tensor(fill.astype(np.float32)))
         results = op.several(node.op_type, inputs, len(node.outputs), **attributes)
         if node.op_type == "Resize" and node.attributes.get_string("mode", "nearest") != "nearest":
-            results = [op("Floor", op("Clip", results[0], np.float32(0), np.float32(255)))]
+            rounding = "Round" if is_antialiased(node) else "Floor"  # as onnxruntime does
+            results = [op(rounding, op("Clip", results[0], np.float32(0), np.float32(255)))]
     narrowed = [value.dtype == UINT8 for value in node.outputs]
     for value, narrow in zip(node.outputs, narrowed, strict=True):
         value.type = ir.TensorType(FLOAT) if narrow else value.type

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from trtkit.graph.edit import name_of, remove_node
+from trtkit.graph.edit import name_of, operand, remove_node
 from trtkit.graph.layers import is_weighted
 from trtkit.graph.ops import FLOAT
 from trtkit.graph.opsets import opset_of
@@ -14,6 +14,8 @@ from trtkit.graph.passes.rewriter import Rewriter
 
 Operand = ir.Value | np.ndarray[Any, Any] | np.generic | float | Sequence[int] | None
 """A Python float becomes a constant of the node's float type, and an int or a list of them one of INT64."""
+Results = Sequence[ir.Value | None] | None
+"""What stands for each of a node's outputs, or None if the node is of a form that is not handled."""
 
 
 class Expansion:
@@ -48,6 +50,13 @@ class Expansion:
     def size(self, value: ir.Value, axis: int) -> ir.Value:
         """The size of one axis, as a scalar."""
         return self("Gather", self("Shape", value), axis)
+
+    def sum(self, *indices: int, start: ir.Value | None = None) -> ir.Value:
+        """The sum of those of the node's inputs that it has."""
+        total, *rest = (each for each in (start, *(operand(self.node, i) for i in indices)) if each is not None)
+        for value in rest:
+            total = self("Add", total, value)
+        return total
 
     def reduce(self, op_type: str, value: ir.Value, axes: Sequence[int], **attributes: Any) -> ir.Value:
         if op_type == "ReduceSum" or opset_of(self.rewriter.model) >= 18:

@@ -1,20 +1,18 @@
 """The fused operators that onnxruntime's optimizer writes, as the standard ones that they were made from."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 import onnx_ir as ir
 
 from trtkit.graph.edit import constant, operand
-from trtkit.graph.passes.attention import hide, merge_heads, positions, scaled_scores, split_heads
-from trtkit.graph.passes.expansion import Expansion, is_used
+from trtkit.graph.passes.expansion import Expansion, Results, is_used
+from trtkit.graph.passes.fused_attention import multi_head_attention, packed_attention, rotary_embedding
 from trtkit.graph.passes.rewriter import Rewriter
 from trtkit.graph.sizes import Settled
 
 DOMAIN = "com.microsoft"
-Results = Sequence[ir.Value | None] | None
-"""None if the node is of a form that is not handled."""
 
 # The attributes that an activation's parameters go into, in order. Clip takes them as inputs.
 _PARAMETERS = {"HardSigmoid": ("alpha", "beta"), "Selu": ("alpha", "gamma")} | dict.fromkeys(
@@ -38,14 +36,6 @@ def expand_fused(rewriter: Rewriter, node: ir.Node, settled: Settled) -> bool:
     return op.finish(*(each if is_used(node, index) else None for index, each in enumerate(results)))
 
 
-def _sum(op: Expansion, *indices: int, start: ir.Value | None = None) -> ir.Value:
-    """The sum of those of the node's inputs that it has."""
-    total, *rest = (each for each in (start, *(operand(op.node, index) for index in indices)) if each is not None)
-    for value in rest:
-        total = op("Add", total, value)
-    return total
-
-
 def _gelu(op: Expansion, x: ir.Value, approximate: bool = False) -> ir.Value:
     if approximate:
         cubic = op("Add", x, op("Mul", op("Pow", x, 3.0), 0.044715))
@@ -62,7 +52,7 @@ def _swish(op: Expansion, x: ir.Value, alpha: float = 1.0) -> ir.Value:
 def _split_gelu(op: Expansion, _: Settled) -> Results:
     if (bias := constant(op.node.inputs[1])) is None:
         return None
-    kept, gate = op.several("Split", [_sum(op, 0, 1), [bias.size // 2] * 2], 2, axis=-1)
+    kept, gate = op.several("Split", [op.sum(0, 1), [bias.size // 2] * 2], 2, axis=-1)
     return [op("Mul", kept, _gelu(op, gate))]
 
 
@@ -82,7 +72,7 @@ def _rms_norm(op: Expansion, x: ir.Value, scale: int, epsilon: float) -> ir.Valu
 
 def _skip_norm(op: Expansion, _: Settled) -> Results:
     simplified = "Simplified" in op.node.op_type
-    total = _sum(op, 0, 3 if simplified else 4, 1)
+    total = op.sum(0, 3 if simplified else 4, 1)
     return [_rms_norm(op, total, 2, 1e-12) if simplified else _layer_norm(op, total, 2), None, None, total]
 
 
@@ -115,7 +105,7 @@ def _activated(op: Expansion, _: Settled) -> Results:
     """FusedConv and FusedGemm."""
     node, attributes = op.node, op.node.attributes
     own = {name: each for name, each in attributes.items() if not name.startswith("activation")}
-    y = _sum(op, 3, start=op(node.op_type.removeprefix("Fused"), *node.inputs[:3], **own))
+    y = op.sum(3, start=op(node.op_type.removeprefix("Fused"), *node.inputs[:3], **own))
     name, numbers = attributes.get_string("activation"), list(attributes.get_floats("activation_params", ()))
     if name == "Clip":
         return [op("Clip", y, *numbers)]
@@ -140,77 +130,29 @@ def _matmul(op: Expansion, settled: Settled) -> Results:
     return [product if alpha == 1 else op("Mul", product, alpha)]
 
 
-def _attend(op: Expansion, settled: Settled, qkv: Sequence[ir.Value], width: int, mask: int, bias: int) -> Results:
-    """`width` is the queries' over all heads. `mask` and `bias` are positions among the node's inputs."""
-    attributes, given = op.node.attributes, operand(op.node, mask)
-    heads = attributes["num_heads"].as_int()
-    query, key, value = (split_heads(op, each, heads) for each in qkv)
-    scores = scaled_scores(op, query, key, attributes.get_float("scale") or math.sqrt(heads / width))
-    allowed = []
-    if attributes.get_int("unidirectional", 0):
-        allowed.append(op("LessOrEqual", positions(op, key), op("Unsqueeze", positions(op, query), [1])))
-    if given is not None:
-        rank = len(settled.shape(given, []) or ()) or (1 if _is_lengths(given) else 0)
-        wide = op("Cast", given, to=ir.DataType.INT64)
-        if rank == 1:
-            allowed.append(op("Less", positions(op, key), op("Reshape", wide, [-1, 1, 1, 1])))
-        elif rank in (2, 3):
-            allowed.append(op("Greater", op("Unsqueeze", wide, [1, 2] if rank == 2 else [1]), 0))
-        else:
-            return None
-    weights = op("Softmax", hide(op, _sum(op, bias, start=scores), allowed)[0], axis=-1)
-    return [merge_heads(op, op("MatMul", weights, value))]
-
-
-def _is_lengths(mask: ir.Value) -> bool:
-    """Whether it is what an EmbedLayerNormalization counted, whose shape has not been inferred yet."""
-    return (node := mask.producer()) is not None and node.op_type == "ReduceSum"
-
-
-def _packed_attention(op: Expansion, settled: Settled) -> Results:
-    node = op.node
-    weight = constant(node.inputs[1])
-    if weight is None or operand(node, 4) is not None or node.attributes.get_int("do_rotary"):
-        return None
-    widths = list(node.attributes.get_ints("qkv_hidden_sizes", [weight.shape[1] // 3] * 3))
-    projected = _sum(op, 2, start=op("MatMul", *node.inputs[:2]))
-    return _attend(op, settled, op.several("Split", [projected, widths], 3, axis=2), widths[0], mask=3, bias=5)
-
-
-def _multi_head_attention(op: Expansion, settled: Settled) -> Results:
-    node = op.node
-    qkv = [each for each in node.inputs[:3] if each is not None]
-    shapes = [settled.shape(each, [-1]) or () for each in qkv]
-    if [len(shape) for shape in shapes] != [3] * 3 or min(shape[2] for shape in shapes) < 0 or any(node.inputs[6:]):
-        return None
-    if (bias := operand(node, 3)) is not None:
-        parts = op.several("Split", [bias, [shape[2] for shape in shapes]], 3)
-        qkv = [op("Add", each, part) for each, part in zip(qkv, parts, strict=True)]
-    return _attend(op, settled, qkv, shapes[0][2], mask=4, bias=5)
-
-
 def _standard(op: Expansion, _: Settled) -> Results:
     return [op(op.node.op_type, *op.node.inputs, **op.node.attributes)]
 
 
 _RULES: dict[str, Callable[[Expansion, Settled], Results]] = {
-    "Attention": _packed_attention,
-    "BiasAdd": lambda op, _: [_sum(op, 0, 1, 2)],
-    "BiasGelu": lambda op, _: [_gelu(op, _sum(op, 0, 1))],
+    "Attention": packed_attention,
+    "BiasAdd": lambda op, _: [op.sum(0, 1, 2)],
+    "BiasGelu": lambda op, _: [_gelu(op, op.sum(0, 1))],
     "BiasSplitGelu": _split_gelu,
     "DequantizeLinear": _standard,
     "EmbedLayerNormalization": _embeddings,
-    "FastGelu": lambda op, _: [_gelu(op, _sum(op, 0, 1), approximate=True)],
+    "FastGelu": lambda op, _: [_gelu(op, op.sum(0, 1), approximate=True)],
     "FusedConv": _activated,
     "FusedGemm": _activated,
     "FusedMatMul": _matmul,
-    "Gelu": lambda op, _: [_gelu(op, _sum(op, 0))],
-    "GemmFastGelu": lambda op, _: [_gelu(op, _sum(op, 2, start=op("MatMul", *op.node.inputs[:2])), approximate=True)],
+    "Gelu": lambda op, _: [_gelu(op, op.sum(0))],
+    "GemmFastGelu": lambda op, _: [_gelu(op, op.sum(2, start=op("MatMul", *op.node.inputs[:2])), approximate=True)],
     "GroupNorm": _group_norm,
-    "MultiHeadAttention": _multi_head_attention,
+    "MultiHeadAttention": multi_head_attention,
     "QuantizeLinear": _standard,
-    "QuickGelu": lambda op, _: [_swish(op, _sum(op, 0), op.node.attributes.get_float("alpha", 1.702))],
-    "SimplifiedLayerNormalization": lambda op, _: [_rms_norm(op, _sum(op, 0), 1, 1e-5)],
+    "QuickGelu": lambda op, _: [_swish(op, op.sum(0), op.node.attributes.get_float("alpha", 1.702))],
+    "RotaryEmbedding": rotary_embedding,
+    "SimplifiedLayerNormalization": lambda op, _: [_rms_norm(op, op.sum(0), 1, 1e-5)],
     "SkipLayerNormalization": _skip_norm,
     "SkipSimplifiedLayerNormalization": _skip_norm,
     "TransposeMatMul": _matmul,

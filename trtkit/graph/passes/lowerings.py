@@ -8,6 +8,7 @@ import onnx_ir as ir
 from trtkit.graph.inference import is_standard
 from trtkit.graph.normal_form import normalize
 from trtkit.graph.passes import Pass
+from trtkit.graph.passes.affine_grid import expand_affine_grid, is_affine_grid
 from trtkit.graph.passes.antialiasing import expand_antialiasing, is_antialiased
 from trtkit.graph.passes.attention import expand_attention, is_attention
 from trtkit.graph.passes.branches import inline_branch, is_branch
@@ -53,6 +54,7 @@ def lowerings(lacks: Callable[[str], bool]) -> tuple[Lowering, ...]:
         Lowering("sequences", is_sequence_operator, resolve_sequence),
         Lowering("Attention", is_attention, expand_attention),
         Lowering("Col2Im", is_col2im, expand_col2im),
+        Lowering("AffineGrid", is_affine_grid, expand_affine_grid),
         Lowering("uint8 nodes", has_inner_bytes, widen_bytes),
         Lowering("antialiased Resize", is_antialiased, expand_antialiasing),
         Lowering("INT32 biases", is_integer_bias, fold_integer_bias),

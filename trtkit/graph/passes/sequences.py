@@ -1,4 +1,4 @@
-"""Sequences, which TensorRT lacks, as their separate tensors. That takes a settled length and settled positions."""
+"""Sequences, which TensorRT lacks, as their separate tensors. A piece of a split whose length varies is a Slice."""
 
 import onnx_ir as ir
 
@@ -10,6 +10,7 @@ from trtkit.graph.sizes import Settled
 
 _MAKERS = ("SplitToSequence", "SequenceEmpty", "SequenceInsert", "SequenceErase")
 _READERS = ("SequenceAt", "SequenceLength", "ConcatFromSequence")
+SEQUENCE_OPERATORS = (*_MAKERS, *_READERS, "SequenceConstruct", "SequenceMap")
 
 
 def is_sequence_operator(node: ir.Node) -> bool:
@@ -24,7 +25,12 @@ def resolve_sequence(rewriter: Rewriter, node: ir.Node, settled: Settled) -> boo
     if node.op_type == "SplitToSequence":
         parts = _split(op, settled)
         return parts is not None and op.finish(op("SequenceConstruct", *parts))
-    source = made_by(node.inputs[0], "SequenceConstruct", "SequenceEmpty")
+    sequence = node.inputs[0]
+    while copy := made_by(sequence, "Identity"):
+        sequence = copy.inputs[0]
+    if node.op_type in ("SequenceAt", "SequenceLength") and (split := made_by(sequence, "SplitToSequence")):
+        return _read_split(op, split, settled)
+    source = made_by(sequence, "SequenceConstruct", "SequenceEmpty")
     given = operand(node, 2 if node.op_type == "SequenceInsert" else 1)
     position = settled.value(given)
     if source is None or (given is not None and position is None):
@@ -58,6 +64,27 @@ def _split(op: Expansion, settled: Settled) -> list[ir.Value] | None:
         return None
     lengths = [min(step, shape[axis] - start) for start in range(0, shape[axis], step)]
     parts = op.several("Split", [source, lengths], len(lengths), axis=axis)
-    # torch's unbind gives a size of 1 and no keepdims, which ONNX says to ignore then. onnxruntime obeys it.
-    keep = step != 1 or op.node.attributes.get_int("keepdims") != 0
-    return parts if keep else [op("Squeeze", part, [axis]) for part in parts]
+    return [op("Squeeze", part, [axis]) for part in parts] if _drops_axis(op.node, settled) else parts
+
+
+def _drops_axis(split: ir.Node, settled: Settled) -> bool:
+    """torch's unbind gives a size of 1 and no keepdims, which ONNX says to ignore then. onnxruntime obeys it."""
+    given = operand(split, 1)
+    return split.attributes.get_int("keepdims") == 0 and (given is None or settled.value(given) == 1)
+
+
+def _read_split(op: Expansion, split: ir.Node, settled: Settled) -> bool:
+    """One piece of a tensor that is split into equal ones, or their number."""
+    source, given, axis = split.inputs[0], operand(split, 1), split.attributes.get_int("axis", 0)
+    if source is None or (given is not None and settled.shape(given) != ()):
+        return False
+    step = op.tensor(1) if given is None else op("Cast", given, to=ir.DataType.INT64)
+    count = op("Div", op("Add", op.size(source, axis), op("Sub", step, 1)), step)
+    if op.node.op_type == "SequenceLength":
+        return op.finish(count)
+    position = op("Cast", op.node.inputs[1], to=ir.DataType.INT64)
+    if (known := settled.value(op.node.inputs[1])) is None or known.item() < 0:
+        position = op("Where", op("Less", position, 0), op("Add", position, count), position)
+    start = op("Reshape", op("Mul", position, step), [1])
+    piece = op("Slice", source, start, op("Add", start, step), [axis])
+    return op.finish(op("Squeeze", piece, [axis]) if _drops_axis(split, settled) else piece)
