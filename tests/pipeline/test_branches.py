@@ -1,3 +1,4 @@
+import numpy as np
 import onnx
 import pytest
 
@@ -92,3 +93,17 @@ def test_layers_in_a_branch_are_said_to_stay_in_float(caplog):
     assert "3 layers stay in float, inside the If 'y_node'" in caplog.text
     assert "--freeze rate:VALUE" in caplog.text
     assert "no convolution" not in caplog.text
+
+
+def test_data_that_decides_a_branch_is_not_offered_for_freezing(caplog):
+    proto = models.model(
+        """(float[4, 16] x) => (float[4, 16] y) {
+            total = ReduceSum <keepdims = 0> (x)  is_loud = Greater (total, zero)
+            y = If (is_loud) <then_branch = t () => (float[4, 16] a) { a = MatMul (x, w) },
+                              else_branch = e () => (float[4, 16] b) { b = Neg (x) }>
+        }""",
+        zero=np.float32(0),
+        w=models.weight(16, 16),
+    )
+    build(proto, precision=trtkit.Precision(int8=True))
+    assert "Its condition depends on the data" in caplog.text and "--freeze" not in caplog.text

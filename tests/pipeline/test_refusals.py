@@ -4,7 +4,7 @@ import pytest
 from tests.support import models
 from tests.support.lowering import integers, with_domain
 from trtkit.graph.load import load_model
-from trtkit.graph.sizes import float_inputs_that_size
+from trtkit.graph.sizes import inputs_that_size
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
@@ -59,10 +59,35 @@ def test_a_fused_operator_that_is_not_rewritten_is_put_down_to_onnxruntime(refus
     assert "'y_node' (Inverse): onnxruntime's optimizer made it" in result.err and "plugin" not in result.err
 
 
-def test_an_antialiased_resize_of_a_size_that_varies(refused):
-    text = '(float[1, 1, H, W] x) => (float[1, 1, 4, 4] y) { y = Resize <mode = "linear", antialias = 1> (x, , , s) }'
-    result = refused(models.model(text, 18, s=integers(1, 1, 4, 4)), "--shape", "1x1x8x8..1x1x9x9..1x1x16x16")
-    assert result.code == 2 and "give --shape one height and width" in result.err
+def test_a_form_of_a_fused_operator_that_the_parser_rejects_is_put_down_to_onnxruntime(refused):
+    text = """(float[1, 3, 8] x) => (float[1, 3, 8] y) {
+        y = com.microsoft.Attention <num_heads = 2, do_rotary = 1> (x, w, b)
+    }"""
+    result = refused(with_domain(models.model(text, w=models.weight(8, 24), b=models.weight(24))))
+    assert result.code == 2 and "from before onnxruntime's optimizer" in result.err and "--shape" not in result.err
+
+
+def test_an_antialiased_resize_whose_scale_varies(refused):
+    text = """(float[1, 1, H, W] x) => (float[1, 1, A, B] y) {
+        y = Resize <mode = "linear", antialias = 1, axes = [2, 3], keep_aspect_ratio_policy = "not_larger"> (x, , , s)
+    }"""
+    result = refused(models.model(text, 18, s=integers(4, 4)), "--shape", "1x1x8x8..1x1x9x9..1x1x16x16")
+    assert result.code == 2 and "give --shape one height and width" in result.err and "&&" not in result.err
+
+
+def test_an_integer_input_that_sets_a_size_needs_a_value(refused):
+    result = refused(
+        models.model("(float[1, 1, 4, 4] x, int64[4] s) => (float[A, B, C, D] y) { y = Resize (x, , , s) }")
+    )
+    assert result.code == 2 and "--freeze s:VALUE" in result.err
+
+
+def test_a_fed_pair_of_scales_is_named_with_its_value(refused):
+    text = """(float[1, 1, 4, 4] x, float[1, 2] pair) => (float[1, 1, H, W] y) {
+        flat = Squeeze (pair)  scales = Concat <axis = 0> (ones, flat)  y = Resize (x, , scales)
+    }"""
+    result = refused(models.model(text, ones=np.ones(2)), "--feed", "pair:0.5,2")
+    assert result.code == 2 and "--freeze pair:0.5,2" in result.err
 
 
 def scaled_by_an_input():
@@ -89,4 +114,4 @@ def test_a_float_input_that_only_scales_a_computed_length_is_not_taken_for_a_siz
         zero=np.int64(0),
         one=np.int64(1),
     )
-    assert float_inputs_that_size(load_model(models.save(proto, tmp_path / "speech.onnx"))) == {}
+    assert inputs_that_size(load_model(models.save(proto, tmp_path / "speech.onnx"))) == {}

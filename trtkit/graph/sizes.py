@@ -1,5 +1,6 @@
 """Which tensors owe their values, or even their sizes, to the data, and which only to constants and shapes."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
@@ -23,6 +24,7 @@ _SIZING = {
     "Slice": (1, 2, 3, 4),
 }
 _SIZED_BY_DATA = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
+MAX_SETTING = 4  # elements of an input with several axes that is a setting, such as a pair of scales, and not data
 
 
 class Settled(Protocol):
@@ -69,7 +71,7 @@ def _is_fused(node: ir.Node) -> bool:
     return node.domain == "com.microsoft"
 
 
-def deciding_inputs(tensor: ir.Value | None) -> list[str]:
+def deciding_inputs(tensor: ir.Value | None) -> list[ir.Value]:
     """The model's inputs whose values, and not only whose shapes, go into a tensor."""
     seen, waiting = {tensor}, [tensor]
     while waiting:
@@ -77,22 +79,33 @@ def deciding_inputs(tensor: ir.Value | None) -> list[str]:
         if node is not None and node.op_type not in ("Shape", "Size"):
             waiting += (fresh := set(_operands(node)) - seen)
             seen |= fresh
-    return sorted(str(value.name) for value in seen if value is not None and value.is_graph_input())
+    return sorted((value for value in seen if value is not None and value.is_graph_input()), key=name_of)
 
 
-def float_inputs_that_size(model: ir.Model) -> dict[ir.Value, ir.Node]:
-    """The float inputs that a size is worked out from before the model runs, each with the first node of that size.
+def is_setting(value: ir.Value) -> bool:
+    """Whether an input is a few numbers that a user might freeze."""
+    shape = value.shape
+    return shape is not None and shape.is_static() and (len(shape) <= 1 or math.prod(shape.numpy()) <= MAX_SETTING)
+
+
+def settling_options(branch: ir.Node) -> str | None:
+    """What would settle an If's condition. None if that depends on the data."""
+    inputs = deciding_inputs(branch.inputs[0])
+    if not all(is_setting(value) or len(value.shape or ()) <= 1 for value in inputs):
+        return None
+    return " and ".join(f"--freeze {value.name}:VALUE" for value in inputs) or "a narrower --shape"
+
+
+def inputs_that_size(model: ir.Model) -> dict[ir.Value, ir.Node]:
+    """The inputs from whose values a size is worked out before the model runs, each with the first node of that size.
 
     A size that also depends on a larger input, such as the length of synthesized speech, is only known as it runs.
     """
-    small = {name_of(value): value for value in model.graph.inputs if len(value.shape or ()) <= 1}
-    floats = {name for name, value in small.items() if value.dtype and value.dtype.is_floating_point()}
-    values, sizes = from_data(model) if floats else (set(), set())
+    values, sizes = from_data(model) if any(map(is_setting, model.graph.inputs)) else (set(), set())
     steered = values - sizes
     found: dict[ir.Value, ir.Node] = {}
     for node in model.graph:
         for operand in steered.intersection(sizing_operands(node)):
-            names = deciding_inputs(operand)
-            if all(name in small and all(isinstance(size, int) for size in small[name].shape or ()) for name in names):
-                found = {small[name]: node for name in names if name in floats} | found
+            if all(map(is_setting, inputs := deciding_inputs(operand))):
+                found |= {value: node for value in inputs if value not in found}
     return found

@@ -12,7 +12,7 @@ from trtkit.graph.edit import name_of
 from trtkit.graph.layers import find_layers, is_weighted
 from trtkit.graph.ops import floats, subgraphs
 from trtkit.graph.origins import origins_of
-from trtkit.graph.sizes import deciding_inputs
+from trtkit.graph.sizes import settling_options
 from trtkit.quantization.dialect import Dialect
 from trtkit.quantization.existing import is_quantized
 from trtkit.quantization.formats import FORMATS, FP8, FP16, INT8, Format, label_of
@@ -78,8 +78,9 @@ def _warn_of_enclosed_layers(workload: Workload) -> bool:
         if count := sum(is_weighted(inner) for graph in subgraphs(node) for inner in graph.all_nodes()):
             found, remedy = True, "Export the model with the loop unrolled to quantize them."
             if node.op_type == "If":
-                options = [f"--freeze {name}:VALUE" for name in deciding_inputs(node.inputs[0])] or ["--shape"]
-                remedy = f"To quantize the branch that is taken, settle the condition with {' and '.join(options)}."
+                how = settling_options(node)
+                remedy = f"To quantize the branch that is taken, settle the condition with {how}."
+                remedy = remedy if how else "Its condition depends on the data, so export each branch to quantize it."
             layers = "1 layer stays" if count == 1 else f"{count} layers stay"
             log.warning("%s in float, inside the %s '%s'. %s", layers, node.op_type, node.name, remedy)
     return found

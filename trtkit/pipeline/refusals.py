@@ -18,9 +18,10 @@ from trtkit.graph.passes.antialiasing import is_antialiased
 from trtkit.graph.passes.branches import is_branch
 from trtkit.graph.passes.fold_constants import fold_constants
 from trtkit.graph.passes.partial_sort import MAX_K
+from trtkit.graph.passes.sequences import SEQUENCE_OPERATORS
 from trtkit.graph.patterns import integers, made_by
 from trtkit.graph.save import serialized
-from trtkit.graph.sizes import deciding_inputs, float_inputs_that_size
+from trtkit.graph.sizes import deciding_inputs, inputs_that_size, settling_options
 from trtkit.quantization.existing import is_quantized
 from trtkit.runtime.backend import Backend
 from trtkit.runtime.compile import parser_problems
@@ -28,12 +29,14 @@ from trtkit.runtime.plugins import require_ops
 
 _REPLACE = "Export the model without it, or with that step moved into your own code"
 _FIX_SIZES = "trtkit rewrites it where its sizes are fixed: give --shape one size, or --freeze the inputs that set them"
+_NO_LISTS = "Give --shape one size if that fixes the list's length, or else export the model with a tensor in its place"
+_UNFUSED = "Use the model from before onnxruntime's optimizer ran"
 _REMEDIES = {
     "Attention": _FIX_SIZES,
     "Col2Im": _FIX_SIZES,
     "MaxPool": "Export the model without the indices",
     "Resize": "If it is antialiased, give --shape one height and width, or export the model with antialias=False",
-    **dict.fromkeys(("ConcatFromSequence", "SequenceAt", "SequenceInsert", "SplitToSequence"), _FIX_SIZES),
+    **dict.fromkeys(SEQUENCE_OPERATORS, _NO_LISTS),
 }
 # What TensorRT 10 builds, and TensorRT-RTX or 8.6 does not.
 _IN_TENSORRT_10 = ("Hardmax", "IsInf", "NonMaxSuppression", "NonZero", "RoiAlign", "ScatterElements")
@@ -93,9 +96,19 @@ def _place(kind: str, nodes: list[str]) -> str:
 
 
 def _require_fixed_sizes(workload: Workload) -> None:
-    if not (inputs := float_inputs_that_size(workload.model)):
+    if not (sizing := inputs_that_size(workload.model)):
         return
-    feed = {} if workload.data.synthetic else next(workload.data.batches(1)).feed
+    data, fed = workload.data, getattr(workload.source, "feed", ())
+    known = [name_of(value) for value in sizing if not data.synthetic or value.name in fed]
+    inputs = {value: node for value, node in sizing.items() if value.dtype and value.dtype.is_floating_point()}
+    if not inputs:
+        if unknown := [name_of(value) for value in sizing if value.name not in known]:
+            options = " ".join(f"--freeze {name}:VALUE" for name in unknown)
+            raise InputError(
+                f"Input {listing(map(repr, unknown))} holds a shape. Give --data that contains its value, or {options}."
+            )
+        return
+    feed = next(data.batches(1)).feed if all(value.name in known for value in inputs) else {}
     values = {value: ",".join(f"{x:g}" for x in feed[name_of(value)].flat) if feed else "VALUE" for value in inputs}
     causes = [f"'{value.name}' sets the size of the {node.op_type} '{node.name}'" for value, node in inputs.items()]
     raise InputError(
@@ -158,15 +171,14 @@ def _known_faults(node: ir.Node, backend: Backend, is_ranged: bool) -> Iterator[
     elif node.op_type == "NonMaxSuppression" and backend.name == "rtx":
         yield Fault(node, "it has no such layer", _other_tensorrt(backend), elsewhere=True)
     elif is_branch(node) and (is_ranged or deciding_inputs(node.inputs[0])) and _ranks_differ(node):
-        options = [f"--freeze {name}:VALUE" for name in deciding_inputs(node.inputs[0])]
-        how = " and ".join(options) or "a narrower --shape, such as a batch that is always 1 or never"
-        yield Fault(node, "its branches give results of different ranks", f"Settle its condition with {how}")
+        remedy = f"Settle its condition with {how}" if (how := settling_options(node)) else _REPLACE
+        yield Fault(node, "its branches give results of different ranks", remedy)
     elif not is_standard(node):
         try:
             require_ops(backend, [node.op_type])
         except TrtkitError as error:
             if node.domain.startswith("com.microsoft"):
-                yield Fault(node, "onnxruntime's optimizer made it", "Use the model from before that optimizer ran")
+                yield Fault(node, "onnxruntime's optimizer made it", _UNFUSED)
             else:
                 reason, _, remedy = str(error).rstrip(".").partition(". ")
                 yield Fault(node, reason[0].lower() + reason[1:], remedy, isinstance(error, UnsupportedError))
@@ -190,6 +202,8 @@ def _rejected(node: ir.Node | None, problem: str, backend: Backend) -> Fault:
     reason = problem.partition("): " if problem.startswith("node '") else ": ")[2] or problem
     if node is not None and is_standard(node) and "plugin" in reason.lower():
         reason = "it does not implement this operator"
+    if node is not None and node.domain.startswith("com.microsoft"):
+        return Fault(node, reason, _UNFUSED)
     is_tensorrt_10 = backend.name != "rtx" and backend.can.strong_typing
     if node is not None and node.op_type in _IN_TENSORRT_10 and not is_tensorrt_10:
         return Fault(node, reason, _other_tensorrt(backend), elsewhere=True)

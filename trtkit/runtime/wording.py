@@ -14,7 +14,7 @@ _NOISE = re.compile(
     )
 )
 # The parser prints the C++ condition that failed, and then a sentence.
-_ASSERTION = re.compile(r'Assertion failed: (?:.* && "(?P<quoted>.*)"|.*?[^:]: (?P<plain>.*))')
+_ASSERTION = re.compile(r'(?:Assertion failed: |^\().* && "(?P<quoted>.*)"|Assertion failed: .*?[^:]: (?P<plain>.*)')
 
 
 def plain_reason(text: str) -> str:
