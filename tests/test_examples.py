@@ -65,9 +65,14 @@ def test_ci(follow):
     assert [trtkit.inspect(f"{name}.trt").record.precision for name in names] == ["FP16", "INT8+FP16"]
 
 
-def test_triton(follow):
+def test_triton(follow, machine):
     pytest.importorskip("sklearn")
-    follow("triton")
+
+    @machine.install("8.6").on_build
+    def quicker_in_int8(engine):
+        engine.latency_ms = 30 if "INT8" in engine.flags else 50
+
+    assert "the engine is INT8+FP16" in follow("triton")
     assert Path("build/repository/digits/1/model.plan").read_bytes() == Path("build/digits.trt").read_bytes()
     assert "max_batch_size: 256\n" in Path("build/repository/digits/config.pbtxt").read_text("ascii")
 
