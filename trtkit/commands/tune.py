@@ -17,7 +17,7 @@ from trtkit.core.options import QUANTIZED
 if TYPE_CHECKING:
     from trtkit.tuning.results import TuneResult
 
-_ONLY_FOR_BUILD = ("plan", "save_onnx", "calibrator", "debug_tensors", "debug_unfused", "measure_latency")
+_ONLY_FOR_BUILD = ("plan", "force", "save_onnx", "calibrator", "debug_tensors", "debug_unfused", "measure_latency")
 _TYPED = "trtkit.typed"
 
 
@@ -30,6 +30,7 @@ class _Command(SectionedCommand):
 
 @click.command(cls=_Command, params=[each for name, each in PARAMETERS.items() if name not in _ONLY_FOR_BUILD])
 @click.option("--budget", type=float, default=10, metavar="MINUTES", help="Start no build after this long [10].")
+@click.option("--force", is_flag=True, help="Start afresh, and not from what an earlier run measured.")
 @click.option("--html", type=FILE, help="Also write a page that plots accuracy against latency.")
 @output_options
 def command(budget: float, html: Path | None, out: Output, **values: Any) -> None:
@@ -41,7 +42,7 @@ def command(budget: float, html: Path | None, out: Output, **values: Any) -> Non
       trtkit tune yolo.onnx --images train --val-images val --labels data.yaml --max-drop 0.01 --budget 30
 
     It starts from FP16, INT8 and, where the GPU has it, FP8. --int4 adds that. With no gate, it takes a default for the
-    task. A second run goes on from the first, unless you give --force.
+    task. A second run goes on from the first.
     """
     context = click.get_current_context()
     given = {name: values[name] for name in values if context.get_parameter_source(name) is ParameterSource.COMMANDLINE}
