@@ -3,7 +3,7 @@
 import statistics
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -37,10 +37,14 @@ def compare(case: Case, names: Sequence[str], deadline: float) -> dict[str, Row]
             rows[name] = {"failed": str(error)}
         print(f"{case.folder.name} {name}: {time.monotonic() - started:.0f} s", rows[name], file=sys.stderr, flush=True)
     built = [name for name, row in rows.items() if "failed" not in row]
-    # Taking turns spreads any drift of the GPU's clocks over all the engines.
-    rounds = [{name: _latency(paths[name]) for name in built} for _ in range(ROUNDS)]
-    medians = {name: statistics.median(times[name] for times in rounds) for name in built}
+    medians = in_turns({name: paths[name] for name in built})
     return rows | {name: {"ms": ms, "ratio": ms / medians[built[0]]} | rows[name] for name, ms in medians.items()}
+
+
+def in_turns(paths: Mapping[str, Path]) -> dict[str, float]:
+    """Each engine's latency. Taking turns spreads any drift of the GPU's clocks over them all."""
+    rounds = [{name: _latency(path) for name, path in paths.items()} for _ in range(ROUNDS)]
+    return {name: statistics.median(times[name] for times in rounds) for name in paths}
 
 
 def _build(case: Case, name: str, path: Path) -> Row:
@@ -48,7 +52,8 @@ def _build(case: Case, name: str, path: Path) -> Row:
     options = trtkit.BuilderOptions(timing_cache=None if name in _INT8[1:3] else case.folder / "timing.cache")
     if name not in ("fp16", *_INT8):
         if not path.exists():
-            path.write_bytes(_by_flags(case, name, options))
+            source = case.peer_model if name == "modelopt" else case.model
+            path.write_bytes(by_flags(source, case.shapes, options, name))
         return {}
     precision = trtkit.Precision(
         fp16=True,
@@ -64,9 +69,11 @@ def _build(case: Case, name: str, path: Path) -> Row:
     return {column: error for column, error in errors.items() if error}
 
 
-def _by_flags(case: Case, name: str, options: trtkit.BuilderOptions) -> bytes:
+def by_flags(
+    source: Path, shapes: Mapping[str, tuple[int, ...]], options: trtkit.BuilderOptions, name: str = "flags"
+) -> bytes:
     """As trtexec builds: the file as it is, and the builder's precision flags."""
-    backend, source = load_backend(), case.peer_model if name == "modelopt" else case.model
+    backend = load_backend()
     backend.require(
         backend.can.precision_flags, "the precision flags that this baseline needs", "Use TensorRT 8.6 or 10"
     )
@@ -82,7 +89,7 @@ def _by_flags(case: Case, name: str, options: trtkit.BuilderOptions) -> bytes:
 
     job = Job(
         source,
-        [{input: ShapeRange(shape, shape, shape) for input, shape in case.shapes.items()}],
+        [{input: ShapeRange(shape, shape, shape) for input, shape in shapes.items()}],
         options,
         weak_typing=WeakTyping(["FP16"] if name == "flags" else ["FP16", "INT8"]),
         prepare=made_up_ranges if name == "implicit" else None,

@@ -163,13 +163,19 @@ class Text(Case):
         }
 
 
+def cut_off(whole: Path, last: str | None, folder: Path) -> Path:
+    """The model up to the tensor `last`, if there is one."""
+    if last is None:
+        return whole
+    if not (model := folder / "model.onnx").exists():
+        onnx.utils.extract_model(whole, model, [load_model(whole).graph.inputs[0].name or ""], [last])
+    return model
+
+
 def open_case(name: str, models: Path, calibration: Path, evaluation: Path, folder: Path) -> Case:
-    entry, model = SUITE[name], models / SUITE[name].file
+    entry = SUITE[name]
     folder.mkdir(parents=True, exist_ok=True)
-    if entry.last:
-        whole, model = model, folder / "model.onnx"
-        if not model.exists():
-            onnx.utils.extract_model(whole, model, [load_model(whole).graph.inputs[0].name or ""], [entry.last])
+    model = cut_off(models / entry.file, entry.last, folder)
     if entry.style == "text":
         return Text(model, entry.batch, folder)
     return Pictures(model, entry.batch, folder, Workload(model, calibration, evaluation, entry.style))

@@ -7,8 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from benchmarks import tuning
 from benchmarks.__main__ import main
 from tests.support import encoders, models
+from tests.support.builds import int8_layers
 
 
 @pytest.fixture
@@ -49,3 +51,21 @@ def test_a_text_encoder(benchmark, machine):
     machine.install("8.6")
     row = benchmark("minilm", "--engines", "int8")["int8"]
     assert 0.99 < row["cosine"] < 1 and row["error"] == pytest.approx(row["error in simulation"], rel=0.2)
+
+
+def test_a_tuned_engine_is_timed_again_beside_the_others(workdir, machine, monkeypatch, caplog):
+    entry = tuning.Entry("model.onnx", {"input": (4, 3, 16, 16)}, "--max-error 0.2", "--preprocess yolo")
+    monkeypatch.setattr(tuning, "SUITE", {"small": entry})
+    monkeypatch.setattr(sys, "argv", ["", ".", "images", "--folder=out", "--optimization-level=0"])
+    machine.install(gpu=None)
+    tuning.main()
+    caplog.clear()
+
+    @machine.install("8.6").on_build
+    def quickest_with_a_float_stem(engine):
+        engine.latency_ms = {0: 50, 3: 40, 2: 30}[len(int8_layers(engine.model))]
+
+    tuning.main()
+    ratios = {name: row["ratio"] for name, row in json.loads(Path("out/small/latency.json").read_text()).items()}
+    assert ratios == pytest.approx({"tuned": 1, "rebuilt": 1, "flags": 0.6, "fp16": 0.6, "int8": 0.75}, rel=0.02)
+    assert caplog.text.count("Using the ranges, repairs and float layers of") == 2
