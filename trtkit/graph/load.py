@@ -1,5 +1,6 @@
 """Reading a model from disk, with its external data left there."""
 
+import gc
 import mmap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike, read_bytes
 from trtkit.core.shapes import Shapes
 from trtkit.graph.normal_form import inline_functions, normalize
-from trtkit.graph.weights import ExternalWeight, initializers, is_big, set_data_files
+from trtkit.graph.weights import LARGE_MODEL, as_external, initializers, is_big, is_large, set_data_files
 
 _PROTOBUF_LIMIT = 1 << 31
 
@@ -35,7 +36,14 @@ def load_model(path: PathLike, weights: PathLike | None = None, shapes: Shapes =
         model = _read(path)
         _attach_data(model, path)
         normalize(model)
+    _free_protobuf(path)
     return model
+
+
+def _free_protobuf(path: Path) -> None:
+    """A graph is a reference cycle, so the file that it was parsed from would stay in memory until a full collection."""
+    if path.stat().st_size > LARGE_MODEL // 8:
+        gc.collect()
 
 
 def model_files(path: PathLike, weights: PathLike | None = None) -> list[Path]:
@@ -47,11 +55,15 @@ def model_files(path: PathLike, weights: PathLike | None = None) -> list[Path]:
         data = find_weights(path) if weights is None else Path(weights)
         return [path, data] if data else [path]
     with _as_invalid(path):
-        model = _read(path)
-        tensors = [tensor for _, tensor in initializers(model)]
-        tensors += [tensor for _, attribute in _tensor_attributes(model) for tensor in _tensors_in(attribute)]
-        locations = {str(tensor.location) for tensor in tensors if isinstance(tensor, ir.ExternalTensor)}
+        locations = _locations(_read(path))
+        _free_protobuf(path)
         return [path, *(_data_file(path, location) for location in sorted(locations))]
+
+
+def _locations(model: ir.Model) -> set[str]:
+    tensors = [tensor for _, tensor in initializers(model)]
+    tensors += [tensor for _, attribute in _tensor_attributes(model) for tensor in _tensors_in(attribute)]
+    return {str(tensor.location) for tensor in tensors if isinstance(tensor, ir.ExternalTensor)}
 
 
 def is_caffe(path: Path) -> bool:
@@ -109,10 +121,14 @@ def _attach_data(model: ir.Model, path: Path) -> None:
     """Back every tensor with an array. One left in the protobuf would be copied at each use."""
     # onnx-ir maps the file anew for each tensor, which runs out of file descriptors.
     maps: dict[str, tuple[Path, mmap.mmap]] = {}
+    large = is_large(model)
 
     def attach(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if tensor.dtype == ir.DataType.STRING:
+            return tensor
         if not isinstance(tensor, ir.ExternalTensor):
-            return tensor if tensor.dtype == ir.DataType.STRING else ir.Tensor(tensor.numpy(), tensor.dtype)
+            array = ir.Tensor(tensor.numpy(), tensor.dtype)
+            return as_external(array) if large and is_big(array) else array
         if not tensor.size:
             return ir.Tensor(np.empty(tensor.shape.numpy(), tensor.dtype.numpy()))
         location = str(tensor.location)
@@ -166,4 +182,4 @@ def _mapped_tensor(tensor: ir.ExternalTensor, file: Path, data: mmap.mmap) -> ir
         view = ir.PackedTensor(raw, tensor.dtype, shape=shape)
     else:
         view = ir.Tensor(raw.view(tensor.dtype.numpy()).reshape(shape))
-    return ExternalWeight(lambda: view, tensor.dtype, shape)
+    return as_external(view)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from trtkit.core.arrays import Array
 from trtkit.graph.edit import Editor, name_of
 
-LARGE_MODEL = 512 << 20  # bytes of weights in FP32
+LARGE_MODEL = 768 << 20  # bytes of weights in FP32
 
 
 class ExternalWeight(ir.LazyTensor):
@@ -18,6 +18,11 @@ class ExternalWeight(ir.LazyTensor):
 
     def __init__(self, read: Callable[[], ir.TensorProtocol], dtype: ir.DataType, shape: Sequence[int]) -> None:
         super().__init__(read, dtype, ir.Shape(shape))
+
+
+def as_external(tensor: ir.TensorProtocol) -> ExternalWeight:
+    """The same tensor, marked so that what is derived from it is not kept in memory."""
+    return ExternalWeight(lambda: tensor, tensor.dtype, tensor.shape.numpy())
 
 
 def data_files(model: ir.Model) -> frozenset[Path]:
@@ -61,7 +66,7 @@ class WeightMaker:
         assert source is not None and source.const_value is not None
         tensor = source.const_value
         if self._is_lazy and is_big(tensor) and len(tensor.shape) > 1 and min(tensor.shape.numpy()[:2]) > 1:
-            lazy = derive(ExternalWeight(lambda: tensor, tensor.dtype, tensor.shape.numpy()), change)
+            lazy = derive(as_external(tensor), change)
             value = ir.val(self._editor.name(name), const_value=lazy)
             self._editor.model.graph.register_initializer(value)
             return value
