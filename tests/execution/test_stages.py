@@ -63,7 +63,9 @@ def test_int4_holds_no_float_copy_of_a_large_models_weights(tmp_path, lower_the_
     lower_the_limits()
     tracemalloc.start()
     try:
-        result = trtkit.quantize(tmp_path / "m.onnx", tmp_path / "q.onnx", precision=trtkit.Precision(int4=True), data=data)
+        result = trtkit.quantize(
+            tmp_path / "m.onnx", tmp_path / "q.onnx", precision=trtkit.Precision(int4=True), data=data
+        )
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

@@ -4,9 +4,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 from tests.support import encoders, models
 from tests.support.builds import IMAGES
+from tests.support.lowering import with_domain
 from tests.support.machine import H100, RTX_2080
 from tests.support.quantizing import correlated, perceptron
 from trtkit.core.results import Sparsity
@@ -57,6 +59,18 @@ def test_a_model_that_is_already_quantized_is_labelled_and_reused(build, cli, fo
     assert record.precision == format.upper() and min(map(float, record.target.compute_capabilities)) == least
     assert cli("build", "q.onnx", "--json").json["result"]["reused"]
     assert cli("build", "q.onnx", "--target-gpu", "7.5").code == 4
+
+
+def test_modelopts_own_fp8_operators_are_fp8(build, cli):
+    text = """(float[8, 32] x) => (float[8, 32] y) <uint8[8, 32] q> {
+        q = trt.TRT_FP8QuantizeLinear (x, scale)  d = trt.TRT_FP8DequantizeLinear (q, scale)
+        wq = trt.TRT_FP8QuantizeLinear (w, scale)  wd = trt.TRT_FP8DequantizeLinear (wq, scale)  y = MatMul (d, wd)
+    }"""
+    proto = with_domain(models.model(text, scale=2.0**-6, w=np.eye(32)), "trt")
+    done = build("--fp16", model=models.save(proto, "torch.onnx"))
+    assert done.record.precision == "FP8+FP16" and "8.6" not in done.record.target.compute_capabilities
+    (answer,) = ReferenceEvaluator(done.saved).run(None, {"x": np.resize(np.float32([1.1, -100]), (8, 32))})
+    assert answer[0, :2].tolist() == [1.125, -7]
 
 
 @pytest.mark.parametrize(

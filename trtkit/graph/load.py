@@ -15,6 +15,7 @@ from trtkit.core import sniff
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike, read_bytes
 from trtkit.core.shapes import Shapes
+from trtkit.graph.fp8_operators import with_standard_fp8
 from trtkit.graph.normal_form import inline_functions, normalize
 from trtkit.graph.weights import LARGE_MODEL, as_external, initializers, is_big, is_large, set_data_files
 
@@ -37,11 +38,11 @@ def load_model(path: PathLike, weights: PathLike | None = None, shapes: Shapes =
         _attach_data(model, path)
         normalize(model)
     _free_protobuf(path)
-    return model
+    return with_standard_fp8(model)
 
 
 def _free_protobuf(path: Path) -> None:
-    """A graph is a reference cycle, so the file that it was parsed from would stay in memory until a full collection."""
+    """A graph is a reference cycle, so the parsed file would stay in memory until a full collection."""
     if path.stat().st_size > LARGE_MODEL // 8:
         gc.collect()
 
@@ -124,10 +125,8 @@ def _attach_data(model: ir.Model, path: Path) -> None:
     large = is_large(model)
 
     def attach(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        if tensor.dtype == ir.DataType.STRING:
-            return tensor
         if not isinstance(tensor, ir.ExternalTensor):
-            array = ir.Tensor(tensor.numpy(), tensor.dtype)
+            array = tensor if tensor.dtype == ir.DataType.STRING else ir.Tensor(tensor.numpy(), tensor.dtype)
             return as_external(array) if large and is_big(array) else array
         if not tensor.size:
             return ir.Tensor(np.empty(tensor.shape.numpy(), tensor.dtype.numpy()))
