@@ -73,6 +73,8 @@ class TopClassAgreement(Agreement):
     rivalry: float = 0.0
 
     def add(self, got: Array, want: Array) -> None:
+        if not want.size:  # a second stage for which the first found nothing
+            return
         got, want = (array.reshape(len(array), -1).astype(np.float64) for array in (got, want))
         self.agreeing += int((got.argmax(1) == want.argmax(1)).sum())
         self.judged += len(want)
@@ -80,7 +82,7 @@ class TopClassAgreement(Agreement):
 
     def loss(self, squared_error: float) -> float:
         """Most of the L2 error lies in classes that never matter. The geometric mean weighs both views alike."""
-        return math.sqrt(squared_error * (self.rivalry / self.judged + 1e-12))
+        return math.sqrt(squared_error * (self.rivalry / max(self.judged, 1) + 1e-12))
 
 
 def is_class_scores(name: str, shape: Dims) -> bool:

@@ -40,7 +40,7 @@ def _rows(output: Output, columns: Columns) -> Array:
 
 def _tables(output: Output) -> list[Columns]:
     """The ways to see an output as a table, that with more rows than columns first."""
-    sizes = output.shape[1:] if output.shape[0] == 1 and len(output.shape) > 2 else output.shape
+    sizes = output.shape[1:] if len(output.shape) > 2 and output.shape[0] == 1 else output.shape
     sizes = tuple(size for size in sizes if size != 1) if len(sizes) > 2 and sizes[-2:] != (1, 7) else sizes[-2:]
     if len(sizes) != 2:
         return []
