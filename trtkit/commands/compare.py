@@ -1,5 +1,5 @@
+from functools import partial
 from pathlib import Path
-from typing import cast
 
 import click
 
@@ -7,7 +7,6 @@ from trtkit.commands.build_options import FILE, model_options, shape_option, wei
 from trtkit.commands.data_options import data_options
 from trtkit.commands.output import Output, output_options
 from trtkit.core import files
-from trtkit.core.errors import GateError
 from trtkit.core.options import BuilderOptions
 from trtkit.data.sources import Data
 
@@ -50,26 +49,22 @@ def command(
     from trtkit.report.compare_html import comparison_page
 
     require_outputs([html, save_results], [reference, other, model, weights, data, options])
-    missed = None
-    try:
-        result = compare(
-            reference,
-            other,
-            data=data,
-            shapes=shapes,
-            tensors=tensors,
-            max_error=max_error,
-            model=model,
-            save_results=save_results,
-            options=options,
-            weights=weights,
-        )
-    except GateError as error:
-        result, missed = cast(Comparison, error.result), error
-    if html:
-        files.write(html, comparison_page(result))
-    # In JSON, the result of a missed gate goes out with the error.
-    if not (missed and out.as_json):
-        out.show(result, show_comparison)
-    if missed:
-        raise missed
+    run = partial(
+        compare,
+        reference,
+        other,
+        data=data,
+        shapes=shapes,
+        tensors=tensors,
+        max_error=max_error,
+        model=model,
+        save_results=save_results,
+        options=options,
+        weights=weights,
+    )
+
+    def save(result: Comparison) -> None:
+        if html:
+            files.write(html, comparison_page(result))
+
+    out.show_gated(run, show_comparison, save)

@@ -1,5 +1,5 @@
+from functools import partial
 from pathlib import Path
-from typing import cast
 
 import click
 
@@ -8,7 +8,6 @@ from trtkit.commands.data_options import data_options
 from trtkit.commands.output import MARKDOWN_HELP, Output, output_options
 from trtkit.commands.task_options import task_options
 from trtkit.core import files
-from trtkit.core.errors import GateError
 from trtkit.core.options import BuilderOptions
 from trtkit.data.sources import Data
 from trtkit.evaluation.options import TaskOptions
@@ -54,27 +53,23 @@ def command(
     from trtkit.report.summaries import evaluation_markdown
 
     require_outputs([html, markdown], [model, reference, weights, data, task, options])
-    missed = None
-    try:
-        result = evaluate(
-            model,
-            data=data,
-            reference=reference,
-            task=task,
-            max_drop=max_drop,
-            mask=mask,
-            shapes=shapes,
-            weights=weights,
-            options=options,
-        )
-    except GateError as error:
-        result, missed = cast(Evaluation, error.result), error
-    if html:
-        files.write(html, evaluation_page(result))
-    if markdown:
-        write_markdown(markdown, evaluation_markdown(result))
-    # In JSON, the result of a missed gate goes out with the error.
-    if not (missed and out.as_json):
-        out.show(result, show_evaluation)
-    if missed:
-        raise missed
+    run = partial(
+        evaluate,
+        model,
+        data=data,
+        reference=reference,
+        task=task,
+        max_drop=max_drop,
+        mask=mask,
+        shapes=shapes,
+        weights=weights,
+        options=options,
+    )
+
+    def save(result: Evaluation) -> None:
+        if html:
+            files.write(html, evaluation_page(result))
+        if markdown:
+            write_markdown(markdown, evaluation_markdown(result))
+
+    out.show_gated(run, show_evaluation, save)

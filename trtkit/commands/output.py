@@ -7,10 +7,11 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import click
 
+from trtkit.core.errors import GateError
 from trtkit.core.messages import printable
 from trtkit.core.serialization import to_json
 
@@ -57,6 +58,20 @@ class Output:
             from trtkit.report.text import console
 
             render(console(self.stdout), result)
+
+    def show_gated(
+        self, run: Callable[[], Result], render: "Callable[[Console, Result], None]", save: Callable[[Result], None]
+    ) -> None:
+        """Saves and shows what `run` measures, also when it misses a gate, which is when the reports matter most."""
+        try:
+            result = run()
+        except GateError as error:
+            save(result := cast(Result, error.result))
+            if not self.as_json:  # in JSON, the result goes out with the error
+                self.show(result, render)
+            raise
+        save(result)
+        self.show(result, render)
 
     def fail(self, code: int, message: str, result: object = None) -> int:
         if self.verbose and (error := sys.exc_info()[1]):
