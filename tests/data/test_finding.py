@@ -74,6 +74,12 @@ def test_a_list_gives_its_pictures_in_its_order(listed, text):
     np.testing.assert_array_equal(tensor(listed), tensor(listed.parent / "my photos/2.jpg"))
 
 
+def test_a_listed_name_may_spell_its_accents_apart(listed):
+    picture().save(listed.parent / "caf\u00e9.jpg")
+    listed.write_text("cafe\u0301.jpg\n", "utf-8")
+    assert len(dataset(listed)) == 1
+
+
 def test_a_listed_picture_counts_for_reuse(listed):
     listed.write_text("my photos/0.jpg\n")
     before = fingerprint(ImageFolder(listed))

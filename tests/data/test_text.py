@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import numpy as np
@@ -7,8 +8,9 @@ import trtkit
 from tests.support import models
 from trtkit.core.shapes import TensorSpec
 from trtkit.data.dataset import open_dataset
+from trtkit.data.text_file import read_texts
 
-tokenizers = pytest.importorskip("tokenizers")
+pytest.importorskip("tokenizers")
 WORDS = ["[UNK]", "[CLS]", "[SEP]", "[PAD]", "red", "green", "blue", "é"]
 INPUTS = [TensorSpec(name, "int64", (-1, -1)) for name in ("token_type_ids", "input_ids", "attention_mask")]
 
@@ -16,7 +18,20 @@ INPUTS = [TensorSpec(name, "int64", (-1, -1)) for name in ("token_type_ids", "in
 @pytest.fixture(autouse=True)
 def _files(workdir):
     Path("vocab.txt").write_text("\n".join(WORDS) + "\n", "utf-8")
-    tokenizers.BertWordPieceTokenizer("vocab.txt").save("tokenizer.json")
+    vocabulary = {word: index for index, word in enumerate(WORDS)}
+    pieces = {"unk_token": "[UNK]", "continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
+    # A saved tokenizer may pad and cut to lengths of its own.
+    padding = {"strategy": {"Fixed": 9}, "direction": "Right", "pad_id": 3, "pad_type_id": 0, "pad_token": "[PAD]"}
+    spec = {
+        "version": "1.0",
+        "padding": padding,
+        "truncation": {"max_length": 3, "strategy": "LongestFirst", "stride": 0},
+        "normalizer": {"type": "Lowercase"},
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "post_processor": {"type": "BertProcessing", "cls": ["[CLS]", 1], "sep": ["[SEP]", 2]},
+        "model": {"type": "WordPiece", "vocab": vocabulary, **pieces},
+    }
+    Path("tokenizer.json").write_text(json.dumps(spec))
 
 
 def feeds(content, tokenizer="tokenizer.json", length=5, largest=5, inputs=INPUTS):
@@ -48,6 +63,22 @@ def test_a_tab_parts_a_pair():
     assert (batch["input_ids"], batch["token_type_ids"]) == ([[1, 4, 2, 5, 6, 2, 3]], [[0, 0, 0, 1, 1, 1, 0]])
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("pairs.txt", 'Questions\t\nMay\n"red"\t"say ""blue"""\n\t\na\tb\n', [["red", 'say "blue"'], ["a", "b"]]),
+        ("pairs.tsv", '"Red," he said\tblue\t4.5\n"a\tb\t0\n', [['"Red," he said', "blue"], ['"a', "b"]]),
+        ("labelled.tsv", "sentence\tlabel\nred\t1\ngreen, blue\t0\n", [["red"], ["green, blue"]]),
+        ("sheet.CSV", 'id;text;\n1;"red\nblue";\n2;a, b;\n', [["red\nblue"], ["a, b"]]),
+        ("sheet.csv", '"red, blue",1\ngreen,0\n', [["red, blue"], ["green"]]),
+        ("plain.txt", '"Red", blue\na\tb, c\n7, 8\n', [['"Red", blue'], ["a\tb, c"], ["7, 8"]]),
+    ],
+)
+def test_a_table_gives_its_columns_of_text(name, content, expected):
+    Path(name).write_text(content)
+    assert list(read_texts(Path(name)).values()) == expected
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_as_it_is_really_saved(encoding):
     assert feeds("\r\n  red \r\n\r\ngreen blue\t\r\n".encode(encoding)) == feeds("red\ngreen blue")
@@ -58,6 +89,8 @@ def test_a_file_as_it_is_really_saved(encoding):
     [
         ({"content": "\n \n"}, "no lines of text"),
         ({"content": "red\nbl\0ue"}, "line 2, has a NUL"),
+        ({"content": "a\tb\nc\td\ne\n"}, "line 3, does not have 2 columns"),
+        ({"content": "a\tb\tc\n"}, "3 columns of text"),
         ({"tokenizer": "absent.json"}, "is no file"),
         ({"tokenizer": "images"}, "no folder with a tokenizer.json"),
         ({"tokenizer": "lines.txt"}, "is no tokenizer"),

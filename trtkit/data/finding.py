@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import unicodedata
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -98,6 +99,8 @@ def _read_list(path: Path) -> list[Path]:
         spellings = (line, line[: match.end() if match else None].lstrip("\"'"), name)
         # Ultralytics' lists start from their own folder, and Darknet's from the working directory.
         paths = [each for text in spellings for each in (text, text.replace("\\", "/"))]
+        # macOS stores accents apart from their letters.
+        paths += [unicodedata.normalize(form, each) for form in ("NFC", "NFD") for each in paths if not each.isascii()]
         places = (folder / each for folder in (path.parent, Path()) for each in paths)
         if picture := next(filter(os.path.isfile, places), None):
             found.append(picture)

@@ -2,21 +2,19 @@
 
 import logging
 import re
-import threading
 from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from trtkit.core import files
 from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
 from trtkit.core.names import listing
 from trtkit.core.shapes import Dims, TensorSpec, show
 from trtkit.data.samples import is_mask
 from trtkit.data.sources import TextFile
-from trtkit.data.tokenizer import load_tokenizer, padding_id
+from trtkit.data.text_file import read_texts
+from trtkit.data.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -38,13 +36,11 @@ class Lines:
         self.mask = next((name for name, role in self._roles.items() if role == "mask"), None)
         self._ranks = {spec.name: len(spec.shape) for spec in inputs}
         self._file = Path(data.path).name
-        self._numbers, self._texts = _read(Path(data.path))
-        self._tokenizer, self._lock = load_tokenizer(data.tokenizer), threading.Lock()
-        self._padding = padding_id(self._tokenizer)
-        self._tokenizer.no_padding()
-        self._tokenizer.no_truncation()
+        rows = read_texts(Path(data.path))
+        self._numbers, self._texts = list(rows), [tuple(row) if len(row) > 1 else row[0] for row in rows.values()]
+        self._tokenizer = Tokenizer(data.tokenizer)
         ids = next(spec for spec in inputs if self._roles[spec.name] == "ids")
-        encoded = self._tokenizer.encode_batch(self._texts)
+        encoded = list(map(self._tokenizer.encode, self._texts))
         highest = max(max(each.ids, default=0) for each in encoded)
         if highest >= index_limits.get(ids.name, highest + 1) > 1:
             raise InputError(
@@ -71,15 +67,13 @@ class Lines:
         return self._lengths[index] if min(self._ranks.values()) > 1 else None
 
     def fill(self, index: int, name: str, out: Array) -> None:
-        length, text = out.shape[-1], self._texts[index]
-        with self._lock:  # the length is a setting of the tokenizer, which keeps the special tokens when it cuts
-            self._tokenizer.enable_truncation(max(length, self._tokenizer.num_special_tokens_to_add(True) + 2))
-            encoded = self._tokenizer.encode(*text) if isinstance(text, tuple) else self._tokenizer.encode(text)
+        length = out.shape[-1]
+        encoded = self._tokenizer.encode(self._texts[index], length)
         role = self._roles[name]
         values = {"ids": encoded.ids, "mask": encoded.attention_mask, "types": encoded.type_ids}.get(
             role, range(length)
         )
-        out[...] = self._padding if role == "ids" else 0
+        out[...] = self._tokenizer.padding_id if role == "ids" else 0
         out[..., : len(values)] = np.array(values[:length])
         if role == "padding":
             out[...] = np.arange(length) >= len(encoded)
@@ -88,17 +82,6 @@ class Lines:
         kind = "pairs of texts" if isinstance(self._texts[0], tuple) else "texts"
         lengths = " or ".join(map(str, sorted(set(self._lengths))))
         return f"{kind} padded to {lengths} tokens" + (f", {self._cut} of them cut" if self._cut else "")
-
-
-def _read(path: Path) -> tuple[list[int], list[Any]]:
-    """The lines that are not empty, with their numbers. If a tab parts every one in two, they are pairs."""
-    lines = {number: line.strip() for number, line in enumerate(files.read_text(path).split("\n"), 1) if line.strip()}
-    if damaged := next((number for number, line in lines.items() if "\0" in line), None):
-        raise InputError(f"{path}, line {damaged}, has a NUL byte, so it is not plain text. Save the file as UTF-8.")
-    if not lines:
-        raise InputError(f"{path} holds no lines of text. Write one sample on each line.")
-    pairs = [tuple(map(str.strip, line.split("\t"))) for line in lines.values()]
-    return list(lines), list(pairs if all(len(pair) == 2 for pair in pairs) else lines.values())
 
 
 def _roles(inputs: Sequence[TensorSpec]) -> dict[str, str]:

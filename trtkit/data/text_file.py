@@ -1,0 +1,63 @@
+"""Reading the file behind `--text`: a text on each line, or a table with one column of texts or two."""
+
+import csv
+import re
+from collections import Counter
+from pathlib import Path
+
+from trtkit.core import files
+from trtkit.core.errors import InputError
+
+_NUMBER = re.compile(r"[-+]?\d+(?:[.,]\d+)?")
+
+Rows = dict[int, list[str]]
+"""Each row's cells, by the number of its line."""
+
+
+def read_texts(path: Path) -> Rows:
+    """The samples, each as one text or a pair. A file is a table if a separator parts most of its lines."""
+    if path.suffix.lower() in (".json", ".jsonl"):
+        raise InputError(f"{path} is JSON, and --text takes plain text. Write one sample on each line.")
+    lines = files.read_text(path).split("\n")
+    if damaged := next((number for number, line in enumerate(lines, 1) if "\0" in line), None):
+        raise InputError(f"{path}, line {damaged}, has a NUL byte, so it is not plain text. Save the file as UTF-8.")
+    rows = {number: [line.strip()] for number, line in enumerate(lines, 1) if line.strip()}
+    for separator in "\t;," if path.suffix.lower() == ".csv" else "\t":
+        table = _split(lines, separator)
+        if 2 * sum(len(cells) > 1 for cells in table.values()) > len(table):
+            rows = _text_columns(path, table)
+            break
+    if not rows:
+        raise InputError(f"{path} holds no lines of text. Write one sample on each line.")
+    return rows
+
+
+def _split(lines: list[str], separator: str) -> Rows:
+    reader = csv.reader((f"{line}\n" for line in lines), delimiter=separator, strict=True)
+    try:
+        rows = {reader.line_num: cells for cells in reader}  # noqa: B035
+    except csv.Error:  # the quotation marks belong to the texts, as in GLUE's tables
+        rows = {number: line.split(separator) for number, line in enumerate(lines, 1)}
+    return {number: [cell.strip() for cell in cells] for number, cells in rows.items() if "".join(cells).strip()}
+
+
+def _text_columns(path: Path, table: Rows) -> Rows:
+    """Without a title, and without empty columns and those of numbers, which are labels or ids, and their header."""
+    width = Counter(len(cells) for cells in table.values() if len(cells) > 1).most_common(1)[0][0]
+    # A spreadsheet pads its title with empty cells.
+    filled = Counter(sum(map(bool, cells)) for cells in table.values() if len(cells) == width).most_common(1)[0][0]
+    start = next(number for number, cells in table.items() if len(cells) == width and sum(map(bool, cells)) >= filled)
+    rows = {number: cells for number, cells in table.items() if number >= start}
+    if odd := next((number for number, cells in rows.items() if len(cells) != width), None):
+        raise InputError(f"{path}, line {odd}, does not have {width} columns like the others. Mend or remove it.")
+    first, *rest = rows.values()
+    kept = [i for i in range(width) if not all(_is_no_text(cells[i]) for cells in rest or [first])]
+    if len(kept) not in (1, 2):
+        raise InputError(f"{path} has {len(kept)} columns of text. Keep one, or two for a model that takes pairs.")
+    if not all(_is_no_text(cell) for index, cell in enumerate(first) if index not in kept):
+        del rows[start]
+    return {number: [cells[index] for index in kept] for number, cells in rows.items()}
+
+
+def _is_no_text(cell: str) -> bool:
+    return not cell or bool(_NUMBER.fullmatch(cell))
