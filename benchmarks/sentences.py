@@ -1,7 +1,6 @@
 """A sentence encoder in FP16 and INT8, simulated: the cosine of its pooled embeddings with the float model's.
 
-The sentences are those of Python's own help topics, padded to one length. It needs `tokenizers<1`, unless
-the folder already holds them as tokens.
+The sentences are those of Python's own help topics, padded to one length.
 """
 
 import argparse
@@ -15,6 +14,7 @@ import numpy as np
 import trtkit
 from benchmarks.measure import Row, print_table
 from benchmarks.workload import Array
+from trtkit.data.tokenizer import Tokenizer
 from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.graph.load import load_model
 
@@ -24,17 +24,16 @@ Runner = Callable[[Mapping[str, Array]], Mapping[str, Array]]
 
 
 def tokenize(tokenizer_name: str, length: int) -> dict[str, Array]:
-    from tokenizers import Tokenizer
-
     text = " ".join(" ".join(topics.values()).split())
     sentences = sorted(set(re.findall(r"(?<=\. )[A-Z][a-z]* [^.=>|+]{20,250}\.", text)))
     chosen = np.random.default_rng(0).choice(sentences, CALIBRATION + EVALUATION, replace=False).tolist()
-    tokenizer = Tokenizer.from_pretrained(tokenizer_name)
-    tokenizer.enable_padding(length=length)
-    tokenizer.enable_truncation(length)
-    encoded = tokenizer.encode_batch(chosen)
-    fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
-    return {name: np.array([getattr(each, field) for each in encoded], np.int64) for name, field in fields.items()}
+    tokenizer = Tokenizer(tokenizer_name)
+    tokens = {name: np.zeros((len(chosen), length), np.int64) for name in ("attention_mask", "token_type_ids")}
+    tokens["input_ids"] = np.full((len(chosen), length), tokenizer.padding_id, np.int64)
+    for row, sentence in enumerate(chosen):
+        ids = tokenizer.encode(sentence, length).ids
+        tokens["input_ids"][row, : len(ids)], tokens["attention_mask"][row, : len(ids)] = ids, 1
+    return tokens
 
 
 def calibration_and_evaluation(stored: Path, tokenizer: str, length: int) -> tuple[dict[str, Array], dict[str, Array]]:
