@@ -168,6 +168,16 @@ def test_pictures_are_paired_by_name_whatever_their_type(caplog):
     assert "left=a.png" in caplog.text
 
 
+@pytest.mark.parametrize("right", ["r", "right.txt"])
+def test_listed_pictures_are_paired_within_their_folders(right):
+    grey_pictures("l", a_png=10, b_png=20), grey_pictures("r", a_png=110, b_png=120)
+    Path("left.txt").write_text("l/b.png\nl/a.png\n")
+    Path("right.txt").write_text(f"{Path('r/a.png').resolve()}\n{Path('r/b.png').resolve()}\n")
+    inputs = [TensorSpec(name, "uint8", (-1, 3, 4, 4)) for name in ("left", "right")]
+    feed = first_feed(trtkit.ImageFolder({"left": "left.txt", "right": right}), inputs, 8)
+    assert (feed["left"][:, 0, 0, 0].tolist(), feed["right"][:, 0, 0, 0].tolist()) == ([20, 10], [120, 110])
+
+
 def test_two_folders_calibrate_a_model_with_two_pictures(cli):
     shutil.copytree("images", "other")
     arguments = ("build", stereo(), *INT8, "--json", "--images", "left=images", "--images", "right=other")

@@ -38,6 +38,17 @@ def test_it_is_quantized_and_keeps_its_input_and_output_types(kind, to, fp16):
     assert not any("io_types" in entry.key for entry in built.model.metadata_props)
 
 
+def test_bare_values_have_the_type_that_the_file_declares(cli):
+    samples = normal(2, 3, 16, 16).astype(np.float16)
+    samples.tofile("x.bin")
+    np.save("x.npy", samples)
+    proto, precision = convolutions("float16", HALF), trtkit.Precision(fp16=True)
+    raw, typed = (build(proto, data=trtkit.DataFiles(f), precision=precision).record for f in ("x.bin", "x.npy"))
+    assert (raw.accuracy.samples, raw.accuracy.error) == (2, typed.accuracy.error)
+    result = cli("evaluate", "built.onnx", "--reference", "given.onnx", "--data", "x.bin")
+    assert result.code == 0 and "2 samples from x.bin" in result.out + result.err
+
+
 def test_the_portable_form_keeps_those_types_too():
     trtkit.quantize(models.save(convolutions("float16", HALF), "a.onnx"), "b.onnx", portable=True)
     written = onnx.load("b.onnx")

@@ -48,7 +48,7 @@ _POINTERS = {
     "dumpProfile exportProfile exportTimes": "Leave it out, and time the engine with `trtkit profile ENGINE`",
     "dumpLayerInfo exportLayerInfo": "Leave it out, and list the layers with `trtkit inspect ENGINE`",
     "dumpOutput exportOutput saveDebugTensors saveAllDebugTensors": "Write tensors with `trtkit dump-tensors`",
-    "loadInputs": "Give a model's only input as --data FILE.bin, and several by name in a .npz file",
+    "loadInputs": "Give a model's only input as --data FILE.bin, and several as a folder with a NAME.bin for each",
     "markDebug": "Use --debug-tensor",
     "markUnfusedTensorsAsDebugTensors": "Use --debug-unfused",
     "layerPrecisions layerOutputTypes": "Use --layer-precision GLOB:TYPE, which is always obeyed",

@@ -26,6 +26,7 @@ class TensorSpec:
     dtype: str
     shape: Dims
     _symbols: tuple[str | None, ...] = field(default=(), compare=False, repr=False)
+    _stored_as: str | None = field(default=None, compare=False, repr=False)  # the file's type, if it was widened
 
     def symbol(self, axis: int) -> str | None:
         """The name that the model gives to a dynamic dimension."""

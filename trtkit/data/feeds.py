@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -78,6 +79,8 @@ def _only(inputs: Sequence[TensorSpec], path: Path) -> TensorSpec:
 
 def _open_raw(path: Path, spec: TensorSpec, inputs: Sequence[TensorSpec], shapes: Mapping[str, Dims]) -> DiskArray:
     """Bare values, as numpy's `tofile` writes and trtexec reads them. The input gives their type and shape."""
+    if spec._stored_as and spec.dtype == "float32":
+        spec = replace(spec, dtype=spec._stored_as)
     dtype, shape = dtype_of(spec), known_shape(spec, shapes)
     sample = shape[1:] if spec.name in batch_inputs(inputs) else shape
     size, needed = path.stat().st_size, math.prod(sample) * dtype.itemsize

@@ -1,6 +1,7 @@
 """Pictures for one or several of a model's inputs. Those of several are paired by their names."""
 
 import logging
+import os
 from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
@@ -90,10 +91,12 @@ def _pair(pictures: Mapping[str, PictureFiles]) -> dict[str, Sequence[int]]:
     if len(pictures) == 1:
         return {name: range(len(each)) for name, each in pictures.items()}
     labels = {name: [each.label(index) for index in range(len(each))] for name, each in pictures.items()}
-    stems = {
-        name: [str(PurePosixPath(label).with_suffix("")).lower() for label in each] for name, each in labels.items()
-    }
-    keys = stems if all(len(set(each)) == len(each) for each in stems.values()) else labels
+    paths = {name: [PurePosixPath(label) for label in each] for name, each in labels.items()}
+    if not set.intersection(*({path.parent for path in each} for each in paths.values())):
+        paths = {name: _within_their_folder(each) for name, each in paths.items()}
+    stems = {name: [str(path.with_suffix("")).lower() for path in each] for name, each in paths.items()}
+    unique = all(len(set(each)) == len(each) for each in stems.values())
+    keys = stems if unique else {name: list(map(str, each)) for name, each in paths.items()}
     places = {name: {key: index for index, key in enumerate(each)} for name, each in keys.items()}
     common = [key for key in next(iter(places.values())) if all(key in each for each in places.values())]
     if not common:
@@ -108,3 +111,9 @@ def _pair(pictures: Mapping[str, PictureFiles]) -> dict[str, Sequence[int]]:
     ]:
         log.warning("Left out, for want of a picture of the same name for every input: %s.", listing(alone))
     return {name: [each[key] for key in common] for name, each in places.items()}
+
+
+def _within_their_folder(paths: list[PurePosixPath]) -> list[PurePosixPath]:
+    """A list names the folder too, which is another for each input."""
+    shared = len(os.path.commonprefix([path.parent.parts for path in paths]))  # noqa: RUF071, these are whole parts
+    return [PurePosixPath(*path.parts[shared:]) for path in paths]

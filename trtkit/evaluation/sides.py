@@ -25,7 +25,7 @@ from trtkit.execution.runnable import load_runnable, recorded_model, with_record
 from trtkit.execution.runner import Runner
 from trtkit.graph.edit import input_specs
 from trtkit.graph.load import is_caffe
-from trtkit.graph.widening import widen
+from trtkit.graph.widening import note_io_types, widen
 
 log = logging.getLogger(__name__)
 
@@ -81,6 +81,7 @@ def _open(
     if not is_engine(path):
         model = load_runnable(path, weights, shapes, options.plugins, options.freeze)
         if is_reference:
+            note_io_types(model)
             widen(model)
         return Side.of_model(str(path), model)
     runner = stack.enter_context(EngineRunner(path, options))
@@ -93,6 +94,7 @@ def recorded_side(record: Record | None, options: BuilderOptions) -> Side | None
     if record is None or model is None:
         return None
     log.info("The reference is %s, which the engine was built from.", record.model)
+    note_io_types(model)
     widen(model)
     return Side.of_model(record.model, model)
 

@@ -1,6 +1,8 @@
 """Small building blocks for graph passes."""
 
+import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,8 @@ from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
 from trtkit.core.shapes import TensorSpec
 from trtkit.graph.ops import subgraphs
+
+IO_TYPES = "trtkit.io_types"  # in a widened model's metadata: the types that its inputs and outputs had
 
 
 def name_of(item: ir.Value | ir.Node) -> str:
@@ -49,7 +53,9 @@ def spec_of(value: ir.Value) -> TensorSpec:
 
 
 def input_specs(model: ir.Model) -> list[TensorSpec]:
-    return [spec_of(value) for value in model.graph.inputs]
+    halves = json.loads(model.metadata_props.get(IO_TYPES, "{}"))
+    specs = [spec_of(value) for value in model.graph.inputs]
+    return [replace(spec, _stored_as=halves.get(spec.name, "").lower() or None) for spec in specs]
 
 
 class Editor:

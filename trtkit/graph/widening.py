@@ -5,13 +5,12 @@ import json
 import numpy as np
 import onnx_ir as ir
 
-from trtkit.graph.edit import all_values, name_of
+from trtkit.graph.edit import IO_TYPES, all_values, name_of
 from trtkit.graph.ops import FLOAT, HALF_TYPES
 from trtkit.graph.weights import derive
 
 # Attributes that name the type in which a node computes.
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "precision")
-_IO_KEY = "trtkit.io_types"
 
 
 def widen(model: ir.Model) -> dict[ir.Value, ir.DataType]:
@@ -49,9 +48,9 @@ def note_io_types(model: ir.Model) -> None:
     """Keep the half-precision types of the inputs and outputs in the metadata, which follows a model's copies."""
     ends = (*model.graph.inputs, *model.graph.outputs)
     if types := {value.name: value.dtype.name for value in ends if value.dtype and value.dtype in HALF_TYPES}:
-        model.metadata_props[_IO_KEY] = json.dumps(types)
+        model.metadata_props[IO_TYPES] = json.dumps(types)
 
 
 def take_io_types(model: ir.Model) -> dict[str, ir.DataType]:
     """What `note_io_types` kept, which is removed from the model."""
-    return {name: ir.DataType[kind] for name, kind in json.loads(model.metadata_props.pop(_IO_KEY, "{}")).items()}
+    return {name: ir.DataType[kind] for name, kind in json.loads(model.metadata_props.pop(IO_TYPES, "{}")).items()}
