@@ -10,6 +10,7 @@ from trtkit.graph.inference import infer_types
 from trtkit.graph.opsets import upgrade
 from trtkit.graph.origins import Origins, set_origins
 from trtkit.graph.passes.attention_scales import move_attention_scales
+from trtkit.graph.passes.box_distributions import weigh_bins_in_place
 from trtkit.graph.passes.fold_constants import fold_constants
 from trtkit.graph.passes.gelu import GELU_OPSET, fuse_gelus
 from trtkit.graph.passes.masks import clamp_masks
@@ -57,4 +58,5 @@ PASSES = (
     Pass("split projections", split_projections),
     Pass("patch embeddings", patches_as_matmul),
     Pass("split convolutions", split_convolutions),
+    Pass("DFL tails", weigh_bins_in_place),
 )
