@@ -29,7 +29,7 @@ def _weighs_channels(conv: ir.Node) -> bool:
 
 def _untransposed(value: ir.Value | None) -> tuple[ir.Value | None, list[int], list[ir.Node]]:
     """The tensor before any Transposes, its axis for each of `value`'s, and those nodes."""
-    axes, nodes = [0, 1, 2, 3], []
+    axes, nodes = [0, 1, 2, 3], list[ir.Node]()
     while transpose := made_by(value, "Transpose"):
         order = transpose.attributes.get_ints("perm", (3, 2, 1, 0))
         value, axes, nodes = transpose.inputs[0], [order[axis] for axis in axes], [*nodes, transpose]
