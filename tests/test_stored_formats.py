@@ -82,3 +82,11 @@ def test_a_dump():
     assert [row.name for row in result.tensors] == ["output"] and 1e-3 < result.error < 0.1
     trtkit.dump_tensors("model.onnx", "dump", runtime="onnxruntime", formats=())
     assert [path.name for path in Path("dump").iterdir()] == ["tensor_summary.json"]
+
+
+def test_a_tuned_plan():
+    result = trtkit.build("model.onnx", plan="model.tuned", save_onnx="saved.onnx")
+    assert result.record.precision == "INT8+FP16" and result.record.int8.repairs
+    assert (
+        1e-3 < models.error(models.run("saved.onnx", FEED)["output"], models.run("model.onnx", FEED)["output"]) < 0.05
+    )

@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support import models
+from tests.support import models, pictures
 from tests.support.builds import IMAGES, int8_layers
+from tests.support.machine import RTX_2080
 from trtkit.core.record import read_record
 
 
@@ -32,6 +33,27 @@ def test_the_command_and_the_entry_find_the_engine_up_to_date_and_make_it_again(
             winner.pinned,
         )
         assert replace(read_record(tuned["engine"]), plan_sha256=record.plan_sha256, latency=record.latency) == record
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "--input-type uint8 --io-type fp16 --sparsity",
+        "--bf16 --keep-fp32 conv2* --tensor-range pooled:3 --calib-cache model.cache",
+        "--val-images other --labels classes.npy --extra-output relu1 --no-optimize",
+    ],
+)
+def test_other_options_hold_in_the_search_and_in_the_command(tune, gpu, cli, arguments):
+    gpu.install("10.3", gpu=RTX_2080)
+    pictures.folder(Path("other"), seed=1)
+    np.save("classes.npy", models.run(models.cnn(), {"input": pictures.tensor(seed=1)})["logits"].argmax(1))
+    done = tune(*arguments.split(), "--json")
+    assert done.code == 0, done.err
+    winner, command = gpu.engine("model.trt"), shlex.split(done.json["result"]["command"])[1:]
+    assert int8_layers(winner.model) and "Up to date" in cli(*command).out
+    again = cli(*command, "--force", "--json").json["result"]["record"]
+    assert (gpu.engines[-1].model, gpu.engines[-1].flags) == (winner.model, winner.flags)
+    assert again["accuracy"] == done.json["result"]["record"]["accuracy"]
 
 
 def test_another_plan_or_none_makes_the_engine_stale(tuned, tune, cli):

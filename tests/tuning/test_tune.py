@@ -35,7 +35,7 @@ def test_the_fastest_engine_is_written_with_its_record_and_a_row_for_every_candi
     record = read_record("model.trt")
     assert record.accuracy.ran_on == "engine" and record.accuracy.held_out and 0 < record.accuracy.error < 0.2
     assert record.latency.median_ms == pytest.approx(30, rel=0.01) and "tune" in record.int8.float_nodes["stem_node"]
-    sentence = "INT8 takes 0.60 of the time of plain FP16 here; the engine is INT8+FP16, the stem in float."
+    sentence = "Tuned INT8 takes 0.60 of the time of plain FP16 here; the engine is INT8+FP16, the stem in float."
     assert done.json["result"]["conclusion"] == sentence
     page = Path("page.html").read_text("utf-8")
     assert page.count("<circle") == 3 and sentence in page

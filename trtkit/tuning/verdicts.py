@@ -39,7 +39,7 @@ def conclusion_of(search: Search, bases: Sequence[str]) -> str:
     findings = [_finding(search, base, winner) for base in (bases if own not in bases else bases[1:]) if base != own]
     if own in bases[1:] or winner.choice.changes:
         plain = search.done.get(Choice(bases[0]))
-        subject = own.upper() if own != bases[0] else f"tuned {half}"
+        subject = f"{'tuned ' * bool(winner.choice.changes)}{own.upper()}"
         if plain and plain.outcome == "met":
             findings.append(f"{subject} takes {ms_of(winner) / ms_of(plain):.2f} of the time of plain {half}")
         elif own in bases[1:]:
