@@ -78,6 +78,17 @@ def test_rescaling_repairs_uneven_channels_without_a_new_node(tmp_path):
     assert [node.op_type for node in auto.model.graph.node] == [node.op_type for node in plain.model.graph.node]
 
 
+@pytest.mark.parametrize(("at_first", "kept"), [(1.05, True), (2, False)])
+def test_rescaling_that_loses_narrowly_is_tried_again_with_the_repairs(tmp_path, monkeypatch, at_first, kept):
+    def loss(_, recipe):
+        unrepaired, repaired = (at_first, 0.3) if recipe.smoothing else (1, 0.4)
+        return repaired if recipe.weights else unrepaired
+
+    monkeypatch.setattr("trtkit.search.ranges._Best._measure", loss)
+    result = quantize(tmp_path, uneven_depthwise(), normal(16, 16, 8, 8), UNMENDED).result
+    assert ("channel rescaling" in result.int8.repairs) == kept
+
+
 def test_rescaling_among_mostly_dead_channels_stays_within_fp16(tmp_path):
     text = "(float[N, 16, 8, 8] x) => (float[N, 16, 8, 8] y) { a = Conv (x, w0)  r = Relu (a)  y = Conv (r, w1) }"
     alive, gains = np.arange(16)[:, None, None] >= 10, np.logspace(-2, 2, 16)[:, None, None]

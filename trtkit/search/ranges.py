@@ -25,6 +25,7 @@ BUDGET = 5e11
 MAX_REFINEMENTS = 8
 SMALL_MODEL = 64e6  # weights, of which several copies at once are no burden
 MIN_GAIN = 0.03  # a change of ranges that gains less is as likely to be the luck of the samples
+CLOSE = 1.1  # times the least loss
 
 
 def samples_to_search(work: float) -> int:
@@ -37,7 +38,7 @@ class _Best:
 
     def __init__(self, reference: Reference, first: Recipe, advance: Callable[[int], None]) -> None:
         self.reference, self.advance = reference, advance
-        self.trials = 0
+        self.losses: list[float] = []
         self.recipe, self.loss = first, math.inf
 
     def _measure(self, recipe: Recipe) -> float:
@@ -50,7 +51,7 @@ class _Best:
         workers = 3 if thread_count() >= 8 and weights < SMALL_MODEL else 1
         before = self.recipe
         for recipe, loss in map_ahead(lambda make: (made := make(), self._measure(made)), makers, workers):
-            self.trials += 1
+            self.losses.append(loss)
             self.advance(1)
             if loss < self.loss * (1 - min_gain):
                 self.recipe, self.loss = recipe, loss
@@ -88,15 +89,18 @@ def search_ranges(
         best = _Best(reference, replace(start, ranges=entropy), advance)
         rescaled = reweighted(replace(start, smoothing=smoothing), 1) if smoothing else []
         best.offer(partial(replace, best.recipe), *(reweighted(start, 1) if histograms else ()), *rescaled)
+        close_call = bool(rescaled and not best.recipe.smoothing and best.losses[-1] < CLOSE * best.loss)
         if histograms and best.offer(*reweighted(best.recipe, 1 / 4, 4), min_gain=MIN_GAIN):
             further = 1 / 16 if best.recipe.ranges == weighted(1 / 4) else 32
             best.offer(*reweighted(best.recipe, further), min_gain=MIN_GAIN)
         # What a repair of the weights gains shows best once the activations' noise is least.
         plain = best.recipe
         repairs = [lambda: corrected(plain), lambda: corrected(rounded(plain))]
+        if close_call:  # the bias that the repairs remove can hide what rescaling gains
+            repairs.append(lambda: corrected(rounded(replace(plain, smoothing=smoothing))))
         best.offer(*(repairs if histograms else repairs[1:]))
         cost = sum(workload.work.values()) * sum(batch.count for batch in reference.batches)
-        trials = min(MAX_REFINEMENTS, int(BUDGET / max(cost, 1)) - best.trials)
+        trials = min(MAX_REFINEMENTS, int(BUDGET / max(cost, 1)) - len(best.losses))
         used = place(rescale(workload.model, best.recipe.smoothing, start.value_channels), start.plan).tensors
         _refine(best, [name for name in used if name not in start.ranges], histograms, trials // 2)
     return best.recipe
