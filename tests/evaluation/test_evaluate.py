@@ -48,6 +48,14 @@ def test_max_drop_is_a_gate(photos, cli, limit, code):
     assert done.code == code and done.json["result"]["metrics"]["top1"]["value"] == 0.75
 
 
+@pytest.mark.parametrize(("wrong", "collapsed"), [(range(20, 40), False), (range(20, 50), True)])
+def test_other_answers_are_no_collapse_if_the_labels_find_them_as_good(photos, caplog, wrong, collapsed):
+    lookup.model("other.onnx", logits=lookup.scores((TRUE - np.isin(np.arange(100), wrong)) % 10))
+    result = evaluate("other.onnx", photos, "float.onnx", labels="y.npy")
+    assert result.metrics["agreement"].value <= 0.6
+    assert result.tasks[0].collapsed == ("COLLAPSED" in caplog.text) == collapsed
+
+
 def test_a_reference_near_chance_points_at_the_preprocessing_and_passes_no_gate(photos, caplog):
     np.save("y.npy", (TRUE + 5) % 10)
     with pytest.raises(trtkit.GateError, match="near chance"):

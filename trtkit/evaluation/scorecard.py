@@ -15,6 +15,9 @@ from trtkit.evaluation.judge import Expected, Judge
 from trtkit.evaluation.metric import Metric
 from trtkit.evaluation.task import FEW, Task
 
+# A weak model may change many answers and be right as often. Enough labels that show so overrule a collapse.
+ENOUGH_LABELS, KEPT_SCORE = 100, 0.95
+
 
 @dataclass
 class Scores:
@@ -129,14 +132,18 @@ def _verdict(named: TaskScore, task: Task, scores: list[Scores], figures: list[d
     baseline = figure.value if figure.reference is None else figure.reference
     drop_low, drop_high = _drops(task, main, figure)
     enough = any(first.metric.judged(first.kept) >= task.evidence for first, _ in unlabelled[:1])
+    labelled = main.labelled and task.kind != "metric"
+    near_chance = main.labelled and judged >= FEW and baseline is not None and baseline < task.chance()
+    as_good = figure.value is not None and figure.reference and figure.value >= KEPT_SCORE * figure.reference
+    cleared = labelled and judged >= ENOUGH_LABELS and not near_chance and as_good
     return replace(
         named,
         drop_low=drop_low,
         drop_high=drop_high,
         higher_is_better=main.metric.higher_is_better,
-        labelled=main.labelled and task.kind != "metric",
+        labelled=labelled,
         judged=judged,
         drop=None if figure.value is None else main.metric.drop(figure.value, figure.reference),
-        collapsed=enough and task.collapsed(values),
-        near_chance=main.labelled and judged >= FEW and baseline is not None and baseline < task.chance(),
+        collapsed=enough and not cleared and task.collapsed(values),
+        near_chance=near_chance,
     )
