@@ -105,6 +105,12 @@ def test_fp8_attention_has_pairs_on_all_four_operands(tmp_path):
     assert zeros == {"float8_e4m3fn"} and error(got, encoders.tokens(16, seed=1)) < 0.1
 
 
+def test_fp8_ranges_leave_room_above_the_largest_value_of_any_sample(tmp_path):
+    data = DATA.copy()
+    data[-1, 0, 0] = 50
+    assert quantize(tmp_path, perceptron(), data, validation=DATA, format="fp8").ranges["x"] == 448 / 4
+
+
 def test_fp8_passes_over_narrow_heads_and_convolutions(tmp_path):
     assert quantize(tmp_path, encoders.bert(head=8), [encoders.tokens(16)], format="fp8").result.fp8.attention == 0
     got = quantize(tmp_path, models.cnn(), normal(16, 3, 16, 16), format="fp8")

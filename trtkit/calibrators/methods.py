@@ -25,9 +25,9 @@ def choose_range(histogram: Histogram, method: str, percentile: float = 99.99, f
     return by_squared_error(histogram, clipping_weight=1)
 
 
-def with_headroom(histogram: Histogram, format: Format) -> float:
+def with_headroom(peak: float, format: Format) -> float:
     """A floating-point format can afford room for larger values than the samples had."""
-    return format.largest * float(power_of_two_above(np.array(HEADROOM * (histogram.peak or 1) / format.largest)))
+    return format.largest * float(power_of_two_above(np.array(HEADROOM * (peak or 1) / format.largest)))
 
 
 def by_percentile(histogram: Histogram, percentile: float) -> float:

@@ -71,34 +71,41 @@ def calibrate(
     counted = list(dict.fromkeys([*placement.tensors, *spare]))
     added = tensors(model).keys() - tensors(workload.model).keys()
     counted += [name for name in map(rescaled_name, counted) if name in added]
+    in_int8 = {edge.tensor for edge in placement.edges if plan.quantized[edge.owner] is INT8}
+    in_int8 |= set(map(rescaled_name, in_int8))
+    in_fp8 = dict.fromkeys(name for name in counted if FP8 in plan.formats and name not in in_int8)
+    # `auto` needs only FP8's peaks, at a tenth of the cost. The last tensor is still counted, which finds a NaN.
+    uncounted = dict.fromkeys(name for name in [*in_fp8][:-1] if searching and name not in workload.beyond_cpu)
     observed = Observed({}, {})
     if counted or watched:
-        observed = observe(workload, model, counted, watched, data, precision.calibrate_on)
-    in_int8 = {edge.tensor for edge in placement.edges if plan.quantized[edge.owner] is INT8}
-    in_fp8 = {name: each for name, each in observed.histograms.items() if FP8 in plan.formats}
-    in_fp8 = {name: each for name, each in in_fp8.items() if not in_int8 & {name, name.removesuffix(rescaled_name(""))}}
-    histograms = {name: each for name, each in observed.histograms.items() if name not in in_fp8}
+        counted = [name for name in counted if name not in uncounted]
+        observed = observe(workload, model, counted, [*watched, *uncounted], data, precision.calibrate_on)
+    peaks = {name: observed.peaks[name] for name in watched if name in observed.peaks}
     method = "mse" if precision.method == "auto" else precision.method
     if not searching:
         ranges = {
             name: choose_range(each, method, precision.percentile, FP8 if name in in_fp8 else INT8)
             for name, each in observed.histograms.items()
         }
-        return replace(start, method=method, ranges={**ranges, **start.ranges}), observed.peaks
+        return replace(start, method=method, ranges={**ranges, **start.ranges}), peaks
+    histograms = {name: each for name, each in observed.histograms.items() if name not in in_fp8}
+    sizes = observed.peaks | {name: each.peak for name, each in observed.histograms.items()}
     count = samples_to_search(sum(workload.work.values()))
     reference = Reference.simulated(workload, (rest if len(rest) >= count else data).split(count)[0], check.mask)
     if not in_int8:  # so no trial depends on the ranges that are left
         start = replace(start, ranges={name: each.peak or 1.0 for name, each in histograms.items()} | {**start.ranges})
         histograms = {}
-    settled = _rare_peaks(reference, model, histograms) | _fp8_ranges(workload.model, in_fp8)
+    settled = _rare_peaks(reference, model, histograms) | _fp8_ranges(
+        workload.model, {name: sizes[name] for name in in_fp8}
+    )
     start = replace(start, ranges={**settled, **start.ranges})
-    return search_ranges(reference, start, histograms, moments, smoothing), observed.peaks
+    return search_ranges(reference, start, histograms, moments, smoothing), peaks
 
 
-def _fp8_ranges(model: ir.Model, histograms: Mapping[str, Histogram]) -> dict[str, float]:
+def _fp8_ranges(model: ir.Model, peaks: Mapping[str, float]) -> dict[str, float]:
     """Attention's probabilities need no headroom, and many keys make them small."""
     probabilities = {name_of(block.operands[2][2]) for block in find_attention(model)}
-    return {name: 1.0 if name in probabilities else with_headroom(each, FP8) for name, each in histograms.items()}
+    return {name: 1.0 if name in probabilities else with_headroom(size, FP8) for name, size in peaks.items()}
 
 
 def _unranged(workload: Workload, value_channels: Mapping[str, Array], start: Recipe) -> dict[str, Array]:

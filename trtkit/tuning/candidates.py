@@ -116,7 +116,7 @@ class Candidates:
 
 
 def _range_of(histogram: Histogram, format: Format) -> float:
-    return choose_range(histogram, "mse") if format.dtype.is_integer() else with_headroom(histogram, format)
+    return choose_range(histogram, "mse") if format.dtype.is_integer() else with_headroom(histogram.peak, format)
 
 
 def _replanned(recipe: Recipe, choice: Choice) -> Recipe:
