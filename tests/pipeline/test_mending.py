@@ -58,6 +58,7 @@ def test_the_cache_keeps_what_was_mended_unless_that_is_forbidden(tmp_path):
     data, precision = trtkit.DataFiles(tmp_path / "data.npy"), {"method": "max", "calib_cache": tmp_path / "m.cache"}
     first = quantize(tmp_path, uneven_depthwise(), data, **precision)
     again = quantize(tmp_path, uneven_depthwise(), None, **precision)
+    assert again.result.data == "none"
     assert again.model == first.model and again.result.int8.float_nodes == {"depthwise_node": mend_reason("INT8")}
     assert not quantize(tmp_path, uneven_depthwise(), data, {"min_int8_share": 1}, **precision).result.int8.float_nodes
 

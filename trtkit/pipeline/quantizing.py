@@ -89,7 +89,7 @@ def run_quantize(spec: BuildSpec, portable: bool = False) -> QuantizeResult:
         spec.destination,
         label_of(built_formats(candidate.typed, candidate.recipe.plan)),
         candidate.timing_only,
-        workload.data.description,
+        workload.data.description if candidate.check_data is not None else "none",
         verdict.summaries.get("int8"),
         candidate.fp32_nodes,
         verdict.accuracy,
