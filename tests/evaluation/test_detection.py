@@ -196,6 +196,16 @@ def test_the_yaml_leads_to_the_labels_and_names_the_classes(tmp_path, photos, ca
     assert "<dog>" not in trtkit.evaluation_page(result)
 
 
+@pytest.mark.parametrize(("last", "expected"), [("toothbrush", 1), ("comb", 0)])
+def test_cocos_80_classes_suit_a_model_with_its_91_ids(tmp_path, photos, last, expected):
+    outputs = detr(softmax=True)
+    logits = np.full((COUNT, 100, 92), -12.0)
+    logits[..., [1, 2, 3, 91]] = outputs["logits"]
+    model = lookup.model(tmp_path / "m.onnx", **outputs | {"logits": logits})
+    (tmp_path / "data.yaml").write_text(json.dumps({"val": "images", "names": ["person", *"x" * 78, last]}))
+    assert evaluate(model, photos, labels=tmp_path / "data.yaml").metrics["map"].value == pytest.approx(expected)
+
+
 def random_pictures(count):
     random = np.random.default_rng(1)
     for _ in range(count):

@@ -17,7 +17,7 @@ from trtkit.evaluation.task import Task
 from trtkit.evaluation.tasks.detect import Detect
 
 # The ids of COCO's own 80 classes.
-_COCO_IDS = [each for each in range(1, 91) if each not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
+COCO_IDS = [each for each in range(1, 91) if each not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
 
 
 class _Image(msgspec.Struct):
@@ -102,11 +102,11 @@ def _classes(categories: Collection[int], used: Collection[int], task: Task | No
         return in_order
     if count is None:
         # Final boxes do not say how many classes there are. A model that counts from 0 soon gives one that is no id.
-        by_id = seen and seen - {-1} <= set(ids) and (ids[0] == 0 or ids == _COCO_IDS or max(seen) >= len(ids))
+        by_id = seen and seen - {-1} <= set(ids) and (ids[0] == 0 or ids == COCO_IDS or max(seen) >= len(ids))
         if by_id:
             return as_they_are
-    if set(ids) <= set(_COCO_IDS) and count in (80, None) and ids[-1] > len(ids):
-        return "categories are COCO's 80 classes", {each: _COCO_IDS.index(each) for each in ids}
+    if set(ids) <= set(COCO_IDS) and count in (80, None) and ids[-1] > len(ids):
+        return "categories are COCO's 80 classes", {each: COCO_IDS.index(each) for each in ids}
     if count is None or count < len(ids):
         return in_order
     if ids[0] > 0 and (count in (80, ids[-1]) or ids[-1] > count):

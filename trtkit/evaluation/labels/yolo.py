@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from trtkit.core.errors import InputError
 from trtkit.core.names import listing
 from trtkit.data.sources import find_files
 from trtkit.evaluation.boxes.geometry import Boxes
+from trtkit.evaluation.labels.coco import COCO_IDS
 from trtkit.evaluation.labels.labels import Labels, require_class, whole_number
 from trtkit.evaluation.labels.matching import SampleFiles
 from trtkit.evaluation.task import Task
@@ -49,12 +51,22 @@ def read_folder(
     pairs = samples.match([file.relative_to(folder).as_posix() for file in found], folder)
     if bare := [name for index, name in enumerate(samples.names) if index not in pairs]:
         log.info("These pictures have no label file, and so no objects: %s.", listing(bare, 4))
-    tables = {
-        index: _read_file(found[place], task.classes if task else None, keypoints) for index, place in pairs.items()
-    }
+    by_id = _takes_coco_ids(task, names or {})
+    count = len(COCO_IDS) if by_id else task.classes if task else None
+    tables = {index: _read_file(found[place], count, keypoints) for index, place in pairs.items()}
     nothing = _boxes([])
     description = f"{sum(map(len, tables.values())):,} boxes from {folder}"
+    if names and by_id:
+        tables = {index: replace(boxes, classes=np.take(COCO_IDS, boxes.classes)) for index, boxes in tables.items()}
+        names = {each: names[place] for place, each in enumerate(COCO_IDS)}
+        description += ", whose 80 classes become COCO's category ids"
     return Labels(description, lambda sample: tables.get(sample.index, nothing), names or {})
+
+
+def _takes_coco_ids(task: Task | None, names: Mapping[int, str]) -> bool:
+    """Whether these are COCO's 80 classes, and the model has one for each of its 91 ids, as DETR does."""
+    is_coco = names.keys() == set(range(len(COCO_IDS))) and (names[0], names[79]) == ("person", "toothbrush")
+    return is_coco and task is not None and task.classes == COCO_IDS[-1] + 1
 
 
 def _boxes(rows: Sequence[Sequence[float]]) -> Boxes:
@@ -123,7 +135,7 @@ def read_yaml(path: Path, samples: SampleFiles, task: Task | None) -> Labels:
     given = settings.get("names")
     listed = given.items() if isinstance(given, dict) else enumerate(given if isinstance(given, list) else ())
     names = {int(key): name for key, name in listed if str(key).isdecimal() and isinstance(name, str)}
-    if task and task.classes and names and len(names) != task.classes:
+    if task and task.classes and names and len(names) != task.classes and not _takes_coco_ids(task, names):
         log.warning("%s names %d classes, and the model has %d.", path, len(names), task.classes)
     tried = list(dict.fromkeys(_label_folders(path, settings, samples.folder)))
     for folder in tried:
