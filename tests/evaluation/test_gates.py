@@ -155,3 +155,16 @@ def test_a_final_choice_is_judged_by_what_goes_into_it(tmp_path, output, tail, c
     result = quantize(tmp_path, proto, DATA, {"max_error": 0.03}).result
     assert {each.name for each in result.accuracy.outputs} == compared
     assert result.int8.layers == 2 and result.accuracy.error > 1e-3
+
+
+def test_boxes_that_go_into_a_final_choice_are_not_class_scores(tmp_path):
+    text = """(float[1, 16, 8, 8] x) => (float[8, 4] boxes, float[8] scores, int64[8] labels) {
+        raw = Conv (x, w0)  offsets = Reshape (raw, rows)  candidates = Add (offsets, corners)
+        logits = Conv (x, w1)  unit = Sigmoid (logits)  flat = Reshape (unit, column)
+        scores, order = TopK (flat, k)  boxes = Gather (candidates, order)  labels = Mod (order, two)
+    }"""
+    weights = {"w0": models.weight(4, 16, 1, 1), "w1": models.weight(1, 16, 1, 1), "corners": [10.0, 10.0, 50.0, 70.0]}
+    proto = models.model(text, rows=[64, 4], column=[64], k=[8], two=[2], **weights)
+    accuracy = quantize(tmp_path, proto, DATA, method="max").result.accuracy
+    assert [task.kind for task in accuracy.tasks] == ["detect"] and "candidates" in {o.name for o in accuracy.outputs}
+    assert accuracy.agreement is None

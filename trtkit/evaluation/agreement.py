@@ -52,6 +52,7 @@ def find_agreements(
 ) -> dict[str, Agreement]:
     """By output, the likeliest first. By shape alone, a regression or an embedding looks like class scores too."""
     kinds = {name: (task.kind, how) for task, how in tasks.items() if task.kind != "metric" for name in task.outputs}
+    detects = any(task.kind == "detect" for task in tasks)
     found: dict[str, Agreement] = {}
     for name in sorted(names, key=lambda name: not re.search(SCORE_NAMES, name.lower())):
         kind, how = kinds.get(name, ("tensor", "unsure"))
@@ -59,7 +60,9 @@ def find_agreements(
             continue
         if found and how == "unsure" and re.search(REGRESSION_NAMES, name.lower()):
             continue
-        if is_class_scores(name, shapes[name]) or (kind == "classify" and is_class_scores("", shapes[name])):
+        scores = is_class_scores(name, shapes[name]) or (kind == "classify" and is_class_scores("", shapes[name]))
+        # What goes into a detector's NMS has a row for each candidate, and its largest column may be a coordinate.
+        if scores and (name in kinds or not detects):
             found[name] = TopClassAgreement()
         elif _is_head(want[name]):
             found[name] = BoxAgreement()
