@@ -111,6 +111,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=FORMATS, default=list(FORMATS), help="these models")
     parser.add_argument("--formats", nargs="+", choices=FORMATS["vit"], default=FORMATS["vit"])
     parser.add_argument("--tools", nargs="+", choices=("trtkit", "modelopt"), default=["trtkit"])
+    parser.add_argument("--samples", type=int, help="give trtkit only so many, for a quick run without the peer")
     parser.add_argument("--peer-python", default=sys.executable, help="a Python that has ModelOpt")
     parser.add_argument("--folder", type=Path, default=Path("build/benchmark/formats"), help="for every step's result")
     given = parser.parse_args()
@@ -122,6 +123,7 @@ def main() -> None:
             case = Pictures(Workload(model, given.calibration, given.evaluation, STYLES[name]), folder)
         else:
             case = Text(model, TOKENIZERS[name], folder)
+        case.flags += [f"--samples={given.samples}"] if given.samples else []
         for format, tool in ((each, tool) for each in FORMATS[name] if each in given.formats for tool in given.tools):
             output = folder / f"{tool}-{format}.onnx"
             if tool == "trtkit":

@@ -12,6 +12,7 @@ from tests.support.models import normal, weight
 from tests.support.quantizing import correlated, perceptron, quantize
 from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.quantization.formats import FP8, INT4
+from trtkit.search.rounding import FeedbackRounder
 
 DATA, FRESH = correlated(64), {"x": correlated(32, seed=1)}
 
@@ -146,3 +147,12 @@ def test_a_cache_restores_its_own_format_and_no_other(tmp_path, format, other):
     assert (
         getattr(quantize(tmp_path, perceptron(), data, format=other, calib_cache=cache).result, other).source == "data"
     )
+
+
+@pytest.mark.parametrize("format", [FP8, INT4])
+def test_columns_that_were_quiet_in_the_samples_take_no_errors_of_the_others(format):
+    seen = normal(300, 256) * np.where(np.arange(256) % 2, 1, 0.05)
+    matrix = normal(1, 64, 256).clip(-3, 3) * format.largest / 3
+    rounded = FeedbackRounder(np.cov(seen.T)[None, None], 256, format).round(matrix)
+    ours, nearest = (np.linalg.norm(matrix - each.astype(np.float32)) for each in (rounded, format.round(matrix)))
+    assert ours < 1.15 * nearest

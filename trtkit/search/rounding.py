@@ -16,7 +16,9 @@ from trtkit.quantization.recipe import Recipe
 from trtkit.quantization.rewrite import bias_slot, rounded_weights, stays_sparse, weight_scales
 from trtkit.quantization.smoothing import rescale
 
-DAMPING = 0.05
+# What is added to a column's variance: a share of its own, and a share of the mean. A wide block's covariance is known
+# less well, and a column that was quiet in the samples must not take the errors of all the others.
+DAMPING, COARSE_DAMPING = (0.05, 1e-3), (0.25, 0.3)
 _STRIP = 24  # columns rounded one by one before their errors are passed on in a single product
 _PART = 4 << 20  # weights rounded at a time, each of which is then held in several forms
 _NARROWINGS = (1.0, 0.94, 0.88, 0.82)  # of a block's scale
@@ -103,7 +105,8 @@ class FeedbackRounder:
         self._block, self._format, self._keep_zeros = block, format, keep_zeros
         size = covariances.shape[-1]
         spread = np.einsum("gbii->gbi", covariances).astype(np.float64)
-        damping = DAMPING * np.abs(spread) + 1e-3 * np.abs(spread).mean(-1, keepdims=True) + 1e-30
+        own, mean = DAMPING if format is INT8 else COARSE_DAMPING
+        damping = own * np.abs(spread) + mean * np.abs(spread).mean(-1, keepdims=True) + 1e-30
         damped = covariances + damping[..., None] * np.eye(size)
         # In the coarser formats the loudest columns go first, so that the most others can make up for them.
         self._order = np.argsort(np.zeros_like(spread) if format is INT8 else -spread, kind="stable")[..., None]
