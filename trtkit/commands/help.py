@@ -10,7 +10,7 @@ _COMMON = (
 _SECTIONS = {
     "The model": ("--weights", "--freeze", "--shape", "--plugin", "--optimize", "--extra-output", "--input-type"),
     "Precision": ("--int8", "--keep-float", "--plan"),
-    "INT8 calibration": ("--method", "--tensor-range"),
+    "Calibration": ("--method", "--tensor-range"),
     "Data": ("--images",),
     "Preprocessing of pictures": ("--preprocess",),
     "Accuracy": ("--max-error", "--task", "--val-images", "--max-drop"),
