@@ -1,5 +1,6 @@
 """Each tool that writes a Q/DQ model: its time, its memory, and the model's accuracy in simulation."""
 
+import shutil
 import subprocess
 import sys
 from collections.abc import Collection
@@ -49,8 +50,9 @@ def decoded(work: Workload) -> Array:
 
 
 def modelopt_command(work: Workload, arrays: Path, output: Path, python: str, **settings: object) -> list[str | Path]:
+    """ModelOpt overwrites the model that it is given, so it gets a copy."""
     settings |= {
-        "onnx_path": work.model,
+        "onnx_path": shutil.copyfile(work.model, output.with_suffix(".source.onnx")),
         "output_path": output,
         "calibration_data_path": arrays,
         "calibration_shapes": work.shape_text(PEER_BATCH),

@@ -147,7 +147,10 @@ class Text(Case):
 
     @property
     def data(self) -> Data:
-        return [self.tokens[0]]
+        """A file, since a calibration cache is not trusted for an iterable."""
+        if not (path := self.folder / "calibration.npz").exists():
+            np.savez(path, **self.tokens[0])  # type: ignore[arg-type]
+        return trtkit.DataFiles(path)
 
     @property
     def shapes(self) -> Mapping[str, tuple[int, ...]]:
