@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 import trtkit
 from trtkit.core.shapes import TensorSpec
 from trtkit.data.dataset import Dataset, open_dataset
+from trtkit.execution.onnx_runner import WRONG_REWRITES
 
 Array = NDArray[Any]
 STYLES: dict[str, dict[str, Any]] = {
@@ -35,7 +36,9 @@ def simulate(model: Path) -> Callable[[Array], Array]:
     options = ort.SessionOptions()
     options.add_session_config_entry("session.disable_quant_qdq", "1")
     options.log_severity_level = 3
-    session = ort.InferenceSession(str(model), options, providers=["CPUExecutionProvider"])
+    session = ort.InferenceSession(
+        str(model), options, providers=["CPUExecutionProvider"], disabled_optimizers=WRONG_REWRITES
+    )
     return lambda batch: np.asarray(session.run(None, {session.get_inputs()[0].name: batch})[0])
 
 

@@ -156,3 +156,16 @@ def test_columns_that_were_quiet_in_the_samples_take_no_errors_of_the_others(for
     rounded = FeedbackRounder(np.cov(seen.T)[None, None], 256, format).round(matrix)
     ours, nearest = (np.linalg.norm(matrix - each.astype(np.float32)) for each in (rounded, format.round(matrix)))
     assert ours < 1.15 * nearest
+
+
+@pytest.mark.parametrize(
+    "activation", ["Relu (x)", "Clip (x, low, high)", "LeakyRelu (x)", "MaxPool <kernel_shape = [2, 2]> (x)"]
+)
+def test_the_simulation_keeps_the_activation_before_an_fp8_pair(tmp_path, activation):
+    text = f"""(float[N, 32, 4, 4] x) => (float[N, 32, H, W] y) {{
+        a = {activation}  b = Conv (a, w)  c = Relu (b)  y = Conv (c, w)
+    }}"""
+    proto, data = models.model(text, w=weight(32, 32, 1, 1), low=0.0, high=1.0), normal(16, 32, 4, 4)
+    got = quantize(tmp_path, proto, data, {"min_int8_share": 1}, format="fp8")
+    (want,) = ReferenceEvaluator(got.model).run(None, {"x": data[:2]})
+    assert models.error(simulated(got.model, {"x": data[:2]})["y"], want) < 1e-3 and got.result.accuracy.error < 0.1

@@ -29,6 +29,8 @@ _SETTINGS = {
     "session.disable_double_qdq_remover": "1",
     "session.intra_op.allow_spinning": "0",
 }
+# It drops a Relu before an FP8 QuantizeLinear, as if that type had no negative numbers.
+WRONG_REWRITES = {"ReluQuantRewrite", "ClipQuantRewrite"}
 
 
 class CannotRun(UnsupportedError):
@@ -151,7 +153,11 @@ def _open(model: ir.Model, workers: int, optimize: bool) -> tuple[Any, list[Any]
 def _session(options: Any, proto: onnx.ModelProto) -> Any:
     try:
         return ort.InferenceSession(
-            proto.SerializeToString(), options, providers=["CPUExecutionProvider"], enable_fallback=0
+            proto.SerializeToString(),
+            options,
+            providers=["CPUExecutionProvider"],
+            enable_fallback=0,
+            disabled_optimizers=WRONG_REWRITES,
         )
     except Exception as error:
         # It also refuses some valid models, so whether this one is invalid is for TensorRT's parser to say.
