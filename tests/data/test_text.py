@@ -79,6 +79,13 @@ def test_a_table_gives_its_columns_of_text(name, content, expected):
     assert list(read_texts(Path(name)).values()) == expected
 
 
+@pytest.mark.parametrize(("content", "warns"), [("a;b\nc;d\n", True), ("a\nb\nc, d\n", False)])
+def test_a_tsv_that_another_separator_may_part_is_named(caplog, content, warns):
+    Path("pairs.tsv").write_text(content)
+    assert list(read_texts(Path("pairs.tsv")).values()) == [[line] for line in content.splitlines()]
+    assert ("has no tabs" in caplog.text) == warns
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_as_it_is_really_saved(encoding):
     assert feeds("\r\n  red \r\n\r\ngreen blue\t\r\n".encode(encoding)) == feeds("red\ngreen blue")

@@ -1,12 +1,15 @@
 """Reading the file behind `--text`: a text on each line, or a table with one column of texts or two."""
 
 import csv
+import logging
 import re
 from collections import Counter
 from pathlib import Path
 
 from trtkit.core import files
 from trtkit.core.errors import InputError
+
+log = logging.getLogger(__name__)
 
 _NUMBER = re.compile(r"[-+]?\d+(?:[.,]\d+)?")
 
@@ -23,13 +26,21 @@ def read_texts(path: Path) -> Rows:
         raise InputError(f"{path}, line {damaged}, has a NUL byte, so it is not plain text. Save the file as UTF-8.")
     rows = {number: [line.strip()] for number, line in enumerate(lines, 1) if line.strip()}
     for separator in "\t;," if path.suffix.lower() == ".csv" else "\t":
-        table = _split(lines, separator)
-        if 2 * sum(len(cells) > 1 for cells in table.values()) > len(table):
+        if _is_table(table := _split(lines, separator)):
             rows = _text_columns(path, table)
             break
+    else:
+        if path.suffix.lower() == ".tsv" and any(_is_table(_split(lines, separator)) for separator in ";,"):
+            log.warning(
+                "%s has no tabs, so each line is one text. If commas or semicolons part columns, name it .csv.", path
+            )
     if not rows:
         raise InputError(f"{path} holds no lines of text. Write one sample on each line.")
     return rows
+
+
+def _is_table(table: Rows) -> bool:
+    return 2 * sum(len(cells) > 1 for cells in table.values()) > len(table)
 
 
 def _split(lines: list[str], separator: str) -> Rows:
