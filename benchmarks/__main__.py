@@ -13,20 +13,17 @@ from pathlib import Path
 from benchmarks import engines
 from benchmarks.measure import Row, print_table
 from benchmarks.suite import SUITE, open_case
+from benchmarks.workload import add_suite_arguments
 from trtkit.core.options import BuilderOptions
 from trtkit.runtime.target import why_no_engines
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("models", type=Path, help="a folder with resnet50.onnx, vit.onnx, minilm.onnx and yolov8s.onnx")
-    parser.add_argument("calibration", type=Path, help="the images to calibrate on")
-    parser.add_argument("evaluation", type=Path, help="other images, to score on")
+    add_suite_arguments(parser, "resnet50.onnx, vit.onnx, minilm.onnx and yolov8s.onnx", Path("build/benchmark"))
     parser.add_argument("--only", nargs="+", choices=SUITE, default=list(SUITE), help="these models, in this order")
     parser.add_argument("--engines", nargs="+", choices=engines.NAMES, default=engines.NAMES, help="only these engines")
     parser.add_argument("--minutes", type=float, default=float("inf"), help="start no build after this long")
-    parser.add_argument("--peer-python", default=sys.executable, help="a Python that has ModelOpt")
-    parser.add_argument("--folder", type=Path, default=Path("build/benchmark"), help="for every step's result")
     given = parser.parse_args()
     deadline, no_engines = time.monotonic() + 60 * given.minutes, why_no_engines(BuilderOptions())
     for name in given.only:

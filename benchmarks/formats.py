@@ -5,7 +5,6 @@ Each step keeps its result in the folder, and a later run goes on from there. No
 
 import argparse
 import json
-import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -15,7 +14,7 @@ import onnx
 
 from benchmarks import quantizers, sentences
 from benchmarks.measure import TRTKIT, Row, print_table, run_command
-from benchmarks.workload import Array, Workload, scores, simulate
+from benchmarks.workload import Array, Workload, add_suite_arguments, scores, simulate
 from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.graph.load import load_model
 
@@ -105,15 +104,11 @@ def _once(stored: Path, step: Callable[[], Row]) -> Row:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.formats", description=__doc__)
-    parser.add_argument("models", type=Path, help="a folder with vit.onnx, minilm.onnx, gpt2.onnx and resnet50.onnx")
-    parser.add_argument("calibration", type=Path, help="the images to calibrate on")
-    parser.add_argument("evaluation", type=Path, help="other images, to score on")
+    add_suite_arguments(parser, "vit.onnx, minilm.onnx, gpt2.onnx and resnet50.onnx", Path("build/benchmark/formats"))
     parser.add_argument("--only", nargs="+", choices=FORMATS, default=list(FORMATS), help="these models")
     parser.add_argument("--formats", nargs="+", choices=FORMATS["vit"], default=FORMATS["vit"])
     parser.add_argument("--tools", nargs="+", choices=("trtkit", "modelopt"), default=["trtkit"])
     parser.add_argument("--samples", type=int, help="give trtkit only so many, for a quick run without the peer")
-    parser.add_argument("--peer-python", default=sys.executable, help="a Python that has ModelOpt")
-    parser.add_argument("--folder", type=Path, default=Path("build/benchmark/formats"), help="for every step's result")
     given = parser.parse_args()
     for name in given.only:
         (folder := given.folder / name).mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,7 @@
 """A model with its images, and the score of any other way of computing it."""
 
 import argparse
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -29,6 +30,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, help="a float ONNX model with one NCHW picture input")
     parser.add_argument("calibration", type=Path, help="the images to calibrate on")
     parser.add_argument("--style", choices=STYLES, default="imagenet", help="the preprocessing")
+
+
+def add_suite_arguments(parser: argparse.ArgumentParser, models: str, folder: Path) -> None:
+    """For a benchmark of several `models` that keeps each step's result in a `folder`."""
+    parser.add_argument("models", type=Path, help=f"a folder with {models}")
+    parser.add_argument("calibration", type=Path, help="the images to calibrate on")
+    parser.add_argument("evaluation", type=Path, help="other images, to score on")
+    parser.add_argument("--peer-python", default=sys.executable, help="a Python that has ModelOpt")
+    parser.add_argument("--folder", type=Path, default=folder, help="for every step's result")
 
 
 def simulate(model: Path) -> Callable[[Array], Array]:
