@@ -49,14 +49,16 @@ def usable_cache(spec: BuildSpec, workload: Workload) -> CachedCalibration | Non
     if isinstance(spec.data, RandomData) and not Path(path).exists():
         log.warning("%s is not written: ranges from random data must not be taken for real ones.", path)
         return None
-    cached = read_cache(path)
-    now = provenance_of(spec, workload)
-    why = cached and _why_stale(cached, now, spec.has_real_data)
-    if cached and not why:
-        if cached.provenance is None:
-            log.warning("%s gives ranges only: no repairs, and nothing to tell whether it suits these weights.", path)
-        _tell_overridden(path, cached.provenance, now)
-        return cached
+    why = None
+    if cached := read_cache(path):
+        now = provenance_of(spec, workload)
+        if not (why := _why_stale(cached, now, spec.has_real_data)):
+            if cached.provenance is None:
+                log.warning(
+                    "%s gives ranges only: no repairs, and nothing to tell whether it suits these weights.", path
+                )
+            _tell_overridden(path, cached.provenance, now)
+            return cached
     if not spec.has_real_data:
         problem = f"is stale: {why}" if why else "does not exist"
         raise InputError(f"The calibration cache {path} {problem}. Give --images or --data to calibrate.")
