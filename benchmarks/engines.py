@@ -49,7 +49,8 @@ def in_turns(paths: Mapping[str, Path]) -> dict[str, float]:
 
 def _build(case: Case, name: str, path: Path) -> Row:
     """A shared timing cache gives equal layers equal kernels."""
-    options = trtkit.BuilderOptions(timing_cache=None if name in _INT8[1:3] else case.folder / "timing.cache")
+    shared = case.folder.with_name("timing.cache")
+    options = trtkit.BuilderOptions(timing_cache=None if name in _INT8[1:3] else shared)
     if name not in ("fp16", *_INT8):
         if not path.exists():
             source = case.peer_model if name == "modelopt" else case.model

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from PIL import Image
 
 import trtkit
 from benchmarks import quantizers, sentences
@@ -19,6 +20,7 @@ from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.graph.load import load_model
 
 LENGTH = 128
+NOISE_PICTURES = 16
 _COMMON = ("flags", "fp16", "int8")
 
 
@@ -175,10 +177,21 @@ def cut_off(whole: Path, last: str | None, folder: Path) -> Path:
     return model
 
 
+def _noise_pictures(folder: Path) -> Path:
+    """A model with random weights has its BatchNorm statistics from such noise, and is chaotic on photographs."""
+    folder.mkdir(exist_ok=True)
+    for index, pixels in enumerate(np.random.default_rng(0).integers(256, size=(NOISE_PICTURES, 640, 640, 3))):
+        if not (path := folder / f"{index}.bmp").exists():
+            Image.fromarray(pixels.astype(np.uint8)).save(path)
+    return folder
+
+
 def open_case(name: str, models: Path, calibration: Path, evaluation: Path, folder: Path) -> Case:
     entry = SUITE[name]
     folder.mkdir(parents=True, exist_ok=True)
     model = cut_off(models / entry.file, entry.last, folder)
     if entry.style == "text":
         return Text(model, entry.batch, folder)
+    if entry.style == "yolo":
+        calibration = evaluation = _noise_pictures(folder / "noise")
     return Pictures(model, entry.batch, folder, Workload(model, calibration, evaluation, entry.style))
