@@ -1,7 +1,7 @@
 """The engine that `trtkit tune` picks, timed again beside FP16, the default INT8, flags alone and its own rebuild.
 
-All are built with the search's timing cache, but for the one by flags. With no GPU it only calibrates, into a folder
-that can be taken to one. Other options go to `trtkit tune`, such as --budget.
+All share a timing cache, which gives equal layers equal kernels. With no GPU it only calibrates, into a folder that
+can be taken to one. Other options go to `trtkit tune`, such as --budget.
 """
 
 import argparse
@@ -74,9 +74,13 @@ def compare(entry: Entry, model: Path, data: list[object], folder: Path, others:
     """`ratio` is the tuned engine's time over that row's. An engine that misses the gate has no time."""
     paths = {name: folder / f"{name}.trt" for name in ("tuned", "rebuilt", *BASELINES)}
     rows: dict[str, Row] = {name: {} for name in paths}
+    timing_cache = folder.with_name("timing.cache")
+    data = [*data, "--timing-cache", timing_cache]
     try:
         if not paths["flags"].exists():
-            paths["flags"].write_bytes(engines.by_flags(model, entry.shapes, trtkit.BuilderOptions()))
+            paths["flags"].write_bytes(
+                engines.by_flags(model, entry.shapes, trtkit.BuilderOptions(timing_cache=timing_cache))
+            )
     except trtkit.TrtkitError as error:
         rows["flags"] = {"failed": str(error)}
     calibration = ("--calib-cache", folder / "calibration.cache")
@@ -86,12 +90,11 @@ def compare(entry: Entry, model: Path, data: list[object], folder: Path, others:
         return {"tuned": {"failed": tuned["error"]}}
     result = tuned["result"]
     print(result["conclusion"], flush=True)
-    cache = ("--timing-cache", result["timing_cache"]) if result["timing_cache"] else ()
     answers = {
         "tuned": tuned,
         "rebuilt": command(*shlex.split(result["command"])[1:], "-o", paths["rebuilt"], "--force"),
-        "fp16": command("build", model, "-o", paths["fp16"], "--fp16", *data, *cache),
-        "int8": command("build", model, "-o", paths["int8"], "--fp16", "--int8", *data, *cache, *calibration),
+        "fp16": command("build", model, "-o", paths["fp16"], "--fp16", *data),
+        "int8": command("build", model, "-o", paths["int8"], "--fp16", "--int8", *data, *calibration),
     }
     for name, answer in answers.items():
         record = answer["result"]["record"] if answer["ok"] else None
