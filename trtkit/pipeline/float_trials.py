@@ -15,6 +15,7 @@ from trtkit.search.ranges import samples_to_search
 from trtkit.search.sensitivity import Layers, Ranking
 
 RANKING_SAMPLES = 8
+DEAR = 1e10  # multiply-adds per sample, from which half as many rank the layers
 
 
 @dataclass(frozen=True)
@@ -49,18 +50,13 @@ class FloatTrials:
         """With the tasks of the check that found the candidate wanting."""
         workload, samples, judge = candidate.workload, candidate.samples, checked.judge
         assert samples is not None and samples.choose is not None
-        data = samples.choose
+        data, work = samples.choose, sum(workload.work.values())
         if not spec.check.gated:
             judge = judge and judge.without_labels()
-            data = data.split(samples_to_search(sum(workload.work.values())))[0]
+            data = data.split(samples_to_search(work))[0]
         baseline = Baseline.simulated(workload, data, spec.check, judge)
-        return cls(
-            spec,
-            candidate,
-            baseline,
-            Reference.simulated(workload, data.split(RANKING_SAMPLES)[0], spec.check.mask),
-            {},
-        )
+        ranking = data.split(RANKING_SAMPLES // 2 if work > DEAR else RANKING_SAMPLES)[0]
+        return cls(spec, candidate, baseline, Reference.simulated(workload, ranking, spec.check.mask), {})
 
     def outcome(self, layers: Layers) -> Outcome:
         if (key := frozenset(layers)) not in self._outcomes:
@@ -99,4 +95,5 @@ class FloatTrials:
         return replace(verdict, worst_layers=dict(list(self._errors(list(self.ranking.errors)).items())[:5]))
 
     def _errors(self, layers: Layers) -> dict[str, float]:
-        return {**self.returned, **{name: self.ranking.errors[name] for name in layers}}
+        errors = self.ranking.errors
+        return {**self.returned, **{name: errors[name] for name in layers if name in errors}}

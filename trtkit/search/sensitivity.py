@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 
@@ -12,79 +13,112 @@ from trtkit.execution.workload import Workload
 from trtkit.quantization.recipe import Recipe
 from trtkit.quantization.rewrite import apply_recipe
 
+Layers = Sequence[str]
+Measure = Callable[[Layers], tuple[float, float]]
+"""The loss and the output error with only these layers quantized."""
 
-def worst_first(reference: Reference, recipe: Recipe, trials: float = math.inf) -> Iterator[tuple[str, float, float]]:
-    """Layers with the output error and the loss that each causes when it alone is INT8, the largest loss first.
+RANKING_BUDGET = 3e12  # multiply-adds, in all of a ranking's trials
+PRUNING_TRIALS = 8
+
+
+def alone(reference: Reference, recipe: Recipe) -> Measure:
+    def measure(group: Layers) -> tuple[float, float]:
+        others = dict.fromkeys(recipe.plan.quantized.keys() - set(group), "")
+        model = apply_recipe(reference.workload.model, recipe.with_float(others), weight_pairs=False)
+        tally = reference.compare(model)
+        return tally.loss(), tally.accuracy("simulation", held_out=False).error
+
+    return measure
+
+
+def worst_first(layers: Layers, measure: Measure, trials: float) -> Iterator[tuple[str, float | None, float]]:
+    """Layers with the output error and the loss that each causes when it alone is quantized, the largest loss first.
 
     The stretch of the graph that is most sensitive is halved until it is one layer, so the worst of N layers takes
-    about 2 log2 N trials.
+    about 2 log2 N trials. Once the `trials` are spent, the layers of a stretch share its loss, and have no error.
     """
-    workload = reference.workload
-    layers = list(recipe.plan.quantized)
-    queue: list[tuple[float, Sequence[str], float]] = []
+    queue: list[tuple[float, Layers, float]] = []
 
-    def measure(group: Sequence[str]) -> None:
-        others = dict.fromkeys(recipe.plan.quantized.keys() - set(group), "")
-        tally = reference.compare(apply_recipe(workload.model, recipe.with_float(others), weight_pairs=False))
-        heapq.heappush(queue, (-tally.loss(), group, tally.accuracy("simulation", held_out=False).error))
+    def add(group: Layers) -> None:
+        loss, error = measure(group)
+        heapq.heappush(queue, (-loss, group, error))
 
     if len(layers) == 1:
-        measure(layers)
+        add(layers)
     elif layers:
         queue.append((0, layers, 0))
-    while queue:
+    while queue and (trials > 0 or len(queue[0][1]) == 1):
         negated, group, error = heapq.heappop(queue)
         if len(group) == 1:
             yield group[0], error, -negated
-        elif trials > 0:
-            trials -= 2
-            measure(group[: len(group) // 2])
-            measure(group[len(group) // 2 :])
         else:
-            return
+            trials -= 2
+            add(group[: len(group) // 2])
+            add(group[len(group) // 2 :])
+    for negated, group, error in sorted(queue, key=lambda stretch: stretch[0] / len(stretch[1])):
+        yield from ((name, error if len(group) == 1 else None, -negated / len(group)) for name in group)
+
+
+def _trials_to_find_one(recipe: Recipe) -> int:
+    return 2 * math.ceil(math.log2(len(recipe.plan.quantized) + 1))
 
 
 def worst_layers(workload: Workload, data: Dataset, mask: str | None, recipe: Recipe) -> dict[str, float]:
     """The few worst, found quickly enough to go with a warning."""
     cheap = sum(workload.work.values()) < 1e9 and len(workload.model.graph) < 1000
-    trials = 2 * math.ceil(math.log2(len(recipe.plan.quantized) + 1)) * (3 if cheap else 1)
     with progress.track("Looking for the worst layers"):
         reference = Reference.simulated(workload, data.split(16 if cheap else 3)[0], mask)
-        return {name: error for name, error, _ in islice(worst_first(reference, recipe, trials), 3)}
+        trials = _trials_to_find_one(recipe) * (3 if cheap else 1)
+        ranked = worst_first(list(recipe.plan.quantized), alone(reference, recipe), trials)
+        return {name: error for name, error, _ in islice(ranked, 3) if error is not None}
 
 
 class Ranking:
-    """`worst_first`, measured only once and as far as it is read. `errors` and `losses` have the layers so far."""
+    """`worst_first`, measured only once and as far as it is read.
+
+    `losses` has the layers so far, and `errors` those of them that were measured alone.
+    """
 
     def __init__(self, reference: Reference, recipe: Recipe) -> None:
         self.errors: dict[str, float] = {}
         self.losses: dict[str, float] = {}
-        self._rest = worst_first(reference, recipe)
+        cost = sum(reference.workload.work.values()) * sum(batch.count for batch in reference.batches)
+        trials = max(2 * _trials_to_find_one(recipe), RANKING_BUDGET / max(cost, 1))
+        self._rest = worst_first(list(recipe.plan.quantized), alone(reference, recipe), trials)
 
     def __iter__(self) -> Iterator[str]:
-        yield from list(self.errors)
+        yield from list(self.losses)
         for name, error, loss in self._rest:
-            self.errors[name], self.losses[name] = error, loss
+            self.losses[name] = loss
+            if error is not None:
+                self.errors[name] = error
             yield name
 
 
-Layers = Sequence[str]
-
-
 def fewest(ranking: Iterable[str], passes: Callable[[Layers], bool], allowed: Callable[[Layers], bool]) -> Layers:
-    """Few layers that, in float, make `passes` hold. If none that are `allowed` do, as many as are."""
+    """Few layers that, in float, make `passes` hold. If none that are `allowed` do, as many as are.
+
+    The trials grow with the logarithm of the number of layers.
+    """
     chosen: list[str] = []
+    too_few = 0
     with progress.track("Returning layers to float") as advance:
         for name in ranking:
-            if allowed([*chosen, name]):
-                chosen.append(name)
-                advance(1)
+            if not allowed([*chosen, name]):
+                continue
+            chosen.append(name)
+            advance(1)
+            if len(chosen) >= too_few * 3 // 2:
                 if passes(chosen):
                     break
+                too_few = len(chosen)
         else:
-            return chosen
+            if len(chosen) == too_few or not passes(chosen):
+                return chosen
+        chosen = chosen[: bisect_left(range(len(chosen)), True, too_few + 1, key=lambda count: passes(chosen[:count]))]
         # The last one may have been enough without some that came before.
-        for name in reversed(chosen[:-1]):
-            if passes(fewer := [other for other in chosen if other != name]):
+        earlier, step = chosen[-2::-1], math.ceil(len(chosen) / PRUNING_TRIALS)
+        for start in range(0, len(earlier), step):
+            if passes(fewer := [name for name in chosen if name not in earlier[start : start + step]]):
                 chosen = fewer
     return chosen
