@@ -11,8 +11,9 @@ from tests.support import encoders, models
 from tests.support.models import normal, weight
 from tests.support.quantizing import correlated, perceptron, quantize
 from trtkit.execution.onnx_runner import OnnxRunner
-from trtkit.quantization.formats import FP8, INT4
+from trtkit.quantization.formats import FP8, INT4, power_of_two_above
 from trtkit.search.rounding import FeedbackRounder
+from trtkit.search.weight_scales import fit_channels
 
 DATA, FRESH = correlated(64), {"x": correlated(32, seed=1)}
 
@@ -169,3 +170,34 @@ def test_the_simulation_keeps_the_activation_before_an_fp8_pair(tmp_path, activa
     got = quantize(tmp_path, proto, data, {"min_int8_share": 1}, format="fp8")
     (want,) = ReferenceEvaluator(got.model).run(None, {"x": data[:2]})
     assert models.error(simulated(got.model, {"x": data[:2]})["y"], want) < 1e-3 and got.result.accuracy.error < 0.1
+
+
+@pytest.mark.parametrize("half", [{}, {"fp16": True}])
+@pytest.mark.parametrize(("layer", "axis"), [("MatMul", 1), ("Gemm <transB = 1>", 0)])
+def test_fp8_scales_are_fitted_to_each_channels_weights(tmp_path, layer, axis, half):
+    """Each channel's weights lie on FP8's grid, though not on that of a power of two."""
+    gains = np.expand_dims(1 + np.arange(64) % 32 / 32, 1 - axis)
+    exact = (FP8.round(100 * normal(64, 64)).astype(np.float32) * gains / 1024).astype(np.float32)
+    proto = models.model(f"(float[N, 64] x) => (float[N, 64] y) {{ y = {layer} (x, w) }}", w=exact)
+    data, feed = normal(64, 64), {"x": FP8.round(normal(32, 64, seed=1)).astype(np.float32)}
+    plain, got = (quantize(tmp_path, proto, data, format="fp8", method=method, **half) for method in ("max", "auto"))
+    assert error(got, feed) < 0.002 < 0.02 < error(plain, feed)
+
+
+def test_a_fitted_fp8_scale_is_one_that_half_precision_holds():
+    matrix = normal(40, 64) * np.logspace(-8, 4, 40, dtype=np.float32)[:, None]
+    start = power_of_two_above(np.abs(matrix).max(1) / FP8.largest).astype(np.float32)
+    scales = fit_channels(matrix, start, np.ones(64, np.float32), FP8)
+    moved = scales != start
+    assert moved.sum() > 15 and np.array_equal(scales[moved].astype(np.float16), scales[moved])
+    assert (scales >= start).all()
+
+
+@pytest.mark.parametrize("spot", range(0, 200, 67))
+def test_fp8_sees_the_peak_and_the_nan_of_any_sample(tmp_path, spot):
+    data = correlated(200)
+    data[spot, 0, 0] = 50
+    assert quantize(tmp_path, perceptron(), data, validation=DATA + 1, format="fp8").ranges["x"] == 448 / 4
+    data[spot, 0, 0] = np.nan
+    with pytest.raises(trtkit.InputError, match="NaN"):
+        quantize(tmp_path, perceptron(), data, validation=DATA + 1, format="fp8")

@@ -1,13 +1,13 @@
 """What each layer's input looks like, channel by channel: the statistics behind the repairs."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from trtkit.core import progress
-from trtkit.core.arrays import Array
+from trtkit.core.arrays import Array, peak
 from trtkit.core.threads import map_ahead, thread_pool
 from trtkit.data.dataset import Dataset
 from trtkit.execution.workload import Workload
@@ -115,9 +115,13 @@ def _patches(layer: WeightedLayer, array: Array, count: int, generator: np.rando
 
 
 def measure_moments(
-    workload: Workload, layers: Mapping[str, WeightedLayer], data: Dataset, wide: Collection[str] = ()
-) -> dict[str, Moments]:
-    """By layer. The `wide` ones get larger blocks, from more rows."""
+    workload: Workload,
+    layers: Mapping[str, WeightedLayer],
+    data: Dataset,
+    wide: Collection[str] = (),
+    watched: Sequence[str] = (),
+) -> tuple[dict[str, Moments], dict[str, float]]:
+    """By layer, and the peaks of the `watched` tensors. The `wide` layers get larger blocks, from more rows."""
     # Layers that read one tensor through the same window, as query, key and value do, share their sums.
     views = {
         name: (layer.input, layer.channel_axis, layer.shape[2:], layer.groups, layer.dilations, name in wide)
@@ -125,13 +129,15 @@ def measure_moments(
         if layer.op_type != "ConvTranspose"
     }
     sums = {view: _Sums(layers[name], WIDE_BLOCK if name in wide else BLOCK) for name, view in views.items()}
-    runner = workload.runner(workload.model, [total.layer.input for total in sums.values()], len(data))
+    runner = workload.runner(workload.model, [*(total.layer.input for total in sums.values()), *watched], len(data))
+    peaks = dict.fromkeys(watched, 0.0)
     batches = data.batches(min(workload.batch_size(), math.ceil(len(data) / 2)))
     with thread_pool() as pool, progress.track("Measuring channels", len(data)) as advance:
         for count, arrays in map_ahead(lambda batch: (batch.count, runner.run(batch.feed)), batches, runner.workers):
             rows = {BLOCK: math.ceil(ROWS * count / len(data)), WIDE_BLOCK: math.ceil(WIDE_ROWS * count / len(data))}
             for job in [pool.submit(each.add, arrays[each.layer.input], rows[each.block]) for each in sums.values()]:
                 job.result()
+            peaks = {name: max(size, peak(arrays[name])) for name, size in peaks.items()}
             advance(count)
     found = {view: total.moments() for view, total in sums.items() if total.rows}
-    return {name: found[view] for name, view in views.items() if view in found}
+    return {name: found[view] for name, view in views.items() if view in found}, peaks

@@ -14,8 +14,8 @@ class Recipe:
     `ranges` has the largest magnitude that each quantized tensor keeps. `smoothing` has the scales that a tensor is
     divided by, one for each channel; its range is then under its rescaled name. For such a tensor that attention
     computes, `value_channels` has the channel of the value projection that each of its own comes from. `weights` has
-    the weights rounded by GPTQ, and `biases` the corrections to add, both by node. Where weights in blocks
-    were so rounded, `scales` has those that were fitted to them.
+    the weights rounded by GPTQ, and `biases` the corrections to add, both by node. Where FP8 or INT4 weights
+    were so rounded, `scales` has those that were fitted to them, by output channel.
     """
 
     plan: Plan

@@ -87,9 +87,10 @@ def apply_recipe(model: ir.Model, recipe: Recipe, *, weight_pairs: bool = True) 
 
 
 def weight_scales(recipe: Recipe, layer: WeightedLayer, weight: Array) -> Array:
-    if layer.name in recipe.scales:
-        return recipe.scales[layer.name]
-    return recipe.plan.quantized[layer.origin].weight_scales(layer, weight)
+    format = recipe.plan.quantized[layer.origin]
+    if (fitted := recipe.scales.get(layer.name)) is None:
+        return format.weight_scales(layer, weight)
+    return fitted if format.block else fitted.reshape([-1 if axis == layer.axis else 1 for axis in range(weight.ndim)])
 
 
 def quantized_weights(recipe: Recipe, layer: WeightedLayer, scales: Array, weight: Array) -> Array:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
 import onnx_ir as ir
 
 from trtkit.calibrators.histogram import Histogram
@@ -32,6 +33,7 @@ from trtkit.search.smoothing import choose_smoothing, trace_value_channels
 log = logging.getLogger(__name__)
 
 MOMENT_SAMPLES = 32
+FP8_MOMENT_SAMPLES = 256
 # Rough costs, which only have to tell a job of seconds from one of minutes.
 GPU_START_SECONDS = 25
 CPU_MULTIPLY_ADDS_PER_CORE = 25e9
@@ -56,11 +58,17 @@ def calibrate(
     # Noise says nothing about which recipe is better, and a model that cannot be simulated cannot be tried.
     searching = precision.method == "auto" and not data.synthetic and bool(workload.checked)
     moments: dict[str, Moments] = {}
-    smoothing = {}
-    probe, rest = data.split(MOMENT_SAMPLES)
+    smoothing, seen = {}, dict[str, float]()
+    count = samples_to_search(sum(workload.work.values()))
+    counted = list(dict.fromkeys([*placement.tensors, *spare]))
+    # FP8's ranges need only peaks. So the pass that measures the channels can find those, and take more samples.
+    one_pass = searching and plan.formats == {FP8} and not workload.beyond_cpu
+    more = min(len(data) - count, FP8_MOMENT_SAMPLES) if one_pass else 0
+    probe, rest = data.split(max(MOMENT_SAMPLES, more))
     if searching:
         coarse = [name for name, layer in placement.layers.items() if plan.quantized[layer.origin] is not INT8]
-        moments = measure_moments(workload, placement.layers, probe, () if is_large(workload.model) else coarse)
+        wide, peaked = () if is_large(workload.model) else coarse, [*counted, *watched] if one_pass else []
+        moments, seen = measure_moments(workload, placement.layers, probe, wide, peaked)
         value_channels = trace_value_channels(workload) if plan.formats != {FP8} else {}
         smoothing = choose_smoothing(workload.model, plan, moments, _unranged(workload, value_channels, start))
         smoothing = {name: each for name, each in smoothing.items() if name not in start.ranges}
@@ -68,7 +76,6 @@ def calibrate(
             start, value_channels={name: each for name, each in value_channels.items() if name in smoothing}
         )
     model = with_rescaled(workload.model, smoothing, start.value_channels)
-    counted = list(dict.fromkeys([*placement.tensors, *spare]))
     added = tensors(model).keys() - tensors(workload.model).keys()
     counted += [name for name in map(rescaled_name, counted) if name in added]
     in_int8 = {edge.tensor for edge in placement.edges if plan.quantized[edge.owner] is INT8}
@@ -79,8 +86,12 @@ def calibrate(
     observed = Observed({}, {})
     if counted or watched:
         counted = [name for name in counted if name not in uncounted]
-        observed = observe(workload, model, counted, [*watched, *uncounted], data, precision.calibrate_on)
-    peaks = {name: observed.peaks[name] for name in watched if name in observed.peaks}
+        finite = all(np.isfinite(each.peaks).all() for each in moments.values())
+        unseen = rest if one_pass and finite and len(rest) else data
+        observed = observe(workload, model, counted, [*watched, *uncounted], unseen, precision.calibrate_on)
+    sizes = observed.peaks | {name: each.peak for name, each in observed.histograms.items()}
+    sizes |= {name: max(size, sizes[name]) for name, size in seen.items()}
+    peaks = {name: sizes[name] for name in watched if name in sizes}
     method = "mse" if precision.method == "auto" else precision.method
     if not searching:
         ranges = {
@@ -89,8 +100,6 @@ def calibrate(
         }
         return replace(start, method=method, ranges={**ranges, **start.ranges}), peaks
     histograms = {name: each for name, each in observed.histograms.items() if name not in in_fp8}
-    sizes = observed.peaks | {name: each.peak for name, each in observed.histograms.items()}
-    count = samples_to_search(sum(workload.work.values()))
     reference = Reference.simulated(workload, (rest if len(rest) >= count else data).split(count)[0], check.mask)
     if not in_int8:  # so no trial depends on the ranges that are left
         start = replace(start, ranges={name: each.peak or 1.0 for name, each in histograms.items()} | {**start.ranges})

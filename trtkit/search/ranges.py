@@ -25,6 +25,7 @@ BUDGET = 5e11
 MAX_REFINEMENTS = 8
 SMALL_MODEL = 64e6  # weights, of which several copies at once are no burden
 MIN_GAIN = 0.03  # a change of ranges that gains less is as likely to be the luck of the samples
+DOUBT = 0.25  # FP8's and INT4's repairs seldom harm, so a loss that is less than this much larger counts as luck
 CLOSE = 1.1  # times the least loss
 
 
@@ -98,7 +99,11 @@ def search_ranges(
         repairs = [lambda: corrected(plain), lambda: corrected(rounded(plain))]
         if close_call:  # the bias that the repairs remove can hide what rescaling gains
             repairs.append(lambda: corrected(rounded(replace(plain, smoothing=smoothing))))
-        best.offer(*(repairs if histograms else repairs[1:]))
+        if histograms:
+            best.offer(*repairs)
+        else:
+            best.offer(repairs[1], min_gain=-DOUBT)
+            best.offer(*repairs[2:])
         cost = sum(workload.work.values()) * sum(batch.count for batch in reference.batches)
         trials = min(MAX_REFINEMENTS, int(BUDGET / max(cost, 1)) - len(best.losses))
         used = place(rescale(workload.model, best.recipe.smoothing, start.value_channels), start.plan).tensors

@@ -11,17 +11,17 @@ from trtkit.core.arrays import Array
 from trtkit.core.threads import thread_pool
 from trtkit.graph.edit import name_of
 from trtkit.graph.layers import WeightedLayer, weight_of
-from trtkit.quantization.formats import INT8, Format
+from trtkit.quantization.formats import FP8, INT8, Format
 from trtkit.quantization.recipe import Recipe
 from trtkit.quantization.rewrite import bias_slot, rounded_weights, stays_sparse, weight_scales
 from trtkit.quantization.smoothing import rescale
+from trtkit.search.weight_scales import fit_blocks, fit_channels
 
 # What is added to a column's variance: a share of its own, and a share of the mean. A wide block's covariance is known
 # less well, and a column that was quiet in the samples must not take the errors of all the others.
-DAMPING, COARSE_DAMPING = (0.05, 1e-3), (0.25, 0.3)
+DAMPING, COARSE_DAMPING = (0.05, 1e-3), (0.5, 0.5)
 _STRIP = 24  # columns rounded one by one before their errors are passed on in a single product
 _PART = 4 << 20  # weights rounded at a time, each of which is then held in several forms
-_NARROWINGS = (1.0, 0.94, 0.88, 0.82)  # of a block's scale
 
 
 def _shrink(layer: WeightedLayer, recipe: Recipe) -> Array:
@@ -37,7 +37,7 @@ def _measured_nodes(model: ir.Model, recipe: Recipe, moments: Mapping[str, Momen
 def with_gptq(
     model: ir.Model, recipe: Recipe, layers: Mapping[str, WeightedLayer], moments: Mapping[str, Moments]
 ) -> Recipe:
-    """The recipe with rounded weights for each layer that has `moments`, and with fitted scales for blocks."""
+    """The recipe with rounded weights for each layer that has `moments`, and in FP8 and INT4 with fitted scales."""
     nodes = _measured_nodes(model, recipe, moments)
     with thread_pool(2) as pool:  # the loop over columns is mostly Python, so more threads only wait on each other
         jobs = {name: pool.submit(_round_layer, nodes[name], layers[name], recipe, moments[name]) for name in nodes}
@@ -55,29 +55,22 @@ def _round_layer(node: ir.Node, layer: WeightedLayer, recipe: Recipe, moments: M
     shrink = blocked(_shrink(layer, recipe), moments.block)
     covariances = covariances * shrink[..., None] * shrink[..., None, :]
     rounder = FeedbackRounder(covariances, moments.block, format, stays_sparse(recipe.plan, layer, weight))
-    scales = format.weight_scales(layer, weight)
+    scales, variances = format.weight_scales(layer, weight), np.einsum("gbii->gbi", covariances)
+    if format is FP8:
+        by_group = zip(layer.as_matrix(weight), scales.reshape(layer.groups, -1), variances, strict=True)
+        fitted = [fit_channels(np.ascontiguousarray(rows), own, seen.reshape(-1), FP8) for rows, own, seen in by_group]
+        scales = np.concatenate(fitted).reshape(scales.shape)
     matrix = layer.as_matrix(weight if format.block else weight / scales)
     parts, rows = [], max(1, _PART // matrix[:, 0].size)
     for start in range(0, matrix.shape[1], rows):
         part, steps = np.ascontiguousarray(matrix[:, start : start + rows]), None
         if format.block:
             own = scales[start : start + rows]
-            own[:] = _fitted_scales(part[0], own, np.einsum("gbii->gbi", covariances).reshape(-1), format)
+            own[:] = fit_blocks(part[0], own, variances.reshape(-1), format)
             steps = np.repeat(own, format.block, axis=1)[None]
         parts.append(rounder.round(part, steps))
-    return layer.from_matrix(np.concatenate(parts, axis=1)), scales if format.block else None
-
-
-def _fitted_scales(matrix: Array, scales: Array, variances: Array, format: Format) -> Array:
-    """With so few levels, it pays to clip a block's largest weight. Each error counts by its input's variance."""
-    units = matrix.reshape(*scales.shape, -1) / scales[..., None]
-    importance = (np.maximum(variances[: matrix.shape[1]], 0) + np.float32(1e-30)).reshape(-1, format.block)
-    losses = []
-    for narrowing in _NARROWINGS:
-        wanted = units / narrowing
-        wanted -= np.rint(wanted).clip(format.lowest, format.largest)
-        losses.append(np.einsum("obi,obi,bi->ob", wanted, wanted, importance) * narrowing**2)
-    return np.asarray(scales * np.array(_NARROWINGS, np.float32)[np.argmin(losses, axis=0)])
+    rounded = layer.from_matrix(np.concatenate(parts, axis=1))
+    return rounded, None if format is INT8 else scales if format.block else scales.reshape(-1)
 
 
 def bias_corrections(
