@@ -7,6 +7,7 @@ import trtkit
 from tests.support import models
 from tests.support.models import normal, weight
 from tests.support.quantizing import error_on, quantize, uneven_depthwise
+from trtkit.calibrators.moments import measure_moments
 from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.graph.layers import find_layers
 from trtkit.graph.load import load_model
@@ -76,6 +77,21 @@ def test_rescaling_repairs_uneven_channels_without_a_new_node(tmp_path):
     assert error_on(auto, unseen) < 0.05 < 0.5 < error_on(plain, unseen)
     assert "channel rescaling" in auto.result.int8.repairs
     assert [node.op_type for node in auto.model.graph.node] == [node.op_type for node in plain.model.graph.node]
+
+
+@pytest.mark.parametrize(("given", "measured"), [(80, 32), (200, 72), (400, 96)])
+def test_a_cheap_model_has_its_channels_measured_on_the_samples_that_no_trial_takes(
+    tmp_path, monkeypatch, given, measured
+):
+    counts = []
+
+    def counting(workload, layers, data, *rest):
+        counts.append(len(data))
+        return measure_moments(workload, layers, data, *rest)
+
+    monkeypatch.setattr("trtkit.search.calibration.measure_moments", counting)
+    quantize(tmp_path, one_convolution(size=2), normal(given, 8, 2, 2))
+    assert counts == [measured]
 
 
 @pytest.mark.parametrize(("at_first", "kept"), [(1.05, True), (2, False)])

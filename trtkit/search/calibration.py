@@ -63,7 +63,8 @@ def calibrate(
     counted = list(dict.fromkeys([*placement.tensors, *spare]))
     # FP8's ranges need only peaks. So the pass that measures the channels can find those, and take more samples.
     one_pass = searching and plan.formats == {FP8} and not workload.beyond_cpu
-    more = min(len(data) - count, FP8_MOMENT_SAMPLES) if one_pass else 0
+    # The channels' peaks are known better from more samples, and a cheap model can afford as many as a trial takes.
+    more = min(len(data) - count, FP8_MOMENT_SAMPLES if one_pass else count)
     probe, rest = data.split(max(MOMENT_SAMPLES, more))
     if searching:
         coarse = [name for name, layer in placement.layers.items() if plan.quantized[layer.origin] is not INT8]
