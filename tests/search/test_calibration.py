@@ -1,4 +1,5 @@
 import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,12 +8,17 @@ import trtkit
 from tests.support import models
 from tests.support.models import normal, weight
 from tests.support.quantizing import error_on, quantize, uneven_depthwise
+from trtkit.calibrators.histogram import Histogram
 from trtkit.calibrators.moments import measure_moments
+from trtkit.evaluation.reference import Reference
 from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.graph.layers import find_layers
 from trtkit.graph.load import load_model
 from trtkit.quantization.formats import INT8
+from trtkit.quantization.plan import Plan
+from trtkit.quantization.recipe import Recipe
 from trtkit.quantization.smoothing import rescale
+from trtkit.search import ranges
 from trtkit.search.rounding import FeedbackRounder
 
 UNMENDED = {"min_int8_share": 1}
@@ -103,6 +109,23 @@ def test_rescaling_that_loses_narrowly_is_tried_again_with_the_repairs(tmp_path,
     monkeypatch.setattr("trtkit.search.ranges._Best._measure", loss)
     result = quantize(tmp_path, uneven_depthwise(), normal(16, 16, 8, 8), UNMENDED).result
     assert ("channel rescaling" in result.int8.repairs) == kept
+
+
+@pytest.mark.parametrize(("ideal", "full_trials"), [(0.75, 1), (1.5, 1), (1, 0)])
+def test_a_refinement_gets_all_the_samples_only_if_it_does_not_lose_on_a_third(monkeypatch, ideal, full_trials):
+    reference = Reference(SimpleNamespace(layers={}), range(6), range(6), {}, None, None)
+    sizes = []
+
+    def loss(reference, recipe):
+        sizes.append(len(reference.batches))
+        return 1 + abs(recipe.ranges["x"] - ideal)
+
+    monkeypatch.setattr(ranges, "_loss", loss)
+    best = ranges._Best(reference, Recipe(Plan(), ranges={"x": 1.0}), lambda _: None)
+    best.loss = 1 + abs(1 - ideal)
+    ranges._refine(best, ["x"], {"x": Histogram(peak=2.0)}, 1)
+    assert sizes.count(6) == full_trials and set(sizes) <= {2, 6}
+    assert best.recipe.ranges["x"] == ideal
 
 
 def test_rescaling_among_mostly_dead_channels_stays_within_fp16(tmp_path):

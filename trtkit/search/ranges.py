@@ -34,6 +34,10 @@ def samples_to_search(work: float) -> int:
     return int(np.clip(BUDGET / 8 / max(work, 1), 8, 96))
 
 
+def _loss(reference: Reference, recipe: Recipe) -> float:
+    return reference.compare(apply_recipe(reference.workload.model, recipe, weight_pairs=False)).loss()
+
+
 class _Best:
     """The recipe that has measured best so far."""
 
@@ -43,7 +47,7 @@ class _Best:
         self.recipe, self.loss = first, math.inf
 
     def _measure(self, recipe: Recipe) -> float:
-        return self.reference.compare(apply_recipe(self.reference.workload.model, recipe, weight_pairs=False)).loss()
+        return _loss(self.reference, recipe)
 
     def offer(self, *makers: Callable[[], Recipe], min_gain: float = 0) -> bool:
         """Try each recipe, and say whether one was kept."""
@@ -112,14 +116,23 @@ def search_ranges(
 
 
 def _refine(best: _Best, names: Sequence[str], histograms: Mapping[str, Histogram], groups: int) -> None:
-    """Narrow or widen the ranges of one stretch of the graph at a time: of single tensors, in a small model."""
-    groups = min(groups, len(names))
+    """Narrow or widen the ranges of one stretch of the graph at a time: of single tensors, in a small model.
+
+    Most such changes lose, and a third of the samples shows that.
+    """
+    groups, whole = min(groups, len(names)), best.reference
+    third = len(whole.batches) // 3
+    preview = replace(whole, batches=whole.batches[:third], answers=whole.answers[:third])
+    to_beat = _loss(preview, best.recipe) if third and groups > 0 else math.inf
     for index in range(groups):
         stretch = names[index * len(names) // groups : (index + 1) * len(names) // groups]
         for change in (0.75, 1.5):
             ranges = best.recipe.ranges
             moved = {name: min(ranges[name] * change, histograms[name].peak or 1.0) for name in stretch}
-            if moved.items() - ranges.items() and best.offer(
-                partial(replace, best.recipe, ranges={**ranges, **moved}), min_gain=MIN_GAIN
-            ):
+            if not moved.items() - ranges.items():
+                continue
+            changed = replace(best.recipe, ranges={**ranges, **moved})
+            loss = _loss(preview, changed) if third else math.inf
+            if loss <= to_beat and best.offer(partial(replace, changed), min_gain=MIN_GAIN):
+                to_beat = loss
                 break
