@@ -14,7 +14,7 @@ from trtkit.evaluation.reference import Reference
 from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.graph.layers import find_layers
 from trtkit.graph.load import load_model
-from trtkit.quantization.formats import INT8
+from trtkit.quantization.formats import INT4, INT8
 from trtkit.quantization.plan import Plan
 from trtkit.quantization.recipe import Recipe
 from trtkit.quantization.smoothing import rescale
@@ -172,6 +172,15 @@ def test_rounding_with_feedback_beats_the_nearest_on_correlated_inputs():
     codes = FeedbackRounder(np.cov(inputs.T)[None, None], 64, INT8).round(matrix)
     ours, nearest = (np.linalg.norm((matrix - rounded)[0] @ inputs.T) for rounded in (codes, np.rint(matrix)))
     assert codes.dtype == np.int8 and ours < 0.6 * nearest
+
+
+def test_a_loud_column_does_not_damp_the_feedback_between_the_others_in_int4():
+    inputs = normal(4000, 4) @ normal(4, 256, seed=1) + 0.1 * normal(4000, 256, seed=2)
+    inputs[:, 0] = 400 * normal(4000, seed=3)
+    exact = 2 * normal(1, 32, 256, seed=4).clip(-3, 3)
+    rounded = FeedbackRounder(np.cov(inputs.T)[None, None], 256, INT4).round(exact)
+    ours, nearest = (np.linalg.norm(inputs[:, 1:] @ (each - exact)[0, :, 1:].T) for each in (rounded, np.rint(exact)))
+    assert ours < 0.6 * nearest
 
 
 def test_bias_correction_removes_the_mean_error_of_rounded_weights(tmp_path):

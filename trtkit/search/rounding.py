@@ -17,7 +17,7 @@ from trtkit.quantization.rewrite import bias_slot, rounded_weights, stays_sparse
 from trtkit.quantization.smoothing import rescale
 from trtkit.search.weight_scales import fit_blocks, fit_channels
 
-# What is added to a column's variance: a share of its own, and a share of the mean. A wide block's covariance is known
+# What is added to a column's variance: a share of its own, and of a typical one. A wide block's covariance is known
 # less well, and a column that was quiet in the samples must not take the errors of all the others.
 DAMPING, COARSE_DAMPING = (0.05, 1e-3), (0.5, 0.5)
 _STRIP = 24  # columns rounded one by one before their errors are passed on in a single product
@@ -98,8 +98,11 @@ class FeedbackRounder:
         self._block, self._format, self._keep_zeros = block, format, keep_zeros
         size = covariances.shape[-1]
         spread = np.einsum("gbii->gbi", covariances).astype(np.float64)
-        own, mean = DAMPING if format is INT8 else COARSE_DAMPING
-        damping = own * np.abs(spread) + mean * np.abs(spread).mean(-1, keepdims=True) + 1e-30
+        own, shared = DAMPING if format is INT8 else COARSE_DAMPING
+        # A language model's few loud columns make up most of the mean variance, and INT4 needs the others' feedback.
+        power = 0.5 if format.block else 1
+        typical = (np.abs(spread) ** power).mean(-1, keepdims=True) ** (1 / power)
+        damping = own * np.abs(spread) + shared * typical + 1e-30
         damped = covariances + damping[..., None] * np.eye(size)
         # In the coarser formats the loudest columns go first, so that the most others can make up for them.
         self._order = np.argsort(np.zeros_like(spread) if format is INT8 else -spread, kind="stable")[..., None]
