@@ -106,7 +106,7 @@ def test_rescaling_that_loses_narrowly_is_tried_again_with_the_repairs(tmp_path,
         unrepaired, repaired = (at_first, 0.3) if recipe.smoothing else (1, 0.4)
         return repaired if recipe.weights else unrepaired
 
-    monkeypatch.setattr("trtkit.search.ranges._Best._measure", loss)
+    monkeypatch.setattr("trtkit.search.ranges._loss", loss)
     result = quantize(tmp_path, uneven_depthwise(), normal(16, 16, 8, 8), UNMENDED).result
     assert ("channel rescaling" in result.int8.repairs) == kept
 

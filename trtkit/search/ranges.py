@@ -46,16 +46,13 @@ class _Best:
         self.losses: list[float] = []
         self.recipe, self.loss = first, math.inf
 
-    def _measure(self, recipe: Recipe) -> float:
-        return _loss(self.reference, recipe)
-
     def offer(self, *makers: Callable[[], Recipe], min_gain: float = 0) -> bool:
         """Try each recipe, and say whether one was kept."""
         # With cores to spare, one trial's model is rewritten and opened while another's runs.
         weights = sum(math.prod(layer.shape) for layer in self.reference.workload.layers.values())
         workers = 3 if thread_count() >= 8 and weights < SMALL_MODEL else 1
         before = self.recipe
-        for recipe, loss in map_ahead(lambda make: (made := make(), self._measure(made)), makers, workers):
+        for recipe, loss in map_ahead(lambda make: (made := make(), _loss(self.reference, made)), makers, workers):
             self.losses.append(loss)
             self.advance(1)
             if loss < self.loss * (1 - min_gain):
