@@ -13,7 +13,7 @@ pytestmark = pytest.mark.usefixtures("workdir")
 def refused(cli):
     def run(proto, *arguments):
         result = cli("build", models.save(proto, "given.onnx"), "--fp16", *arguments)
-        for noise in ("Assertion", "CUDA", ".cpp", "Error Code", "Calibrating", "Checking", "Building"):
+        for noise in ("Assertion", "CUDA", ".cpp", "Error Code", "Calibrating", "Measuring", "Checking", "Building"):
             assert noise not in result.err
         return result
 

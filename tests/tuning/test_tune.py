@@ -54,6 +54,11 @@ def test_the_last_sentence_says_when_int8_does_not_pay(tune, gpu, int8, sentence
     assert done.out.splitlines()[-1] == sentence and not int8_layers(gpu.engine("model.trt").model)
 
 
+def test_the_data_is_named_once_and_only_int8_is_said_to_calibrate(tune):
+    log = tune().err
+    assert log.count("Data: ") == 1 and log.index("Trying INT8") < log.index("Calibrating")
+
+
 def test_an_engine_that_is_fast_and_wrong_is_a_row(tune, gpu):
     gpu.on_build(lambda engine: int8_layers(engine.model) and setattr(engine, "spoil", lambda _, array: 2 * array))
     done = tune("--json")

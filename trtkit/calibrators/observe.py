@@ -45,7 +45,7 @@ def observe_tensors(
                     raise non_finite(name, _culprit(array, batch.labels), data)
         return batch.count
 
-    with progress.track("Calibrating", len(data)) as advance:
+    with progress.track("Calibrating" if counted else "Measuring peaks", len(data)) as advance:
         for count in map_ahead(fold, data.batches(batch_size), runner.workers):
             advance(count)
     return Observed(histograms, {name: histograms[name].peak if name in histograms else peaks[name] for name in peaks})

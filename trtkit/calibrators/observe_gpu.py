@@ -38,7 +38,7 @@ def count_on_gpu(
     floats = {spec.name for spec in (*engine.inputs, *engine.outputs) if spec.dtype == "float32"}
     watched = [name for name in watched if name in floats]
     with counting(engine, list(dict.fromkeys([*counted, *watched]))) as counter:
-        with progress.track("Calibrating on the GPU", len(data)) as advance:
+        with progress.track(f"{'Calibrating' if counted else 'Measuring peaks'} on the GPU", len(data)) as advance:
             for batch in data.batches(batch_size):
                 counter.add(batch.feed)
                 advance(batch.count)

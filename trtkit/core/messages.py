@@ -2,7 +2,8 @@
 
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -26,6 +27,23 @@ def escape_record(record: logging.LogRecord) -> bool:
     if (escaped := printable(message)) != message:
         record.msg, record.args = escaped, ()
     return True
+
+
+@contextmanager
+def without_repeats(logger: logging.Logger) -> Iterator[None]:
+    """Let each of a logger's messages through only once."""
+    said: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        before = len(said)
+        said.add(record.getMessage())
+        return len(said) > before
+
+    logger.addFilter(is_new)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_new)
 
 
 class _Escaper(logging.Handler):

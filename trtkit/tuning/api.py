@@ -12,6 +12,7 @@ from pathlib import Path
 from trtkit.core import files
 from trtkit.core.errors import GateError, InputError, TrtkitError, UnsupportedError
 from trtkit.core.files import PathLike
+from trtkit.core.messages import without_repeats
 from trtkit.core.options import BuilderOptions, Check, Precision, changed, flag
 from trtkit.core.record import Target, record_path
 from trtkit.core.serialization import to_json
@@ -19,6 +20,7 @@ from trtkit.core.shapes import Shapes
 from trtkit.data.sources import Data
 from trtkit.evaluation.options import TaskOptions
 from trtkit.execution.outputs import require_outputs
+from trtkit.pipeline import sample_sets
 from trtkit.pipeline.advice import advise
 from trtkit.pipeline.compiling import require_buildable
 from trtkit.pipeline.preparation import prepare
@@ -85,6 +87,7 @@ def run_tune(spec: BuildSpec, budget: float) -> TuneResult:
     spec, deadline = candidates.spec, started + max(60 * budget - FINAL_SECONDS, 54 * budget)
     shared = _report_other_work(spec.options.device)
     with ExitStack() as stack:
+        stack.enter_context(without_repeats(sample_sets.log))  # every format divides the same data
         trials = EngineTrials(candidates, Judging(candidates, stack))
         search = Search(trials, lambda: time.perf_counter() < deadline, candidates.journal.trials)
 
