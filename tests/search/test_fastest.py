@@ -8,6 +8,7 @@ import pytest
 
 from trtkit.core.errors import TrtkitError
 from trtkit.core.results import BuildLatency
+from trtkit.core.scores import TaskScore
 from trtkit.search.fastest import Change, Choice, Search, Trial, in_turns
 
 
@@ -20,7 +21,7 @@ class Table:
 
     def __init__(self, times, proposals=(), missing=(), disturb=lambda: 1):
         self.times, self.proposals, self.missing, self.disturb = times, tuple(proposals), missing, disturb
-        self.built, self.kept, self.stored = [], [], []
+        self.built, self.kept, self.stored, self.drops = [], [], [], {}
 
     def run(self, choice, in_time):
         self.built.append(name := str(choice))
@@ -29,7 +30,10 @@ class Table:
         return Trial(
             choice,
             "missed" if name in self.missing else "met",
-            accuracy=SimpleNamespace(error={"fp32": 0, "fp16": 0.001, "int8": 0.05}[choice.base]),
+            accuracy=SimpleNamespace(
+                error={"fp32": 0, "fp16": 0.001, "int8": 0.05}[choice.base],
+                tasks=[TaskScore("detect", ("output",), "boxes", "detected", drop=self.drops.get(name, 0))],
+            ),
             latency=BuildLatency(self.times[name] * self.disturb(), "GPU", {}, True),
             proposals=self.proposals if name == "INT8" else (),
         )
@@ -55,6 +59,12 @@ def test_the_faster_wins_unless_the_lead_is_noise(int8, winner):
     table = Table({"FP16": 1, "INT8": int8})
     table.search()
     assert table.built == ["FP16", "INT8"] and table.kept[-1] == winner
+
+
+def test_a_tie_in_time_and_error_goes_to_the_better_metric():
+    table = Table({"FP16": 2, "INT8": 1, "INT8, a": 1.005}, [change("a")])
+    table.drops = {"INT8": 0.07, "INT8, a": 0.05}
+    assert str(table.search().kept.choice) == "INT8, a"
 
 
 def test_changes_that_pay_add_up_in_order_of_promise_and_the_level_comes_last():

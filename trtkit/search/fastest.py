@@ -12,6 +12,7 @@ import numpy as np
 from trtkit.core import progress
 from trtkit.core.errors import TrtkitError
 from trtkit.core.results import Accuracy, BuildLatency
+from trtkit.evaluation.gates import gated_tasks
 
 log = logging.getLogger(__name__)
 
@@ -227,7 +228,7 @@ class Search:
             )
         fastest = min(times.values(), key=statistics.median)
         self.tied = [choice for choice, own in times.items() if not beats(fastest, own)]
-        self._keep(min((self.done[choice] for choice in self.tied), key=_error_then_time))
+        self._keep(min((self.done[choice] for choice in self.tied), key=_accuracy_then_time))
 
     def _in_turns(self, trials: Sequence[Trial], rounds: int) -> list[list[float]]:
         try:
@@ -241,7 +242,8 @@ def _changed(leader: Trial, change: Change) -> Choice:
     return Choice(leader.choice.base, (*leader.choice.changes, change))
 
 
-def _error_then_time(trial: Trial) -> tuple[float, float]:
+def _accuracy_then_time(trial: Trial) -> tuple[float, float, float]:
     """On few samples, the outputs' error tells accuracy better than a task's metric. Its third digit tells nothing."""
     assert trial.accuracy is not None
-    return float(f"{trial.accuracy.error:.2g}"), ms_of(trial)
+    drop = max((task.drop or 0 for task in gated_tasks(trial.accuracy.tasks)), default=0)
+    return float(f"{trial.accuracy.error:.2g}"), drop, ms_of(trial)
