@@ -5,12 +5,11 @@ import pytest
 
 from trtkit.core.shapes import TensorSpec
 from trtkit.data.dataset import Batch
-from trtkit.evaluation.box_loss import BoxLoss, find_head
+from trtkit.evaluation.focus import Focus
 from trtkit.evaluation.judge import Judge, seen_outputs
 from trtkit.evaluation.recognition import find_tasks
 from trtkit.evaluation.reference import add_batch
 from trtkit.evaluation.scorecard import Scorecard
-from trtkit.evaluation.tally import Tally
 
 NAMES = ("y", "logits", "boxes", "scores", "labels", "mask", "embedding", "token_ids", "num_dets")
 SIZES = (0, 1, 1, 2, 3, 4, 4, 5, 6, 7, 10, 21, 32, 32, 85, 100)
@@ -51,9 +50,9 @@ def compare(random, rows, outputs):
         for name, (shape, _, varies) in outputs.items()
     }
     judge = Judge(find_tasks(seen_outputs(batches, answers, INPUTS, None), {}), INPUTS)
-    head = find_head(batches, answers, INPUTS)
+    focus = Focus.of(batches, answers, INPUTS, None)
     for spoil in (lambda array: array, lambda array: array[::-1] if array.ndim else array, np.zeros_like):
-        tally = Tally(shapes, Scorecard(judge), BoxLoss(head) if head else None)
+        tally = focus.tally(shapes, Scorecard(judge))
         for batch, want in zip(batches, answers, strict=True):
             got = {name: spoil(array) for name, array in want.items()}
             add_batch(tally, INPUTS, None, batch, got, want)

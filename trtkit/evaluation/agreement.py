@@ -19,9 +19,8 @@ from trtkit.evaluation.boxes.layout import Columns, Layout
 from trtkit.evaluation.sample import Sample
 from trtkit.evaluation.task import Task
 from trtkit.evaluation.tasks.classify import Classify
-from trtkit.evaluation.vectors import REGRESSION_NAMES, SCORE_NAMES
+from trtkit.evaluation.vectors import REGRESSION_NAMES, SCORE_NAMES, rival_logits
 
-RIVALS = 10
 MAX_CANDIDATES = 1000
 
 
@@ -98,11 +97,9 @@ def _rivalry(got: Array, want: Array) -> float:
 
     This is what KL divergence and agreement follow, but those rest on the few samples that are close calls.
     """
-    if want.min() >= 0 and np.allclose(want.sum(1), 1, atol=1e-3):
-        got, want = np.log(np.maximum(got, 1e-20)), np.log(np.maximum(want, 1e-20))
+    ours, theirs = rival_logits(got, want)
     with np.errstate(invalid="ignore"):
-        moved = np.take_along_axis(got - want, np.argsort(-want, axis=1)[:, :RIVALS], axis=1)
-        return float(np.nansum(moved.var(1)))
+        return float(np.nansum((ours - theirs).var(1)))
 
 
 class BoxAgreement(Agreement):

@@ -14,9 +14,8 @@ from trtkit.core.options import Check
 from trtkit.core.shapes import Dims
 from trtkit.core.threads import map_ahead
 from trtkit.data.dataset import Batch, Dataset
-from trtkit.evaluation.box_loss import BoxLoss, find_head
-from trtkit.evaluation.boxes.layout import Layout
 from trtkit.evaluation.corners import label_of, simulated_corners
+from trtkit.evaluation.focus import Focus
 from trtkit.evaluation.judge import FIRST_SAMPLES, Expected, Judge
 from trtkit.evaluation.options import TaskOptions
 from trtkit.evaluation.reference import add_batch, require_mask_fits, stable_shapes
@@ -54,7 +53,7 @@ class Baseline:
     check: Check
     shapes: Mapping[str, Dims]
     judge: Judge | None
-    head: Layout | None
+    focus: Focus
     corners: Sequence[Case]
     held: Sequence[Case]
     rest: Callable[[], Iterable[Case]]
@@ -105,10 +104,11 @@ class Baseline:
 
         shapes = stable_shapes(workload.model, compared, [case.want for case in held])
         answers = [{name: case.want[name] for name in compared} for case in held]
-        head = find_head([case.batch for case in held], answers, data.inputs) if judge else None
+        mask = check.mask or data.mask
+        focus = Focus.of([case.batch for case in held], answers, data.inputs, mask) if judge else Focus()
         # Only `rest` keeps the float model, and its copy of the weights, in memory.
         rest = (lambda: map(expecting, run(len(held)))) if size > HELD_BYTES else tuple
-        return cls(workload, data, check, shapes, judge, head, corners, list(map(expecting, held)), rest)
+        return cls(workload, data, check, shapes, judge, focus, corners, list(map(expecting, held)), rest)
 
     def simulate(self, model: ir.Model) -> Tally:
         judged = (name for task in (self.judge.tasks if self.judge else ()) for name in task.outputs)
@@ -116,9 +116,7 @@ class Baseline:
 
     def compare(self, runner: Runner) -> Tally:
         inputs, mask = self.data.inputs, self.check.mask or self.data.mask
-        tally = Tally(
-            self.shapes, Scorecard(self.judge) if self.judge else None, BoxLoss(self.head) if self.head else None
-        )
+        tally = self.focus.tally(self.shapes, Scorecard(self.judge) if self.judge else None)
         cases = chain(self.held, self.rest())
         for case, got in map_ahead(lambda case: (case, runner.run(case.batch.feed)), cases, runner.workers):
             add_batch(tally, inputs, mask, case.batch, got, case.want)

@@ -9,8 +9,7 @@ from trtkit.core.arrays import Array, Arrays
 from trtkit.core.errors import InputError
 from trtkit.core.shapes import Dims, TensorSpec
 from trtkit.data.dataset import Batch, Dataset, batch_inputs
-from trtkit.evaluation.box_loss import BoxLoss, find_head
-from trtkit.evaluation.boxes.layout import Layout
+from trtkit.evaluation.focus import Focus
 from trtkit.evaluation.sample import samples_of
 from trtkit.evaluation.tally import Tally
 from trtkit.execution.workload import Workload
@@ -19,17 +18,14 @@ from trtkit.graph.edit import tensors
 
 @dataclass(frozen=True)
 class Reference:
-    """Some samples, with the float model's answers to them. `shapes` has -1 where an output's size may vary.
-
-    `head` is the layout of a detector's candidates.
-    """
+    """Some samples, with the float model's answers to them. `shapes` has -1 where an output's size may vary."""
 
     workload: Workload
     batches: Sequence[Batch]
     answers: Sequence[Arrays]
     shapes: Mapping[str, Dims]
     mask: str | None
-    head: Layout | None
+    focus: Focus
 
     @classmethod
     def simulated(cls, workload: Workload, data: Dataset, mask: str | None) -> "Reference":
@@ -37,10 +33,11 @@ class Reference:
         answers = _answers(workload, workload.model, workload.checked, batches)
         require_mask_fits(mask, batches[0], answers[0])
         shapes = stable_shapes(workload.model, workload.checked, answers)
-        return cls(workload, batches, answers, shapes, mask or data.mask, find_head(batches, answers, data.inputs))
+        mask = mask or data.mask
+        return cls(workload, batches, answers, shapes, mask, Focus.of(batches, answers, data.inputs, mask))
 
     def compare(self, model: ir.Model) -> Tally:
-        tally = Tally(self.shapes, boxes=BoxLoss(self.head) if self.head else None)
+        tally = self.focus.tally(self.shapes)
         answers = _answers(self.workload, model, list(self.shapes), self.batches)
         for batch, got, want in zip(self.batches, answers, self.answers, strict=True):
             add_batch(tally, self.workload.data.inputs, self.mask, batch, got, want)

@@ -17,6 +17,7 @@ from trtkit.evaluation.sample import Sample
 from trtkit.evaluation.scorecard import Scorecard
 from trtkit.evaluation.task import FEW
 from trtkit.evaluation.tasks.tensor import Error
+from trtkit.evaluation.token_loss import TokenLoss
 
 SLIGHT_ERROR = 0.02  # near-ties flip under any rounding, so decisions that differ under this error prove no collapse
 _PICKS_A_CLASS = ("classify", "sequence", "segment")
@@ -32,6 +33,7 @@ class Tally:
     shapes: Mapping[str, Dims]
     scorecard: Scorecard | None = None
     boxes: BoxLoss | None = None
+    tokens: Mapping[str, TokenLoss] = field(default_factory=dict)
     samples: int = 0
     errors: dict[str, RelativeError] = field(default_factory=dict)
     agreements: dict[str, Agreement] = field(default_factory=dict)
@@ -50,6 +52,8 @@ class Tally:
             elif theirs.dtype.kind == "f" and ours.shape == theirs.shape:
                 whole.append(name)
             self.errors.setdefault(name, RelativeError(axis)).add(ours, theirs)
+            if name in self.tokens:
+                self.tokens[name].add(ours, theirs)
         tasks = self.scorecard.judge.tasks if self.scorecard else {}
         self.agreements = self.agreements or find_agreements(whole, self.shapes, want, tasks)
         for name in self.agreements.keys() & whole:
@@ -65,12 +69,16 @@ class Tally:
     def loss(self) -> float:
         """What calibration minimizes."""
         total = sum(error.loss() for error in self.errors.values())
-        if self.boxes and math.isfinite(total):
+        if not math.isfinite(total):
+            return total
+        if self.boxes:
             # A head may hold masks or keypoints too, so its error still counts a little.
             own = sum(self.errors[name].loss() for name in self.boxes.layout.outputs)
             return self.boxes.value + total - 0.9 * own
+        # Callers may use the unlikely tokens' scores too.
+        total += sum(each.value - 0.9 * self.errors[name].loss() for name, each in self.tokens.items())
         first = next(iter(self.agreements.values()), None)
-        return first.loss(total) if first and math.isfinite(total) else total
+        return first.loss(total) if first else total
 
     def accuracy(self, ran_on: str, held_out: bool, intervals: bool = False) -> Accuracy:
         tasks, metrics = self.scorecard.summary(intervals) if self.scorecard else ((), {})

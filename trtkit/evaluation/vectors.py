@@ -1,4 +1,4 @@
-"""Telling scores for classes from an embedding."""
+"""Telling scores for classes from an embedding, and reading them."""
 
 import math
 from typing import Literal
@@ -11,6 +11,7 @@ from trtkit.evaluation.task import Output
 EMBEDDING_NAMES = "emb|feat|pool|hidden|descr|latent|cls_?token"
 SCORE_NAMES = "logit|prob|class|cls|score|softmax"
 REGRESSION_NAMES = "box|offset|coord|landmark|point|delta|regress"
+RIVALS = 10
 
 
 def are_probabilities(rows: Array) -> bool:
@@ -62,3 +63,12 @@ def _have_a_winner(rows: Array) -> bool:
 def winners(scores: Array, axis: int) -> Array:
     """The class with the highest score, or -1 where there is a NaN."""
     return np.where(np.isnan(scores.max(axis)), -1, scores.argmax(axis))
+
+
+def rival_logits(got: Array, want: Array) -> tuple[Array, Array]:
+    """Both tables' logits for the classes that are likeliest in each row of `want`."""
+    rivals = np.argpartition(-want, min(RIVALS, want.shape[1]) - 1, axis=1)[:, :RIVALS]
+    ours, theirs = (np.take_along_axis(each, rivals, axis=1).astype(np.float64) for each in (got, want))
+    if want.min() >= 0 and np.allclose(want.sum(1, np.float64), 1, atol=1e-3):
+        return np.log(np.maximum(ours, 1e-20)), np.log(np.maximum(theirs, 1e-20))
+    return ours, theirs

@@ -17,12 +17,11 @@ from trtkit.debugging.comparison.results import Remedy, Suspect
 from trtkit.debugging.comparison.tracing import Run
 from trtkit.debugging.comparison.trials import Trial
 from trtkit.debugging.comparison.twin import Change, Twin
-from trtkit.evaluation.box_loss import BoxLoss, find_head
+from trtkit.evaluation.focus import Focus
 from trtkit.evaluation.judge import Judge, seen_outputs
 from trtkit.evaluation.recognition import find_tasks
 from trtkit.evaluation.reference import add_batch, stable_shapes
 from trtkit.evaluation.scorecard import Scorecard
-from trtkit.evaluation.tally import Tally
 from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.graph.edit import input_specs, name_of
 from trtkit.graph.layers import is_weighted
@@ -98,12 +97,12 @@ class _Scale:
         ]
         self._answers = list(OnnxRunner(graph).run_all(batch.feed for batch in self.batches))
         self._shapes = stable_shapes(graph, list(self._answers[0]), self._answers)
-        self._head = find_head(self.batches, self._answers, self._inputs)
+        self._focus = Focus.of(self.batches, self._answers, self._inputs, None)
         self._judge = Judge(find_tasks(seen_outputs(self.batches, self._answers, self._inputs, None), {}), self._inputs)
 
     def measure(self, model: ir.Model) -> _Result:
         card = Scorecard(self._judge)
-        tally = Tally(self._shapes, card, BoxLoss(self._head) if self._head else None)
+        tally = self._focus.tally(self._shapes, card)
         runner = OnnxRunner(model, [self._theirs.get(name, name) for name in self._shapes])
         for batch, want in zip(self.batches, self._answers, strict=True):
             got = dict(zip(self._shapes, runner.run(batch.feed).values(), strict=True))
