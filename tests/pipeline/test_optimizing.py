@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import trtkit
-from tests.support import encoders, models
+from tests.support import encoders, models, quantizing
 from tests.support.rewriting import patches_and_split
 from trtkit.graph.passes import PASSES, Pass
 from trtkit.pipeline.optimizing import optimize
@@ -115,3 +115,38 @@ def test_a_cache_from_before_the_optimizer_gives_the_answers_that_it_gave(case):
         feed = {name: stored[name] for name in stored if name != "expected"}
         (got,), (exact,) = (models.run(path, feed).values() for path in (result.model, f"{case}.onnx"))
         assert models.error(got, stored["expected"]) < 0.2 * models.error(exact, stored["expected"])
+
+
+def split_after_uneven_channels(kind):
+    """A layer that the optimizer splits, behind one that can take up a rescaling of its input."""
+    gains = np.logspace(-1.5, 1.5, 64, dtype=np.float32)
+    if kind == "split convolutions":
+        text = """(float[N, 64, 4, 4] x) => (float[N, 64, 4, 4] y) {
+            spread = Conv (x, w0)  active = Relu (spread)  wide = Conv (active, w1)
+            a, b = Split <axis = 1> (wide)  y = Concat <axis = 1> (b, a)
+        }"""
+        w0, w1 = models.weight(64, 64, 1, 1), models.weight(64, 64, 1, 1, seed=1)
+        proto = models.model(text, w0=w0 * gains[:, None, None, None], w1=w1 / gains[:, None, None])
+        return proto, models.normal(32, 64, 4, 4)
+    text = """(float[N, 6, 64] x) => (float[N, 2, 6, 96] y) {
+        normed = LayerNormalization (x, gains)  product = MatMul (normed, w)  parts = Reshape (product, shape)
+        stacked = Transpose <perm = [2, 0, 3, 1, 4]> (parts)
+        q = Gather (stacked, zero)  k = Gather (stacked, one)  v = Gather (stacked, two)
+        y = Concat <axis = -1> (v, q, k)
+    }"""
+    numbers = {"shape": [-1, 6, 3, 2, 32], "zero": 0, "one": 1, "two": 2}
+    return models.model(text, gains=gains, w=models.weight(64, 192) / gains[:, None], **numbers), models.normal(
+        32, 6, 64
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "format", "most"),
+    [("split convolutions", "int8", 0.03), ("split projections", "int8", 0.03), ("split projections", "int4", 0.15)],
+)
+def test_the_input_of_a_split_layer_is_rescaled(kind, format, most):
+    proto, data = split_after_uneven_channels(kind)
+    got = quantizing.quantize(Path(), proto, data, format=format)
+    assert got.result.rewrites[kind] == 1
+    assert "channel rescaling" in getattr(got.result, format).repairs
+    assert quantizing.error_on(got, {"x": data}) < most

@@ -49,7 +49,8 @@ def choose_smoothing(
         # Before a MatMul, a Mul joins the kernel that quantizes. Between convolutions it would split a fused kernel.
         if readers[0][1].is_convolution and not find_folds(known[name], readers[0][1]):
             continue
-        if not (quantized := [(layer, weight_of(node)) for node, layer in readers if layer.name in moments]):
+        quantized = [(placement.layers[each.name], weight_of(node)) for node, each in readers if each.name in moments]
+        if not quantized:
             continue
         seen, block = moments[quantized[0][0].name], plan.quantized[quantized[0][0].origin].block
         best = _best_scales(quantized, seen) if name in rounded else _scales_for_blocks(quantized, seen, block)
