@@ -36,6 +36,11 @@ class Output:
     def is_float(self) -> bool:
         return bool(self.parts[0].dtype.kind == "f")
 
+    @property
+    def is_map(self) -> bool:
+        """Whether it has one value for each pixel of the input, as a depth map has, and no axis of channels."""
+        return len(self.shape) == 3 and self.canvas == (self.shape[2], self.shape[1])
+
     def is_named(self, pattern: str) -> bool:
         return bool(re.search(pattern, self.name.lower()))
 

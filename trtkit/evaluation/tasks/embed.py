@@ -9,7 +9,7 @@ from trtkit.core.arrays import Array, Arrays
 from trtkit.evaluation.metric import Mean, Metric, Total
 from trtkit.evaluation.sample import Sample
 from trtkit.evaluation.task import Output, Task
-from trtkit.evaluation.vectors import meaning
+from trtkit.evaluation.vectors import EMBEDDING_NAMES, meaning
 
 NEIGHBOURS = 10
 
@@ -62,6 +62,8 @@ class Embed(Task):
         if not output.is_float or size < 2:
             return None
         if len(shape) == 3 and shape[2] > 1:
+            if output.is_map and not (given or output.is_named(EMBEDDING_NAMES)):
+                return None
             likely = meaning(output, -1, few_are_classes=False) == "embedding"
             return cls(output.name, shape[2], by_token=True) if given or likely else None
         likely = size in shape[1:] and meaning(output, shape.index(size), few_are_classes=False) == "embedding"

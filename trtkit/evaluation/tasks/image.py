@@ -69,7 +69,7 @@ def _looks_like_a_picture(output: Output) -> bool:
     if output.is_named(f"{EMBEDDING_NAMES}|{SCORE_NAMES}") or shape[0] != 1:
         return False
     if len(shape) == 3:
-        return output.canvas == (shape[2], shape[1])
+        return output.is_map
     if len(shape) != 4 or not (shape[1] in (1, 3) or shape[3] in (1, 3)):
         return False
     height, width = shape[2:] if shape[1] in (1, 3) else shape[1:3]

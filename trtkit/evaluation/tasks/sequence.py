@@ -62,7 +62,8 @@ class Tokens(Task):
             return cls(output.name, None, None) if len(shape) == 2 and (given or likely) else None
         if len(shape) < 2 or shape[-1] < 2:
             return None
-        if not (given or (len(shape) == 3 and meaning(output, -1, few_are_classes=output.padded) == "scores")):
+        by_position = len(shape) == 3 and not output.is_map
+        if not (given or (by_position and meaning(output, -1, few_are_classes=output.padded) == "scores")):
             return None
         tokens = output.vectors().argmax(1)
         blank = next((index for index in (0, shape[-1] - 1) if 3 * (tokens == index).sum() > len(tokens)), None)
