@@ -30,7 +30,7 @@ class Workload:
     """`model` is the `original` after the optimizer's `rewrites`. `digest` is the hash of the original's `files`.
 
     The original is in FP32, and has only operators that TensorRT can build. `half_nodes` are those that its file has in
-    half precision.
+    half precision, and `removed_nodes` those of its file that it lacks.
     """
 
     original: ir.Model
@@ -43,6 +43,7 @@ class Workload:
     open_data: Callable[[], Dataset]
     rewrites: Mapping[str, int] = field(default_factory=dict)
     half_nodes: Mapping[str, ir.DataType] = field(default_factory=dict)
+    removed_nodes: Sequence[str] = ()
 
     @property
     def data(self) -> Dataset:

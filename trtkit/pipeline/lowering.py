@@ -15,7 +15,7 @@ from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.execution.settled import SettledByProfiles
 from trtkit.execution.workload import Workload
 from trtkit.graph.dimensions import fix_sizes
-from trtkit.graph.edit import input_specs
+from trtkit.graph.edit import input_specs, name_of
 from trtkit.graph.opsets import opset_of, upgrade
 from trtkit.graph.passes import LEAST_OPSET
 from trtkit.graph.passes.lowerings import Lowering
@@ -73,7 +73,11 @@ def lower(workload: Workload, lowerings: Sequence[Lowering], may_fix_sizes: bool
             model, rewrites[each.name] = rewritten, rewrites.get(each.name, 0) + count
         if model is before:
             break
-    return replace(workload, original=model, model=model, rewrites=rewrites) if rewrites or early else workload
+    if not (rewrites or early):
+        return workload
+    present = {node.name for node in model.graph.all_nodes()}
+    removed = [name_of(node) for node in workload.model.graph.all_nodes() if node.name not in present]
+    return replace(workload, original=model, model=model, rewrites=rewrites, removed_nodes=removed)
 
 
 def _wanted(model: ir.Model, lowering: Lowering) -> bool:

@@ -112,7 +112,7 @@ def _set_by_hand(spec: BuildSpec, candidate: Candidate) -> set[str]:
     workload = candidate.workload
     edges = place(workload.model, candidate.recipe.plan).edges
     ranged = {edge.owner for edge in edges if edge.tensor in spec.precision.tensor_ranges}
-    return ranged.union(select(workload.original, spec.precision).quantized)
+    return ranged.union(select(workload.original, spec.precision, workload.removed_nodes).quantized)
 
 
 def _culprits(trials: FloatTrials, fixed: Collection[str], enough: Callable[[Layers], bool]) -> Layers:

@@ -29,7 +29,7 @@ IO_SAMPLES = 32
 
 def plan_precision(workload: Workload, precision: Precision, dialect: Dialect) -> Plan:
     """The layers to quantize, by placement's rules and then the user's globs, and the format of the rest."""
-    selection = select(workload.original, precision)
+    selection = select(workload.original, precision, workload.removed_nodes)
     half, half_io = _half_format(workload, precision), precision.io_type == "fp16"
     unquantized = Plan(half=half, half_io=half_io)
     prequantized = is_quantized(workload.model)
@@ -90,7 +90,7 @@ def with_fp32_nodes(plan: Plan, workload: Workload, precision: Precision, peaks:
     """The plan with the nodes that half precision cannot hold, given how large each tensor gets."""
     if plan.half is None:
         return plan
-    selection = select(workload.original, precision)
+    selection = select(workload.original, precision, workload.removed_nodes)
     origins, nodes = origins_of(workload.model), [name_of(node) for node in workload.model.graph.all_nodes()]
     keep = [name for name in nodes if origins.is_among(name, selection.fp32)]
     halves = None if selection.only_half is None else {*selection.only_half, *workload.half_nodes}

@@ -136,7 +136,11 @@ def _from_recipe(workload: Workload, start: Recipe, cached: Recipe, origin: str)
                 f"The calibration cache {origin} has '{name}' in {stored}, not in {format}. "
                 "Give another --calib-cache, and --images or --data."
             )
-    return replace(cached, plan=plan, ranges={**cached.ranges, **start.ranges})
+    ranges = {**cached.ranges, **start.ranges}
+    # The release that wrote the cache may have been unable to quantize some layers.
+    edges = (edge for edge in place(workload.model, plan).edges if edge.node in workload.layers)
+    uncovered = [edge.owner for edge in edges if not ranges.keys() & {edge.tensor, rescaled_name(edge.tensor)}]
+    return replace(cached, plan=plan.with_float(dict.fromkeys(uncovered, _UNCACHED)), ranges=ranges)
 
 
 def _from_ranges(workload: Workload, start: Recipe, cached: Mapping[str, float], origin: str) -> Recipe:

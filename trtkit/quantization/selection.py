@@ -1,6 +1,6 @@
 """Which nodes the user's options put in which precision."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -27,17 +27,21 @@ class Selection:
     only_half: set[str] | None
 
 
-def select(model: ir.Model, precision: Precision) -> Selection:
-    """A later `--layer-precision` overrides an earlier one, and the `--keep` options override them all."""
-    nodes = [name_of(node) for node in model.graph.all_nodes()]
-    kinds = {
-        name: kind
-        for glob, kind in precision.layer_precision.items()
-        for name in names.select([glob], nodes, "--layer-precision", "node")
-    }
+def select(model: ir.Model, precision: Precision, removed: Sequence[str]) -> Selection:
+    """A later `--layer-precision` overrides an earlier one, and the `--keep` options override them all.
+
+    A glob may name the user's nodes that were `removed`, to no effect.
+    """
+    nodes = dict.fromkeys(name_of(node) for node in model.graph.all_nodes())
+
+    def matching(globs: Iterable[str], option: str) -> list[str]:
+        return [name for name in names.select(globs, [*nodes, *removed], option, "node") if name in nodes]
+
+    asked = precision.layer_precision.items()
+    kinds = {name: kind for glob, kind in asked for name in matching([glob], "--layer-precision")}
     unquantized = {name: f"--layer-precision {kind}" for name, kind in kinds.items() if kind not in QUANTIZED}
-    unquantized |= dict.fromkeys(names.select(precision.keep_float, nodes, "--keep-float", "node"), "--keep-float")
-    kept = names.select(precision.keep_fp32, nodes, "--keep-fp32", "node")
+    unquantized |= dict.fromkeys(matching(precision.keep_float, "--keep-float"), "--keep-float")
+    kept = matching(precision.keep_fp32, "--keep-fp32")
     unquantized |= dict.fromkeys(kept, "--keep-fp32")
     return Selection(
         unquantized,

@@ -160,7 +160,7 @@ def _candidates(spec: BuildSpec, backend: Backend, target: Target, half: str) ->
     workload = prepare(spec_of(spec, half), backend)
     spec.require_outputs(workload.files)
     require_buildable(workload, backend)
-    select(workload.original, spec.precision)
+    select(workload.original, spec.precision, workload.removed_nodes)
     spec = with_gate(spec, workload)
     inputs = inputs_key(spec, target, workload.digest)
     # Nothing shows that a script or an iterable gives the same data again.

@@ -14,6 +14,7 @@ from trtkit.graph.passes.attention import expand_attention, is_attention
 from trtkit.graph.passes.branches import inline_branch, is_branch
 from trtkit.graph.passes.byte_tensors import has_inner_bytes, widen_bytes
 from trtkit.graph.passes.col2im import expand_col2im, is_col2im
+from trtkit.graph.passes.computed_weights import has_computed_weight, store_weight
 from trtkit.graph.passes.functions import expand_definition, has_definition
 from trtkit.graph.passes.fused_operators import expand_fused, is_fused
 from trtkit.graph.passes.integer_bias import fold_integer_bias, is_integer_bias
@@ -52,6 +53,7 @@ def lowerings(lacks: Callable[[str], bool]) -> tuple[Lowering, ...]:
         Lowering("onnxruntime's fused operators", is_fused, expand_fused),
         Lowering("settled branches", is_branch, inline_branch),
         Lowering("sequences", is_sequence_operator, resolve_sequence),
+        Lowering("computed weights", has_computed_weight, store_weight),
         Lowering("Attention", is_attention, expand_attention),
         Lowering("Col2Im", is_col2im, expand_col2im),
         Lowering("AffineGrid", is_affine_grid, expand_affine_grid),
