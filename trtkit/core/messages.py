@@ -35,9 +35,10 @@ def without_repeats(logger: logging.Logger) -> Iterator[None]:
     said: set[str] = set()
 
     def is_new(record: logging.LogRecord) -> bool:
-        before = len(said)
-        said.add(record.getMessage())
-        return len(said) > before
+        if (message := record.getMessage()) in said:
+            return False
+        said.add(message)
+        return True
 
     logger.addFilter(is_new)
     try:

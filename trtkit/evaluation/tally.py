@@ -20,6 +20,7 @@ from trtkit.evaluation.tasks.tensor import Error
 from trtkit.evaluation.token_loss import TokenLoss
 
 SLIGHT_ERROR = 0.02  # near-ties flip under any rounding, so decisions that differ under this error prove no collapse
+REPLACED = 0.9  # the part of an output's L2 loss that its task's own loss stands in for
 _PICKS_A_CLASS = ("classify", "sequence", "segment")
 
 
@@ -74,9 +75,9 @@ class Tally:
         if self.boxes:
             # A head may hold masks or keypoints too, so its error still counts a little.
             own = sum(self.errors[name].loss() for name in self.boxes.layout.outputs)
-            return self.boxes.value + total - 0.9 * own
+            return self.boxes.value + total - REPLACED * own
         # Callers may use the unlikely tokens' scores too.
-        total += sum(each.value - 0.9 * self.errors[name].loss() for name, each in self.tokens.items())
+        total += sum(each.value - REPLACED * self.errors[name].loss() for name, each in self.tokens.items())
         first = next(iter(self.agreements.values()), None)
         return first.loss(total) if first else total
 
