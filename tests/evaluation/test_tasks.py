@@ -5,11 +5,7 @@ import trtkit
 from tests.evaluation import lookup
 from tests.evaluation.lookup import evaluate, values
 from tests.support import models
-from tests.support.models import normal
-
-
-def softmax(logits, axis=-1):
-    return np.exp(logits) / np.exp(logits).sum(axis, keepdims=True)
+from tests.support.models import normal, softmax
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.support.models import normal
+from tests.support.models import normal, softmax
 from trtkit.core.shapes import TensorSpec
 from trtkit.data.dataset import Batch
 from trtkit.evaluation.focus import Focus
@@ -20,11 +20,6 @@ def loss(got, want=LOGITS, name="logits"):
     tally = Focus.of([BATCH], [{name: want}], INPUTS, "attention_mask").tally({name: (-1, 6, 200)})
     add_batch(tally, INPUTS, "attention_mask", BATCH, {name: got}, {name: want})
     return tally.loss()
-
-
-def softmax(logits):
-    powers = np.exp(logits - logits.max(-1, keepdims=True))
-    return powers / powers.sum(-1, keepdims=True)
 
 
 def test_a_large_shift_of_all_logits_counts_for_less_than_slight_noise():

@@ -135,9 +135,8 @@ def split_after_uneven_channels(kind):
         y = Concat <axis = -1> (v, q, k)
     }"""
     numbers = {"shape": [-1, 6, 3, 2, 32], "zero": 0, "one": 1, "two": 2}
-    return models.model(text, gains=gains, w=models.weight(64, 192) / gains[:, None], **numbers), models.normal(
-        32, 6, 64
-    )
+    proto = models.model(text, gains=gains, w=models.weight(64, 192) / gains[:, None], **numbers)
+    return proto, models.normal(32, 6, 64)
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,11 @@ def weight(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).normal(size=shape) * np.sqrt(2 / max(1, np.prod(shape[1:])))
 
 
+def softmax(logits, axis=-1):
+    powers = np.exp(logits - logits.max(axis, keepdims=True))
+    return powers / powers.sum(axis, keepdims=True)
+
+
 def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32)
 
