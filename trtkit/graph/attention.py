@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from trtkit.graph.edit import constant, name_of, operand
-from trtkit.graph.layers import WeightedLayer, describe, is_weighted
+from trtkit.graph.layers import Product, describe, is_weighted
 from trtkit.graph.ops import FLOAT
 from trtkit.graph.patterns import either_order, made_by, only_reader, readers
 
@@ -61,19 +61,19 @@ class Attention:
         return []
 
 
-def projection_of(value: ir.Value) -> tuple[ir.Node, WeightedLayer, ir.Node | None]:
+def projection_of(value: ir.Value) -> tuple[ir.Node, Product, ir.Node | None]:
     """For the start of a `path_from_projection`: the product's node and layer, and the Add of its bias, if any."""
     found = _projection(value)
     assert found is not None
     return found
 
 
-def _projection(value: ir.Value) -> tuple[ir.Node, WeightedLayer, ir.Node | None] | None:
+def _projection(value: ir.Value) -> tuple[ir.Node, Product, ir.Node | None] | None:
     node, add = made_by(value, "Gemm", "MatMul"), made_by(value, "Add")
     for product, bias in either_order(add) if add else ():
         if bias.is_initializer() and only_reader(product, "Add"):
             node = made_by(product, "MatMul")
-    if node is None or not is_weighted(node) or not isinstance(layer := describe(node), WeightedLayer):
+    if node is None or not is_weighted(node) or not isinstance(layer := describe(node), Product):
         return None
     return (node, layer, add) if operand(node, 2) is None or constant(node.inputs[2]) is not None else None
 

@@ -15,11 +15,10 @@ WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 @dataclass(frozen=True)
-class WeightedLayer:
-    """`axis` is the weight's axis of output channels. `origin` is the user's node that this is, or is a part of."""
+class Product:
+    """What a weighted node shows by itself. `axis` is the weight's axis of output channels."""
 
     name: str
-    origin: str
     op_type: str
     input: str
     shape: Dims
@@ -66,6 +65,13 @@ class WeightedLayer:
         return np.repeat(by_channel, self.taps).reshape(self.groups, -1)
 
 
+@dataclass(frozen=True)
+class WeightedLayer(Product):
+    """A product in its model. `origin` is the user's node that it is, or is a part of."""
+
+    origin: str
+
+
 def weight_of(node: ir.Node) -> Array:
     value = node.inputs[1]
     assert value is not None and value.const_value is not None
@@ -86,8 +92,8 @@ def before_layers(model: ir.Model) -> set[ir.Node]:
     return body
 
 
-def describe(node: ir.Node, origin: str | None = None) -> WeightedLayer | str:
-    """The layer that a weighted node is, or the reason why it cannot run in INT8."""
+def describe(node: ir.Node) -> Product | str:
+    """The product that a weighted node is, or the reason why it cannot run in INT8."""
     source, weight = node.inputs[:2]
     assert source is not None and weight is not None and weight.const_value is not None
     shape = tuple(weight.const_value.shape.numpy())
@@ -100,9 +106,8 @@ def describe(node: ir.Node, origin: str | None = None) -> WeightedLayer | str:
     if node.attributes.get_int("transA", 0):
         return "its input is transposed"
     ones = (1,) * (len(shape) - 2)
-    return WeightedLayer(
+    return Product(
         name=name_of(node),
-        origin=origin or name_of(node),
         op_type=node.op_type,
         input=name_of(source),
         shape=shape,
@@ -117,11 +122,13 @@ def find_layers(model: ir.Model) -> tuple[dict[str, WeightedLayer], dict[str, st
     """The layers that could run in INT8, and the reason for each weighted node that could not."""
     origins = origins_of(model)
     found = {
-        name_of(node): describe(node, origins.of_node(name_of(node))[0])
-        if node.graph is model.graph
-        else "it is inside a branch or a loop"
+        name_of(node): describe(node) if node.graph is model.graph else "it is inside a branch or a loop"
         for node in model.graph.all_nodes()
         if is_weighted(node)
     }
-    layers = {name: layer for name, layer in found.items() if isinstance(layer, WeightedLayer)}
+    layers = {
+        name: WeightedLayer(**vars(product), origin=origins.of_node(name)[0])
+        for name, product in found.items()
+        if isinstance(product, Product)
+    }
     return layers, origins.by_original({name: reason for name, reason in found.items() if isinstance(reason, str)})

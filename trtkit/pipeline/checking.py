@@ -85,7 +85,7 @@ def _note_limits(check: Check, candidate: Candidate, data: Dataset) -> None:
     if not (plan.quantized or plan.half or plan.half_io):
         log.warning(
             "No precision is reduced, so the simulation compares the model with itself. "
-            "Only --check-on engine holds TensorRT's own arithmetic to the gate."
+            "Only --check-on engine checks TensorRT's own arithmetic."
         )
 
 

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from trtkit.core.arrays import Array
 from trtkit.graph.attention import Attention, find_attention, projection_of
 from trtkit.graph.edit import Editor, constant, name_of, operand, tensors
-from trtkit.graph.layers import WeightedLayer, describe, is_weighted
+from trtkit.graph.layers import Product, describe, is_weighted
 from trtkit.graph.patterns import readers, scalar
 from trtkit.graph.weights import WeightMaker
 
@@ -27,15 +27,15 @@ def rescaled_name(tensor: str) -> str:
     return f"{tensor}/rescaled"
 
 
-def smoothed_readers(value: ir.Value) -> Iterator[tuple[ir.Node, WeightedLayer]]:
+def smoothed_readers(value: ir.Value) -> Iterator[tuple[ir.Node, Product]]:
     for node, index in value.uses():
         if index == 0 and node.graph is value.graph and is_weighted(node):
             layer = describe(node)
-            if isinstance(layer, WeightedLayer) and layer.op_type != "ConvTranspose":
+            if isinstance(layer, Product) and layer.op_type != "ConvTranspose":
                 yield node, layer
 
 
-def find_folds(value: ir.Value, reader: WeightedLayer) -> tuple[list[Fold], list[ir.Value]] | None:
+def find_folds(value: ir.Value, reader: Product) -> tuple[list[Fold], list[ir.Value]] | None:
     """The constants upstream that can absorb a scale per channel, and the tensors that then change."""
     folds: list[Fold] = []
     changed: list[ir.Value] = []
@@ -68,7 +68,7 @@ def _reads(value: ir.Value) -> int:
     return sum(node.op_type not in ("Shape", "Size") for node, _ in value.uses())
 
 
-def _own_folds(node: ir.Node, reader: WeightedLayer, fixed: Sequence[int]) -> list[Fold]:
+def _own_folds(node: ir.Node, reader: Product, fixed: Sequence[int]) -> list[Fold]:
     """The weight and bias of the node that makes the channels."""
     if 1 not in fixed or (operand(node, 2) is not None and 2 not in fixed):
         return []
@@ -78,11 +78,7 @@ def _own_folds(node: ir.Node, reader: WeightedLayer, fixed: Sequence[int]) -> li
     if node.op_type == "BatchNormalization" and reader.is_convolution:
         return [(node, 1, 0), *bias]
     layer = describe(node) if is_weighted(node) else None
-    if (
-        isinstance(layer, WeightedLayer)
-        and layer.op_type != "ConvTranspose"
-        and layer.channel_axis == reader.channel_axis
-    ):
+    if isinstance(layer, Product) and layer.op_type != "ConvTranspose" and layer.channel_axis == reader.channel_axis:
         return [(node, 1, layer.axis), *bias] if layer.outputs == reader.inputs else []
     return []
 
@@ -155,7 +151,7 @@ def _divided(scales: Array, axis: int, array: Array) -> Array:
     return np.asarray(array / scales.reshape(-1, *(1,) * (array.ndim - 1 if axis == 0 else 0)))
 
 
-def _with_columns_scaled(layer: WeightedLayer, scales: Array, weight: Array) -> Array:
+def _with_columns_scaled(layer: Product, scales: Array, weight: Array) -> Array:
     return layer.from_matrix(layer.as_matrix(weight) * layer.per_column(scales)[:, None])
 
 

@@ -8,14 +8,14 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from trtkit.execution.workload import Workload
 from trtkit.graph.edit import name_of
-from trtkit.graph.layers import WeightedLayer
+from trtkit.graph.layers import Product
 from trtkit.graph.ops import floats
 
 LEAST_REPEATS = 6
 LONGEST_BLOCK = 32  # layers
 
 
-def role_of(workload: Workload, layer: WeightedLayer) -> Hashable:
+def role_of(workload: Workload, layer: Product) -> Hashable:
     """What a layer has in common with its like in the other repeats of a block."""
     return layer.op_type, layer.shape, layer.groups, layer.strides, layer.dilations, workload.sizes[layer.input]
 
