@@ -17,6 +17,7 @@ from trtkit.graph.passes.masks import clamp_masks
 from trtkit.graph.passes.normalizations import RMS_OPSET, fuse_layer_norms, fuse_rms_norms
 from trtkit.graph.passes.patch_embedding import patches_as_matmul
 from trtkit.graph.passes.rewriter import Rewriter
+from trtkit.graph.passes.space_to_depth import stack_by_transpose
 from trtkit.graph.passes.split_convolutions import split_convolutions
 from trtkit.graph.passes.split_projections import split_projections
 
@@ -57,6 +58,7 @@ PASSES = (
     Pass("attention scales", move_attention_scales),
     Pass("split projections", split_projections),
     Pass("patch embeddings", patches_as_matmul),
+    Pass("Focus layers", stack_by_transpose),
     Pass("split convolutions", split_convolutions),
     Pass("DFL tails", weigh_bins_in_place),
 )
