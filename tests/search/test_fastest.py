@@ -35,6 +35,7 @@ class Table:
                 tasks=[TaskScore("detect", ("output",), "boxes", "detected", drop=self.drops.get(name, 0))],
             ),
             latency=BuildLatency(self.times[name] * self.disturb(), "GPU", {}, True),
+            seconds=60,
             proposals=self.proposals if name == "INT8" else (),
         )
 
@@ -49,7 +50,7 @@ class Table:
         self.kept.append(str(trial.choice))
 
     def search(self, minutes=100, known=()):
-        search = Search(self, lambda: len(self.built) < minutes, known)
+        search = Search(self, lambda: 60 * (minutes - len(self.built)), known)
         search.run(["fp16", "int8"], "fp32")
         return search
 
@@ -108,6 +109,13 @@ def test_a_second_search_goes_on_where_the_budget_ended_the_first():
     assert list(map(str, first.search(minutes=3).untried)) == ["INT8, a, b"] and first.kept[-1] == "INT8, a"
     second.search(known=first.stored)
     assert second.built == ["INT8, a, b"] == second.kept[-1:]
+
+
+@pytest.mark.parametrize(("minutes", "untried"), [(10, ["INT8, a, 5"]), (12, [])])
+def test_a_higher_level_is_built_only_if_its_slow_build_fits_in_the_budget(minutes, untried):
+    times = {"FP16": 1, "INT8": 0.9, "INT8, a": 0.8, "INT8, a, 5": 0.7}
+    search = Table(times, [change("a"), change("5", kind="level")]).search(minutes)
+    assert list(map(str, search.untried)) == untried
 
 
 def test_under_noise_an_equal_engine_seldom_wins_and_a_faster_one_does(caplog):

@@ -140,6 +140,15 @@ def test_ctrl_c_keeps_the_best_so_far(tune, gpu):
     assert "--plan model.trt.tuned" in done.json["result"]["command"]
 
 
+def test_a_level_that_would_overrun_the_budget_says_what_it_needs_and_gets_built_with_that(tune, gpu):
+    gpu.seconds = 100
+    first = tune("--json", level=()).json["result"]
+    last = first["candidates"][-1]
+    assert (first["stopped"], last["name"], last["verdict"]) == ("budget", "INT8, optimization level 5", "untried")
+    assert "14 min of --budget" in last["reason"] and first["seconds"] < 600
+    assert tune("--json", "--budget", "15", level=()).json["result"]["stopped"] == "finished"
+
+
 def test_builds_share_a_timing_cache_and_the_level_is_tried_last(tune, gpu):
     gpu.latency = lambda engine: 50 - 20 * bool(int8_layers(engine.model)) - engine.config.builder_optimization_level
     done = tune("--json", level=())

@@ -20,6 +20,7 @@ NOISE = 0.01  # the least difference in latency that counts, however steady the 
 CLOSE = 0.1  # how far one brief timing may be off
 DUEL_ROUNDS, FINAL_ROUNDS, FINALISTS = 3, 5, 4
 UNSTEADY = 0.05
+LEVEL_COST = 8  # in builds of the base: on an H100, MiniLM takes 237 s at level 5 and 30 s at the default
 
 Stopwatch = AbstractContextManager[Callable[[], float]]
 """While it is open, a function that times one engine once more."""
@@ -124,13 +125,13 @@ class Search:
 
     A base whose engine misses the gate is given only changes that return layers to float, until one meets it.
 
-    `known` has the trials of an earlier run, which cost no time. Whatever stops `run`, `done` has the trials so far,
-    `untried` what was still to come, and `kept` the engine that was last written. `tied` has the finalists that were as
-    fast as any, within the noise.
+    `seconds_left` tells what remains of the budget. `known` has the trials of an earlier run, which cost no time.
+    Whatever stops `run`, `done` has the trials so far, `untried` what was still to come, and `kept` the engine that was
+    last written. `tied` has the finalists that were as fast as any, within the noise.
     """
 
-    def __init__(self, trials: Trials, in_time: Callable[[], bool], known: Iterable[Trial] = ()) -> None:
-        self._trials, self._in_time = trials, in_time
+    def __init__(self, trials: Trials, seconds_left: Callable[[], float], known: Iterable[Trial] = ()) -> None:
+        self._trials, self._seconds_left = trials, seconds_left
         self.done = {trial.choice: trial for trial in known}
         self.kept: Trial | None = None
         self.tied: list[Choice] = []
@@ -145,7 +146,7 @@ class Search:
             self._start(choice)
         if not self.met:
             self._start(Choice(fallback))
-        while (step := next(iter(self._steps()), None)) and self._try(*step):
+        while any(self._try(*step) for step in self._steps()):
             pass
         if self.met:
             self._hold_final()
@@ -159,6 +160,10 @@ class Search:
     def untried(self) -> list[Choice]:
         choices = [*self._bases, *(_changed(leader, change) for leader, change in self._steps())]
         return [choice for choice in choices if choice not in self.done]
+
+    def seconds_needed(self, choice: Choice) -> float:
+        """Of the budget, for a build to start. One at a higher level could overrun it by an hour, so it has to fit."""
+        return LEVEL_COST * self.done[Choice(choice.base)].seconds if choice.names("level") else 0
 
     def keep_fastest(self) -> None:
         if (met := self.met) and (self.kept is None or ms_of(met[0]) * (1 + NOISE) < ms_of(self.kept)):
@@ -197,7 +202,7 @@ class Search:
             return self.done[choice]
 
         def in_time() -> bool:
-            return not self.met or self._in_time()
+            return not self.met or self._seconds_left() > self.seconds_needed(choice)
 
         if not in_time() or (trial := self._trials.run(choice, in_time)) is None:
             return None

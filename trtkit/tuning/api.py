@@ -89,7 +89,7 @@ def run_tune(spec: BuildSpec, budget: float) -> TuneResult:
     with ExitStack() as stack:
         stack.enter_context(without_repeats(sample_sets.log))  # every format divides the same data
         trials = EngineTrials(candidates, Judging(candidates, stack))
-        search = Search(trials, lambda: time.perf_counter() < deadline, candidates.journal.trials)
+        search = Search(trials, lambda: deadline - time.perf_counter(), candidates.journal.trials)
 
         def result(stopped: str) -> TuneResult:
             record, cache = trials.record, spec.options.timing_cache

@@ -1,5 +1,6 @@
 """A search as the rows of a table, and in one sentence."""
 
+import math
 from collections.abc import Sequence
 
 from trtkit.search.fastest import Choice, Search, Trial, ms_of
@@ -9,7 +10,13 @@ from trtkit.tuning.results import TunedCandidate
 def rows_of(search: Search) -> tuple[TunedCandidate, ...]:
     """In the order in which they were tried."""
     tried = (_row(search, each) for each in search.done.values())
-    return (*tried, *(TunedCandidate(str(choice), "untried") for choice in search.untried))
+    return (*tried, *(_untried_row(search, choice) for choice in search.untried))
+
+
+def _untried_row(search: Search, choice: Choice) -> TunedCandidate:
+    minutes = math.ceil(search.seconds_needed(choice) / 60)
+    reason = f"its build is slow, so it starts only with {minutes} min of --budget left" if minutes else ""
+    return TunedCandidate(str(choice), "untried", reason)
 
 
 def _row(search: Search, trial: Trial) -> TunedCandidate:
