@@ -4,7 +4,8 @@ import statistics
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from benchmarks.suite import Case
 from trtkit.core.shapes import ShapeRange
 from trtkit.runtime.backend import load_backend
 from trtkit.runtime.compile import Job, WeakTyping, compile_engine
+from trtkit.search import fastest
 
 # TensorRT's choice of kernels varies, so a form that has gone wrong in some builds is built three times.
 _INT8 = ("int8", "int8-second", "int8-third", "int8-io-fp16")
@@ -43,8 +45,8 @@ def compare(case: Case, names: Sequence[str], deadline: float) -> dict[str, Row]
 
 def in_turns(paths: Mapping[str, Path]) -> dict[str, float]:
     """Each engine's latency. Taking turns spreads any drift of the GPU's clocks over them all."""
-    rounds = [{name: _latency(path) for name, path in paths.items()} for _ in range(ROUNDS)]
-    return {name: statistics.median(times[name] for times in rounds) for name in paths}
+    times = fastest.in_turns([nullcontext(partial(_latency, path)) for path in paths.values()], ROUNDS)
+    return dict(zip(paths, map(statistics.median, times), strict=True))
 
 
 def _build(case: Case, name: str, path: Path) -> Row:
