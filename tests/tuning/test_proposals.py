@@ -3,8 +3,10 @@
 import itertools
 import shlex
 
+import numpy as np
 import pytest
 
+from tests.support import models
 from tests.support.machine import RTX_2080
 from trtkit.tuning.proposals import costly_regions
 from trtkit.tuning.repeats import longest_repeat
@@ -90,3 +92,23 @@ def test_fp8_and_int4_can_win_and_are_built_again(encoder, gpu, cli, format, fla
     assert "Up to date" in cli(*command).out
     assert cli(*command, "--force", "--json").json["result"]["record"]["target"] == result["record"]["target"]
     assert gpu.engine("bert.trt") is not built and gpu.engine("bert.trt").model == built.model
+
+
+def test_an_int8_engine_is_also_tried_with_its_focus_layer_as_it_was(gpu, cli):
+    cuts = {f"from{row}{column}": np.int64([row, column]) for column in range(2) for row in range(2)}
+    slices = " ".join(f"{name}_part = Slice (x, {name}, ends, axes, steps)" for name in cuts)
+    text = f"{slices} all = Concat <axis = 1> ({', '.join(f'{name}_part' for name in cuts)}) y = Conv (all, weight)"
+    limits = {"ends": np.int64([8, 8]), "axes": np.int64([2, 3]), "steps": np.int64([2, 2])}
+    graph = f"(float[1, 4, 8, 8] x) => (float[1, 16, 2, 2] y) {{ {text} }}"
+    models.save(models.model(graph, **cuts, **limits, weight=models.normal(16, 16, 3, 3)), "focus.onnx")
+    np.save("x.npy", models.normal(24, 4, 8, 8))
+
+    def kinds(engine):
+        return {node.op_type for node in engine.model.graph.node}
+
+    gpu.latency = lambda engine: 60 - 10 * len(kinds(engine) & {"Slice"}) - 20 * len(kinds(engine) & {"QuantizeLinear"})
+    options = "--data", "x.npy", "--max-error", "0.1", "--optimization-level", "0", "--json"
+    result = cli("tune", "focus.onnx", *options).json["result"]
+    assert result["conclusion"].endswith("the engine is INT8+FP16, without Focus layers.")
+    assert cli(*shlex.split(result["command"])[1:], "--force").code == 0
+    assert {"Slice", "QuantizeLinear"} <= kinds(gpu.engine("focus.trt"))

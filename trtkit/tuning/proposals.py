@@ -19,7 +19,7 @@ from trtkit.tuning.timing import Step
 HIGHEST_LEVEL = 5
 MOST_REGIONS, MOST_PLACES = 3, 4
 # The other rewrites only take nodes or FP32 away.
-_EITHER_WAY = ("split projections", "patch embeddings", "split convolutions")
+_EITHER_WAY = ("split projections", "patch embeddings", "Focus layers", "split convolutions")
 # What a change might save where no profile shows it. Float attention in INT8 is unfused on TensorRT 8.6.
 _HOPES = {"attention": 0.15, "unfused attention": 0.01, "unsmooth": 0.06, "end": 0.01, "skip": 0.02, "level": 0.03}
 

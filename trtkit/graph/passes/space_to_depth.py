@@ -1,6 +1,6 @@
 """Every other row and column, sliced out and stacked as channels, as one Transpose.
 
-This is the Focus layer of YOLOX and of early YOLOv5. TensorRT copies the picture for each of its eight slices.
+This is the Focus layer of YOLOX and of early YOLOv5, which torch exports as eight Slices and a Concat.
 """
 
 from typing import NamedTuple
