@@ -80,7 +80,7 @@ def run_build(spec: BuildSpec) -> BuildResult:
 def _make_engine(spec: BuildSpec, backend: Backend, target: Target) -> Record:
     # onnx and onnxruntime take longer to import than a reuse may take.
     from trtkit.pipeline.candidate import reduce_precision
-    from trtkit.pipeline.checking import check_in_simulation, check_on_engine, checks_on_engine
+    from trtkit.pipeline.checking import build_and_check, check_in_simulation, checks_on_engine
     from trtkit.pipeline.compiling import compile_candidate, require_buildable, target_for
     from trtkit.pipeline.latency import time_briefly
     from trtkit.pipeline.optimizing import optimize
@@ -97,9 +97,10 @@ def _make_engine(spec: BuildSpec, backend: Backend, target: Target) -> Record:
     candidate = reduce_precision(spec, optimize(spec, workload, dialect), dialect)
     on_engine = checks_on_engine(spec, candidate, target)
     verdict = check_in_simulation(spec, candidate, engine_follows=on_engine)
-    built = compile_candidate(spec, verdict.candidate, backend)
     if on_engine:
-        verdict = check_on_engine(spec, verdict, built.engine)
+        built, verdict = build_and_check(spec, verdict, backend)
+    else:
+        built = compile_candidate(spec, verdict.candidate, backend)
     latency = time_briefly(spec, workload, target, built.engine)
     return write_files(spec, target, verdict, built, latency, key)
 

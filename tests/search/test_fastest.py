@@ -97,6 +97,14 @@ def test_a_base_that_misses_the_gate_gets_only_more_float_until_it_meets_it():
     assert table.built == list(times) and table.kept[-1] == "INT8, head, more"
 
 
+@pytest.mark.parametrize("missing", [["INT8"], ["INT8", "INT8, gate"]])
+def test_a_change_for_the_gate_comes_before_those_for_speed(missing):
+    times = {"FP16": 1, "INT8": 0.5, "INT8, gate": 0.55, "INT8, gate, a": 0.6, "INT8, a": 0.7}
+    table = Table(times, [change("a", 0.3), change("gate", 0)], missing=missing)
+    table.search()
+    assert table.built[2] == "INT8, gate" and table.kept[-1] == ("INT8, a" if missing[1:] else "INT8, gate")
+
+
 def test_fp32_is_tried_only_if_nothing_else_will_do():
     table = Table({"FP16": None, "INT8": 0.5, "FP32": 3}, missing=["INT8"])
     table.search(minutes=0)

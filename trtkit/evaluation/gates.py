@@ -37,6 +37,10 @@ def missed(accuracy: Accuracy, check: Check) -> str | None:
     return _collapse_beside(accuracy, check)
 
 
+def where_checked(accuracy: Accuracy) -> str:
+    return "on the engine" if accuracy.ran_on == "engine" else "in simulation"
+
+
 def unfounded(accuracy: Accuracy) -> str | None:
     """Why the float model's answers are nothing to compare with, if they are not."""
     for output in accuracy.outputs:

@@ -11,16 +11,18 @@ from trtkit.data.dataset import Dataset
 from trtkit.evaluation.baseline import Baseline
 from trtkit.evaluation.corners import beyond_simulation
 from trtkit.evaluation.engine_check import check_engine, engine_baseline
-from trtkit.evaluation.gates import missed, undecided, unfounded
+from trtkit.evaluation.gates import missed, undecided, unfounded, where_checked
 from trtkit.execution.engine_runner import EngineRunner
 from trtkit.execution.onnx_runner import CannotRun
 from trtkit.pipeline.candidate import Candidate
+from trtkit.pipeline.compiling import Built, compile_candidate
 from trtkit.pipeline.float_trials import Outcome
-from trtkit.pipeline.mending import meet_gate, mend, needs_mending
+from trtkit.pipeline.mending import FAULTY, meet_gate, mend, needs_mending, with_margin
 from trtkit.pipeline.spec import BuildSpec
 from trtkit.pipeline.verdict import Verdict, judged
 from trtkit.quantization.existing import is_quantized
 from trtkit.quantization.formats import label_of
+from trtkit.runtime.backend import Backend
 from trtkit.runtime.target import usable_gpu
 from trtkit.search import sensitivity
 
@@ -89,7 +91,20 @@ def _note_limits(check: Check, candidate: Candidate, data: Dataset) -> None:
         )
 
 
-def check_on_engine(spec: BuildSpec, verdict: Verdict, engine: bytes) -> Verdict:
+def build_and_check(spec: BuildSpec, simulated: Verdict, backend: Backend) -> tuple[Built, Verdict]:
+    """The check is on the engine. One that narrowly misses a gate is built once more, with more layers in float."""
+    built = compile_candidate(spec, simulated.candidate, backend)
+    verdict = _on_engine(spec, simulated, built.engine)
+    if verdict.accuracy and (safer := with_margin(spec, simulated, verdict.accuracy)):
+        log.info("On the engine, %s. Building again with more layers in float.", missed(verdict.accuracy, spec.check))
+        built = compile_candidate(spec, safer.candidate, backend)
+        verdict = _on_engine(spec, safer, built.engine)
+    if spec.check.gated:
+        _require_gates(spec.check, verdict)
+    return built, verdict
+
+
+def _on_engine(spec: BuildSpec, verdict: Verdict, engine: bytes) -> Verdict:
     check, workload, samples = spec.check, verdict.candidate.workload, verdict.candidate.samples
     assert samples is not None and samples.check is not None
     try:
@@ -104,14 +119,13 @@ def check_on_engine(spec: BuildSpec, verdict: Verdict, engine: bytes) -> Verdict
         log.warning("Accuracy is not checked: %s", error)
         return verdict
     simulated = verdict.accuracy
-    if accuracy.collapsed and simulated and not simulated.collapsed and simulated.error < accuracy.error / 2:
+    if accuracy.collapsed and simulated and not simulated.collapsed and FAULTY * simulated.error < accuracy.error:
         log.warning(
             "In simulation the error is only %.3g, so the fault may lie with this TensorRT. "
             "Try fewer precision flags, or another TensorRT.",
             simulated.error,
         )
-    _require_gates(check, verdict := replace(verdict, accuracy=accuracy))
-    return verdict
+    return replace(verdict, accuracy=accuracy)
 
 
 def _require_gates(check: Check, verdict: Verdict) -> None:
@@ -134,7 +148,7 @@ def _require_gates(check: Check, verdict: Verdict) -> None:
     if doubt := undecided(accuracy, check):
         remedy = f"{doubt} {remedy}"
     result = {"accuracy": accuracy, "int8": None, **verdict.summaries}
-    raise GateError(f"The gate is missed in {accuracy.ran_on}: {reason}. {remedy} Nothing was written.", result)
+    raise GateError(f"The gate is missed {where_checked(accuracy)}: {reason}. {remedy} Nothing was written.", result)
 
 
 def _enforce(check: Check, verdict: Verdict) -> Verdict:

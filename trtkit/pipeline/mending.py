@@ -8,7 +8,7 @@ from functools import partial
 from itertools import islice
 
 from trtkit.core import progress
-from trtkit.core.results import GATE_REASON, RETRY_REASON, mend_reason
+from trtkit.core.results import GATE_REASON, RETRY_REASON, Accuracy, mend_reason
 from trtkit.evaluation.baseline import Baseline
 from trtkit.evaluation.gates import missed
 from trtkit.pipeline.candidate import Candidate, recalibrated
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 ATTEMPTS = 4  # how often the samples that judge may refuse a choice of layers
 TIGHTER = 0.75  # of the loss of a choice that they refused
+FAULTY = 2  # an engine with this many times its simulation's error is no matter of rounding
 MAX_CULPRITS = 24  # a collapse that more layers share is no matter of a few bad ones
 AMPLE_SHARE = 0.9  # the INT8 that is kept once the collapse is gone
 # A detector loses points of mAP long before it collapses, and few pictures show that better by their box loss.
@@ -67,6 +68,27 @@ def meet_gate(spec: BuildSpec, verdict: Verdict, baseline: Baseline) -> Verdict:
             return mended
         refused = layers
     return trials.with_worst_layers(verdict)
+
+
+def with_margin(spec: BuildSpec, verdict: Verdict, on_engine: Accuracy) -> Verdict | None:
+    """With more layers in float, if the engine misses a gate that the `verdict` met and its rounding may be the cause.
+
+    The fewest layers leave little to spare, and TensorRT's half precision does not round as the simulation does.
+    """
+    candidate, simulated, samples = verdict.candidate, verdict.accuracy, verdict.candidate.samples
+    if spec.plan or not (simulated and candidate.recipe.plan.quantized and missed(on_engine, spec.check)):
+        return None
+    if on_engine.collapsed or not 0 < on_engine.error < FAULTY * simulated.error:
+        return None
+    assert samples is not None and samples.judge is not None
+    baseline = Baseline.simulated(candidate.workload, samples.judge, spec.check, spec.task)
+    trials = FloatTrials.of(spec, candidate, baseline)
+    most = TIGHTER * min(simulated.error / on_engine.error, 1) ** 2 * trials.outcome([]).loss
+    layers = fewest(trials.ranking, lambda each: trials.outcome(each).loss <= most, trials.allowed)
+    if not layers or not trials.outcome(layers).loss <= most:
+        return None
+    safer = trials.verdict(layers, RETRY_REASON, baseline, helped_choose=True)
+    return replace(safer, worst_layers={**verdict.worst_layers, **safer.worst_layers})
 
 
 def mend(spec: BuildSpec, verdict: Verdict, baseline: Baseline) -> Verdict:

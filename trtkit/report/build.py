@@ -10,6 +10,7 @@ from trtkit.builder import BuildResult
 from trtkit.core.names import listing
 from trtkit.core.record import Record
 from trtkit.core.results import Accuracy, FormatSummary, summaries_of
+from trtkit.evaluation.gates import where_checked
 from trtkit.report.scores import describe, figure_cells
 from trtkit.report.text import print_line, size
 
@@ -115,7 +116,7 @@ def _by_reason(label: str, nodes: Mapping[str, str]) -> Rows:
 
 
 def _accuracy_rows(accuracy: Accuracy, calibrated: bool) -> Rows:
-    where = "on the engine" if accuracy.ran_on == "engine" else "in simulation"
+    where = where_checked(accuracy)
     held_out = ", none used in calibration" if accuracy.held_out and calibrated else ""
     if accuracy.helped_choose:
         held_out += ", which helped to choose the float layers"

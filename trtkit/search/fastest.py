@@ -31,7 +31,8 @@ class Change:
     """One departure from a base, made to all of `names` at once.
 
     `float` and `quantize` name layers, `unsmooth` tensors, `skip` rewrites, and `level` an optimization level. `hope`
-    is the share of the time that it might save, which only decides what is tried, and when.
+    is the share of the time that it might save, which only decides what is tried, and when. A change with none is there
+    to meet the gate.
     """
 
     kind: Literal["float", "quantize", "unsmooth", "skip", "level"]
@@ -183,11 +184,10 @@ class Search:
         steps = []
         for base, leader in self._leaders.items():
             new = [each for each in self._pending[base] if not set(each.names) <= set(leader.choice.names(each.kind))]
-            new = [each for each in new if leader.outcome == "met" or each.kind == "float"]
+            new = [each for each in new if (each.hope if leader.outcome == "met" else each.kind == "float")]
             if ms_of(leader) * np.prod([1 - change.hope for change in new]) <= best * (1 + NOISE):
                 steps += [(leader, change) for change in new]
-        # A higher level would slow every later build.
-        return sorted(steps, key=lambda step: (step[1].kind == "level", ms_of(step[0]) * (1 - step[1].hope)))
+        return sorted(steps, key=lambda step: _priority(*step))
 
     def _try(self, leader: Trial, change: Change) -> bool:
         if (trial := self._trial(_changed(leader, change), leader)) is None:
@@ -241,6 +241,11 @@ class Search:
         except TrtkitError as error:  # such as when the GPU cannot hold them all
             log.warning("The engines cannot be timed in turns, so their earlier times count: %s", error)
             return [[ms_of(trial)] for trial in trials]
+
+
+def _priority(leader: Trial, change: Change) -> tuple[bool, bool, float]:
+    """What is there for the gate comes first. A higher level comes last, since it would slow every later build."""
+    return change.hope > 0, change.kind == "level", ms_of(leader) * (1 - change.hope)
 
 
 def _changed(leader: Trial, change: Change) -> Choice:

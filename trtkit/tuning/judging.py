@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
 
+from trtkit.core.names import listing
 from trtkit.core.results import Accuracy
 from trtkit.evaluation.baseline import Baseline
 from trtkit.evaluation.engine_check import check_engine, engine_baseline
@@ -13,8 +14,9 @@ from trtkit.execution.onnx_runner import CannotRun
 from trtkit.pipeline.candidate import Candidate
 from trtkit.pipeline.checking import checks_on_engine
 from trtkit.pipeline.float_trials import Outcome
+from trtkit.pipeline.mending import with_margin
 from trtkit.pipeline.verdict import judged
-from trtkit.search.fastest import Choice, Trial
+from trtkit.search.fastest import Change, Choice, Trial
 from trtkit.tuning.candidates import Candidates
 
 NO_WORSE = 1.1  # of the loss
@@ -38,6 +40,21 @@ class Judging:
         simulated = judged(candidate, self._for_simulations, {})[0].accuracy
         assert simulated is not None
         return simulated
+
+    def for_the_gate(self, choice: Choice, candidate: Candidate, on_engine: Accuracy) -> tuple[Change, ...]:
+        """The change with which `build` would go on, after a base's engine has missed the gate."""
+        if on_engine.ran_on != "engine" or not (candidate.recipe.plan.quantized and candidate.workload.checked):
+            return ()
+        try:
+            simulated = judged(candidate, self._for_simulations, {})[0]
+            safer = with_margin(self._candidates.spec_of(choice), simulated, on_engine)
+        except CannotRun:
+            return ()
+        if safer is None:
+            return ()
+        left = safer.candidate.recipe.plan.quantized
+        layers = tuple(name for name in candidate.recipe.plan.quantized if name not in left)
+        return (Change("float", layers, f"{listing(layers, 1)} in float for the gate"),)
 
     @cached_property
     def _for_engines(self) -> Baseline:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from trtkit.core.errors import GateError, InputError, TrtkitError
 from trtkit.core.options import QUANTIZED
 from trtkit.core.record import Record
-from trtkit.evaluation.gates import missed
+from trtkit.evaluation.gates import missed, where_checked
 from trtkit.pipeline.candidate import Candidate
 from trtkit.pipeline.compiling import Built
 from trtkit.pipeline.latency import benched, brief_latency
@@ -16,7 +16,7 @@ from trtkit.pipeline.recording import write_files
 from trtkit.pipeline.reuse import inputs_key, outputs_key
 from trtkit.pipeline.saved_plan import plan_path, with_plan
 from trtkit.pipeline.verdict import Verdict
-from trtkit.search.fastest import Change, Choice, Stopwatch, Trial
+from trtkit.search.fastest import Change, Choice, Stopwatch, Trial, ms_of
 from trtkit.tuning.candidates import Candidates
 from trtkit.tuning.cut_outs import CutOuts
 from trtkit.tuning.judging import Judging
@@ -71,8 +71,11 @@ class EngineTrials:
         if not choice.changes:
             trial = replace(trial, proposals=self._propose(trial, candidate, built.engine))
         if reason := missed(accuracy, self._spec.check):
-            where = "on the engine" if accuracy.ran_on == "engine" else "in simulation"
-            return replace(trial, outcome="missed", reason=f"{where}, {reason}")
+            # More float for the gate alone makes nothing faster.
+            faster = all(ms_of(trial) < ms_of(each) for each in self._journal.trials if each.outcome == "met")
+            mends = self._judging.for_the_gate(choice, candidate, accuracy) if faster and not choice.changes else ()
+            reason = f"{where_checked(accuracy)}, {reason}"
+            return replace(trial, outcome="missed", reason=reason, proposals=(*mends, *trial.proposals))
         self._journal.store_engine(choice, built.engine, built.tensors)
         return trial
 

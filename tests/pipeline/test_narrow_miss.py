@@ -1,0 +1,74 @@
+"""An engine that misses a gate which its simulation met."""
+
+import shlex
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+from tests.support import models
+from tests.support.builds import int8_layers
+from tests.support.machine import H100
+from trtkit.core.record import read_record
+from trtkit.core.results import RETRY_REASON
+
+DATA = "--data", "data.npy", "--shape", "x:4x16x8x8"
+INT8 = "chain.onnx", "--int8", "--fp16", "--method", "max", *DATA, "--optimization-level", "0"
+
+
+@pytest.fixture
+def chain(workdir, machine, cli):
+    """Six convolutions. `chain(excess)` adds that many of the simulation's errors to engines, and gives a gate."""
+    machine.install("8.6", gpu=H100, cuda="12.0")
+    nodes = " ".join(f"{out} = Conv <pads = [1, 1, 1, 1]> ({source}, w{out})" for source, out in pairwise("xabcdey"))
+    weights = {f"w{out}": models.weight(16, 16, 3, 3, seed=index) for index, out in enumerate("abcdey")}
+    graph = f"(float[N, 16, 8, 8] x) => (float[N, 16, 8, 8] y) {{ {nodes} }}"
+    models.save(models.model(graph, **weights), "chain.onnx")
+    np.save("data.npy", models.normal(48, 16, 8, 8))
+    plain = cli("build", *INT8, "--max-error", 1, "-o", "plain.trt")
+    assert plain.code == 0, plain.err
+    error = read_record("plain.trt").accuracy.error
+    machine.engines.clear()
+
+    def prepare(excess):
+        @machine.on_build
+        def behave(engine):
+            layers = len(int8_layers(engine.model))
+            engine.latency_ms = 60 - 5 * layers
+            engine.spoil = lambda _, array: array * (1 + excess * error * bool(layers))
+
+        return "--max-error", 1.08 * error
+
+    return prepare
+
+
+def test_a_narrow_miss_is_built_once_more_and_the_cache_keeps_the_new_layers(chain, cli, machine):
+    arguments = "build", *INT8, *chain(0.6), "--calib-cache", "chain.cache"
+    done = cli(*arguments)
+    assert done.code == 0 and "Building again" in done.err and "may flatter" in done.err
+    first, second = (int8_layers(engine.model) for engine in machine.engines)
+    record = read_record("chain.trt")
+    assert second < first and machine.engine("chain.trt") is machine.engines[1]
+    assert record.int8.float_nodes == dict.fromkeys(first - second, RETRY_REASON)
+    assert record.accuracy.ran_on == "engine" and record.accuracy.error <= record.settings["check"]["max_error"]
+    assert cli(*arguments, "--force").code == 0 and read_record("chain.trt").accuracy == record.accuracy
+    assert [int8_layers(engine.model) for engine in machine.engines[2:]] == [second]
+
+
+@pytest.mark.parametrize(
+    ("excess", "options", "builds"),
+    [(5, (), 1), (0.6, ("--min-int8-share", 1), 1), (1.2, ("--min-int8-share", 0.1), 2)],
+)
+def test_a_miss_that_more_float_cannot_mend_writes_nothing(chain, cli, machine, excess, options, builds):
+    done = cli("build", *INT8, *chain(excess), *options)
+    assert done.code == 3 and "missed on the engine" in done.err and len(machine.engines) == builds
+    assert read_record("chain.trt") is None
+
+
+def test_tune_tries_the_engine_that_build_ends_with(chain, cli, machine):
+    gate = chain(0.6)
+    assert cli("build", *INT8, *gate, "-o", "built.trt").code == 0
+    result = cli("tune", *INT8, *gate, "--json").json["result"]
+    assert result["conclusion"].endswith("in float for the gate.") and result["record"]["accuracy"]["helped_choose"]
+    assert cli(*shlex.split(result["command"])[1:], "--force").code == 0
+    assert int8_layers(machine.engine("chain.trt").model) == int8_layers(machine.engine("built.trt").model)
