@@ -55,6 +55,11 @@ def test_a_narrow_miss_is_built_once_more_and_the_cache_keeps_the_new_layers(cha
     assert [int8_layers(engine.model) for engine in machine.engines[2:]] == [second]
 
 
+def test_the_second_build_takes_what_margin_the_least_share_allows(chain, cli):
+    assert cli("build", *INT8, *chain(0.5), "--min-int8-share", 0.8).code == 0
+    assert read_record("chain.trt").int8.layers == 5 and read_record("chain.trt").accuracy.helped_choose
+
+
 @pytest.mark.parametrize(
     ("excess", "options", "builds"),
     [(5, (), 1), (0.6, ("--min-int8-share", 1), 1), (1.2, ("--min-int8-share", 0.1), 2)],

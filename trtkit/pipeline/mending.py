@@ -85,7 +85,8 @@ def with_margin(spec: BuildSpec, verdict: Verdict, on_engine: Accuracy) -> Verdi
     trials = FloatTrials.of(spec, candidate, baseline)
     most = TIGHTER * min(simulated.error / on_engine.error, 1) ** 2 * trials.outcome([]).loss
     layers = fewest(trials.ranking, lambda each: trials.outcome(each).loss <= most, trials.allowed)
-    if not layers or not trials.outcome(layers).loss <= most:
+    # Where --min-int8-share allows less than that margin, it may still be enough.
+    if not trials.outcome(layers).loss < trials.outcome([]).loss:
         return None
     safer = trials.verdict(layers, RETRY_REASON, baseline, helped_choose=True)
     return replace(safer, worst_layers={**verdict.worst_layers, **safer.worst_layers})
