@@ -7,6 +7,7 @@ from trtkit.core.errors import GateError, InputError, UnsupportedError
 from trtkit.core.names import listing
 from trtkit.core.options import Check
 from trtkit.core.record import Target
+from trtkit.core.results import Accuracy
 from trtkit.data.dataset import Dataset
 from trtkit.evaluation.baseline import Baseline
 from trtkit.evaluation.corners import beyond_simulation
@@ -17,7 +18,7 @@ from trtkit.execution.onnx_runner import CannotRun
 from trtkit.pipeline.candidate import Candidate
 from trtkit.pipeline.compiling import Built, compile_candidate
 from trtkit.pipeline.float_trials import Outcome
-from trtkit.pipeline.mending import FAULTY, meet_gate, mend, needs_mending, with_margin
+from trtkit.pipeline.mending import FAULTY, is_narrow_miss, meet_gate, mend, needs_mending, with_margin
 from trtkit.pipeline.spec import BuildSpec
 from trtkit.pipeline.verdict import Verdict, judged
 from trtkit.quantization.existing import is_quantized
@@ -95,13 +96,21 @@ def build_and_check(spec: BuildSpec, simulated: Verdict, backend: Backend) -> tu
     """The check is on the engine. One that narrowly misses a gate is built once more, with more layers in float."""
     built = compile_candidate(spec, simulated.candidate, backend)
     verdict = _on_engine(spec, simulated, built.engine)
-    if verdict.accuracy and (safer := with_margin(spec, simulated, verdict.accuracy)):
+    if verdict.accuracy and (safer := _after_narrow_miss(spec, simulated, verdict.accuracy)):
         log.info("On the engine, %s. Building again with more layers in float.", missed(verdict.accuracy, spec.check))
         built = compile_candidate(spec, safer.candidate, backend)
         verdict = _on_engine(spec, safer, built.engine)
     if spec.check.gated:
         _require_gates(spec.check, verdict)
     return built, verdict
+
+
+def _after_narrow_miss(spec: BuildSpec, simulated: Verdict, on_engine: Accuracy) -> Verdict | None:
+    if not is_narrow_miss(spec, simulated, on_engine):
+        return None
+    workload, samples = simulated.candidate.workload, simulated.candidate.samples
+    assert samples is not None and samples.judge is not None
+    return with_margin(spec, simulated, Baseline.simulated(workload, samples.judge, spec.check, spec.task), on_engine)
 
 
 def _on_engine(spec: BuildSpec, verdict: Verdict, engine: bytes) -> Verdict:

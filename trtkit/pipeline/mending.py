@@ -70,18 +70,21 @@ def meet_gate(spec: BuildSpec, verdict: Verdict, baseline: Baseline) -> Verdict:
     return trials.with_worst_layers(verdict)
 
 
-def with_margin(spec: BuildSpec, verdict: Verdict, on_engine: Accuracy) -> Verdict | None:
-    """With more layers in float, if the engine misses a gate that the `verdict` met and its rounding may be the cause.
+def is_narrow_miss(spec: BuildSpec, verdict: Verdict, on_engine: Accuracy) -> bool:
+    """Whether the engine misses a gate that the `verdict` met, and more layers in float may mend that.
 
     The fewest layers leave little to spare, and TensorRT's half precision does not round as the simulation does.
     """
-    candidate, simulated, samples = verdict.candidate, verdict.accuracy, verdict.candidate.samples
-    if spec.plan or not (simulated and candidate.recipe.plan.quantized and missed(on_engine, spec.check)):
-        return None
-    if on_engine.collapsed or not 0 < on_engine.error < FAULTY * simulated.error:
-        return None
-    assert samples is not None and samples.judge is not None
-    baseline = Baseline.simulated(candidate.workload, samples.judge, spec.check, spec.task)
+    simulated = verdict.accuracy
+    if spec.plan or not (simulated and verdict.candidate.recipe.plan.quantized and missed(on_engine, spec.check)):
+        return False
+    return not on_engine.collapsed and 0 < on_engine.error < FAULTY * simulated.error
+
+
+def with_margin(spec: BuildSpec, verdict: Verdict, baseline: Baseline, on_engine: Accuracy) -> Verdict | None:
+    """With more layers in float after a narrow miss, if any help. The `baseline` has the samples that judge."""
+    candidate, simulated = verdict.candidate, verdict.accuracy
+    assert simulated is not None
     trials = FloatTrials.of(spec, candidate, baseline)
     most = TIGHTER * min(simulated.error / on_engine.error, 1) ** 2 * trials.outcome([]).loss
     layers = fewest(trials.ranking, lambda each: trials.outcome(each).loss <= most, trials.allowed)

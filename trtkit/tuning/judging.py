@@ -14,7 +14,7 @@ from trtkit.execution.onnx_runner import CannotRun
 from trtkit.pipeline.candidate import Candidate
 from trtkit.pipeline.checking import checks_on_engine
 from trtkit.pipeline.float_trials import Outcome
-from trtkit.pipeline.mending import with_margin
+from trtkit.pipeline.mending import is_narrow_miss, with_margin
 from trtkit.pipeline.verdict import judged
 from trtkit.search.fastest import Change, Choice, Trial
 from trtkit.tuning.candidates import Candidates
@@ -45,9 +45,12 @@ class Judging:
         """The change with which `build` would go on, after a base's engine has missed the gate."""
         if on_engine.ran_on != "engine" or not (candidate.recipe.plan.quantized and candidate.workload.checked):
             return ()
+        spec = self._candidates.spec_of(choice)
         try:
             simulated = judged(candidate, self._for_simulations, {})[0]
-            safer = with_margin(self._candidates.spec_of(choice), simulated, on_engine)
+            if not is_narrow_miss(spec, simulated, on_engine):
+                return ()
+            safer = with_margin(spec, simulated, self._for_simulations, on_engine)
         except CannotRun:
             return ()
         if safer is None:
