@@ -15,6 +15,10 @@ from trtkit.tuning.timing import Step
 LAUNCH = Step((), 9)
 
 
+def kinds(engine):
+    return {node.op_type for node in engine.model.graph.node}
+
+
 def layer(name, ms, precision="INT8"):
     return Step((name,), ms, precision)
 
@@ -55,9 +59,6 @@ def test_an_encoder_with_every_change_is_right_and_is_built_again(encoder, gpu, 
 
 
 def test_the_optimizer_is_left_out_where_the_file_is_faster_as_it_is(encoder, gpu, cli):
-    def kinds(engine):
-        return {node.op_type for node in engine.model.graph.node}
-
     gpu.latency = lambda engine: 200 if "QuantizeLinear" in kinds(engine) else 40 if "Pow" in kinds(engine) else 50
     result = cli("tune", *encoder(), "--json").json["result"]
     assert result["conclusion"].endswith("the engine is FP16, without the optimizer.")
@@ -102,9 +103,6 @@ def test_an_int8_engine_is_also_tried_with_its_focus_layer_as_it_was(gpu, cli):
     graph = f"(float[1, 4, 8, 8] x) => (float[1, 16, 2, 2] y) {{ {text} }}"
     models.save(models.model(graph, **cuts, **limits, weight=models.normal(16, 16, 3, 3)), "focus.onnx")
     np.save("x.npy", models.normal(24, 4, 8, 8))
-
-    def kinds(engine):
-        return {node.op_type for node in engine.model.graph.node}
 
     gpu.latency = lambda engine: 60 - 10 * len(kinds(engine) & {"Slice"}) - 20 * len(kinds(engine) & {"QuantizeLinear"})
     options = "--data", "x.npy", "--max-error", "0.1", "--optimization-level", "0", "--json"
