@@ -25,6 +25,7 @@ def spec(line):
         ("--memPoolSize=workspace:1.5GiB", "--workspace 1536M"),
         ("--timingCacheFile=t", "--timing-cache t"),
         ("--builderOptimizationLevel=0", "--optimization-level 0"),
+        ("--maxAuxStreams=2", "--max-aux-streams 2"),
         ("--noTF32", "--no-tf32"),
         ("--staticPlugins=a.so --staticPlugins=b.so", "--plugin a.so --plugin b.so"),
         ("--skipInference", "--no-measure-latency"),
@@ -104,9 +105,9 @@ def test_a_flag_that_changes_nothing_gets_a_note_and_half_formats_reach_the_engi
 
 
 def test_all_options_that_are_not_taken_are_reported_together(cli):
-    shown = cli("build", "m.onnx", "--useDLACore=0", "--buildOnly", "--fp61", "--maxAuxStreams=2")
+    shown = cli("build", "m.onnx", "--useDLACore=0", "--buildOnly", "--fp61", "--maxTactics=2")
     assert shown.code == 2
-    assert all(part in shown.err for part in ("--dla-core", "'--fp16'", "--maxAuxStreams"))
+    assert all(part in shown.err for part in ("--dla-core", "'--fp16'", "--maxTactics"))
     assert "--buildOnly" not in shown.err
 
 

@@ -260,3 +260,13 @@ def test_a_process_ends_cleanly(processes, name, device_library):
     assert (process.returncode, process.stdout.strip()) == (int(raises), "done"), process.stderr
     assert ("RuntimeError: while the GPU works" in process.stderr) == raises
     assert "PyCUDA" not in process.stderr
+
+
+@pytest.mark.parametrize("cuda_graph", [False, True])
+def test_an_engine_with_auxiliary_streams_answers_each_call_right(tmp_path, cuda_graph):
+    model = models.save(models.branches(), tmp_path / "model.onnx")
+    path = trtkit.build(model, options=replace(QUICK, max_aux_streams=2)).engine
+    with trtkit.Engine(path, cuda_graph=cuda_graph) as engine:
+        assert engine._loaded.native.num_aux_streams > 0
+        for feed in ({"x": models.normal(1, 16, 8, 8, seed=seed)} for seed in range(4)):
+            assert models.error(engine.infer(feed)["y"], models.run(model, feed)["y"]) < TF32_ERROR

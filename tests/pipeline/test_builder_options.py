@@ -20,9 +20,15 @@ def test_builder_options_reach_tensorrt(build, given):
     assert "compute capability 8.6, 8.9" in done.out and "Profile 1  input:16x3x16x16" in done.out
 
 
+@pytest.mark.parametrize("streams", [-1, 0, 2])
+def test_auxiliary_streams_reach_tensorrt(build, given, streams):
+    build("--max-aux-streams", streams)
+    assert given().config.max_aux_streams == streams
+
+
 def test_the_defaults(build, given):
     done = build()
-    assert "TF32" in given().flags
+    assert "TF32" in given().flags and given().config.max_aux_streams == -1
     assert given().config.profiling_verbosity == given().builder.trt.ProfilingVerbosity.DETAILED
     assert done.record.profiles == ({"input": "1x3x16x16"},)
     assert "dynamic batch, set to 1" in done.err

@@ -25,6 +25,7 @@ pytestmark = pytest.mark.usefixtures("workdir")
         (["--fp16", "--bf16"], 2, "cannot be mixed"),
         (["--method", "max"], 2, "Add --int8"),
         (["--optimization-level", 9], 2, "from 0 to 5"),
+        (["--max-aux-streams", -2], 2, "from -1 to 64"),
         (["--workspace", "lots"], 2, "not a size"),
         (["--fp16", "--max-error", "nan"], 2, "--max-error must be"),
         (["--shape", "input:1x3x8x8"], 2, "does not fit"),

@@ -51,6 +51,24 @@ def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32)
 
 
+def branches():
+    """A stem and two chains of two layers, which TensorRT cannot merge. `x` and `y` are 1 x 16 x 8 x 8."""
+    return model(
+        """(float[1, 16, 8, 8] x) => (float[1, 16, 8, 8] y) {
+            stem = Conv (x, w0)
+            wide = Conv <pads = [1, 1, 1, 1]> (stem, w1)
+            wide_relu = Relu (wide)
+            wide_end = Conv (wide_relu, w2)
+            narrow = Conv (stem, w3)
+            narrow_relu = Relu (narrow)
+            narrow_end = Conv (narrow_relu, w4)
+            y = Mul (wide_end, narrow_end)
+        }""",
+        w1=weight(16, 16, 3, 3),
+        **{f"w{index}": weight(16, 16, 1, 1, seed=index) for index in (0, 2, 3, 4)},
+    )
+
+
 def cnn(batch="N", gain=1.0):
     """A residual classifier: `input` is batch x 3 x 16 x 16, and `logits` has 10 classes."""
     return model(

@@ -4,10 +4,12 @@ import itertools
 import shlex
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
-from tests.support import models
+from tests.support import encoders, models
 from tests.support.machine import RTX_2080
+from trtkit.graph.layers import find_layers, side_share
 from trtkit.tuning.proposals import costly_regions
 from trtkit.tuning.repeats import longest_repeat
 from trtkit.tuning.timing import Step
@@ -110,3 +112,35 @@ def test_an_int8_engine_is_also_tried_with_its_focus_layer_as_it_was(gpu, cli):
     assert result["conclusion"].endswith("the engine is INT8+FP16, without Focus layers.")
     assert cli(*shlex.split(result["command"])[1:], "--force").code == 0
     assert {"Slice", "QuantizeLinear"} <= kinds(gpu.engine("focus.trt"))
+
+
+@pytest.mark.parametrize(("make", "share"), [(models.branches, 2 / 5), (models.cnn, 0), (encoders.bert, 0)])
+def test_only_layers_that_tensorrt_does_not_merge_can_run_side_by_side(make, share):
+    model = ir.from_proto(make())
+    assert side_share(model, find_layers(model)[0]) == pytest.approx(share)
+
+
+@pytest.fixture
+def branches(gpu):
+    """The arguments that tune a model with two branches."""
+    models.save(models.branches(), "branches.onnx")
+    np.save("x.npy", models.normal(24, 16, 8, 8))
+    return "branches.onnx", "--data", "x.npy", "--max-error", "0.1", "--optimization-level", "0", "--json"
+
+
+@pytest.mark.parametrize(("with_streams", "kept"), [(40, 3), (50, -1), (60, -1)])
+def test_auxiliary_streams_stay_if_they_win_and_the_plan_builds_with_them(branches, gpu, cli, with_streams, kept):
+    gpu.latency = lambda engine: (
+        200 if "QuantizeLinear" in kinds(engine) else with_streams if engine.config.max_aux_streams > 0 else 50
+    )
+    result = cli("tune", *branches).json["result"]
+    assert "FP16, 3 auxiliary streams" in [row["name"] for row in result["candidates"]]
+    command = shlex.split(result["command"])[1:]
+    assert "Up to date" in cli(*command).out
+    assert cli(*command, "--force").code == 0 and gpu.engine("branches.trt").config.max_aux_streams == kept
+    assert cli(*command, "--max-aux-streams", 0).code == 0 and gpu.engine("branches.trt").config.max_aux_streams == 0
+
+
+def test_the_users_number_of_streams_holds_for_every_candidate(branches, gpu, cli):
+    assert cli("tune", *branches, "--max-aux-streams", 0).code == 0
+    assert {engine.config.max_aux_streams for engine in gpu.engines} == {0}

@@ -199,6 +199,7 @@ builder_options = option_group(
         _OPTIMIZE,
         click.option("--workspace", type=parse_size, metavar="SIZE", help="The builder's scratch memory, such as 2G."),
         click.option("--optimization-level", type=int, help="0 builds quickest, 5 searches longest [3]."),
+        click.option("--max-aux-streams", type=int, metavar="N", help="Let branches run on this many more streams."),
         click.option("--tf32/--no-tf32", default=None, help="Let FP32 layers use TF32 [on]."),
         click.option("--timing-cache", type=FILE, help="Reuse and extend kernel timings."),
         _flag("--version-compatible", help="Let later TensorRTs load the engine."),

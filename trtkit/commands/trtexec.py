@@ -22,6 +22,7 @@ _RENAMED = {
     "calib": "calib_cache",
     "timingCacheFile": "timing_cache",
     "builderOptimizationLevel": "optimization_level",
+    "maxAuxStreams": "max_aux_streams",
     "staticPlugins": "plugins",
 }
 _PROFILE = ("minShapes", "optShapes", "maxShapes")

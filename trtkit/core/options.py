@@ -184,6 +184,7 @@ class BuilderOptions:
     optimize: bool = True
     measure_latency: bool = True
     freeze: Values = field(default_factory=dict, hash=False)
+    max_aux_streams: int | None = None
 
     def __post_init__(self) -> None:
         _tidy(self)
@@ -191,6 +192,7 @@ class BuilderOptions:
         _within("device", self.device, 0)
         _within("workspace", self.workspace, 0, 2**50)
         _within("optimization_level", self.optimization_level, 0, 5)
+        _within("max_aux_streams", self.max_aux_streams, -1, 64)
         _within("dla_core", self.dla_core, 0)
         if self.gpu_fallback and self.dla_core is None:
             raise InputError("--gpu-fallback only applies to DLA. Add --dla-core.")

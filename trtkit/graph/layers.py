@@ -1,6 +1,7 @@
 """The weighted layers of a model, each seen as a matrix product."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -90,6 +91,19 @@ def before_layers(model: ir.Model) -> set[ir.Node]:
         if any(is_weighted(later) or later in body for later in node.successors()):
             body.add(node)
     return body
+
+
+def side_share(model: ir.Model, layers: Mapping[str, Product]) -> float:
+    """The share of the layers that are not on the longest chain, and so could run beside it.
+
+    Layers that read one tensor with kernels of one size count as one, since TensorRT merges them.
+    """
+    depths: dict[ir.Node, int] = {}
+    for node in model.graph:
+        before = max((depths.get(earlier, 0) for earlier in node.predecessors()), default=0)
+        depths[node] = before + (name_of(node) in layers)
+    merged = {(each.input, each.shape[2:], each.strides, each.dilations, each.groups) for each in layers.values()}
+    return 1 - max(depths.values()) / len(merged) if merged else 0
 
 
 def describe(node: ir.Node) -> Product | str:

@@ -49,6 +49,7 @@ def save_plan(
         precision=plain(changed(replace(spec.precision, calib_cache=None))),
         rewrites=tuple(workload.rewrites),
         optimization_level=spec.options.optimization_level,
+        max_aux_streams=spec.options.max_aux_streams,
         quantized={name: each.name for name, each in plan.quantized.items()},
         float_nodes=dict(plan.float_nodes),
         half=plan.half.name if plan.half else None,

@@ -27,6 +27,7 @@ from trtkit.pipeline.spec import BuildSpec
 log = logging.getLogger(__name__)
 
 FORMAT, VERSION = "trtkit.plan", 1
+TUNED_OPTIONS = {"level": "optimization_level", "streams": "max_aux_streams"}  # by the kind of change that sets them
 Repairs = Mapping[str, Mapping[str, Array]]
 
 
@@ -56,6 +57,7 @@ class SavedPlan:
     split: str | None
     helped_choose: bool
     repairs: dict[str, list[str]] = field(default_factory=dict)
+    max_aux_streams: int | None = None
 
 
 def plan_path(engine: PathLike) -> Path:
@@ -105,7 +107,7 @@ def _opened(path: PathLike) -> Iterator[Any]:
 
 
 def with_plan(spec: BuildSpec) -> BuildSpec:
-    """The spec with its plan's precision, and the plan's optimization level unless the spec gives one."""
+    """The spec with its plan's precision, and the plan's builder options where the spec gives none."""
     if spec.plan is None:
         return spec
     plan = read_plan(spec.plan)
@@ -116,6 +118,5 @@ def with_plan(spec: BuildSpec) -> BuildSpec:
         raise InputError(f"{spec.plan} was tuned without {listing(ends)}. Tune again with that, or leave it out.")
     if overruled:
         log.warning("%s decides the precision, so this is not used: %s.", spec.plan, listing(map(flag, overruled)))
-    given = spec.options.optimization_level
-    options = replace(spec.options, optimization_level=plan.optimization_level if given is None else given)
-    return replace(spec, precision=precision, options=options)
+    tuned = {name: getattr(plan, name) for name in TUNED_OPTIONS.values() if getattr(spec.options, name) is None}
+    return replace(spec, precision=precision, options=replace(spec.options, **tuned))

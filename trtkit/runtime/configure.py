@@ -44,6 +44,8 @@ def configure(backend: Backend, builder: Any, config: Any, options: BuilderOptio
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace)
     if options.optimization_level is not None:
         config.builder_optimization_level = options.optimization_level
+    if options.max_aux_streams is not None:
+        config.max_aux_streams = options.max_aux_streams
     if not options.tf32:
         config.clear_flag(trt.BuilderFlag.TF32)
     if options.version_compatible:

@@ -30,12 +30,12 @@ Stopwatch = AbstractContextManager[Callable[[], float]]
 class Change:
     """One departure from a base, made to all of `names` at once.
 
-    `float` and `quantize` name layers, `unsmooth` tensors, `skip` rewrites, and `level` an optimization level. `hope`
-    is the share of the time that it might save, which only decides what is tried, and when. A change with none is there
-    to meet the gate.
+    `float` and `quantize` name layers, `unsmooth` tensors, `skip` rewrites, `level` an optimization level, and
+    `streams` a number of auxiliary streams. `hope` is the share of the time that it might save, which only decides what
+    is tried, and when. A change with none is there to meet the gate.
     """
 
-    kind: Literal["float", "quantize", "unsmooth", "skip", "level"]
+    kind: Literal["float", "quantize", "unsmooth", "skip", "level", "streams"]
     names: tuple[str, ...]
     title: str
     hope: float = field(default=0, compare=False)

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from trtkit.calibrators.histogram import Histogram
 from trtkit.calibrators.methods import choose_range, with_headroom
@@ -18,7 +19,7 @@ from trtkit.pipeline.preparation import prepare
 from trtkit.pipeline.replaying import fitted_to, judging_samples, save_plan, saved_recipe, unranged
 from trtkit.pipeline.requirements import choose_tensorrt
 from trtkit.pipeline.sample_sets import SampleSets
-from trtkit.pipeline.saved_plan import read_plan
+from trtkit.pipeline.saved_plan import TUNED_OPTIONS, read_plan
 from trtkit.pipeline.spec import BuildSpec
 from trtkit.pipeline.translation import for_original
 from trtkit.quantization.dialect import dialect_of
@@ -52,9 +53,8 @@ class Candidates:
 
     def spec_of(self, choice: Choice) -> BuildSpec:
         spec = spec_of(self.spec, choice.base)
-        for level in choice.names("level"):
-            spec = replace(spec, options=replace(spec.options, optimization_level=int(level)))
-        return spec
+        tuned: dict[str, Any] = {name: int(each) for kind, name in TUNED_OPTIONS.items() for each in choice.names(kind)}
+        return replace(spec, options=replace(spec.options, **tuned))
 
     def target_of(self, choice: Choice) -> Target:
         return target_for(self.first, *choose_tensorrt(self.spec_of(choice)))

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from trtkit.core.errors import TrtkitError
 from trtkit.graph.edit import name_of, tensors
+from trtkit.pipeline.saved_plan import TUNED_OPTIONS
 from trtkit.pipeline.translation import for_optimized, for_original
 from trtkit.search.fastest import DUEL_ROUNDS, Choice, Trial, beats, in_turns
 from trtkit.tuning.candidates import Candidates
@@ -44,7 +45,7 @@ class CutOuts:
         if not choice.changes or not base or base.outcome != "met" or base.seconds < SLOW_BUILD_SECONDS:
             return False
         change = choice.changes[-1]
-        if change.kind == "level" or not (shorter := cut_out(self._candidates.get(choice.parent).workload)):
+        if change.kind in TUNED_OPTIONS or not (shorter := cut_out(self._candidates.get(choice.parent).workload)):
             return False
         present = {*tensors(shorter.model), *shorter.work, *map(name_of, shorter.model.graph)}
         return change.kind == "skip" or not present.isdisjoint(change.names)

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from trtkit.core.names import fits, listing
 from trtkit.graph.edit import name_of, tensors
-from trtkit.graph.layers import before_layers
+from trtkit.graph.layers import before_layers, side_share
 from trtkit.pipeline.candidate import Candidate
 from trtkit.pipeline.planning import plan_precision
 from trtkit.pipeline.spec import BuildSpec
@@ -17,6 +17,7 @@ from trtkit.tuning.repeats import role_of
 from trtkit.tuning.timing import Step
 
 HIGHEST_LEVEL = 5
+AUX_STREAMS = 3  # for four branches at once. Each costs memory, since branches that overlap cannot share theirs
 MOST_REGIONS, MOST_PLACES = 3, 4
 # The other rewrites only take nodes or FP32 away.
 _EITHER_WAY = ("split projections", "patch embeddings", "Focus layers", "split convolutions")
@@ -35,6 +36,8 @@ def propose(
             changes.append(Change("skip", (name,), f"without {name}", _HOPES["skip"]))
     if not plan.quantized and workload.model is not workload.original and len(workload.rewrites) > len(changes):
         changes.append(Change("skip", tuple(workload.rewrites), "without the optimizer", _HOPES["skip"]))
+    if spec.options.max_aux_streams is None and (share := side_share(workload.model, workload.layers)) > NOISE:
+        changes.append(Change("streams", (str(AUX_STREAMS),), f"{AUX_STREAMS} auxiliary streams", share))
     if spec.options.optimization_level is None:
         changes.append(Change("level", (str(HIGHEST_LEVEL),), f"optimization level {HIGHEST_LEVEL}", _HOPES["level"]))
     distinct: dict[Hashable, Change] = {}
