@@ -128,7 +128,7 @@ def branches(gpu):
     return "branches.onnx", "--data", "x.npy", "--max-error", "0.1", "--optimization-level", "0", "--json"
 
 
-@pytest.mark.parametrize(("with_streams", "kept"), [(40, 3), (50, -1), (60, -1)])
+@pytest.mark.parametrize(("with_streams", "kept"), [(40, 3), (49.8, -1), (60, -1)])
 def test_auxiliary_streams_stay_if_they_win_and_the_plan_builds_with_them(branches, gpu, cli, with_streams, kept):
     gpu.latency = lambda engine: (
         200 if "QuantizeLinear" in kinds(engine) else with_streams if engine.config.max_aux_streams > 0 else 50

@@ -233,7 +233,7 @@ class Search:
             )
         fastest = min(times.values(), key=statistics.median)
         self.tied = [choice for choice, own in times.items() if not beats(fastest, own)]
-        self._keep(min((self.done[choice] for choice in self.tied), key=_accuracy_then_time))
+        self._keep(min((self.done[choice] for choice in self.tied), key=_among_tied))
 
     def _in_turns(self, trials: Sequence[Trial], rounds: int) -> list[list[float]]:
         try:
@@ -252,8 +252,11 @@ def _changed(leader: Trial, change: Change) -> Choice:
     return Choice(leader.choice.base, (*leader.choice.changes, change))
 
 
-def _accuracy_then_time(trial: Trial) -> tuple[float, float, float]:
-    """On few samples, the outputs' error tells accuracy better than a task's metric. Its third digit tells nothing."""
+def _among_tied(trial: Trial) -> tuple[float, float, int, float]:
+    """The more accurate first, and then the plainer, since a change may cost memory or build time.
+
+    On few samples, the outputs' error tells accuracy better than a task's metric. Its third digit tells nothing.
+    """
     assert trial.accuracy is not None
     drop = max((task.drop or 0 for task in gated_tasks(trial.accuracy.tasks)), default=0)
-    return float(f"{trial.accuracy.error:.2g}"), drop, ms_of(trial)
+    return float(f"{trial.accuracy.error:.2g}"), drop, len(trial.choice.changes), ms_of(trial)
