@@ -36,6 +36,13 @@ def test_every_layer_runs_once_an_iteration_and_has_its_nodes(engine, device_lib
     assert result.latency.min_ms > 0 and result.total.total_ms > 0
 
 
+@pytest.mark.parametrize("streams", [0, 2])
+def test_auxiliary_streams_bring_a_note_on_the_layer_times(tmp_path, cli, streams):
+    model = models.save(models.branches(), tmp_path / "model.onnx")
+    done = cli("profile", model, "--max-aux-streams", streams, "--optimization-level", 0, "--iterations", 10)
+    assert done.code == 0 and ("layers side by side" in done.err) == bool(streams)
+
+
 def test_streams_with_transfers(engine, device_library):
     timing = Timing(iterations=20, warmup=5, streams=3, transfers=True)
     latency = trtkit.profile(engine, timing=timing, shapes={"input": (16, 3, 16, 16)}).latency

@@ -90,6 +90,13 @@ def test_warnings(machine, engine, caplog):
     assert machine.driver.live == {}
 
 
+@pytest.mark.parametrize("streams", [0, 3])
+def test_auxiliary_streams_bring_a_note_on_the_layer_times(engine, cli, streams):
+    engine.config.max_aux_streams = streams
+    done = cli("profile", engine.path, *FLAGS)
+    assert done.code == 0 and ("--max-aux-streams 0" in done.err) == bool(streams)
+
+
 def test_an_interruption_frees_everything(machine, engine, cli):
     def pace(run):
         if run == 20:

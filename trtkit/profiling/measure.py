@@ -53,6 +53,11 @@ def measure(path: Path, timing: Timing, data: Data, shapes: Shapes, options: Bui
                 timeline, graph = _time(bench, timing)
                 latency = summarize(timeline, batch)
                 profiler, information = time_layers(bench, timing, graph, max(latency.compute_ms, 1e-3))
+        if engine.native.num_aux_streams:
+            log.info(
+                "This engine runs layers side by side on auxiliary streams, which can inflate their times. To rank "
+                "its layers, profile a build with --max-aux-streams 0."
+            )
         setup = Setup(
             gpu=engine.gpu.name,
             compute_capability=engine.gpu.compute_capability,

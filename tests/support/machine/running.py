@@ -72,6 +72,7 @@ class ICudaEngine:
         self.trt, self.logger, self.built, self.tensors = trt, logger, built, built.inputs | built.outputs
         self.num_io_tensors, self.num_optimization_profiles = len(self.tensors), len(built.profiles)
         self.profiling_verbosity = built.config.profiling_verbosity
+        self.num_aux_streams = max(built.config.max_aux_streams, 0)
         self.device_memory_size = self.device_memory_size_v2 = 4096
 
     def __getattribute__(self, name):
