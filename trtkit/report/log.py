@@ -60,7 +60,7 @@ class LogDisplay(logging.Handler):
             print_line(self._console, f"{activity.title}...")
             return None
         if self._bars is None:
-            columns = TextColumn("{activity.description}", markup=False), BarColumn(), MofNCompleteColumn()
+            columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
             self._bars = Progress(*columns, TimeElapsedColumn(), console=self._console, transient=True)
             self._bars.start()
         return self._bars.add_task(printable(activity.title), total=activity.total)
