@@ -23,11 +23,13 @@ def save(proto, path):
     return path
 
 
-def run(source, feed):
+def run(source, feed, optimize=True):
     """Outputs by name from onnxruntime alone, with Q/DQ pairs simulated in floating point."""
     options = ort.SessionOptions()
     options.add_session_config_entry("session.disable_quant_qdq", "1")
-    options.log_severity_level = 3
+    options.log_severity_level = 4
+    if not optimize:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     source = source.SerializeToString() if isinstance(source, onnx.ModelProto) else str(source)
     session = ort.InferenceSession(source, options, providers=["CPUExecutionProvider"])
     return dict(zip([output.name for output in session.get_outputs()], session.run(None, feed), strict=True))
