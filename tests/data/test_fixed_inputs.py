@@ -121,6 +121,60 @@ def test_a_frozen_input_follows_the_batch():
     assert_same_answers(with_sizes(), built.model, feed)
 
 
+def masked_mean(first="unk__2"):
+    """Each axis has a name of its own, as tf2onnx gives them."""
+    return models.model(
+        f"""(float[unk__0, unk__1] x, float[{first}, unk__3] mask) => (float[N, 1] y) {{
+            kept = Mul (x, mask)  total = ReduceSum (kept, one)  count = ReduceSum (mask, one)  y = Div (total, count)
+        }}""",
+        one=[1],
+    )
+
+
+@pytest.mark.parametrize(
+    ("first", "shapes", "axis"),
+    [("unk__2", ["x:2x6"], 1), ("unk__2", ["x:2x6", "mask:2x1..2x6..2x9"], 1), ("points", ["x:2x6"], 0)],
+)
+def test_freezing_asks_for_a_size_that_nothing_gives(first, shapes, axis):
+    with pytest.raises(trtkit.InputError, match=f"axis {axis} of 'mask'.*--shape mask:NxN"):
+        build(masked_mean(first), shapes, freeze={"mask": 1})
+
+
+@pytest.mark.parametrize(
+    ("shapes", "value", "shape"),
+    [
+        (["x:2x6", "mask:2x6"], 1, (2, 6)),
+        (["x:1x6..2x6..4x6"], [[1] * 6], (3, 6)),
+        (["x:1x2..2x6..4x9", "mask:1x2..2x6..4x9"], 1, (3, 8)),
+    ],
+)
+def test_a_frozen_input_has_the_size_that_is_given_or_follows_the_same_range(shapes, value, shape):
+    built = build(masked_mean(), shapes, freeze={"mask": value})
+    assert_same_answers(masked_mean(), built.model, {"x": normal(*shape), "mask": np.ones(shape, "f")})
+
+
+def test_the_size_of_a_frozen_input_reaches_every_command(cli):
+    model = models.save(masked_mean(), "mean.onnx")
+    np.save("x.npy", normal(8, 6))
+    given = ("--freeze", "mask:1", "--shape", "x:1x6", "--shape", "mask:1x6", "--data", "x.npy")
+    assert cli("quantize", model, "-o", "small.onnx", "--fp16", *given).code == 0
+    for arguments in (
+        ("compare", model, "small.onnx", "--tensor", "y", "--max-error", "0.01"),
+        ("evaluate", "small.onnx", "--reference", model),
+        ("dump-tensors", model, "-o", "dump", "--runtime", "onnxruntime", "--fp16"),
+    ):
+        result = cli(*arguments, *given)
+        assert result.code == 0, result.err
+
+
+def test_a_model_is_frozen_at_the_sizes_of_the_engine_beside_it(cli, machine):
+    model = models.save(masked_mean(), "mean.onnx")
+    np.save("x.npy", normal(8, 6))
+    assert cli("build", model, "--freeze", "mask:1", "--shape", "x:1x6", "--shape", "mask:1x6").code == 0
+    result = cli("compare", model, "mean.trt", "--data", "x.npy", "--max-error", "0.01")
+    assert result.code == 0, result.err
+
+
 def test_a_frozen_ratio_sets_the_size():
     built = build(scaled_by_an_input(), freeze={"ratio": 0.5})
     assert_same_answers(scaled_by_an_input(), built.model, {"x": normal(1, 2, 8, 8), "ratio": np.float32([0.5])})

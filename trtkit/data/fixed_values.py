@@ -28,6 +28,11 @@ def fixed_arrays(values: Values, inputs: Sequence[TensorSpec], option: str) -> d
     return arrays
 
 
+def has_every_axis(value: Any, spec: TensorSpec) -> bool:
+    """Whether a value was given with all its input's axes, so that a size of 1 is the user's own."""
+    return _read(value, f"The value of '{spec.name}'").ndim == len(spec.shape)
+
+
 def _read(value: Any, subject: str) -> Array:
     if not isinstance(value, Path):
         try:

@@ -19,6 +19,7 @@ from trtkit.core.shapes import Shapes
 from trtkit.core.threads import map_ahead, serial_blas
 from trtkit.data import batching
 from trtkit.data.dataset import Batch, Dataset
+from trtkit.data.freezing import without_frozen
 from trtkit.data.sources import Data, RandomData
 from trtkit.evaluation.advice import warn_about
 from trtkit.evaluation.gates import missed_drop, undecided_drop
@@ -37,6 +38,7 @@ from trtkit.evaluation.sides import (
     with_recorded_preprocessing,
 )
 from trtkit.evaluation.user_metric import UserMetric, load_metric
+from trtkit.execution.runnable import with_recorded_freezing
 
 log = logging.getLogger(__name__)
 
@@ -86,9 +88,10 @@ def evaluate(
                 + ("." if task.labels or function or max_drop is not None else ", or give --labels.")
             )
     with ExitStack() as stack:
+        options, shapes = with_recorded_freezing(options, shapes, paths)
         sides = open_sides(paths, weights, shapes, options, stack)
         sides, data = share_data([*sides, recorded] if recorded else sides, data)
-        dataset, runs = _runs(sides, data, shapes, stack)
+        dataset, runs = _runs(sides, data, without_frozen(shapes, options.freeze), stack)
         result = _score(sides, dataset, runs, task, mask, max_drop)
     warn_about(result.tasks, result.metrics, dataset.default_preset)
     if max_drop is not None and (doubt := undecided_drop(result.tasks, result.samples, max_drop)):

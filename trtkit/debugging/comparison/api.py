@@ -15,6 +15,7 @@ from trtkit.core.files import PathLike
 from trtkit.core.names import listing, select
 from trtkit.core.options import BuilderOptions, Check
 from trtkit.core.shapes import Shapes
+from trtkit.data.freezing import without_frozen
 from trtkit.data.sources import Data
 from trtkit.data.tensor_files.folder import DumpFolder
 from trtkit.data.tensor_files.polygraphy_json import write_results
@@ -56,7 +57,7 @@ def compare(
     require_outputs([save_results], [Path(reference), Path(other), model, weights, data, options])
     if weights is not None and not any(sniff.kind(path) == "caffe" for path in (reference, other, model) if path):
         raise InputError("--weights only applies to a Caffe network, and none is given. Leave it out.")
-    options = with_recorded_freezing(options, [reference, other])
+    options, shapes = with_recorded_freezing(options, shapes, [reference, other])
     globs = [tensors] if isinstance(tensors, str) else list(tensors)
     with ExitStack() as stack:
         # Given twice, a results file has its first runner compared with its last.
@@ -66,7 +67,7 @@ def compare(
         ]
         graph = open_model(Path(model), weights, shapes, options) if model else _graph_of(sides)
         _restore_names(sides, graph)
-        description, trials = choose_trials(sides, data, shapes, graph)
+        description, trials = choose_trials(sides, data, without_frozen(shapes, options.freeze), graph)
         rows: dict[str, TensorDifference] = {}
         saved: list[list[Arrays]] = [[], []]
         worst, label, counts = None, None, []

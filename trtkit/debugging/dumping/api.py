@@ -16,9 +16,10 @@ from trtkit.core.files import PathLike
 from trtkit.core.options import BuilderOptions, Check, Precision, changed
 from trtkit.core.record import is_engine, read_record
 from trtkit.core.scratch import temporary
-from trtkit.core.shapes import ShapeProfile, Shapes, TensorSpec
+from trtkit.core.shapes import ShapeProfile, Shapes, TensorSpec, as_texts
 from trtkit.data import batching
 from trtkit.data.dataset import Batch
+from trtkit.data.freezing import without_frozen
 from trtkit.data.sources import Data, ImageFolder, RandomData
 from trtkit.data.tensor_files.folder import older_dump
 from trtkit.data.tensor_files.summary import INPUTS, DumpedTensor
@@ -93,6 +94,7 @@ def dump_tensors(
     if like is not None:
         spec = spec_like(Path(like), spec)
         data, shapes = spec.data if data is None else data, shapes or spec.shapes
+    shapes = without_frozen(shapes, spec.options.freeze)
     with ExitStack() as stack:
         kept: list[str] = []
         if from_engine:
@@ -102,10 +104,10 @@ def dump_tensors(
             model = load_runnable(source, spec.weights, spec.shapes, spec.options.plugins, spec.options.freeze)
             kept = [name_of(value) for value in model.graph.outputs] if like is not None else []
             scratch = stack.enter_context(temporary())
-            if not spec.shapes:
+            if not shapes:
                 feed = _first_batch(data, input_specs(model), shapes, (), model)[0].feed
                 dynamic = {spec.name: feed[spec.name].shape for spec in input_specs(model) if -1 in spec.shape}
-                spec = replace(spec, shapes=dynamic)
+                spec = replace(spec, shapes=[*as_texts(spec.shapes), *as_texts(dynamic)])
             if runtime == "onnxruntime":
                 dumpable = simulate(spec, model, globs, kept, scratch)
             else:
