@@ -53,6 +53,49 @@ def test_attention_with_a_mask_keeps_its_name_for_globs(kind):
     assert built.record.fp32_nodes == {"y_node": "kept on request"}
 
 
+@pytest.mark.parametrize("causal", [0, 1])
+@pytest.mark.parametrize("kind", ["bool", "float"])
+def test_attention_hides_scores_of_any_size_and_gives_zeros_for_an_empty_row(kind, causal):
+    shape = "float[1, 2, 4, 8]"
+    text = f"({shape} x, {kind}[4, 4] m) => ({shape} y) {{ y = Attention <is_causal = {causal}> (x, x, x, m) }}"
+    proto, visible = models.model(text, 23), np.bool_([[0, 0, 0, 0], [1, 0, 0, 0], [0, 0, 0, 1], [1, 1, 1, 0]])
+    feed = {
+        "x": normal(1, 2, 4, 8) * 1000,
+        "m": visible if kind == "bool" else np.where(visible, 0, -np.inf).astype("f"),
+    }
+    assert not models.run(lowered(proto, feed, "Attention").model, feed)["y"][:, :, 0].any()
+
+
+@pytest.mark.parametrize("attributes", ["unidirectional = 1", "mask_filter_value = -5.0", "mask_filter_value = -1e30"])
+@pytest.mark.parametrize("scale", [1, 1000])
+def test_fused_attention_masks_as_onnxruntime_does(attributes, scale):
+    text = f"""(float[2, 4, 8] x, int32[2, 4] mask) => (float[2, 4, 8] y) {{
+        y = com.microsoft.MultiHeadAttention <num_heads = 2, {attributes}> (x, x, x, , mask)
+    }}"""
+    feed = {"x": normal(2, 4, 8) * scale, "mask": np.int32([[1, 1, 0, 0], [1, 0, 0, 1]])}
+    lowered(with_domain(models.model(text)), feed, "MultiHeadAttention")
+
+
+def test_a_resize_of_the_short_side_keeps_the_aspect_between_square_ends():
+    proto = models.model(
+        """(float[1, 3, H, W] x) => (float[1, 3, A, B] y) {
+            size = Shape <start = 2> (x)  short = ReduceMin (size)  large = Mul (size, side)
+            fitted = Div (large, short)
+            sizes = Concat <axis = 0> (lead, fitted)  y = Resize <antialias = 1, mode = "linear"> (x, , , sizes)
+        }""",
+        18,
+        side=integers(8),
+        lead=integers(1, 3),
+    )
+    lowered(proto, {"x": normal(1, 3, 20, 40)}, "Resize", ["1x3x16x16..1x3x32x32..1x3x64x64"])
+
+
+def test_a_first_axis_that_varies_may_be_resized_too():
+    text = """(float[T, 4, 4] x) => (float[3, 4, 4] y)
+    { y = Resize <antialias = 1, mode = "linear", axes = [0]> (x, , , n) }"""
+    lowered(models.model(text, 18, n=integers(3)), {"x": normal(7, 4, 4)}, "Resize", ["2x4x4..3x4x4..9x4x4"])
+
+
 @pytest.mark.parametrize(
     ("attributes", "size", "blocks"),
     [

@@ -31,11 +31,24 @@ def squeezing():
     return proto
 
 
-@pytest.mark.parametrize(("shape", "batch"), [("4x16", 4), ("2x16..4x16..8x16", 7), ("1x16", 1)])
+@pytest.mark.parametrize(("shape", "batch"), [("4x16", 4), ("1x16", 1)])
 def test_the_profile_decides_a_squeeze(shape, batch):
     built = build(squeezing(), [shape])
     assert "If" not in built.ops
     assert_same_answers(squeezing(), built.model, {"x": normal(batch, 16)})
+
+
+def inlines(proto, shapes):
+    options = trtkit.BuilderOptions(optimization_level=0, target_gpus="8.9")
+    return (
+        "settled branches" in trtkit.build(models.save(proto, "m.onnx"), shapes=shapes, options=options).record.rewrites
+    )
+
+
+def test_a_range_decides_a_squeeze_for_an_engine_but_not_for_a_file():
+    assert inlines(squeezing(), ["2x16..4x16..8x16"])
+    with pytest.raises(trtkit.InputError, match="With --save-onnx that must be one size"):
+        build(squeezing(), ["2x16..4x16..8x16"])
 
 
 def test_a_branch_for_a_batch_of_one_is_calibrated_one_sample_at_a_time():
@@ -54,6 +67,8 @@ def test_branches_of_different_ranks_are_refused_with_a_remedy():
     [
         ("Equal (n, three)", ["2x16..4x16..8x16"], False),
         ("Equal (rest, one)", ["4x16..4x16..7x16"], False),
+        ("Equal (rest, zero)", ["4x16..4x16..5x16"], True),
+        ("Equal (rest, one)", ["4x16", "7x16"], True),
         ("Greater (n, three)", ["3x16..4x16..8x16"], False),
         ("Greater (n, three)", ["2x16", "5x16"], False),
         ("Greater (n, three)", ["1x16..2x16..3x16"], True),
@@ -61,12 +76,39 @@ def test_branches_of_different_ranks_are_refused_with_a_remedy():
     ],
 )
 def test_a_condition_must_hold_throughout_every_profile(condition, shapes, decided):
-    assert ("If" not in build(by_batch(condition), shapes).ops) == decided
+    assert inlines(by_batch(condition), shapes) == decided
 
 
 def test_a_model_that_is_written_with_no_shape_keeps_both_branches():
     trtkit.quantize(models.save(by_batch(), "a.onnx"), "b.onnx", precision=trtkit.Precision(fp16=True))
     assert_same_answers(by_batch(), onnx.load("b.onnx"), {"x": normal(3, 16)}, 1e-2)
+
+
+@pytest.mark.parametrize("condition", ["Greater (n, three)", "Equal (rest, one)", "Equal (n, zero)"])
+@pytest.mark.parametrize("shape", ["4x16", "4x16..4x16..5x16", "5x16..5x16..6x16"])
+@pytest.mark.parametrize("command", ["quantize -o", "build --save-onnx"])
+def test_a_written_model_is_right_at_every_shape_that_it_declares(cli, command, condition, shape):
+    (command, option), proto = command.split(), by_batch(condition)
+    assert cli(command, models.save(proto, "a.onnx"), option, "b.onnx", "--fp16", "--shape", shape).code == 0
+    written = onnx.load("b.onnx")
+    static = written.graph.input[0].type.tensor_type.shape.dim[0].dim_value
+    assert bool(static) == (shape == "4x16")
+    for batch in [static] if static else range(1, 9):
+        assert_same_answers(proto, written, {"x": normal(batch, 16)}, 1e-2)
+
+
+def test_a_size_that_is_equal_at_both_ends_is_not_fixed():
+    proto = models.model(
+        """(float[N, 4] x) => (float[1, 4] y) {
+            n = Shape <end = 1> (x)  chunks = Div (n, eight)  whole = Mul (chunks, eight)
+            tail = Slice (x, whole, end, zero)  left = Shape <end = 1> (tail)  partial = Greater (left, zero)
+            y = If (partial) <then_branch = a () => (float[1, 4] p) { p = ReduceSum (tail, zero) },
+                              else_branch = b () => (float[1, 4] q) { q = ReduceSum (x, zero) }>
+        }""",
+        **{"zero": integers(0), "eight": integers(8), "end": integers(2**31 - 1)},
+    )
+    assert not inlines(proto, ["8x4..32x4..64x4"])
+    assert inlines(proto, ["16x4"])
 
 
 def by_rate():

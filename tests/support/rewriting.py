@@ -14,12 +14,12 @@ from trtkit.graph.origins import origins_of
 from trtkit.graph.passes import Pass
 
 
-def rewritten(rewrite, proto, feed, *, kept=(), opset=17, tolerance=1e-5):
+def rewritten(rewrite, proto, feed, *, kept=(), opset=17, tolerance=1e-5, reduced=True):
     """Gives the `count`, the `model`, its `ops` and its `origins`, once onnxruntime has given the same answers."""
     model = ir.from_proto(proto)
     normalize(model)
     infer_types(model)
-    model, count = Pass("test", rewrite).apply(model, kept, opset)
+    model, count = Pass("test", rewrite).apply(model, kept, opset, reduced)
     result = ir.to_proto(model)
     onnx.checker.check_model(result, full_check=True)
     got, want = models.run(result, feed), models.run(proto, feed)

@@ -62,7 +62,7 @@ class Baseline:
     def simulated(cls, workload: Workload, data: Dataset, check: Check, task: TaskOptions | Judge | None) -> "Baseline":
         """For models that run on the CPU. `task` may be the judge of another baseline on the same source of data."""
         outputs = [name_of(value) for value in workload.model.graph.outputs if value.name not in workload.beyond_cpu]
-        original = workload.runner(workload.model, [*workload.checked, *outputs], len(data))
+        original = workload.runner(workload.reference, [*workload.checked, *outputs], len(data))
         corners = []
         for feed in simulated_corners(workload, data):
             try:

@@ -43,7 +43,7 @@ def check_engine(runner: Runner, baseline: Baseline, held_out: bool) -> Accuracy
 
 def _float_runner(workload: Workload) -> Runner:
     if not workload.beyond_cpu:
-        return workload.runner(workload.model)
+        return workload.runner(workload.original)
     log.info("onnxruntime cannot run this model's plugins, so the reference is an FP32 engine.")
     return EngineRunner(float_engine(workload.model, workload.profiles, workload.options), workload.options)
 

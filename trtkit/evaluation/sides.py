@@ -21,7 +21,7 @@ from trtkit.data.byte_data import accept_bytes, as_bytes
 from trtkit.data.sources import Data, ImageFolder, Preprocess, resolve
 from trtkit.execution.engine_runner import EngineRunner
 from trtkit.execution.onnx_runner import OnnxRunner
-from trtkit.execution.runnable import load_runnable, recorded_model, with_recorded_freezing
+from trtkit.execution.runnable import load_runnable, recorded_model
 from trtkit.execution.runner import Runner
 from trtkit.graph.edit import input_specs
 from trtkit.graph.load import is_caffe
@@ -67,7 +67,6 @@ def open_sides(
     caffe = next((path for path in paths if is_caffe(path)), None)
     if weights is not None and caffe is None:
         raise InputError("--weights is for a Caffe network, and neither the model nor the reference is one.")
-    options = with_recorded_freezing(options, paths)
     owner = paths.index(caffe) if caffe else None
     return [
         _open(path, weights if place == owner else None, shapes, options, stack, place > 0)

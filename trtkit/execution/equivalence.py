@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from trtkit.core.arrays import Array, Arrays
 from trtkit.core.shapes import Dims
+from trtkit.graph import ops
 from trtkit.graph.edit import input_specs
 
 TOLERANCE = 1e-3  # of an output's largest magnitude
@@ -14,7 +15,7 @@ MIN_CHANNEL = 32  # elements; fewer may all be near zero by chance
 
 
 def is_random(model: ir.Model) -> bool:
-    return any(node.op_type.startswith(("Random", "Multinomial")) for node in model.graph.all_nodes())
+    return any(map(ops.is_random, model.graph.all_nodes()))
 
 
 def trial_feed(model: ir.Model, shapes: Mapping[str, Dims] | None = None) -> Arrays:

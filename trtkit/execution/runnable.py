@@ -16,7 +16,7 @@ from trtkit.core.options import BuilderOptions
 from trtkit.core.record import Record, read_record
 from trtkit.core.shapes import Shapes
 from trtkit.core.values import Values, tidy_values
-from trtkit.data.freezing import freeze
+from trtkit.data.freezing import freeze, without_frozen
 from trtkit.graph.load import load_model
 from trtkit.plugins.equivalents import substitute
 
@@ -34,7 +34,7 @@ def load_runnable(
     inputs, values = {value.name for value in model.graph.inputs}, frozen or {}
     if absent := [name for name in values if name not in inputs]:
         log.info("%s has no input %s to freeze.", path, listing(map(repr, absent)))
-    freeze(model, {name: value for name, value in values.items() if name in inputs})
+    freeze(model, {name: value for name, value in values.items() if name in inputs}, shapes)
     return substitute(model, plugins)
 
 
@@ -43,10 +43,18 @@ def frozen_in(record: Record | None) -> Values:
     return tidy_values(record.settings.get("options", {}).get("freeze", {}), "--freeze") if record else {}
 
 
-def with_recorded_freezing(options: BuilderOptions, paths: Sequence[PathLike]) -> BuilderOptions:
-    """A model is set beside an engine with the same inputs frozen."""
-    recorded = {name: value for path in paths for name, value in frozen_in(read_record(path)).items()}
-    return replace(options, freeze=recorded | dict(options.freeze))
+def with_recorded_freezing(
+    options: BuilderOptions, shapes: Shapes, paths: Sequence[PathLike]
+) -> tuple[BuilderOptions, Shapes]:
+    """Freeze a model as the engine beside it was frozen, and by default at the same sizes."""
+    for record in filter(None, map(read_record, paths)):
+        options, sizes = (
+            replace(options, freeze={**frozen_in(record), **options.freeze}),
+            record.settings.get("shapes", []),
+        )
+        if not shapes and without_frozen(sizes, options.freeze) != list(sizes):
+            shapes = sizes
+    return options, shapes
 
 
 def recorded_model(record: Record | None, plugins: Sequence[PathLike]) -> ir.Model | None:

@@ -93,6 +93,11 @@ class Workload:
         numbers = [value for value in entering if value.dtype is None or value.dtype.is_floating_point()]
         return list(dict.fromkeys(outputs + [name_of(value) for value in numbers or entering]))
 
+    @property
+    def reference(self) -> ir.Model:
+        """The model that a simulation is compared with, so that the check also holds the optimizer's rewrites."""
+        return self.original if tensors(self.original).keys() >= set(self.checked) else self.model
+
     @cached_property
     def layers(self) -> dict[str, WeightedLayer]:
         return find_layers(self.model)[0]

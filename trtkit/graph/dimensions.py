@@ -5,7 +5,6 @@ from collections.abc import Collection, Mapping
 import onnx_ir as ir
 
 from trtkit.graph.edit import all_values
-from trtkit.graph.inference import infer_types
 
 # What exporters and converters write where they only mean that a size is not known.
 _UNKNOWN = {"", "?", "*", "-1", "none", "null", "unk", "unknown", "dyn", "dynamic"}
@@ -32,4 +31,3 @@ def fix_sizes(model: ir.Model, sizes: Mapping[tuple[str, int], int]) -> None:
     for value in model.graph.inputs:
         if value.shape is not None:
             value.shape = ir.Shape([sizes.get((str(value.name), axis), old) for axis, old in enumerate(value.shape)])
-    infer_types(model)

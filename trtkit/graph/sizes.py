@@ -1,16 +1,13 @@
 """Which tensors owe their values, or even their sizes, to the data, and which only to constants and shapes."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Protocol
+from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from trtkit.core.arrays import Array
-from trtkit.core.shapes import Dims
 from trtkit.graph.edit import name_of
 from trtkit.graph.inference import is_standard
-from trtkit.graph.ops import subgraphs
+from trtkit.graph.ops import is_random, subgraphs
 
 # The operands whose values set the size of a node's result.
 _SIZING = {
@@ -25,19 +22,6 @@ _SIZING = {
 }
 _SIZED_BY_DATA = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
 MAX_SETTING = 4  # elements of an input with several axes that is a setting, such as a pair of scales, and not data
-
-
-class Settled(Protocol):
-    """What is the same for every input that the engine will take."""
-
-    def value(self, tensor: ir.Value | None) -> Array | None:
-        """A tensor's content, or None if that may vary."""
-
-    def shape(self, tensor: ir.Value | None, axes: Sequence[int] | None = None) -> Dims | None:
-        """A tensor's shape, with -1 for a size that may vary, or None if not even its rank is known.
-
-        With `axes`, the caller relies on no other sizes than those.
-        """
 
 
 def sizing_operands(node: ir.Node) -> list[ir.Value]:
@@ -60,9 +44,7 @@ def from_data(model: ir.Model) -> tuple[set[ir.Value], set[ir.Value]]:
         if sizes.intersection(operands) or values.intersection(operands if opaque else sizing_operands(node)):
             sizes.update(node.outputs)
             values.update(node.outputs)
-        elif node.op_type.startswith(("Random", "Bernoulli", "Multinomial")) or (
-            values.intersection(operands) and node.op_type not in ("Shape", "Size")
-        ):
+        elif is_random(node) or (values.intersection(operands) and node.op_type not in ("Shape", "Size")):
             values.update(node.outputs)
     return values, sizes
 

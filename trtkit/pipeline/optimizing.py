@@ -1,10 +1,9 @@
 """Running the optimizer's passes, and keeping those that leave the model's answers as they were."""
 
 import logging
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import numpy as np
 import onnx_ir as ir
 
 from trtkit.core import names
@@ -39,7 +38,12 @@ def optimize(spec: BuildSpec, workload: Workload, dialect: Dialect, passes: Sequ
         log.info("The model is not optimized. %s", error)
         return workload
     kept = {*_named_tensors(spec, workload.model), *workload.checked}
-    model, rewrites = _run(passes, start, kept, dialect, lambda _: None)
+    reduced = spec.precision.label != "FP32" or bool(workload.half_nodes)
+
+    def apply(each: Pass, model: ir.Model) -> tuple[ir.Model, int]:
+        return each.apply(model, kept, dialect.opset, reduced)
+
+    model, rewrites = _run(passes, start, apply, lambda _: None)
     if not rewrites:
         return workload
     changes = _comparison(spec, workload)
@@ -48,7 +52,7 @@ def optimize(spec: BuildSpec, workload: Workload, dialect: Dialect, passes: Sequ
         if change := changes(start):
             log.warning("The model is not optimized, since moving it to opset %d %s.", LEAST_OPSET, change)
             return workload
-        model, rewrites = _run(passes, start, kept, dialect, changes)
+        model, rewrites = _run(passes, start, apply, changes)
     return replace(workload, model=model, rewrites={**workload.rewrites, **rewrites}) if rewrites else workload
 
 
@@ -63,14 +67,13 @@ def _named_tensors(spec: BuildSpec, model: ir.Model) -> list[str]:
 def _run(
     passes: Sequence[Pass],
     model: ir.Model,
-    kept: Collection[str],
-    dialect: Dialect,
+    apply: Callable[[Pass, ir.Model], tuple[ir.Model, int]],
     changes: Callable[[ir.Model], str | None],
 ) -> tuple[ir.Model, dict[str, int]]:
     rewrites = {}
     for each in passes:
         try:
-            rewritten, count = each.apply(model, kept, dialect.opset)
+            rewritten, count = apply(each, model)
         except Exception as error:  # on a graph that it cannot handle, a library may raise anything
             log.warning("The rewrite of %s is dropped, since it failed: %s", each.name, error)
             continue
@@ -87,7 +90,7 @@ def _comparison(spec: BuildSpec, workload: Workload) -> Callable[[ir.Model], str
         if is_random(workload.model) or not workload.checked:
             raise TrtkitError("Its outputs are random, or come from a plugin.")
         feed = _trial_feed(workload)
-        expected = _answers(workload, workload.model, feed, spec.check.mask)
+        expected = workload.runner(workload.model, workload.checked).run(feed)
     except TrtkitError as error:
         if spec.has_real_data and isinstance(error, InputError):
             raise
@@ -96,7 +99,7 @@ def _comparison(spec: BuildSpec, workload: Workload) -> Callable[[ir.Model], str
 
     def changes(model: ir.Model) -> str | None:
         try:
-            name = changed_output(_answers(workload, model, feed, spec.check.mask), expected, by_channel=True)
+            name = changed_output(workload.runner(model, workload.checked).run(feed), expected, by_channel=True)
         except TrtkitError as error:
             return f"breaks the model: {str(error).rstrip('.')}"
         return name and f"changes '{name}'"
@@ -111,13 +114,3 @@ def _trial_feed(workload: Workload) -> Arrays:
         if data.synthetic and is_mask(name) and array.ndim == 2:  # random data has no padding to try a mask on
             array[:, max(1, array.shape[1] * 3 // 4) :] = 0
     return feed
-
-
-def _answers(workload: Workload, model: ir.Model, feed: Arrays, mask: str | None) -> Arrays:
-    mask = mask or workload.data.mask
-    answers = workload.runner(model, workload.checked).run(feed)
-    real = np.asarray(feed[mask] != 0 if mask in feed and mask else True)
-    return {
-        name: array[real] if real.ndim and np.shape(array)[: real.ndim] == real.shape else array
-        for name, array in answers.items()
-    }

@@ -29,6 +29,7 @@ from trtkit.graph.origins import Origins, set_origins
 from trtkit.graph.passes.lowerings import lowerings
 from trtkit.graph.widening import half_nodes, note_io_types, widen
 from trtkit.pipeline.lowering import lower
+from trtkit.pipeline.profile_sizes import require_runnable
 from trtkit.pipeline.spec import BuildSpec
 from trtkit.quantization.formats import INT8
 from trtkit.runtime.backend import Backend
@@ -71,7 +72,10 @@ def prepare(spec: BuildSpec, backend: Backend | None = None) -> Workload:
 
     workload = Workload(model, model, profiles, data, spec.options, sources, digest, open_data, half_nodes=halves)
     # With no engine to build and no --shape, the profile is only a default, which the written model must outlive.
-    ready: Workload = lower(workload, lowerings(_lacks(backend)), backend is not None or bool(spec.shapes))
+    binding = profiles if backend or spec.shapes else ()
+    require_runnable(workload, binding)
+    # An engine takes no shape outside its profiles, but a model that is written takes all that it declares.
+    ready: Workload = lower(workload, lowerings(_lacks(backend)), binding, bool(backend) and not spec.save_onnx)
     return ready
 
 

@@ -172,6 +172,8 @@ def _known_faults(node: ir.Node, backend: Backend, is_ranged: bool) -> Iterator[
         yield Fault(node, "it has no such layer", _other_tensorrt(backend), elsewhere=True)
     elif is_branch(node) and (is_ranged or deciding_inputs(node.inputs[0])) and _ranks_differ(node):
         remedy = f"Settle its condition with {how}" if (how := settling_options(node)) else _REPLACE
+        if is_ranged and not deciding_inputs(node.inputs[0]):
+            remedy += ". With --save-onnx that must be one size, since the file cannot declare a range"
         yield Fault(node, "its branches give results of different ranks", remedy)
     elif not is_standard(node):
         try:

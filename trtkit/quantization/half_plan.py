@@ -11,8 +11,7 @@ from trtkit.graph.edit import constant, name_of, operand
 from trtkit.graph.inference import is_standard
 from trtkit.graph.ops import MOVING, QDQ, floats, subgraphs
 from trtkit.graph.opsets import opset_of
-from trtkit.graph.passes.masks import softmax_ends
-from trtkit.graph.patterns import made_by
+from trtkit.graph.patterns import made_by, readers
 from trtkit.quantization.formats import BF16, Format
 from trtkit.quantization.half_coordinates import coordinate_nodes
 from trtkit.quantization.half_ranges import constants_of, huge_constants, magnitudes
@@ -26,6 +25,7 @@ _POINTWISE = MOVING | _ARITHMETIC | {"Abs", "Cast", "Clip", "Exp", "Neg", "Pow",
 _HEAVY = {"Attention", "Conv", "ConvTranspose", "DeformConv", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN"}
 _SUMS = {"GlobalAveragePool", "ReduceMean", "ReduceSum"}
 _TOWARDS_DIVISOR = MOVING | _SUMS | {"Cast", "Clip", "Pow", "Reciprocal", "Sqrt", "Sub"}
+_TOWARDS_SOFTMAX = MOVING | _ARITHMETIC | {"Cast", "Clip", "ScatterND"}
 _GUARDED = _ARITHMETIC | {"Clip", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Where"}
 
 Reasons = Iterator[tuple[ir.Node, str]]
@@ -121,7 +121,21 @@ def _casts_mask(node: ir.Node) -> bool:
     source = operand(node, 0)
     while step := made_by(source, "Cast", "Expand", "Reshape", "Slice", "Squeeze", "Unsqueeze"):
         source = step.inputs[0]
-    return source is not None and source.is_graph_input() and (is_mask(name_of(source)) or bool(softmax_ends(node)))
+    return source is not None and source.is_graph_input() and (is_mask(name_of(source)) or _ends_in_softmax(node))
+
+
+def _ends_in_softmax(start: ir.Node) -> bool:
+    """Whether a node's result goes into Softmaxes, and otherwise only into tests for equality."""
+    ends, seen, waiting = set[str](), {start}, [start]
+    while waiting:
+        for value in floats(waiting.pop().outputs):
+            fresh = set(readers(value)) - seen
+            seen |= fresh
+            waiting += (node for node in fresh if node.op_type in _TOWARDS_SOFTMAX)
+            ends.update(node.op_type for node in fresh if node.op_type not in _TOWARDS_SOFTMAX)
+            if value.is_graph_output():
+                return False
+    return ends - {"Equal"} == {"Softmax"}
 
 
 def _shape_arithmetic(nodes: Sequence[ir.Node], fixed: set[ir.Value], counted: set[ir.Value]) -> Reasons:

@@ -13,7 +13,7 @@ from trtkit.graph.passes.attention_scales import move_attention_scales
 from trtkit.graph.passes.box_distributions import weigh_bins_in_place
 from trtkit.graph.passes.fold_constants import fold_constants
 from trtkit.graph.passes.gelu import GELU_OPSET, fuse_gelus
-from trtkit.graph.passes.masks import clamp_masks
+from trtkit.graph.passes.masks import narrow_masks
 from trtkit.graph.passes.normalizations import RMS_OPSET, fuse_layer_norms, fuse_rms_norms
 from trtkit.graph.passes.patch_embedding import patches_as_matmul
 from trtkit.graph.passes.rewriter import Rewriter
@@ -32,9 +32,9 @@ class Pass:
     name: str
     rewrite: Callable[[Rewriter], int]
 
-    def apply(self, model: ir.Model, kept: Collection[str], opset: int) -> tuple[ir.Model, int]:
+    def apply(self, model: ir.Model, kept: Collection[str], opset: int, reduced: bool = False) -> tuple[ir.Model, int]:
         """A rewritten copy with the count, or the model itself if the pass finds nothing. See `Rewriter`."""
-        rewriter = Rewriter(model.clone(), kept, opset)
+        rewriter = Rewriter(model.clone(), kept, opset, reduced)
         if not (count := self.rewrite(rewriter)):
             return model, 0
         result = rewriter.model
@@ -54,7 +54,7 @@ PASSES = (
     Pass("LayerNorm", fuse_layer_norms),
     Pass("RMSNorm", fuse_rms_norms),
     Pass("GELU", fuse_gelus),
-    Pass("attention masks", clamp_masks),
+    Pass("attention masks", narrow_masks),
     Pass("attention scales", move_attention_scales),
     Pass("split projections", split_projections),
     Pass("patch embeddings", patches_as_matmul),

@@ -6,7 +6,7 @@ import onnx_ir as ir
 from trtkit.graph.ops import FLOAT
 from trtkit.graph.passes.expansion import Expansion
 from trtkit.graph.passes.rewriter import Rewriter
-from trtkit.graph.sizes import Settled
+from trtkit.graph.settled import Settled
 
 
 def is_affine_grid(node: ir.Node) -> bool:

@@ -11,7 +11,7 @@ from trtkit.graph.edit import constant, operand
 from trtkit.graph.ops import FLOAT
 from trtkit.graph.passes.expansion import Expansion
 from trtkit.graph.passes.rewriter import Rewriter
-from trtkit.graph.sizes import Settled
+from trtkit.graph.settled import Settled
 
 _MODES = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric")
 _IN_NUMPY: dict[str, Callable[..., Any]] = {
@@ -61,8 +61,7 @@ def _changes(op: Expansion, settled: Settled, rank: int) -> dict[int, tuple[Size
         return None
     found = {}
     for index, (axis, scale) in enumerate(zip(axes, scales, strict=True)):
-        # A batch that may vary is passed on, and not resized.
-        if scale == 1 or (scale is None and axis == 0 and rank > 2 and (settled.shape(source, []) or (-1,))[0] < 0):
+        if scale == 1 or (scale is None and settled.same_size(source, axis, node.outputs[0], axis)):
             continue
         old, new = ((settled.shape(each, [axis]) or [-1] * rank)[axis] for each in (source, node.outputs[0]))
         before: Size = old if old >= 0 else op.size(source, axis)
@@ -71,8 +70,7 @@ def _changes(op: Expansion, settled: Settled, rank: int) -> dict[int, tuple[Size
             after = op("Gather", sizes, index)
         elif new < 0:
             after = op("Cast", op("Mul", op("Cast", before, to=FLOAT), np.float32(scale)), to=ir.DataType.INT64)
-        if scale is not None or before != after:
-            found[axis] = before, after, scale
+        found[axis] = before, after, scale
     return found
 
 

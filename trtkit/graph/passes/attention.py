@@ -5,14 +5,14 @@ out, attention builds everywhere, is fused wherever it can be, and can be quanti
 """
 
 import math
+from functools import partial, reduce
 
 import onnx_ir as ir
 
 from trtkit.graph.edit import operand
 from trtkit.graph.passes.expansion import Expansion, is_used
-from trtkit.graph.passes.masks import HIDDEN
 from trtkit.graph.passes.rewriter import Rewriter
-from trtkit.graph.sizes import Settled
+from trtkit.graph.settled import Settled
 
 BOOL = ir.DataType.BOOL
 
@@ -47,21 +47,24 @@ def expand_attention(rewriter: Rewriter, node: ir.Node, settled: Settled) -> boo
     if cap := attributes.get_float("softcap", 0.0):
         scores = op("Mul", op("Tanh", op("Div", scores, cap)), cap)
     stages.append(scores)
-    allowed = _visible(op, query, key, past_key, lengths)
+    allowed, biases = _visible(op, query, key, past_key, lengths), list[ir.Value]()
     if mask is not None:
-        mask = _padded(op, mask, settled)
-        if node.inputs[3] is not None and node.inputs[3].dtype == BOOL:
-            allowed.append(mask)
-        else:
-            scores = op("Add", scores, mask)
-    # Only a given mask or length can hide a whole row, which then has to give zeros.
-    may_hide_all = lengths is not None or (mask is not None and mask in allowed)
-    scores, visible = hide(op, scores, allowed)
-    stages += [scores, weights := op("Softmax", scores, axis=-1)]
+        (allowed if rewriter.known.dtype(mask) == BOOL else biases).append(_padded(op, mask, present[0], settled))
+    if allowed:
+        biases.append(hiding(op, reduce(partial(op, "And"), allowed)))
+    bias, live = reduce(partial(op, "Add"), biases) if biases else None, None
+    stages.append(scores if bias is None else op("Add", scores, bias))
+    # A row that is hidden altogether gives zeros. Causality alone leaves none such.
+    if bias is not None and (
+        mask is not None or lengths is not None or attributes.get_int("left_window_size", -1) >= 0
+    ):
+        seen = op("Greater", op.reduce("ReduceMax", bias, [-1]), -math.inf)
+        bias, live = op("Where", seen, bias, 0.0), op("Cast", seen, to=op.dtype)
+    weights = op("Softmax", scores if bias is None else op("Add", scores, bias), axis=-1)
     result = op("MatMul", weights, value)
-    if may_hide_all and visible is not None:
-        any_visible = op.reduce("ReduceMax", op("Cast", visible, to=op.dtype), [-1])
-        result, stages[3] = op("Mul", result, any_visible), op("Mul", weights, any_visible)
+    if live is not None:
+        result, weights = op("Mul", result, live), op("Mul", weights, live)
+    stages.append(weights)
     extras = *present, stages[attributes.get_int("qk_matmul_output_mode", 0)]
     used = [each if is_used(node, index) else None for index, each in enumerate(extras, 1)]
     return op.finish(merge_heads(op, result) if packed else result, *used)
@@ -84,12 +87,9 @@ def positions(op: Expansion, value: ir.Value) -> ir.Value:
     return op("Range", 0, op.size(value, 2), 1)
 
 
-def hide(op: Expansion, scores: ir.Value, allowed: list[ir.Value]) -> tuple[ir.Value, ir.Value | None]:
-    """The scores with only those left that every mask allows, and the masks as one."""
-    visible = None
-    for each in allowed:
-        visible = each if visible is None else op("And", visible, each)
-    return (scores if visible is None else op("Add", scores, op("Where", visible, 0.0, -HIDDEN))), visible
+def hiding(op: Expansion, visible: ir.Value, fill: float = -math.inf) -> ir.Value:
+    """Return what to add to the scores, so that only the visible ones count."""
+    return op("Where", visible, 0.0, fill)
 
 
 def _visible(
@@ -113,14 +113,14 @@ def _visible(
     return allowed
 
 
-def _padded(op: Expansion, mask: ir.Value, settled: Settled) -> ir.Value:
+def _padded(op: Expansion, mask: ir.Value, keys: ir.Value, settled: Settled) -> ir.Value:
     """A mask may be shorter than the keys, and then hides the rest."""
-    given, past = op.node.inputs[1], operand(op.node, 4)
-    shapes = [settled.shape(mask, []), *(settled.shape(each, []) for each in (given, past) if each is not None)]
-    sizes = [shape[-2 if index else -1] if shape else -1 for index, shape in enumerate(shapes)]
-    if min(sizes) < 0 or sizes[0] == sum(sizes[1:]) or not shapes[0]:
+    if settled.same_size(mask, -1, keys, -2):
         return mask
-    pads = [0] * (2 * len(shapes[0]) - 1) + [sum(sizes[1:]) - sizes[0]]
+    shape, length = settled.shape(mask, [-1]), (settled.shape(keys, [-2]) or [-1] * 2)[-2]
+    if not shape or min(shape[-1], length) < 0:
+        return mask
+    pads = [0] * (2 * len(shape) - 1) + [length - shape[-1]]
     if mask.dtype != BOOL:
-        return op("Pad", mask, pads, -HIDDEN)
+        return op("Pad", mask, pads, -math.inf)
     return op("Cast", op("Pad", op("Cast", mask, to=op.dtype), pads), to=BOOL)

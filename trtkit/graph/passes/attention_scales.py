@@ -10,9 +10,10 @@ import numpy as np
 import onnx_ir as ir
 
 from trtkit.graph.attention import find_attention
-from trtkit.graph.edit import name_of
 from trtkit.graph.passes.rewriter import Rewriter
 from trtkit.graph.patterns import either_order, made_by, readers, scalar
+
+MAX_FACTOR = 1024  # a head's size explains no more, and a larger factor may be what keeps the product in range
 
 
 def move_attention_scales(rewriter: Rewriter) -> int:
@@ -21,15 +22,12 @@ def move_attention_scales(rewriter: Rewriter) -> int:
         product, scores = block.scores, block.scores.outputs[0]
         found = {index: each for index, value in enumerate(product.inputs) if (each := _scaling(value))}
         nodes = [node for node, _, _ in found.values()]
-        if not found or not rewriter.may_remove(nodes):
+        factor = math.prod(number for _, _, number in found.values())
+        if not found or not rewriter.may_remove(nodes) or not 1 / MAX_FACTOR <= abs(factor) <= MAX_FACTOR:
             continue
         for index, (_, source, _) in found.items():
             product.replace_input_with(index, source)
-        factor = np.float32(math.prod(number for _, _, number in found.values()))
-        scaled = rewriter.add("Mul", [scores, factor], nodes, "scaled")
-        rewriter.replace(scores, scaled)
-        scaled.producer().replace_input_with(0, scores)  # type: ignore[union-attr]
-        scores.name = rewriter.name(f"{name_of(scaled)}/unscaled")
+        rewriter.follow(scores, "Mul", [np.float32(factor)], nodes, "scaled")
         count += 1
     return count
 

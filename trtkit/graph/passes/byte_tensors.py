@@ -11,7 +11,7 @@ from trtkit.graph.ops import FLOAT, MOVING
 from trtkit.graph.passes.antialiasing import is_antialiased
 from trtkit.graph.passes.expansion import Expansion
 from trtkit.graph.passes.rewriter import Rewriter
-from trtkit.graph.sizes import Settled
+from trtkit.graph.settled import Settled
 
 UINT8, INT32 = ir.DataType.UINT8, ir.DataType.INT32
 _FLOATS = (FLOAT, ir.DataType.FLOAT16)
@@ -24,6 +24,8 @@ _WRAPPING = ("Add", "Sub", "Mul", "Div", "Mod")
 
 def has_inner_bytes(node: ir.Node) -> bool:
     if node.domain or node.op_type not in (*_EXACT, *_WRAPPING, "ConstantOfShape"):
+        return False
+    if node.attributes.get_string("reduction", "none") in ("add", "mul"):  # whose results would not wrap around
         return False
     if not any(value is not None and value.dtype == UINT8 for value in (*node.inputs, *node.outputs)):
         return False

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from trtkit.core.arrays import Array
 from trtkit.graph.passes.expansion import Expansion
 from trtkit.graph.passes.rewriter import Rewriter
-from trtkit.graph.sizes import Settled
+from trtkit.graph.settled import Settled
 
 
 def is_col2im(node: ir.Node) -> bool:

@@ -10,7 +10,7 @@ from trtkit.graph.inference import is_standard
 from trtkit.graph.layers import WEIGHTED
 from trtkit.graph.ops import FLOAT, QDQ, subgraphs
 from trtkit.graph.passes.rewriter import Rewriter
-from trtkit.graph.sizes import Settled
+from trtkit.graph.settled import Settled
 
 
 def has_computed_weight(node: ir.Node) -> bool:

@@ -1,81 +1,89 @@
 """Compute once what does not depend on the inputs, and drop what changes nothing, such as a Cast to the same type."""
 
-import logging
+import math
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from trtkit.graph.edit import constant, operand
+from trtkit.graph.edit import name_of
 from trtkit.graph.layers import is_weighted
-from trtkit.graph.normal_form import normalize
-from trtkit.graph.ops import QDQ
+from trtkit.graph.ops import QDQ, is_random
+from trtkit.graph.passes.expansion import is_used
 from trtkit.graph.passes.rewriter import Rewriter
-from trtkit.graph.patterns import made_by, scalar
+from trtkit.graph.symbolic.analysis import Analysis, is_static
 
-MAX_ROUNDS = 4
-_HIDDEN = "trtkit.kept"
+MAX_STORED = 1 << 22  # elements of a new constant: three times the shift mask of Swin-L at 384 pixels
 
 
 def fold_constants(rewriter: Rewriter) -> int:
     model = rewriter.model
+    nodes = [node for node in model.graph.all_nodes() if not node.domain]
     before = {node.name for node in model.graph.all_nodes()}
-    if not any(map(_may_fold, model.graph.all_nodes())):
-        return 0  # which spares a plain CNN the import
-    import onnxscript.optimizer
-
-    logging.getLogger("onnxscript").setLevel(logging.ERROR)
     # Calibration caches name the inputs of layers, so those stay too.
     kept = {*rewriter.kept, *(node.inputs[0].name for node in model.graph if is_weighted(node) and node.inputs[0])}
-    kept.update(value.name for value in model.graph.outputs)
-    for _ in range(MAX_ROUNDS):  # each round can settle shapes that the next one folds
-        sliced = _fold_slices_of_shapes(rewriter)
-        hidden = [node for node in model.graph if not node.domain and any(v.name in kept for v in node.outputs)]
-        for node in hidden:
-            node.domain = _HIDDEN
-        model.opset_imports[_HIDDEN] = 1
-        try:
-            folded = onnxscript.optimizer.fold_constants(model, should_fold=_should_fold).modified
-        finally:
-            del model.opset_imports[_HIDDEN]
-            for node in hidden:
-                node.domain = ""
-        if not (sliced or folded):
-            break
-        normalize(model)
+    free = {node for node in nodes if not any(value.name in kept or value.is_graph_output() for value in node.outputs)}
+    for node in nodes:
+        _simplify(rewriter, node)
+        if node in free and _changes_nothing(node, rewriter.known):
+            assert node.inputs[0] is not None
+            node.outputs[0].replace_all_uses_with(node.inputs[0])
+    _store_constants(rewriter, nodes, free)
     RemoveUnusedNodesPass()(model)
     return len(before - {node.name for node in model.graph.all_nodes()})
 
 
-def _may_fold(node: ir.Node) -> bool:
-    fixed = all(value is None or value.is_initializer() for value in node.inputs)
-    return fixed or node.op_type in (
-        "Cast",
-        "CastLike",
-        "Dropout",
-        "Identity",
-        "If",
-        "Shape",
-        "Size",
-        "SplitToSequence",
-    )
+def _simplify(rewriter: Rewriter, node: ir.Node) -> None:
+    """Free a node from an operand of which it needs only what is known."""
+    known = rewriter.known
+    if node.op_type == "CastLike" and (dtype := known.dtype(node.inputs[1])):
+        node.op_type, node.attributes["to"] = "Cast", ir.AttrInt64("to", dtype)
+        node.resize_inputs(1)
+    elif node.op_type == "Reshape" and not known.is_fixed(node.inputs[1]) and (shape := _constant_shape(node, known)):
+        node.replace_input_with(1, rewriter.constant(f"{node.name}/shape", np.array(shape, np.int64)))
+        node.attributes.pop("allowzero", None)
 
 
-def _should_fold(node: ir.Node) -> bool | None:
-    """None leaves it to the library's limits on size."""
-    return False if node.op_type in QDQ or node.op_type.startswith(("Random", "Bernoulli", "Multinomial")) else None
+def _constant_shape(reshape: ir.Node, known: Analysis) -> list[int] | None:
+    """Return a shape in which 0 or -1 stands for each size that varies. Not both, which fails on an empty tensor."""
+    old, new = known.shape(reshape.inputs[0]) or (), known.shape(reshape.outputs[0])
+    if new is None or 0 in new:
+        return None
+    varying = [axis for axis, size in enumerate(new) if not isinstance(size, int)]
+    copied = all(old[axis : axis + 1] == new[axis : axis + 1] for axis in varying)
+    if not copied and len(varying) > 1:
+        return None
+    return [(0 if copied else -1) if axis in varying else size for axis, size in enumerate(new)]
 
 
-def _fold_slices_of_shapes(rewriter: Rewriter) -> bool:
-    """The fixed part of a shape that is partly dynamic, such as a head's size. The library folds only Gather there."""
-    folded = False
-    for node in rewriter.nodes("Slice"):
-        shape, start, end = made_by(node.inputs[0], "Shape"), scalar(operand(node, 1)), constant(operand(node, 2))
-        source = shape.inputs[0] if shape and not shape.attributes else None
-        if source is None or source.shape is None or start is None or end is None or not rewriter.may_remove([node]):
+def _changes_nothing(node: ir.Node, known: Analysis) -> bool:
+    if node.op_type in ("Dropout", "Identity"):
+        return not (is_random(node) or is_used(node, 1))
+    if node.op_type == "Cast":
+        return known.dtype(node.inputs[0]) == node.attributes["to"].as_int()
+    if node.op_type in ("Expand", "Reshape") or (node.op_type == "Concat" and len(node.inputs) == 1):
+        return (shape := known.shape(node.inputs[0])) is not None and shape == known.shape(node.outputs[0])
+    return False
+
+
+def _store_constants(rewriter: Rewriter, nodes: list[ir.Node], free: set[ir.Node]) -> None:
+    """Replace the last tensors of each constant computation. What follows a Q/DQ pair or a kept tensor is not one."""
+    known, staying = rewriter.known, set[ir.Node]()
+    for node in nodes:
+        follows = node.op_type not in ("Shape", "Size") and staying.intersection(node.predecessors())
+        if (node not in free or node.op_type in QDQ or follows) and known.is_fixed(node.outputs[0]):
+            staying.add(node)
+    gone: set[ir.Node] = set()
+    for node in reversed(nodes):
+        if node not in free or node in staying:
             continue
-        sizes = source.shape[int(start) : int(end.item())]
-        if (operand(node, 4) is None or scalar(operand(node, 4)) == 1) and all(isinstance(each, int) for each in sizes):
-            folded |= bool(node.outputs[0].uses())
-            node.outputs[0].replace_all_uses_with(rewriter.constant(f"{node.name}/sizes", np.array(sizes, np.int64)))
-    return folded
+        for value in node.outputs:
+            if gone.issuperset(value.consumers()) or not known.is_fixed(value):
+                continue
+            small = is_static(shape := known.shape(value)) and math.prod(shape or ()) <= MAX_STORED
+            if small and (array := known.value(value)) is not None:
+                name, value.name = name_of(value), rewriter.name(f"{value.name}/replaced")
+                value.replace_all_uses_with(stored := rewriter.constant(f"{name}/stored", array))
+                stored.name = name
+        if gone.issuperset(node.successors()):
+            gone.add(node)

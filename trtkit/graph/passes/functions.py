@@ -8,7 +8,7 @@ from trtkit.graph.ops import subgraphs
 from trtkit.graph.opsets import opset_of
 from trtkit.graph.passes.expansion import Expansion
 from trtkit.graph.passes.rewriter import Rewriter
-from trtkit.graph.sizes import Settled
+from trtkit.graph.settled import Settled
 
 
 def has_definition(node: ir.Node) -> bool:

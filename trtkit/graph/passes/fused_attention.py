@@ -7,9 +7,9 @@ import numpy as np
 import onnx_ir as ir
 
 from trtkit.graph.edit import constant, operand
-from trtkit.graph.passes.attention import hide, merge_heads, positions, scaled_scores, split_heads
+from trtkit.graph.passes.attention import hiding, merge_heads, positions, scaled_scores, split_heads
 from trtkit.graph.passes.expansion import Expansion, Results
-from trtkit.graph.sizes import Settled
+from trtkit.graph.settled import Settled
 
 
 def packed_attention(op: Expansion, settled: Settled) -> Results:
@@ -63,23 +63,22 @@ def _attend(
         key, value = op("Concat", cache[0], key, axis=2), op("Concat", cache[1], value, axis=2)
         rows = op("Add", rows, op.size(cache[0], 2))
     scale = attributes.get_float("scale") or math.sqrt(attributes["num_heads"].as_int() / width)
-    allowed = [op("LessOrEqual", positions(op, key), rows)] if attributes.get_int("unidirectional", 0) else []
+    scores = op.sum(bias, start=scaled_scores(op, query, key, scale))
     if given is not None:
-        rank = len(settled.shape(given, []) or ()) or (1 if _is_lengths(given) else 0)
-        wide = op("Cast", given, to=ir.DataType.INT64)
+        rank, wide = len(settled.shape(given, []) or ()), op("Cast", given, to=ir.DataType.INT64)
         if rank == 1:
-            allowed.append(op("Less", positions(op, key), op("Reshape", wide, [-1, 1, 1, 1])))
+            visible = op("Less", positions(op, key), op("Reshape", wide, [-1, 1, 1, 1]))
         elif rank in (2, 3):
-            allowed.append(op("Greater", op("Unsqueeze", wide, [1, 2] if rank == 2 else [1]), 0))
+            visible = op("Greater", op("Unsqueeze", wide, [1, 2] if rank == 2 else [1]), 0)
         else:
             return None
-    weights = op("Softmax", hide(op, op.sum(bias, start=scaled_scores(op, query, key, scale)), allowed)[0], axis=-1)
+        # Padding only lowers a score by this much, whereas the future is hidden outright.
+        fill = max(attributes.get_float("mask_filter_value", -1e4), float(op.dtype.min))
+        scores = op("Add", scores, hiding(op, visible, fill))
+    if attributes.get_int("unidirectional", 0):
+        scores = op("Add", scores, hiding(op, op("LessOrEqual", positions(op, key), rows)))
+    weights = op("Softmax", scores, axis=-1)
     return [merge_heads(op, op("MatMul", weights, value)), key, value]
-
-
-def _is_lengths(mask: ir.Value) -> bool:
-    """Whether it is what an EmbedLayerNormalization counted, whose shape has not been inferred yet."""
-    return (node := mask.producer()) is not None and node.op_type == "ReduceSum"
 
 
 def rotary_embedding(op: Expansion, settled: Settled) -> Results:

@@ -10,7 +10,7 @@ from trtkit.graph.edit import constant, operand
 from trtkit.graph.passes.expansion import Expansion, Results, is_used
 from trtkit.graph.passes.fused_attention import multi_head_attention, packed_attention, rotary_embedding
 from trtkit.graph.passes.rewriter import Rewriter
-from trtkit.graph.sizes import Settled
+from trtkit.graph.settled import Settled
 
 DOMAIN = "com.microsoft"
 
@@ -62,9 +62,11 @@ def _layer_norm(op: Expansion, x: ir.Value, first: int, epsilon: float = 1e-12) 
     return op("LayerNormalization", x, *weights, epsilon=op.node.attributes.get_float("epsilon", epsilon))
 
 
-def _rms_norm(op: Expansion, x: ir.Value, scale: int, epsilon: float) -> ir.Value:
+def _rms_norm(op: Expansion, x: ir.Value, scale: int, epsilon: float) -> ir.Value | None:
     axis = op.node.attributes.get_int("axis", -1)
-    axes = list(range(axis, 0 if axis < 0 else len(x.shape or range(axis + 1))))
+    axes = list(range(axis, 0 if axis < 0 else len(op.rewriter.known.shape(x) or ())))
+    if not axes:
+        return None
     mean = op.reduce("ReduceMean", op("Pow", x, 2.0), axes)
     root = op("Sqrt", op("Add", mean, op.node.attributes.get_float("epsilon", epsilon)))
     return op("Mul", op("Div", x, root), op.node.inputs[scale])

@@ -17,6 +17,8 @@ from trtkit.graph.patterns import made_by, readers, scalar
 
 GELU_OPSET = 20
 _ARITHMETIC = ("Add", "Mul", "Div", "Pow")
+# How far a coefficient may be off: by FP32's rounding or, in reduced precision, as far as 1.414 is from sqrt(2).
+EXACT, ROUNDED = 1e-6, 2e-4
 _ROOT, _CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 Polynomial = dict[tuple[int, int], float]
@@ -35,7 +37,7 @@ class Gelu:
 
 def fuse_gelus(rewriter: Rewriter) -> int:
     count = 0
-    for gelu in list(find_gelus(rewriter.model)):
+    for gelu in list(_find(rewriter.model, ROUNDED if rewriter.reduced else EXACT)):
         whole = rewriter.opset >= GELU_OPSET
         if not _has_form(gelu, whole) and rewriter.may_remove(gelu.nodes, gelu.result):
             rewriter.replace(gelu.result, _as_operator(rewriter, gelu) if whole else _as_pieces(rewriter, gelu))
@@ -43,31 +45,32 @@ def fuse_gelus(rewriter: Rewriter) -> int:
     return count
 
 
-def find_gelus(model: ir.Model) -> Iterator[Gelu]:
+def _find(model: ir.Model, tolerance: float) -> Iterator[Gelu]:
     for node in model.graph:
         source = node.inputs[0] if node.op_type in ("Gelu", *_INNER) and not node.domain else None
         if source is None or source.dtype != FLOAT:
             continue
         if node.op_type == "Gelu":
             yield Gelu(source, node.outputs[0], node.attributes.get_string("approximate") == "tanh", [node])
-        elif gelu := _around(node):
+        elif gelu := _around(node, tolerance):
             yield gelu
 
 
-def _around(curve: ir.Node) -> Gelu | None:
+def _around(curve: ir.Node, tolerance: float) -> Gelu | None:
     """The GELU whose Erf or Tanh this is. Comparing polynomials covers every order of the sums and products."""
     argument = curve.inputs[0]
     assert argument is not None
     for source in _upstream(argument, 5):
         nodes = [curve]
-        if not _equal(_expand(argument, source, None, nodes), _INNER[curve.op_type]):
+        if not _equal(_expand(argument, source, None, nodes), _INNER[curve.op_type], tolerance):
             continue
         result = curve.outputs[0]
         for _ in range(3):
             if len(later := readers(result)) != 1:
                 break
             result, outer = later[0].outputs[0], list[ir.Node]()
-            if _equal(_expand(result, source, curve.outputs[0], outer), _OUTER):
+            # An error in the outer coefficients would grow with the input.
+            if _equal(_expand(result, source, curve.outputs[0], outer), _OUTER, 0):
                 return Gelu(source, result, curve.op_type == "Tanh", [*outer, *nodes])
     return None
 
@@ -112,10 +115,10 @@ def _product(left: Polynomial, right: Polynomial) -> Polynomial:
     return result
 
 
-def _equal(found: Polynomial | None, wanted: Polynomial) -> bool:
+def _equal(found: Polynomial | None, wanted: Polynomial, tolerance: float) -> bool:
     if found is None or found.keys() != wanted.keys():
         return False
-    return all(math.isclose(found[powers], wanted[powers], rel_tol=2e-4) for powers in wanted)  # sqrt(2) is often 1.414
+    return all(math.isclose(found[powers], wanted[powers], rel_tol=tolerance) for powers in wanted)
 
 
 def _has_form(gelu: Gelu, whole: bool) -> bool:

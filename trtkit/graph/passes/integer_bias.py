@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from trtkit.graph.edit import constant, operand
 from trtkit.graph.passes.rewriter import Rewriter
-from trtkit.graph.sizes import Settled
+from trtkit.graph.settled import Settled
 
 
 def is_integer_bias(node: ir.Node) -> bool:
@@ -17,6 +17,8 @@ def fold_integer_bias(rewriter: Rewriter, node: ir.Node, settled: Settled) -> bo
     stored, scale, zero = constant(node.inputs[0]), settled.value(node.inputs[1]), settled.value(operand(node, 2))
     result = node.outputs[0]
     if stored is None or scale is None or scale.ndim > 1 or result.is_graph_output():
+        return False
+    if zero is None and operand(node, 2) is not None:
         return False
     along = [-1 if axis == node.attributes.get_int("axis", 1) % stored.ndim else 1 for axis in range(stored.ndim)]
     steps = stored.astype(np.int64) - (0 if zero is None else zero.reshape(along))

@@ -1,10 +1,13 @@
 """The passes that a build needs, and which therefore always run: they write what TensorRT lacks as what it has."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import onnx_ir as ir
 
+from trtkit.core.shapes import ShapeProfile
+from trtkit.graph.dimensions import fix_sizes
 from trtkit.graph.inference import is_standard
 from trtkit.graph.normal_form import normalize
 from trtkit.graph.passes import Pass
@@ -22,7 +25,16 @@ from trtkit.graph.passes.partial_sort import is_long_sort, shorten_sort
 from trtkit.graph.passes.rewriter import Rewriter
 from trtkit.graph.passes.sequences import is_sequence_operator, resolve_sequence
 from trtkit.graph.passes.settled_nodes import fold_settled, makes_axes
-from trtkit.graph.sizes import Settled
+from trtkit.graph.settled import Settled
+from trtkit.graph.symbolic.analysis import Axis
+
+
+class Lowered(NamedTuple):
+    """So many `nodes` were replaced. The dynamic axes on whose size that relied are now `fixed`."""
+
+    model: ir.Model
+    nodes: int
+    fixed: dict[Axis, int]
 
 
 @dataclass(frozen=True)
@@ -33,18 +45,25 @@ class Lowering:
     matches: Callable[[ir.Node], bool]
     rewrite: Callable[[Rewriter, ir.Node, Settled], bool]
 
-    def apply(self, model: ir.Model, settled: Settled) -> tuple[ir.Model, int]:
-        """A rewritten copy with the count, or the model itself if no node could be replaced."""
+    def apply(self, model: ir.Model, profiles: Sequence[ShapeProfile], within_ranges: bool) -> Lowered:
+        """Return a rewritten copy, or the model itself if no node could be replaced. See `Settled`."""
+        fixed: dict[Axis, int] = {}
 
         def rewrite(rewriter: Rewriter) -> int:
+            count, settled = 0, Settled(rewriter.model, profiles, within_ranges)
             # A node's operands are rewritten before it is looked at. One that lay in a dropped branch has none.
-            nodes = list(rewriter.model.graph.all_nodes())
-            return sum(self.rewrite(rewriter, node, settled) for node in nodes if node.inputs and self.matches(node))
+            for node in list(rewriter.model.graph.all_nodes()):
+                settled.relied_on.clear()
+                if node.inputs and self.matches(node) and self.rewrite(rewriter, node, settled):
+                    count += 1
+                    fixed.update(settled.relied_on)
+            return count
 
         result, count = Pass(self.name, rewrite).apply(model, (), 0)
         if count:
+            fix_sizes(result, fixed)
             normalize(result)
-        return result, count
+        return Lowered(result, count, fixed)
 
 
 def lowerings(lacks: Callable[[str], bool]) -> tuple[Lowering, ...]:

@@ -1,87 +1,186 @@
-"""The constant that hides positions from a Softmax, brought into FP16's range.
+"""Attention masks in a form that half precision holds, and that TensorRT fuses.
 
-Exporters use the most negative float32, or minus infinity, which would pin every attention block to FP32. The result
-is the same unless a row hides every position, where it has no meaning anyway.
+Exporters hide a position with the most negative float32, which would pin the block to FP32. Here the mask's arithmetic
+is done in integers, and minus infinity is added to each position that lies below the best of its row. A row that is
+hidden altogether keeps the answer that the model gives it:
+
+- A constant so large that it swallows the scores leaves equal weights, so such a row's scores are multiplied by zero.
+- A smaller one shifts the whole row, which changes nothing.
+- Minus infinity gives NaN, and zeros behind torch's guard. The guard would stop fusion, so the result is multiplied.
+
+A Where on the scores would be simpler, and makes MiniLM 20% slower on an H200 with TensorRT 8.6.
 """
+
+from contextlib import suppress
+from functools import cache
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from trtkit.core.arrays import Array
 from trtkit.graph.edit import constant
-from trtkit.graph.ops import FLOAT, MOVING
+from trtkit.graph.ops import FLOAT
+from trtkit.graph.opsets import opset_of
+from trtkit.graph.passes.mask_levels import (
+    ENDLESS,
+    HUGE,
+    SWALLOWING,
+    NoMaskError,
+    Splitter,
+    is_finite,
+    mask_unit,
+    masked_nodes,
+)
 from trtkit.graph.passes.rewriter import Rewriter
-from trtkit.graph.patterns import made_by, readers
+from trtkit.graph.patterns import made_by, only_reader, readers, scalar
 
-HIDDEN = 1e4
-_HUGE = 16_000  # half precision is trusted up to a quarter of its range
-_CARRYING = MOVING | {"Add", "Sub", "Mul", "Div", "Cast", "Clip", "ScatterND"}
+LARGEST = float(np.finfo(np.float32).max)
+# Up to here, adding the constant rounds a score no more than FP16 would. Between this and SWALLOWING, the answer for a
+# hidden row lies in FP32's own rounding, so the mask is left to FP32.
+SHIFTING = 2**17
+_COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 
 
-def clamp_masks(rewriter: Rewriter) -> int:
-    count, scores = 0, _from_products(rewriter.model)
-    for node in rewriter.nodes(*_CARRYING, "ConstantOfShape"):
-        fill = node.attributes.get_tensor("value") if node.op_type == "ConstantOfShape" else None
-        masks = {index: array for index, value in enumerate(node.inputs) if _is_mask(array := constant(value))}
-        if not (masks or (fill is not None and _is_mask(fill.numpy()))):
-            continue
-        # A large factor on the scores themselves is a temperature.
-        if (node.op_type in ("Mul", "Div") and scores.intersection(node.inputs)) or not (ends := softmax_ends(node)):
-            continue
-        if fill is not None:
-            node.attributes["value"] = ir.AttrTensor("value", ir.tensor(_clamped(fill.numpy())))
-        for each in (node, *ends):  # a test for hidden positions must look for the new constant
-            for index, value in enumerate(each.inputs):
-                if (array := constant(value)) is not None and _is_mask(array):
-                    each.replace_input_with(index, rewriter.constant(f"{each.name}/mask", _clamped(array)))
-        for end in ends:
-            _drop_nan_guard(end, rewriter)
-        count += 1
+def narrow_masks(rewriter: Rewriter) -> int:
+    if not rewriter.reduced:
+        return 0
+    masks, others = _Masks(rewriter), rewriter.nodes(*_COMPARISONS, "Cast", "Shape")
+    count = 0
+    for softmax in rewriter.nodes("Softmax"):
+        with suppress(NoMaskError):
+            masks.rewrite(softmax)
+            count += 1
+    for node in others if count else ():
+        with suppress(NoMaskError):
+            masks.ask_levels(node)
     return count
 
 
-def _clamped(array: Array) -> Array:
-    return np.asarray(array.clip(-HIDDEN, HIDDEN), np.float32)  # numpy 1 widens an array with no axes
+class _Masks:
+    """Rewrites each Softmax. Blocks that share a mask share what is made from it."""
+
+    def __init__(self, rewriter: Rewriter) -> None:
+        self._rewriter, self._known = rewriter, rewriter.known
+        self._splitter = cache(lambda unit: Splitter(rewriter, unit))
+        self._masking: ir.Node  # the last node of the mask in hand, which the new ones stand for
+        self._rows: dict[tuple[ir.Value, int], tuple[ir.Value, ir.Value, dict[int, ir.Value | None]]] = {}
+
+    def rewrite(self, softmax: ir.Node) -> None:
+        rewriter, guard = self._rewriter, _guard_of(softmax)
+        reader, axis, factor = self._masked_at(softmax, reshapes=not guard)
+        logits = reader.inputs[0]
+        assert logits is not None
+        unit = mask_unit(logits)
+        splitter = self._splitter(unit or LARGEST)
+        split = splitter.split(logits)
+        # Half precision holds an infinity as it is.
+        needed = guard or unit
+        faithful = not unit or ((unit >= SWALLOWING or unit <= SHIFTING) and unit * factor >= HUGE)
+        if not (needed and faithful and split.rest and is_finite(split.rest, inputs=not guard)):
+            raise NoMaskError
+        if not rewriter.may_remove([*masked_nodes(logits), *guard]):
+            raise NoMaskError
+        scores, live, self._masking = split.rest, None, _maker(logits)
+        if split.level is not None:
+            if len(self._known.shape(split.level) or ()) < -axis:
+                raise NoMaskError
+            if unit >= SWALLOWING and (visible := self._within(split.level, axis, 0)):
+                scores = rewriter.add("Mul", [scores, visible], [self._masking], "visible_rows")
+            if guard and split.reach * (unit or LARGEST) > LARGEST:
+                live = self._within(split.level, axis, min(int(LARGEST / (unit or LARGEST)), ENDLESS // 2))
+            bias = self._of_rows(split.level, axis)[1]
+            reader.replace_input_with(0, rewriter.add("Add", [scores, bias], [self._masking], "masked"))
+        if guard:
+            self._replace_guard(softmax, guard, live, axis)
+
+    def _masked_at(self, softmax: ir.Node, reshapes: bool) -> tuple[ir.Node, int, float]:
+        """Return the first node after the masks, the Softmax's axis from the end, and the factor in between."""
+        reader, factor, shape = softmax, 1.0, self._known.shape(softmax.inputs[0])
+        if not shape or self._known.dtype(softmax.inputs[0]) != FLOAT:
+            raise NoMaskError
+        axis = softmax.attributes.get_int("axis", -1) % len(shape) - len(shape)
+        while node := made_by(reader.inputs[0], "Cast", "Div", "Identity", "Mul", "Reshape"):
+            result, source = node.outputs[0], node.inputs[0]
+            number = scalar(node.inputs[1]) if node.op_type in ("Div", "Mul") else 1
+            step = 1 / number if number and node.op_type == "Div" else number or 0
+            same_rows = (self._known.shape(source) or ())[axis:] == shape[axis:] and self._known.dtype(source) == FLOAT
+            alone = only_reader(result, reader.op_type) and self._rewriter.may_remove([node])
+            if not (0 < step <= 1 and same_rows and alone) or (node.op_type == "Reshape" and not reshapes):
+                break
+            reader, factor = node, factor * step
+        return reader, axis, factor
+
+    def _of_rows(self, level: ir.Value, axis: int) -> tuple[ir.Value, ir.Value, dict[int, ir.Value | None]]:
+        """Return each row's best level, the bias that hides the others, and the store of `_within`."""
+        if (level, axis) not in self._rows:
+            if opset_of(self._rewriter.model) >= 18:
+                best = self._add("ReduceMax", level, np.array([axis], np.int64))
+            else:
+                best = self._add("ReduceMax", level, axes=[axis])
+            bias = self._add("Where", self._add("Less", level, best), np.float32(-np.inf), np.float32(0))
+            self._rows[level, axis] = best, bias, {}
+        return self._rows[level, axis]
+
+    def _within(self, level: ir.Value, axis: int, limit: int) -> ir.Value | None:
+        """Return 1 for each row whose best level is within `limit` of zero and 0 for the rest, or None if all are."""
+        best, _, made = self._of_rows(level, axis)
+        if limit not in made:
+            inside = self._add("Less", self._add("Abs", best), np.int32(limit + 1))
+            always = (fixed := constant(inside)) is not None and fixed.all()
+            made[limit] = None if always else self._add("Cast", inside, to=FLOAT)
+        return made[limit]
+
+    def _add(self, op_type: str, source: ir.Value, *others: Any, **attributes: Any) -> ir.Value:
+        """Add a step of a mask's arithmetic, as a constant if it is one."""
+        result = self._rewriter.add(op_type, [source, *others], [self._masking], op_type.lower(), **attributes)
+        fixed = self._known.value(result)
+        return result if fixed is None else self._rewriter.constant(f"{result.name}/stored", fixed)
+
+    def _replace_guard(self, softmax: ir.Node, guard: list[ir.Node], live: ir.Value | None, axis: int) -> None:
+        weights, guarded = softmax.outputs[0], guard[-1].outputs[0]
+        product = only_reader(guarded, "MatMul")
+        if live is None:
+            guarded.replace_all_uses_with(weights)
+        elif product and axis == -1 and product.inputs[1] is not guarded and self._is_matrix(product.inputs[1]):
+            product.replace_input_with(0, weights)
+            self._rewriter.follow(product.outputs[0], "Mul", [live], guard, "live_rows")
+        else:
+            self._rewriter.replace(guarded, self._rewriter.add("Mul", [weights, live], guard, "live_rows"))
+
+    def _is_matrix(self, value: ir.Value | None) -> bool:
+        return len(self._known.shape(value) or ()) > 1
+
+    def ask_levels(self, node: ir.Node) -> None:
+        """Let a node that only tests or measures a mask read its levels, so that the huge constant is left unused."""
+        tested, against = node.inputs[0], node.inputs[-1]
+        if tested is None or not (unit := mask_unit(tested)):
+            return
+        splitter = self._splitter(unit)
+        split = splitter.split(tested)
+        if node.op_type == "Equal" and split.rest and split.level and scalar(against) == 0:
+            parts = ([split.level, np.int32(0)], [split.rest, np.float32(0)])
+            zeros = [self._rewriter.add("Equal", part, [node], "is_zero") for part in parts]  # type: ignore[arg-type]
+            self._rewriter.replace(node.outputs[0], self._rewriter.add("And", zeros, [node], "is_zero"))
+        elif node.op_type == "Shape" or node.outputs[0].dtype == ir.DataType.BOOL:
+            number = 0 if against is tested else scalar(against)
+            if number is None or np.isinf(number):  # which a sum of masks may equal, and its level would not
+                return
+            for index, level in enumerate([splitter.level(value)[0] for value in node.inputs]):
+                node.replace_input_with(index, level)
 
 
-def _is_mask(array: Array | None) -> bool:
-    """Whether a constant has huge entries, all alike."""
-    if array is None or array.dtype != np.float32:
-        return False
-    sizes = np.abs(array)
-    return len(np.unique(array[sizes > _HUGE])) == 1 and not np.any((sizes > HIDDEN) & (sizes <= _HUGE))
+def _maker(value: ir.Value) -> ir.Node:
+    if (node := value.producer()) is None:
+        raise NoMaskError
+    return node
 
 
-def _from_products(model: ir.Model) -> set[ir.Value]:
-    """The float tensors that are computed from a matrix product or a convolution."""
-    found: set[ir.Value] = set()
-    for node in model.graph:
-        if node.op_type in ("Conv", "Einsum", "Gemm", "MatMul") or found.intersection(node.inputs):
-            found.update(value for value in node.outputs if value.dtype == FLOAT)
-    return found
-
-
-def softmax_ends(start: ir.Node) -> list[ir.Node]:
-    """The Softmaxes and comparisons that a node's result ends in, or nothing if it also goes anywhere else."""
-    ends, seen, waiting = list[ir.Node](), {start}, [start]
-    while waiting:
-        for value in waiting.pop().outputs:
-            if value.is_graph_output():
-                return []
-            for node in readers(value) if value.dtype in (FLOAT, None) else ():
-                if node in seen:
-                    continue
-                seen.add(node)
-                if node.domain or node.op_type not in (*_CARRYING, "Softmax", "Equal"):
-                    return []
-                (waiting if node.op_type in _CARRYING else ends).append(node)
-    return ends if any(node.op_type == "Softmax" for node in ends) else []
-
-
-def _drop_nan_guard(softmax: ir.Node, rewriter: Rewriter) -> None:
-    """torch replaces the NaN that a row of minus infinity gives. There is none now, and the guard would stop fusion."""
-    result = softmax.outputs[0]
-    for guard in readers(result):
-        test = made_by(guard.inputs[0], "IsNaN") if guard.op_type == "Where" else None
-        if test and test.inputs[0] is result and guard.inputs[2] is result and rewriter.may_remove([guard, test]):
-            guard.outputs[0].replace_all_uses_with(result)
+def _guard_of(softmax: ir.Node) -> list[ir.Node]:
+    """Return the IsNaN and the Where by which torch turns a row of NaN into zeros, if they alone read the result."""
+    weights = softmax.outputs[0]
+    nodes = sorted(readers(weights), key=lambda node: node.op_type)
+    if [node.op_type for node in nodes] != ["IsNaN", "Where"] or weights.is_graph_output():
+        return []
+    test, where = nodes
+    is_guard = where.inputs[0] is test.outputs[0] and scalar(where.inputs[1]) == 0 and where.inputs[2] is weights
+    return nodes if is_guard and only_reader(test.outputs[0], "Where") else []

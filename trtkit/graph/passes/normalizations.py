@@ -14,7 +14,8 @@ from trtkit.core.arrays import Array
 from trtkit.graph.edit import constant
 from trtkit.graph.ops import FLOAT
 from trtkit.graph.passes.rewriter import Rewriter
-from trtkit.graph.patterns import either_order, integers, made_by, only_reader, scalar, size_along
+from trtkit.graph.patterns import either_order, integers, made_by, only_reader, scalar
+from trtkit.graph.symbolic.analysis import Analysis, is_static
 
 RMS_OPSET = 23
 
@@ -42,8 +43,9 @@ def fuse_rms_norms(rewriter: Rewriter) -> int:
 
 
 def _find(rewriter: Rewriter) -> Iterator[_Norm]:
+    known = rewriter.known
     for mean in rewriter.nodes("ReduceMean"):
-        axis, square = _first_axis(mean), made_by(mean.inputs[0], "Pow", "Mul")
+        axis, square = _first_axis(mean, known), made_by(mean.inputs[0], "Pow", "Mul")
         add = only_reader(mean.outputs[0], "Add")
         if axis is None or square is None or add is None or (squared := _squared(square)) is None:
             continue
@@ -53,19 +55,19 @@ def _find(rewriter: Rewriter) -> Iterator[_Norm]:
         dividend, tail = division
         nodes = [*tail[::-1], add, mean, square]
         # Hand-written code often subtracts the mean twice: once to square, and once to divide.
-        first, second = _centring(squared, axis), _centring(dividend, axis)
+        first, second = _centring(squared, axis, known), _centring(dividend, axis, known)
         if first and second and first[0] is second[0]:
             yield _Norm(first[0], True, axis, epsilon, [*nodes, *first[1], *second[1]], tail[-1].outputs[0])
         elif dividend is squared:
             yield _Norm(squared, False, axis, epsilon, nodes, tail[-1].outputs[0])
 
 
-def _first_axis(mean: ir.Node) -> int | None:
+def _first_axis(mean: ir.Node, known: Analysis) -> int | None:
     """For a mean over the last axes that keeps them: the first of those, counted from the end."""
     axes, source = integers(mean, "axes", 1), mean.inputs[0]
     if not axes or source is None or not mean.attributes.get_int("keepdims", 1):
         return None
-    rank = 0 if source.shape is None else len(source.shape)
+    rank = len(known.shape(source) or ())
     return (
         -len(axes) if sorted(axis - rank if axis >= 0 else axis for axis in axes) == [*range(-len(axes), 0)] else None
     )
@@ -76,11 +78,11 @@ def _squared(node: ir.Node) -> ir.Value | None:
     return node.inputs[0] if is_square else None
 
 
-def _centring(value: ir.Value, axis: int) -> tuple[ir.Value, list[ir.Node]] | None:
+def _centring(value: ir.Value, axis: int, known: Analysis) -> tuple[ir.Value, list[ir.Node]] | None:
     """The tensor that a value is the centred form of, and the nodes that centre it."""
     if (sub := made_by(value, "Sub")) and (mean := made_by(sub.inputs[1], "ReduceMean")):
         source = sub.inputs[0]
-        if source is not None and mean.inputs[0] is source and _first_axis(mean) == axis:
+        if source is not None and mean.inputs[0] is source and _first_axis(mean, known) == axis:
             return source, [sub, mean]
     return None
 
@@ -106,24 +108,14 @@ def _affine(value: ir.Value, op_type: str, axis: int, rewriter: Rewriter) -> tup
     array = next((array for array in map(constant, node.inputs) if array is not None), None) if node else None
     if node is None or array is None or array.ndim < -axis or array.size != np.prod(array.shape[axis:]):
         return None
-    sizes = [size_along(value, index) for index in range(axis, 0)]
-    fits = all(
-        size == known or (known is None and size > 1) for size, known in zip(array.shape[axis:], sizes, strict=True)
-    )
-    broadens = array.ndim > (-axis if value.shape is None else len(value.shape))
-    return (node, array.reshape(array.shape[axis:])) if fits and not broadens else None
-
-
-def _normalized_shape(norm: _Norm, rewriter: Rewriter) -> tuple[int, ...] | None:
-    if scale := _affine(norm.result, "Mul", norm.axis, rewriter):
-        return scale[1].shape
-    sizes = [size for axis in range(norm.axis, 0) if (size := size_along(norm.source, axis))]
-    return tuple(sizes) if len(sizes) == -norm.axis else None
+    shape = rewriter.known.shape(value) or ()
+    fits = shape[axis:] == array.shape[axis:] and array.ndim <= len(shape)
+    return (node, array.reshape(array.shape[axis:])) if fits else None
 
 
 def _fuse(rewriter: Rewriter, norm: _Norm, op_type: str) -> bool:
-    shape = _normalized_shape(norm, rewriter)
-    if shape is None or not rewriter.may_remove(norm.nodes, norm.result):
+    shape = (rewriter.known.shape(norm.source) or ())[norm.axis :]
+    if len(shape) != -norm.axis or not is_static(shape) or not rewriter.may_remove(norm.nodes, norm.result):
         return False
     nodes, result, weights = norm.nodes, norm.result, []
     for step, neutral in (("Mul", 1), ("Add", 0)) if norm.centred else (("Mul", 1),):

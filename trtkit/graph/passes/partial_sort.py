@@ -7,7 +7,7 @@ import onnx_ir as ir
 from trtkit.graph.edit import constant, operand
 from trtkit.graph.passes.expansion import Expansion, is_used
 from trtkit.graph.passes.rewriter import Rewriter
-from trtkit.graph.sizes import Settled
+from trtkit.graph.settled import Settled
 
 MAX_K = 3840
 _END = 2**31 - 1  # TensorRT 8.6 has no wider integers

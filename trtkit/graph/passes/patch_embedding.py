@@ -10,7 +10,8 @@ import onnx_ir as ir
 from trtkit.graph.edit import name_of, operand
 from trtkit.graph.layers import is_weighted, weight_of
 from trtkit.graph.passes.rewriter import Rewriter
-from trtkit.graph.patterns import only_reader, size_along
+from trtkit.graph.patterns import only_reader
+from trtkit.graph.symbolic.algebra import product
 
 MIN_PATCH = 4
 MIN_PATCH_FOR_MAPS = 8  # where the result must be transposed back into a feature map
@@ -43,9 +44,9 @@ def _takes_patches(conv: ir.Node) -> bool:
 
 def _rewrite(rewriter: Rewriter, conv: ir.Node) -> bool:
     picture, bias, weight, result = conv.inputs[0], operand(conv, 2), weight_of(conv), conv.outputs[0]
-    height, width = size_along(picture, 2), size_along(picture, 3)
+    height, width = rewriter.known.size(picture, 2), rewriter.known.size(picture, 3)
     outputs, channels, tall, wide = weight.shape
-    to_tokens = _to_channels_last(result, outputs, rewriter)
+    to_tokens = _to_channels_last(result, rewriter)
     if picture is None or not height or not width or (min(tall, wide) < MIN_PATCH_FOR_MAPS and not to_tokens):
         return False
     rows, columns = height // tall, width // wide
@@ -72,12 +73,12 @@ def _rewrite(rewriter: Rewriter, conv: ir.Node) -> bool:
     return True
 
 
-def _to_channels_last(result: ir.Value, channels: int, rewriter: Rewriter) -> list[ir.Node]:
+def _to_channels_last(result: ir.Value, rewriter: Rewriter) -> list[ir.Node]:
     """The Transpose that follows, with the Reshape before it if that flattens the map into tokens."""
     nodes, order = [], [0, 2, 3, 1]
     if flatten := only_reader(result, "Reshape"):
-        flat = flatten.outputs[0]
-        if flat.shape is None or len(flat.shape) != 3 or size_along(flat, 1) != channels:
+        planar = rewriter.known.shape(result)
+        if planar is None or rewriter.known.shape(flatten.outputs[0]) != (*planar[:2], product(planar[2:])):
             return []
         nodes, order = [flatten], [0, 2, 1]
     transpose = only_reader(nodes[0].outputs[0] if nodes else result, "Transpose")

@@ -9,17 +9,22 @@ import onnx_ir as ir
 
 from trtkit.graph.edit import Editor, name_of, replace_output
 from trtkit.graph.origins import origins_of
+from trtkit.graph.symbolic.analysis import Analysis
+
+Operand = ir.Value | np.ndarray[Any, Any] | np.generic | None
 
 
 class Rewriter(Editor):
-    """The `kept` tensors must survive, and no operator may be newer than `opset`.
+    """Adds nodes to a model and redirects readers to them. What is then unused is removed after the pass.
 
-    A pass adds nodes and redirects readers to them. What is then unused is removed after it.
+    The `kept` tensors must survive, and no operator may be newer than `opset`. `known` has what is proved of the
+    tensors at every shape that the model declares. Only a model that is `reduced` in precision may get a rewrite
+    that is nearly exact.
     """
 
-    def __init__(self, model: ir.Model, kept: Collection[str], opset: int) -> None:
+    def __init__(self, model: ir.Model, kept: Collection[str], opset: int, reduced: bool = False) -> None:
         super().__init__(model)
-        self.kept, self.opset = kept, opset
+        self.kept, self.opset, self.reduced, self.known = kept, opset, reduced, Analysis(model)
         self.origins = deepcopy(origins_of(model))
 
     def nodes(self, *op_types: str) -> list[ir.Node]:
@@ -34,7 +39,7 @@ class Rewriter(Editor):
     def add(
         self,
         op_type: str,
-        inputs: Sequence[ir.Value | np.ndarray[Any, Any] | np.generic | None],
+        inputs: Sequence[Operand],
         replaces: Sequence[ir.Node],
         role: str,
         **attributes: Any,
@@ -49,6 +54,18 @@ class Rewriter(Editor):
         self.model.graph.append(ir.node(op_type, operands, attributes, outputs=[result], name=name))
         originals = (original for node in replaces for original in self.origins.of_node(name_of(node)))
         self.origins.nodes[name] = tuple(dict.fromkeys(originals))
+        return result
+
+    def follow(
+        self, value: ir.Value, op_type: str, others: Sequence[Operand], replaces: Sequence[ir.Node], role: str
+    ) -> ir.Value:
+        """Put a node between a tensor and its readers. Its result takes the tensor's name."""
+        result = self.add(op_type, [None, *others], replaces, role)
+        self.replace(value, result)
+        value.name = self.name(f"{name_of(result)}/before_{role}")
+        node = result.producer()
+        assert node is not None
+        node.replace_input_with(0, value)
         return result
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:

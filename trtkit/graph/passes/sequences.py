@@ -6,7 +6,7 @@ from trtkit.graph.edit import operand
 from trtkit.graph.passes.expansion import Expansion
 from trtkit.graph.passes.rewriter import Rewriter
 from trtkit.graph.patterns import made_by
-from trtkit.graph.sizes import Settled
+from trtkit.graph.settled import Settled
 
 _MAKERS = ("SplitToSequence", "SequenceEmpty", "SequenceInsert", "SequenceErase")
 _READERS = ("SequenceAt", "SequenceLength", "ConcatFromSequence")

@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from trtkit.graph.passes.expansion import Expansion
 from trtkit.graph.passes.rewriter import Rewriter
-from trtkit.graph.sizes import Settled
+from trtkit.graph.settled import Settled
 
 
 def makes_axes(node: ir.Node) -> bool:

@@ -10,7 +10,8 @@ import onnx_ir as ir
 
 from trtkit.graph.edit import operand
 from trtkit.graph.passes.rewriter import Rewriter
-from trtkit.graph.patterns import integers, made_by, size_along
+from trtkit.graph.patterns import integers, made_by
+from trtkit.graph.symbolic.analysis import Analysis
 
 
 class _Lattice(NamedTuple):
@@ -31,9 +32,9 @@ def stack_by_transpose(rewriter: Rewriter) -> int:
 
 
 def _rewrite(rewriter: Rewriter, concat: ir.Node) -> bool:
-    parts = [_lattice(value) for value in concat.inputs]
+    parts = [_lattice(value, rewriter.known) for value in concat.inputs]
     source, tall, wide = parts[0].source, parts[0].rows.step, parts[0].columns.step
-    channels, height, width = (size_along(source, axis) for axis in (1, 2, 3))
+    channels, height, width = (rewriter.known.size(source, axis) for axis in (1, 2, 3))
     if not (channels and height and width) or height % tall or width % wide or len(parts) != tall * wide:
         return False
     slices = list(dict.fromkeys(node for part in parts for node in part.slices))
@@ -58,13 +59,13 @@ def _rewrite(rewriter: Rewriter, concat: ir.Node) -> bool:
     return True
 
 
-def _lattice(value: ir.Value | None) -> _Lattice:
+def _lattice(value: ir.Value | None, known: Analysis) -> _Lattice:
     """It has no rows or no columns where their number is not fixed."""
     if (node := made_by(value, "Slice")) is None or (cuts := _spatial_cuts(node)) is None:
-        is_map = value is not None and value.shape is not None and len(value.shape) == 4
-        height, width = (size_along(value, axis) or 0 for axis in (2, 3))
+        is_map = len(known.shape(value) or ()) == 4
+        height, width = (known.size(value, axis) or 0 for axis in (2, 3))
         return _Lattice(value if is_map else None, [], range(height), range(width))
-    source, slices, rows, columns = _lattice(node.inputs[0])
+    source, slices, rows, columns = _lattice(node.inputs[0], known)
     return _Lattice(source, [*slices, node], rows[cuts.get(2, slice(None))], columns[cuts.get(3, slice(None))])
 
 

@@ -9,7 +9,8 @@ import onnx_ir as ir
 from trtkit.graph.edit import constant, name_of, operand
 from trtkit.graph.layers import is_weighted, weight_of
 from trtkit.graph.passes.rewriter import Rewriter
-from trtkit.graph.patterns import integers, only_reader, readers, scalar, shape_is_read, size_along
+from trtkit.graph.patterns import integers, only_reader, readers, scalar, shape_is_read
+from trtkit.graph.symbolic.analysis import Analysis
 
 _PARTS_FIRST = [2, 0, 3, 1, 4]  # from batch, tokens, part, heads and channels
 
@@ -24,10 +25,15 @@ def split_projections(rewriter: Rewriter) -> int:
         transpose = only_reader(reshape.outputs[0], "Transpose") if reshape else None
         if reshape is None or transpose is None or list(transpose.attributes.get_ints("perm", ())) != _PARTS_FIRST:
             continue
-        shape = [size_along(reshape.outputs[0], axis) or 0 for axis in (2, 3, 4)]
-        if weight.ndim != 2 or shape[0] != 3 or np.prod(shape) != weight.shape[1] or not _keeps_tokens(reshape):
+        shape = [rewriter.known.size(reshape.outputs[0], axis) or 0 for axis in (2, 3, 4)]
+        if (
+            weight.ndim != 2
+            or shape[0] != 3
+            or np.prod(shape) != weight.shape[1]
+            or not _keeps_tokens(reshape, rewriter.known)
+        ):
             continue
-        parts, cuts = _parts(transpose.outputs[0])
+        parts, cuts = _parts(transpose.outputs[0], rewriter.known)
         chain = [*nodes, reshape, transpose, *cuts]
         if sorted(parts) != [0, 1, 2] or (add and (bias is None or bias.shape != weight.shape[1:])):
             continue
@@ -46,26 +52,24 @@ def split_projections(rewriter: Rewriter) -> int:
     return count
 
 
-def _keeps_tokens(reshape: ir.Node) -> bool:
-    """Whether the Reshape only cuts up the channels, as far as the shapes tell."""
-    source, result = reshape.inputs[0], reshape.outputs[0]
-    if source is None or source.shape is None or len(source.shape) != 3:
-        return False
-    return size_along(source, 1) == size_along(result, 1)
+def _keeps_tokens(reshape: ir.Node, known: Analysis) -> bool:
+    """Whether the Reshape only cuts up the channels."""
+    source, result = known.shape(reshape.inputs[0]) or (), known.shape(reshape.outputs[0]) or ()
+    return len(source) == 3 and source[:2] == result[:2]
 
 
-def _parts(stacked: ir.Value) -> tuple[dict[int, ir.Value], list[ir.Node]]:
+def _parts(stacked: ir.Value, known: Analysis) -> tuple[dict[int, ir.Value], list[ir.Node]]:
     """The tensors that are taken from the first axis, by their index, and the nodes that take them."""
     pieces: list[tuple[float | None, ir.Value]] = []
     parts: list[tuple[float | None, ir.Value]] = []
     cuts = readers(stacked)
     for cut in cuts:
         first_axis = cut.attributes.get_int("axis", 0) == 0
-        if cut.op_type == "Gather" and first_axis and cut.outputs[0].shape and len(cut.outputs[0].shape) == 4:
+        if cut.op_type == "Gather" and first_axis and known.shape(cut.inputs[1]) == ():
             parts.append((scalar(cut.inputs[1]), cut.outputs[0]))
         elif cut.op_type == "Split" and first_axis and len(cut.outputs) == 3:
             pieces += enumerate(cut.outputs)
-        elif cut.op_type == "Slice" and scalar(operand(cut, 3)) == 0 and size_along(cut.outputs[0], 0) == 1:
+        elif cut.op_type == "Slice" and scalar(operand(cut, 3)) == 0 and known.size(cut.outputs[0], 0) == 1:
             pieces.append((scalar(cut.inputs[1]), cut.outputs[0]))
         else:
             return {}, []

@@ -1,0 +1,125 @@
+"""Refusing a profile whose MIN, OPT or MAX is a size at which the model cannot run."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import onnx_ir as ir
+
+from trtkit.core.errors import InputError, TrtkitError
+from trtkit.core.shapes import Dims, ShapeProfile, show
+from trtkit.data.dataset import open_dataset
+from trtkit.data.samples import batch_inputs
+from trtkit.data.sources import RandomData, Source
+from trtkit.execution.onnx_runner import OnnxRunner
+from trtkit.execution.workload import Workload
+from trtkit.graph.edit import input_specs, name_of
+from trtkit.graph.indices import index_limits
+from trtkit.graph.sizes import from_data
+from trtkit.graph.symbolic.analysis import Analysis, is_static
+
+MAX_RUN = 1 << 26  # elements in all the tensors of a trial run: a ViT-B/16 on one picture, which takes under a second
+
+Shapes = Mapping[str, Dims]
+
+
+def require_runnable(workload: Workload, profiles: Sequence[ShapeProfile]) -> None:
+    """Shapes are followed through the whole model. Its first layers are also run, since an index may depend on data."""
+    model, trial = workload.model, None
+    dynamic = [spec for spec in input_specs(model) if -1 in spec.shape]
+    for end, shapes in _ends(profiles) if dynamic else ():
+        reason = _contradiction(model, shapes)
+        if not reason and any(-1 in spec.shape[1:] or len(spec.shape) == 1 for spec in dynamic):
+            trial = trial or _Trial(workload)
+            reason = trial.failure(shapes)
+        if reason:
+            sizes = " ".join(f"{spec.name}:{show(shapes[spec.name])}" for spec in dynamic)
+            raise InputError(
+                f"The model cannot run at {sizes}, {end}: {reason}. Give --shape sizes that the model can take."
+            )
+
+
+def _ends(profiles: Sequence[ShapeProfile]) -> Iterator[tuple[str, Shapes]]:
+    """An empty MIN is left out, as it is from the check."""
+    seen: list[Shapes] = []
+    for number, profile in enumerate(profiles, 1):
+        whose = f"profile {number}" if len(profiles) > 1 else "the profile"
+        is_range = any(ranges.min != ranges.max for ranges in profile.values())
+        for end in ("opt", "min", "max"):
+            shapes = {name: getattr(ranges, end) for name, ranges in profile.items()}
+            if shapes not in seen and all(map(all, shapes.values())):
+                seen.append(shapes)
+                yield f"the {end.upper() if is_range else 'size'} of {whose}", shapes
+
+
+def _at(model: ir.Model, shapes: Shapes) -> Analysis:
+    return Analysis(model, {(name, axis): (n, n) for name, shape in shapes.items() for axis, n in enumerate(shape)})
+
+
+def _contradiction(model: ir.Model, shapes: Shapes) -> str | None:
+    """A node that fails at every size is for TensorRT's parser to explain."""
+    here, anywhere = _at(model, shapes), Analysis(model)
+    for node in model.graph:
+        if node.outputs and (reason := here.failure(node)) and not anywhere.failure(node):
+            return f"at the {node.op_type} '{node.name}', {reason}"
+    return None
+
+
+class _Trial:
+    """Runs the model on random data, as far as its sizes do not depend on that data."""
+
+    def __init__(self, workload: Workload) -> None:
+        self._model = model = workload.runnable(workload.model)
+        self._inputs, self._unsized = input_specs(model), from_data(model)[1]
+        self._data = RandomData(samples=1, feed=workload.source.feed if isinstance(workload.source, Source) else {})
+
+    def failure(self, shapes: Shapes) -> str | None:
+        """Return why the model fails at these shapes, if it runs on the same kind of data at some smaller or larger."""
+        shapes = self._smallest_batch(shapes)
+        if not (wanted := self._first_tensors(shapes)):
+            return None
+        try:
+            runner = OnnxRunner(self._model, wanted)
+        except TrtkitError:
+            return None
+
+        def run(at: Shapes) -> str | None:
+            try:
+                runner.run(open_dataset(self._data, self._inputs, at, index_limits=index_limits(self._model)).feed(at))
+            except TrtkitError as error:
+                return str(error).partition(": ")[2].rstrip(".") or str(error)
+            return None
+
+        reason = run(shapes)
+        others = (self._scaled(shapes, factor) for factor in (1 / 2, 1 / 8, 0, 2))
+        return reason if reason and not all(map(run, others)) else None
+
+    def _smallest_batch(self, shapes: Shapes) -> Shapes:
+        batched = batch_inputs(self._inputs)
+        names = [spec.name for spec in self._inputs if spec.name in batched and spec.shape[0] < 0 and spec.shape[1:]]
+        alone = {**shapes, **{name: (1, *shapes[name][1:]) for name in names}}
+        return shapes if len({shapes[name][0] for name in names}) > 1 or _contradiction(self._model, alone) else alone
+
+    def _scaled(self, shapes: Shapes, factor: float) -> Shapes:
+        def scaled(declared: int, size: int, is_batch: bool) -> int:
+            return size if declared >= 0 or is_batch else max(1, int(size * factor))
+
+        return {
+            spec.name: tuple(
+                scaled(declared, size, axis == 0 < len(spec.shape) - 1)
+                for axis, (declared, size) in enumerate(zip(spec.shape, shapes[spec.name], strict=True))
+            )
+            for spec in self._inputs
+        }
+
+    def _first_tensors(self, shapes: Shapes) -> list[str]:
+        """Return the last results of as many nodes as are cheap to run."""
+        known, total, nodes = _at(self._model, shapes), 0, set[ir.Node]()
+        for node in self._model.graph:
+            sizes = [known.shape(value) or () for value in node.outputs]
+            total += sum(math.prod(shape) for shape in sizes if is_static(shape))
+            if total > MAX_RUN:
+                break
+            if not self._unsized.intersection(node.outputs):
+                nodes.add(node)
+        last = (node for node in self._model.graph if node in nodes and nodes.isdisjoint(node.successors()))
+        return [name_of(value) for node in last for value in node.outputs if value.name]
