@@ -12,7 +12,7 @@ import click
 
 from trtkit import __version__
 from trtkit.commands.output import Output
-from trtkit.commands.streams import fill_closed_descriptors, take_over_streams
+from trtkit.commands.streams import take_over_streams
 from trtkit.core import scratch
 from trtkit.core.errors import GateError, TrtkitError
 from trtkit.core.messages import escape_record
@@ -112,12 +112,8 @@ def _give_up(output: Output, stops: StopRequests) -> None:
         os._exit(stops.exit_code)
 
 
-def main(stops: StopRequests | None = None) -> NoReturn:
+def main(stops: StopRequests) -> NoReturn:
     """Run this process's command line and exit. `trtkit.__main__` is already listening, with `stops`."""
-    if stops is None:
-        fill_closed_descriptors()
-        stops = StopRequests()
-        stops.listen()
     results = take_over_streams()
     if logging.lastResort:  # which prints the warnings of other libraries
         logging.lastResort.addFilter(escape_record)

@@ -178,7 +178,7 @@ def test_an_engine_whose_plugin_is_missing(tmp_path_factory):
     # A plugin cannot be unregistered, so this takes a process that never registers the standard ones.
     script = (
         "import trtkit.runtime.plugins as plugins; plugins._load_standard = lambda backend: None\n"
-        "from trtkit.cli import main; main()"
+        "from trtkit.__main__ import main; main()"
     )
     command = [sys.executable, "-c", script, "profile", str(built(tmp_path_factory, detector()))]
     process = subprocess.run(command, capture_output=True, text=True, timeout=120)
