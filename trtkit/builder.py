@@ -2,10 +2,11 @@
 
 import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from trtkit.core import files
 from trtkit.core.files import PathLike, read_bytes
 from trtkit.core.options import BuilderOptions, Check, Precision
 from trtkit.core.record import Record, Target, read_record
@@ -63,6 +64,7 @@ def build(
     return run_build(spec)
 
 
+@files.protecting()
 def run_build(spec: BuildSpec) -> BuildResult:
     read_bytes(spec.model, 1)
     spec = with_plan(spec)
@@ -72,12 +74,17 @@ def run_build(spec: BuildSpec) -> BuildResult:
     reason = why_rebuild(spec, target, old) if os.path.isfile(engine) else None  # noqa: PTH113
     if reason:
         log.info("Rebuilding %s: %s.", engine, reason)
-    record = old if old and not reason else _make_engine(spec, backend, target)
-    advise(spec, backend, record)
-    return BuildResult(engine, record, record is old, reason)
+        result = replace(_make_engine(spec, backend, target, None), rebuilt_because=reason)
+    elif old and not spec.judged_by_code:
+        result = BuildResult(engine, old, reused=True)
+    else:
+        result = _make_engine(spec, backend, target, old)
+    advise(spec, backend, result.record)
+    return result
 
 
-def _make_engine(spec: BuildSpec, backend: Backend, target: Target) -> Record:
+def _make_engine(spec: BuildSpec, backend: Backend, target: Target, old: Record | None) -> BuildResult:
+    """`old` is the record of an engine that is up to date, if it passes its check again."""
     # onnx and onnxruntime take longer to import than a reuse may take.
     from trtkit.pipeline.candidate import reduce_precision
     from trtkit.pipeline.checking import build_and_check, check_in_simulation, checks_on_engine
@@ -85,9 +92,12 @@ def _make_engine(spec: BuildSpec, backend: Backend, target: Target) -> Record:
     from trtkit.pipeline.latency import time_briefly
     from trtkit.pipeline.optimizing import optimize
     from trtkit.pipeline.preparation import prepare
+    from trtkit.pipeline.rechecking import candidate_key, recheck
     from trtkit.pipeline.recording import write_files
     from trtkit.quantization.dialect import dialect_of
 
+    if old:
+        log.info("Checking %s again, since your own metric or plugin may judge otherwise now.", spec.destination)
     workload = prepare(spec, backend)
     key = inputs_key(spec, target, workload.digest) | outputs_key(spec)
     target = target_for(workload, backend, target)
@@ -97,12 +107,19 @@ def _make_engine(spec: BuildSpec, backend: Backend, target: Target) -> Record:
     candidate = reduce_precision(spec, optimize(spec, workload, dialect), dialect)
     on_engine = checks_on_engine(spec, candidate, target)
     verdict = check_in_simulation(spec, candidate, engine_follows=on_engine)
+    if old and (record := recheck(spec, old, verdict, on_engine)):
+        return BuildResult(spec.destination, record, reused=True)
+    reason = "checking it again did not confirm it" if old else None
+    if reason:
+        log.info("Rebuilding %s: %s.", spec.destination, reason)
+    files.require_distinct(spec.written, ())  # against what the user's scripts have read
     if on_engine:
         built, verdict = build_and_check(spec, verdict, backend)
     else:
         built = compile_candidate(spec, verdict.candidate, backend)
     latency = time_briefly(spec, workload, target, built.engine)
-    return write_files(spec, target, verdict, built, latency, key)
+    record = write_files(spec, target, verdict, built, latency, key | candidate_key(spec, verdict.candidate))
+    return BuildResult(spec.destination, record, rebuilt_because=reason)
 
 
 def load_or_build(

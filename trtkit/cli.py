@@ -13,7 +13,7 @@ import click
 from trtkit import __version__
 from trtkit.commands.output import Output
 from trtkit.commands.streams import take_over_streams
-from trtkit.core import scratch
+from trtkit.core import files, scratch
 from trtkit.core.errors import GateError, TrtkitError
 from trtkit.core.messages import escape_record
 from trtkit.core.signals import GRACE_SECONDS, StopRequests
@@ -69,6 +69,7 @@ def group() -> None:
     """
 
 
+@files.protecting()
 def run(arguments: Sequence[str], stops: StopRequests | None = None) -> int:
     """Run a command line and return its exit code. `stops` has the signals, if this process listens for them."""
     stops = stops or StopRequests()

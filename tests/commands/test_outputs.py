@@ -1,6 +1,7 @@
 """No command replaces a file that it reads, and an engine behind a link stays whole."""
 
 import os
+import py_compile
 import subprocess
 import sys
 from pathlib import Path
@@ -61,6 +62,98 @@ def test_an_output_that_is_also_read_is_refused(cli, first, line):
     done = cli(*line.split())
     assert done.code == 2 and "already an input" in done.err, done.err
     assert contents() == before
+
+
+LABELLED = "model.onnx --images set/images/val --labels set/data.yaml"
+TWO_BUILDS = "[defaults]\nmodel='model.onnx'\nimages='images'\n[builds.a]\n{}\n[builds.b]\n{}"
+
+
+@pytest.fixture
+def indirect():
+    """Files that only a YAML or a script leads to."""
+    for split in ("val", "train", "listed"):
+        pictures.folder(Path("set/images", split), 4)
+        Path("set/labels", split).mkdir(parents=True)
+        Path("set/labels", split, "00.txt").write_text("")
+    Path("set/test.txt").write_text("./images/listed/00.png\n")
+    Path("set/data.yaml").write_text("train: images/train\nval: images/val\ntest: test.txt\nnames: [thing]\n")
+    Path("link.md").symlink_to("set/labels/val/00.txt")
+    np.save("x.npy", pictures.tensor(4))
+    Path("notes.md").write_text("1")
+    Path("helper.py").write_text("def number(): return float(open('notes.md').read())")
+    py_compile.compile("helper.py")
+    Path("metric.py").write_text("import helper\ndef mine(outputs): return helper.number()")
+    Path("data.py").write_text("import numpy\ndef load_data(): yield numpy.load('x.npy')")
+    Path("prepare.py").write_text("import numpy\ndef preprocess(picture): return numpy.load('x.npy')[0]")
+
+
+@pytest.mark.parametrize(
+    ("first", "line"),
+    [
+        ("", f"evaluate {LABELLED} --markdown set/labels/val/00.txt"),
+        ("", f"evaluate {LABELLED} --markdown link.md"),
+        ("", f"evaluate {LABELLED} --html set/images/train/00.png"),
+        ("", f"build {LABELLED} -o set/labels/train/00.txt"),
+        ("", f"build {LABELLED} --save-onnx set/test.txt"),
+        ("", f"build {LABELLED} --save-onnx set/labels/listed/00.txt"),
+        ("", f"build {LABELLED} --markdown set/images/listed/00.png"),
+        ("", f"quantize {LABELLED} -o set/labels/val/00.txt"),
+        ("", f"tune {LABELLED} --html set/labels/val/00.txt"),
+        ("", "evaluate model.onnx --images images --metric metric.py --markdown notes.md"),
+        ("", "evaluate model.onnx --images images --metric metric.py --html helper.py"),
+        ("", "build model.onnx --fp16 --images images --metric metric.py --save-onnx new.onnx -o notes.md"),
+        ("", f"{QUANTIZE} --data data.py -o x.npy"),
+        ("", f"{QUANTIZE} --images images --preprocess prepare.py -o x.npy"),
+        ("", "compare model.onnx model.onnx --data data.py --save-results x.npy"),
+        (
+            "build model.onnx --fp16 --images images",
+            "dump-tensors model.onnx --runtime onnxruntime --like model.trt -o dump --tensor-file logits:images/03.png",
+        ),
+    ],
+)
+def test_an_output_that_is_reached_indirectly_is_refused(cli, indirect, first, line):
+    assert not first or cli(*first.split()).code == 0
+    before = contents()
+    done = cli(*line.split())
+    assert done.code == 2 and "already an input" in done.err, done.err
+    assert contents() == before
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("save-onnx = 'set/labels/val/00.txt'", "labels = 'set/data.yaml'"),
+        ("timing-cache = 'set/labels/val/00.txt'", "labels = 'set/data.yaml'"),
+        ("output = 'notes.md'", "int8 = true\ncalib-cache = 'notes.md'"),
+    ],
+)
+def test_no_build_replaces_what_a_later_one_reads(cli, indirect, first, second):
+    Path("trtkit.toml").write_text(TWO_BUILDS.format(first, second))
+    before = contents()
+    done = cli("build", "--config")
+    assert done.code == 2 and "already an input" in done.err, done.err
+    assert contents() == before
+
+
+def test_a_dump_keeps_the_tensor_that_its_data_script_reads(cli):
+    dump = ("dump-tensors", "model.onnx", "--runtime", "onnxruntime", "-o", "dump", "--tensor", "input")
+    cli(*dump)
+    Path("data.py").write_text("import numpy\ndef load_data(): yield numpy.load('dump/0000_input.npy')")
+    before = contents()
+    assert "already an input" in cli(*dump, "--data", "data.py").err and contents() == before
+
+
+def test_profiling_a_model_does_not_build_over_the_baseline(cli, machine):
+    cli("build", "model.onnx", "--no-tf32", "-o", "model.fp32.profile.trt")
+    before = contents()
+    done = cli("profile", "model.onnx", "--baseline", "model.fp32.profile.trt", "--iterations", "10")
+    assert "already an input" in done.err and contents() == before
+
+
+def test_what_a_script_read_for_one_command_may_be_written_by_the_next(cli, indirect):
+    evaluate = ("evaluate", "model.onnx", "--images", "images")
+    assert cli(*evaluate, "--metric", "metric.py").code == 0
+    assert cli(*evaluate, "--reference", "model.onnx", "--markdown", "notes.md").code == 0
 
 
 def test_outputs_beside_the_inputs_can_be_written_again(cli):

@@ -17,7 +17,6 @@ from trtkit.core.errors import GateError, InputError, TrtkitError
 from trtkit.core.files import PathLike
 from trtkit.core.messages import Lines
 from trtkit.core.names import select, suggest
-from trtkit.core.record import record_path
 from trtkit.execution.outputs import require_inputs_kept
 from trtkit.pipeline.matrix import Matrix, matrix_of
 from trtkit.pipeline.spec import BuildSpec
@@ -53,6 +52,7 @@ _DISPLACES = {
 }
 
 
+@files.protecting()
 def build_config(
     path: PathLike = "trtkit.toml", *, only: Sequence[str] = (), overrides: Mapping[str, Any] | None = None
 ) -> "dict[str, BuildResult]":
@@ -64,6 +64,7 @@ def build_config(
     return run_builds(_chosen(path, only, overrides))
 
 
+@files.protecting()
 def list_builds(
     path: PathLike = "trtkit.toml", *, only: Sequence[str] = (), overrides: Mapping[str, Any] | None = None
 ) -> Matrix:
@@ -230,7 +231,11 @@ def _require_inputs_kept(builds: Mapping[str, BuildSpec]) -> None:
     """No build may replace what another reads, except that one may start from the model that an earlier one saves."""
     specs = list(builds.values())
     for index, (name, spec) in enumerate(builds.items()):
-        written = [spec.destination, record_path(spec.destination)]
+        saved = spec.save_onnx and Path(spec.save_onnx).resolve()
+        read: list[object] = []
+        for place, other in enumerate(specs):
+            if place != index:
+                follows = place > index and other.model.resolve() == saved
+                read += [each for each in (*other.inputs, *other.cache_files) if not (follows and each is other.model)]
         with _within(f"Build '{name}'"):
-            require_inputs_kept([*written, spec.save_onnx], [other.inputs for other in specs[:index]])
-            require_inputs_kept(written, [other.inputs for other in specs[index + 1 :]])
+            require_inputs_kept(spec.written, read)

@@ -45,6 +45,7 @@ def command(
     A model is simulated on the CPU. It is scored against --labels, a --reference, or both, on --images or --data.
     """
     from trtkit.evaluation.api import evaluate
+    from trtkit.evaluation.labels.places import inputs_behind_yaml
     from trtkit.evaluation.results import Evaluation
     from trtkit.execution.outputs import require_outputs
     from trtkit.report.evaluate import show_evaluation
@@ -52,7 +53,8 @@ def command(
     from trtkit.report.markdown import write_markdown
     from trtkit.report.summaries import evaluation_markdown
 
-    require_outputs([html, markdown], [model, reference, weights, data, task, options])
+    inputs = [model, reference, weights, data, task, options, *inputs_behind_yaml(task.labels, data)]
+    require_outputs([html, markdown], inputs)
     run = partial(
         evaluate,
         model,

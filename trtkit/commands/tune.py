@@ -57,10 +57,12 @@ def command(budget: float, html: Path | None, out: Output, **values: Any) -> Non
     from trtkit.report.tune import show_tuning
     from trtkit.report.tune_html import tuning_page
     from trtkit.tuning.api import run_tune
+    from trtkit.tuning.journal import index_path, journal_folder
     from trtkit.tuning.results import TuneResult, TuningInterrupted
 
     engine, caches = spec.destination, [*spec.cache_files, spec.options.timing_cache]
-    require_outputs([html], [*spec.inputs, engine, record_path(engine), plan_path(engine), *caches])
+    written = [engine, record_path(engine), plan_path(engine), index_path(journal_folder(engine))]
+    require_outputs([html], [*spec.inputs, *written, *caches])
 
     def finished(result: "TuneResult") -> "TuneResult":
         if result.plan:

@@ -20,6 +20,7 @@ PathLike = str | os.PathLike[str]
 # What numpy and zipfile raise for a damaged array.
 DAMAGED_ARRAY = (ValueError, EOFError, RuntimeError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error)
 _protected: set[Hashable] = set()
+_commands: list[None] = []  # one for each `protecting` block that is open
 
 
 def read_bytes(path: PathLike, limit: int = -1) -> bytes:
@@ -74,17 +75,32 @@ def _identity(path: PathLike) -> Hashable:
 
 
 def protect(path: PathLike) -> None:
-    """Count a file of settings as an input, for those who get only the values that were read from it."""
-    _protected.add(_identity(path))
+    """Count a file as an input of the running command, though none of its options names it."""
+    if os.path.isfile(path):  # noqa: PTH113
+        _protected.add(_identity(path))
+
+
+@contextmanager
+def protecting() -> Iterator[None]:
+    """Surround a command, so that the files which an earlier one protected may be written again."""
+    if not _commands:
+        _protected.clear()
+    _commands.append(None)
+    try:
+        yield
+    finally:
+        _commands.pop()
+        if not _commands:
+            _protected.clear()
 
 
 def require_distinct(outputs: Iterable[PathLike | None], inputs: Iterable[PathLike | None]) -> None:
     """Fail if an output would replace an input or another output."""
-    taken = _protected | {_identity(path) for path in inputs if path}
+    taken = {_identity(path) for path in inputs if path}
     for output in filter(None, outputs):
-        if _identity(output) in taken:
+        if (identity := _identity(output)) in taken or identity in _protected:
             raise InputError(f"{output} is already an input or an output of this command. Choose another path.")
-        taken.add(_identity(output))
+        taken.add(identity)
 
 
 def require_outputs(outputs: Iterable[PathLike | None], inputs: Iterable[PathLike | None]) -> None:
@@ -134,6 +150,7 @@ def atomic(path: PathLike, before_move: Callable[[], None] = lambda: None) -> It
 
     A link is written through, and the new file gets the old one's mode and, where that is allowed, its owner.
     """
+    require_distinct([path], ())  # what a script reads is known only once it has run
     target = Path(os.path.realpath(path))
     try:
         if obstacle := _irreplaceable(Path(path)):

@@ -13,7 +13,7 @@ import numpy as np
 from trtkit.core import sniff
 from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError, TrtkitError
-from trtkit.core.scripts import beside, run_script
+from trtkit.core.scripts import beside, run_script, users_code
 from trtkit.core.shapes import Dims, TensorSpec, show
 from trtkit.data.finding import ARRAY_SUFFIXES, RAW_SUFFIXES, find_arrays
 from trtkit.data.samples import batch_inputs, dtype_of, is_float, known_shape
@@ -99,8 +99,9 @@ def from_iterable(
     for number in count():
         label = f"{origin} item {number}"
         try:
-            iterator = iter(items) if iterator is None else iterator
-            item = next(iterator)
+            with users_code():
+                iterator = iter(items) if iterator is None else iterator
+                item = next(iterator)
         except StopIteration:
             return
         except (Exception, SystemExit) as error:
@@ -151,7 +152,8 @@ def _from_script(path: Path, spool: Spool, inputs: Sequence[TensorSpec]) -> Iter
     load_data = run_script(path, "trtkit_data", "The data script").get("load_data")
     with beside(path):
         try:
-            items = load_data() if callable(load_data) else None
+            with users_code():
+                items = load_data() if callable(load_data) else None
         except (Exception, SystemExit) as error:
             raise TrtkitError(f"The data script {path} failed: {type(error).__name__}: {error}") from error
         if items is None:

@@ -11,6 +11,7 @@ import numpy as np
 from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError, TrtkitError
 from trtkit.core.names import suggest
+from trtkit.core.scripts import users_code
 from trtkit.core.shapes import Dims, TensorSpec, show
 from trtkit.data.feeds import as_numbers
 from trtkit.data.images import PictureFiles
@@ -65,7 +66,7 @@ class TransformedPictures(PictureFiles):
     def _tensor(self, index: int) -> Array:
         """As a batch of one."""
         picture, label, spec = open_picture(self._paths[index], "RGB"), self.label(index), self._spec
-        with _turn:
+        with _turn, users_code():
             try:
                 result = self._transform(picture)
             except TrtkitError:

@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-from trtkit.core import progress
+from trtkit.core import files, progress
 from trtkit.core.arrays import Arrays
 from trtkit.core.errors import GateError, InputError
 from trtkit.core.files import PathLike
@@ -55,6 +55,7 @@ class _Run(NamedTuple):
         return self.got if self.want is None else self.want
 
 
+@files.protecting()
 def evaluate(
     model: PathLike,
     *,

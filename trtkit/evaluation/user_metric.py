@@ -11,7 +11,7 @@ import numpy as np
 from trtkit.core.arrays import Array, Arrays
 from trtkit.core.errors import InputError, TrtkitError
 from trtkit.core.names import suggest
-from trtkit.core.scripts import run_script
+from trtkit.core.scripts import run_script, users_code
 from trtkit.evaluation.boxes.geometry import Boxes
 from trtkit.evaluation.metric import Metric, Total
 from trtkit.evaluation.options import TaskOptions, metric_file
@@ -57,7 +57,8 @@ class UserMetric(Metric):
         # It gets copies, so that a function which works in place cannot change the other figures.
         arguments = {name: _copied(known[argument]) for name, argument in self._arguments.items()}
         try:
-            result = self._function(_copied(outputs), **arguments)
+            with users_code():
+                result = self._function(_copied(outputs), **arguments)
         except (Exception, SystemExit) as error:
             raise TrtkitError(
                 f"The metric {self.name} failed on {sample.name}: {type(error).__name__}: {error}"

@@ -9,6 +9,7 @@ from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
 from trtkit.core.names import listing
 from trtkit.core.options import Check, Precision, flag, without_defaults
+from trtkit.core.results import GATE_REASON, RETRY_REASON
 from trtkit.core.serialization import plain
 from trtkit.core.values import values_key
 from trtkit.data.sources import RandomData, fingerprint
@@ -52,7 +53,7 @@ def usable_cache(spec: BuildSpec, workload: Workload) -> CachedCalibration | Non
     why = None
     if cached := read_cache(path):
         now = provenance_of(spec, workload)
-        if not (why := _why_stale(cached, now, spec.has_real_data)):
+        if not (why := _why_stale(cached, now, spec)):
             if cached.provenance is None:
                 log.warning(
                     "%s gives ranges only: no repairs, and nothing to tell whether it suits these weights.", path
@@ -67,8 +68,8 @@ def usable_cache(spec: BuildSpec, workload: Workload) -> CachedCalibration | Non
     return None
 
 
-def _why_stale(cached: CachedCalibration, now: Provenance, has_data: bool) -> str | None:
-    then = cached.provenance
+def _why_stale(cached: CachedCalibration, now: Provenance, spec: BuildSpec) -> str | None:
+    then, has_data = cached.provenance, spec.has_real_data
     if then is None:
         return "writing it was interrupted" if cached.interrupted else None
     if has_data and now.data is None:
@@ -81,6 +82,9 @@ def _why_stale(cached: CachedCalibration, now: Provenance, has_data: bool) -> st
     changed = [name for name in before | now.settings if before.get(name) != now.settings.get(name)]
     if has_data and changed:
         return f"the calibration options have changed ({listing(map(_option, changed))})"
+    reasons = set(cached.recipe.plan.float_nodes.values()) if cached.recipe else set()
+    if has_data and spec.judged_by_code and reasons & {GATE_REASON, RETRY_REASON}:
+        return "its float layers were chosen by your own metric or plugin, which may judge otherwise now"
     return None
 
 

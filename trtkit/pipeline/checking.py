@@ -95,11 +95,11 @@ def _note_limits(check: Check, candidate: Candidate, data: Dataset) -> None:
 def build_and_check(spec: BuildSpec, simulated: Verdict, backend: Backend) -> tuple[Built, Verdict]:
     """The check is on the engine. One that narrowly misses a gate is built once more, with more layers in float."""
     built = compile_candidate(spec, simulated.candidate, backend)
-    verdict = _on_engine(spec, simulated, built.engine)
+    verdict = check_on_engine(spec, simulated, built.engine)
     if verdict.accuracy and (safer := _after_narrow_miss(spec, simulated, verdict.accuracy)):
         log.info("On the engine, %s. Building again with more layers in float.", missed(verdict.accuracy, spec.check))
         built = compile_candidate(spec, safer.candidate, backend)
-        verdict = _on_engine(spec, safer, built.engine)
+        verdict = check_on_engine(spec, safer, built.engine)
     if spec.check.gated:
         _require_gates(spec.check, verdict)
     return built, verdict
@@ -113,7 +113,8 @@ def _after_narrow_miss(spec: BuildSpec, simulated: Verdict, on_engine: Accuracy)
     return with_margin(spec, simulated, Baseline.simulated(workload, samples.judge, spec.check, spec.task), on_engine)
 
 
-def _on_engine(spec: BuildSpec, verdict: Verdict, engine: bytes) -> Verdict:
+def check_on_engine(spec: BuildSpec, verdict: Verdict, engine: bytes) -> Verdict:
+    """Return the verdict with the accuracy that the engine has."""
     check, workload, samples = spec.check, verdict.candidate.workload, verdict.candidate.samples
     assert samples is not None and samples.check is not None
     try:

@@ -10,35 +10,34 @@ from trtkit.core import files
 from trtkit.core.errors import InputError
 from trtkit.core.serialization import to_json
 from trtkit.data.finding import ARRAY_SUFFIXES, IMAGE_SUFFIXES, find_files
-from trtkit.data.sources import fingerprint, path_of
+from trtkit.data.sources import Data, fingerprint, path_of
+from trtkit.evaluation.labels.places import behind_yaml
 from trtkit.evaluation.options import TaskOptions, metric_file
 from trtkit.pipeline.spec import BuildSpec
 
 
 def judging_key(spec: BuildSpec) -> str | None:
-    """None if there are none of these. A function or an iterable may give anything, so its key matches no other."""
+    """Return the hash, or None if there are none of these. An iterable may give anything, so its key matches no other.
+
+    An equal key does not show that a metric would give the same figures: see `BuildSpec.judged_by_code`.
+    """
     task, validation = spec.task, spec.validation
     if task == TaskOptions() and validation is None:
         return None
     identity: list[object] = [task.tasks, validation is not None and (fingerprint(validation) or uuid.uuid4())]
     if task.metric is not None:
         path, function = metric_file(task)
-        identity += [files.digest(path), function] if path and path.is_file() else [uuid.uuid4()]
+        identity += [files.digest(path), function] if path and path.is_file() else ["a function"]
     if task.labels is not None:
-        samples = path_of(spec.data if validation is None else validation)
-        identity += _labels(Path(task.labels), Path(samples) if samples else None)
+        identity += _labels(Path(task.labels), spec.labelled_data)
     return hashlib.sha256(to_json(identity).encode()).hexdigest()
 
 
-def _labels(path: Path, samples: Path | None) -> list[object]:
+def _labels(path: Path, data: Data) -> list[object]:
     """Labels find their samples by name, so here names count as well as content."""
-    places = [path]
-    if path.suffix.lower() in (".yaml", ".yml") and path.is_file():
-        from trtkit.evaluation.labels.yolo import folders_behind  # slow to import
-
-        places += folders_behind(path, samples and (samples if samples.is_dir() else samples.parent).resolve())
+    samples = Path(source) if (source := path_of(data)) else None
     identity: list[object] = []
-    for place in places:
+    for place in (path, *behind_yaml(path, data)):
         # Pictures are labels only as masks.
         masks = IMAGE_SUFFIXES if place is path and not (samples and samples.resolve() == path.resolve()) else ()
         identity += [(_relative(file, place), files.digest(file)) for file in _found(place, (".txt", *masks))]

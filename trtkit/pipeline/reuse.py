@@ -57,14 +57,14 @@ def why_rebuild(spec: BuildSpec, target: Target, record: Record | None) -> str |
 
 
 def cache_key(spec: BuildSpec, target: Target, model_digest: str) -> str | None:
-    """A hash of all that `why_rebuild` compares. None if the data comes from code, so that nothing is ever reused."""
+    """A hash of all that `why_rebuild` compares. None if the user's code has a say, which no hash covers."""
     parts = (
         shaping_options(spec)
         | inputs_key(spec, target, model_digest)
         | {"calib_cache": outputs_key(spec)["calib_cache"]}
     )
     digest = hashlib.sha256(json.dumps(plain(parts), sort_keys=True).encode()).hexdigest()
-    return digest if parts["data"] else None
+    return digest if parts["data"] and fingerprint(spec.validation) and not spec.judged_by_code else None
 
 
 def shaping_options(spec: BuildSpec) -> dict[str, Any]:

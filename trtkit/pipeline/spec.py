@@ -16,8 +16,10 @@ from trtkit.core.shapes import Shapes, as_texts
 from trtkit.core.values import with_absolute_paths
 from trtkit.data.sources import Data, ImageFolder, Preprocess, RandomData, Source, located
 from trtkit.data.transform_file import TransformFile, describe_transform
+from trtkit.evaluation.labels.places import inputs_behind_yaml
 from trtkit.evaluation.options import TaskOptions, require_task_options, task_settings
-from trtkit.execution.outputs import require_outputs
+from trtkit.execution.outputs import require_inputs_kept, require_outputs
+from trtkit.runtime.plugin_files import is_python
 
 _SOURCES: dict[str, type] = {kind.__name__: kind for kind in get_args(Source)}
 
@@ -59,6 +61,16 @@ class BuildSpec:
         return not (self.data is None or isinstance(self.data, RandomData))
 
     @property
+    def labelled_data(self) -> Data:
+        """The data that the labels are for."""
+        return self.data if self.validation is None else self.validation
+
+    @property
+    def judged_by_code(self) -> bool:
+        """Whether the check runs the user's Python, whose answers may depend on any module, file or variable."""
+        return self.task.metric is not None or (self.check.gated and any(map(is_python, self.options.plugins)))
+
+    @property
     def cache_files(self) -> list[Path]:
         """The calibration cache and its companion."""
         cache = self.precision.calib_cache
@@ -69,7 +81,7 @@ class BuildSpec:
         """All that may name a file which the build reads. Its caches are written too, and so are left out."""
         precision, options = replace(self.precision, calib_cache=None), replace(self.options, timing_cache=None)
         rest = replace(self, output=None, save_onnx=None, precision=precision, options=options)
-        return list(vars(rest).values())
+        return [*vars(rest).values(), *inputs_behind_yaml(self.task.labels, self.labelled_data)]
 
     @property
     def written(self) -> list[PathLike | None]:
@@ -85,6 +97,8 @@ class BuildSpec:
         (read if cache_exists else written).extend(self.cache_files)
         files.require_distinct(written, model_files)
         require_outputs(written, read)
+        # A large model's weights go beside it, under a name that `save_model` chooses to spare the model's own.
+        require_inputs_kept([files.sidecar(self.save_onnx or self.destination, ".data")], read)
 
     def settings(self) -> dict[str, Any]:
         """The serialized form, with absolute paths, so that the build can be repeated in any folder."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trtkit.builder import build
-from trtkit.core import sniff
+from trtkit.core import files, sniff
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
 from trtkit.core.options import BuilderOptions, Precision, changed, flag
@@ -33,6 +33,7 @@ RETRIES = 2
 _RUNTIME_OPTIONS = ("backend", "device", "plugins")
 
 
+@files.protecting()
 def profile(
     source: Source | Sequence[Source],
     *,
@@ -62,6 +63,9 @@ def profile(
     data = list(data) if isinstance(data, Iterator) else data  # it is read more than once
     request = _Request(data, shapes, precision, options, read_layer_info(layer_info) if layer_info else None, weights)
     request.require_used([_kind(item) for item in (*sources, *([] if baseline is None else [baseline]))], timing)
+    for item in (*sources, baseline):
+        if isinstance(item, str | os.PathLike):
+            files.protect(item)  # from the build of a model among them
     # The baseline comes first, so that a bad file is found before minutes of building.
     old = None if baseline is None else request.open(baseline)
     new = [request.open(item) for item in sources]

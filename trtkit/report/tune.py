@@ -5,6 +5,7 @@ from rich.console import Console
 from trtkit.core.options import Check, flag
 from trtkit.core.results import Accuracy
 from trtkit.evaluation.gates import gated_tasks
+from trtkit.pipeline.spec import BuildSpec
 from trtkit.report.build import show_record
 from trtkit.report.text import print_line, print_rows, size
 from trtkit.tuning.results import TunedCandidate, TuneResult
@@ -45,6 +46,9 @@ def gate_of(result: TuneResult) -> str:
 
 def note_of(result: TuneResult) -> str | None:
     cause = {"budget": "The budget ran out", "interrupted": "The search was interrupted"}.get(result.stopped)
+    spec = result.record and BuildSpec.recorded(result.record)
+    if cause and spec and result.record and (spec.judged_by_code or result.record.key.get("data") is None):
+        return f"{cause}. Since your own code has a say, the same command starts afresh."
     return cause and f"{cause}. The same command goes on from here."
 
 

@@ -74,6 +74,7 @@ def tune(
     return run_tune(spec, budget)
 
 
+@files.protecting()
 def run_tune(spec: BuildSpec, budget: float) -> TuneResult:
     started = time.perf_counter()
     _require_tunable(spec, budget)
@@ -163,8 +164,8 @@ def _candidates(spec: BuildSpec, backend: Backend, target: Target, half: str) ->
     select(workload.original, spec.precision, workload.removed_nodes)
     spec = with_gate(spec, workload)
     inputs = inputs_key(spec, target, workload.digest)
-    # Nothing shows that a script or an iterable gives the same data again.
-    key = None if inputs["data"] is None else _digest([inputs, shaping_options(spec)])
+    # Nothing shows that the user's code gives the same data, or the same verdicts, again.
+    key = None if inputs["data"] is None or spec.judged_by_code else _digest([inputs, shaping_options(spec)])
     return Candidates(spec, backend, target, Journal(folder, key, afresh=spec.force), half, workload)
 
 

@@ -12,6 +12,7 @@ from trtkit.evaluation.gates import missed, where_checked
 from trtkit.pipeline.candidate import Candidate
 from trtkit.pipeline.compiling import Built
 from trtkit.pipeline.latency import benched, brief_latency
+from trtkit.pipeline.rechecking import candidate_key
 from trtkit.pipeline.recording import write_files
 from trtkit.pipeline.reuse import inputs_key, outputs_key
 from trtkit.pipeline.saved_plan import plan_path, with_plan
@@ -118,5 +119,5 @@ class EngineTrials:
             Verdict(candidate, replace(trial.accuracy, helped_choose=helped)),
             Built(journal.engine(choice), candidate.portable(), trial.precision, (), None, journal.tensors(choice)),
             trial.latency,
-            inputs_key(spec, target, candidate.workload.digest) | outputs_key(spec),
+            inputs_key(spec, target, candidate.workload.digest) | outputs_key(spec) | candidate_key(spec, candidate),
         )

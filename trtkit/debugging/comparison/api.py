@@ -8,7 +8,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from trtkit.core import progress, sniff
+from trtkit.core import files, progress, sniff
 from trtkit.core.arrays import Arrays
 from trtkit.core.errors import GateError, InputError
 from trtkit.core.files import PathLike
@@ -35,6 +35,7 @@ HISTOGRAMS = 4
 LARGE_ERROR = 0.1  # at the outputs: worth a remedy even if no one source stands out
 
 
+@files.protecting()
 def compare(
     reference: PathLike,
     other: PathLike,

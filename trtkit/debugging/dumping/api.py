@@ -57,6 +57,7 @@ class Dump:
     like: Reproduction | None
 
 
+@files.protecting()
 def dump_tensors(
     source: PathLike,
     output: PathLike,
@@ -87,14 +88,14 @@ def dump_tensors(
     spec = BuildSpec(source, None, precision, data, shapes, check, options, weights)
     from_engine = is_engine(source)
     _check_request(source, from_engine, runtime, spec, like)
-    inputs = [like, *spec.inputs]
-    require_outputs((assigned or {}).values(), [*inputs, *spec.cache_files, options.timing_cache])
-    # The folder is refused before the long build. A dump that is run again on its own inputs writes those back.
-    require_inputs_kept([path for path in older_dump(output) if path.name != INPUTS or not formats], inputs)
     if like is not None:
         spec = spec_like(Path(like), spec)
         data, shapes = spec.data if data is None else data, shapes or spec.shapes
     shapes = without_frozen(shapes, spec.options.freeze)
+    inputs = [like, data, *spec.inputs]
+    require_outputs((assigned or {}).values(), [*inputs, *spec.cache_files, spec.options.timing_cache])
+    # The folder is refused before the long build. A dump that is run again on its own inputs writes those back.
+    require_inputs_kept([path for path in older_dump(output) if path.name != INPUTS or not formats], inputs)
     with ExitStack() as stack:
         kept: list[str] = []
         if from_engine:
@@ -113,6 +114,7 @@ def dump_tensors(
             else:
                 dumpable = build_debug_engine(spec, model, globs, kept, scratch, stack)
         batch, description = _first_batch(data, dumpable.inputs, shapes, dumpable.profiles, model)
+        files.require_distinct(older_dump(output), ())  # against what a data script has read
         metadata: dict[str, object] = {
             "runtime": runtime,
             "precision": dumpable.precision,

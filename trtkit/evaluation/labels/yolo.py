@@ -1,6 +1,7 @@
 """YOLO's text files, one for each picture, and the YAML with which Ultralytics finds them."""
 
 import logging
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -125,9 +126,14 @@ def _read_settings(path: Path) -> dict[str, Any]:
     return settings
 
 
-def folders_behind(path: Path, pictures: Path | None) -> list[Path]:
-    """Where a YAML's labels may be."""
-    return list(dict.fromkeys(_label_folders(path, _read_settings(path), pictures)))
+def places_behind(path: Path, pictures: Path | None) -> list[Path]:
+    """Return the folders of labels and of pictures, and the lists of pictures, that a YAML leads to."""
+    places = list(filter(os.path.exists, _label_folders(path, _read_settings(path), pictures)))
+    for listed in [place for place in places if place.suffix.lower() == ".txt" and place.is_file()]:
+        lines = files.read_text(listed).replace("\\", "/").split("\n")
+        for folder in dict.fromkeys(line.strip().rpartition("/")[0] for line in lines):
+            places += filter(os.path.exists, _labels_of(listed.parent / folder))
+    return list(dict.fromkeys(places))
 
 
 def read_yaml(path: Path, samples: SampleFiles, task: Task | None) -> Labels:
@@ -148,7 +154,7 @@ def read_yaml(path: Path, samples: SampleFiles, task: Task | None) -> Labels:
 
 
 def _label_folders(path: Path, settings: Mapping[str, Any], pictures: Path | None) -> Iterator[Path]:
-    """As Ultralytics has it, they lie where the pictures do, with `labels` for `images`."""
+    """Yield each place where the labels may be, the likeliest first."""
     folders = [pictures] if pictures else []
     root = settings.get("path")
     roots = [path.parent / root.replace("\\", "/"), path.parent] if isinstance(root, str) else [path.parent]
@@ -159,7 +165,10 @@ def _label_folders(path: Path, settings: Mapping[str, Any], pictures: Path | Non
                 forms = entry.replace("\\", "/"), entry.replace("\\", "/").removeprefix("../")
                 folders += [root / form for root in roots for form in forms]
     for folder in folders:
-        last = max((place for place, part in enumerate(folder.parts) if part == "images"), default=None)
-        if last is not None:
-            yield Path(*folder.parts[:last], "labels", *folder.parts[last + 1 :])
-        yield folder
+        yield from (*_labels_of(folder), folder)
+
+
+def _labels_of(folder: Path) -> list[Path]:
+    """As Ultralytics has it, labels lie where the pictures do, with `labels` for the last `images` in the path."""
+    places = [place for place, part in enumerate(folder.parts) if part == "images"]
+    return [Path(*folder.parts[:last], "labels", *folder.parts[last + 1 :]) for last in places[-1:]]

@@ -1,0 +1,44 @@
+"""Checking an up-to-date engine again, where the verdict rests on the user's code.
+
+Nothing shows what that code imports or reads. So a build takes all its steps again, and keeps the engine if TensorRT
+would be given the same model.
+"""
+
+import hashlib
+from dataclasses import replace
+
+from trtkit.core import files
+from trtkit.core.record import Record, write_engine
+from trtkit.core.serialization import to_json
+from trtkit.evaluation.gates import missed
+from trtkit.graph.save import serialized
+from trtkit.pipeline.candidate import Candidate
+from trtkit.pipeline.checking import check_on_engine
+from trtkit.pipeline.spec import BuildSpec
+from trtkit.pipeline.verdict import Verdict
+
+
+def candidate_key(spec: BuildSpec, candidate: Candidate) -> dict[str, str]:
+    """Hash the candidate's model for the record's key, if a later build will check the engine again."""
+    if not spec.judged_by_code:
+        return {}
+    with serialized(candidate.typed) as model:
+        if isinstance(model, bytes):
+            return {"candidate": hashlib.sha256(model).hexdigest()}
+        return {"candidate": files.digest_all(sorted(model.parent.iterdir()))}
+
+
+def recheck(spec: BuildSpec, old: Record, simulated: Verdict, on_engine: bool) -> Record | None:
+    """Return the old engine's record with today's figures, or None if the engine has to be built again."""
+    if not candidate_key(spec, simulated.candidate).items() <= old.key.items():
+        return None
+    engine = files.read_bytes(spec.destination)
+    if hashlib.sha256(engine).hexdigest() != old.plan_sha256:  # another build has finished meanwhile
+        return None
+    accuracy = (check_on_engine(spec, simulated, engine) if on_engine else simulated).accuracy
+    if accuracy and missed(accuracy, spec.check):  # a build may still meet the gate, with more layers in float
+        return None
+    record = replace(old, accuracy=accuracy)
+    if to_json(accuracy) != to_json(old.accuracy):
+        write_engine(spec.destination, engine, record)
+    return record
