@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trtkit.core import files
+from trtkit.core import files, progress
 from trtkit.core.files import PathLike, read_bytes
 from trtkit.core.options import BuilderOptions, Check, Precision
 from trtkit.core.record import Record, Target, read_record
@@ -98,13 +98,17 @@ def _make_engine(spec: BuildSpec, backend: Backend, target: Target, old: Record 
 
     if old:
         log.info("Checking %s again, since your own metric or plugin may judge otherwise now.", spec.destination)
-    workload = prepare(spec, backend)
-    key = inputs_key(spec, target, workload.digest) | outputs_key(spec)
-    target = target_for(workload, backend, target)
-    require_buildable(workload, backend)
-
     dialect = dialect_of(backend)
-    candidate = reduce_precision(spec, optimize(spec, workload, dialect), dialect)
+    with progress.track("Preparing the model", 3) as advance:
+        workload = prepare(spec, backend)
+        key = inputs_key(spec, target, workload.digest) | outputs_key(spec)
+        advance(1)
+        target = target_for(workload, backend, target)
+        require_buildable(workload, backend)
+        advance(1)
+        optimized = optimize(spec, workload, dialect)
+
+    candidate = reduce_precision(spec, optimized, dialect)
     on_engine = checks_on_engine(spec, candidate, target)
     verdict = check_in_simulation(spec, candidate, engine_follows=on_engine)
     if old and (record := recheck(spec, old, verdict, on_engine)):

@@ -118,6 +118,7 @@ def main(stops: StopRequests) -> NoReturn:
     results = take_over_streams()
     if logging.lastResort:  # which prints the warnings of other libraries
         logging.lastResort.addFilter(escape_record)
+    logging.getLogger("trtkit").propagate = False  # or a script that calls `basicConfig` would print each record again
     code = run(sys.argv[1:], stops)
     sys.stdout.flush()
     if isinstance(results.error, BrokenPipeError):

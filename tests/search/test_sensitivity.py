@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 
+from tests.support.progress import watching
 from trtkit.search.sensitivity import fewest, worst_first
 
 NAMES = [f"layer{index:03}" for index in range(160)]
@@ -41,7 +42,10 @@ def test_with_few_trials_the_culprit_is_found_and_the_rest_are_ranked_by_stretch
 @pytest.mark.parametrize("needed", [1, 2, 3, 4, 5, 8, 41, 100, 159, 160])
 def test_the_fewest_layers_take_few_trials(needed):
     passes = counted(lambda layers: len(layers) >= needed)
-    assert fewest(NAMES, passes, lambda _: True) == NAMES[:needed]
+    counts = []
+    with watching(lambda activity: counts.append((activity.done, activity.total))):
+        assert fewest(NAMES, passes, lambda _: True) == NAMES[:needed]
+    assert counts[-1][0] == passes.calls <= min(total for _, total in counts)
     assert passes.calls <= min(2 * needed + 2, 28)
 
 

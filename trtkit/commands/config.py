@@ -105,8 +105,8 @@ def run_builds(builds: Mapping[str, BuildSpec]) -> "dict[str, BuildResult]":
     from trtkit.builder import run_build
 
     results, missed = {}, []
-    for name, spec in builds.items():
-        log.info("Build '%s'", name)
+    for number, (name, spec) in enumerate(builds.items(), 1):
+        log.info("Build '%s', %d of %d", name, number, len(builds))
         try:
             with _within(f"Build '{name}'"):
                 results[name] = run_build(spec)

@@ -52,6 +52,7 @@ class Output:
         self._log = LogDisplay(logging.WARNING if quiet else logging.INFO, getattr(logging, threshold.upper()))
 
     def show(self, result: Result, render: "Callable[[Console, Result], None]") -> None:
+        self._end_progress()
         if self.as_json:
             self._print_json(0, None, result)
         else:
@@ -74,12 +75,17 @@ class Output:
         self.show(result, render)
 
     def fail(self, code: int, message: str, result: object = None) -> int:
+        self._end_progress()
         if self.verbose and (error := sys.exc_info()[1]):
             _print_traceback(error)
         click.echo(f"Error: {printable(message)}", err=True)
         if self.as_json:
             self._print_json(code, message, result)
         return code
+
+    def _end_progress(self) -> None:
+        if self._log:
+            self._log.end_progress()
 
     def _print_json(self, code: int, error: str | None, result: object) -> None:
         envelope = {

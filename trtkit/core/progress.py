@@ -1,35 +1,63 @@
 """Progress as log records, so that library code needs no display and the command line can draw bars."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Protocol, TypeVar
 
 log = logging.getLogger("trtkit.progress")
+Item = TypeVar("Item")
+
+
+class Advance(Protocol):
+    def __call__(self, steps: int, left: int | None = None) -> None:
+        """Count the steps just made. `left` gives the number that remain, where that is now known better."""
 
 
 @dataclass(eq=False)
 class Activity:
-    """The `activity` attribute of each record."""
+    """A piece of work, which is the `activity` attribute of each record.
+
+    With `at_most`, the total is an upper bound. `seconds` is for steps so unequal that their pace says nothing of the
+    time left: it is the time that all of them should take, or 0 if that is unknown.
+    """
 
     title: str
     total: int | None
+    at_most: bool = False
+    seconds: float | None = None
     done: int = 0
     finished: bool = False
 
+    def advance(self, steps: int, left: int | None = None) -> None:
+        done = self.done + steps
+        if left is not None:
+            self.total = done + left
+        elif self.total is not None and done > self.total:
+            self.total = None
+        self.done = done
+        log.debug("%s: %d of %s", self.title, done, self.total or "?", extra={"activity": self})
+
+    def finish(self) -> None:
+        self.finished = True
+        self.advance(0)
+
 
 @contextmanager
-def track(title: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
-    """Announce a piece of work, and yield a function that takes the number of steps just made."""
-    state = Activity(title, total)
-
-    def advance(steps: int) -> None:
-        state.done += steps
-        log.debug("%s: %d of %s", title, state.done, total or "?", extra={"activity": state})
-
-    advance(0)
+def track(title: str, total: int | None, *, at_most: bool = False, seconds: float | None = None) -> Iterator[Advance]:
+    """Announce an `Activity`, and yield the function that counts its steps."""
+    activity = Activity(title, total, at_most, seconds)
     try:
-        yield advance
+        activity.advance(0)
+        yield activity.advance
     finally:
-        state.finished = True
-        advance(0)
+        activity.finish()
+
+
+def each(title: str, items: Collection[Item]) -> Iterator[Item]:
+    """Yield the items as the steps of an activity."""
+    with track(title, len(items)) as advance:
+        for item in items:
+            yield item
+            advance(1)

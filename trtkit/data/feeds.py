@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from trtkit.core import sniff
+from trtkit.core import progress, sniff
 from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError, TrtkitError
 from trtkit.core.scripts import beside, run_script, users_code
@@ -93,6 +94,22 @@ def _open_raw(path: Path, spec: TensorSpec, inputs: Sequence[TensorSpec], shapes
 
 
 def from_iterable(
+    items: Iterable[Any], origin: str, spool: Spool, inputs: Sequence[TensorSpec]
+) -> Iterator[tuple[str, DiskFeed]]:
+    """Yield each item of the user's iterable as a feed, with its label."""
+    with progress.track("Reading the data", _length_of(items)) as advance:
+        for feed in _feeds_of(items, origin, spool, inputs):
+            yield feed
+            advance(1)
+
+
+def _length_of(items: Any) -> int | None:
+    with suppress(Exception):  # a generator has none, and a DataLoader asks the user's data set
+        return len(items)
+    return None
+
+
+def _feeds_of(
     items: Iterable[Any], origin: str, spool: Spool, inputs: Sequence[TensorSpec]
 ) -> Iterator[tuple[str, DiskFeed]]:
     iterator, names = None, {spec.name for spec in inputs}

@@ -164,7 +164,7 @@ def _score(
         for side, names in zip(sides, with_nan, strict=False):
             if names:
                 log.warning("%s gives NaN for %d of the samples: %s.", side.name, len(names), listing(names, 4))
-    with serial_blas(), progress.track("Finding the intervals"):
+    with serial_blas():
         tasks, metrics = card.summary(intervals=True)
     main = {each: score.metric for each, score in zip(judge.tasks, tasks, strict=True) if score.metric}
     missed = None if max_drop is None else missed_drop(tasks, metrics, max_drop)

@@ -7,6 +7,7 @@ from itertools import chain, islice
 
 import onnx_ir as ir
 
+from trtkit.core import progress
 from trtkit.core.arrays import Arrays
 from trtkit.core.errors import TrtkitError
 from trtkit.core.names import listing
@@ -91,11 +92,13 @@ class Baseline:
             return map_ahead(lambda batch: Case(batch, original.run(batch.feed)), wanted, original.workers)
 
         held, size = [], 0
-        for case in run(0):
-            held.append(case)
-            size += sum(array.nbytes for array in chain(case.batch.feed.values(), case.want.values()))
-            if size > HELD_BYTES:
-                break
+        with progress.track("Running the float model", len(data)) as advance:
+            for case in run(0):
+                held.append(case)
+                advance(case.batch.count)
+                size += sum(array.nbytes for array in chain(case.batch.feed.values(), case.want.values()))
+                if size > HELD_BYTES:
+                    break
         require_mask_fits(check.mask, held[0].batch, {name: held[0].want[name] for name in compared})
         judge = _judge(workload, data, check, task, held, compared) if isinstance(task, TaskOptions) else task
 
@@ -108,13 +111,21 @@ class Baseline:
         focus = Focus.of([case.batch for case in held], answers, data.inputs, mask) if judge else Focus()
         # Only `rest` keeps the float model, and its copy of the weights, in memory.
         rest = (lambda: map(expecting, run(len(held)))) if size > HELD_BYTES else tuple
-        return cls(workload, data, check, shapes, judge, focus, corners, list(map(expecting, held)), rest)
+        scored = [expecting(case) for case in progress.each("Scoring the float model", held)] if judge else held
+        return cls(workload, data, check, shapes, judge, focus, corners, scored, rest)
 
-    def simulate(self, model: ir.Model) -> Tally:
+    def simulate(self, model: ir.Model, title: str = "Simulating") -> Tally:
+        """Compare a model on the CPU, as an activity with this title."""
         judged = (name for task in (self.judge.tasks if self.judge else ()) for name in task.outputs)
-        return self.compare(self.workload.runner(model, [*self.shapes, *judged], len(self.data)))
+        with progress.track(title, self.steps) as advance:
+            return self.compare(self.workload.runner(model, [*self.shapes, *judged], len(self.data)), advance)
 
-    def compare(self, runner: Runner) -> Tally:
+    @property
+    def steps(self) -> int:
+        """The samples and corners that a comparison counts."""
+        return len(self.data) + len(self.corners)
+
+    def compare(self, runner: Runner, advance: progress.Advance) -> Tally:
         inputs, mask = self.data.inputs, self.check.mask or self.data.mask
         tally = self.focus.tally(self.shapes, Scorecard(self.judge) if self.judge else None)
         cases = chain(self.held, self.rest())
@@ -124,9 +135,11 @@ class Baseline:
                 tally.add_samples(samples_of(case.batch, inputs, mask), got, case.want)
             if tally.scorecard:
                 tally.scorecard.add_batch(case.expected, got, case.want)
+            advance(case.batch.count)
         for case in self.corners:
             corner = tally.corners[label_of(case.batch.feed)] = Tally(self.shapes)
             add_batch(corner, inputs, mask, case.batch, runner.run(case.batch.feed), case.want)
+            advance(1)
         return tally
 
 

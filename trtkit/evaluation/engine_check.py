@@ -35,8 +35,9 @@ def engine_baseline(workload: Workload, data: Dataset, check: Check, task: TaskO
 
 def check_engine(runner: Runner, baseline: Baseline, held_out: bool) -> Accuracy:
     """`gates.missed` then says whether the engine meets the gates. Of the profiles' ends, the worst error counts."""
-    with progress.track("Checking the engine against the float model"):
-        accuracy = baseline.compare(runner).accuracy("engine", held_out, intervals=True)
+    with progress.track("Checking the engine", baseline.steps) as advance:
+        tally = baseline.compare(runner, advance)
+    accuracy = tally.accuracy("engine", held_out, intervals=True)
     shapes = {label_of(case.batch.feed) for case in (*baseline.held, *baseline.corners)}
     return replace(accuracy, shapes=tuple(sorted(shapes)))
 

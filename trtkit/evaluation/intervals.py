@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from trtkit.core import progress
 from trtkit.core.scores import Figure
 from trtkit.evaluation.metric import Metric
 
@@ -26,7 +27,7 @@ def figures_of(
     references = {name: value for name, value in references.items() if math.isfinite(value)}
     drawn: dict[str, list[float]] = {name: [] for name in values}
     random = np.random.default_rng(0)
-    for _ in range(RESAMPLES if intervals and len(kept) > 1 else 0):
+    for _ in progress.each("Finding the intervals", range(RESAMPLES)) if intervals and len(kept) > 1 else ():
         counts = np.bincount(random.integers(len(kept), size=len(kept)), minlength=len(kept))
         other = theirs(counts) if theirs else references
         for name, value in ours(counts).items():

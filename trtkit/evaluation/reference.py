@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from trtkit.core import progress
 from trtkit.core.arrays import Array, Arrays
 from trtkit.core.errors import InputError
 from trtkit.core.shapes import Dims, TensorSpec
@@ -30,7 +31,7 @@ class Reference:
     @classmethod
     def simulated(cls, workload: Workload, data: Dataset, mask: str | None) -> "Reference":
         batches = list(data.batches(workload.batch_size()))
-        answers = _answers(workload, workload.model, workload.checked, batches)
+        answers = _answers(workload, workload.model, workload.checked, batches, "Running the float model")
         require_mask_fits(mask, batches[0], answers[0])
         shapes = stable_shapes(workload.model, workload.checked, answers)
         mask = mask or data.mask
@@ -38,7 +39,7 @@ class Reference:
 
     def compare(self, model: ir.Model) -> Tally:
         tally = self.focus.tally(self.shapes)
-        answers = _answers(self.workload, model, list(self.shapes), self.batches)
+        answers = _answers(self.workload, model, list(self.shapes), self.batches, "Simulating")
         for batch, got, want in zip(self.batches, answers, self.answers, strict=True):
             add_batch(tally, self.workload.data.inputs, self.mask, batch, got, want)
         return tally
@@ -71,9 +72,17 @@ def stable_shapes(model: ir.Model, names: Sequence[str], answers: Sequence[Array
     return {name: _stable_shape(known.get(name), [each[name] for each in answers]) for name in names}
 
 
-def _answers(workload: Workload, model: ir.Model, outputs: Sequence[str], batches: Sequence[Batch]) -> list[Arrays]:
-    runner = workload.runner(model, outputs, sum(batch.count for batch in batches))
-    return list(runner.run_all(batch.feed for batch in batches))
+def _answers(
+    workload: Workload, model: ir.Model, outputs: Sequence[str], batches: Sequence[Batch], title: str
+) -> list[Arrays]:
+    answers: list[Arrays] = []
+    samples = sum(batch.count for batch in batches)
+    with progress.track(title, samples) as advance:
+        runner = workload.runner(model, outputs, samples)
+        for batch, answer in zip(batches, runner.run_all(batch.feed for batch in batches), strict=True):
+            answers.append(answer)
+            advance(batch.count)
+    return answers
 
 
 def _stable_shape(value: ir.Value | None, arrays: Sequence[Array]) -> Dims:

@@ -29,7 +29,7 @@ def time_briefly(spec: BuildSpec, workload: Workload, target: Target, serialized
     if not options.measure_latency or spec.check.check_on == "simulation" or not usable_gpu(target, options.device):
         return None
     try:
-        with progress.track("Timing the engine"), benched(workload, serialized) as bench:
+        with progress.track("Timing the engine", 1), benched(workload, serialized) as bench:
             return brief_latency(bench)
     except TrtkitError as error:
         log.warning("The engine is not timed: %s", error)

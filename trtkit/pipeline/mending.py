@@ -149,7 +149,8 @@ def _culprits(trials: FloatTrials, fixed: Collection[str], enough: Callable[[Lay
 
     if cured([]):
         return []
-    layers = fewest(islice((name for name in trials.ranking if name not in fixed), MAX_CULPRITS), cured, trials.allowed)
+    worst = islice((name for name in trials.ranking if name not in fixed), MAX_CULPRITS)
+    layers = fewest(worst, cured, trials.allowed, MAX_CULPRITS)
     if cured(layers) or trials.spec.check.gated:
         return layers if cured(layers) else []
     least = trials.outcome(layers).loss
@@ -166,7 +167,7 @@ def _cheap_gains(trials: FloatTrials, fixed: Collection[str]) -> Layers:
     start = trials.outcome([])
     chosen: list[str] = []
     left = start.loss
-    with progress.track("Returning layers to float") as advance:
+    with progress.track("Returning layers to float", len(trials.ranking), at_most=True) as advance:
         for name in trials.ranking:
             part = trials.ranking.losses[name] / (left or 1)
             poor_boxes = start.box_loss * left > GOOD_BOXES * start.loss
@@ -176,5 +177,5 @@ def _cheap_gains(trials: FloatTrials, fixed: Collection[str]) -> Layers:
             cheap = share >= AMPLE_SHARE and part >= 2 * (trials.share(chosen) - share)
             if cheap and name not in fixed and trials.allowed(more):
                 chosen, left = more, left * max(1 - part, 0.25)
-                advance(1)
+            advance(1)
     return chosen if trials.outcome(chosen).loss < start.loss else []

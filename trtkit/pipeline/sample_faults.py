@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from trtkit.core import progress
 from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
 from trtkit.data.dataset import Dataset, batch_inputs
@@ -64,8 +65,15 @@ def require_variety(data: Dataset, gated: bool) -> bool:
 
 def without_copies(data: Dataset, *others: Dataset) -> Dataset:
     """The samples that none of the `others` has."""
-    known = {_digest(arrays) for other in others for arrays in _samples(other)}
-    fresh = data.subset(index for index, arrays in enumerate(_samples(data)) if _digest(arrays) not in known)
+    with progress.track("Looking for copies among the samples", sum(map(len, (data, *others)))) as advance:
+
+        def digests(source: Dataset) -> Iterator[bytes]:
+            for arrays in _samples(source):
+                yield _digest(arrays)
+                advance(1)
+
+        known = {digest for other in others for digest in digests(other)}
+        fresh = data.subset(index for index, digest in enumerate(digests(data)) if digest not in known)
     if 0 < len(fresh) < len(data):
         log.info("%d samples are left out of the check, as they are copies of others.", len(data) - len(fresh))
     return fresh

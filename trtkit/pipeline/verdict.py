@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from trtkit.core import progress
 from trtkit.core.results import Accuracy, FormatSummary
 from trtkit.evaluation.baseline import Baseline
 from trtkit.evaluation.tally import Tally
@@ -46,7 +45,6 @@ def judged(candidate: Candidate, baseline: Baseline, worst_layers: Mapping[str, 
     """The candidate's simulation on the samples of its check, which the `baseline` has."""
     samples = candidate.samples
     assert samples is not None
-    with progress.track("Checking against the float model"):
-        tally = baseline.simulate(candidate.typed)
-        accuracy = tally.accuracy("simulation", samples.held_out, intervals=True)
+    tally = baseline.simulate(candidate.typed, "Checking against the float model")
+    accuracy = tally.accuracy("simulation", samples.held_out, intervals=True)
     return Verdict(candidate, replace(accuracy, helped_choose=samples.helped_choose), worst_layers), tally

@@ -49,10 +49,10 @@ def measure(path: Path, timing: Timing, data: Data, shapes: Shapes, options: Bui
         batch = next((dims[spec.name][0] for spec in engine.inputs if spec.name in batched), 1)
         with engine.device.active(), runtime_config(engine, timing.runtime_cache) as config:
             bench = Bench(engine, index, feed, config)
-            with progress.track(f"Timing {path.name}"):
+            with progress.track("Timing the engine", 1, seconds=timing.warmup / 1e3 + timing.least_seconds):
                 timeline, graph = _time(bench, timing)
-                latency = summarize(timeline, batch)
-                profiler, information = time_layers(bench, timing, graph, max(latency.compute_ms, 1e-3))
+            latency = summarize(timeline, batch)
+            profiler, information = time_layers(bench, timing, graph, max(latency.compute_ms, 1e-3))
         if engine.native.num_aux_streams:
             log.info(
                 "This engine runs layers side by side on auxiliary streams, which can inflate their times. To rank "
@@ -127,7 +127,7 @@ def time_layers(bench: Bench, timing: Timing, graph: bool, query_ms: float) -> t
         profiler = Profiler(warmup=warmup, layers=names_in(information)).attach(execution.context)
         defer_reports(execution)
         with suppress(CaptureError), launcher(execution, graph) as launch:
-            for _ in range(warmup + iterations):
+            for _ in progress.each("Timing the layers", range(warmup + iterations)):
                 with profiler.iteration():
                     if not run_profiled(execution, launch):
                         break

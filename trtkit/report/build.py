@@ -12,7 +12,7 @@ from trtkit.core.record import Record
 from trtkit.core.results import Accuracy, FormatSummary, summaries_of
 from trtkit.evaluation.gates import where_checked
 from trtkit.report.scores import describe, figure_cells
-from trtkit.report.text import print_line, size
+from trtkit.report.text import print_line, print_wrapped, size
 
 if TYPE_CHECKING:
     from trtkit.pipeline.quantizing import QuantizeResult
@@ -69,7 +69,7 @@ def show_quantize(console: Console, result: "QuantizeResult") -> None:
 
 def _print_rows(console: Console, rows: list[tuple[str, str]]) -> None:
     for label, text in rows:
-        print_line(console, f"  {label:<10} {text}")
+        print_wrapped(console, f"  {label:<10} ", text.split(" "))
 
 
 def _precision_rows(result: "Record | QuantizeResult") -> Rows:

@@ -9,7 +9,7 @@ from trtkit.core.names import listing
 from trtkit.core.shapes import show
 from trtkit.debugging.comparison.results import Comparison, Remedy, Suspect, TensorDifference
 from trtkit.debugging.dumping.selection import RESCALED
-from trtkit.report.text import print_line, print_rows, printable
+from trtkit.report.text import print_line, print_prose, print_rows, printable
 
 
 def show_comparison(console: Console, result: Comparison) -> None:
@@ -22,11 +22,11 @@ def show_comparison(console: Console, result: Comparison) -> None:
         print_rows(console, ("Adds", "At outputs", "Source", "Tensor"), ((row, None) for row in rows))
     console.print()
     for label, value in facts_of(result).items():
-        print_line(console, f"{label}: {value}")
+        print_prose(console, f"{label}: {value}")
     headline, *details = verdict(result)
-    print_line(console, headline, "bold red" if wrong else "bold")
+    print_prose(console, headline, "bold red" if wrong else "bold")
     for line in details:
-        print_line(console, line)
+        (print_line if line.startswith(" ") else print_prose)(console, line)  # a remedy is there to be copied
 
 
 def _number(value: float | None) -> str:

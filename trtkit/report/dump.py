@@ -8,7 +8,7 @@ from trtkit.data.tensor_files.summary import SUMMARY, DumpedTensor
 from trtkit.debugging.dumping.api import Dump
 from trtkit.debugging.dumping.like import Reproduction
 from trtkit.debugging.dumping.selection import RESCALED
-from trtkit.report.text import print_line, print_rows
+from trtkit.report.text import print_prose, print_rows
 
 
 def show_dump(console: Console, dump: Dump) -> None:
@@ -39,10 +39,10 @@ def show_dump(console: Console, dump: Dump) -> None:
         lines.append(_verdict(dump.like))
     console.print()
     for line in lines:
-        print_line(console, line)
+        print_prose(console, line)
     if broken:
         counts = f"{broken.statistics.nan:,} NaN and {broken.statistics.inf:,} infinite values"
-        print_line(console, f"First non-finite tensor: {broken.name}, with {counts}.", "bold red")
+        print_prose(console, f"First non-finite tensor: {broken.name}, with {counts}.", "bold red")
     else:
         console.print("Every value is finite.")
 

@@ -6,7 +6,7 @@ from trtkit.core.names import listing
 from trtkit.evaluation.gates import gated_tasks
 from trtkit.evaluation.results import Evaluation, SampleLoss
 from trtkit.report.scores import describe, figure_cells, shown
-from trtkit.report.text import print_line, print_rows
+from trtkit.report.text import print_line, print_prose, print_rows, print_wrapped
 
 SHOWN = 5  # of each task's classes and samples; the JSON and the page have more
 FIGURE_HEADINGS = ("Value", "Reference", "Change", "95% interval")
@@ -15,9 +15,9 @@ _RAN_ON = {"simulation": "simulated on the CPU", "engine": "run on the GPU"}
 
 def show_evaluation(console: Console, result: Evaluation) -> None:
     for label, value in facts_of(result).items():
-        print_line(console, f"{label}: {value}")
+        print_wrapped(console, f"{label}: ", value.split(" "))
     for task in result.tasks:
-        print_line(console, f"Task: {describe(task)}")
+        print_wrapped(console, "Task: ", describe(task).split(" "))
     console.print()
     main = [task.metric for task in result.tasks]
     rows = [([*figure_cells(each), name], "bold" if name in main else None) for name, each in result.metrics.items()]
@@ -35,7 +35,7 @@ def show_evaluation(console: Console, result: Evaluation) -> None:
             _print_table(console, ("Value", "Reference", "Sample"), [(row, None) for row in cells])
     if result.max_drop is not None and not result.missed:
         console.print()
-        print_line(console, gate_verdict(result), "bold")
+        print_prose(console, gate_verdict(result), "bold")
 
 
 def _print_table(console: Console, headings: tuple[str, ...], rows: list[tuple[list[str], str | None]]) -> None:

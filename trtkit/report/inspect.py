@@ -9,7 +9,7 @@ from rich.table import Column, Table
 from trtkit.core.shapes import show
 from trtkit.debugging.inspection import CacheInfo, EngineContents, EngineInfo, ModelInfo, ModelTensor
 from trtkit.report.build import show_record
-from trtkit.report.text import print_line, printable, size
+from trtkit.report.text import print_prose, printable, size
 from trtkit.runtime.backend import describe
 
 
@@ -19,7 +19,7 @@ def show_inspection(console: Console, info: ModelInfo | EngineInfo | CacheInfo) 
     elif isinstance(info, EngineInfo):
         _show_engine(console, info)
     else:
-        print_line(console, f"{info.path}: a calibration cache, {info.header}, with {len(info.ranges):,} tensors")
+        print_prose(console, f"{info.path}: a calibration cache, {info.header}, with {len(info.ranges):,} tensors")
         rows = ((name, f"{limit:.6g}", f"{limit / 127:.6g}") for name, limit in info.ranges.items())
         _table(console, ("Tensor", "Range", "Scale"), rows)
 
@@ -43,39 +43,39 @@ def _model_row(role: str, tensor: ModelTensor) -> tuple[str, ...]:
 
 def _show_model(console: Console, info: ModelInfo) -> None:
     opsets = ", ".join(f"{domain} {version}" for domain, version in info.opsets.items())
-    print_line(console, f"{info.path}: a model{f' from {info.producer}' if info.producer else ''}, opset {opsets}")
+    print_prose(console, f"{info.path}: a model{f' from {info.producer}' if info.producer else ''}, opset {opsets}")
     rows = [_model_row("input", t) for t in info.inputs] + [_model_row("output", t) for t in info.outputs]
     _table(console, ("", "Name", "Type", "Shape"), rows)
     console.print()
-    print_line(console, f"Nodes: {_counts(info.operators)}")
-    print_line(console, f"Weights: {_counts(info.weights)}")
-    print_line(console, f"Computed tensors: {_counts(info.activations)}")
-    print_line(console, f"Quantized tensors: {_counts(info.quantized)}")
+    print_prose(console, f"Nodes: {_counts(info.operators)}")
+    print_prose(console, f"Weights: {_counts(info.weights)}")
+    print_prose(console, f"Computed tensors: {_counts(info.activations)}")
+    print_prose(console, f"Quantized tensors: {_counts(info.quantized)}")
     if info.not_parsed:
-        print_line(console, f"TensorRT's parser was not asked: {info.not_parsed}")
+        print_prose(console, f"TensorRT's parser was not asked: {info.not_parsed}")
     elif not info.rejected:
-        print_line(console, f"{info.parser} parses it.")
+        print_prose(console, f"{info.parser} parses it.")
     else:
-        print_line(console, f"{info.parser} rejects:", "bold")
+        print_prose(console, f"{info.parser} rejects:", "bold")
         for problem in info.rejected:
-            print_line(console, f"  {problem}")
+            print_prose(console, f"  {problem}")
 
 
 def _show_engine(console: Console, info: EngineInfo) -> None:
     header = info.header
     maker = describe(header.backend, header.version or "8 or older") if header.backend else "an unknown TensorRT"
-    print_line(console, f"{info.path}: an engine of {size(info.size)}, whose header suggests {maker}")
+    print_prose(console, f"{info.path}: an engine of {size(info.size)}, whose header suggests {maker}")
     if info.record:
         show_record(console, info.record)
     else:
         why = "trtkit did not build it, or its .json file is missing or another build's"
-        print_line(console, f"It has no record: {why}.")
+        print_prose(console, f"It has no record: {why}.")
     if header.metadata is not None:
-        print_line(console, f"Metadata before the plan: {json.dumps(header.metadata, ensure_ascii=False)}")
+        print_prose(console, f"Metadata before the plan: {json.dumps(header.metadata, ensure_ascii=False)}")
     if info.contents:
         _show_contents(console, info.contents)
     else:
-        print_line(console, f"Bindings, profiles, layers and memory are not shown. {info.not_loaded}")
+        print_prose(console, f"Bindings, profiles, layers and memory are not shown. {info.not_loaded}")
 
 
 def _show_contents(console: Console, contents: EngineContents) -> None:
@@ -89,4 +89,4 @@ def _show_contents(console: Console, contents: EngineContents) -> None:
     _table(console, ("Layer", "Type", "Output"), layers)
     console.print()
     memory = size(contents.context_memory)
-    print_line(console, f"{len(contents.layers):,} layers. Each execution context needs {memory}, beside the weights.")
+    print_prose(console, f"{len(contents.layers):,} layers. Each execution context needs {memory}, beside the weights.")

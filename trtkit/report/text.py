@@ -1,18 +1,32 @@
 """Terminal output in which users' text stays text."""
 
-import shutil
+import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import IO
 
+from rich.cells import cell_len
 from rich.console import Console
+from rich.text import Text
 
 from trtkit.core.messages import printable as printable
+
+PIPED_WIDTH = 120
 
 
 def console(file: IO[str]) -> Console:
     """A console that reads no markup or emoji codes in what it prints."""
-    width = shutil.get_terminal_size((120, 24)).columns if not file.isatty() else None
-    return Console(file=file, markup=False, emoji=False, highlight=False, width=width)
+    given = os.environ.get("COLUMNS", "")
+    width = (int(given) if given.isdecimal() else 0) or (terminal_width(file) if file.isatty() else PIPED_WIDTH)
+    # Without a height, rich takes a dumb terminal for one of 80 columns.
+    return Console(file=file, markup=False, emoji=False, highlight=False, width=width, height=24)
+
+
+def terminal_width(file: IO[str]) -> int:
+    """Return the columns that this stream's own terminal has now, or 80 if it does not say."""
+    with suppress(OSError):
+        return os.get_terminal_size(file.fileno()).columns or 80
+    return 80
 
 
 def print_line(console: Console, text: str, style: str | None = None) -> None:
@@ -20,13 +34,55 @@ def print_line(console: Console, text: str, style: str | None = None) -> None:
     console.print(printable(text), style=style, soft_wrap=True)
 
 
+def print_wrapped(
+    console: Console, label: str | Text, parts: Sequence[str], gap: str = " ", style: str | None = None
+) -> None:
+    """Print the parts after a label. A terminal gets them on as many lines as it needs, each part whole."""
+    start = label if isinstance(label, Text) else Text(printable(label))
+    indent = " " * start.cell_len
+    lines = [indent + gap.join(parts[:1])]
+    for part in parts[1:]:
+        if _fits(console, lines[-1] + gap + part):
+            lines[-1] += gap + part
+        elif part:
+            lines.append(indent + part if _fits(console, indent + part) else part)
+    console.print(start + printable(lines[0][len(indent) :]), style=style, soft_wrap=True)
+    for line in lines[1:]:
+        print_line(console, line, style)
+
+
+def _fits(console: Console, line: str) -> bool:
+    """A file has room for any line."""
+    return not console.file.isatty() or cell_len(printable(line)) <= console.width
+
+
+def print_prose(console: Console, text: str, style: str | None = None) -> None:
+    """Print text that holds no command. A terminal gets it broken between words, under its own indent."""
+    words = text.lstrip(" ")
+    print_wrapped(console, text.removesuffix(words), words.split(" "), style=style)
+
+
 def print_rows(console: Console, headings: Sequence[str], rows: Iterable[tuple[Sequence[str], str | None]]) -> None:
-    """Rows with their styles. The last column is a name, never folded, so that it can be searched and copied."""
+    """Print rows with their styles. The last column is a name, never folded, so that it can be searched and copied.
+
+    On a terminal that is too narrow, each name goes above its figures, and then each figure beside its heading.
+    """
     styled = [(headings, "bold"), *rows]
     widths = [max(len(cells[column]) for cells, _ in styled) for column in range(len(headings) - 1)]
-    for cells, style in styled:
-        line = "  ".join([*map(str.rjust, cells, widths), cells[-1]])
-        print_line(console, line, style)
+    table = [([*map(str.rjust, cells, widths)], cells[-1], style) for cells, style in styled]
+    indent = sum(widths) + 2 * len(widths)
+    if 2 * indent <= console.width or all(_fits(console, " " * indent + name) for _, name, _ in table):
+        for figures, name, style in table:
+            print_wrapped(console, "  ".join([*figures, ""]), name.split(" "), style=style)
+    elif _fits(console, "  ".join(["", *table[0][0]])):
+        for figures, name, style in table:
+            print_line(console, name, style)
+            print_line(console, "  ".join(["", *figures]), style)
+    else:
+        for (*figures, name), style in styled[1:]:
+            print_line(console, name, style)
+            pairs = [f"{heading}: {figure}" for heading, figure in zip(headings, figures, strict=False) if figure]
+            print_wrapped(console, "  ", pairs, "  ", style)
 
 
 def size(count: float) -> str:

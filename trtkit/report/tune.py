@@ -7,7 +7,7 @@ from trtkit.core.results import Accuracy
 from trtkit.evaluation.gates import gated_tasks
 from trtkit.pipeline.spec import BuildSpec
 from trtkit.report.build import show_record
-from trtkit.report.text import print_line, print_rows, size
+from trtkit.report.text import print_line, print_prose, print_rows, size
 from trtkit.tuning.results import TunedCandidate, TuneResult
 
 VERDICTS = {"missed": "misses the gate", "untried": "not tried"}
@@ -19,14 +19,14 @@ def show_tuning(console: Console, result: TuneResult) -> None:
         print_line(console, f"Built {result.engine} ({size(result.engine.stat().st_size)})", "bold")
         show_record(console, result.record)
         console.print()
-    print_line(console, f"Gate: {gate_of(result)}")
+    print_prose(console, f"Gate: {gate_of(result)}")
     rows = [([*cells_of(each, result.gate), each.name], _STYLES.get(each.verdict)) for each in result.candidates]
     print_rows(console, (*headings_of(result), "Candidate"), rows)
     for each in result.candidates:
         if each.reason:
-            print_line(console, f"  {each.name}: {each.reason}", "dim")
+            print_prose(console, f"  {each.name}: {each.reason}", "dim")
     if note := note_of(result):
-        print_line(console, note)
+        print_prose(console, note)
     if result.command and result.config:
         console.print()
         print_line(console, "To build it again with no search:")
@@ -35,7 +35,7 @@ def show_tuning(console: Console, result: TuneResult) -> None:
         for line in result.config.rstrip("\n").split("\n"):
             print_line(console, f"  {line}")
     console.print()
-    print_line(console, result.conclusion, "bold")
+    print_prose(console, result.conclusion, "bold")
 
 
 def gate_of(result: TuneResult) -> str:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from trtkit.core.errors import InputError, TrtkitError
 from trtkit.core.options import BuilderOptions
 from trtkit.core.shapes import ShapeProfile, TensorSpec
 from trtkit.runtime.backend import Backend
+from trtkit.runtime.build_phases import BuildPhases
 from trtkit.runtime.callbacks import Guard, implement
 from trtkit.runtime.configure import configure, drop_missing_libraries, pin_to_fp32
 from trtkit.runtime.contexts import open_device
@@ -224,16 +225,16 @@ def _timing_cache(config: Any, path: Path) -> Iterator[None]:
 
 def _build(backend: Backend, builder: Any, network: Any, config: Any) -> bytes:
     guard = Guard()
-    with collect_errors() as errors, progress.track("Building the engine") as advance, guard.watching():
+    with (
+        collect_errors() as errors,
+        progress.track("Building the engine", None, seconds=0) as advance,
+        closing(BuildPhases(advance)) as phases,
+        guard.watching(),
+    ):
         if backend.can.progress_monitor:
-
-            def step_complete(phase: str, step: int) -> bool:
-                advance(1)
-                return True
-
             # Returning False, as the guard does after Ctrl-C, cancels the build.
-            methods = {"step_complete": guard.wrap(step_complete, on_failure=False)}
-            methods |= dict.fromkeys(("phase_start", "phase_finish"), lambda *_: None)
+            methods = {"step_complete": guard.wrap(phases.step_complete, on_failure=False)}
+            methods |= {"phase_start": guard.wrap(phases.phase_start), "phase_finish": guard.wrap(phases.phase_finish)}
             monitor = implement(backend.trt.IProgressMonitor, methods)
             config.progress_monitor = monitor
         plan = builder.build_serialized_network(network, config)

@@ -12,6 +12,7 @@ from trtkit.calibrators.methods import choose_range, with_headroom
 from trtkit.calibrators.moments import Moments, measure_moments
 from trtkit.calibrators.observe import Observed, observe_tensors
 from trtkit.calibrators.observe_gpu import count_on_gpu, exposing
+from trtkit.core import progress
 from trtkit.core.arrays import Array, peak
 from trtkit.core.errors import TrtkitError, UnsupportedError
 from trtkit.core.options import Check, Precision
@@ -97,7 +98,7 @@ def calibrate(
     if not searching:
         ranges = {
             name: choose_range(each, method, precision.percentile, FP8 if name in in_fp8 else INT8)
-            for name, each in observed.histograms.items()
+            for name, each in progress.each("Choosing ranges", observed.histograms.items())
         }
         return replace(start, method=method, ranges={**ranges, **start.ranges}), peaks
     histograms = {name: each for name, each in observed.histograms.items() if name not in in_fp8}
@@ -135,7 +136,7 @@ def _rare_peaks(reference: Reference, model: ir.Model, histograms: Mapping[str, 
     if not peaked:
         return {}
     runner, seen = reference.workload.runner(model, peaked), set[str]()
-    for batch in reference.batches:
+    for batch in progress.each("Looking for rare peaks", reference.batches):
         seen.update(name for name, array in runner.run(batch.feed).items() if peak(array) > ranges[name] / 2)
     return {name: ranges[name] for name in peaked if name not in seen}
 

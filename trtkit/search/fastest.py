@@ -143,12 +143,13 @@ class Search:
     def run(self, bases: Sequence[str], fallback: str) -> None:
         """`fallback` is the base to try if no other meets the gate. The time limit holds once there is an answer."""
         self._bases = [Choice(base) for base in bases]
-        for choice in self._bases:
+        for choice in progress.each("Trying formats", self._bases):
             self._start(choice)
         if not self.met:
             self._start(Choice(fallback))
-        while any(self._try(*step) for step in self._steps()):
-            pass
+        with progress.track("Trying changes", sum(map(len, self._pending.values())), at_most=True) as advance:
+            while any(self._try(*step) for step in self._steps()):
+                advance(1)
         if self.met:
             self._hold_final()
 

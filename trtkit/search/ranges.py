@@ -23,6 +23,8 @@ from trtkit.search.rounding import bias_corrections, with_gptq
 # The search is bounded by arithmetic and not by the clock, so that its result is the same on any machine.
 BUDGET = 5e11
 MAX_REFINEMENTS = 8
+# How many trials `search_ranges` makes before the refinements, for its progress.
+FEWEST_TRIALS, MOST_TRIALS, MOST_WITHOUT_RANGES = 6, 9, 4
 SMALL_MODEL = 64e6  # weights, of which several copies at once are no burden
 MIN_GAIN = 0.03  # a change of ranges that gains less is as likely to be the luck of the samples
 DOUBT = 0.25  # FP8's and INT4's repairs seldom harm, so a loss that is less than this much larger counts as luck
@@ -41,7 +43,7 @@ def _loss(reference: Reference, recipe: Recipe) -> float:
 class _Best:
     """The recipe that has measured best so far."""
 
-    def __init__(self, reference: Reference, first: Recipe, advance: Callable[[int], None]) -> None:
+    def __init__(self, reference: Reference, first: Recipe, advance: progress.Advance) -> None:
         self.reference, self.advance = reference, advance
         self.losses: list[float] = []
         self.recipe, self.loss = first, math.inf
@@ -86,8 +88,14 @@ def search_ranges(
     def corrected(recipe: Recipe) -> Recipe:
         return replace(recipe, biases=bias_corrections(workload.model, recipe, workload.layers, moments))
 
-    entropy = {name: choose_range(histogram, "entropy") for name, histogram in histograms.items()} | {**start.ranges}
-    with progress.track("Trying ranges and repairs") as advance:
+    def refinements(made: int) -> int:
+        """Return how many stretches of the graph the budget allows, with two trials each, after `made` trials."""
+        cost = sum(workload.work.values()) * sum(batch.count for batch in reference.batches)
+        return max(min(MAX_REFINEMENTS, int(BUDGET / max(cost, 1)) - made) // 2, 0)
+
+    most = MOST_TRIALS + 2 * refinements(FEWEST_TRIALS) if histograms else MOST_WITHOUT_RANGES
+    with progress.track("Trying ranges, SmoothQuant and GPTQ", most, at_most=True) as advance:
+        entropy = {name: choose_range(each, "entropy") for name, each in histograms.items()} | {**start.ranges}
         best = _Best(reference, replace(start, ranges=entropy), advance)
         rescaled = reweighted(replace(start, smoothing=smoothing), 1) if smoothing else []
         best.offer(partial(replace, best.recipe), *(reweighted(start, 1) if histograms else ()), *rescaled)
@@ -105,10 +113,8 @@ def search_ranges(
         else:
             best.offer(repairs[1], min_gain=-DOUBT)
             best.offer(*repairs[2:])
-        cost = sum(workload.work.values()) * sum(batch.count for batch in reference.batches)
-        trials = min(MAX_REFINEMENTS, int(BUDGET / max(cost, 1)) - len(best.losses))
         used = place(rescale(workload.model, best.recipe.smoothing, start.value_channels), start.plan).tensors
-        _refine(best, [name for name in used if name not in start.ranges], histograms, trials // 2)
+        _refine(best, [name for name in used if name not in start.ranges], histograms, refinements(len(best.losses)))
     return best.recipe
 
 
@@ -123,6 +129,7 @@ def _refine(best: _Best, names: Sequence[str], histograms: Mapping[str, Histogra
     to_beat = _loss(preview, best.recipe) if third and groups > 0 else math.inf
     for index in range(groups):
         stretch = names[index * len(names) // groups : (index + 1) * len(names) // groups]
+        best.advance(0, left=2 * (groups - index))
         for change in (0.75, 1.5):
             ranges = best.recipe.ranges
             moved = {name: min(ranges[name] * change, histograms[name].peak or 1.0) for name in stretch}
@@ -130,6 +137,8 @@ def _refine(best: _Best, names: Sequence[str], histograms: Mapping[str, Histogra
                 continue
             changed = replace(best.recipe, ranges={**ranges, **moved})
             loss = _loss(preview, changed) if third else math.inf
-            if loss <= to_beat and best.offer(partial(replace, changed), min_gain=MIN_GAIN):
+            if not loss <= to_beat:
+                best.advance(1)
+            elif best.offer(partial(replace, changed), min_gain=MIN_GAIN):
                 to_beat = loss
                 break

@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtkit.calibrators.moments import Moments, blocked
+from trtkit.core import progress
 from trtkit.core.arrays import Array
 from trtkit.core.threads import thread_pool
 from trtkit.graph.edit import name_of
@@ -41,7 +42,7 @@ def with_gptq(
     nodes = _measured_nodes(model, recipe, moments)
     with thread_pool(2) as pool:  # the loop over columns is mostly Python, so more threads only wait on each other
         jobs = {name: pool.submit(_round_layer, nodes[name], layers[name], recipe, moments[name]) for name in nodes}
-        rounded = {name: job.result() for name, job in jobs.items()}
+        rounded = {name: job.result() for name, job in progress.each("Rounding weights with GPTQ", jobs.items())}
     weights = {name: own for name, (own, _) in rounded.items()}
     return replace(recipe, weights=weights, scales={name: own for name, (_, own) in rounded.items() if own is not None})
 
@@ -78,7 +79,7 @@ def bias_corrections(
 ) -> dict[str, Array]:
     """Each layer's rounding error times its mean float input. Matching output means layer after layer diverges."""
     corrections = {}
-    for name, node in _measured_nodes(model, recipe, moments).items():
+    for name, node in progress.each("Correcting biases", _measured_nodes(model, recipe, moments).items()):
         if bias_slot(node):
             layer, weight = layers[name], weight_of(node)
             lost = weight - rounded_weights(recipe, layer, weight_scales(recipe, layer, weight), weight)

@@ -5,6 +5,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
+from operator import length_hint
 
 from trtkit.core import progress
 from trtkit.data.dataset import Dataset
@@ -63,14 +64,30 @@ def _trials_to_find_one(recipe: Recipe) -> int:
     return 2 * math.ceil(math.log2(len(recipe.plan.quantized) + 1))
 
 
+def _ranked(reference: Reference, recipe: Recipe, trials: float) -> Iterator[tuple[str, float | None, float]]:
+    """Yield `worst_first`. Its trials are an activity only while the next layer is being looked for."""
+    layers, measure, made = list(recipe.plan.quantized), alone(reference, recipe), 0
+    most = min(2 * math.ceil(trials / 2), max(2 * len(layers) - 2, 1))
+
+    def counted(group: Layers) -> tuple[float, float]:
+        nonlocal made
+        result, made = measure(group), made + 1
+        advance(1)
+        return result
+
+    ranked = worst_first(layers, counted, trials)
+    for _ in layers:
+        with progress.track("Measuring the layers' sensitivity", most - made, at_most=True) as advance:
+            found = next(ranked)
+        yield found
+
+
 def worst_layers(workload: Workload, data: Dataset, mask: str | None, recipe: Recipe) -> dict[str, float]:
     """The few worst, found quickly enough to go with a warning."""
     cheap = sum(workload.work.values()) < 1e9 and len(workload.model.graph) < 1000
-    with progress.track("Looking for the worst layers"):
-        reference = Reference.simulated(workload, data.split(16 if cheap else 3)[0], mask)
-        trials = _trials_to_find_one(recipe) * (3 if cheap else 1)
-        ranked = worst_first(list(recipe.plan.quantized), alone(reference, recipe), trials)
-        return {name: error for name, error, _ in islice(ranked, 3) if error is not None}
+    reference = Reference.simulated(workload, data.split(16 if cheap else 3)[0], mask)
+    ranked = _ranked(reference, recipe, _trials_to_find_one(recipe) * (3 if cheap else 1))
+    return {name: error for name, error, _ in islice(ranked, 3) if error is not None}
 
 
 class Ranking:
@@ -80,11 +97,15 @@ class Ranking:
     """
 
     def __init__(self, reference: Reference, recipe: Recipe) -> None:
+        self._count = len(recipe.plan.quantized)
         self.errors: dict[str, float] = {}
         self.losses: dict[str, float] = {}
         cost = sum(reference.workload.work.values()) * sum(batch.count for batch in reference.batches)
         trials = max(2 * _trials_to_find_one(recipe), RANKING_BUDGET / max(cost, 1))
-        self._rest = worst_first(list(recipe.plan.quantized), alone(reference, recipe), trials)
+        self._rest = _ranked(reference, recipe, trials)
+
+    def __len__(self) -> int:
+        return self._count
 
     def __iter__(self) -> Iterator[str]:
         yield from list(self.losses)
@@ -95,30 +116,48 @@ class Ranking:
             yield name
 
 
-def fewest(ranking: Iterable[str], passes: Callable[[Layers], bool], allowed: Callable[[Layers], bool]) -> Layers:
-    """Few layers that, in float, make `passes` hold. If none that are `allowed` do, as many as are.
+def _most_trials(count: int) -> int:
+    """Return an upper bound on the trials of `fewest` among `count` layers: to grow, to bisect and to prune."""
+    growing, size = 1, 1
+    while size < count:
+        growing, size = growing + 1, max(size + 1, size * 3 // 2)
+    return growing + count.bit_length() + min(count, PRUNING_TRIALS)
 
-    The trials grow with the logarithm of the number of layers.
+
+def fewest(
+    ranking: Iterable[str], passes: Callable[[Layers], bool], allowed: Callable[[Layers], bool], count: int = 0
+) -> Layers:
+    """Return few layers that, in float, make `passes` hold. If none that are `allowed` do, as many as are.
+
+    The trials grow with the logarithm of the number of layers, which `count` bounds for a ranking with no length.
     """
     chosen: list[str] = []
     too_few = 0
-    with progress.track("Returning layers to float") as advance:
+
+    def holds(layers: Layers) -> bool:
+        result = passes(layers)
+        advance(1)
+        return result
+
+    with progress.track(
+        "Returning layers to float", _most_trials(length_hint(ranking, count)), at_most=True
+    ) as advance:
         for name in ranking:
             if not allowed([*chosen, name]):
                 continue
             chosen.append(name)
-            advance(1)
             if len(chosen) >= too_few * 3 // 2:
-                if passes(chosen):
+                if holds(chosen):
                     break
                 too_few = len(chosen)
         else:
-            if len(chosen) == too_few or not passes(chosen):
+            if len(chosen) == too_few or not holds(chosen):
                 return chosen
-        chosen = chosen[: bisect_left(range(len(chosen)), True, too_few + 1, key=lambda count: passes(chosen[:count]))]
+        advance(0, left=(len(chosen) - too_few).bit_length() + min(len(chosen), PRUNING_TRIALS))
+        chosen = chosen[: bisect_left(range(len(chosen)), True, too_few + 1, key=lambda size: holds(chosen[:size]))]
         # The last one may have been enough without some that came before.
         earlier, step = chosen[-2::-1], math.ceil(len(chosen) / PRUNING_TRIALS)
         for start in range(0, len(earlier), step):
-            if passes(fewer := [name for name in chosen if name not in earlier[start : start + step]]):
+            if holds(fewer := [name for name in chosen if name not in earlier[start : start + step]]):
                 chosen = fewer
     return chosen

@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtkit.calibrators.moments import Moments
+from trtkit.core import progress
 from trtkit.core.arrays import Array
 from trtkit.execution.workload import Workload
 from trtkit.graph.attention import find_attention, projection_of
@@ -41,7 +42,7 @@ def choose_smoothing(
     origins = origins_of(model)
     inputs = [origins.of_tensor(layer.input) for layer in placement.layers.values()]
     rounded, scales = placement.tensors, {}
-    for name in dict.fromkeys([*rounded, *inputs]):
+    for name in progress.each("Choosing SmoothQuant's scales", dict.fromkeys([*rounded, *inputs])):
         readers = list(smoothed_readers(known[name]))
         taken = editor.name(rescaled_name(name)) != rescaled_name(name)
         if name in barred or taken or len({layer.channel_axis for _, layer in readers}) != 1:

@@ -68,7 +68,7 @@ def compare(
         ]
         graph = open_model(Path(model), weights, shapes, options) if model else _graph_of(sides)
         _restore_names(sides, graph)
-        description, trials = choose_trials(sides, data, without_frozen(shapes, options.freeze), graph)
+        description, samples, trials = choose_trials(sides, data, without_frozen(shapes, options.freeze), graph)
         rows: dict[str, TensorDifference] = {}
         saved: list[list[Arrays]] = [[], []]
         worst, label, counts = None, None, []
@@ -76,7 +76,7 @@ def compare(
         renamed: dict[str, str] = {}
         unchecked: dict[str, str] = {}
         made = set() if globs else naming.made_by_optimizer(sides)
-        with progress.track("Comparing tensors") as advance:
+        with progress.track("Comparing tensors", samples) as advance:
             for index, trial in enumerate(trials):
                 values = [side.tensors(index, trial.feed) for side in sides]
                 renamed = renamed if index else naming.renamed_outputs(sides, values)
@@ -90,10 +90,11 @@ def compare(
                     runs.append({name: values[side][name] for name in names} | dict(trial.feed))
                 counts.append(trial.samples)
                 kept += [trial] if len(kept) < MAX_SAMPLES else []
-                advance(1)
+                advance(trial.samples or 1)
     assert worst is not None
-    with progress.track("Tracing the error"):
+    with progress.track("Tracing the error", 2) as advance:
         traced = trace(worst, graph)
+        advance(1)
         first_wrong, suspects = blame(worst, traced, graph)
     error = max(row.error for row in rows.values())
     if max_error is not None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from trtkit.core import progress
 from trtkit.core.arrays import Array, Arrays
 from trtkit.data.tensor_files.encoding import widen
 from trtkit.debugging.comparison.difference import error_of
@@ -85,7 +86,7 @@ def output_errors(model: ir.Model, feed: Arrays, faults: Sequence[Fault]) -> lis
     sound = {**feed, **{name_of(entry): np.zeros((), np.float32) for entry in entries}}
     want = runner.run(sound)
     errors = []
-    for entry, fault in zip(entries, faults, strict=True):
+    for entry, fault in progress.each("Trying each suspect alone", list(zip(entries, faults, strict=True))):
         got = runner.run({**sound, name_of(entry): fault.delta})
         errors.append(max((error_of(widen(got[name]), widen(want[name])) for name in want), default=0.0))
     return errors

@@ -58,10 +58,13 @@ def try_remedies(
         before = scale.measure(twin.model)
         if other.model is None and before.accuracy.error < max(run.output_errors(graph), default=0) / 2:
             return Tried(untried_because=f"the fault of {other.label} does not show in simulation")
-        with progress.track("Trying remedies"):
-            results = {change: scale.measure(twin.changed(change)) for change in dict.fromkeys(chain(*options))}
+        changes, results = dict.fromkeys(chain(*options)), {}
+        with progress.track("Trying remedies", len(changes) + 1, at_most=True) as advance:
+            for change in changes:
+                results[change] = scale.measure(twin.changed(change))
+                advance(1)
             count, best = len(results), min((each.loss for each in results.values()), default=math.inf)
-            winners = [min(changes, key=lambda change: results[change].loss) for changes in options if changes]
+            winners = [min(own, key=lambda change: results[change].loss) for own in options if own]
             # One fault can hide what mending another has gained, so a change need not have helped alone.
             together = sum((each for each in winners if not results[each].loss > 1.05 * before.loss), Change())
             if together.flags and together not in results and not best < CURES * before.loss:

@@ -31,15 +31,17 @@ class Trial:
 
 def choose_trials(
     sides: Sequence[Side], data: Data, shapes: Shapes, model: ir.Model | None
-) -> tuple[str, Iterator[Trial]]:
-    """A description of the data, and the feeds. A recording dictates them, since it cannot be run on others."""
+) -> tuple[str, int, Iterator[Trial]]:
+    """Describe the data, count its samples, and yield the feeds. A recording dictates them, as it cannot be rerun."""
     live = [side for side in sides if side.runner]
     inputs = live[0].inputs if live else input_specs(model) if model else ()
     if len(live) == 2:
         _require_same_inputs(*live)
     recordings = [side for side in sides if not side.runner]
     if recordings:
-        return _recorded(recordings, inputs, live, data, shapes, model)
+        description, recorded = _recorded(recordings, inputs, live, data, shapes, model)
+        held = list(recorded)
+        return description, sum(trial.samples or 1 for trial in held), iter(held)
     # An engine's inputs are the stricter: they have ranges, and may be static where the model's are not.
     strict = max(live, key=lambda side: (bool(side.profiles), -sum(spec.shape.count(-1) for spec in side.inputs)))
     wanted = batching.wanted_shapes(strict.inputs, shapes, strict.profiles)
@@ -47,7 +49,7 @@ def choose_trials(
     if getattr(data, "samples", None) is None:
         dataset = dataset.subset([0]) if dataset.synthetic else dataset.split(MAX_SAMPLES, getattr(data, "seed", 0))[0]
     trials = (Trial(listing(batch.labels, 3), batch.feed, batch.count) for batch in batching.batches(dataset, wanted))
-    return dataset.description, trials
+    return dataset.description, len(dataset), trials
 
 
 def graph_feed(model: ir.Model | None, feed: Arrays) -> Arrays:

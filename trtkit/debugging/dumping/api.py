@@ -131,7 +131,8 @@ def dump_tensors(
         outputs: dict[str, Array] = {}
         stack.enter_context(files.locked(output))
         writer = DebugWriter(output, formats=formats, assigned=assigned, engine_name=str(source), metadata=metadata)
-        with writer, progress.track("Dumping tensors") as advance:
+        expected = sum(selection.matches(name, globs) for name in {*dumpable.marked, *dumpable.runner.outputs})
+        with writer, progress.track("Dumping tensors", expected or None) as advance:
 
             def emit(name: str, array: Array) -> None:
                 if name in kept:

@@ -44,6 +44,7 @@ class Dumpable:
     skipped: dict[str, str] = field(default_factory=dict)
     changes_fusion: bool = False
     verify: Callable[[], None] = lambda: None
+    marked: Sequence[str] = ()  # the debug tensors that an engine's record names
 
 
 def open_engine(
@@ -65,6 +66,7 @@ def open_engine(
     changes_fusion = record is None or bool(record.debug_tensors) or extra_outputs
     precision = record.precision if record else None
     dumpable = Dumpable(runner.inputs, runner, precision, runner.profiles, changes_fusion=changes_fusion, verify=verify)
+    dumpable = replace(dumpable, marked=record.debug_tensors if record else ())
     if record is None or model is None:
         return dumpable
     skipped = _absent(model, record, "not marked when the engine was built")
@@ -137,4 +139,5 @@ def build_debug_engine(
         pairs=find_pairs(load_model(scratch / "model.onnx")),
         skipped=_absent(model, built.record, "a shape, a constant, or not in the network"),
         changes_fusion=bool(built.record.debug_tensors),
+        marked=built.record.debug_tensors,
     )
