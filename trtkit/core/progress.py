@@ -20,13 +20,15 @@ class Activity:
     """A piece of work, which is the `activity` attribute of each record.
 
     With `at_most`, the total is an upper bound. `seconds` is for steps so unequal that their pace says nothing of the
-    time left: it is the time that all of them should take, or 0 if that is unknown.
+    time left: it is the time that all of them should take, or 0 if that is unknown. A log does not announce the
+    activities inside another, unless that is an `outline`.
     """
 
     title: str
     total: int | None
     at_most: bool = False
     seconds: float | None = None
+    outline: bool = False
     done: int = 0
     finished: bool = False
 
@@ -45,9 +47,11 @@ class Activity:
 
 
 @contextmanager
-def track(title: str, total: int | None, *, at_most: bool = False, seconds: float | None = None) -> Iterator[Advance]:
+def track(
+    title: str, total: int | None, *, at_most: bool = False, seconds: float | None = None, outline: bool = False
+) -> Iterator[Advance]:
     """Announce an `Activity`, and yield the function that counts its steps."""
-    activity = Activity(title, total, at_most, seconds)
+    activity = Activity(title, total, at_most, seconds, outline)
     try:
         activity.advance(0)
         yield activity.advance

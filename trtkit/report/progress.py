@@ -76,8 +76,9 @@ class ProgressDisplay(logging.Handler):
             if activity.done != timed.done:
                 timed.done, timed.stepped = activity.done, clock()
         elif activity.total != 0:
+            announced = all(outer.outline for outer in self._open)
             self._open[activity] = _Timed(activity, clock())
-            if len(self._open) == 1:
+            if announced:
                 self._begin(self._open[activity])
 
     def refresh(self) -> None:
@@ -96,7 +97,7 @@ class ProgressDisplay(logging.Handler):
         while not self._stopped.wait(interval):
             self.refresh()
 
-    def _begin(self, outermost: _Timed) -> None:
+    def _begin(self, timed: _Timed) -> None:
         raise NotImplementedError
 
     def _show(self, rows: Sequence[_Timed], now: float) -> None:
@@ -110,8 +111,8 @@ class Lines(ProgressDisplay):
         self._console, self._last_title = console(stream), ""
         super().__init__(LINE_SECONDS)
 
-    def _begin(self, outermost: _Timed) -> None:
-        title, count = outermost.activity.title, outermost.count()
+    def _begin(self, timed: _Timed) -> None:
+        title, count = timed.activity.title, timed.count()
         if title != self._last_title:
             print_line(self._console, f"{title}: {count}" if count else f"{title}...")
         self._last_title = title
@@ -157,7 +158,7 @@ class Bars(ProgressDisplay):
                 self._drawn = False
             return self._stream.write(text)
 
-    def _begin(self, outermost: _Timed) -> None:
+    def _begin(self, timed: _Timed) -> None:
         self.refresh()
 
     def _show(self, rows: Sequence[_Timed], now: float) -> None:

@@ -143,11 +143,14 @@ class Search:
     def run(self, bases: Sequence[str], fallback: str) -> None:
         """`fallback` is the base to try if no other meets the gate. The time limit holds once there is an answer."""
         self._bases = [Choice(base) for base in bases]
-        for choice in progress.each("Trying formats", self._bases):
-            self._start(choice)
+        with progress.track("Trying formats", len(self._bases), outline=True) as advance:
+            for choice in self._bases:
+                self._start(choice)
+                advance(1)
         if not self.met:
             self._start(Choice(fallback))
-        with progress.track("Trying changes", sum(map(len, self._pending.values())), at_most=True) as advance:
+        proposed = sum(map(len, self._pending.values()))
+        with progress.track("Trying changes", proposed, at_most=True, outline=True) as advance:
             while any(self._try(*step) for step in self._steps()):
                 advance(1)
         if self.met:

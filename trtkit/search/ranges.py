@@ -114,7 +114,9 @@ def search_ranges(
             best.offer(repairs[1], min_gain=-DOUBT)
             best.offer(*repairs[2:])
         used = place(rescale(workload.model, best.recipe.smoothing, start.value_channels), start.plan).tensors
-        _refine(best, [name for name in used if name not in start.ranges], histograms, refinements(len(best.losses)))
+        names, groups = [name for name in used if name not in start.ranges], refinements(len(best.losses))
+        advance(0, left=2 * min(groups, len(names)))
+        _refine(best, names, histograms, groups)
     return best.recipe
 
 
@@ -129,7 +131,6 @@ def _refine(best: _Best, names: Sequence[str], histograms: Mapping[str, Histogra
     to_beat = _loss(preview, best.recipe) if third and groups > 0 else math.inf
     for index in range(groups):
         stretch = names[index * len(names) // groups : (index + 1) * len(names) // groups]
-        best.advance(0, left=2 * (groups - index))
         for change in (0.75, 1.5):
             ranges = best.recipe.ranges
             moved = {name: min(ranges[name] * change, histograms[name].peak or 1.0) for name in stretch}
