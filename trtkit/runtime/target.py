@@ -12,7 +12,7 @@ from trtkit.runtime.driver import Gpu, find_gpu, require_gpu
 from trtkit.runtime.driver_fit import driver_problem
 
 # The first compute capability that has each format.
-_FIRST_GPUS = {"FP8": 8.9, "INT4": 8.0, "FP4": 10.0}
+_FIRST_GPUS = {"BF16": 8.0, "FP8": 8.9, "INT4": 8.0, "FP4": 10.0}
 
 
 def rtx_capabilities(backend: Backend) -> dict[str, str]:
@@ -58,9 +58,10 @@ def for_formats(target: Target, backend: Backend, options: BuilderOptions, forma
         target.gpu or options.target_gpus or not able
     ):
         gpus = f"{target.gpu} has" if target.gpu else "--target-gpu asks for"
+        instead = "--fp16" if format == "BF16" else "--int8"
         raise UnsupportedError(
             f"{format} needs compute capability {least} or later, and {gpus} {' and '.join(lacking)}. "
-            "Build for a later GPU, or use --int8 on the float model."
+            f"Build for a later GPU, or use {instead} on the float model."
         )
     return replace(target, compute_capabilities=able)
 
