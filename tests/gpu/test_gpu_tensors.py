@@ -1,6 +1,7 @@
 """GPU tensors, streams and CUDA graphs in `Engine.infer`, with other libraries' own tensors."""
 
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -88,6 +89,25 @@ def test_the_callers_stream_outputs_and_slices(plan, gpuarray):
         assert_right(x[:2], y=engine.infer({"x": shifted}, stream=0)["y"].numpy())
         with pytest.raises(trtkit.InputError, match="contiguous"):
             engine.infer({"x": source[::2]})
+
+
+def test_a_lender_may_overwrite_its_tensor_as_soon_as_the_call_returns(plan, gpuarray):
+    from pycuda.driver import Stream
+
+    device, stream, lender, x = open_device().plain(), Stream(), Stream(), sample(2)
+    source, ballast = gpuarray.to_gpu(x), gpuarray.empty(1 << 30, np.uint8)
+    lent = SimpleNamespace(__cuda_array_interface__=source.__cuda_array_interface__ | {"stream": int(lender.handle)})
+    with trtkit.Engine(plan, cuda_graph=False) as engine:
+        engine.infer({"x": lent})  # the first call loads kernels, and waits for that
+        for _ in range(500):  # the engine's work has to wait behind this
+            device.zero(int(ballast.gpudata), ballast.nbytes, int(stream.handle))
+        y = engine.infer({"x": lent}, stream=stream)["y"]
+        device.zero(int(source.gpudata), source.nbytes, int(lender.handle))
+        overtaken = not stream.is_done()
+        assert_right(x, y=y.numpy())
+    lender.synchronize()
+    assert not source.get().any()
+    assert overtaken, "the engine was done before the write was queued, so nothing was shown"
 
 
 def test_a_result_is_the_next_input_through_dlpack(plan, gpuarray):

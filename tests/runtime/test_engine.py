@@ -165,6 +165,14 @@ def test_it_waits_for_the_stream_that_makes_an_input(engine, gpu, machine):
     assert driver.now > 1000
 
 
+def test_a_lenders_stream_waits_until_the_engine_is_done_with_its_tensor(engine, gpu, machine):
+    driver, stream, writer, reader = machine.driver, gpu.stream(), gpu.stream(), gpu.stream()
+    x, y = InterfaceTensor(gpu.array(rows(2)), stream=writer), InterfaceTensor(gpu.array(rows(2)), stream=reader)
+    machine.engines[0].latency_ms = 100
+    engine.infer({"x": x}, outputs={"y": y}, stream=stream)
+    assert driver.now < 50 and min(driver.end_of(writer), driver.end_of(reader)) >= 100
+
+
 @pytest.mark.parametrize("default", [True, False])
 def test_memory_is_not_written_again_while_a_readers_work_is_queued(engine, gpu, machine, default):
     driver, x, reader = machine.driver, DlpackTensor(gpu.array(rows(2))), 1 if default else gpu.stream()

@@ -59,9 +59,9 @@ class Inference:
         self._check(inputs, targets)
         self._check_memory(lent)
         results: dict[str, Any] = dict.fromkeys(execution.outputs)
-        for earlier in {each.after for each in lent.values()}:
-            if earlier:
-                pool.order(stream, earlier)
+        lenders = {each.after for each in lent.values() if each.after}
+        for lender in lenders:
+            pool.order(stream, lender)
         try:
             addresses = [self._send(binding, inputs[name], stream) for name, binding in execution.inputs.items()]
             for name, binding in execution.outputs.items():
@@ -85,18 +85,24 @@ class Inference:
                 elif results[name] is None and binding.nbytes and not binding.on_host:
                     self._device.download(binding.host(), binding.pointer, stream)
         except BaseException:
-            pool.leave_running(stream)
+            self._leave_running(stream, lenders)
             raise
         if own or repeated or any(each is None for each in results.values()):
             self._device.synchronize(stream)
         else:
-            pool.leave_running(stream)
+            self._leave_running(stream, lenders)
         for name, result in results.items():
             if result is None:
                 results[name] = self._receive(execution.outputs[name], outputs.get(name))
         if repeated:
             self._capture(tuple(addresses))
         return results
+
+    def _leave_running(self, stream: int, lenders: set[int]) -> None:
+        """Hold the streams that own the tensors until this call's work is done, as the CUDA Array Interface asks."""
+        self._pool.leave_running(stream)
+        for lender in lenders - {stream}:
+            self._pool.after_last_call(lender)
 
     def _input(self, name: str, value: object, stream: int, own: bool) -> Tensor:
         return borrow(value, f"Input '{name}'", stream, own) or np.asarray(value)
