@@ -1,6 +1,7 @@
 """GPU tensors, streams and CUDA graphs in `Engine.infer`, with other libraries' own tensors."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import trtkit
 from tests.gpu.test_engine import TF32_ERROR, built
 from tests.support import models
+from trtkit.runtime import backend
 from trtkit.runtime.backend import load_backend
 from trtkit.runtime.contexts import open_device
 
@@ -68,6 +70,22 @@ def test_graphs_follow_addresses_and_shapes_and_results_stay(plan, gpuarray):
             kept.append((x, engine.infer({"x": tensors[0]})["y"]))
     for x, y in kept:
         assert_right(x, y=y.numpy())
+
+
+@pytest.mark.parametrize("as_on_rtx", [False, True])
+def test_each_graph_keeps_its_own_addresses(plan, gpuarray, monkeypatch, as_on_rtx):
+    if as_on_rtx:
+        detect = backend._detect
+        monkeypatch.setattr(
+            backend, "_detect", lambda trt, rtx: replace(detect(trt, rtx), graphs_share_a_context=False)
+        )
+    tensors = [gpuarray.to_gpu(sample(2)) for _ in range(16)]
+    with trtkit.Engine(plan) as engine:
+        for seed, tensor in enumerate([each for each in tensors for _ in range(3)] + tensors + tensors[-1:] * 2):
+            tensor.set(x := sample(2, seed))
+            assert_right(x, **{name: y.numpy() for name, y in engine.infer({"x": tensor}).items()})
+        graphs = sum(map(bool, engine._inference._graphs.values()))
+    assert graphs == (16 if load_backend().can.graphs_share_a_context else 1)
 
 
 def test_the_callers_stream_outputs_and_slices(plan, gpuarray):

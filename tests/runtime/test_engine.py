@@ -105,15 +105,24 @@ def test_slices_that_tensorrt_would_refuse_are_copied(engine, gpu, lend):
     np.testing.assert_array_equal(y, 2 * x)
 
 
-def test_a_graph_is_replayed_only_for_the_shapes_and_addresses_of_its_capture(engine, gpu, machine):
+@pytest.mark.parametrize(
+    ("release", "replays"),
+    [("10.16", [0, 0, 0, 0, 1, 1, 1, 1, 1, 0, 0, 0, 0, 1]), ("rtx", [0, 0, 0, 0, 0, 0, 0, 1, 0, 0, 0, 0, 0, 1])],
+)
+def test_a_graph_is_replayed_only_for_the_shapes_and_addresses_of_its_capture(
+    workdir, machine, request, release, replays
+):
+    """Under RTX a context has one graph, which goes as soon as the context is given other addresses."""
+    machine.install(release)
+    engine, gpu = map(request.getfixturevalue, ("engine", "gpu"))
     first, second, longer = (gpu.array(rows(count, seed)) for seed, count in enumerate((2, 2, 8)))
     replayed = []
-    for x in (first, second, first, second, first, second, first[:1], longer, first, first, first):
+    for x in (*(first, second) * 3, second, second, first, first[:1], longer, first, first, first):
         x += 1
         launches = machine.driver.graph_launches
         np.testing.assert_array_equal(engine.infer({"x": DlpackTensor(x)})["y"].numpy(), 2 * x)
         replayed.append(machine.driver.graph_launches - launches)
-    assert replayed == [0, 0, 0, 0, 1, 1, 0, 0, 0, 0, 1]
+    assert replayed == replays
 
 
 @pytest.mark.parametrize(("capturable", "wanted", "replays"), [(True, None, 3), (False, None, 0), (True, False, 0)])

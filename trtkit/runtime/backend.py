@@ -28,6 +28,7 @@ class Capabilities:
     python_plugins: bool
     timing_cache: bool
     runtime_cache: bool
+    graphs_share_a_context: bool
     target_gpus: bool
     builds_without_gpu: bool
     dla: bool
@@ -119,6 +120,8 @@ def _detect(trt: Any, rtx: bool) -> Capabilities:
         python_plugins=hasattr(trt, "IPluginV3") and not rtx,
         timing_cache=not rtx,
         runtime_cache=hasattr(trt, "IRuntimeCache"),
+        # RTX's guide advises one execution context for each CUDA graph.
+        graphs_share_a_context=not rtx,
         target_gpus=hasattr(trt.IBuilderConfig, "set_compute_capability"),
         builds_without_gpu=rtx,
         dla=hasattr(trt.IBuilderConfig, "DLA_core") and not rtx,

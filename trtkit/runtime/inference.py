@@ -38,6 +38,7 @@ class Inference:
         self._types = {spec.name: spec.dtype for spec in (*engine.inputs, *engine.outputs)}
         # A graph for each set of addresses at the present shapes, or 0 for those that have come only once.
         self._graphs: dict[Addresses, int] = {}
+        self._most_graphs = MOST_GRAPHS if engine.backend.can.graphs_share_a_context else 1
 
     def _open_context(self) -> None:
         self._execution = execution = Execution(self.engine)
@@ -200,7 +201,7 @@ class Inference:
         if graph:
             self._device.launch_graph(graph, stream)
             return False
-        if len(self._graphs) > MOST_GRAPHS and (oldest := self._graphs.pop(next(iter(self._graphs)))):
+        if len(self._graphs) > self._most_graphs and (oldest := self._graphs.pop(next(iter(self._graphs)))):
             self._device.free_graph(oldest)
         for name, address in zip((*execution.inputs, *execution.outputs), addresses, strict=True):
             if address and not execution.context.set_tensor_address(name, address):
