@@ -99,6 +99,16 @@ def test_a_build_that_fails_is_reported_and_not_raised(machine, monkeypatch):
     assert "Frobnicate" in found["Build engines"].detail
 
 
+@pytest.mark.parametrize("providers", [["CUDAExecutionProvider", "CPUExecutionProvider"], ["CPUExecutionProvider"]])
+def test_an_onnxruntime_gpu_that_was_overwritten_is_found(machine, monkeypatch, providers):
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: providers)
+    machine.install(None).packages["onnxruntime-gpu"] = "1.23.2"
+    finding, command = findings()["onnxruntime-gpu"], "pip install --force-reinstall --no-deps onnxruntime-gpu==1.23.2"
+    assert (finding.works, finding.commands) == ((True, ()) if len(providers) == 2 else (False, (command,)))
+    monkeypatch.delattr(onnxruntime, "InferenceSession")
+    assert findings()["Calibrate and check on the CPU"].commands[-1] == command
+
+
 def test_bad_usage_is_an_error(cli, monkeypatch):
     assert cli("doctor", "--device", "99").code == 4
     monkeypatch.setenv("TRTKIT_BACKEND", "trt")

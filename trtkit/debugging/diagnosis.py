@@ -68,7 +68,7 @@ def doctor(*, backend: BackendName = "auto", device: int = 0, test: bool = False
     device_library()
     find_gpu(device)
     machine = describe_machine()
-    findings = [_onnxruntime(), *check_bindings(machine), _gpu(machine, device)]
+    findings = [_onnxruntime(machine), *_cuda_provider(machine), *check_bindings(machine), _gpu(machine, device)]
     features: list[Finding] = []
     try:
         chosen = load_backend(backend)
@@ -167,7 +167,27 @@ def _require_right_answer(result: Sequence[Sequence[float]]) -> None:
         raise TrtkitError(f"A test model gave the wrong answer {result}.")
 
 
-def _onnxruntime() -> Finding:
+def _restore_gpu_package(machine: Machine) -> tuple[str, ...]:
+    """onnxruntime and onnxruntime-gpu write the same files, so the one to keep must be installed last."""
+    version = machine.packages.get("onnxruntime-gpu")
+    return (f"pip install --force-reinstall --no-deps onnxruntime-gpu=={version}",) if version else ()
+
+
+def _cuda_provider(machine: Machine) -> Iterator[Finding]:
+    """Whether the user's onnxruntime-gpu has survived the installation of onnxruntime, which trtkit requires."""
+    if not (commands := _restore_gpu_package(machine)):
+        return
+    with suppress(Exception):  # an onnxruntime that does not load has a finding of its own
+        import onnxruntime
+
+        if "CUDAExecutionProvider" in onnxruntime.get_available_providers():
+            yield Finding("onnxruntime-gpu", True, "It has its CUDA provider.")
+        else:
+            detail = "The package onnxruntime has taken its place, so your own programs have no CUDA provider."
+            yield Finding("onnxruntime-gpu", False, detail, commands)
+
+
+def _onnxruntime(machine: Machine) -> Finding:
     name = "Calibrate and check on the CPU"
     try:
         import numpy as np
@@ -176,7 +196,8 @@ def _onnxruntime() -> Finding:
         session = onnxruntime.InferenceSession(_probe(), providers=["CPUExecutionProvider"])
         _require_right_answer(session.run(None, {"x": np.ones((2, 4), np.float32)})[0].tolist())
     except Exception as error:  # a broken installation may raise anything
-        return Finding(name, False, describe_error(error), ("pip install --force-reinstall onnx onnxruntime",))
+        commands = ("pip install --force-reinstall onnx onnxruntime", *_restore_gpu_package(machine))
+        return Finding(name, False, describe_error(error), commands)
     return Finding(name, True, "onnxruntime ran a test model.")
 
 
