@@ -25,6 +25,7 @@ def test_a_record(cli):
     record = read_record("old.plan")
     assert (record.precision, record.target.compute_capabilities) == ("INT8+FP16", ("8.9",))
     assert (record.int8.float_nodes, record.accuracy.outputs[0].worst_channel) == ({"output_node": "--keep-fp32"}, 4)
+    assert record.independence is None
     assert "output: error 0.00785" in cli("inspect", "old.plan").out
     assert "the precision options changed" in trtkit.build("model.onnx", "old.plan").rebuilt_because
 

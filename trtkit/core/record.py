@@ -38,13 +38,22 @@ class Target:
 
 
 @dataclass(frozen=True)
+class Independence:
+    """Whether the graph proves that the first axis is a batch of independent samples, and if not, the `reason`."""
+
+    proven: bool
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
 class Record:
     """`settings` holds the build's `precision`, `options`, `check` and `shapes` arguments as JSON values.
 
     `key` holds a hash or value for each thing that a rebuild depends on. `fp32_nodes` maps the nodes kept out of half
     precision to the reason, and `int8.float_nodes` does so for INT8. `fp8` and `int4` are like `int8`. `rewrites`
     counts what the optimizer rewrote, and `origins` has the user's nodes behind each node that it made. `inputs` and
-    `outputs` are as TensorRT took them, and `shape_tensors` names those among them that hold a shape.
+    `outputs` are as TensorRT took them, and `shape_tensors` names those among them that hold a shape. `independence`
+    is None in the records of trtkit 0.1 and 0.2.
     """
 
     plan_sha256: str
@@ -73,6 +82,7 @@ class Record:
     fp8: FormatSummary | None = None
     int4: FormatSummary | None = None
     sparsity: Sparsity | None = None
+    independence: Independence | None = None
 
 
 def record_path(engine: PathLike) -> Path:

@@ -7,6 +7,7 @@ from typing import Any
 from trtkit import __version__
 from trtkit.core.record import Record, Target, write_engine
 from trtkit.core.results import BuildLatency
+from trtkit.graph.batching.proof import prove_independence
 from trtkit.graph.origins import origins_of
 from trtkit.graph.save import save_model
 from trtkit.pipeline.candidate import save_cache
@@ -57,6 +58,7 @@ def write_files(
         inputs=built.tensors.inputs,
         outputs=built.tensors.outputs,
         shape_tensors=built.tensors.shape_tensors,
+        independence=prove_independence(workload.original, workload.profiles),
     )
     write_engine(spec.destination, built.engine, record)
     return record
