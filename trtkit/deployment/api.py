@@ -4,20 +4,23 @@ import hashlib
 import logging
 import os
 import re
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from trtkit.core import files, sniff
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
+from trtkit.core.messages import Lines
+from trtkit.core.names import listing
 from trtkit.core.options import BuilderOptions
 from trtkit.core.record import Record, is_engine, read_record
 from trtkit.data.byte_data import as_bytes
 from trtkit.data.sources import ImageFolder, Preprocess
-from trtkit.deployment.deepstream import nvinfer_config
-from trtkit.deployment.interface import interface_of
-from trtkit.deployment.triton import triton_config
+from trtkit.deployment.deepstream import nvinfer_config, nvinfer_obstacles
+from trtkit.deployment.interface import open_interface
+from trtkit.deployment.triton import triton_config, triton_obstacles
 from trtkit.execution.outputs import require_outputs
 from trtkit.pipeline.spec import BuildSpec
 from trtkit.runtime.header import split_header
@@ -47,8 +50,8 @@ def export(
 ) -> Export:
     """Add an engine to the model repository `triton` as `name`, or write nvinfer's configuration to `deepstream`.
 
-    A file that holds something else is replaced only with `force`. An engine with a record needs no GPU. Of `options`,
-    only `backend`, `device` and `plugins` matter.
+    An engine that the server could not run is refused. A file that holds something else is replaced only with `force`.
+    An engine with a record needs no GPU. Of `options`, only `backend`, `device` and `plugins` matter.
     """
     engine = Path(engine)
     if triton is None and deepstream is None:
@@ -66,20 +69,26 @@ def export(
             f"'{name}' cannot name a model's folder and URL. Give a --name of letters, digits, '.', '_' and '-'."
         )
     preprocess = None if deepstream is None else _preprocessing(engine, record)
+    folder = None if triton is None else Path(triton) / name
+    plugins = record.plugins if record else tuple(map(str, options.plugins))
+    obstacles = list(_obstacles(record, plugins, folder, deepstream is not None))
 
-    interface = interface_of(engine, record, options)
     written: dict[Path, bytes] = {}
     differences: list[str] = []
-    if triton is not None:
-        folder = Path(triton) / name
-        written = {folder / "1" / "model.plan": plan, folder / "config.pbtxt": triton_config(name, interface).encode()}
-        _warn_of_later_versions(folder)
-    if deepstream is not None and preprocess and record:
-        # nvinfer reads a path as relative to its configuration, so the two can move together.
-        relative = Path(os.path.relpath(engine.resolve(), Path(deepstream).resolve().parent)).as_posix()
-        text, differences = nvinfer_config(relative, interface, preprocess, record.precision)
-        files.require_distinct([deepstream], written)
-        written[Path(deepstream)] = text.encode(errors="surrogateescape")
+    with open_interface(engine, record, options) as interface:
+        obstacles += triton_obstacles(interface) if folder else ()
+        obstacles += nvinfer_obstacles(interface) if preprocess else ()
+        if obstacles:
+            raise InputError(Lines(obstacles))
+        if folder:
+            written[folder / "1" / "model.plan"] = plan
+            written[folder / "config.pbtxt"] = triton_config(name, interface).encode()
+        if deepstream is not None and preprocess and record:
+            library = _relative(plugins[0], deepstream) if plugins else None
+            relative = _relative(engine, deepstream)
+            text, differences = nvinfer_config(relative, library, interface, preprocess, record.precision)
+            files.require_distinct([deepstream], written)
+            written[Path(deepstream)] = text.encode(errors="surrogateescape")
     require_outputs(written, [engine, options])
     for path, new in written.items():
         if path.exists() and not force and files.read_bytes(path) != new:
@@ -88,7 +97,12 @@ def export(
             )
     for path, new in written.items():
         files.write(path, new)
-    for warning in (*_cautions(record.target.backend if record else header.backend, record, options), *differences):
+    if (record.target.backend if record else header.backend) == "rtx":
+        log.warning(
+            "This is a TensorRT-RTX engine, which loads in neither Triton nor DeepStream. "
+            "Build it again with --backend tensorrt, on the GPU and with the TensorRT that will serve it."
+        )
+    for warning in (*(_triton_flags(record, plugins) if folder else ()), *differences):
         log.warning("%s", warning)
     return Export(engine, tuple(written), str(record.target) if record else None, tuple(differences))
 
@@ -108,26 +122,39 @@ def _preprocessing(engine: Path, record: Record | None) -> Preprocess:
     return data.preprocess
 
 
-def _warn_of_later_versions(folder: Path) -> None:
-    if later := [path.name for path in folder.glob("*/") if path.name.isdecimal() and int(path.name) > 1]:
-        log.warning(
-            "Triton serves the latest version, which in %s is %s and not this one.", folder, max(later, key=int)
-        )
+def _relative(path: PathLike, config: PathLike) -> str:
+    """A path as nvinfer reads it, relative to its configuration, so that the two can move together."""
+    return Path(os.path.relpath(Path(path).resolve(), Path(config).resolve().parent)).as_posix()
 
 
-def _cautions(backend: str | None, record: Record | None, options: BuilderOptions) -> Iterator[str]:
-    if backend == "rtx":
-        yield (
-            "This is a TensorRT-RTX engine, which loads in neither Triton nor DeepStream. "
-            "Build it again with --backend tensorrt, on the GPU and with the TensorRT that will serve it."
-        )
-    for plugin in record.plugins if record else options.plugins:
-        if is_python(plugin):
-            yield f"Neither Triton nor DeepStream loads the Python plugin {plugin}."
-        else:
-            ways = "Triton by --backend-config=tensorrt,plugins=FILE, and nvinfer by custom-lib-path"
-            yield f"The server must load {plugin}: {ways}."
-    if record and record.settings.get("options", {}).get("version_compatible"):
-        yield "Triton loads a version-compatible engine only with --backend-config=tensorrt,version-compatible=true."
+def _is_version_compatible(record: Record | None) -> bool:
+    return bool(record and record.settings.get("options", {}).get("version_compatible"))
+
+
+def _obstacles(record: Record | None, plugins: Sequence[str], folder: Path | None, nvinfer: bool) -> Iterator[str]:
+    """Each reason, apart from its inputs and outputs, why the engine would not be served, with its remedy."""
     if record and record.timing_only:
-        yield "The engine was calibrated on random data, so its answers mean nothing. Do not serve it."
+        yield "The engine was calibrated on random data, so its answers mean nothing. Build it with real data."
+    for plugin in filter(is_python, plugins):
+        yield (
+            f"Neither Triton nor DeepStream loads the Python plugin {plugin}. "
+            "Build with the plugin as a shared library, or with ONNX's own operators in its place."
+        )
+    if nvinfer and len(libraries := [plugin for plugin in plugins if not is_python(plugin)]) > 1:
+        yield f"nvinfer loads one library, and the engine has {listing(libraries)}. Link them, and build again."
+    if nvinfer and _is_version_compatible(record):
+        yield "nvinfer does not load a version-compatible engine. Build it without --version-compatible."
+    versions = [int(path.name) for path in folder.glob("*/") if path.name.isdecimal()] if folder else []
+    if (latest := max(versions, default=1)) > 1:
+        yield (
+            f"Triton would serve version {latest} in {folder}, and not this engine, which is version 1. "
+            "Remove the later versions, or give another --name."
+        )
+
+
+def _triton_flags(record: Record | None, plugins: Sequence[str]) -> Iterator[str]:
+    """What the server must be started with, since a model's configuration cannot say it."""
+    if plugins:
+        yield f"Start Triton with --backend-config={shlex.quote('tensorrt,plugins=' + ';'.join(plugins))}."
+    if _is_version_compatible(record):
+        yield "Start Triton with --backend-config=tensorrt,version-compatible=true."

@@ -1,41 +1,100 @@
 """The configuration of DeepStream's Gst-nvinfer for an engine, with the preprocessing that it was built with.
 
 nvinfer gives a network `net-scale-factor * (pixel - offsets[channel])`. Its keys, and what it cannot do, were read in
-nvdsinfer_context_impl.cpp and gst-nvinfer of github.com/NVIDIA/DeepStream.
+src/utils/nvdsinfer and gst-nvinfer of github.com/NVIDIA/DeepStream.
 """
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 
-from trtkit.core.errors import InputError
-from trtkit.core.shapes import TensorSpec, show
+from trtkit.core.errors import UnsupportedError
+from trtkit.core.names import listing
+from trtkit.core.shapes import Dims, TensorSpec, show
 from trtkit.data.images import find_layout, normalization
 from trtkit.data.sources import Preprocess, is_default, resolve
 from trtkit.deployment.interface import Interface
 
+MAX_BATCH = 1024  # NVDSINFER_MAX_BATCH_SIZE
 # NvBufSurfTransform_Inter. The last three have these meanings on the GPU, and others on a Jetson's VIC.
 _FILTERS = {"nearest": 0, "bilinear": 1, "bicubic": 2, "area": 3, "lanczos": 4}
+_ON_THE_GPU = 1  # NvBufSurfTransformCompute_GPU
+_TYPES = ("float32", "float16", "int64", "int32", "int8", "uint8", "bool")
+_OR_TRITON = "or export it with --triton for Gst-nvinferserver"
 _ESCAPES = str.maketrans({"\\": "\\\\", "\n": "\\n", "\r": "\\r", "\t": "\\t"})
 
 
-def nvinfer_config(engine: str, interface: Interface, given: Preprocess, precision: str) -> tuple[str, list[str]]:
-    """The file's text, and each way in which nvinfer's input will differ from trtkit's."""
-    spec, settings = interface.inputs[0], resolve(given)
-    if len(spec.shape) != 4:
-        raise InputError(
-            f"nvinfer needs a batch of pictures as the first input, and '{spec.name}' is {show(spec.shape)}."
+def nvinfer_obstacles(interface: Interface) -> Iterator[str]:
+    """Each reason why nvinfer could not run the engine, or would misread it, with its remedy."""
+    for spec in (*interface.inputs, *interface.outputs):
+        if spec.dtype not in _TYPES:
+            yield f"nvinfer has no type for '{spec.name}', which is {spec.dtype}. Cast it in the model."
+    profile = interface.profiles[0]
+    if not (pictures := [name for name, shapes in profile.items() if len(shapes.opt) == 4]):
+        given = listing([f"'{spec.name}' is {show(spec.shape)}" for spec in interface.inputs])
+        yield f"nvinfer needs a batch of pictures, and {given}. Export the model with a batch axis, {_OR_TRITON}."
+        return
+    picture = max(pictures, key=lambda name: math.prod(profile[name].opt))
+    if others := [name for name in profile if name != picture]:
+        options = " ".join(f"--freeze {name}:VALUE" for name in others)
+        yield f"nvinfer fills no input but the picture, '{picture}'. Build with {options}, {_OR_TRITON}."
+        return
+    least, independence = profile[picture].min[0], interface.independence
+    remedy = f"Build with a --shape whose batch starts at 1, {_OR_TRITON}."
+    if least > MAX_BATCH:
+        yield f"nvinfer takes at most {MAX_BATCH} frames at once, and the engine needs {least}. {remedy}"
+    elif least > 1 and not independence.proven:
+        yield f"The engine takes {least} frames or more at once, which may mix, since {independence.reason}. {remedy}"
+    elif not independence.proven:
+        yield from _output_obstacles(interface)
+
+
+def _output_obstacles(interface: Interface) -> Iterator[str]:
+    """For one frame at a time. nvinfer sizes a frame's part of an output by its later axes at the optimum shape."""
+    [(picture, shapes)] = interface.profiles[0].items()
+    alone: Mapping[str, Dims] | None = {spec.name: spec.shape for spec in interface.outputs}
+    usual = alone
+    if any(-1 in spec.shape for spec in interface.outputs):
+        single = (1, *shapes.opt[1:])
+        alone = interface.output_shapes({picture: single})
+        usual = alone if shapes.opt == single else interface.output_shapes({picture: shapes.opt})
+    if alone is None or usual is None:
+        raise UnsupportedError(
+            "nvinfer needs outputs that start with the batch, and neither the engine nor its model runs here to show "
+            "that. Export it on a machine where the engine loads."
         )
+    for name, shape in alone.items():
+        if -1 in shape:
+            yield (
+                f"nvinfer needs the size of '{name}' before the engine runs, and it may depend on the data. "
+                f"Export the model with a fixed number of results, as TopK or EfficientNMS_TRT give, {_OR_TRITON}."
+            )
+        elif shape[:1] != (1,) or shape[1:] != usual[name][1:]:
+            yield (
+                f"nvinfer takes the first axis of '{name}' for the batch, but one frame gives {show(shape)}. "
+                f"Export the model with the batch first in every output, {_OR_TRITON}."
+            )
+
+
+def nvinfer_config(
+    engine: str, library: str | None, interface: Interface, given: Preprocess, precision: str
+) -> tuple[str, list[str]]:
+    """The file's text, and each way in which nvinfer will run the engine otherwise than trtkit does."""
+    [spec], settings = interface.inputs, resolve(given)
     shapes, in_bytes = interface.profiles[0][spec.name], spec.dtype == "uint8"
     planar = find_layout(spec.name, shapes.opt, None if in_bytes else given.layout) == "nchw"
     channels, height, width = shapes.opt[1:] if planar else (shapes.opt[3], *shapes.opt[1:3])
     multipliers, shifts = ([1.0] * channels, [0.0] * channels) if in_bytes else normalization(settings, channels)
     scale = fmean(multipliers)
     offsets = [0.0 - shift / multiplier for multiplier, shift in zip(multipliers, shifts, strict=True)]
+    scaling, core = _FILTERS[str(settings.interpolation)], interface.dla_core
     keys = {
         "gie-unique-id": 1,
         "model-engine-file": _text(engine),
+        **({"custom-lib-path": _text(library)} if library else {}),
+        **({} if core is None else {"enable-dla": 1, "use-dla-core": core}),
         "network-mode": 1 if "INT8" in precision else 2 if "FP16" in precision else 0,
-        "batch-size": shapes.max[0],
+        "batch-size": min(shapes.max[0], MAX_BATCH) if interface.independence.proven else 1,
         "infer-dims": f"{channels};{height};{width}",
         "network-input-order": int(not planar),
         "model-color-format": 2 if channels == 1 else int(settings.bgr),
@@ -43,7 +102,8 @@ def nvinfer_config(engine: str, interface: Interface, given: Preprocess, precisi
         "offsets": ";".join(f"{offset:.10g}" for offset in offsets),
         "maintain-aspect-ratio": int(settings.resize == "letterbox"),
         "symmetric-padding": int(settings.pad_position == "center"),
-        "scaling-filter": _FILTERS[str(settings.interpolation)],
+        "scaling-filter": scaling,
+        **({"scaling-compute-hw": _ON_THE_GPU} if scaling > _FILTERS["bilinear"] else {}),
         **({} if spec.dtype == "float32" else {"input-tensor-from-meta": 1}),
         "output-blob-names": ";".join(_text(each.name).replace(";", "\\;") for each in interface.outputs),
         # No parser is assumed: the outputs are attached to each frame as they are.
@@ -92,12 +152,11 @@ def _of_geometry(settings: Preprocess) -> Iterator[str]:
 
 
 def _of_the_engine(interface: Interface) -> Iterator[str]:
-    if len(interface.inputs) > 1:
-        yield "nvinfer fills only the first input. The others need NvDsInferInitializeInputLayers in a custom-lib-path."
+    [shapes] = interface.profiles[0].values()
     if len(interface.profiles) > 1:
         yield "nvinfer uses only the engine's first profile."
-    if interface.unbatched and any(-1 in spec.shape for spec in interface.outputs):
-        yield f"nvinfer divides each output among the frames of a batch, but {interface.unbatched}."
+    if shapes.max[0] > 1 and not interface.independence.proven:
+        yield f"nvinfer is set to take one frame at a time, since {interface.independence.reason}."
 
 
 def _text(value: str) -> str:

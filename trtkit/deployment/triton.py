@@ -2,10 +2,10 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from google.protobuf.text_encoding import CEscape
 
-from trtkit.core.errors import UnsupportedError
 from trtkit.core.shapes import ShapeProfile, TensorSpec
 from trtkit.deployment.interface import Interface
 
@@ -19,42 +19,82 @@ _TYPES = {
 }
 
 
+def triton_obstacles(interface: Interface) -> Iterator[str]:
+    """Each reason why Triton could not load the engine, with its remedy."""
+    for spec in (*interface.inputs, *interface.outputs):
+        if spec.dtype not in _TYPES:
+            yield f"Triton has no type for '{spec.name}', which is {spec.dtype}. Cast it in the model."
+        if not spec.shape:
+            freeze = f", or build with --freeze {spec.name}:VALUE" if spec in interface.inputs else ""
+            yield f"Triton takes no scalar, and '{spec.name}' is one. Give it an axis of size 1 in the model{freeze}."
+        if 0 in spec.shape:
+            yield f"Triton takes no axis that is always empty, and '{spec.name}' has one. Take it out of the model."
+
+
 def triton_config(name: str, interface: Interface) -> str:
-    profiles, batched = interface.profiles, interface.unbatched is None
-    firsts = [next(iter(profile.values())) for profile in profiles] if batched else []
+    """The text of config.pbtxt.
+
+    Triton adds dynamic batching by itself wherever `max_batch_size` is over 1, so only 0 keeps requests apart.
+    """
+    profiles, reason = interface.profiles, _why_unbatched(interface)
+    firsts = [] if reason else [next(iter(profile.values())) for profile in profiles]
     lines = [f"name: {_quoted(name)}", 'platform: "tensorrt_plan"']
+    if reason:
+        note = f"Triton will not batch requests to this engine, since {reason}."
+        varies = any(spec.shape[0] < 0 for spec in interface.inputs)
+        log.log(logging.WARNING if varies else logging.INFO, "%s", note)
+        lines.append(f"# {ascii(note)[1:-1]}")
     lines.append(f"max_batch_size: {max((each.max[0] for each in firsts), default=0)}")
-    for section, specs in (("input", interface.inputs), ("output", interface.outputs)):
+    for section, specs in (("input", interface.inputs), ("output", _outputs(interface))):
         for spec in specs:
-            fields = _tensor(spec, batched, spec.name in interface.shape_tensors)
+            fields = _tensor(spec, not reason, spec.name in interface.shape_tensors)
             lines += [f"{section} {{", *(f"  {field}" for field in fields), "}"]
-    if len(profiles) > 1:  # without this, Triton uses only the first
-        lines.append(f"instance_group {{ kind: KIND_GPU profile: [ {_numbers(range(len(profiles)), quote=True)} ] }}")
-    if not batched:
-        log.info("Triton will not batch requests to this engine, since %s.", interface.unbatched)
-    elif gap := _uncovered_batch(profiles):
-        advice = (
-            f"There is no dynamic batching, since requests could add up to a batch of {gap} that no profile takes. "
-            "Start Triton with --disable-auto-complete-config, or build with profiles that leave no gap."
-        )
-        log.warning("%s", advice)
-        lines.append(f"# {advice}")
-    elif len(profiles) > 1:
+    if instance := list(_instance(interface)):
+        lines.append(f"instance_group {{ kind: KIND_GPU {' '.join(instance)} }}")
+    if len(firsts) > 1:
         preferred = sorted({each.opt[0] for each in firsts})
         lines.append(f"dynamic_batching {{ preferred_batch_size: [ {_numbers(preferred)} ] }}")
-    else:
+    elif firsts:
         lines.append("dynamic_batching { }")
     return "\n".join(lines) + "\n"
 
 
+def _why_unbatched(interface: Interface) -> str | None:
+    if interface.shape_tensors:
+        return f"'{interface.shape_tensors[0]}' holds a shape"
+    if all(-1 not in spec.shape for spec in interface.inputs):
+        return "its shapes are fixed"
+    if fixed := [spec.name for spec in (*interface.inputs, *interface.outputs) if spec.shape[0] >= 0]:
+        return f"the first axis of '{fixed[0]}' does not vary"
+    if not interface.independence.proven:
+        return interface.independence.reason
+    if gap := _uncovered_batch(interface.profiles):
+        return f"they could add up to a batch of {gap}, which no profile takes"
+    return None
+
+
+def _outputs(interface: Interface) -> Sequence[TensorSpec]:
+    """The outputs, with the sizes that follow from fixed inputs."""
+    inputs, outputs = interface.inputs, interface.outputs
+    if interface.shape_tensors or any(-1 in spec.shape for spec in inputs) or all(-1 not in s.shape for s in outputs):
+        return outputs
+    found = interface.output_shapes({spec.name: spec.shape for spec in inputs})
+    return [replace(spec, shape=found[spec.name]) for spec in outputs] if found else outputs
+
+
+def _instance(interface: Interface) -> Iterator[str]:
+    if len(interface.profiles) > 1:  # without this, Triton uses only the first
+        yield f"profile: [ {_numbers(range(len(interface.profiles)), quote=True)} ]"
+    if interface.dla_core is not None:
+        yield f"secondary_devices {{ kind: KIND_NVDLA device_id: {interface.dla_core} }}"
+
+
 def _tensor(spec: TensorSpec, batched: bool, holds_shape: bool) -> Iterator[str]:
-    if spec.dtype not in _TYPES:
-        raise UnsupportedError(f"Triton has no type for '{spec.name}', which is {spec.dtype}. Cast it in the model.")
     dims = spec.shape[1:] if batched else spec.shape
     yield f"name: {_quoted(spec.name)}"
     yield f"data_type: TYPE_{_TYPES[spec.dtype]}"
     yield f"dims: [ {_numbers(dims or (1,))} ]"
-    if not dims:  # Triton's requests have no scalars
+    if not dims:  # one number for each sample
         yield "reshape { shape: [ ] }"
     if holds_shape:
         yield "is_shape_tensor: true"
