@@ -44,7 +44,7 @@ def test_the_command_and_the_entry_find_the_engine_up_to_date_and_make_it_again(
     ],
 )
 def test_other_options_hold_in_the_search_and_in_the_command(tune, gpu, cli, arguments):
-    gpu.install("10.3", gpu=RTX_2080)
+    gpu.install("10.3", gpu=replace(RTX_2080, compute_capability="8.6") if "--bf16" in arguments else RTX_2080)
     pictures.folder(Path("other"), seed=1)
     np.save("classes.npy", models.run(models.cnn(), {"input": pictures.tensor(seed=1)})["logits"].argmax(1))
     done = tune(*arguments.split(), "--json")
