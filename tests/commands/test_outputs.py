@@ -11,7 +11,10 @@ import onnx
 import pytest
 
 from tests.support import models, pictures
+from trtkit.core import files
+from trtkit.core.errors import InputError
 from trtkit.core.record import read_record
+from trtkit.runtime.plugin_files import plugins_in
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
@@ -201,3 +204,10 @@ def test_a_record_that_was_edited_badly_is_named(cli):
     Path("model.trt.json").write_text("// mine\n" + Path("model.trt.json").read_text())
     assert "model.trt.json is not valid JSON" in cli("profile", "model.trt.json").err
     assert "The record model.trt.json cannot be read" in cli("build", "model.onnx").err
+
+
+def test_what_a_plugin_reads_is_an_input(indirect):
+    Path("plugin.py").write_text("import numpy\nTABLE = numpy.load('x.npy')")
+    with files.protecting(), pytest.raises(InputError, match="already an input"):
+        plugins_in("plugin.py")
+        files.require_distinct(["x.npy"], ())

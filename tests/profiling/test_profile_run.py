@@ -11,6 +11,7 @@ import trtkit
 from tests.support import models
 from tests.support.machine import H100
 from tests.support.machine.cuda import CALL_MS
+from tests.support.progress import watching
 from tests.support.recordings import recording, replaying
 from trtkit import GateError, InputError, Timing
 from trtkit.runtime.bench import Bench
@@ -227,3 +228,10 @@ def test_the_runtime_cache_is_read_extended_and_never_replaces_a_strange_file(ma
 
 def test_a_runtime_cache_needs_rtx(engine, cli, tmp_path):
     assert cli("profile", engine.path, "--runtime-cache", tmp_path / "cache").code == 4
+
+
+def test_the_timed_queries_are_counted(engine):
+    counts = []
+    with watching(lambda activity: counts.append((activity.title, activity.done, activity.total))):
+        trtkit.profile(engine.path, timing=replace(QUICK, iterations=250))
+    assert ("Timing the engine", 200, 250) in counts

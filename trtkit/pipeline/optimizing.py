@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from trtkit.core import names
+from trtkit.core import names, progress
 from trtkit.core.arrays import Arrays
 from trtkit.core.errors import InputError, TrtkitError
 from trtkit.data.samples import is_mask
@@ -71,7 +71,7 @@ def _run(
     changes: Callable[[ir.Model], str | None],
 ) -> tuple[ir.Model, dict[str, int]]:
     rewrites = {}
-    for each in passes:
+    for each in progress.each("Optimizing the graph", passes):
         try:
             rewritten, count = apply(each, model)
         except Exception as error:  # on a graph that it cannot handle, a library may raise anything

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from trtkit.core import files
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
 from trtkit.core.options import BuilderOptions, Check, Precision
@@ -66,6 +67,7 @@ def quantize(
     return run_quantize(spec, portable)
 
 
+@files.protecting()
 def run_quantize(spec: BuildSpec, portable: bool = False) -> QuantizeResult:
     if spec.precision.label == "FP32":
         spec = replace(spec, precision=replace(spec.precision, int8=True))

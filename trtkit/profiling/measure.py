@@ -49,8 +49,7 @@ def measure(path: Path, timing: Timing, data: Data, shapes: Shapes, options: Bui
         batch = next((dims[spec.name][0] for spec in engine.inputs if spec.name in batched), 1)
         with engine.device.active(), runtime_config(engine, timing.runtime_cache) as config:
             bench = Bench(engine, index, feed, config)
-            with progress.track("Timing the engine", 1, seconds=timing.warmup / 1e3 + timing.least_seconds):
-                timeline, graph = _time(bench, timing)
+            timeline, graph = _time(bench, timing)
             latency = summarize(timeline, batch)
             profiler, information = time_layers(bench, timing, graph, max(latency.compute_ms, 1e-3))
         if engine.native.num_aux_streams:
@@ -101,16 +100,19 @@ def _choose_shapes(engine: LoadedEngine, wanted: int | None, shapes: Shapes) -> 
 
 def _time(bench: Bench, timing: Timing) -> tuple[Timeline, bool]:
     """The queries' times, and whether they ran as a CUDA graph."""
+    seconds = timing.warmup / 1e3 + timing.least_seconds if timing.least_seconds else None
     try:
-        return time_queries(
-            bench,
-            streams=timing.streams,
-            graph=timing.cuda_graph,
-            transfers=timing.transfers,
-            warmup_ms=timing.warmup,
-            iterations=timing.least_iterations,
-            seconds=timing.least_seconds,
-        ), timing.cuda_graph
+        with progress.track("Timing the engine", timing.iterations, seconds=seconds) as advance:
+            return time_queries(
+                bench,
+                streams=timing.streams,
+                graph=timing.cuda_graph,
+                transfers=timing.transfers,
+                warmup_ms=timing.warmup,
+                iterations=timing.least_iterations,
+                seconds=timing.least_seconds,
+                advance=advance,
+            ), timing.cuda_graph
     except CaptureError as error:
         log.warning("The engine cannot run as a CUDA graph (%s), so it is timed without one.", str(error))
     return _time(bench, replace(timing, cuda_graph=False))

@@ -11,6 +11,7 @@ from typing import Any
 
 from trtkit.core.errors import InputError, TrtkitError
 from trtkit.core.files import PathLike
+from trtkit.core.scripts import users_code
 from trtkit.runtime.plugin_base import Plugin, fields_of
 
 
@@ -38,7 +39,8 @@ def _run(path: Path) -> list[type[Plugin]]:
     # Dataclasses and type hints look their module up by name.
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
-        spec.loader.exec_module(module)
+        with users_code():
+            spec.loader.exec_module(module)
     except TrtkitError:
         raise
     except (Exception, SystemExit) as error:

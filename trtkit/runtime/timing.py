@@ -21,6 +21,7 @@ COLUMNS = (
     "download_start", "download_ms",
 )  # fmt: skip
 MAX_ROWS = 1 << 18
+LOT = 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,8 +132,12 @@ def time_queries(
     iterations: int,
     seconds: float,
     max_rows: int = MAX_ROWS,
+    advance: Callable[[int], None] = lambda _: None,
 ) -> Timeline:
-    """After the warm-up, at least `iterations` queries on each stream, for at least `seconds`."""
+    """Warm up, then time at least `iterations` queries on each stream, for at least `seconds`.
+
+    `advance` is given the timed queries in lots, so seldom that it does not disturb them.
+    """
     device, rows = bench.engine.device, _Rows(max_rows)
     with ExitStack() as stack:
         queues = [
@@ -152,6 +157,8 @@ def time_queries(
                 for queue in queues:
                     queue.submit(counted)
                 done += 1
+                if counted and not done % LOT:
+                    advance(LOT)
         while queues[0].flying:
             for queue in queues:
                 queue.collect()
