@@ -58,7 +58,7 @@ def swap_operands(rewriter):
 @pytest.mark.parametrize(("rewrite", "why"), [(swap_operands, "changes 'y'"), (lambda _: 1 // 0, "failed")])
 def test_a_faulty_pass_is_dropped_and_the_others_are_kept(caplog, rewrite, why):
     spec = BuildSpec(models.save(patches_and_split(), Path("split.onnx")), data=[PICTURES])
-    workload = optimize(spec, prepare(spec), TYPED, [Pass("nonsense", rewrite), *PASSES])
+    workload = optimize(spec, prepare(spec), TYPED, [Pass("nonsense", "nonsense", rewrite), *PASSES])
     assert workload.rewrites == {"patch embeddings": 1, "split convolutions": 1}
     assert f"nonsense is dropped, since it {why}" in caplog.text
 

@@ -19,7 +19,7 @@ def rewritten(rewrite, proto, feed, *, kept=(), opset=17, tolerance=1e-5, reduce
     model = ir.from_proto(proto)
     normalize(model)
     infer_types(model)
-    model, count = Pass("test", rewrite).apply(model, kept, opset, reduced)
+    model, count = Pass("test", "test", rewrite).apply(model, kept, opset, reduced)
     result = ir.to_proto(model)
     onnx.checker.check_model(result, full_check=True)
     got, want = models.run(result, feed), models.run(proto, feed)

@@ -79,7 +79,7 @@ def require_supported(workload: Workload, backend: Backend) -> None:
 
 def _folded(model: ir.Model) -> ir.Model:
     try:
-        return Pass("constant nodes", fold_constants).apply(model, (), 0)[0]
+        return Pass("constant-nodes", "constant nodes", fold_constants).apply(model, (), 0)[0]
     except Exception:  # on a graph that it cannot handle, the library may raise anything
         return model
 

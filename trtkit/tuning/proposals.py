@@ -7,6 +7,7 @@ from itertools import groupby
 from trtkit.core.names import fits, listing
 from trtkit.graph.edit import name_of, tensors
 from trtkit.graph.layers import before_layers, side_share
+from trtkit.graph.passes import PASSES
 from trtkit.pipeline.candidate import Candidate
 from trtkit.pipeline.planning import plan_precision
 from trtkit.pipeline.spec import BuildSpec
@@ -19,8 +20,6 @@ from trtkit.tuning.timing import Step
 HIGHEST_LEVEL = 5
 AUX_STREAMS = 3  # for four branches at once. Each costs memory, since branches that overlap cannot share theirs
 MOST_REGIONS, MOST_PLACES = 3, 4
-# The other rewrites only take nodes or FP32 away.
-_EITHER_WAY = ("split projections", "patch embeddings", "Focus layers", "split convolutions")
 # What a change might save where no profile shows it. Float attention in INT8 is unfused on TensorRT 8.6.
 _HOPES = {"attention": 0.15, "unfused attention": 0.01, "unsmooth": 0.06, "end": 0.01, "skip": 0.02, "level": 0.03}
 
@@ -31,9 +30,9 @@ def propose(
     """`steps` are the base's layers in the order in which they run, and `half_steps` those of half precision."""
     workload, plan = candidate.workload, candidate.recipe.plan
     changes = list(_quantized_changes(spec, candidate, dialect, steps, half_steps)) if plan.quantized else []
-    for name in _EITHER_WAY:
-        if name in workload.rewrites:
-            changes.append(Change("skip", (name,), f"without {name}", _HOPES["skip"]))
+    for each in PASSES:
+        if each.either_way and each.name in workload.rewrites:
+            changes.append(Change("skip", (each.name,), f"without {each.name}", _HOPES["skip"]))
     if not plan.quantized and workload.model is not workload.original and len(workload.rewrites) > len(changes):
         changes.append(Change("skip", tuple(workload.rewrites), "without the optimizer", _HOPES["skip"]))
     if spec.options.max_aux_streams is None and (share := side_share(workload.model, workload.layers)) > NOISE:

@@ -27,13 +27,20 @@ _SINCE = {"LayerNormalization": 17, "Gelu": GELU_OPSET, "RMSNormalization": RMS_
 
 @dataclass(frozen=True)
 class Pass:
-    """`rewrite` edits the model and counts what it rewrote. `name` is what the report calls those."""
+    """One rewrite of the optimizer.
 
+    Tuned plans store the `id`, so it never changes. `rewrite` edits the model and counts what it rewrote, and `name` is
+    what the report calls those. A pass goes `either_way` if it can also make an engine slower, so that `tune` tries
+    the model without it.
+    """
+
+    id: str
     name: str
     rewrite: Callable[[Rewriter], int]
+    either_way: bool = False
 
     def apply(self, model: ir.Model, kept: Collection[str], opset: int, reduced: bool = False) -> tuple[ir.Model, int]:
-        """A rewritten copy with the count, or the model itself if the pass finds nothing. See `Rewriter`."""
+        """Return a rewritten copy and the count, or the model itself if the pass finds nothing. See `Rewriter`."""
         rewriter = Rewriter(model.clone(), kept, opset, reduced)
         if not (count := self.rewrite(rewriter)):
             return model, 0
@@ -50,15 +57,15 @@ class Pass:
 
 # In the order in which they run.
 PASSES = (
-    Pass("constant nodes", fold_constants),
-    Pass("LayerNorm", fuse_layer_norms),
-    Pass("RMSNorm", fuse_rms_norms),
-    Pass("GELU", fuse_gelus),
-    Pass("attention masks", narrow_masks),
-    Pass("attention scales", move_attention_scales),
-    Pass("split projections", split_projections),
-    Pass("patch embeddings", patches_as_matmul),
-    Pass("Focus layers", stack_by_transpose),
-    Pass("split convolutions", split_convolutions),
-    Pass("DFL tails", weigh_bins_in_place),
+    Pass("constant-nodes", "constant nodes", fold_constants),
+    Pass("layernorm", "LayerNorm", fuse_layer_norms),
+    Pass("rmsnorm", "RMSNorm", fuse_rms_norms),
+    Pass("gelu", "GELU", fuse_gelus),
+    Pass("attention-masks", "attention masks", narrow_masks),
+    Pass("attention-scales", "attention scales", move_attention_scales),
+    Pass("split-projections", "split projections", split_projections, either_way=True),
+    Pass("patch-embeddings", "patch embeddings", patches_as_matmul, either_way=True),
+    Pass("focus-layers", "Focus layers", stack_by_transpose, either_way=True),
+    Pass("split-convolutions", "split convolutions", split_convolutions, either_way=True),
+    Pass("dfl-tails", "DFL tails", weigh_bins_in_place),
 )

@@ -59,7 +59,7 @@ class Lowering:
                     fixed.update(settled.relied_on)
             return count
 
-        result, count = Pass(self.name, rewrite).apply(model, (), 0)
+        result, count = Pass(self.name, self.name, rewrite).apply(model, (), 0)
         if count:
             fix_sizes(result, fixed)
             normalize(result)
