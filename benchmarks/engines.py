@@ -14,7 +14,7 @@ from benchmarks.measure import Row
 from benchmarks.suite import Case
 from trtkit.core.shapes import ShapeRange
 from trtkit.runtime.backend import load_backend
-from trtkit.runtime.compile import Job, WeakTyping, compile_engine
+from trtkit.runtime.building.compile import Job, WeakTyping, compile_engine
 from trtkit.search import fastest
 
 # TensorRT's choice of kernels varies, so a form that has gone wrong in some builds is built three times.

@@ -18,8 +18,8 @@ import trtkit
 from benchmarks.measure import Row, print_table
 from benchmarks.workload import Array
 from trtkit.runtime.backend import load_backend
-from trtkit.runtime.contexts import open_device
-from trtkit.runtime.device import Device
+from trtkit.runtime.cuda.contexts import open_device
+from trtkit.runtime.cuda.device import Device
 
 ROUNDS, CALLS, WARMUP = 5, 100, 10
 

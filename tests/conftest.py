@@ -12,7 +12,7 @@ from tests.support.machine import StandInMachine
 from tests.support.machine.cuda import Driver
 from trtkit.core.options import BuilderOptions
 from trtkit.runtime.backend import load_backend
-from trtkit.runtime.driver import why_no_gpu
+from trtkit.runtime.cuda.driver import why_no_gpu
 from trtkit.runtime.target import target_of, usable_gpu
 
 

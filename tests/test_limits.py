@@ -11,7 +11,7 @@ import pytest
 
 import trtkit
 from tests.support import models
-from trtkit.runtime.header import MAX_PREFIX
+from trtkit.runtime.inference.header import MAX_PREFIX
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import pytest
 import trtkit
 from tests.support.recordings import replaying
 from trtkit import InputError, Profiler
-from trtkit.runtime.bench import Bench
-from trtkit.runtime.loading import load_engine
+from trtkit.runtime.inference.loading import load_engine
+from trtkit.runtime.timing.bench import Bench
 
 
 def feed(profiler, *iterations):

@@ -11,7 +11,7 @@ from tests.support import models
 from trtkit.core.options import without_defaults
 from trtkit.core.record import read_record
 from trtkit.core.serialization import plain
-from trtkit.runtime import plugin_base
+from trtkit.runtime.plugins.base import restore
 
 FEED = {"input": (np.arange(768, dtype=np.float32) * 37 % 101 / 100).reshape(1, 3, 16, 16)}
 
@@ -64,7 +64,7 @@ def test_the_graph_name_of_a_model_calibrated_on_random_data():
 
 
 def test_a_plugins_state():
-    plugin = plugin_base.restore(trtkit.MaxPoolPlugin, Path("plugin.state").read_bytes())
+    plugin = restore(trtkit.MaxPoolPlugin, Path("plugin.state").read_bytes())
     assert plugin == trtkit.MaxPoolPlugin(kernel_shape=(3, 2), strides=(2, 1), pads=(1, 0, 1, 1), pType=1)
 
 

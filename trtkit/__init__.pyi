@@ -34,10 +34,10 @@ from .profiling.run import profile as profile
 from .report.compare_html import comparison_page as comparison_page
 from .report.evaluate_html import evaluation_page as evaluation_page
 from .report.profile_files import export_profile as export_profile
-from .runtime.engine import Engine as Engine
-from .runtime.gpu_tensor import GpuTensor as GpuTensor
-from .runtime.plugin_base import Plugin as Plugin
-from .runtime.plugin_base import PluginTensor as PluginTensor
+from .runtime.inference.engine import Engine as Engine
+from .runtime.inference.gpu_tensor import GpuTensor as GpuTensor
+from .runtime.plugins.base import Plugin as Plugin
+from .runtime.plugins.base import PluginTensor as PluginTensor
 from .tuning.api import tune as tune
 from .tuning.results import TuneResult as TuneResult
 

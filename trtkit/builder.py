@@ -21,7 +21,7 @@ from trtkit.pipeline.spec import BuildSpec
 from trtkit.runtime.backend import Backend
 
 if TYPE_CHECKING:
-    from trtkit.runtime.engine import Engine
+    from trtkit.runtime.inference.engine import Engine
 
 log = logging.getLogger(__name__)
 
@@ -142,7 +142,7 @@ def load_or_build(
     plan: PathLike | None = None,
 ) -> "Engine":
     """`build`, and then the engine loaded on the GPU."""
-    from trtkit.runtime.engine import Engine
+    from trtkit.runtime.inference.engine import Engine
 
     result = build(
         model, output, precision=precision, data=data, shapes=shapes, check=check, options=options,

@@ -11,8 +11,8 @@ from typing import Any
 
 from trtkit.core.errors import InputError
 from trtkit.runtime.callbacks import Guard
-from trtkit.runtime.inspector import names_in
-from trtkit.runtime.layer_times import attach, describe_layers
+from trtkit.runtime.inference.inspector import names_in
+from trtkit.runtime.timing.layer_times import attach, describe_layers
 
 MAX_DISTINCT = 512
 LEAST_DIGITS = 3

@@ -14,7 +14,7 @@ from tests.support import models, pictures
 from trtkit.core import files
 from trtkit.core.errors import InputError
 from trtkit.core.record import read_record
-from trtkit.runtime.plugin_files import plugins_in
+from trtkit.runtime.plugins.files import plugins_in
 
 pytestmark = pytest.mark.usefixtures("workdir")
 

@@ -12,7 +12,7 @@ from tests.support.builds import IMAGES
 from tests.support.progress import watching
 from trtkit.core import progress
 from trtkit.report import progress as display
-from trtkit.runtime.build_phases import BuildPhases
+from trtkit.runtime.building.phases import BuildPhases
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from trtkit.data.dataset import open_dataset
 from trtkit.graph.edit import input_specs
 from trtkit.graph.load import load_model
 from trtkit.runtime.backend import load_backend
-from trtkit.runtime.compile import Job, compile_engine, parser_problems
+from trtkit.runtime.building.compile import Job, compile_engine, parser_problems
 
 IMAGENET_BGR = Preprocess("imagenet", bgr=True)
 

@@ -9,8 +9,8 @@ from trtkit.core.shapes import ShapeRange, TensorSpec
 from trtkit.debugging.inspection import EngineContents, EngineInfo, EngineLayer, ModelTensor, describe_layer
 from trtkit.report.inspect import show_inspection
 from trtkit.report.text import console
-from trtkit.runtime.driver import why_no_gpu
-from trtkit.runtime.header import Header
+from trtkit.runtime.cuda.driver import why_no_gpu
+from trtkit.runtime.inference.header import Header
 
 RTX = trtkit.BuilderOptions(backend="rtx", optimization_level=0)
 without_gpu = pytest.mark.skipif(not why_no_gpu(), reason="this is about a machine with no GPU")

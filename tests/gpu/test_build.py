@@ -8,7 +8,7 @@ import trtkit
 from tests.support import models, pictures
 from trtkit.calibrators import cache as caches
 from trtkit.runtime.backend import load_backend
-from trtkit.runtime.driver import gpus
+from trtkit.runtime.cuda.driver import gpus
 
 pytestmark = pytest.mark.gpu
 

@@ -6,9 +6,9 @@ from tests.support import models
 from tests.support.tensor_types import CASES
 from trtkit import BuilderOptions, Precision
 from trtkit.runtime.backend import load_backend
-from trtkit.runtime.contexts import open_device
-from trtkit.runtime.execution import Execution
-from trtkit.runtime.loading import load_engine
+from trtkit.runtime.cuda.contexts import open_device
+from trtkit.runtime.inference.execution import Execution
+from trtkit.runtime.inference.loading import load_engine
 
 pytestmark = pytest.mark.gpu
 

@@ -15,7 +15,7 @@ from tests.gpu.test_plugins import detector
 from tests.support import models
 from trtkit.core.record import Target, read_record, write_engine
 from trtkit.runtime.backend import load_backend
-from trtkit.runtime.driver import gpus
+from trtkit.runtime.cuda.driver import gpus
 
 pytestmark = pytest.mark.gpu
 
@@ -177,7 +177,7 @@ def test_an_engine_whose_plugin_is_missing(tmp_path_factory):
         pytest.skip("TensorRT-RTX has no EfficientNMS_TRT")
     # A plugin cannot be unregistered, so this takes a process that never registers the standard ones.
     script = (
-        "import trtkit.runtime.plugins as plugins; plugins._load_standard = lambda backend: None\n"
+        "import trtkit.runtime.plugins.registry as plugins; plugins._load_standard = lambda backend: None\n"
         "from trtkit.__main__ import main; main()"
     )
     command = [sys.executable, "-c", script, "profile", str(built(tmp_path_factory, detector()))]
@@ -197,7 +197,7 @@ path, feed = sys.argv[1], {"input": np.ones((4, 3, 16, 16), np.float32)}
 """
 SCRIPTS = {
     "an exception during inference": """
-from trtkit.runtime.device import Device
+from trtkit.runtime.cuda.device import Device
 
 def download(*_):
     raise RuntimeError("while the GPU works")

@@ -12,7 +12,7 @@ from tests.gpu.test_engine import TF32_ERROR, built
 from tests.support import models
 from trtkit.runtime import backend
 from trtkit.runtime.backend import load_backend
-from trtkit.runtime.contexts import open_device
+from trtkit.runtime.cuda.contexts import open_device
 
 pytestmark = pytest.mark.gpu
 

@@ -13,10 +13,10 @@ from trtkit.graph.edit import input_specs
 from trtkit.graph.load import load_model
 from trtkit.graph.save import serialized
 from trtkit.runtime.backend import load_backend
-from trtkit.runtime.compile import Job, WeakTyping, compile_engine
-from trtkit.runtime.engine import Engine
+from trtkit.runtime.building.calibrator import cache_header
+from trtkit.runtime.building.compile import Job, WeakTyping, compile_engine
+from trtkit.runtime.inference.engine import Engine
 from trtkit.runtime.log import logger_of
-from trtkit.runtime.native import cache_header
 
 pytestmark = pytest.mark.gpu
 

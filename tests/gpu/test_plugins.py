@@ -11,7 +11,7 @@ import pytest
 import trtkit
 from tests.support import models
 from trtkit.runtime.backend import load_backend
-from trtkit.runtime.contexts import open_device
+from trtkit.runtime.cuda.contexts import open_device
 
 pytestmark = pytest.mark.gpu
 

@@ -5,8 +5,8 @@ import trtkit
 from tests.support import models
 from trtkit import BuilderOptions, Precision, Profiler, Timing
 from trtkit.runtime.backend import load_backend
-from trtkit.runtime.execution import Execution
-from trtkit.runtime.loading import load_engine
+from trtkit.runtime.inference.execution import Execution
+from trtkit.runtime.inference.loading import load_engine
 
 pytestmark = pytest.mark.gpu
 

@@ -12,7 +12,7 @@ from tests.support.lowering import with_domain
 from tests.support.machine import H100, RTX_2080
 from tests.support.quantizing import correlated, perceptron
 from trtkit.core.results import Sparsity
-from trtkit.runtime.driver import Gpu
+from trtkit.runtime.cuda.driver import Gpu
 
 pytestmark = pytest.mark.usefixtures("workdir")
 

@@ -19,10 +19,10 @@ from trtkit.graph.edit import tensors
 from trtkit.graph.load import load_model
 from trtkit.plugins.equivalents import substitute
 from trtkit.runtime.backend import load_backend
-from trtkit.runtime.plugin_adapter import output_expressions
-from trtkit.runtime.plugin_base import create, fields_of, restore, save
-from trtkit.runtime.plugin_files import plugins_in
-from trtkit.runtime.plugins import load_plugins, require_ops
+from trtkit.runtime.plugins.adapter import output_expressions
+from trtkit.runtime.plugins.base import create, fields_of, restore, save
+from trtkit.runtime.plugins.files import plugins_in
+from trtkit.runtime.plugins.registry import load_plugins, require_ops
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "plugin"
 WINDOW = {"kernel_shape": (3, 2), "strides": (2, 1), "pads": (1, 0, 2, 1)}
@@ -143,7 +143,7 @@ def test_creator_round_trips_under_the_real_bindings(version):
         import trtkit
         from trtkit.runtime.backend import load_backend
         from trtkit.runtime.log import collect_errors
-        from trtkit.runtime.plugin_adapter import creator_of
+        from trtkit.runtime.plugins.adapter import creator_of
 
         def churn():
             gc.collect()
@@ -204,7 +204,7 @@ def test_bindings_that_misread_fields_are_refused():
     source = """
         import trtkit
         from trtkit.runtime.backend import load_backend
-        from trtkit.runtime.plugin_adapter import creator_of
+        from trtkit.runtime.plugins.adapter import creator_of
         try:
             creator_of(load_backend(), trtkit.MaxPoolPlugin)
         except trtkit.UnsupportedError as error:

@@ -14,9 +14,9 @@ from tests.support.machine.cuda import CALL_MS
 from tests.support.progress import watching
 from tests.support.recordings import recording, replaying
 from trtkit import GateError, InputError, Timing
-from trtkit.runtime.bench import Bench
-from trtkit.runtime.loading import load_engine
-from trtkit.runtime.timing import time_queries
+from trtkit.runtime.inference.loading import load_engine
+from trtkit.runtime.timing.bench import Bench
+from trtkit.runtime.timing.loop import time_queries
 
 QUICK = Timing(iterations=40, warmup=2)
 FLAGS = ("--iterations", 40, "--warmup", 2)

@@ -226,9 +226,9 @@ def runtime_sources(root):
     sources, exported = {}, set()
     for path in sorted((root / "trtkit").rglob("*.py")):
         text = path.read_text(encoding="utf-8")
-        if path.parent.name != "runtime":
+        if not path.is_relative_to(root / "trtkit" / "runtime"):
             imports = [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.ImportFrom)]
             exported |= {name.name for node in imports if "runtime" in (node.module or "") for name in node.names}
         elif not path.name.endswith(("device.py", "driver.py", "contexts.py")):
-            sources[path.name] = text
+            sources[path.relative_to(root).as_posix()] = text
     return sources, exported

@@ -4,7 +4,7 @@ import ctypes
 
 import numpy as np
 
-from trtkit.runtime import dlpack
+from trtkit.runtime.cuda import dlpack
 
 
 class InterfaceTensor:

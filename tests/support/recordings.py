@@ -6,7 +6,7 @@ from pathlib import Path
 from tests.support import models
 from trtkit.core.shapes import ShapeRange
 from trtkit.runtime.backend import load_backend
-from trtkit.runtime.compile import Job, compile_engine
+from trtkit.runtime.building.compile import Job, compile_engine
 
 RECORDINGS = Path(__file__).parents[1] / "fixtures" / "profiles"
 

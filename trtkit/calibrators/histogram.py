@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from trtkit.core.arrays import Array, peak
-from trtkit.runtime.counter import BINS
+from trtkit.runtime.inference.histogram import BINS
 
 INFINITY_BIN = 0x7F80
 EDGES = (np.arange(INFINITY_BIN + 1, dtype=np.uint32) << 16).view(np.float32).astype(np.float64)

@@ -17,9 +17,16 @@ from trtkit.core.shapes import Dims, show
 from trtkit.data.dataset import Dataset, open_dataset
 from trtkit.data.samples import batch_inputs, repeat_to
 from trtkit.data.sources import Data
-from trtkit.runtime import native
 from trtkit.runtime.backend import Backend, installed, load_backend
-from trtkit.runtime.native import Algorithm
+from trtkit.runtime.building.calibrator import (
+    Algorithm,
+    cache_header,
+    calibrating,
+    network_inputs,
+    optimum_shapes,
+    require_calibrator,
+    tensor_names,
+)
 
 log = logging.getLogger(__name__)
 
@@ -40,18 +47,18 @@ class NativeCalibration:
     produced: str | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
-        native.require_calibrator(self.backend)
+        require_calibrator(self.backend)
 
     @contextmanager
     def attach(self, builder: Any, network: Any, config: Any) -> Iterator[None]:
         text = None
         if self.cache is not None:
-            _check_coverage(self.cache, native.tensor_names(network))
-            text = caches.render(TextCache(native.cache_header(self.backend, self.algorithm), self.cache.ranges))
-        shapes = {spec.name: self.shapes.get(spec.name, spec.shape) for spec in native.network_inputs(network)}
+            _check_coverage(self.cache, tensor_names(network))
+            text = caches.render(TextCache(cache_header(self.backend, self.algorithm), self.cache.ranges))
+        shapes = {spec.name: self.shapes.get(spec.name, spec.shape) for spec in network_inputs(network)}
         with (
             closing(self._feeds(shapes)) as feeds,
-            native.calibrating(
+            calibrating(
                 self.backend,
                 builder,
                 network,
@@ -112,7 +119,7 @@ class Calibrator:
             raise InputError(f"algorithm must be one of {', '.join(get_args(Algorithm))}, not {algorithm!r}.")
         # The caller's builder is `tensorrt`'s whatever TRTKIT_BACKEND says, for RTX has no calibrators.
         self._backend = load_backend("tensorrt" if "tensorrt" in installed() else "auto")
-        native.require_calibrator(self._backend)
+        require_calibrator(self._backend)
         self._data, self._algorithm = data, algorithm
         self._path = None if cache is None else Path(cache)
 
@@ -123,14 +130,14 @@ class Calibrator:
         TensorRT takes a failing source for the end of the data, and builds anyway. The error is raised when the block
         ends, so save the plan after it.
         """
-        shapes = native.optimum_shapes(network, profile)
+        shapes = optimum_shapes(network, profile)
         cache = dataset = None
         if self._path is not None and (self._path.exists() or self._data is None):
             cache = caches.read(self._path)
             if self._data is not None:
                 log.warning("Using %s and not the data. Delete it if the model or the data has changed.", self._path)
         else:
-            dataset = open_dataset(self._data, native.network_inputs(network), shapes)
+            dataset = open_dataset(self._data, network_inputs(network), shapes)
             log.info("Calibrating on %s", dataset.description)
         synthetic = dataset is not None and dataset.synthetic
         if synthetic:

@@ -13,8 +13,8 @@ from trtkit.core.shapes import ShapeProfile
 from trtkit.data.dataset import Dataset
 from trtkit.execution.engine_runner import float_engine
 from trtkit.graph.edit import tensors
-from trtkit.runtime.counter import counting
-from trtkit.runtime.loading import LoadedEngine, load_engine
+from trtkit.runtime.inference.histogram import counting
+from trtkit.runtime.inference.loading import LoadedEngine, load_engine
 
 
 @contextmanager

@@ -10,10 +10,10 @@ from trtkit.core.errors import TrtkitError
 from trtkit.core.options import BackendName, BuilderOptions
 from trtkit.debugging.selftest.results import Trial, describe_error
 from trtkit.runtime.backend import Backend, installed, load_backend, requested
-from trtkit.runtime.contexts import device_library
-from trtkit.runtime.driver import Gpu, cuda_version, find_gpu, gpus, why_no_gpu
-from trtkit.runtime.driver_fit import too_new
-from trtkit.runtime.machine import Machine, describe_machine, install_commands, major_of, too_old
+from trtkit.runtime.cuda.contexts import device_library
+from trtkit.runtime.cuda.driver import Gpu, cuda_version, find_gpu, gpus, why_no_gpu
+from trtkit.runtime.cuda.machine import Machine, describe_machine, install_commands, major_of, too_old
+from trtkit.runtime.driver_compatibility import too_new
 from trtkit.runtime.target import target_of
 
 log = logging.getLogger(__name__)
@@ -204,8 +204,8 @@ def _onnxruntime(machine: Machine) -> Finding:
 def _build_and_run(machine: Machine, backend: Backend, options: BuilderOptions) -> Iterator[Finding]:
     import numpy as np
 
-    from trtkit.runtime.compile import Job, compile_engine
-    from trtkit.runtime.engine import Engine
+    from trtkit.runtime.building.compile import Job, compile_engine
+    from trtkit.runtime.inference.engine import Engine
 
     gpu = find_gpu(options.device)
     reinstall = _install(machine, backend.name) if gpu else ()

@@ -23,8 +23,8 @@ from trtkit.deployment.interface import open_interface
 from trtkit.deployment.triton import triton_config, triton_obstacles
 from trtkit.execution.outputs import require_outputs
 from trtkit.pipeline.spec import BuildSpec
-from trtkit.runtime.header import split_header
-from trtkit.runtime.plugin_files import is_python
+from trtkit.runtime.inference.header import split_header
+from trtkit.runtime.plugins.files import is_python
 
 log = logging.getLogger(__name__)
 

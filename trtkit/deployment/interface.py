@@ -11,8 +11,8 @@ from trtkit.core.options import BuilderOptions
 from trtkit.core.record import Independence, Record
 from trtkit.core.shapes import Dims, ShapeProfile, ShapeRange, TensorSpec, across_profiles, parse_shape
 from trtkit.deployment.source_model import SourceModel
-from trtkit.runtime.execution import Execution
-from trtkit.runtime.loading import LoadedEngine, load_engine
+from trtkit.runtime.inference.execution import Execution
+from trtkit.runtime.inference.loading import LoadedEngine, load_engine
 
 
 @dataclass(frozen=True)

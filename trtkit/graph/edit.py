@@ -26,6 +26,11 @@ def operand(node: ir.Node, index: int) -> ir.Value | None:
     return node.inputs[index] if index < len(node.inputs) else None
 
 
+def is_used(node: ir.Node, index: int) -> bool:
+    """Return whether anything reads one of a node's optional outputs."""
+    return index < len(node.outputs) and bool(node.outputs[index].uses() or node.outputs[index].is_graph_output())
+
+
 def constant(value: ir.Value | None) -> Array | None:
     return None if value is None or value.const_value is None else value.const_value.numpy()
 

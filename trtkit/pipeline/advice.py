@@ -12,7 +12,7 @@ from trtkit.evaluation.gates import loosely_held, undecided, unfounded
 from trtkit.pipeline.saved_plan import read_plan
 from trtkit.pipeline.spec import BuildSpec
 from trtkit.runtime.backend import Backend, requested
-from trtkit.runtime.driver import find_gpu
+from trtkit.runtime.cuda.driver import find_gpu
 from trtkit.runtime.target import why_not_here
 
 log = logging.getLogger(__name__)

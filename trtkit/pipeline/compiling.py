@@ -25,10 +25,10 @@ from trtkit.quantization.plan import Plan
 from trtkit.quantization.rewrite import pinned_nodes
 from trtkit.quantization.smoothing import rescaled_name
 from trtkit.runtime.backend import Backend
-from trtkit.runtime.compile import Job, NetworkTensors, WeakTyping, compile_engine
-from trtkit.runtime.inspector import has_int8_layer, layer_information
-from trtkit.runtime.loading import load_engine
-from trtkit.runtime.plugins import load_plugins
+from trtkit.runtime.building.compile import Job, NetworkTensors, WeakTyping, compile_engine
+from trtkit.runtime.inference.inspector import has_int8_layer, layer_information
+from trtkit.runtime.inference.loading import load_engine
+from trtkit.runtime.plugins.registry import load_plugins
 from trtkit.runtime.target import for_formats, target_of
 
 log = logging.getLogger(__name__)

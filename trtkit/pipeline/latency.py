@@ -13,10 +13,10 @@ from trtkit.core.results import BuildLatency
 from trtkit.core.shapes import show
 from trtkit.execution.workload import Workload
 from trtkit.pipeline.spec import BuildSpec
-from trtkit.runtime.bench import Bench, CaptureError, runtime_config
-from trtkit.runtime.loading import load_engine
+from trtkit.runtime.inference.loading import load_engine
 from trtkit.runtime.target import usable_gpu
-from trtkit.runtime.timing import time_queries
+from trtkit.runtime.timing.bench import Bench, CaptureError, runtime_config
+from trtkit.runtime.timing.loop import time_queries
 
 log = logging.getLogger(__name__)
 

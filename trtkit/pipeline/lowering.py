@@ -14,9 +14,9 @@ from trtkit.execution.equivalence import changed_output, is_random, trial_feed
 from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.execution.workload import Workload
 from trtkit.graph.edit import name_of
+from trtkit.graph.lowerings import Lowering
 from trtkit.graph.opsets import opset_of, upgrade
 from trtkit.graph.passes import LEAST_OPSET
-from trtkit.graph.passes.lowerings import Lowering
 from trtkit.graph.widening import widen
 
 log = logging.getLogger(__name__)

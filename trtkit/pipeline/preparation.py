@@ -23,17 +23,17 @@ from trtkit.graph.dimensions import forget_names
 from trtkit.graph.edit import input_specs, tensors
 from trtkit.graph.indices import index_limits
 from trtkit.graph.load import load_model, model_files
+from trtkit.graph.lowerings import lowerings
 from trtkit.graph.ops import EVERYDAY, QDQ
 from trtkit.graph.opsets import opset_of, upgrade
 from trtkit.graph.origins import Origins, set_origins
-from trtkit.graph.passes.lowerings import lowerings
 from trtkit.graph.widening import half_nodes, note_io_types, widen
 from trtkit.pipeline.lowering import lower
 from trtkit.pipeline.profile_sizes import require_runnable
 from trtkit.pipeline.spec import BuildSpec
 from trtkit.quantization.formats import INT8
 from trtkit.runtime.backend import Backend
-from trtkit.runtime.plugins import implemented_ops
+from trtkit.runtime.plugins.registry import implemented_ops
 
 log = logging.getLogger(__name__)
 

@@ -11,21 +11,21 @@ from trtkit.execution.workload import Workload
 from trtkit.graph.edit import constant, name_of, operand
 from trtkit.graph.inference import is_standard
 from trtkit.graph.isolation import alone, form_of
+from trtkit.graph.lowerings.antialiasing import is_antialiased
+from trtkit.graph.lowerings.branches import is_branch
+from trtkit.graph.lowerings.partial_sort import MAX_K
+from trtkit.graph.lowerings.sequences import SEQUENCE_OPERATORS
 from trtkit.graph.ops import EVERYDAY, subgraphs
 from trtkit.graph.origins import origins_of
 from trtkit.graph.passes import Pass
-from trtkit.graph.passes.antialiasing import is_antialiased
-from trtkit.graph.passes.branches import is_branch
 from trtkit.graph.passes.fold_constants import fold_constants
-from trtkit.graph.passes.partial_sort import MAX_K
-from trtkit.graph.passes.sequences import SEQUENCE_OPERATORS
 from trtkit.graph.patterns import integers, made_by
 from trtkit.graph.save import serialized
 from trtkit.graph.sizes import deciding_inputs, inputs_that_size, settling_options
 from trtkit.quantization.existing import is_quantized
 from trtkit.runtime.backend import Backend
-from trtkit.runtime.compile import parser_problems
-from trtkit.runtime.plugins import require_ops
+from trtkit.runtime.building.compile import parser_problems
+from trtkit.runtime.plugins.registry import require_ops
 
 _REPLACE = "Export the model without it, or with that step moved into your own code"
 _FIX_SIZES = "trtkit rewrites it where its sizes are fixed: give --shape one size, or --freeze the inputs that set them"

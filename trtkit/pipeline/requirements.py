@@ -5,8 +5,8 @@ from trtkit.core.options import BuilderOptions, Precision
 from trtkit.core.record import Target
 from trtkit.pipeline.spec import BuildSpec
 from trtkit.runtime.backend import Backend, load_backend
-from trtkit.runtime.configure import require_options
-from trtkit.runtime.driver import find_gpu
+from trtkit.runtime.building.configure import require_options
+from trtkit.runtime.cuda.driver import find_gpu
 from trtkit.runtime.target import for_formats, require_formats, target_of, usable_gpu, why_not_here
 
 

@@ -19,7 +19,7 @@ from trtkit.data.transform_file import TransformFile, describe_transform
 from trtkit.evaluation.labels.places import inputs_behind_yaml
 from trtkit.evaluation.options import TaskOptions, require_task_options, task_settings
 from trtkit.execution.outputs import require_inputs_kept, require_outputs
-from trtkit.runtime.plugin_files import is_python
+from trtkit.runtime.plugins.files import is_python
 
 _SOURCES: dict[str, type] = {kind.__name__: kind for kind in get_args(Source)}
 

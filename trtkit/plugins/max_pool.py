@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 from trtkit.core.errors import InputError
-from trtkit.runtime.plugin_base import Plugin, PluginTensor
+from trtkit.runtime.plugins.base import Plugin, PluginTensor
 
 _THREADS = 256
 

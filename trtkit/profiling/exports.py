@@ -8,7 +8,7 @@ from typing import Any
 
 from trtkit.core.errors import InputError
 from trtkit.profiling.results import Profile
-from trtkit.runtime.timing import COLUMNS
+from trtkit.runtime.timing.loop import COLUMNS
 
 MAX_TRACED_QUERIES = 2000
 _CSV_COLUMNS = ("name", "type", "precision", "invocations", "total_ms", "mean_ms", "median_ms", "p95_ms", "share")

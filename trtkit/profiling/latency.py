@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trtkit.profiling.results import Latency, Profile
-from trtkit.runtime.timing import Timeline
+from trtkit.runtime.timing.loop import Timeline
 
 BLOCKS = 10
 ENQUEUE_BOUND = 0.8

@@ -19,7 +19,10 @@ from trtkit.profiling.findings import with_findings
 from trtkit.profiling.join import join
 from trtkit.profiling.latency import summarize
 from trtkit.profiling.results import Profile, Setup, Timing
-from trtkit.runtime.bench import (
+from trtkit.runtime.cuda.driver import cuda_version
+from trtkit.runtime.inference.inspector import layer_information, names_in
+from trtkit.runtime.inference.loading import LoadedEngine, load_engine
+from trtkit.runtime.timing.bench import (
     Bench,
     CaptureError,
     defer_reports,
@@ -28,10 +31,7 @@ from trtkit.runtime.bench import (
     runtime_config,
     shape_values,
 )
-from trtkit.runtime.driver import cuda_version
-from trtkit.runtime.inspector import layer_information, names_in
-from trtkit.runtime.loading import LoadedEngine, load_engine
-from trtkit.runtime.timing import Timeline, time_queries
+from trtkit.runtime.timing.loop import Timeline, time_queries
 
 log = logging.getLogger(__name__)
 

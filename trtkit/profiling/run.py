@@ -24,7 +24,7 @@ from trtkit.profiling.merge import merge
 from trtkit.profiling.regression import compare, enforce
 from trtkit.profiling.results import Profile, Timing
 from trtkit.profiling.saved import read_layer_info, read_profile
-from trtkit.runtime.driver import require_gpu
+from trtkit.runtime.cuda.driver import require_gpu
 
 log = logging.getLogger(__name__)
 

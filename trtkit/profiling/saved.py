@@ -16,7 +16,7 @@ from trtkit.profiling.findings import with_findings
 from trtkit.profiling.join import join
 from trtkit.profiling.latency import summarize
 from trtkit.profiling.results import Profile
-from trtkit.runtime.timing import Timeline
+from trtkit.runtime.timing.loop import Timeline
 
 FORMAT, VERSION = "trtkit.profile", 1
 

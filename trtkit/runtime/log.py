@@ -10,8 +10,8 @@ from typing import Any
 
 from trtkit.core.errors import UnsupportedError
 from trtkit.runtime.backend import Backend
-from trtkit.runtime.machine import driver_cuda, too_old
-from trtkit.runtime.wording import plain_reason
+from trtkit.runtime.cuda.machine import driver_cuda, too_old
+from trtkit.runtime.error_text import plain_reason
 
 log = logging.getLogger("trtkit.tensorrt")
 

@@ -30,7 +30,7 @@ from trtkit.pipeline.saved_plan import plan_path
 from trtkit.pipeline.spec import BuildSpec
 from trtkit.quantization.selection import select
 from trtkit.runtime.backend import Backend
-from trtkit.runtime.sharing import other_processes
+from trtkit.runtime.cuda.processes import other_processes
 from trtkit.runtime.target import usable_gpu, why_no_engines
 from trtkit.search.fastest import Search
 from trtkit.tuning.bases import FP32, bases_of, spec_of

@@ -11,7 +11,7 @@ from pathlib import Path
 from trtkit.core import files, scratch
 from trtkit.core.errors import InputError
 from trtkit.core.serialization import plain, read_json, restore, to_json
-from trtkit.runtime.compile import NetworkTensors
+from trtkit.runtime.building.compile import NetworkTensors
 from trtkit.search.fastest import Choice, Trial
 
 log = logging.getLogger(__name__)

@@ -13,9 +13,9 @@ from tests.support import models
 from tests.support.lowering import with_domain
 from tests.support.models import weight
 from trtkit.core.shapes import ShapeRange
+from trtkit.graph.lowerings import lowerings
 from trtkit.graph.normal_form import normalize
 from trtkit.graph.passes import PASSES
-from trtkit.graph.passes.lowerings import lowerings
 from trtkit.graph.passes.mask_levels import HUGE
 from trtkit.graph.passes.masks import SHIFTING
 

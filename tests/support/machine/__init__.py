@@ -23,7 +23,7 @@ from importlib import metadata
 from pathlib import Path
 
 from tests.support.machine.cuda import Driver
-from trtkit.runtime.driver import Gpu
+from trtkit.runtime.cuda.driver import Gpu
 
 RTX_4090 = Gpu("NVIDIA GeForce RTX 4090", "8.9", 24 << 30, 128)
 RTX_2080 = Gpu("NVIDIA GeForce RTX 2080", "7.5", 8 << 30, 46)

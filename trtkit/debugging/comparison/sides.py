@@ -30,7 +30,7 @@ from trtkit.execution.runnable import load_runnable, recorded_model
 from trtkit.execution.runner import Runner
 from trtkit.graph.edit import input_specs, name_of
 from trtkit.quantization.formats import BF16, FP16, Format
-from trtkit.runtime.debug_engine import marks_unfused
+from trtkit.runtime.inference.debug_engine import marks_unfused
 
 log = logging.getLogger(__name__)
 

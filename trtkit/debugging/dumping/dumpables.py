@@ -26,8 +26,8 @@ from trtkit.graph.load import load_model
 from trtkit.pipeline.preparation import prepare
 from trtkit.pipeline.quantizing import run_quantize
 from trtkit.pipeline.spec import BuildSpec
-from trtkit.runtime.debug_engine import marks_unfused
-from trtkit.runtime.driver import why_no_gpu
+from trtkit.runtime.cuda.driver import why_no_gpu
+from trtkit.runtime.inference.debug_engine import marks_unfused
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,9 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from trtkit.graph.edit import name_of
+from trtkit.graph.edit import is_used, name_of
 from trtkit.graph.layers import is_weighted
 from trtkit.graph.ops import QDQ, is_random
-from trtkit.graph.passes.expansion import is_used
 from trtkit.graph.passes.rewriter import Rewriter
 from trtkit.graph.symbolic.analysis import Analysis, is_static
 

@@ -1,0 +1,87 @@
+"""The passes that a build needs, and which therefore always run: they write what TensorRT lacks as what it has."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from trtkit.core.shapes import ShapeProfile
+from trtkit.graph.dimensions import fix_sizes
+from trtkit.graph.inference import is_standard
+from trtkit.graph.lowerings.affine_grid import expand_affine_grid, is_affine_grid
+from trtkit.graph.lowerings.antialiasing import expand_antialiasing, is_antialiased
+from trtkit.graph.lowerings.attention import expand_attention, is_attention
+from trtkit.graph.lowerings.branches import inline_branch, is_branch
+from trtkit.graph.lowerings.byte_tensors import has_inner_bytes, widen_bytes
+from trtkit.graph.lowerings.col2im import expand_col2im, is_col2im
+from trtkit.graph.lowerings.computed_weights import has_computed_weight, store_weight
+from trtkit.graph.lowerings.functions import expand_definition, has_definition
+from trtkit.graph.lowerings.fused_operators import expand_fused, is_fused
+from trtkit.graph.lowerings.integer_bias import fold_integer_bias, is_integer_bias
+from trtkit.graph.lowerings.partial_sort import is_long_sort, shorten_sort
+from trtkit.graph.lowerings.sequences import is_sequence_operator, resolve_sequence
+from trtkit.graph.lowerings.settled_nodes import fold_settled, makes_axes
+from trtkit.graph.normal_form import normalize
+from trtkit.graph.passes import Pass
+from trtkit.graph.passes.rewriter import Rewriter
+from trtkit.graph.settled import Settled
+from trtkit.graph.symbolic.analysis import Axis
+
+
+class Lowered(NamedTuple):
+    """So many `nodes` were replaced. The dynamic axes on whose size that relied are now `fixed`."""
+
+    model: ir.Model
+    nodes: int
+    fixed: dict[Axis, int]
+
+
+@dataclass(frozen=True)
+class Lowering:
+    """`rewrite` is tried on each node that `matches`, and says whether it could replace it."""
+
+    name: str
+    matches: Callable[[ir.Node], bool]
+    rewrite: Callable[[Rewriter, ir.Node, Settled], bool]
+
+    def apply(self, model: ir.Model, profiles: Sequence[ShapeProfile], within_ranges: bool) -> Lowered:
+        """Return a rewritten copy, or the model itself if no node could be replaced. See `Settled`."""
+        fixed: dict[Axis, int] = {}
+
+        def rewrite(rewriter: Rewriter) -> int:
+            count, settled = 0, Settled(rewriter.model, profiles, within_ranges)
+            # A node's operands are rewritten before it is looked at. One that lay in a dropped branch has none.
+            for node in list(rewriter.model.graph.all_nodes()):
+                settled.relied_on.clear()
+                if node.inputs and self.matches(node) and self.rewrite(rewriter, node, settled):
+                    count += 1
+                    fixed.update(settled.relied_on)
+            return count
+
+        result, count = Pass(self.name, self.name, rewrite).apply(model, (), 0)
+        if count:
+            fix_sizes(result, fixed)
+            normalize(result)
+        return Lowered(result, count, fixed)
+
+
+def lowerings(lacks: Callable[[str], bool]) -> tuple[Lowering, ...]:
+    """In the order in which they run. `lacks` says whether the parser is without a type of operator."""
+    return (
+        Lowering("onnxruntime's fused operators", is_fused, expand_fused),
+        Lowering("settled branches", is_branch, inline_branch),
+        Lowering("sequences", is_sequence_operator, resolve_sequence),
+        Lowering("computed weights", has_computed_weight, store_weight),
+        Lowering("Attention", is_attention, expand_attention),
+        Lowering("Col2Im", is_col2im, expand_col2im),
+        Lowering("AffineGrid", is_affine_grid, expand_affine_grid),
+        Lowering("uint8 nodes", has_inner_bytes, widen_bytes),
+        Lowering("antialiased Resize", is_antialiased, expand_antialiasing),
+        Lowering("INT32 biases", is_integer_bias, fold_integer_bias),
+        Lowering("long sorts", is_long_sort, shorten_sort),
+        Lowering(
+            "settled nodes", lambda node: is_standard(node) and (makes_axes(node) or lacks(node.op_type)), fold_settled
+        ),
+        Lowering("newer operators", lambda node: has_definition(node) and lacks(node.op_type), expand_definition),
+    )

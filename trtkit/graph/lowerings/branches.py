@@ -1,0 +1,31 @@
+"""An If whose condition is settled, as the branch that it takes.
+
+Layers in a branch are not quantized, and TensorRT wants both branches to be valid at every shape.
+"""
+
+import onnx_ir as ir
+
+from trtkit.graph.lowerings.expansion import Expansion
+from trtkit.graph.passes.rewriter import Rewriter
+from trtkit.graph.settled import Settled
+
+
+def is_branch(node: ir.Node) -> bool:
+    return node.op_type == "If" and not node.domain
+
+
+def inline_branch(rewriter: Rewriter, node: ir.Node, settled: Settled) -> bool:
+    if (condition := settled.value(node.inputs[0])) is None:
+        return False
+    op = Expansion(rewriter, node)
+    branch = node.attributes["then_branch" if condition.item() else "else_branch"].as_graph()
+    results, nodes = list(branch.outputs), list(branch)
+    branch.outputs.clear()
+    for name in list(branch.initializers):
+        op.graph.register_initializer(branch.initializers.pop(name))
+    branch.remove(nodes)
+    op.graph.insert_before(node, nodes)
+    # The branch may tell more of its results' shapes than the If did.
+    for value, result in zip(node.outputs, results, strict=True):
+        value.shape = value.shape if result.shape is None else result.shape
+    return op.finish(*results)

@@ -1,0 +1,21 @@
+"""A node whose results are always the same, as those results, where TensorRT lacks it or wants a constant."""
+
+import onnx_ir as ir
+
+from trtkit.graph.lowerings.expansion import Expansion
+from trtkit.graph.passes.rewriter import Rewriter
+from trtkit.graph.settled import Settled
+
+
+def makes_axes(node: ir.Node) -> bool:
+    return any(
+        index == 1 and reader.op_type.startswith("Reduce") for value in node.outputs for reader, index in value.uses()
+    )
+
+
+def fold_settled(rewriter: Rewriter, node: ir.Node, settled: Settled) -> bool:
+    arrays = [settled.value(value) for value in node.outputs if value.name]
+    if len(arrays) != len(node.outputs) or not all(hasattr(array, "dtype") for array in arrays):
+        return False
+    op = Expansion(rewriter, node)
+    return op.finish(*map(op.tensor, arrays))

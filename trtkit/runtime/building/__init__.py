@@ -1,0 +1,1 @@
+"""Building an engine with TensorRT's parser, builder and calibrator."""

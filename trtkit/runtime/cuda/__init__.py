@@ -1,0 +1,1 @@
+"""The CUDA driver: GPUs, contexts, memory and other libraries' tensors. Nothing here uses TensorRT."""

@@ -1,0 +1,1 @@
+"""Loading an engine and running it."""

@@ -1,0 +1,1 @@
+"""Python plugins, plugin libraries and TensorRT's registry."""

@@ -1,0 +1,1 @@
+"""Timing an engine and its layers."""

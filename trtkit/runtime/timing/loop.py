@@ -1,0 +1,165 @@
+"""The timing loop: inferences queued ahead of the GPU, each between two CUDA events."""
+
+import time
+from array import array
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trtkit.runtime.inference.execution import Execution
+from trtkit.runtime.timing.bench import Bench, launcher
+
+COLUMNS = (
+    "stream",
+    "enqueue_start", "enqueue_ms",
+    "upload_start", "upload_ms",
+    "compute_start", "compute_ms",
+    "download_start", "download_ms",
+)  # fmt: skip
+MAX_ROWS = 1 << 18
+LOT = 100
+
+
+@dataclass(frozen=True, eq=False)
+class Timeline:
+    """A row of COLUMNS for each query, in milliseconds. Of a long run, the rows are an even sample."""
+
+    rows: NDArray[np.float64]
+    queries: int
+    span_ms: float
+
+    def __getitem__(self, column: str) -> NDArray[np.float64]:
+        return self.rows[:, COLUMNS.index(column)]
+
+
+class _Rows:
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.values = array("d")
+        self.queries, self.stride = 0, 1
+        self.start, self.end = float("inf"), 0.0
+
+    def add(self, row: tuple[float, ...]) -> None:
+        self.start, self.end = min(self.start, row[3]), max(self.end, row[7] + row[8])
+        if self.queries % self.stride == 0:
+            self.values.extend(row)
+            if len(self.values) > self.limit * len(COLUMNS):
+                self.values, self.stride = array("d", self._table()[::2].tobytes()), self.stride * 2
+        self.queries += 1
+
+    def _table(self) -> NDArray[np.float64]:
+        return np.array(self.values).reshape(-1, len(COLUMNS))
+
+    def timeline(self) -> Timeline:
+        return Timeline(self._table(), self.queries, self.end - self.start)
+
+
+class _Queue:
+    """One context's queries in flight. Transfers have streams of their own, and overlap other queries' compute."""
+
+    def __init__(
+        self, stack: ExitStack, index: int, execution: Execution, graph: bool, transfers: bool, rows: _Rows
+    ) -> None:
+        self.index, self.execution, self.device, self.rows = index, execution, execution.device, rows
+        execution.shorten_markers()
+        self.launch = stack.enter_context(launcher(execution, graph))
+        self.copy_streams = [self._stream(stack) for _ in range(2 if transfers else 0)]
+        # Deep enough that the GPU never waits for Python. Without a graph a query is hundreds of launches, and more
+        # than two would fill the driver's queue, whose wait would count as enqueue time.
+        self.idle = [[self.event(stack) for _ in range(6 if transfers else 2)] for _ in range(4 if graph else 2)]
+        self.flying: deque[tuple[list[int], float, float, bool]] = deque()
+        self.origin, self.zero = 0, 0.0
+
+    def _stream(self, stack: ExitStack) -> int:
+        stream = self.device.create_stream()
+        stack.callback(self.device.free_stream, stream)
+        stack.callback(self.device.synchronize, stream)
+        return stream
+
+    def event(self, stack: ExitStack) -> int:
+        event = self.device.create_event()
+        stack.callback(self.device.free_event, event)
+        return event
+
+    def submit(self, counted: bool) -> None:
+        if not self.idle:
+            self.collect()
+        device, stream, events = self.device, self.execution.stream, self.idle.pop()
+        if self.copy_streams:
+            self._copy(self.execution.upload, self.copy_streams[0], events[2], events[3])
+            device.order_after(stream, events[3])
+        device.record(events[0], stream)
+        before = time.perf_counter()
+        self.launch()
+        after = time.perf_counter()
+        device.record(events[1], stream)
+        if self.copy_streams:
+            device.order_after(self.copy_streams[1], events[1])
+            self._copy(self.execution.download, self.copy_streams[1], events[4], events[5])
+        self.flying.append((events, (before - self.zero) * 1e3, (after - before) * 1e3, counted))
+
+    def _copy(self, copy: Callable[[int], None], stream: int, start: int, end: int) -> None:
+        self.device.record(start, stream)
+        copy(stream)
+        self.device.record(end, stream)
+
+    def collect(self) -> None:
+        events, enqueue_start, enqueue_ms, counted = self.flying.popleft()
+        self.device.wait(events[-1])
+        if counted:
+            start, length = self._span(*events[:2])
+            upload = self._span(*events[2:4]) if self.copy_streams else (start, 0.0)
+            download = self._span(*events[4:]) if self.copy_streams else (start + length, 0.0)
+            self.rows.add((self.index, enqueue_start, enqueue_ms, *upload, start, length, *download))
+        self.idle.append(events)
+
+    def _span(self, start: int, end: int) -> tuple[float, float]:
+        # CUDA answers in float32, so a length is asked for, never taken as the difference of two late moments.
+        return self.device.elapsed_ms(self.origin, start), self.device.elapsed_ms(start, end)
+
+
+def time_queries(
+    bench: Bench,
+    *,
+    streams: int,
+    graph: bool,
+    transfers: bool,
+    warmup_ms: float,
+    iterations: int,
+    seconds: float,
+    max_rows: int = MAX_ROWS,
+    advance: Callable[[int], None] = lambda _: None,
+) -> Timeline:
+    """Warm up, then time at least `iterations` queries on each stream, for at least `seconds`.
+
+    `advance` is given the timed queries in lots, so seldom that it does not disturb them.
+    """
+    device, rows = bench.engine.device, _Rows(max_rows)
+    with ExitStack() as stack:
+        queues = [
+            _Queue(stack, index, stack.enter_context(bench.execution(first=not index)), graph, transfers, rows)
+            for index in range(streams)
+        ]
+        origin = queues[0].event(stack)
+        device.record(origin, queues[0].execution.stream)
+        device.wait(origin)
+        zero = time.perf_counter()
+        for queue in queues:
+            queue.origin, queue.zero = origin, zero
+        # The timed queries follow the warm-up with no pause in which the GPU could idle.
+        for counted, least, length in ((False, int(warmup_ms > 0), warmup_ms / 1e3), (True, iterations, seconds)):
+            done, deadline = 0, time.perf_counter() + length
+            while done < least or time.perf_counter() < deadline:
+                for queue in queues:
+                    queue.submit(counted)
+                done += 1
+                if counted and not done % LOT:
+                    advance(LOT)
+        while queues[0].flying:
+            for queue in queues:
+                queue.collect()
+    return rows.timeline()
