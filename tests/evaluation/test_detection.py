@@ -8,10 +8,11 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import trtkit
-from tests.evaluation import lookup
+from tests.evaluation import lookup, prepared
 from tests.evaluation.lookup import SIDE, evaluate
 from trtkit.evaluation.boxes.geometry import Boxes
 from trtkit.evaluation.boxes.precision import AveragePrecision
+from trtkit.evaluation.gates import missed
 
 COUNT, CLASSES = 10, 3
 CELLS = np.array([(x, y, step) for step in (8, 16, 32) for y in range(SIDE // step) for x in range(SIDE // step)])
@@ -72,6 +73,7 @@ def yolov8(extra=0):
 FORMS = {
     "yolov5": lambda: {"output0": with_objectness(*candidates(3 * len(CELLS)))},
     "yolov8": lambda: {"output0": yolov8()},
+    "yolov8 channels last": lambda: {"output0": yolov8().transpose(0, 2, 1)},
     "yolov8 with masks": lambda: {"output0": yolov8(32), "output1": np.ones((COUNT, 32, 16, 16))},
     "yolov8 from 0 to 1": lambda: {"output0": yolov8() / np.array([SIDE] * 4 + [1] * CLASSES)[:, None]},
     "yolox": yolox,
@@ -104,6 +106,27 @@ def test_each_form_of_detector_is_found_unasked_and_read_onto_the_picture(tmp_pa
     assert [(task.chosen, task.judged) for task in unlabelled.tasks if task.kind == "detect"] == [("detected", 20)]
     labelled = evaluate(model, photos, labels=tmp_path / "labels")
     assert lookup.values(labelled) == pytest.approx({"map": 1, "map50": 1})
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_agreement_holds_the_boxes_of_each_form_of_detector(form):
+    """Three of the ten pictures get the boxes of the next, whose classes differ."""
+    want = FORMS[form]()
+    got = {name: array[[1, 2, 3, *range(3, COUNT)]] for name, array in want.items()}
+    evaluator = prepared.evaluator({"images": np.zeros((COUNT, 3, SIDE, SIDE))}, [want], with_tasks=True)
+    same, wrong = (prepared.outcome(evaluator, each).accuracy for each in (want, got))
+    assert (same.agreement_kind, same.agreement, wrong.agreement) == ("boxes", 1, 0.7)
+    assert max(output.decisions for output in wrong.outputs) == 2 * 2 * COUNT
+    assert missed(same, trtkit.Check(min_agreement=0.9)) is None
+    assert "0.7, under --min-agreement 0.9" in missed(wrong, trtkit.Check(min_agreement=0.9))
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_of_detector_can_be_built_under_min_agreement(tmp_path, photos, form):
+    model, check = lookup.model(tmp_path / "m.onnx", **FORMS[form]()), trtkit.Check(min_agreement=0.99)
+    precision = trtkit.Precision(fp16=True)
+    accuracy = trtkit.quantize(model, tmp_path / "q.onnx", precision=precision, data=photos, check=check).accuracy
+    assert (accuracy.agreement_kind, accuracy.agreement) == ("boxes", 1)
 
 
 def test_a_lost_class_costs_its_share_and_is_named_with_its_pictures(tmp_path, photos):

@@ -2,18 +2,18 @@ import numpy as np
 import pytest
 
 import trtkit
+from tests.evaluation import prepared
 from tests.support import models
 from tests.support.models import normal
 from tests.support.quantizing import quantize, uneven_depthwise
-from trtkit.evaluation.tally import Tally
 
 DATA = normal(48, 16, 8, 8)
 
 
 def judge(got, want, mask=None):
-    tally = Tally({"y": (-1, *want.shape[1:])})
-    tally.add({"y": got}, {"y": want}, len(want), mask)
-    return tally.accuracy("simulation", held_out=False)
+    feed = {"x": np.zeros((len(want), 3, 8, 8))} if mask is None else {"mask": mask}
+    evaluator = prepared.evaluator(feed, [{"y": want}], mask=None if mask is None else "mask")
+    return prepared.outcome(evaluator, {"y": got}).accuracy
 
 
 def head():
@@ -126,9 +126,8 @@ def test_probabilities_for_each_token_are_not_boxes():
 
 def test_agreement_is_judged_on_the_scores_and_not_on_a_regression_before_them():
     want = {"offsets": normal(10, 4), "prob": np.eye(10)}
-    tally = Tally({"offsets": (-1, 4), "prob": (-1, 10)})
-    tally.add({**want, "prob": want["prob"][[1, *range(1, 10)]]}, want, 10)
-    assert tally.accuracy("simulation", held_out=False).agreement == 0.9
+    got = {**want, "prob": want["prob"][[1, *range(1, 10)]]}
+    assert prepared.outcome(prepared.evaluator({"x": normal(10, 1)}, [want]), got).accuracy.agreement == 0.9
 
 
 @pytest.mark.parametrize(
@@ -167,4 +166,4 @@ def test_boxes_that_go_into_a_final_choice_are_not_class_scores(tmp_path):
     proto = models.model(text, rows=[64, 4], column=[64], k=[8], two=[2], **weights)
     accuracy = quantize(tmp_path, proto, DATA, method="max").result.accuracy
     assert [task.kind for task in accuracy.tasks] == ["detect"] and "candidates" in {o.name for o in accuracy.outputs}
-    assert accuracy.agreement is None
+    assert accuracy.agreement_kind == "boxes"

@@ -3,17 +3,10 @@
 import numpy as np
 import pytest
 
-from trtkit.core.shapes import TensorSpec
-from trtkit.data.dataset import Batch
-from trtkit.evaluation.focus import Focus
-from trtkit.evaluation.judge import Judge, seen_outputs
-from trtkit.evaluation.recognition import find_tasks
-from trtkit.evaluation.reference import add_batch
-from trtkit.evaluation.scorecard import Scorecard
+from tests.evaluation import prepared
 
 NAMES = ("y", "logits", "boxes", "scores", "labels", "mask", "embedding", "token_ids", "num_dets")
 SIZES = (0, 1, 1, 2, 3, 4, 4, 5, 6, 7, 10, 21, 32, 32, 85, 100)
-INPUTS = [TensorSpec("x", "float32", (-1, 3, 32, 32))]
 
 
 def draw(random, shape, style):
@@ -37,7 +30,6 @@ def draw(random, shape, style):
 
 def compare(random, rows, outputs):
     """`outputs` has each one's shape, its style of values, and whether its second size varies."""
-    batches = [Batch({"x": np.zeros((rows, 3, 32, 32))}, rows, [""] * rows, range(rows)) for _ in range(3)]
     answers = [
         {
             name: draw(random, [size + index * (varies and axis == 1) for axis, size in enumerate(shape)], style)
@@ -49,17 +41,11 @@ def compare(random, rows, outputs):
         name: tuple(-1 if not axis or (varies and axis == 1) else size for axis, size in enumerate(shape))
         for name, (shape, _, varies) in outputs.items()
     }
-    judge = Judge(find_tasks(seen_outputs(batches, answers, INPUTS, None), {}), INPUTS)
-    focus = Focus.of(batches, answers, INPUTS, None)
+    evaluator = prepared.evaluator({"x": np.zeros((rows, 3, 32, 32))}, answers, shapes, with_tasks=True)
     for spoil in (lambda array: array, lambda array: array[::-1] if array.ndim else array, np.zeros_like):
-        tally = focus.tally(shapes, Scorecard(judge))
-        for batch, want in zip(batches, answers, strict=True):
-            got = {name: spoil(array) for name, array in want.items()}
-            add_batch(tally, INPUTS, None, batch, got, want)
-            tally.scorecard.add_batch(list(judge.expect(batch, want)), got, want)
-        accuracy = tally.accuracy("simulation", held_out=True)
-        assert tally.loss() >= 0, outputs
-        assert accuracy.error > 0 or not accuracy.collapsed, outputs
+        outcome = prepared.outcome(evaluator, *({name: spoil(each) for name, each in want.items()} for want in answers))
+        assert outcome.loss >= 0, outputs
+        assert outcome.accuracy.error > 0 or not outcome.accuracy.collapsed, outputs
 
 
 @pytest.mark.parametrize(

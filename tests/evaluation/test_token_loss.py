@@ -3,23 +3,17 @@
 import numpy as np
 import pytest
 
+from tests.evaluation import prepared
 from tests.support.models import normal, softmax
-from trtkit.core.shapes import TensorSpec
-from trtkit.data.dataset import Batch
-from trtkit.evaluation.focus import Focus
-from trtkit.evaluation.reference import add_batch
 
-INPUTS = [TensorSpec("attention_mask", "int64", (-1, 6))]
 MASK = np.tile([1, 1, 1, 1, 0, 0], (4, 1))
-BATCH = Batch({"attention_mask": MASK}, 4, [""] * 4, range(4))
 LOGITS = 3 * normal(4, 6, 200) - 100  # as far from zero as GPT-2's
 NOISE = 0.3 * np.random.default_rng(1).normal(size=LOGITS.shape).astype(np.float32)
 
 
 def loss(got, want=LOGITS, name="logits"):
-    tally = Focus.of([BATCH], [{name: want}], INPUTS, "attention_mask").tally({name: (-1, 6, 200)})
-    add_batch(tally, INPUTS, "attention_mask", BATCH, {name: got}, {name: want})
-    return tally.loss()
+    evaluator = prepared.evaluator({"attention_mask": MASK}, [{name: want}], mask="attention_mask", for_search=True)
+    return prepared.outcome(evaluator, {name: got}).loss
 
 
 def test_a_large_shift_of_all_logits_counts_for_less_than_slight_noise():

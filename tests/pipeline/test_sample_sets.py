@@ -9,7 +9,6 @@ import trtkit
 from tests.support import models, pictures
 from tests.support.models import normal, weight
 from tests.support.quantizing import error_on, quantize, uneven_depthwise
-from trtkit.evaluation import baseline
 from trtkit.pipeline.preparation import prepare
 from trtkit.pipeline.sample_sets import divide_samples
 from trtkit.pipeline.spec import BuildSpec
@@ -112,7 +111,7 @@ def test_arrays_of_a_size_that_the_engine_does_not_take(tmp_path, caplog):
 def test_samples_beyond_the_memory_for_them_are_judged_all_the_same(tmp_path, monkeypatch):
     data = normal(150, 16, 8, 8)
     held = quantize(tmp_path, uneven_depthwise(), data, {"max_drop": 0.05}, method="max").result.accuracy
-    monkeypatch.setattr(baseline, "HELD_BYTES", 1)
+    monkeypatch.setattr("trtkit.evaluation.check.HELD_BYTES", 1)
     assert quantize(tmp_path, uneven_depthwise(), data, {"max_drop": 0.05}, method="max").result.accuracy == held
     assert held.samples == 50
 

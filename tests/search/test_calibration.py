@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 import trtkit
+from tests.evaluation import prepared
 from tests.support import models
 from tests.support.models import normal, weight
 from tests.support.quantizing import error_on, quantize, uneven_depthwise
 from trtkit.calibrators.histogram import Histogram
 from trtkit.calibrators.moments import measure_moments
-from trtkit.evaluation.reference import Reference
 from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.graph.layers import find_layers
 from trtkit.graph.load import load_model
@@ -113,15 +113,16 @@ def test_rescaling_that_loses_narrowly_is_tried_again_with_the_repairs(tmp_path,
 
 @pytest.mark.parametrize(("ideal", "full_trials"), [(0.75, 1), (1.5, 1), (1, 0)])
 def test_a_refinement_gets_all_the_samples_only_if_it_does_not_lose_on_a_third(monkeypatch, ideal, full_trials):
-    reference = Reference(SimpleNamespace(layers={}), range(6), range(6), {}, None, None)
+    simulator = prepared.evaluator({"x": normal(1, 4)}, [{"y": normal(1, 4)}] * 6)
+    simulator.workload = SimpleNamespace(layers={})
     sizes = []
 
-    def loss(reference, recipe):
-        sizes.append(len(reference.batches))
+    def loss(simulator, recipe):
+        sizes.append(simulator.reference.count)
         return 1 + abs(recipe.ranges["x"] - ideal)
 
     monkeypatch.setattr(ranges, "_loss", loss)
-    best = ranges._Best(reference, Recipe(Plan(), ranges={"x": 1.0}), lambda _: None)
+    best = ranges._Best(simulator, Recipe(Plan(), ranges={"x": 1.0}), lambda _: None)
     best.loss = 1 + abs(1 - ideal)
     ranges._refine(best, ["x"], {"x": Histogram(peak=2.0)}, 1)
     assert sizes.count(6) == full_trials and set(sizes) <= {2, 6}

@@ -7,22 +7,18 @@ from trtkit.core.scores import Figure, TaskScore
 
 log = logging.getLogger(__name__)
 
-_CAUSES = {
-    "classify": "the preprocessing (--preprocess, --mean, --std, --bgr) and the labels' class order",
-    "detect": "the preprocessing (--preprocess, --bgr, --no-scale), the labels' class order, and that the outputs "
-    "are read as they should be",
-}
-
 
 def warn_of_chance(tasks: Sequence[TaskScore], metrics: Mapping[str, Figure]) -> bool:
     """Whether the float model is near chance, and so nothing should be blamed on precision."""
     for task in tasks:
         if task.near_chance and task.metric:
+            from trtkit.evaluation.tasks import TASKS  # too slow to import for each reuse of an engine
+
             figure = metrics[task.metric]
             subject, score = ("model", figure.value) if figure.reference is None else ("reference", figure.reference)
             log.warning(
                 "The %s scores near chance: its %s is %.3g. Before you blame precision, check %s.",
-                *(subject, task.metric, score, _CAUSES.get(task.kind, _CAUSES["classify"])),
+                *(subject, task.metric, score, TASKS[task.kind].chance_causes),
             )
     return any(task.near_chance for task in tasks)
 

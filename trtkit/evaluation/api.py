@@ -1,12 +1,11 @@
 """`evaluate`: a model's or an engine's accuracy, in the terms of its task."""
 
 import logging
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from itertools import chain
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from trtkit.core import files, progress
 from trtkit.core.arrays import Arrays
@@ -15,44 +14,34 @@ from trtkit.core.files import PathLike
 from trtkit.core.names import listing
 from trtkit.core.options import BuilderOptions
 from trtkit.core.record import is_engine, read_record
-from trtkit.core.shapes import Shapes
-from trtkit.core.threads import map_ahead, serial_blas
+from trtkit.core.shapes import Dims, Shapes, show
+from trtkit.core.threads import serial_blas
 from trtkit.data import batching
-from trtkit.data.dataset import Batch, Dataset
+from trtkit.data.dataset import Dataset
 from trtkit.data.freezing import without_frozen
 from trtkit.data.sources import Data, RandomData
 from trtkit.evaluation.advice import warn_about
+from trtkit.evaluation.evaluator import Evaluator, Reference
 from trtkit.evaluation.gates import missed_drop, undecided_drop
-from trtkit.evaluation.judge import FIRST_SAMPLES, Judge, has_nan
-from trtkit.evaluation.losses import Losses
 from trtkit.evaluation.options import TaskOptions, require_task_options
 from trtkit.evaluation.results import Evaluation
-from trtkit.evaluation.sample import samples_of
-from trtkit.evaluation.scorecard import Scorecard
+from trtkit.evaluation.sample import Case
 from trtkit.evaluation.sides import (
     Side,
     open_sides,
-    output_names,
     recorded_side,
+    renamed,
     share_data,
     with_recorded_preprocessing,
 )
+from trtkit.evaluation.task_set import FIRST_SAMPLES, TaskSet
 from trtkit.evaluation.user_metric import UserMetric, load_metric
+from trtkit.evaluation.worst import DetailedScorecard
 from trtkit.execution.runnable import with_recorded_freezing
 
 log = logging.getLogger(__name__)
 
 FIRST_BYTES = 64 << 20  # the samples from which the tasks are detected are held until then
-
-
-class _Run(NamedTuple):
-    batch: Batch
-    got: Arrays
-    want: Arrays | None
-
-    @property
-    def original(self) -> Arrays:
-        return self.got if self.want is None else self.want
 
 
 @files.protecting()
@@ -92,8 +81,11 @@ def evaluate(
         options, shapes = with_recorded_freezing(options, shapes, paths)
         sides = open_sides(paths, weights, shapes, options, stack)
         sides, data = share_data([*sides, recorded] if recorded else sides, data)
-        dataset, runs = _runs(sides, data, without_frozen(shapes, options.freeze), stack)
-        result = _score(sides, dataset, runs, task, mask, max_drop)
+        # An engine's inputs are the stricter: they have ranges, and may be static where the model's are not.
+        strict = max(sides, key=lambda side: (bool(side.profiles), -sum(spec.shape.count(-1) for spec in side.inputs)))
+        wanted = batching.wanted_shapes(strict.inputs, without_frozen(shapes, options.freeze), strict.profiles)
+        dataset = batching.open_data(data, strict.inputs, wanted, None)
+        result = _score(sides, dataset, wanted, task, mask, max_drop)
     warn_about(result.tasks, result.metrics, dataset.default_preset)
     if max_drop is not None and (doubt := undecided_drop(result.tasks, result.samples, max_drop)):
         log.warning("%s Give more data.", doubt)
@@ -110,79 +102,70 @@ def _check_request(data: Data, task: TaskOptions, max_drop: float | None) -> Non
         raise InputError("Accuracy cannot be measured on random data. Give --images or --data.")
 
 
-def _runs(sides: Sequence[Side], data: Data, shapes: Shapes, stack: ExitStack) -> tuple[Dataset, Iterator[_Run]]:
-    model, reference = sides[0], sides[1] if len(sides) > 1 else None
-    names = output_names(model, reference)
-    # An engine's inputs are the stricter: they have ranges, and may be static where the model's are not.
-    strict = max(sides, key=lambda side: (bool(side.profiles), -sum(spec.shape.count(-1) for spec in side.inputs)))
-    wanted = batching.wanted_shapes(strict.inputs, shapes, strict.profiles)
-    dataset = batching.open_data(data, strict.inputs, wanted, None)
-
-    def run(batch: Batch) -> _Run:
-        got, want = model.run(batch.feed), reference.run(batch.feed) if reference else None
-        return _Run(batch, {name: got[ours] for name, ours in names.items()}, want)
-
-    def runs() -> Generator[_Run, None, None]:
-        yield from map_ahead(run, batching.batches(dataset, wanted), max(side.runner.workers for side in sides))
-
-    # Its threads must have ended before an engine is closed.
-    return dataset, stack.enter_context(closing(runs()))
-
-
-def _first_runs(runs: Iterator[_Run]) -> list[_Run]:
-    first: list[_Run] = []
-    for run in runs:
-        first.append(run)
-        size = sum(array.nbytes for each in first for array in each.original.values())
-        if sum(each.batch.count for each in first) >= FIRST_SAMPLES or size >= FIRST_BYTES:
-            break
+def _first_cases(reference: Reference) -> list[Case]:
+    """Run the reference on the samples from which the tasks are detected."""
+    first: list[Case] = []
+    with closing(reference.rest()) as cases:
+        for case in cases:
+            first.append(case)
+            size = sum(array.nbytes for each in first for array in each.want.values())
+            if sum(each.batch.count for each in first) >= FIRST_SAMPLES or size >= FIRST_BYTES:
+                break
     return first
 
 
+def _require_alike(tasks: TaskSet, got: Arrays, want: Arrays) -> None:
+    """Fail if a model's outputs cannot be read as the reference's are."""
+    for task in tasks.chosen:
+        for name in task.outputs:
+            if got[name].ndim != want[name].ndim or not (task.ragged or got[name].shape == want[name].shape):
+                raise InputError(
+                    f"The output '{name}' is {show(got[name].shape)}, and the reference's is "
+                    f"{show(want[name].shape)}. Compare two forms of one model, or evaluate each alone."
+                )
+
+
+@serial_blas()
 def _score(
     sides: Sequence[Side],
     dataset: Dataset,
-    runs: Iterator[_Run],
-    task: TaskOptions,
+    shapes: Mapping[str, Dims],
+    options: TaskOptions,
     mask: str | None,
     max_drop: float | None,
 ) -> Evaluation:
-    reference = sides[1] if len(sides) > 1 else None
-    with serial_blas(), progress.track("Evaluating", len(dataset)) as advance:
-        first = _first_runs(runs)
-        judge = Judge.of(task, dataset, [run.batch for run in first], [run.original for run in first], mask)
-        judge.require_alike(first[0].got, first[0].original)
-        card = Scorecard(judge, has_reference=reference is not None)
-        losses = Losses(card)
-        with_nan: tuple[list[str], list[str]] = [], []
-        for batch, got, want in chain(first, runs):
-            for expected in judge.expect(batch, want):
-                losses.add(expected, *card.add(expected, got))
-            for names, outputs in zip(with_nan, (got, want or {}), strict=True):
-                names += [each.name for each in samples_of(batch, judge.inputs, judge.mask) if has_nan(each, outputs)]
-            advance(batch.count)
-        for side, names in zip(sides, with_nan, strict=False):
-            if names:
-                log.warning("%s gives NaN for %d of the samples: %s.", side.name, len(names), listing(names, 4))
-    with serial_blas():
-        tasks, metrics = card.summary(intervals=True)
-    main = {each: score.metric for each, score in zip(judge.tasks, tasks, strict=True) if score.metric}
-    missed = None if max_drop is None else missed_drop(tasks, metrics, max_drop)
-    if max_drop is not None and not missed and with_nan[1]:
-        missed = f"the reference itself gives NaN for {listing(with_nan[1], 4)}, which cannot be compared"
+    other = sides[1] if len(sides) > 1 else None
+    model, original = (renamed(side, sides[-1]) for side in (sides[0], sides[-1]))
+    reference = Reference(original, partial(batching.batches, dataset, shapes), len(dataset), dataset.inputs)
+    with progress.track("Evaluating", len(dataset)) as advance:
+        first = _first_cases(reference)
+        tasks = TaskSet.of(options, dataset, first, original.outputs, mask)
+        if other:
+            _require_alike(tasks, model.run(first[0].batch.feed), first[0].want)
+        reference = replace(reference, held=first) if other else replace(reference, runner=None)
+        card = DetailedScorecard(tasks, has_reference=other is not None)
+        Evaluator(reference, {}, tasks).tally(model, advance, card)
+    for side, names in zip(sides, card.with_nan, strict=False):
+        if names:
+            log.warning("%s gives NaN for %d of the samples: %s.", side.name, len(names), listing(names, 4))
+    by_task, metrics = card.summary(intervals=True)
+    scores, main = tuple(by_task.values()), {task: score.metric for task, score in by_task.items() if score.metric}
+    missed = None if max_drop is None else missed_drop(scores, metrics, max_drop)
+    if max_drop is not None and not missed and card.with_nan[1]:
+        missed = f"the reference itself gives NaN for {listing(card.with_nan[1], 4)}, which cannot be compared"
     return Evaluation(
         model=sides[0].name,
-        ran_on=sides[0].ran_on,
-        reference=reference.name if reference else None,
-        reference_ran_on=reference.ran_on if reference else None,
+        ran_on=model.ran_on,
+        reference=other.name if other else None,
+        reference_ran_on=original.ran_on if other else None,
         data=dataset.description,
         samples=len(dataset),
-        labels=judge.labels.description if judge.labels else None,
-        mask=judge.mask,
-        tasks=tasks,
+        labels=tasks.labels.description if tasks.labels else None,
+        mask=tasks.mask,
+        tasks=scores,
         metrics=metrics,
         max_drop=max_drop,
         missed=missed,
-        worst_classes=tuple(losses.classes(main)),
-        worst_samples=tuple(losses.samples(main)),
+        worst_classes=tuple(card.worst_classes(main)),
+        worst_samples=tuple(card.worst_samples(main)),
     )

@@ -19,8 +19,8 @@ def missed(accuracy: Accuracy, check: Check) -> str | None:
         return reason
     if check.min_agreement is not None and accuracy.agreement is None:
         raise InputError(
-            "--min-agreement needs class scores, or a YOLO-style head that finds boxes in these samples, "
-            "and this model gives neither. Use --max-error or --max-drop."
+            "--min-agreement needs class scores, tokens, or a detector that finds boxes in these samples, "
+            "and this model gives none of those. Use --max-error or --max-drop."
         )
     if accuracy.error == math.inf:
         where = f" at {accuracy.collapsed_at}" if accuracy.collapsed_at else ""

@@ -1,22 +1,26 @@
-"""Figures that are measured sample by sample, and can then be totalled for any weighting of the samples."""
+"""The kinds of figure that a task can have: metrics, an agreement and a search loss."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 
-from trtkit.core.arrays import Array
+from trtkit.core.arrays import Array, Arrays
+from trtkit.evaluation.sample import Case
+
+REPLACED = 0.9  # of an output's squared error; the rest counts for what a task does not read, such as a head's masks
 
 Total = Callable[[Array], dict[str, float]]
 """From how often each sample counts to the figures by name, the main one first. One that judged nothing is NaN."""
 
 
 class Metric(ABC):
-    """It holds no state, so what it has measured of a reference can be kept.
+    """Figures that are measured sample by sample, and can then be totalled for any weighting of the samples.
 
-    `perfect` is what the reference scores against itself, if that is a number. Only `limit` samples are measured.
+    It holds no state, so what it has measured of a reference can be kept. `perfect` is what the reference scores
+    against itself, if that is a number. Only `limit` samples are measured.
     """
 
     higher_is_better = True
@@ -65,3 +69,37 @@ class Mean(Metric):
 
     def finish(self, mean: float) -> float:
         return mean
+
+
+class Ratio(ABC):
+    """A figure of some `outputs` against the reference's that is one sum over another. It holds no state."""
+
+    def __init__(self, *outputs: str) -> None:
+        self.outputs = outputs
+
+    @abstractmethod
+    def measure(self, case: Case, got: Arrays) -> Iterator[tuple[float, float]]:
+        """Yield one batch's terms of the two sums."""
+
+
+class Agreement(Ratio):
+    """The share of the reference's decisions that the model makes too, which `--min-agreement` holds.
+
+    `kind` names the decisions. Under `floor`, outputs that no metric judges have collapsed.
+    """
+
+    kind: ClassVar[str]
+    floor: ClassVar[float] = 0
+
+
+class Loss(Ratio):
+    """A smooth stand-in for a task's metric, which a search can follow on a few samples.
+
+    A loss `of_boxes` is followed alone.
+    """
+
+    of_boxes: ClassVar[bool] = False
+
+    def amend(self, total: float, value: float, own: float) -> float:
+        """Return the search's `total` loss with this `value` in it. `own` is the part of these outputs' errors."""
+        return value + total - REPLACED * own

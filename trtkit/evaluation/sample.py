@@ -1,8 +1,9 @@
-"""One sample of a batch, with what is needed to read its part of the outputs."""
+"""A batch with its reference outputs, and each sample's part in them."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -45,15 +46,56 @@ class Sample:
         return part[self.mask][np.newaxis] if self.is_padded(part) else part
 
 
-def samples_of(batch: Batch, inputs: Sequence[TensorSpec], mask: str | None) -> list[Sample]:
-    """Rows that only fill the batch are left out."""
-    rows = 1 if batch.whole else min((len(batch.feed[name]) for name in batch_inputs(inputs)), default=1)
-    as_given = _placement_of(batch.feed)
-    samples = []
-    for row, (name, index) in enumerate(zip(batch.labels, batch.indices, strict=True)):
-        real = None if mask is None else Sample(name, index, batch.feed, row, rows).part(batch.feed[mask]) != 0
-        samples.append(Sample(name, index, batch.feed, row, rows, batch.placements.get(row, as_given), real))
-    return samples
+@dataclass(frozen=True)
+class Case:
+    """A batch with the outputs that the reference gives it. `mask` is the input that is 0 at padding."""
+
+    batch: Batch
+    want: Arrays
+    inputs: Sequence[TensorSpec]
+    mask: str | None = None
+
+    @cached_property
+    def samples(self) -> list[Sample]:
+        """The batch's samples, without the rows that only fill it."""
+        batch, rows = self.batch, 1 if self.batch.whole else self._rows or 1
+        as_given = _placement_of(batch.feed)
+        samples = []
+        for row, (name, index) in enumerate(zip(batch.labels, batch.indices, strict=True)):
+            sample = Sample(name, index, batch.feed, row, rows, batch.placements.get(row, as_given))
+            samples.append(replace(sample, mask=sample.part(batch.feed[self.mask]) != 0) if self.mask else sample)
+        return samples
+
+    @cached_property
+    def _rows(self) -> int:
+        return min((len(self.batch.feed[name]) for name in batch_inputs(self.inputs)), default=0)
+
+    def real_rows(self, array: Array) -> Array:
+        """Return the array without the rows that only fill the batch."""
+        return array[: self.batch.count] if self.batch.count and array.shape[:1] == (self._rows,) else array
+
+    def fits_mask(self, mask: str, names: Iterable[str]) -> bool:
+        """Return whether any of these outputs begins with the axes of the input `mask`."""
+        leading = self.batch.feed[mask].shape
+        return any(self.want[name].shape[: len(leading)] == leading for name in names)
+
+    def is_padded(self, name: str) -> bool:
+        """Return whether an output has positions that the mask leaves out."""
+        return self.mask is not None and self.fits_mask(self.mask, [name])
+
+    def pair(self, got: Arrays, name: str) -> tuple[Array, Array]:
+        """Return an output and the reference's, without filling rows. If padded, each real position becomes a row."""
+        ours, theirs = self.real_rows(got[name]), self.real_rows(self.want[name])
+        if self.mask is None or ours.shape != theirs.shape or not self.is_padded(name):
+            return ours, theirs
+        real = self.real_rows(self.batch.feed[self.mask]) != 0
+        return ours[real], theirs[real]
+
+
+def require_mask_fits(mask: str | None, case: Case, names: Iterable[str]) -> None:
+    """Fail if `--mask` is given and fits none of these outputs."""
+    if mask is not None and not case.fits_mask(mask, names):
+        raise InputError(f"--mask '{mask}' fits no output: none begins with that input's dimensions.")
 
 
 def find_mask(given: str | None, feed: Arrays) -> str | None:

@@ -11,9 +11,10 @@ import numpy as np
 from trtkit.core.arrays import Arrays
 from trtkit.core.scores import Figure, TaskScore
 from trtkit.evaluation.intervals import figures_of
-from trtkit.evaluation.judge import Expected, Judge
 from trtkit.evaluation.metric import Metric
+from trtkit.evaluation.sample import Case
 from trtkit.evaluation.task import FEW, Task
+from trtkit.evaluation.task_set import Expected, TaskSet
 
 # A weak model may change many answers and be right as often. Enough labels that show so overrule a collapse.
 ENOUGH_LABELS, KEPT_SCORE = 100, 0.95
@@ -36,16 +37,23 @@ class Scores:
 class Scorecard:
     """`scores` has each task's metrics, the main one first. Those without labels need a reference."""
 
-    def __init__(self, judge: Judge, has_reference: bool = True) -> None:
-        self.judge = judge
+    def __init__(self, tasks: TaskSet, has_reference: bool = True) -> None:
+        self.tasks = tasks
         self.scores: dict[Task, list[Scores]] = defaultdict(list)
-        for task in judge.tasks:
-            if task.with_labels and (task is judge.labelled or task.kind == "metric"):
+        for task in tasks.chosen:
+            if task.with_labels and (task is tasks.labelled or task.kind == "metric"):
                 self.scores[task].append(Scores(task.with_labels, labelled=True))
             if has_reference and task.without_labels:
                 self.scores[task] += [Scores(metric, labelled=False) for metric in task.without_labels]
 
-    def add(self, expected: Expected, outputs: Arrays) -> tuple[Any, Any]:
+    def add(self, case: Case, expected: Iterable[Expected], got: Arrays) -> None:
+        """Score a batch. An output of the wrong shape is as wrong as one of NaN."""
+        wrong = (name for name, want in case.want.items() if name in got and got[name].shape != want.shape)
+        readable = {**got, **{name: np.full(case.want[name].shape, np.nan, np.float32) for name in wrong}}
+        for each in expected:
+            self._add_sample(each, got if each.task.ragged else readable)
+
+    def _add_sample(self, expected: Expected, outputs: Arrays) -> tuple[Any, Any]:
         """Score a sample from the outputs for its batch. Returns the answer, and what the main metric kept of it."""
         if expected.task not in self.scores:
             return None, None
@@ -59,40 +67,25 @@ class Scorecard:
                 scores.reference += [expected.measured] if scores.labelled and expected.answer is not None else []
         return answer, measured[0]
 
-    def add_batch(self, expected: Iterable[Expected], got: Arrays, want: Arrays) -> None:
-        """An output of the wrong shape is as wrong as one of NaN."""
-        readable = {
-            name: array if array.shape == want[name].shape else np.full(want[name].shape, np.nan, np.float32)
-            for name, array in got.items()
-            if name in want  # TensorRT 8.6 gives its debug tensors as further outputs
-        }
-        for each in expected:
-            self.add(each, got if each.task.ragged else readable)
-
-    def without_labels(self, output: str) -> tuple[float, int]:
-        """The main figure of an output against the reference, and how much that rests on."""
-        scores = next(each for task in self.scores if output in task.outputs for each in _unlabelled(self.scores[task]))
-        return next(iter(scores.metric.values(scores.kept).values())), scores.metric.judged(scores.kept)
-
-    def decided(self) -> set[str]:
-        """The outputs whose task is certain, and has seen enough to say whether they have collapsed."""
-        return {
+    def decided(self) -> frozenset[str]:
+        """Return the outputs whose task is certain, and has seen enough to say whether they have collapsed."""
+        return frozenset(
             name
             for task, scores in self.scores.items()
             if task.kind != "tensor"
-            and (task.evident or self.judge.tasks[task] == "given" or task is self.judge.labelled)
+            and (task.evident or self.tasks.chosen[task] == "given" or task is self.tasks.labelled)
             and any(each.metric.judged(each.kept) >= task.evidence for each in _unlabelled(scores)[:1])
             for name in task.outputs
-        }
+        )
 
-    def summary(self, intervals: bool = False) -> tuple[tuple[TaskScore, ...], dict[str, Figure]]:
+    def summary(self, intervals: bool = False) -> tuple[dict[Task, TaskScore], dict[str, Figure]]:
         """Each task's verdict, and every figure by name. The intervals take hundreds of times as long as the rest."""
         verdicts: dict[Task, TaskScore] = {}
         metrics: dict[str, Figure] = {}
         several = sum(task.kind != "metric" for task in self.scores) > 1
         # The user's metric comes last, so that it gives way where it takes a name of trtkit's.
-        for task in sorted(self.judge.tasks, key=lambda task: task.kind == "metric"):
-            verdicts[task] = TaskScore(task.kind, task.outputs, task.description, self.judge.tasks[task])
+        for task in sorted(self.tasks.chosen, key=lambda task: task.kind == "metric"):
+            verdicts[task] = TaskScore(task.kind, task.outputs, task.description, self.tasks.chosen[task])
             if task not in self.scores:
                 continue
             figures = [scores.figures(intervals) for scores in self.scores[task]]
@@ -104,7 +97,7 @@ class Scorecard:
             verdicts[task] = _verdict(
                 replace(verdicts[task], metric=list(metrics)[before]), task, self.scores[task], figures
             )
-        return tuple(verdicts[task] for task in self.judge.tasks), metrics
+        return {task: verdicts[task] for task in self.tasks.chosen}, metrics
 
 
 def _unlabelled(scores: list[Scores]) -> list[Scores]:

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from trtkit.core.arrays import Array, Arrays
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
 from trtkit.core.names import listing
@@ -22,7 +21,7 @@ from trtkit.data.sources import Data, ImageFolder, Preprocess, resolve
 from trtkit.execution.engine_runner import EngineRunner
 from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.execution.runnable import load_runnable, recorded_model
-from trtkit.execution.runner import Runner
+from trtkit.execution.runner import Renamed, Runner
 from trtkit.graph.edit import input_specs
 from trtkit.graph.load import is_caffe
 from trtkit.graph.widening import note_io_types, widen
@@ -48,16 +47,8 @@ class Side:
         return cls(name, OnnxRunner(model, workers=min(thread_count(), MAX_WORKERS)), input_specs(model), model)
 
     @property
-    def ran_on(self) -> str:
-        return "engine" if self.model is None else "simulation"
-
-    @property
     def takes_bytes(self) -> bool:
         return [spec.dtype for spec in self.inputs] == ["uint8"]
-
-    def run(self, feed: Arrays) -> dict[str, Array]:
-        """A lone input may have another name than the other side's."""
-        return self.runner.run({self.inputs[0].name: next(iter(feed.values()))} if len(feed) == 1 else feed)
 
 
 def open_sides(
@@ -157,14 +148,14 @@ def _fit(first: Sequence[TensorSpec], second: Sequence[TensorSpec]) -> bool:
     )
 
 
-def output_names(model: Side, reference: Side | None) -> dict[str, str]:
-    """The model's name for each output that is judged. These are the reference's, where there is one."""
-    ours, theirs = model.runner.outputs, (reference or model).runner.outputs
-    if len(ours) == len(theirs) == 1:
-        return {theirs[0]: ours[0]}
-    if missing := [name for name in theirs if name not in ours]:
+def renamed(side: Side, reference: Side) -> Runner:
+    """Return the side's runner with the reference's outputs. A lone input or output may have another name."""
+    ours, theirs = side.runner.outputs, reference.runner.outputs
+    lone = len(ours) == len(theirs) == 1
+    if not lone and (missing := [name for name in theirs if name not in ours]):
         raise InputError(
-            f"{model.name} lacks the reference's output '{missing[0]}': it has {listing(ours)}. "
+            f"{side.name} lacks the reference's output '{missing[0]}': it has {listing(ours)}. "
             "Compare two forms of one model, or evaluate each alone."
         )
-    return {name: name for name in theirs}
+    outputs = dict(zip(theirs, ours if lone else theirs, strict=True))
+    return Renamed(side.runner, outputs, side.inputs[0].name if len(side.inputs) == 1 else None)

@@ -1,152 +1,159 @@
-"""The metrics of all of a model's outputs, added up together."""
+"""The errors, agreements, losses and scores of one comparison, added up batch by batch."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
-from trtkit.core.arrays import Array, Arrays
+from trtkit.core.arrays import Arrays
 from trtkit.core.results import Accuracy, OutputError
-from trtkit.core.scores import TaskScore
 from trtkit.core.shapes import Dims
-from trtkit.evaluation.agreement import Agreement, find_agreements, is_class_scores
-from trtkit.evaluation.box_loss import BoxLoss
 from trtkit.evaluation.error import COLLAPSE_ERROR, RelativeError, channel_axis
 from trtkit.evaluation.intervals import figures_of
-from trtkit.evaluation.sample import Sample
+from trtkit.evaluation.metric import Agreement, Loss, Ratio
+from trtkit.evaluation.sample import Case
 from trtkit.evaluation.scorecard import Scorecard
-from trtkit.evaluation.task import FEW
+from trtkit.evaluation.task import FEW, Task
+from trtkit.evaluation.task_set import Expected
+from trtkit.evaluation.tasks.classify import is_class_scores
 from trtkit.evaluation.tasks.tensor import Error
-from trtkit.evaluation.token_loss import TokenLoss
 
 SLIGHT_ERROR = 0.02  # near-ties flip under any rounding, so decisions that differ under this error prove no collapse
-REPLACED = 0.9  # the part of an output's L2 loss that its task's own loss stands in for
-_PICKS_A_CLASS = ("classify", "sequence", "segment")
+CORNER_EXCESS = 4  # times the samples' error; a corner is one sample, and single samples scatter about their mean
 
 
-@dataclass
 class Tally:
-    """Accumulates a comparison batch by batch. `shapes` has each output's shape, with -1 where it varies.
+    """`shapes` has each compared tensor's shape, with -1 where it varies. `scorecard` has the tasks' metrics."""
 
-    `scorecard` has the tasks' metrics, and `corners` the comparisons at the ends of the profiles, by their shapes.
-    """
+    def __init__(
+        self,
+        shapes: Mapping[str, Dims],
+        agreements: Sequence[Agreement],
+        losses: Sequence[Loss],
+        scorecard: Scorecard | None,
+        error_intervals: bool,
+    ) -> None:
+        self._shapes, self._agreements, self._losses, self._scorecard = shapes, agreements, losses, scorecard
+        self._error_intervals, self._samples = error_intervals, 0
+        self._errors: dict[str, RelativeError] = {}
+        self._sums: dict[Ratio, tuple[float, float]] = dict.fromkeys([*agreements, *losses], (0, 0))
+        self._corners: dict[str, dict[str, RelativeError]] = defaultdict(dict)
+        self._by_sample: dict[str, list[tuple[float, float]]] = defaultdict(list)
+        tasks = scorecard.tasks.chosen if scorecard else {}
+        self._task_of = {name: task for task in tasks if task.kind != "metric" for name in task.outputs}
 
-    shapes: Mapping[str, Dims]
-    scorecard: Scorecard | None = None
-    boxes: BoxLoss | None = None
-    tokens: Mapping[str, TokenLoss] = field(default_factory=dict)
-    samples: int = 0
-    errors: dict[str, RelativeError] = field(default_factory=dict)
-    agreements: dict[str, Agreement] = field(default_factory=dict)
-    corners: dict[str, "Tally"] = field(default_factory=dict)
-    by_sample: dict[str, list[tuple[float, float]]] = field(default_factory=lambda: defaultdict(list))
+    def add(self, case: Case, expected: Iterable[Expected], got: Arrays) -> None:
+        """Count one batch. `got` has the model's outputs for it."""
+        self._samples += case.batch.count
+        self._add_errors(self._errors, case, got)
+        for sample in case.samples if self._error_intervals else ():
+            for name in self._shapes:
+                if part := Error().measure(sample.unpadded(got[name]), sample.unpadded(case.want[name])):
+                    self._by_sample[name].append(part)
+        self._add_ratios(self._losses, case, got)
+        if self._scorecard:
+            case = replace(case, mask=self._scorecard.tasks.mask)  # which may be one that the user did not name
+            self._scorecard.add(case, expected, got)
+        self._add_ratios(self._agreements, case, got)
 
-    def add(self, got: Arrays, want: Arrays, count: int, mask: Array | None = None) -> None:
-        self.samples += count
-        whole = []
-        for name, shape in self.shapes.items():
-            ours, theirs = got[name], want[name]
+    def add_corner(self, label: str, case: Case, got: Arrays) -> None:
+        """Count a feed at an end of a profile, of which only the errors matter."""
+        self._add_errors(self._corners[label], case, got)
+
+    def _add_errors(self, errors: dict[str, RelativeError], case: Case, got: Arrays) -> None:
+        for name, shape in self._shapes.items():
+            ours, theirs = case.pair(got, name)
             axis = channel_axis(shape)
-            if ours.shape == theirs.shape and mask is not None and theirs.shape[: mask.ndim] == mask.shape:
-                ours, theirs = ours[mask != 0], theirs[mask != 0]
+            if case.is_padded(name) and ours.shape == theirs.shape:
                 axis = -1 if theirs.ndim > 1 and shape[-1] > 0 else None
-            elif theirs.dtype.kind == "f" and ours.shape == theirs.shape:
-                whole.append(name)
-            self.errors.setdefault(name, RelativeError(axis)).add(ours, theirs)
-            if name in self.tokens:
-                self.tokens[name].add(ours, theirs)
-        tasks = self.scorecard.judge.tasks if self.scorecard else {}
-        self.agreements = self.agreements or find_agreements(whole, self.shapes, want, tasks)
-        for name in self.agreements.keys() & whole:
-            self.agreements[name].add(got[name], want[name])
+            errors.setdefault(name, RelativeError(axis)).add(ours, theirs)
 
-    def add_samples(self, samples: Iterable[Sample], got: Arrays, want: Arrays) -> None:
-        """Keep each sample's part in the errors, which gives them intervals."""
-        for sample in samples:
-            for name in self.shapes:
-                if part := Error().measure(sample.unpadded(got[name]), sample.unpadded(want[name])):
-                    self.by_sample[name].append(part)
+    def _add_ratios(self, ratios: Iterable[Ratio], case: Case, got: Arrays) -> None:
+        for ratio in ratios:
+            for part, whole in ratio.measure(case, got):
+                self._sums[ratio] = self._sums[ratio][0] + part, self._sums[ratio][1] + whole
+
+    def _value(self, ratio: Ratio) -> float:
+        part, whole = self._sums[ratio]
+        return part / whole if whole else 0.0
 
     def loss(self) -> float:
-        """What calibration minimizes."""
-        total = sum(error.loss() for error in self.errors.values())
-        if not math.isfinite(total):
-            return total
-        if self.boxes:
-            # A head may hold masks or keypoints too, so its error still counts a little.
-            own = sum(self.errors[name].loss() for name in self.boxes.layout.outputs)
-            return self.boxes.value + total - REPLACED * own
-        # Callers may use the unlikely tokens' scores too.
-        total += sum(each.value - REPLACED * self.errors[name].loss() for name, each in self.tokens.items())
-        first = next(iter(self.agreements.values()), None)
-        return first.loss(total) if first else total
+        """Return what a search minimizes: the outputs' squared errors, as the tasks' own losses amend them."""
+        total = sum(error.loss() for error in self._errors.values())
+        for loss in self._losses if math.isfinite(total) else ():
+            total = loss.amend(total, self._value(loss), sum(self._errors[name].loss() for name in loss.outputs))
+        return total
 
-    def accuracy(self, ran_on: str, held_out: bool, intervals: bool = False) -> Accuracy:
-        tasks, metrics = self.scorecard.summary(intervals) if self.scorecard else ((), {})
-        tasks = tuple(replace(task, collapsed=False) if self._is_slight(task) else task for task in tasks)
-        decided = self.scorecard.decided() if self.scorecard else set()
-        by_output = {name: task for task in tasks if task.kind != "metric" for name in task.outputs}
-        outputs = [self._output(name, by_output.get(name), intervals) for name in self.errors]
-        # Tensors that go into NMS or the like are judged with the outputs that come of it, where those have a task.
-        inner = self.errors.keys() - by_output.keys() if decided - self.errors.keys() else set()
-        collapsed = any(task.collapsed for task in tasks) or any(
-            math.isinf(output.error) or (output.name not in decided | inner and self._looks_collapsed(output))
-            for output in outputs
+    def box_loss(self) -> float:
+        """Return a detector's own loss, or 0 for any other model."""
+        return next((self._value(loss) for loss in self._losses if loss.of_boxes), 0)
+
+    def decided(self) -> frozenset[str]:
+        """Return the outputs whose task is certain, and has seen enough to say whether they have collapsed."""
+        return self._scorecard.decided() if self._scorecard else frozenset()
+
+    def accuracy(self, ran_on: str, intervals: bool) -> Accuracy:
+        """Return the figures. Whether the samples were `held_out` is for the caller to fill in."""
+        scores, metrics = self._scorecard.summary(intervals) if self._scorecard else ({}, {})
+        tasks = tuple(
+            replace(each, collapsed=False) if self._is_slight(task) else each for task, each in scores.items()
         )
-        broken = [label for label, corner in self.corners.items() if self._breaks_at(corner)]
+        # Tensors that go into NMS or the like are judged with the outputs that come of it, where those have a task.
+        inner = self._errors.keys() - self._task_of.keys()
+        agreements = {name: each for each in self._agreements for name in self._errors.keys() & each.outputs or inner}
+        outputs = [self._output(name, agreements.get(name), intervals) for name in self._errors]
+        decided = self.decided() | inner if self.decided() - self._errors.keys() else self.decided()
+        collapsed = any(task.collapsed for task in tasks) or any(
+            math.isinf(each.error) or (each.name not in decided and _looks_collapsed(each, agreements.get(each.name)))
+            for each in outputs
+        )
+        broken = [label for label, errors in self._corners.items() if self._breaks_at(errors)]
         outputs = [self._with_corners(output) for output in outputs]
-        worst = min((each for each in outputs if each.agreement is not None), key=_agreement, default=None)
+        agreeing = (each for each in outputs if each.agreement is not None)
+        worst = min(agreeing, key=lambda each: each.agreement or 0, default=None)
         return Accuracy(
             ran_on,
-            self.samples,
-            held_out,
-            max(output.error for output in outputs),
-            tuple(outputs),
+            self._samples,
+            held_out=False,
+            error=max(output.error for output in outputs),
+            outputs=tuple(outputs),
             agreement=worst.agreement if worst else None,
-            agreement_kind=(self.agreements[worst.name].kind if worst.name in self.agreements else "token")
-            if worst
-            else None,
+            agreement_kind=agreements[worst.name].kind if worst else None,
             collapsed=collapsed or bool(broken),
-            shapes=tuple(self.corners),
+            shapes=tuple(self._corners),
             tasks=tasks,
             metrics=metrics,
             collapsed_at=next(iter(broken), None),
         )
 
-    def _is_slight(self, task: TaskScore) -> bool:
-        errors = [self.errors[name].value for name in task.outputs if name in self.errors]
-        return task.kind in _PICKS_A_CLASS and max(errors, default=math.inf) <= SLIGHT_ERROR
+    def _is_slight(self, task: Task) -> bool:
+        errors = [self._errors[name].value for name in task.outputs if name in self._errors]
+        return task.picks_a_class and max(errors, default=math.inf) <= SLIGHT_ERROR
 
-    def _output(self, name: str, task: TaskScore | None, intervals: bool) -> OutputError:
+    def _output(self, name: str, agreement: Agreement | None, intervals: bool) -> OutputError:
         # A class's score may well vanish when none of a few samples is near that class.
-        scores = is_class_scores(name, self.shapes[name]) or (task is not None and task.kind in _PICKS_A_CLASS)
-        output = self.errors[name].summary(name, count_lost=not scores)
-        if name in self.agreements:
-            output = replace(output, agreement=self.agreements[name].value, decisions=self.agreements[name].judged)
-        elif task and task.kind == "sequence" and self.scorecard:
-            agreement, positions = self.scorecard.without_labels(name)
-            output = replace(output, agreement=agreement if positions else None, decisions=positions)
-        if intervals and name in self.by_sample:
-            figure = figures_of(Error(), self.by_sample[name], None, intervals)["error"]
+        task = self._task_of.get(name)
+        scores = is_class_scores(name, self._shapes[name]) or (task is not None and task.picks_a_class)
+        output = self._errors[name].summary(name, count_lost=not scores)
+        if agreement and (decisions := int(self._sums[agreement][1])):
+            output = replace(output, agreement=self._value(agreement), decisions=decisions)
+        if intervals and name in self._by_sample:
+            figure = figures_of(Error(), self._by_sample[name], None, intervals)["error"]
             output = replace(output, low=figure.low, high=figure.high)
         return output
 
-    def _looks_collapsed(self, output: OutputError) -> bool:
-        """For an output that no task's figure judges."""
-        floor = self.agreements[output.name].floor if output.name in self.agreements else 0
-        disagrees = output.decisions >= FEW and output.error > SLIGHT_ERROR and _agreement(output) < floor
-        return output.error > COLLAPSE_ERROR or output.lost_channels > 0 or disagrees
-
-    def _breaks_at(self, corner: "Tally") -> bool:
-        """A lone sample is no fair judge of a task, so its error must also be far above that of the samples."""
+    def _breaks_at(self, corner: Mapping[str, RelativeError]) -> bool:
         return any(
-            error.value > max(COLLAPSE_ERROR, 4 * self.errors[name].value) for name, error in corner.errors.items()
+            error.value > max(COLLAPSE_ERROR, CORNER_EXCESS * self._errors[name].value)
+            for name, error in corner.items()
         )
 
     def _with_corners(self, output: OutputError) -> OutputError:
-        worst = max((corner.errors[output.name].value for corner in self.corners.values()), default=0)
+        worst = max((errors[output.name].value for errors in self._corners.values()), default=0)
         return replace(output, error=worst, low=None, high=None) if worst > output.error else output
 
 
-def _agreement(output: OutputError) -> float:
-    return 1 if output.agreement is None else output.agreement
+def _looks_collapsed(output: OutputError, agreement: Agreement | None) -> bool:
+    """Return whether an output that no task's figure judges has collapsed."""
+    disagrees = agreement is not None and output.decisions >= FEW and (output.agreement or 0) < agreement.floor
+    return output.error > COLLAPSE_ERROR or output.lost_channels > 0 or (disagrees and output.error > SLIGHT_ERROR)

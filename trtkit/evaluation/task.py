@@ -10,8 +10,8 @@ import numpy as np
 
 from trtkit.core.arrays import Array, Arrays
 from trtkit.data.samples import Size
-from trtkit.evaluation.metric import Metric
-from trtkit.evaluation.sample import Sample
+from trtkit.evaluation.metric import Agreement, Loss, Metric
+from trtkit.evaluation.sample import Case, Sample
 
 FEW = 8  # near-ties flip under any rounding, so fewer decisions than this prove nothing
 
@@ -67,24 +67,26 @@ class ClassNames(dict[int, str]):
 
 
 class Task(ABC):
-    """One meaning of one or more outputs. It reads them into an answer for each sample, which its metrics judge.
+    """One meaning of one or more outputs: how they are found, read, scored, searched for and drawn."""
 
-    The first metric of `without_labels` is the main one, and under `floor` it means a collapse, if it rests on
-    `evidence` samples, boxes or positions. `classes` is how many the outputs can name, if that is known. The outputs of
-    a `ragged` task may differ in shape from the reference's. An `evident` task shows in the values or the name, and is
-    no mere guess from a shape.
-    """
+    kind: ClassVar[str]  # its name for --task
+    ragged: ClassVar[bool] = False  # its outputs may differ in shape from the reference's
+    picks_a_class: ClassVar[bool] = False  # its answers are winners, which a slight error can change
+    has_boxes: ClassVar[bool] = False  # its error is that of coordinates, and says nothing of its scores
+    floor: ClassVar[float]  # the main figure without labels under which it has collapsed
+    evidence: ClassVar[int] = 1  # how many samples, boxes or positions it takes to show that
+    # The default --max-drop without labels. Every changed answer then counts as a loss, though many turn right.
+    default_drop: ClassVar[float] = 0.05
+    # What to check if the reference scores near chance.
+    chance_causes: ClassVar[str] = "the preprocessing (--preprocess, --mean, --std, --bgr) and the labels' class order"
 
-    kind: ClassVar[str]
-    ragged: ClassVar[bool] = False
-    floor: ClassVar[float]
-    evidence: ClassVar[int] = 1
     outputs: tuple[str, ...]
     description: str
-    evident: bool = False
-    classes: int | None = None
+    evident: bool = False  # it shows in the values or the name, and is no mere guess from a shape
+    classes: int | None = None  # how many the outputs can name, if that is known
     with_labels: Metric | None = None
-    without_labels: Sequence[Metric] = ()
+    without_labels: Sequence[Metric] = ()  # the main one first
+    agreement: Agreement | None = None
 
     @classmethod
     @abstractmethod
@@ -94,6 +96,10 @@ class Task(ABC):
     @abstractmethod
     def read(self, outputs: Arrays, sample: Sample) -> Any:
         """The sample's answer, from the outputs for its batch."""
+
+    def search_loss(self, cases: Sequence[Case]) -> Loss | None:
+        """Return the loss that a search on these samples should follow, or None if the outputs' error will do."""
+        return None
 
     def collapsed(self, values: Mapping[str, float]) -> bool:
         """Whether the figures without labels say that the model has collapsed."""

@@ -27,6 +27,8 @@ from trtkit.runtime.target import for_this_gpu
 class EngineRunner(Runner):
     """The outputs of an engine, from a file or from its bytes."""
 
+    ran_on = "engine"
+
     def __init__(self, source: PathLike | bytes, options: BuilderOptions) -> None:
         # A check runs too few batches for a CUDA graph to pay.
         self._engine = Engine(
@@ -44,6 +46,8 @@ class EngineRunner(Runner):
 
 class DebugRunner(Runner):
     """Those of an engine's debug tensors and outputs that are `wanted`. `heard` has what its listener last heard."""
+
+    ran_on = "engine"
 
     def __init__(self, path: PathLike, wanted: Callable[[str], bool], options: BuilderOptions) -> None:
         self._engine = DebugEngine(path, options)

@@ -1,7 +1,7 @@
 """The one way to run a model, whatever computes it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from trtkit.core.arrays import Array, Arrays
@@ -13,10 +13,14 @@ Self = TypeVar("Self", bound="Runner")
 
 
 class Runner(ABC):
-    """Named inputs to the named tensors in `outputs`. `workers` threads may call `run` at once."""
+    """Named inputs to the named tensors in `outputs`. `workers` threads may call `run` at once.
+
+    `ran_on` is `simulation` or `engine`.
+    """
 
     outputs: Sequence[str]
     workers: int = 1
+    ran_on: str = "simulation"
 
     @abstractmethod
     def run(self, feed: Arrays) -> dict[str, Array]: ...
@@ -39,3 +43,15 @@ class Runner(ABC):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+class Renamed(Runner):
+    """A runner under another's names. `outputs` maps each of those to its own, and a `lone_input` takes any name."""
+
+    def __init__(self, runner: Runner, outputs: Mapping[str, str], lone_input: str | None = None) -> None:
+        self._runner, self._names, self._lone_input = runner, outputs, lone_input
+        self.outputs, self.workers, self.ran_on = list(outputs), runner.workers, runner.ran_on
+
+    def run(self, feed: Arrays) -> dict[str, Array]:
+        results = self._runner.run({self._lone_input: next(iter(feed.values()))} if self._lone_input else feed)
+        return {name: results[own] for name, own in self._names.items()}

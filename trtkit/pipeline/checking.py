@@ -9,15 +9,13 @@ from trtkit.core.options import Check
 from trtkit.core.record import Target
 from trtkit.core.results import Accuracy
 from trtkit.data.dataset import Dataset
-from trtkit.evaluation.baseline import Baseline
+from trtkit.evaluation.check import Simulator, engine_evaluator
 from trtkit.evaluation.corners import beyond_simulation
-from trtkit.evaluation.engine_check import check_engine, engine_baseline
 from trtkit.evaluation.gates import missed, undecided, unfounded, where_checked
 from trtkit.execution.engine_runner import EngineRunner
 from trtkit.execution.onnx_runner import CannotRun
 from trtkit.pipeline.candidate import Candidate
 from trtkit.pipeline.compiling import Built, compile_candidate
-from trtkit.pipeline.float_trials import Outcome
 from trtkit.pipeline.mending import FAULTY, is_narrow_miss, meet_gate, mend, needs_mending, with_margin
 from trtkit.pipeline.spec import BuildSpec
 from trtkit.pipeline.verdict import Verdict, judged
@@ -57,8 +55,8 @@ def check_in_simulation(spec: BuildSpec, candidate: Candidate, engine_follows: b
     try:
         if not workload.checked:
             raise CannotRun("onnxruntime cannot run the model's plugins.")
-        baseline = Baseline.simulated(workload, samples.check, check, spec.task)
-        verdict, tally = judged(candidate, baseline, {})
+        simulator = Simulator.for_check(workload, samples.check, check, spec.task)
+        verdict, outcome = judged(candidate, simulator, {})
     except CannotRun as error:
         if check.gated and check.check_on != "engine":
             raise UnsupportedError(f"The gate cannot be simulated: {error} Use --check-on engine.") from error
@@ -68,9 +66,9 @@ def check_in_simulation(spec: BuildSpec, candidate: Candidate, engine_follows: b
         _note_limits(check, candidate, samples.check)
     assert verdict.accuracy is not None
     if may_change and missed(verdict.accuracy, check) and not unfounded(verdict.accuracy):
-        verdict = meet_gate(spec, verdict, baseline)
-    elif may_change and not (check.gated or candidate.timing_only) and needs_mending(Outcome.of(tally)):
-        verdict = mend(spec, verdict, baseline)
+        verdict = meet_gate(spec, verdict, simulator)
+    elif may_change and not (check.gated or candidate.timing_only) and needs_mending(outcome):
+        verdict = mend(spec, verdict, simulator)
     return _enforce(check, verdict)
 
 
@@ -110,7 +108,7 @@ def _after_narrow_miss(spec: BuildSpec, simulated: Verdict, on_engine: Accuracy)
         return None
     workload, samples = simulated.candidate.workload, simulated.candidate.samples
     assert samples is not None and samples.judge is not None
-    return with_margin(spec, simulated, Baseline.simulated(workload, samples.judge, spec.check, spec.task), on_engine)
+    return with_margin(spec, simulated, Simulator.for_check(workload, samples.judge, spec.check, spec.task), on_engine)
 
 
 def check_on_engine(spec: BuildSpec, verdict: Verdict, engine: bytes) -> Verdict:
@@ -120,9 +118,9 @@ def check_on_engine(spec: BuildSpec, verdict: Verdict, engine: bytes) -> Verdict
     try:
         with (
             EngineRunner(engine, spec.options) as runner,
-            engine_baseline(workload, samples.check, check, spec.task) as baseline,
+            engine_evaluator(workload, samples.check, check, spec.task) as evaluator,
         ):
-            accuracy = replace(check_engine(runner, baseline, samples.held_out), helped_choose=samples.helped_choose)
+            accuracy = evaluator.evaluate(runner, "Checking the engine", intervals=True).accuracy
     except CannotRun as error:
         if check.gated or check.check_on == "engine":
             raise
@@ -135,7 +133,7 @@ def check_on_engine(spec: BuildSpec, verdict: Verdict, engine: bytes) -> Verdict
             "Try fewer precision flags, or another TensorRT.",
             simulated.error,
         )
-    return replace(verdict, accuracy=accuracy)
+    return replace(verdict, accuracy=replace(accuracy, held_out=samples.held_out, helped_choose=samples.helped_choose))
 
 
 def _require_gates(check: Check, verdict: Verdict) -> None:

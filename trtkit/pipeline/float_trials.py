@@ -1,12 +1,10 @@
 """Trying a candidate with some of its layers returned to float."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from trtkit.core.results import Accuracy
-from trtkit.evaluation.baseline import Baseline
-from trtkit.evaluation.reference import Reference
-from trtkit.evaluation.tally import Tally
+from trtkit.evaluation.check import Simulator
+from trtkit.evaluation.evaluator import Outcome
 from trtkit.pipeline.candidate import Candidate, recalibrated
 from trtkit.pipeline.spec import BuildSpec
 from trtkit.pipeline.verdict import Verdict, judged
@@ -18,17 +16,6 @@ RANKING_SAMPLES = 8
 DEAR = 1e10  # multiply-adds per sample, from which half as many rank the layers
 
 
-@dataclass(frozen=True)
-class Outcome:
-    accuracy: Accuracy
-    loss: float
-    box_loss: float
-
-    @classmethod
-    def of(cls, tally: Tally) -> "Outcome":
-        return cls(tally.accuracy("simulation", held_out=False), tally.loss(), tally.boxes.value if tally.boxes else 0)
-
-
 class FloatTrials:
     """Measured on the samples that choose. `returned` has the layers that went to float before, with their errors."""
 
@@ -36,34 +23,32 @@ class FloatTrials:
         self,
         spec: BuildSpec,
         candidate: Candidate,
-        baseline: Baseline,
-        reference: Reference,
+        simulator: Simulator,
+        ranker: Simulator,
         returned: Mapping[str, float],
     ) -> None:
         self.spec, self.candidate, self.returned = spec, candidate, returned
-        self._baseline, self._reference = baseline, reference
-        self.ranking = Ranking(reference, candidate.recipe)
+        self._simulator, self._ranker = simulator, ranker
+        self.ranking = Ranking(ranker, candidate.recipe)
         self._outcomes: dict[frozenset[str], Outcome] = {}
 
     @classmethod
-    def of(cls, spec: BuildSpec, candidate: Candidate, checked: Baseline) -> "FloatTrials":
+    def of(cls, spec: BuildSpec, candidate: Candidate, checked: Simulator) -> "FloatTrials":
         """With the tasks of the check that found the candidate wanting."""
-        workload, samples, judge = candidate.workload, candidate.samples, checked.judge
+        workload, samples, tasks = candidate.workload, candidate.samples, checked.tasks
         assert samples is not None and samples.choose is not None
         data, work = samples.choose, sum(workload.work.values())
         if not spec.check.gated:
-            judge = judge and judge.without_labels()
+            tasks = tasks and tasks.without_labels()
             data = data.split(samples_to_search(work))[0]
-        baseline = Baseline.simulated(workload, data, spec.check, judge)
+        simulator = Simulator.for_check(workload, data, spec.check, tasks)
         ranking = data.split(RANKING_SAMPLES // 2 if work > DEAR else RANKING_SAMPLES)[0]
-        return cls(spec, candidate, baseline, Reference.simulated(workload, ranking, spec.check.mask), {})
+        return cls(spec, candidate, simulator, Simulator.for_search(workload, ranking, spec.check.mask), {})
 
     def outcome(self, layers: Layers) -> Outcome:
         if (key := frozenset(layers)) not in self._outcomes:
             recipe = self.candidate.recipe.with_float(dict.fromkeys(layers, ""))
-            self._outcomes[key] = Outcome.of(
-                self._baseline.simulate(typed_model(self.candidate.workload.model, recipe))
-            )
+            self._outcomes[key] = self._simulator.simulate(typed_model(self.candidate.workload.model, recipe))
         return self._outcomes[key]
 
     def share(self, layers: Layers) -> float:
@@ -77,19 +62,19 @@ class FloatTrials:
         """With these in float for good. Their error drowned all else, so ranges and repairs are searched for again."""
         first = replace(self.candidate, recipe=self.candidate.recipe.with_float(dict.fromkeys(layers, reason)))
         options = [
-            FloatTrials(self.spec, each, self._baseline, self._reference, self._errors(layers))
+            FloatTrials(self.spec, each, self._simulator, self._ranker, self._errors(layers))
             for each in (first, recalibrated(self.spec, first) if first.recipe.method == "auto" else None)
             if each
         ]
         return min(options, key=lambda each: each.outcome([]).loss)
 
-    def verdict(self, layers: Layers, reason: str, baseline: Baseline, helped_choose: bool = False) -> Verdict:
-        """On the samples that judge, which the `baseline` has."""
+    def verdict(self, layers: Layers, reason: str, simulator: Simulator, helped_choose: bool = False) -> Verdict:
+        """On the samples that judge, which the `simulator` has."""
         samples, recipe = self.candidate.samples, self.candidate.recipe.with_float(dict.fromkeys(layers, reason))
         assert samples is not None
         helped_choose |= samples.helped_choose or samples.choose is samples.judge
         samples = replace(samples, check=samples.judge, helped_choose=helped_choose)
-        return judged(replace(self.candidate, recipe=recipe, samples=samples), baseline, self._errors(layers))[0]
+        return judged(replace(self.candidate, recipe=recipe, samples=samples), simulator, self._errors(layers))[0]
 
     def with_worst_layers(self, verdict: Verdict) -> Verdict:
         return replace(verdict, worst_layers=dict(list(self._errors(list(self.ranking.errors)).items())[:5]))

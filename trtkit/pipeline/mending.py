@@ -9,10 +9,11 @@ from itertools import islice
 
 from trtkit.core import progress
 from trtkit.core.results import GATE_REASON, RETRY_REASON, Accuracy, mend_reason
-from trtkit.evaluation.baseline import Baseline
+from trtkit.evaluation.check import Simulator
+from trtkit.evaluation.evaluator import Outcome
 from trtkit.evaluation.gates import missed
 from trtkit.pipeline.candidate import Candidate, recalibrated
-from trtkit.pipeline.float_trials import FloatTrials, Outcome
+from trtkit.pipeline.float_trials import FloatTrials
 from trtkit.pipeline.spec import BuildSpec
 from trtkit.pipeline.verdict import Verdict, judged
 from trtkit.quantization.formats import label_of
@@ -35,11 +36,11 @@ def needs_mending(outcome: Outcome) -> bool:
     return outcome.accuracy.collapsed or outcome.box_loss > POOR_BOXES
 
 
-def meet_gate(spec: BuildSpec, verdict: Verdict, baseline: Baseline) -> Verdict:
+def meet_gate(spec: BuildSpec, verdict: Verdict, simulator: Simulator) -> Verdict:
     """With the fewest layers in float that hold the gate. If none do, the `verdict` gains the worst layers."""
     candidate, check, samples = verdict.candidate, spec.check, verdict.candidate.samples
     assert samples is not None and samples.judge is not None
-    trials = FloatTrials.of(spec, candidate, baseline)
+    trials = FloatTrials.of(spec, candidate, simulator)
 
     def holds(layers: Layers, most: float = math.inf) -> bool:
         outcome = trials.outcome(layers)
@@ -51,7 +52,7 @@ def meet_gate(spec: BuildSpec, verdict: Verdict, baseline: Baseline) -> Verdict:
     if not holds(list(candidate.recipe.plan.quantized)):
         return verdict
     if samples.judge is not samples.check:
-        baseline = Baseline.simulated(candidate.workload, samples.judge, check, baseline.judge)
+        simulator = Simulator.for_check(candidate.workload, samples.judge, check, simulator.tasks)
     refused: Layers | None = []
     if not holds([]) and (culprits := _culprits(trials, (), holds)):
         trials, refused = trials.after(culprits, GATE_REASON), None
@@ -62,7 +63,7 @@ def meet_gate(spec: BuildSpec, verdict: Verdict, baseline: Baseline) -> Verdict:
         layers = [] if enough else fewest(trials.ranking, partial(holds, most=most), trials.allowed)
         if layers == refused or not holds(layers):
             break
-        mended = trials.verdict(layers, RETRY_REASON if attempt else GATE_REASON, baseline, attempt > 0)
+        mended = trials.verdict(layers, RETRY_REASON if attempt else GATE_REASON, simulator, attempt > 0)
         assert mended.accuracy is not None
         if not missed(mended.accuracy, check):
             return mended
@@ -81,29 +82,29 @@ def is_narrow_miss(spec: BuildSpec, verdict: Verdict, on_engine: Accuracy) -> bo
     return not on_engine.collapsed and 0 < on_engine.error < FAULTY * simulated.error
 
 
-def with_margin(spec: BuildSpec, verdict: Verdict, baseline: Baseline, on_engine: Accuracy) -> Verdict | None:
-    """With more layers in float after a narrow miss, if any help. The `baseline` has the samples that judge."""
+def with_margin(spec: BuildSpec, verdict: Verdict, simulator: Simulator, on_engine: Accuracy) -> Verdict | None:
+    """With more layers in float after a narrow miss, if any help. The `simulator` has the samples that judge."""
     candidate, simulated = verdict.candidate, verdict.accuracy
     assert simulated is not None
-    trials = FloatTrials.of(spec, candidate, baseline)
+    trials = FloatTrials.of(spec, candidate, simulator)
     most = TIGHTER * min(simulated.error / on_engine.error, 1) ** 2 * trials.outcome([]).loss
     layers = fewest(trials.ranking, lambda each: trials.outcome(each).loss <= most, trials.allowed)
     # Where --min-int8-share allows less than that margin, it may still be enough.
     if not trials.outcome(layers).loss < trials.outcome([]).loss:
         return None
-    safer = trials.verdict(layers, RETRY_REASON, baseline, helped_choose=True)
+    safer = trials.verdict(layers, RETRY_REASON, simulator, helped_choose=True)
     return replace(safer, worst_layers={**verdict.worst_layers, **safer.worst_layers})
 
 
-def mend(spec: BuildSpec, verdict: Verdict, baseline: Baseline) -> Verdict:
+def mend(spec: BuildSpec, verdict: Verdict, simulator: Simulator) -> Verdict:
     """With the layers in float that cause a collapse, or the `verdict` as it was if no few layers do."""
     candidate, plan = verdict.candidate, verdict.candidate.recipe.plan
     fixed = _set_by_hand(spec, candidate)
     free = [name for name in plan.quantized if name not in fixed]
     if spec.check.min_int8_share >= plan.share(candidate.workload.work) or not free:
         return verdict
-    trials, reason = FloatTrials.of(spec, candidate, baseline), mend_reason(label_of(plan.formats))
-    if not trials.outcome([]).accuracy.collapsed and (wider := _on_all_samples(spec, verdict, baseline)):
+    trials, reason = FloatTrials.of(spec, candidate, simulator), mend_reason(label_of(plan.formats))
+    if not trials.outcome([]).accuracy.collapsed and (wider := _on_all_samples(spec, verdict, simulator)):
         return wider
     if needs_mending(trials.outcome(free)):
         return verdict
@@ -112,10 +113,10 @@ def mend(spec: BuildSpec, verdict: Verdict, baseline: Baseline) -> Verdict:
             return trials.with_worst_layers(verdict)
         trials = trials.after(culprits, reason)
     layers = _cheap_gains(trials, fixed)
-    return trials.verdict(layers, reason, baseline) if layers or trials.returned else verdict
+    return trials.verdict(layers, reason, simulator) if layers or trials.returned else verdict
 
 
-def _on_all_samples(spec: BuildSpec, verdict: Verdict, baseline: Baseline) -> Verdict | None:
+def _on_all_samples(spec: BuildSpec, verdict: Verdict, simulator: Simulator) -> Verdict | None:
     """Where only the samples that were set aside collapse, they may have values that calibration never saw."""
     candidate, samples = verdict.candidate, verdict.candidate.samples
     assert samples is not None and verdict.accuracy is not None
@@ -123,8 +124,8 @@ def _on_all_samples(spec: BuildSpec, verdict: Verdict, baseline: Baseline) -> Ve
         return None
     everything = replace(samples, calibration=candidate.workload.data, held_out=False)
     wider = recalibrated(spec, replace(candidate, samples=everything))
-    result, tally = judged(wider, baseline, {}) if wider else (None, None)
-    if tally is None or not Outcome.of(tally).accuracy.error < verdict.accuracy.error / 2:
+    result, outcome = judged(wider, simulator, {}) if wider else (None, None)
+    if outcome is None or not outcome.accuracy.error < verdict.accuracy.error / 2:
         return None
     log.warning(
         "Some samples are unlike the rest, and came out wrong until they calibrated too. So the check is on samples "

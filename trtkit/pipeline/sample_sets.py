@@ -9,7 +9,7 @@ from trtkit.core.options import Check
 from trtkit.core.results import GATE_REASON, RETRY_REASON
 from trtkit.data.byte_data import as_bytes
 from trtkit.data.dataset import Dataset, open_dataset
-from trtkit.evaluation.agreement import is_class_scores
+from trtkit.evaluation.tasks.classify import is_class_scores
 from trtkit.execution.workload import Workload
 from trtkit.graph.edit import input_specs, name_of
 from trtkit.pipeline.sample_faults import require_fitting, require_variety, without_copies

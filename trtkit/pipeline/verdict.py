@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from trtkit.core.results import Accuracy, FormatSummary
-from trtkit.evaluation.baseline import Baseline
-from trtkit.evaluation.tally import Tally
+from trtkit.evaluation.check import Simulator
+from trtkit.evaluation.evaluator import Outcome
 from trtkit.pipeline.candidate import Candidate
 from trtkit.quantization.formats import FORMATS, Format
 
@@ -41,10 +41,10 @@ class Verdict:
         )
 
 
-def judged(candidate: Candidate, baseline: Baseline, worst_layers: Mapping[str, float]) -> tuple[Verdict, Tally]:
-    """The candidate's simulation on the samples of its check, which the `baseline` has."""
+def judged(candidate: Candidate, simulator: Simulator, worst_layers: Mapping[str, float]) -> tuple[Verdict, Outcome]:
+    """The candidate's simulation on the samples of its check, which the `simulator` has."""
     samples = candidate.samples
     assert samples is not None
-    tally = baseline.simulate(candidate.typed, "Checking against the float model")
-    accuracy = tally.accuracy("simulation", samples.held_out, intervals=True)
-    return Verdict(candidate, replace(accuracy, helped_choose=samples.helped_choose), worst_layers), tally
+    outcome = simulator.simulate(candidate.typed, "Checking against the float model", intervals=True)
+    accuracy = replace(outcome.accuracy, held_out=samples.held_out, helped_choose=samples.helped_choose)
+    return Verdict(candidate, accuracy, worst_layers), outcome

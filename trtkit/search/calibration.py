@@ -18,7 +18,7 @@ from trtkit.core.errors import TrtkitError, UnsupportedError
 from trtkit.core.options import Check, Precision
 from trtkit.core.threads import serial_blas, thread_count
 from trtkit.data.dataset import Dataset
-from trtkit.evaluation.reference import Reference
+from trtkit.evaluation.check import Simulator
 from trtkit.execution.workload import Workload
 from trtkit.graph.attention import find_attention
 from trtkit.graph.edit import name_of, tensors
@@ -102,15 +102,15 @@ def calibrate(
         }
         return replace(start, method=method, ranges={**ranges, **start.ranges}), peaks
     histograms = {name: each for name, each in observed.histograms.items() if name not in in_fp8}
-    reference = Reference.simulated(workload, (rest if len(rest) >= count else data).split(count)[0], check.mask)
+    simulator = Simulator.for_search(workload, (rest if len(rest) >= count else data).split(count)[0], check.mask)
     if not in_int8:  # so no trial depends on the ranges that are left
         start = replace(start, ranges={name: each.peak or 1.0 for name, each in histograms.items()} | {**start.ranges})
         histograms = {}
-    settled = _rare_peaks(reference, model, histograms) | _fp8_ranges(
+    settled = _rare_peaks(simulator, model, histograms) | _fp8_ranges(
         workload.model, {name: sizes[name] for name in in_fp8}
     )
     start = replace(start, ranges={**settled, **start.ranges})
-    return search_ranges(reference, start, histograms, moments, smoothing), peaks
+    return search_ranges(simulator, start, histograms, moments, smoothing), peaks
 
 
 def _fp8_ranges(model: ir.Model, peaks: Mapping[str, float]) -> dict[str, float]:
@@ -129,15 +129,15 @@ def _unranged(workload: Workload, value_channels: Mapping[str, Array], start: Re
     }
 
 
-def _rare_peaks(reference: Reference, model: ir.Model, histograms: Mapping[str, Histogram]) -> dict[str, float]:
+def _rare_peaks(simulator: Simulator, model: ir.Model, histograms: Mapping[str, Histogram]) -> dict[str, float]:
     """MSE ranges for tensors whose peaks the search's few samples lack, so that clipping them would seem free."""
     ranges = {name: choose_range(each, "mse") for name, each in histograms.items()}
     peaked = [name for name, each in histograms.items() if ranges[name] > 8 * choose_range(each, "percentile", 99.9)]
     if not peaked:
         return {}
-    runner, seen = reference.workload.runner(model, peaked), set[str]()
-    for batch in progress.each("Looking for rare peaks", reference.batches):
-        seen.update(name for name, array in runner.run(batch.feed).items() if peak(array) > ranges[name] / 2)
+    runner, seen = simulator.workload.runner(model, peaked), set[str]()
+    for case in progress.each("Looking for rare peaks", simulator.reference.held):
+        seen.update(name for name, array in runner.run(case.batch.feed).items() if peak(array) > ranges[name] / 2)
     return {name: ranges[name] for name in peaked if name not in seen}
 
 

@@ -13,7 +13,7 @@ from trtkit.calibrators.moments import Moments
 from trtkit.core import progress
 from trtkit.core.arrays import Array
 from trtkit.core.threads import map_ahead, thread_count
-from trtkit.evaluation.reference import Reference
+from trtkit.evaluation.check import Simulator
 from trtkit.quantization.placement import place
 from trtkit.quantization.recipe import Recipe
 from trtkit.quantization.rewrite import apply_recipe
@@ -36,25 +36,25 @@ def samples_to_search(work: float) -> int:
     return int(np.clip(BUDGET / 8 / max(work, 1), 8, 96))
 
 
-def _loss(reference: Reference, recipe: Recipe) -> float:
-    return reference.compare(apply_recipe(reference.workload.model, recipe, weight_pairs=False)).loss()
+def _loss(simulator: Simulator, recipe: Recipe) -> float:
+    return simulator.simulate(apply_recipe(simulator.workload.model, recipe, weight_pairs=False)).loss
 
 
 class _Best:
     """The recipe that has measured best so far."""
 
-    def __init__(self, reference: Reference, first: Recipe, advance: progress.Advance) -> None:
-        self.reference, self.advance = reference, advance
+    def __init__(self, simulator: Simulator, first: Recipe, advance: progress.Advance) -> None:
+        self.simulator, self.advance = simulator, advance
         self.losses: list[float] = []
         self.recipe, self.loss = first, math.inf
 
     def offer(self, *makers: Callable[[], Recipe], min_gain: float = 0) -> bool:
         """Try each recipe, and say whether one was kept."""
         # With cores to spare, one trial's model is rewritten and opened while another's runs.
-        weights = sum(math.prod(layer.shape) for layer in self.reference.workload.layers.values())
+        weights = sum(math.prod(layer.shape) for layer in self.simulator.workload.layers.values())
         workers = 3 if thread_count() >= 8 and weights < SMALL_MODEL else 1
         before = self.recipe
-        for recipe, loss in map_ahead(lambda make: (made := make(), _loss(self.reference, made)), makers, workers):
+        for recipe, loss in map_ahead(lambda make: (made := make(), _loss(self.simulator, made)), makers, workers):
             self.losses.append(loss)
             self.advance(1)
             if loss < self.loss * (1 - min_gain):
@@ -63,7 +63,7 @@ class _Best:
 
 
 def search_ranges(
-    reference: Reference,
+    simulator: Simulator,
     start: Recipe,
     histograms: Mapping[str, Histogram],
     moments: Mapping[str, Moments],
@@ -73,7 +73,7 @@ def search_ranges(
 
     Only INT8's tensors have `histograms`. Without any, the repairs are all there is to try.
     """
-    workload = reference.workload
+    workload = simulator.workload
 
     @cache
     def weighted(weight: float) -> dict[str, float]:
@@ -90,13 +90,13 @@ def search_ranges(
 
     def refinements(made: int) -> int:
         """Return how many stretches of the graph the budget allows, with two trials each, after `made` trials."""
-        cost = sum(workload.work.values()) * sum(batch.count for batch in reference.batches)
+        cost = sum(workload.work.values()) * simulator.reference.count
         return max(min(MAX_REFINEMENTS, int(BUDGET / max(cost, 1)) - made) // 2, 0)
 
     most = MOST_TRIALS + 2 * refinements(FEWEST_TRIALS) if histograms else MOST_WITHOUT_RANGES
     with progress.track("Trying ranges, SmoothQuant and GPTQ", most, at_most=True) as advance:
         entropy = {name: choose_range(each, "entropy") for name, each in histograms.items()} | {**start.ranges}
-        best = _Best(reference, replace(start, ranges=entropy), advance)
+        best = _Best(simulator, replace(start, ranges=entropy), advance)
         rescaled = reweighted(replace(start, smoothing=smoothing), 1) if smoothing else []
         best.offer(partial(replace, best.recipe), *(reweighted(start, 1) if histograms else ()), *rescaled)
         close_call = bool(rescaled and not best.recipe.smoothing and best.losses[-1] < CLOSE * best.loss)
@@ -125,9 +125,9 @@ def _refine(best: _Best, names: Sequence[str], histograms: Mapping[str, Histogra
 
     Most such changes lose, and a third of the samples shows that.
     """
-    groups, whole = min(groups, len(names)), best.reference
-    third = len(whole.batches) // 3
-    preview = replace(whole, batches=whole.batches[:third], answers=whole.answers[:third])
+    groups, whole = min(groups, len(names)), best.simulator
+    third = len(whole.reference.held) // 3
+    preview = whole.on_first(third)
     to_beat = _loss(preview, best.recipe) if third and groups > 0 else math.inf
     for index in range(groups):
         stretch = names[index * len(names) // groups : (index + 1) * len(names) // groups]

@@ -9,7 +9,7 @@ from operator import length_hint
 
 from trtkit.core import progress
 from trtkit.data.dataset import Dataset
-from trtkit.evaluation.reference import Reference
+from trtkit.evaluation.check import Simulator
 from trtkit.execution.workload import Workload
 from trtkit.quantization.recipe import Recipe
 from trtkit.quantization.rewrite import apply_recipe
@@ -22,12 +22,12 @@ RANKING_BUDGET = 3e12  # multiply-adds, in all of a ranking's trials
 PRUNING_TRIALS = 8
 
 
-def alone(reference: Reference, recipe: Recipe) -> Measure:
+def alone(simulator: Simulator, recipe: Recipe) -> Measure:
     def measure(group: Layers) -> tuple[float, float]:
         others = dict.fromkeys(recipe.plan.quantized.keys() - set(group), "")
-        model = apply_recipe(reference.workload.model, recipe.with_float(others), weight_pairs=False)
-        tally = reference.compare(model)
-        return tally.loss(), tally.accuracy("simulation", held_out=False).error
+        model = apply_recipe(simulator.workload.model, recipe.with_float(others), weight_pairs=False)
+        outcome = simulator.simulate(model)
+        return outcome.loss, outcome.accuracy.error
 
     return measure
 
@@ -64,9 +64,9 @@ def _trials_to_find_one(recipe: Recipe) -> int:
     return 2 * math.ceil(math.log2(len(recipe.plan.quantized) + 1))
 
 
-def _ranked(reference: Reference, recipe: Recipe, trials: float) -> Iterator[tuple[str, float | None, float]]:
+def _ranked(simulator: Simulator, recipe: Recipe, trials: float) -> Iterator[tuple[str, float | None, float]]:
     """Yield `worst_first`. Its trials are an activity only while the next layer is being looked for."""
-    layers, measure, made = list(recipe.plan.quantized), alone(reference, recipe), 0
+    layers, measure, made = list(recipe.plan.quantized), alone(simulator, recipe), 0
     most = min(2 * math.ceil(trials / 2), max(2 * len(layers) - 2, 1))
 
     def counted(group: Layers) -> tuple[float, float]:
@@ -85,8 +85,8 @@ def _ranked(reference: Reference, recipe: Recipe, trials: float) -> Iterator[tup
 def worst_layers(workload: Workload, data: Dataset, mask: str | None, recipe: Recipe) -> dict[str, float]:
     """The few worst, found quickly enough to go with a warning."""
     cheap = sum(workload.work.values()) < 1e9 and len(workload.model.graph) < 1000
-    reference = Reference.simulated(workload, data.split(16 if cheap else 3)[0], mask)
-    ranked = _ranked(reference, recipe, _trials_to_find_one(recipe) * (3 if cheap else 1))
+    simulator = Simulator.for_search(workload, data.split(16 if cheap else 3)[0], mask)
+    ranked = _ranked(simulator, recipe, _trials_to_find_one(recipe) * (3 if cheap else 1))
     return {name: error for name, error, _ in islice(ranked, 3) if error is not None}
 
 
@@ -96,13 +96,13 @@ class Ranking:
     `losses` has the layers so far, and `errors` those of them that were measured alone.
     """
 
-    def __init__(self, reference: Reference, recipe: Recipe) -> None:
+    def __init__(self, simulator: Simulator, recipe: Recipe) -> None:
         self._count = len(recipe.plan.quantized)
         self.errors: dict[str, float] = {}
         self.losses: dict[str, float] = {}
-        cost = sum(reference.workload.work.values()) * sum(batch.count for batch in reference.batches)
+        cost = sum(simulator.workload.work.values()) * simulator.reference.count
         trials = max(2 * _trials_to_find_one(recipe), RANKING_BUDGET / max(cost, 1))
-        self._rest = _ranked(reference, recipe, trials)
+        self._rest = _ranked(simulator, recipe, trials)
 
     def __len__(self) -> int:
         return self._count

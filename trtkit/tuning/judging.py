@@ -6,14 +6,13 @@ from functools import cached_property
 
 from trtkit.core.names import listing
 from trtkit.core.results import Accuracy
-from trtkit.evaluation.baseline import Baseline
-from trtkit.evaluation.engine_check import check_engine, engine_baseline
+from trtkit.evaluation.check import Simulator, engine_evaluator
+from trtkit.evaluation.evaluator import Evaluator, Outcome
 from trtkit.evaluation.gates import missed
 from trtkit.execution.engine_runner import EngineRunner
 from trtkit.execution.onnx_runner import CannotRun
 from trtkit.pipeline.candidate import Candidate
 from trtkit.pipeline.checking import checks_on_engine
-from trtkit.pipeline.float_trials import Outcome
 from trtkit.pipeline.mending import is_narrow_miss, with_margin
 from trtkit.pipeline.verdict import judged
 from trtkit.search.fastest import Change, Choice, Trial
@@ -35,8 +34,8 @@ class Judging:
         assert samples is not None
         if checks_on_engine(self._spec, candidate, self._candidates.target):
             with EngineRunner(engine, self._spec.options) as runner:
-                accuracy = check_engine(runner, self._for_engines, samples.held_out)
-            return replace(accuracy, helped_choose=samples.helped_choose)
+                accuracy = self._for_engines.evaluate(runner, "Checking the engine", intervals=True).accuracy
+            return replace(accuracy, held_out=samples.held_out, helped_choose=samples.helped_choose)
         simulated = judged(candidate, self._for_simulations, {})[0].accuracy
         assert simulated is not None
         return simulated
@@ -60,20 +59,20 @@ class Judging:
         return (Change("float", layers, f"{listing(layers, 1)} in float for the gate"),)
 
     @cached_property
-    def _for_engines(self) -> Baseline:
+    def _for_engines(self) -> Evaluator:
         assert self._samples.judge is not None
-        baseline = engine_baseline(self._candidates.first, self._samples.judge, self._spec.check, self._spec.task)
-        return self._stack.enter_context(baseline)
+        evaluator = engine_evaluator(self._candidates.first, self._samples.judge, self._spec.check, self._spec.task)
+        return self._stack.enter_context(evaluator)
 
     @cached_property
-    def _for_simulations(self) -> Baseline:
+    def _for_simulations(self) -> Simulator:
         assert self._samples.judge is not None
-        return Baseline.simulated(self._candidates.first, self._samples.judge, self._spec.check, self._spec.task)
+        return Simulator.for_check(self._candidates.first, self._samples.judge, self._spec.check, self._spec.task)
 
     @cached_property
-    def _for_choosing(self) -> Baseline:
+    def _for_choosing(self) -> Simulator:
         assert self._samples.choose is not None
-        return Baseline.simulated(self._candidates.first, self._samples.choose, self._spec.check, self._spec.task)
+        return Simulator.for_check(self._candidates.first, self._samples.choose, self._spec.check, self._spec.task)
 
     def in_simulation(self, choice: Choice, candidate: Candidate) -> Trial | None:
         """The trial, if a change that can cost accuracy misses the gate on the samples that choose."""
@@ -88,10 +87,10 @@ class Judging:
             return None if lacks_boxes else missed(outcome.accuracy, check)
 
         try:
-            outcome = Outcome.of(self._for_choosing.simulate(candidate.typed))
+            outcome = self._for_choosing.simulate(candidate.typed)
             if not (reason := miss(outcome)):
                 return None
-            before = Outcome.of(self._for_choosing.simulate(self._candidates.get(choice.parent).typed))
+            before = self._for_choosing.simulate(self._candidates.get(choice.parent).typed)
         except CannotRun:
             return None
         # These samples may be harder than those on which the gate was met without the change.

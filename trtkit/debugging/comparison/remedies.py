@@ -17,12 +17,11 @@ from trtkit.debugging.comparison.results import Remedy, Suspect
 from trtkit.debugging.comparison.tracing import Run
 from trtkit.debugging.comparison.trials import Trial
 from trtkit.debugging.comparison.twin import Change, Twin
-from trtkit.evaluation.focus import Focus
-from trtkit.evaluation.judge import Judge, seen_outputs
-from trtkit.evaluation.recognition import find_tasks
-from trtkit.evaluation.reference import add_batch, stable_shapes
-from trtkit.evaluation.scorecard import Scorecard
+from trtkit.evaluation.evaluator import Evaluator, Reference
+from trtkit.evaluation.recognition import find_tasks, seen_outputs
+from trtkit.evaluation.task_set import TaskSet
 from trtkit.execution.onnx_runner import OnnxRunner
+from trtkit.execution.runner import Renamed
 from trtkit.graph.edit import input_specs, name_of
 from trtkit.graph.layers import is_weighted
 from trtkit.quantization.existing import is_quantized
@@ -91,32 +90,27 @@ class _Scale:
     """Measures a model's outputs against the float model's, in the terms of their task where that is evident."""
 
     def __init__(self, graph: ir.Model, trials: Sequence[Trial], renamed: Mapping[str, str]) -> None:
-        self.graph, self._inputs = graph, input_specs(graph)
-        self._theirs = {ours: theirs for theirs, ours in renamed.items()}
+        self.graph, runner = graph, OnnxRunner(graph)
+        self._names = {name: name for name in runner.outputs}
+        self._names |= {ours: theirs for theirs, ours in renamed.items() if ours in self._names}
         counts = [trial.samples or 1 for trial in trials]
         self.batches = [
             Batch(dict(trial.feed), count, [""] * count, range(count), whole=count == 1 and _rows(trial.feed) != 1)
             for trial, count in zip(trials, counts, strict=True)
         ]
-        self._answers = list(OnnxRunner(graph).run_all(batch.feed for batch in self.batches))
-        self._shapes = stable_shapes(graph, list(self._answers[0]), self._answers)
-        self._focus = Focus.of(self.batches, self._answers, self._inputs, None)
-        self._judge = Judge(find_tasks(seen_outputs(self.batches, self._answers, self._inputs, None), {}), self._inputs)
+        reference = Reference(runner, lambda: self.batches, sum(counts), input_specs(graph)).holding(math.inf)
+        tasks = TaskSet(find_tasks(seen_outputs(reference.held, runner.outputs), {}))
+        self._evaluator = Evaluator(reference, reference.shapes(graph, runner.outputs), tasks)
 
     def measure(self, model: ir.Model) -> _Result:
-        card = Scorecard(self._judge)
-        tally = self._focus.tally(self._shapes, card)
-        runner = OnnxRunner(model, [self._theirs.get(name, name) for name in self._shapes])
-        for batch, want in zip(self.batches, self._answers, strict=True):
-            got = dict(zip(self._shapes, runner.run(batch.feed).values(), strict=True))
-            add_batch(tally, self._inputs, None, batch, got, want)
-            card.add_batch(list(self._judge.expect(batch, want)), got, want)
-        accuracy = tally.accuracy("simulation", held_out=False)
-        known = [task for task in accuracy.tasks if task.outputs[0] in card.decided() and task.drop is not None]
+        runner = Renamed(OnnxRunner(model, list(self._names.values())), self._names)
+        outcome = self._evaluator.evaluate(runner, "Simulating")
+        accuracy = outcome.accuracy
+        known = [task for task in accuracy.tasks if task.outputs[0] in outcome.decided and task.drop is not None]
         if task := max(known, key=lambda task: task.drop or 0, default=None):
             value = accuracy.metrics[str(task.metric)].value
-            return _Result(accuracy, tally.loss(), str(task.metric), value or 0, task.drop or 0)
-        return _Result(accuracy, tally.loss(), "error", accuracy.error, accuracy.error)
+            return _Result(accuracy, outcome.loss, str(task.metric), value or 0, task.drop or 0)
+        return _Result(accuracy, outcome.loss, "error", accuracy.error, accuracy.error)
 
 
 def _rows(feed: Arrays) -> int:

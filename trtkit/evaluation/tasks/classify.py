@@ -1,16 +1,18 @@
 """A score for each class, or the class itself."""
 
 import math
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from trtkit.core.arrays import Array, Arrays
-from trtkit.evaluation.metric import Mean
-from trtkit.evaluation.sample import Sample
+from trtkit.core.shapes import Dims
+from trtkit.evaluation.metric import Agreement, Loss, Mean
+from trtkit.evaluation.sample import Case, Sample
 from trtkit.evaluation.task import FEW, ClassNames, Output, Task, View
-from trtkit.evaluation.vectors import meaning
+from trtkit.evaluation.vectors import REGRESSION_NAMES, SCORE_NAMES, meaning, rival_logits
 
 Ranking = Sequence[int]
 """The likeliest classes, the best first. A label is a ranking of one, and scores with a NaN give none."""
@@ -33,10 +35,15 @@ class TopClasses(Mean):
 
 
 class Classify(Task):
-    """A lone score is the second of two classes, from its `threshold` up."""
+    """A lone score is the second of two classes, from its `threshold` up.
+
+    Its agreement and its loss go to the outputs of `find_class_scores`, whose task may be unsure.
+    """
 
     kind = "classify"
+    picks_a_class = True
     floor = 0.8
+    default_drop = 0.03
     evidence = FEW
     without_labels = (TopClasses(agreement=1),)
 
@@ -77,3 +84,67 @@ class Classify(Task):
 
     def view(self, answer: Ranking, names: ClassNames) -> View:
         return View(names[answer[0]] if answer else "NaN")
+
+
+class TopClassAgreement(Agreement):
+    """The share of rows whose highest score is in the reference's column."""
+
+    kind = "top-1"
+    floor = Classify.floor
+
+    def measure(self, case: Case, got: Arrays) -> Iterator[tuple[float, float]]:
+        for ours, theirs in _score_tables(case, got, self.outputs[0]):
+            yield int((ours.argmax(1) == theirs.argmax(1)).sum()), len(theirs)
+
+
+class TopClassLoss(Loss):
+    """How much the logits of the likeliest classes move against each other.
+
+    This is what KL divergence and agreement follow, but those rest on the few samples that are close calls.
+    """
+
+    def measure(self, case: Case, got: Arrays) -> Iterator[tuple[float, float]]:
+        for tables in _score_tables(case, got, self.outputs[0]):
+            ours, theirs = rival_logits(*tables)
+            with np.errstate(invalid="ignore"):
+                moved = float(np.nansum((ours - theirs).var(1)))
+            yield moved, len(theirs)
+
+    def amend(self, total: float, value: float, own: float) -> float:
+        """Return the geometric mean of the two, since most of the L2 error lies in classes that never matter."""
+        return math.sqrt(total * (value + 1e-12))
+
+
+def _score_tables(case: Case, got: Arrays, name: str) -> Iterator[tuple[Array, Array]]:
+    """Yield both sides' scores, unless their shapes differ or they are a second stage's that had nothing to do."""
+    ours, theirs = case.real_rows(got[name]), case.real_rows(case.want[name])
+    if theirs.size and ours.shape == theirs.shape:
+        yield ours.reshape(len(ours), -1).astype(np.float64), theirs.reshape(len(theirs), -1).astype(np.float64)
+
+
+def is_class_scores(name: str, shape: Dims) -> bool:
+    """Return whether a tensor may be a row of class scores for each sample, by its name and shape alone."""
+    flat = len(shape) >= 2 and shape[1] > 1 and all(size == 1 for size in shape[2:])
+    return flat and not re.search("embed|feat|pool|hidden|box", name.lower())
+
+
+def find_class_scores(case: Case, shapes: Mapping[str, Dims], tasks: Mapping[Task, str]) -> list[str]:
+    """Return the tensors that have a top class, the likeliest first.
+
+    They are chosen by shape, unless their `tasks` say otherwise. By shape, a regression or an embedding passes too.
+    """
+    kinds = {name: (task.kind, how) for task, how in tasks.items() if task.kind != "metric" for name in task.outputs}
+    boxes = {name for task in tasks if task.has_boxes for name in task.outputs}
+    found: list[str] = []
+    for name in sorted(shapes, key=lambda name: not re.search(SCORE_NAMES, name.lower())):
+        kind, how = kinds.get(name, ("tensor", "unsure"))
+        # What goes into a detector's NMS has a row for each candidate, and its largest column may be a coordinate.
+        if case.want[name].dtype.kind != "f" or case.is_padded(name) or name in boxes or (boxes and name not in kinds):
+            continue
+        if kind != "classify" and how != "unsure" and (found or how == "given"):
+            continue
+        if (found or boxes) and how == "unsure" and re.search(REGRESSION_NAMES, name.lower()):
+            continue
+        if is_class_scores("" if kind == "classify" else name, shapes[name]):
+            found.append(name)
+    return found

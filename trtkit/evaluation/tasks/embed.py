@@ -50,6 +50,7 @@ class Neighbours(Metric):
 class Embed(Task):
     kind = "embed"
     floor = 0.9
+    default_drop = 0.01
     without_labels = (Cosine(), Neighbours())
 
     def __init__(self, output: str, width: int, by_token: bool) -> None:

@@ -41,6 +41,7 @@ class Psnr(Mean):
 class Image(Task):
     kind = "image"
     floor = 20.0
+    default_drop = 0.01
 
     def __init__(self, output: str, span: float) -> None:
         self.outputs, self.without_labels = (output,), (Psnr(span),)

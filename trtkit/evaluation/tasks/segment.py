@@ -75,6 +75,7 @@ class Segment(Task):
     """The scores lie along `axis`. A lone score is the second of two classes, from its `threshold` up."""
 
     kind = "segment"
+    picks_a_class = True
     floor = 0.6
     with_labels = MeanIou()
     without_labels = (MeanIou(),)

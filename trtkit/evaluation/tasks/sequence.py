@@ -1,16 +1,16 @@
 """A token at each position: a language model, a tagger, or a CTC model that reads text or speech."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from difflib import SequenceMatcher
 from itertools import groupby
 
 import numpy as np
 
 from trtkit.core.arrays import Array, Arrays
-from trtkit.evaluation.metric import Mean
-from trtkit.evaluation.sample import Sample
+from trtkit.evaluation.metric import Agreement, Loss, Mean
+from trtkit.evaluation.sample import Case, Sample
 from trtkit.evaluation.task import FEW, ClassNames, Output, Task, View
-from trtkit.evaluation.vectors import meaning, winners
+from trtkit.evaluation.vectors import meaning, rival_logits, winners
 
 
 class PositionAgreement(Mean):
@@ -41,16 +41,49 @@ class Reading(Mean):
         return same, max(len(ours), len(theirs))
 
 
+class TokenAgreement(Agreement):
+    """The share of positions that have the reference's token."""
+
+    kind = "token"
+
+    def __init__(self, task: Task) -> None:
+        self.outputs, self._read = task.outputs, task.read
+
+    def measure(self, case: Case, got: Arrays) -> Iterator[tuple[float, float]]:
+        for sample in case.samples:
+            yield PositionAgreement().measure(self._read(got, sample), self._read(case.want, sample)) or (0, 0)
+
+
+class TokenLoss(Loss):
+    """How far the logits of each position's likeliest tokens move against each other, over how far apart they lie.
+
+    Much of a language model's L2 error is a shift of all its logits alike, which changes no probability.
+    """
+
+    def measure(self, case: Case, got: Arrays) -> Iterator[tuple[float, float]]:
+        ours, theirs = case.pair(got, self.outputs[0])
+        if ours.shape != theirs.shape or not theirs.size:
+            return
+        ours, theirs = rival_logits(*(array.reshape(-1, theirs.shape[-1]) for array in (ours, theirs)))
+        # Minus infinity is how a model masks a token.
+        known = np.isfinite(ours) & np.isfinite(theirs)
+        masked = [np.ma.array(each, mask=~known) for each in (ours, theirs)]
+        yield float((masked[0] - masked[1]).var(1).filled(0).sum()), float(masked[1].var(1).filled(0).sum())
+
+
 class Tokens(Task):
     kind = "sequence"
     ragged = True
     evident = True
+    picks_a_class = True
     floor = 0.7
     evidence = FEW
+    default_drop = 0.03
 
     def __init__(self, output: str, classes: int | None, blank: int | None) -> None:
         self.outputs, self.classes, self._blank = (output,), classes, blank
         self.without_labels = [PositionAgreement(), *([] if blank is None else [Reading(blank)])]
+        self.agreement = TokenAgreement(self)
         self.description = f"{classes:,} classes at each position" if classes else "a token at each position"
         self.description += "" if blank is None else f", with {blank} as the blank"
 
@@ -72,6 +105,9 @@ class Tokens(Task):
     def read(self, outputs: Arrays, sample: Sample) -> Array:
         part = sample.unpadded(outputs[self.outputs[0]])
         return (winners(part, -1) if self.classes else part).ravel().astype(np.int64)
+
+    def search_loss(self, cases: Sequence[Case]) -> Loss | None:
+        return TokenLoss(*self.outputs) if self.classes else None
 
     def collapsed(self, values: Mapping[str, float]) -> bool:
         """Where most positions are blank, losing every letter moves few, and a letter one step late is no fault."""

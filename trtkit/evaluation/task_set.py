@@ -2,24 +2,20 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from trtkit.core.arrays import Arrays
 from trtkit.core.errors import InputError
 from trtkit.core.names import listing
-from trtkit.core.shapes import TensorSpec, show
-from trtkit.data.dataset import Batch, Dataset
+from trtkit.data.dataset import Dataset
 from trtkit.evaluation.labels.labels import Labels
 from trtkit.evaluation.labels.matching import SampleFiles
 from trtkit.evaluation.labels.reading import find_reader
 from trtkit.evaluation.options import TaskOptions, given_kinds
-from trtkit.evaluation.recognition import find_tasks
-from trtkit.evaluation.sample import Sample, find_mask, samples_of
-from trtkit.evaluation.task import Output, Task
+from trtkit.evaluation.recognition import Chosen, find_tasks, seen_outputs
+from trtkit.evaluation.sample import Case, Sample, find_mask
+from trtkit.evaluation.task import Task
 from trtkit.evaluation.user_metric import UserMetric, UserTask, load_metric
 
 log = logging.getLogger(__name__)
@@ -42,22 +38,24 @@ class Expected:
 
 
 @dataclass(frozen=True)
-class Judge:
-    """`tasks` says how each was chosen. The `labels` are those of the task `labelled`, and of the user's metric."""
+class TaskSet:
+    """A model's tasks, each with how it was `chosen`. `mask` is the input that marks their padding.
 
-    tasks: Mapping[Task, str]
-    inputs: Sequence[TensorSpec]
+    The `labels` are those of the task `labelled`, and of the user's metric.
+    """
+
+    chosen: Chosen
     mask: str | None = None
     labels: Labels | None = None
     labelled: Task | None = None
 
     @classmethod
     def of(
-        cls, options: TaskOptions, data: Dataset, batches: Sequence[Batch], outputs: Sequence[Arrays], mask: str | None
-    ) -> "Judge":
-        """From the float model's `outputs` for a few batches of `data`. `mask` is that of `--mask`."""
-        found_mask = find_mask(mask, batches[0].feed)
-        seen = seen_outputs(batches, outputs, data.inputs, found_mask)
+        cls, options: TaskOptions, data: Dataset, cases: Sequence[Case], outputs: Sequence[str], mask: str | None
+    ) -> "TaskSet":
+        """Find the tasks of the reference's `outputs` in a few cases of `data`. `mask` is that of `--mask`."""
+        found_mask = find_mask(mask, cases[0].batch.feed)
+        seen = seen_outputs([replace(case, mask=found_mask) for case in cases], outputs)
         if not any(output.padded for output in seen):
             if mask is not None:
                 raise InputError(f"--mask '{mask}' fits no output: none begins with that input's dimensions.")
@@ -67,9 +65,9 @@ class Judge:
             metric = UserMetric(function)
             if "label" in metric.needs and options.labels is None:
                 raise InputError(f"The metric {metric.name} takes a label. Give --labels.")
-            user[UserTask(metric, list(outputs[0]))] = "given"
+            user[UserTask(metric, outputs)] = "given"
         if options.labels is None:
-            return cls({**user, **find_tasks(seen, given_kinds(options))}, data.inputs, found_mask)
+            return cls({**user, **find_tasks(seen, given_kinds(options))}, found_mask)
         path, samples = Path(options.labels), SampleFiles(data.source_names(), data.path)
         kind, read = find_reader(path, samples)
         tasks = find_tasks(seen, given_kinds(options), kind)
@@ -85,55 +83,24 @@ class Judge:
             log.warning(
                 "The labels are placed as if your preprocessing stretches each picture, with no crop or padding."
             )
-        return cls({**user, **tasks}, data.inputs, found_mask, read(path, samples, labelled), labelled)
+        return cls({**user, **tasks}, found_mask, read(path, samples, labelled), labelled)
 
-    def without_labels(self) -> "Judge":
-        """For samples from another source, which the labels and the user's metric may know nothing of."""
-        return Judge({task: how for task, how in self.tasks.items() if task.kind != "metric"}, self.inputs, self.mask)
+    def without_labels(self) -> "TaskSet":
+        """Return the tasks without the labels and the user's metric, for samples that those may not know."""
+        return TaskSet({task: how for task, how in self.chosen.items() if task.kind != "metric"}, self.mask)
 
-    def expect(self, batch: Batch, reference: Arrays | None) -> Iterator[Expected]:
-        """For each sample and task. `reference` has the reference's outputs for the batch."""
-        for sample in samples_of(batch, self.inputs, self.mask):
+    def expect(self, case: Case) -> Iterator[Expected]:
+        """Yield what each task expects of each sample."""
+        for sample in replace(case, mask=self.mask).samples:
             known = self.labels.of(sample) if self.labels else None
-            for task in self.tasks:
-                answer = None if reference is None else task.read(reference, sample)
+            for task in self.chosen:
+                answer = task.read(case.want, sample) if case.want else None
                 label = known if task is self.labelled else None
                 if isinstance(task, UserTask) and (known is not None or "label" not in task.with_labels.needs):
                     label = answer, known
                 scored = answer is not None and label is not None
                 measured = task.with_labels.measure(answer, label) if task.with_labels and scored else None
                 yield Expected(task, sample, answer, label, measured)
-
-    def require_alike(self, got: Arrays, want: Arrays) -> None:
-        """Fail if a model's outputs cannot be read as the reference's are."""
-        for task in self.tasks:
-            for name in task.outputs:
-                if got[name].ndim != want[name].ndim or not (task.ragged or got[name].shape == want[name].shape):
-                    raise InputError(
-                        f"The output '{name}' is {show(got[name].shape)}, and the reference's is "
-                        f"{show(want[name].shape)}. Compare two forms of one model, or evaluate each alone."
-                    )
-
-
-def has_nan(sample: Sample, outputs: Arrays) -> bool:
-    return any(np.isnan(sample.unpadded(array)).any() for array in outputs.values())
-
-
-def seen_outputs(
-    batches: Sequence[Batch], outputs: Sequence[Arrays], inputs: Sequence[TensorSpec], mask: str | None
-) -> list[Output]:
-    pairs = [
-        (sample, arrays)
-        for batch, arrays in zip(batches, outputs, strict=True)
-        for sample in samples_of(batch, inputs, mask)
-    ]
-    placement = pairs[0][0].placement
-    found = []
-    for name in outputs[0]:
-        padded = all(sample.is_padded(sample.part(arrays[name])) for sample, arrays in pairs)
-        parts = [sample.unpadded(arrays[name]) if padded else sample.part(arrays[name]) for sample, arrays in pairs]
-        found.append(Output(name, parts, placement.canvas if placement else None, padded))
-    return found
 
 
 def _labelled_task(tasks: Mapping[Task, str], kind: str, path: Path) -> Task | None:

@@ -3,31 +3,47 @@
 import bisect
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from trtkit.evaluation.judge import Expected
+import numpy as np
+
+from trtkit.core.arrays import Arrays
 from trtkit.evaluation.results import ClassLoss, SampleLoss
+from trtkit.evaluation.sample import Case, Sample
 from trtkit.evaluation.scorecard import Scorecard, Scores
 from trtkit.evaluation.task import ClassNames, Task
+from trtkit.evaluation.task_set import Expected, TaskSet
 
 LISTED = 12  # for each task
 
 
-class Losses:
-    """Of the samples, only the worst so far are held. `metrics` has the name of each task's main figure."""
+class DetailedScorecard(Scorecard):
+    """A scorecard that also keeps the worst samples so far.
 
-    def __init__(self, card: Scorecard) -> None:
-        self._card = card
+    `with_nan` has the names of the samples for which the model, and the reference, gave NaN.
+    """
+
+    def __init__(self, tasks: TaskSet, has_reference: bool) -> None:
+        super().__init__(tasks, has_reference)
+        self.with_nan: tuple[list[str], list[str]] = [], []
         self._worst: dict[Task, list[tuple[float, SampleLoss]]] = defaultdict(list)
-        self._names = ClassNames(card.judge.labels.names if card.judge.labels else {})
+        self._names = ClassNames(tasks.labels.names if tasks.labels else {})
 
-    def add(self, expected: Expected, answer: Any, measured: Any) -> None:
-        """With what `Scorecard.add` returned."""
-        if measured is None:
-            return
-        task, main = expected.task, self._card.scores[expected.task][0]
+    def add(self, case: Case, expected: Iterable[Expected], got: Arrays) -> None:
+        super().add(case, expected, got)
+        for names, outputs in zip(self.with_nan, (got, case.want), strict=True):
+            names += [each.name for each in case.samples if _has_nan(each, outputs)]
+
+    def _add_sample(self, expected: Expected, outputs: Arrays) -> tuple[Any, Any]:
+        answer, measured = super()._add_sample(expected, outputs)
+        if measured is not None:
+            self._rank(expected, answer, measured)
+        return answer, measured
+
+    def _rank(self, expected: Expected, answer: Any, measured: Any) -> None:
+        task, main = expected.task, self.scores[expected.task][0]
         value, reference = _alone(main, measured), main.metric.perfect
         if main.labelled:
             reference = None if expected.measured is None else _alone(main, expected.measured)
@@ -42,13 +58,15 @@ class Losses:
         bisect.insort(worst, (loss, found), key=lambda each: -each[0])
         del worst[LISTED:]
 
-    def samples(self, metrics: Mapping[Task, str]) -> Iterator[SampleLoss]:
+    def worst_samples(self, metrics: Mapping[Task, str]) -> Iterator[SampleLoss]:
+        """Yield each task's worst samples. `metrics` has the name of its main figure."""
         for task, metric in metrics.items():
             yield from (replace(found, metric=metric) for _, found in self._worst[task])
 
-    def classes(self, metrics: Mapping[Task, str]) -> Iterator[ClassLoss]:
+    def worst_classes(self, metrics: Mapping[Task, str]) -> Iterator[ClassLoss]:
+        """Yield each task's worst classes. `metrics` has the name of its main figure."""
         for task, metric in metrics.items():
-            main, names = self._card.scores[task][0], self._names_of(task)
+            main, names = self.scores[task][0], self._names_of(task)
             references = {index: value for index, (value, _) in main.metric.by_class(main.reference).items()}
             ranked = []
             for index, (value, count) in main.metric.by_class(main.kept).items():
@@ -61,7 +79,11 @@ class Losses:
             yield from (found for _, found in sorted(ranked, key=lambda each: each[0])[:LISTED])
 
     def _names_of(self, task: Task) -> ClassNames:
-        return self._names if task is self._card.judge.labelled else ClassNames()
+        return self._names if task is self.tasks.labelled else ClassNames()
+
+
+def _has_nan(sample: Sample, outputs: Arrays) -> bool:
+    return any(np.isnan(sample.unpadded(array)).any() for array in outputs.values())
 
 
 def _alone(scores: Scores, measured: Any) -> float:

@@ -1,0 +1,150 @@
+"""The evaluators of a build, whose reference is its float model: for simulations on the CPU, and for its engine."""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from trtkit.core import progress
+from trtkit.core.errors import TrtkitError
+from trtkit.core.names import listing
+from trtkit.core.options import Check
+from trtkit.data.dataset import Batch, Dataset, batch_inputs
+from trtkit.evaluation.corners import corner_shapes, label_of, simulated_corners
+from trtkit.evaluation.evaluator import Evaluator, Outcome, Reference
+from trtkit.evaluation.options import TaskOptions
+from trtkit.evaluation.sample import Case, require_mask_fits
+from trtkit.evaluation.task_set import FIRST_SAMPLES, TaskSet
+from trtkit.execution.engine_runner import EngineRunner, float_engine
+from trtkit.execution.runner import Runner
+from trtkit.execution.workload import Workload
+from trtkit.graph.edit import name_of
+
+log = logging.getLogger(__name__)
+
+HELD_BYTES = 512 << 20  # of samples and outputs; for any more, the float model runs again in each comparison
+
+
+class Simulator(Evaluator):
+    """An evaluator of rewritings of the `workload`'s model, which it runs on the CPU."""
+
+    workload: Workload
+
+    @classmethod
+    def for_check(
+        cls, workload: Workload, data: Dataset, check: Check, task: TaskOptions | TaskSet | None
+    ) -> "Simulator":
+        """Measure all that a gate may ask for. `task` may be another evaluator's tasks, on the same source of data."""
+        outputs = [name_of(value) for value in workload.model.graph.outputs if value.name not in workload.beyond_cpu]
+        runner = workload.runner(workload.reference, [*workload.checked, *outputs], len(data))
+        reference, corners = _reference(workload, runner, data, check.mask), []
+        for feed in simulated_corners(workload, data):
+            try:
+                corners.append(reference.case(Batch(dict(feed), 0, [])))
+            except TrtkitError as error:
+                log.warning("Nothing is simulated at %s, which the profile allows. %s", label_of(feed), error)
+        reference = reference.holding(HELD_BYTES)
+        require_mask_fits(check.mask, reference.held[0], workload.checked)
+        if isinstance(task, TaskOptions):
+            task = _find_tasks(workload, data, check.mask, task, reference.held, workload.checked)
+        shapes = reference.shapes(workload.model, workload.checked)
+        simulator = cls(reference, shapes, task, corners, error_intervals=check.max_error is not None)
+        simulator.workload = workload
+        return simulator
+
+    @classmethod
+    def for_search(cls, workload: Workload, data: Dataset, mask: str | None) -> "Simulator":
+        """Measure only the errors and the loss, on a few samples that are all held."""
+        runner = workload.runner(workload.model, workload.checked, len(data))
+        reference = _reference(workload, runner, data, mask).holding(math.inf)
+        require_mask_fits(mask, reference.held[0], workload.checked)
+        simulator = cls(reference, reference.shapes(workload.model, workload.checked), None, for_search=True)
+        simulator.workload = workload
+        return simulator
+
+    def simulate(self, model: ir.Model, title: str = "Simulating", intervals: bool = False) -> Outcome:
+        """Open a model in onnxruntime and `evaluate` it."""
+        read = (name for task in (self.tasks.chosen if self.tasks else ()) for name in task.outputs)
+        with progress.track(title, self.steps) as advance:
+            tally = self.tally(self.workload.runner(model, [*self.shapes, *read], self.reference.count), advance)
+        return self._outcome(tally, "simulation", intervals)
+
+
+@contextmanager
+def engine_evaluator(workload: Workload, data: Dataset, check: Check, task: TaskOptions) -> Iterator[Evaluator]:
+    """Open an evaluator of engines: on the samples, and then at the minimum, optimum and maximum of every profile."""
+    outputs = [name_of(value) for value in workload.model.graph.outputs]
+    with _float_runner(workload) as runner:
+        start = Reference(runner, partial(_fitting, workload, data), len(data), data.inputs, check.mask or data.mask)
+        reference = start.holding(HELD_BYTES)
+        require_mask_fits(check.mask, reference.held[0], outputs)
+        tasks = _find_tasks(workload, data, check.mask, task, reference.held, outputs)
+        seen = {label_of(case.batch.feed) for case in reference.held}
+        unseen = (each for each in corner_shapes(workload) if label_of(each) not in seen)
+        corners = [start.case(Batch(data.feed(each), 0, [])) for each in unseen]
+        shapes = reference.shapes(workload.model, outputs)
+        yield Evaluator(reference, shapes, tasks, corners, error_intervals=check.max_error is not None)
+
+
+def _reference(workload: Workload, runner: Runner, data: Dataset, mask: str | None) -> Reference:
+    return Reference(runner, partial(data.batches, workload.batch_size()), len(data), data.inputs, mask or data.mask)
+
+
+def _find_tasks(
+    workload: Workload,
+    data: Dataset,
+    mask: str | None,
+    options: TaskOptions,
+    cases: Sequence[Case],
+    compared: Sequence[str],
+) -> TaskSet | None:
+    """Return the tasks of the model's outputs, or None on random data.
+
+    Where the outputs past NMS or the like mean nothing known, the tasks are those of the `compared` tensors.
+    """
+    if data.synthetic:
+        return None
+    first = cases[: math.ceil(FIRST_SAMPLES / max(cases[0].batch.count, 1))]
+
+    def tasks_of(names: Sequence[str]) -> TaskSet:
+        return TaskSet.of(options, data, first, names, mask if mask and first[0].fits_mask(mask, names) else None)
+
+    outputs = [name_of(value) for value in workload.model.graph.outputs]
+    if any(name not in first[0].want for name in outputs):
+        log.info("The tasks are those of %s, since the model's outputs lie past a plugin.", listing(compared))
+        return tasks_of(compared)
+    tasks = tasks_of(outputs)
+    beyond = {task: how for task, how in tasks.chosen.items() if not set(task.outputs) <= set(compared)}
+    if beyond and set(beyond.values()) == {"unsure"} and options == TaskOptions():
+        return tasks_of(compared)
+    return replace(tasks, chosen={task: how for task, how in tasks.chosen.items() if beyond.get(task) != "unsure"})
+
+
+def _float_runner(workload: Workload) -> Runner:
+    if not workload.beyond_cpu:
+        return workload.runner(workload.original)
+    log.info("onnxruntime cannot run this model's plugins, so the reference is an FP32 engine.")
+    return EngineRunner(float_engine(workload.model, workload.profiles, workload.options), workload.options)
+
+
+def _fitting(workload: Workload, data: Dataset) -> Iterator[Batch]:
+    """Yield the samples in batches that the engine takes: filled if too few, and cut or repeated if of another size."""
+    first, batched = workload.profiles[0], batch_inputs(data.inputs)
+    rows = min((first[name].opt[0] for name in batched), default=1)
+    start = 0
+    for batch in data.batches(rows):
+        feed = {
+            name: np.resize(array, (rows, *array.shape[1:]))
+            if name in batched and len(array) < first[name].min[0]
+            else array
+            for name, array in batch.feed.items()
+        }
+        if not any(all(each[name].holds(feed[name].shape) for name in feed) for each in workload.profiles):
+            feed = data.subset(range(start, start + batch.count)).feed({name: first[name].opt for name in feed})
+        start += batch.count
+        yield replace(batch, feed=feed)

@@ -1,0 +1,184 @@
+"""The one comparison of a runner with its reference: under the check, the search, `evaluate`, `compare` and `tune`."""
+
+import copy
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import TypeVar
+
+import onnx_ir as ir
+
+from trtkit.core import progress
+from trtkit.core.arrays import Arrays
+from trtkit.core.results import Accuracy
+from trtkit.core.shapes import Dims, TensorSpec
+from trtkit.core.threads import map_ahead
+from trtkit.data.dataset import Batch
+from trtkit.evaluation.corners import label_of
+from trtkit.evaluation.recognition import find_agreements, find_losses, find_tasks, seen_outputs
+from trtkit.evaluation.sample import Case
+from trtkit.evaluation.scorecard import Scorecard
+from trtkit.evaluation.tally import Tally
+from trtkit.evaluation.task_set import Expected, TaskSet
+from trtkit.execution.runner import Runner
+from trtkit.graph.edit import tensors
+
+Self = TypeVar("Self", bound="Evaluator")
+
+
+@dataclass(frozen=True)
+class Reference:
+    """The `count` samples in `batches`, with the outputs that the reference's `runner` gives them.
+
+    The `held` cases are in memory. For the rest the runner runs in each comparison, so it must stay open. With no
+    runner, those cases have no outputs. `mask` is the input that is 0 at the positions which no error counts.
+    """
+
+    runner: Runner | None
+    batches: Callable[[], Iterable[Batch]]
+    count: int
+    inputs: Sequence[TensorSpec]
+    mask: str | None = None
+    held: Sequence[Case] = ()
+
+    def case(self, batch: Batch) -> Case:
+        """Run the reference on one batch."""
+        return Case(batch, self.runner.run(batch.feed) if self.runner else {}, self.inputs, self.mask)
+
+    def rest(self) -> Generator[Case, None, None]:
+        """Run the reference on the batches that are not held."""
+        if _count(self.held) < self.count:
+            batches = islice(self.batches(), len(self.held), None)
+            yield from map_ahead(self.case, batches, self.runner.workers if self.runner else 1)
+
+    def holding(self, most_bytes: float) -> "Reference":
+        """Return a copy that holds its first cases, until their inputs and outputs exceed `most_bytes`."""
+        held, size = [], 0
+        with progress.track("Running the float model", self.count) as advance, closing(self.rest()) as cases:
+            for case in cases:
+                held.append(case)
+                advance(case.batch.count)
+                size += sum(array.nbytes for array in (*case.batch.feed.values(), *case.want.values()))
+                if size > most_bytes:
+                    return replace(self, held=held)
+        return replace(self, held=held, runner=None)  # which frees the runner's copy of the weights
+
+    def shapes(self, model: ir.Model, names: Iterable[str]) -> dict[str, Dims]:
+        """Return the shape of each of these tensors of the `model`, with -1 where it may vary."""
+        known = tensors(model)
+        return {name: _stable_shape(known.get(name), [case.want[name].shape for case in self.held]) for name in names}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The figures of one comparison. `loss` is what a search minimizes, and `box_loss` a detector's own part in it.
+
+    `decided` has the outputs whose task is certain, and has seen enough to say whether they have collapsed.
+    """
+
+    accuracy: Accuracy
+    loss: float
+    box_loss: float
+    decided: frozenset[str]
+
+
+class Evaluator:
+    """Compares any number of runners with one reference.
+
+    The tensors in `shapes` get errors, and the `tasks` their metrics. `corners` are single feeds at the ends of the
+    profiles. With `error_intervals` each sample's error is kept. `for_search` leaves out the agreements, and follows
+    the losses of the tasks that it detects even if it is given none.
+    """
+
+    def __init__(
+        self,
+        reference: Reference,
+        shapes: Mapping[str, Dims],
+        tasks: TaskSet | None,
+        corners: Sequence[Case] = (),
+        *,
+        error_intervals: bool = False,
+        for_search: bool = False,
+    ) -> None:
+        self.reference, self.shapes, self.tasks, self.corners = reference, shapes, tasks, corners
+        self._error_intervals = error_intervals
+        held, chosen = reference.held, tasks.chosen if tasks else {}
+        detected = find_tasks(seen_outputs(held, shapes), {}) if shapes else {}
+        self._agreements = find_agreements(held[0], shapes, chosen, detected) if shapes and not for_search else []
+        self._losses = find_losses(held, shapes, chosen, detected) if shapes and (tasks or for_search) else []
+        scored = progress.each("Scoring the float model", held) if tasks and shapes else held
+        self._expected = [self._expect(case) for case in scored]
+
+    @property
+    def steps(self) -> int:
+        """The number of samples and corners in a comparison, for its progress."""
+        return self.reference.count + len(self.corners)
+
+    def on_first(self: Self, batches: int) -> Self:
+        """Return an evaluator of only the first few of the batches that are held."""
+        part, held = copy.copy(self), self.reference.held[:batches]
+        part.reference, part._expected = (
+            replace(self.reference, held=held, count=_count(held)),
+            self._expected[:batches],
+        )
+        return part
+
+    def evaluate(self, runner: Runner, title: str, intervals: bool = False) -> Outcome:
+        """Compare a runner with the reference, as an activity with this title. The 95% `intervals` are slow."""
+        with progress.track(title, self.steps) as advance:
+            tally = self.tally(runner, advance)
+        return self._outcome(tally, runner.ran_on, intervals)
+
+    def tally(self, runner: Runner, advance: progress.Advance, scorecard: Scorecard | None = None) -> Tally:
+        """Run every sample and corner, and add up the results. The tasks' scores go to `scorecard`, if one is given."""
+        scorecard = scorecard or (Scorecard(self.tasks) if self.tasks else None)
+        tally = Tally(self.shapes, self._agreements, self._losses, scorecard, self._error_intervals)
+
+        def run(item: tuple[Case, Sequence[Expected]]) -> tuple[Case, Sequence[Expected], Arrays]:
+            return *item, runner.run(item[0].batch.feed)
+
+        def runs() -> Generator[tuple[Case, Sequence[Expected], Arrays], None, None]:
+            yield from map_ahead(run, cases, runner.workers)
+
+        # After an error too, their threads must have ended before an engine is closed.
+        with closing(self._cases()) as cases, closing(runs()) as results:
+            for case, expected, got in results:
+                tally.add(case, expected, got)
+                advance(case.batch.count)
+        for case in self.corners:
+            tally.add_corner(label_of(case.batch.feed), case, runner.run(case.batch.feed))
+            advance(1)
+        return tally
+
+    def _cases(self) -> Generator[tuple[Case, Sequence[Expected]], None, None]:
+        yield from zip(self.reference.held, self._expected, strict=True)
+        with closing(self.reference.rest()) as rest:
+            yield from ((case, self._expect(case)) for case in rest)
+
+    def _expect(self, case: Case) -> list[Expected]:
+        return list(self.tasks.expect(case)) if self.tasks else []
+
+    def _outcome(self, tally: Tally, ran_on: str, intervals: bool) -> Outcome:
+        accuracy = tally.accuracy(ran_on, intervals)
+        if ran_on == "engine":
+            shapes = {label_of(case.batch.feed) for case in (*self.reference.held, *self.corners)}
+            accuracy = replace(accuracy, shapes=tuple(sorted(shapes)))
+        return Outcome(accuracy, tally.loss(), tally.box_loss(), tally.decided())
+
+
+def _count(cases: Iterable[Case]) -> int:
+    return sum(case.batch.count for case in cases)
+
+
+def _stable_shape(value: ir.Value | None, seen: Sequence[Dims]) -> Dims:
+    shape = seen[0]
+    declared = value.shape if value is not None and value.shape is not None and len(value.shape) == len(shape) else None
+    return tuple(
+        size
+        if axis
+        and all(each[axis : axis + 1] == (size,) for each in seen)
+        and (declared is None or isinstance(declared[axis], int) or str(declared[axis]).startswith(("unk__", "None")))
+        else -1
+        for axis, size in enumerate(shape)
+    )
