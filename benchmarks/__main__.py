@@ -14,8 +14,8 @@ from benchmarks import engines
 from benchmarks.measure import Row, print_table
 from benchmarks.suite import SUITE, open_case
 from benchmarks.workload import add_suite_arguments
-from trtkit.core.options import BuilderOptions
 from trtkit.runtime.target import why_no_engines
+from trtkit.spec.options import BuilderOptions
 
 
 def main() -> None:

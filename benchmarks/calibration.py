@@ -18,9 +18,9 @@ from trtkit.execution.workload import Workload as Measured
 from trtkit.pipeline.candidate import reduce_precision
 from trtkit.pipeline.planning import plan_precision
 from trtkit.pipeline.preparation import prepare
-from trtkit.pipeline.spec import BuildSpec
 from trtkit.quantization.dialect import PORTABLE
 from trtkit.quantization.placement import place
+from trtkit.spec.build import BuildSpec
 
 Result = TypeVar("Result")
 BATCH, REPEATS = 32, 24

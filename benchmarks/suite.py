@@ -15,9 +15,9 @@ import trtkit
 from benchmarks import quantizers, sentences
 from benchmarks.workload import Array, Workload, scores, simulate
 from trtkit.core.shapes import TensorSpec
-from trtkit.data.sources import Data
 from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.graph.load import load_model
+from trtkit.spec.data import Data
 
 LENGTH = 128
 NOISE_PICTURES = 16

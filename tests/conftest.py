@@ -10,10 +10,10 @@ import pytest
 from tests.support import models, pictures
 from tests.support.machine import StandInMachine
 from tests.support.machine.cuda import Driver
-from trtkit.core.options import BuilderOptions
 from trtkit.runtime.backend import load_backend
 from trtkit.runtime.cuda.driver import why_no_gpu
 from trtkit.runtime.target import target_of, usable_gpu
+from trtkit.spec.options import BuilderOptions
 
 
 @pytest.fixture(scope="session")

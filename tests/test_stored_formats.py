@@ -8,10 +8,10 @@ import pytest
 
 import trtkit
 from tests.support import models
-from trtkit.core.options import without_defaults
 from trtkit.core.record import read_record
 from trtkit.core.serialization import plain
 from trtkit.runtime.plugins.base import restore
+from trtkit.spec.options import without_defaults
 
 FEED = {"input": (np.arange(768, dtype=np.float32) * 37 % 101 / 100).reshape(1, 3, 16, 16)}
 

@@ -8,14 +8,6 @@ from .core.errors import GateError as GateError
 from .core.errors import InputError as InputError
 from .core.errors import TrtkitError as TrtkitError
 from .core.errors import UnsupportedError as UnsupportedError
-from .core.options import BuilderOptions as BuilderOptions
-from .core.options import Check as Check
-from .core.options import Precision as Precision
-from .data.sources import DataFiles as DataFiles
-from .data.sources import ImageFolder as ImageFolder
-from .data.sources import Preprocess as Preprocess
-from .data.sources import RandomData as RandomData
-from .data.sources import TextFile as TextFile
 from .debug_writer import DebugWriter as DebugWriter
 from .debugging.comparison.api import compare as compare
 from .debugging.diagnosis import doctor as doctor
@@ -23,7 +15,6 @@ from .debugging.dumping.api import dump_tensors as dump_tensors
 from .debugging.inspection import inspect as inspect
 from .deployment.api import export as export
 from .evaluation.api import evaluate as evaluate
-from .evaluation.options import TaskOptions as TaskOptions
 from .pipeline.quantizing import QuantizeResult as QuantizeResult
 from .pipeline.quantizing import quantize as quantize
 from .plugins.max_pool import MaxPoolPlugin as MaxPoolPlugin
@@ -38,6 +29,15 @@ from .runtime.inference.engine import Engine as Engine
 from .runtime.inference.gpu_tensor import GpuTensor as GpuTensor
 from .runtime.plugins.base import Plugin as Plugin
 from .runtime.plugins.base import PluginTensor as PluginTensor
+from .spec.data import DataFiles as DataFiles
+from .spec.data import ImageFolder as ImageFolder
+from .spec.data import Preprocess as Preprocess
+from .spec.data import RandomData as RandomData
+from .spec.data import TextFile as TextFile
+from .spec.options import BuilderOptions as BuilderOptions
+from .spec.options import Check as Check
+from .spec.options import Precision as Precision
+from .spec.tasks import TaskOptions as TaskOptions
 from .tuning.api import tune as tune
 from .tuning.results import TuneResult as TuneResult
 

@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING
 
 from trtkit.core import files, progress
 from trtkit.core.files import PathLike, read_bytes
-from trtkit.core.options import BuilderOptions, Check, Precision
 from trtkit.core.record import Record, Target, read_record
 from trtkit.core.shapes import Shapes
-from trtkit.data.sources import Data
-from trtkit.evaluation.options import TaskOptions
 from trtkit.pipeline.advice import advise
 from trtkit.pipeline.requirements import choose_tensorrt
 from trtkit.pipeline.reuse import inputs_key, outputs_key, why_rebuild
 from trtkit.pipeline.saved_plan import with_plan
-from trtkit.pipeline.spec import BuildSpec
 from trtkit.runtime.backend import Backend
+from trtkit.spec.build import BuildSpec
+from trtkit.spec.data import Data
+from trtkit.spec.options import BuilderOptions, Check, Precision
+from trtkit.spec.tasks import TaskOptions
 
 if TYPE_CHECKING:
     from trtkit.runtime.inference.engine import Engine

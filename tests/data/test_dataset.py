@@ -9,7 +9,7 @@ from tests.support import models
 from trtkit import DataFiles, InputError, RandomData, TrtkitError
 from trtkit.core.shapes import TensorSpec
 from trtkit.data.dataset import batch_inputs, open_dataset
-from trtkit.data.sources import fingerprint
+from trtkit.data.fingerprints import fingerprint
 
 ROWS = np.arange(30, dtype=np.float32).reshape(10, 3)
 

@@ -14,7 +14,8 @@ from tests.data.test_images import dataset, labels, picture, tensor
 from trtkit import DataFiles, ImageFolder, InputError, Preprocess
 from trtkit.data import storage
 from trtkit.data.byte_data import as_bytes
-from trtkit.data.sources import fingerprint, is_default
+from trtkit.data.fingerprints import fingerprint
+from trtkit.spec.data import is_default
 
 HEIC = Path(__file__).parents[1] / "fixtures/pictures/upright.heic"
 UPRIGHT = np.repeat(np.uint8([[200, 100, 50], [20, 60, 220]]), 64 * 64, axis=0).reshape(128, 64, 3)

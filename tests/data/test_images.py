@@ -7,7 +7,7 @@ from PIL import Image
 from trtkit import ImageFolder, InputError, Preprocess
 from trtkit.core.shapes import TensorSpec
 from trtkit.data.dataset import open_dataset
-from trtkit.data.sources import fingerprint
+from trtkit.data.fingerprints import fingerprint
 
 RED = (200, 100, 50)
 

@@ -11,7 +11,7 @@ from tests.support.builds import INT8
 from trtkit.core.record import read_record
 from trtkit.core.shapes import TensorSpec
 from trtkit.data.dataset import open_dataset
-from trtkit.pipeline.spec import BuildSpec
+from trtkit.spec.build import BuildSpec
 
 pytestmark = pytest.mark.usefixtures("workdir")
 

@@ -13,7 +13,7 @@ from trtkit.calibrators.observe import observe_tensors
 from trtkit.calibrators.observe_gpu import count_on_gpu, exposing
 from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.pipeline.preparation import prepare
-from trtkit.pipeline.spec import BuildSpec
+from trtkit.spec.build import BuildSpec
 
 pytestmark = pytest.mark.gpu
 NAMES = ["input", "pooled", "relu1", "relu2"]

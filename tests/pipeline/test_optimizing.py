@@ -13,8 +13,8 @@ from tests.support.rewriting import patches_and_split
 from trtkit.graph.passes import PASSES, Pass
 from trtkit.pipeline.optimizing import optimize
 from trtkit.pipeline.preparation import prepare
-from trtkit.pipeline.spec import BuildSpec
 from trtkit.quantization.dialect import TYPED
+from trtkit.spec.build import BuildSpec
 
 pytestmark = pytest.mark.usefixtures("workdir")
 

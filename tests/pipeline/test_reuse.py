@@ -20,7 +20,7 @@ from tests.support.machine import RTX_4090
 from tests.support.progress import watching
 from trtkit.calibrators import cache as caches
 from trtkit.core.record import read_record
-from trtkit.pipeline.spec import BuildSpec
+from trtkit.spec.build import BuildSpec
 
 pytestmark = pytest.mark.usefixtures("workdir")
 forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

@@ -11,7 +11,7 @@ from tests.support.models import normal, weight
 from tests.support.quantizing import error_on, quantize, uneven_depthwise
 from trtkit.pipeline.preparation import prepare
 from trtkit.pipeline.sample_sets import divide_samples
-from trtkit.pipeline.spec import BuildSpec
+from trtkit.spec.build import BuildSpec
 
 DATA = normal(48, 16, 8, 8)
 MAX = trtkit.Precision(int8=True, method="max")

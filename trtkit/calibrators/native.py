@@ -16,7 +16,6 @@ from trtkit.core.files import PathLike
 from trtkit.core.shapes import Dims, show
 from trtkit.data.dataset import Dataset, open_dataset
 from trtkit.data.samples import batch_inputs, repeat_to
-from trtkit.data.sources import Data
 from trtkit.runtime.backend import Backend, installed, load_backend
 from trtkit.runtime.building.calibrator import (
     Algorithm,
@@ -27,6 +26,7 @@ from trtkit.runtime.building.calibrator import (
     require_calibrator,
     tensor_names,
 )
+from trtkit.spec.data import Data
 
 log = logging.getLogger(__name__)
 

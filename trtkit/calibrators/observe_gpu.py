@@ -8,13 +8,13 @@ import onnx_ir as ir
 from trtkit.calibrators.histogram import INFINITY_BIN, Histogram
 from trtkit.calibrators.observe import Observed, non_finite
 from trtkit.core import progress
-from trtkit.core.options import BuilderOptions
 from trtkit.core.shapes import ShapeProfile
 from trtkit.data.dataset import Dataset
 from trtkit.execution.engine_runner import float_engine
 from trtkit.graph.edit import tensors
 from trtkit.runtime.inference.histogram import counting
 from trtkit.runtime.inference.loading import LoadedEngine, load_engine
+from trtkit.spec.options import BuilderOptions
 
 
 @contextmanager

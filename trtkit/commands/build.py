@@ -13,7 +13,7 @@ from trtkit.core.errors import GateError
 
 if TYPE_CHECKING:
     from trtkit.builder import BuildResult
-    from trtkit.pipeline.spec import BuildSpec
+    from trtkit.spec.build import BuildSpec
 
 
 class _Command(trtexec.Command, SectionedCommand):
@@ -85,9 +85,10 @@ def _list(requested: "BuildSpec | dict[str, BuildSpec]", markdown: Path | None, 
 def _require_summary(path: Path, specs: "list[BuildSpec]") -> None:
     from trtkit.core.files import require_distinct
     from trtkit.execution.outputs import require_outputs
+    from trtkit.pipeline.requirements import inputs_of
 
     require_distinct([path], [file for spec in specs for file in (*spec.written, *spec.cache_files)])
-    require_outputs([path], [spec.inputs for spec in specs])
+    require_outputs([path], [inputs_of(spec) for spec in specs])
 
 
 def _summarize(path: Path | None, results: "dict[str, BuildResult]", missed: GateError | None) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -16,9 +16,7 @@ from trtkit.commands.build_options import (
 )
 from trtkit.commands.data_options import data_options, validation_options
 from trtkit.commands.task_options import task_options
-
-if TYPE_CHECKING:
-    from trtkit.pipeline.spec import BuildSpec
+from trtkit.spec.build import BuildSpec
 
 
 @click.command()
@@ -36,15 +34,13 @@ if TYPE_CHECKING:
 @click.option("--save-onnx", type=FILE, help="Also write the model that TensorRT was given.")
 @click.option("--force", is_flag=True, help="Build even if the engine is up to date.")
 def _describe(force: bool | None, **arguments: Any) -> Any:
-    from trtkit.pipeline.spec import BuildSpec  # which --help need not wait for
-
     return BuildSpec(**arguments, force=bool(force))
 
 
 PARAMETERS = {str(parameter.name): parameter for parameter in _describe.params}
 
 
-def to_spec(values: Mapping[str, Any]) -> "BuildSpec":
+def to_spec(values: Mapping[str, Any]) -> BuildSpec:
     """From the values that were given, by parameter name."""
     absent = {name: () if parameter.multiple else None for name, parameter in PARAMETERS.items()}
     assert _describe.callback

@@ -14,8 +14,8 @@ from trtkit.commands.named_paths import NamedValue
 from trtkit.core import files
 from trtkit.core.errors import InputError
 from trtkit.core.names import split_name
-from trtkit.core.options import REDUCED, BackendName, BuilderOptions, Check, Method, Precision
 from trtkit.core.values import parse_values
+from trtkit.spec.options import REDUCED, BackendName, BuilderOptions, Check, Method, Precision
 
 Callback = Callable[..., Any]
 Decorator = Callable[[Callback], Callback]

@@ -7,8 +7,8 @@ from trtkit.commands.build_options import FILE, model_options, shape_option, wei
 from trtkit.commands.data_options import data_options
 from trtkit.commands.output import Output, output_options
 from trtkit.core import files
-from trtkit.core.options import BuilderOptions
-from trtkit.data.sources import Data
+from trtkit.spec.data import Data
+from trtkit.spec.options import BuilderOptions
 
 
 @click.command()

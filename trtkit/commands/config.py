@@ -19,7 +19,8 @@ from trtkit.core.messages import Lines
 from trtkit.core.names import select, suggest
 from trtkit.execution.outputs import require_inputs_kept
 from trtkit.pipeline.matrix import Matrix, matrix_of
-from trtkit.pipeline.spec import BuildSpec
+from trtkit.pipeline.requirements import inputs_of
+from trtkit.spec.build import BuildSpec
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -236,6 +237,8 @@ def _require_inputs_kept(builds: Mapping[str, BuildSpec]) -> None:
         for place, other in enumerate(specs):
             if place != index:
                 follows = place > index and other.model.resolve() == saved
-                read += [each for each in (*other.inputs, *other.cache_files) if not (follows and each is other.model)]
+                read += [
+                    each for each in (*inputs_of(other), *other.cache_files) if not (follows and each is other.model)
+                ]
         with _within(f"Build '{name}'"):
             require_inputs_kept(spec.written, read)

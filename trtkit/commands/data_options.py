@@ -10,11 +10,21 @@ import click
 
 from trtkit.commands.named_paths import FileOrName, NamedFolder, NamedValue, PresetOrFile
 from trtkit.core.errors import InputError
-from trtkit.core.options import flag
 from trtkit.core.values import parse_values
-from trtkit.data import sources
-from trtkit.data.sources import Data, DataFiles, ImageFolder, Preprocess, RandomData, TextFile
-from trtkit.data.transform_file import TransformFile
+from trtkit.spec.data import (
+    Data,
+    DataFiles,
+    ImageFolder,
+    Interpolation,
+    Layout,
+    PadPosition,
+    Preprocess,
+    RandomData,
+    Resize,
+    TextFile,
+)
+from trtkit.spec.options import flag
+from trtkit.spec.transforms import TransformFile
 
 
 def _choice(kind: Any) -> Any:
@@ -49,7 +59,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "type": PresetOrFile(),
         "help": "A preset for --images, or your own function from a picture to a tensor.  [default: yolo]",
     },
-    "resize": {"type": _choice(sources.Resize), "help": "How a picture is fitted to the input."},
+    "resize": {"type": _choice(Resize), "help": "How a picture is fitted to the input."},
     "mean": {"metavar": "R,G,B", "help": "Subtracted from the 0-to-1 values."},
     "std": {"metavar": "R,G,B", "help": "Divides them after that."},
     "bgr": {
@@ -58,9 +68,9 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     },
     "no_scale": {"is_flag": True, "help": "Keep values from 0 to 255; --mean and --std are then on that scale."},
     "pad_value": {"type": int, "metavar": "0..255", "help": "The grey of a letterbox's padding.  [default: 114]"},
-    "pad_position": {"type": _choice(sources.PadPosition), "help": "Where the picture sits in a letterbox."},
-    "interpolation": {"type": _choice(sources.Interpolation), "help": "The resizing filter.  [default: bilinear]"},
-    "layout": {"type": _choice(sources.Layout), "help": "Where the channels are, if the shape does not tell."},
+    "pad_position": {"type": _choice(PadPosition), "help": "Where the picture sits in a letterbox."},
+    "interpolation": {"type": _choice(Interpolation), "help": "The resizing filter.  [default: bilinear]"},
+    "layout": {"type": _choice(Layout), "help": "Where the channels are, if the shape does not tell."},
 }
 _SOURCES = ("images", "data", "text")
 _ANY_SOURCE = (*_SOURCES, "tokenizer", "feed", "samples", "seed", "range")

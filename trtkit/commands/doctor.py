@@ -3,7 +3,7 @@ from typing import get_args
 import click
 
 from trtkit.commands.output import Output, output_options
-from trtkit.core.options import BackendName
+from trtkit.spec.options import BackendName
 
 
 @click.command()

@@ -15,8 +15,8 @@ from trtkit.commands.build_options import (
 from trtkit.commands.data_options import data_options
 from trtkit.commands.output import Output, output_options
 from trtkit.core.errors import InputError
-from trtkit.core.options import BuilderOptions, Check, Precision
-from trtkit.data.sources import Data
+from trtkit.spec.data import Data
+from trtkit.spec.options import BuilderOptions, Check, Precision
 
 
 @click.command()

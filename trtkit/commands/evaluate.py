@@ -8,9 +8,9 @@ from trtkit.commands.data_options import data_options
 from trtkit.commands.output import MARKDOWN_HELP, Output, output_options
 from trtkit.commands.task_options import task_options
 from trtkit.core import files
-from trtkit.core.options import BuilderOptions
-from trtkit.data.sources import Data
-from trtkit.evaluation.options import TaskOptions
+from trtkit.spec.data import Data
+from trtkit.spec.options import BuilderOptions
+from trtkit.spec.tasks import TaskOptions
 
 
 @click.command()

@@ -4,7 +4,7 @@ import click
 
 from trtkit.commands.build_options import runtime_options, weights_option
 from trtkit.commands.output import Output, output_options
-from trtkit.core.options import BuilderOptions
+from trtkit.spec.options import BuilderOptions
 
 
 @click.command()

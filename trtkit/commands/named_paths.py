@@ -8,8 +8,8 @@ import click
 
 from trtkit.core.errors import InputError
 from trtkit.core.names import split_name
-from trtkit.data.sources import Preset
-from trtkit.data.transform_file import TransformFile
+from trtkit.spec.data import Preset
+from trtkit.spec.transforms import TransformFile
 
 
 class WithPath(click.ParamType):  # type: ignore[type-arg]  # generic only in later releases of click

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from trtkit.commands.build_arguments import PARAMETERS
-from trtkit.core.options import Precision
+from trtkit.spec.options import Precision
 
 if TYPE_CHECKING:
     from trtkit.tuning.results import TuneResult

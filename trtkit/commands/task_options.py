@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from trtkit.commands.build_options import option_group
-from trtkit.evaluation.options import KINDS, TaskOptions
+from trtkit.spec.tasks import KINDS, TaskOptions
 
 # As paths, the last two are found from the folder of a trtkit.toml.
 task_options = option_group(

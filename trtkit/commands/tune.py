@@ -12,7 +12,7 @@ from trtkit.commands.output import Output, output_options
 from trtkit.commands.repeating import build_command, config_entry, options_to_repeat
 from trtkit.core import files
 from trtkit.core.errors import GateError
-from trtkit.core.options import QUANTIZED
+from trtkit.spec.options import QUANTIZED
 
 if TYPE_CHECKING:
     from trtkit.tuning.results import TuneResult
@@ -53,6 +53,7 @@ def command(budget: float, html: Path | None, out: Output, **values: Any) -> Non
 
     from trtkit.core.record import record_path
     from trtkit.execution.outputs import require_outputs
+    from trtkit.pipeline.requirements import inputs_of
     from trtkit.pipeline.saved_plan import plan_path
     from trtkit.report.tune import show_tuning
     from trtkit.report.tune_html import tuning_page
@@ -62,7 +63,7 @@ def command(budget: float, html: Path | None, out: Output, **values: Any) -> Non
 
     engine, caches = spec.destination, [*spec.cache_files, spec.options.timing_cache]
     written = [engine, record_path(engine), plan_path(engine), index_path(journal_folder(engine))]
-    require_outputs([html], [*spec.inputs, *written, *caches])
+    require_outputs([html], [*inputs_of(spec), *written, *caches])
 
     def finished(result: "TuneResult") -> "TuneResult":
         if result.plan:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 
-from trtkit.core.options import QUANTIZED
 from trtkit.core.scores import Figure, TaskScore
 
 # Why trtkit itself left a layer unquantized. Records and calibration caches store these.
@@ -82,7 +81,7 @@ class FormatSummary:
 
 def summaries_of(result: object) -> dict[str, FormatSummary]:
     """Those that a record, or the result of `quantize`, has in its fields `int8`, `fp8` and `int4`."""
-    return {name: summary for name in QUANTIZED if (summary := getattr(result, name))}
+    return {name: summary for name in ("int8", "fp8", "int4") if (summary := getattr(result, name))}
 
 
 @dataclass(frozen=True)

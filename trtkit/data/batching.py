@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from trtkit.core.shapes import Dims, ShapeProfile, Shapes, TensorSpec, given_shapes, tied_ranges
 from trtkit.data.dataset import Batch, Dataset, batch_inputs, open_dataset
-from trtkit.data.sources import Data
 from trtkit.graph.indices import index_limits
+from trtkit.spec.data import Data
 
 
 def wanted_shapes(

@@ -26,7 +26,9 @@ from trtkit.data.noise import Noise
 from trtkit.data.pairing import PairedPictures
 from trtkit.data.samples import Placement, Samples, allocate, fixed_batch
 from trtkit.data.samples import batch_inputs as batch_inputs
-from trtkit.data.sources import (
+from trtkit.data.storage import Spool
+from trtkit.data.text import Lines
+from trtkit.spec.data import (
     Data,
     DataFiles,
     FileSource,
@@ -38,8 +40,6 @@ from trtkit.data.sources import (
     draw,
     is_default,
 )
-from trtkit.data.storage import Spool
-from trtkit.data.text import Lines
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from trtkit.core.errors import InputError
 from trtkit.core.names import suggest
 from trtkit.core.shapes import Dims, TensorSpec
 from trtkit.data.samples import batch_inputs, dtype_of, fixed_batch, is_float, is_mask, known_shape
-from trtkit.data.sources import RandomData
+from trtkit.spec.data import RandomData
 
 DEFAULT_SAMPLES = 32
 _PIECE = 1 << 16

@@ -11,8 +11,8 @@ from trtkit.core.names import listing, suggest
 from trtkit.core.shapes import Dims, TensorSpec, show
 from trtkit.data.images import PictureFiles, Pictures
 from trtkit.data.samples import Placement, is_mask
-from trtkit.data.sources import ImageFolder, Preprocess
 from trtkit.data.transformed import TransformedPictures
+from trtkit.spec.data import ImageFolder, Preprocess
 
 log = logging.getLogger(__name__)
 

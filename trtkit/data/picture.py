@@ -12,7 +12,7 @@ from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 from trtkit.core import sniff
 from trtkit.core.errors import InputError
 from trtkit.data.samples import Placement, Size
-from trtkit.data.sources import Preprocess
+from trtkit.spec.data import Preprocess
 
 CROP_FRACTION = 0.875
 _WHOLE_BYTES = 16 << 20

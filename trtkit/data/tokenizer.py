@@ -1,7 +1,6 @@
 """Loading `--tokenizer`: a file, a model's folder, or a name on the Hugging Face hub."""
 
 import json
-import os
 import re
 import threading
 from pathlib import Path
@@ -10,16 +9,10 @@ from typing import Any
 from trtkit.core import files
 from trtkit.core.errors import InputError, UnsupportedError
 from trtkit.core.files import PathLike
+from trtkit.spec.data import TOKENIZER_FILES, tokenizer_file
 
-FILE_NAMES = ("tokenizer.json", "vocab.txt")
 _PADDING = ("[PAD]", "<pad>", "<|endoftext|>", "</s>")
 _UNCUT = 2**30
-
-
-def local_file(source: PathLike) -> Path | None:
-    """The tokenizer's file, unless `source` names none on this machine."""
-    path = Path(source)
-    return next(filter(os.path.isfile, (path, *(path / name for name in FILE_NAMES))), None)
 
 
 class Tokenizer:
@@ -30,14 +23,16 @@ class Tokenizer:
             import tokenizers
         except ImportError as error:
             raise UnsupportedError("--text needs the tokenizers package. Run `pip install 'trtkit[text]'`.") from error
-        path = local_file(source) or _download(str(source))
+        path = tokenizer_file(source) or _download(str(source))
         text = files.read_text(path)
         try:
             spec = _bert_spec(text.rstrip("\n").split("\n")) if path.suffix.lower() == ".txt" else json.loads(text)
             loaded = tokenizers.Tokenizer.from_str(json.dumps(spec | {"padding": None, "truncation": None}))
             self._encoder = loaded.compile() if hasattr(loaded, "compile") else loaded
         except Exception as error:  # the library raises nothing narrower
-            raise InputError(f"{path} is no tokenizer: {error}. Give the model's {' or '.join(FILE_NAMES)}.") from error
+            raise InputError(
+                f"{path} is no tokenizer: {error}. Give the model's {' or '.join(TOKENIZER_FILES)}."
+            ) from error
         self._truncation, self._lock = getattr(tokenizers, "Truncation", None), threading.Lock()
         self._shortest = len(self.encode(("", ""))) + 2  # the special tokens, and one of each text
         known = (found for token in _PADDING if (found := self._encoder.token_to_id(token)) is not None)
@@ -85,10 +80,10 @@ def _bert_spec(words: list[str]) -> dict[str, Any]:
 
 def _download(name: str) -> Path:
     if Path(name).is_dir() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or name.endswith((".json", ".txt")):
-        raise InputError(f"--tokenizer {name} is no file, and no folder with a {' or '.join(FILE_NAMES)}.")
+        raise InputError(f"--tokenizer {name} is no file, and no folder with a {' or '.join(TOKENIZER_FILES)}.")
     from huggingface_hub import hf_hub_download
 
-    for file in FILE_NAMES:
+    for file in TOKENIZER_FILES:
         try:
             return Path(hf_hub_download(name, file))
         except Exception as error:  # its own errors, and those of its HTTP client

@@ -17,7 +17,7 @@ from trtkit.data.feeds import as_numbers
 from trtkit.data.images import PictureFiles
 from trtkit.data.picture import open_picture
 from trtkit.data.samples import batch_inputs, dtype_of, is_float, repeat_to
-from trtkit.data.transform_file import describe_transform
+from trtkit.spec.transforms import describe_transform
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 from trtkit import __version__
 from trtkit.core.errors import TrtkitError
-from trtkit.core.options import BackendName, BuilderOptions
 from trtkit.debugging.selftest.results import Trial, describe_error
 from trtkit.runtime.backend import Backend, installed, load_backend, requested
 from trtkit.runtime.cuda.contexts import device_library
@@ -15,6 +14,7 @@ from trtkit.runtime.cuda.driver import Gpu, cuda_version, find_gpu, gpus, why_no
 from trtkit.runtime.cuda.machine import Machine, describe_machine, install_commands, major_of, too_old
 from trtkit.runtime.driver_compatibility import too_new
 from trtkit.runtime.target import target_of
+from trtkit.spec.options import BackendName, BuilderOptions
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,6 @@ from trtkit.calibrators import cache
 from trtkit.core import files, sniff
 from trtkit.core.errors import InputError, TrtkitError, UnsupportedError
 from trtkit.core.files import PathLike
-from trtkit.core.options import BuilderOptions
 from trtkit.core.record import Record, is_engine, read_record
 from trtkit.core.shapes import ShapeProfile, TensorSpec
 from trtkit.graph.edit import name_of
@@ -26,6 +25,7 @@ from trtkit.runtime.inference.context import context_memory
 from trtkit.runtime.inference.header import Header, split_header
 from trtkit.runtime.inference.inspector import layer_information
 from trtkit.runtime.inference.loading import load_engine
+from trtkit.spec.options import BuilderOptions
 
 
 @dataclass(frozen=True)

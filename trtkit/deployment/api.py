@@ -14,17 +14,16 @@ from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
 from trtkit.core.messages import Lines
 from trtkit.core.names import listing
-from trtkit.core.options import BuilderOptions
 from trtkit.core.record import Record, is_engine, read_record
 from trtkit.data.byte_data import as_bytes
-from trtkit.data.sources import ImageFolder, Preprocess
 from trtkit.deployment.deepstream import nvinfer_config, nvinfer_obstacles
 from trtkit.deployment.interface import open_interface
 from trtkit.deployment.triton import triton_config, triton_obstacles
 from trtkit.execution.outputs import require_outputs
-from trtkit.pipeline.spec import BuildSpec
 from trtkit.runtime.inference.header import split_header
-from trtkit.runtime.plugins.files import is_python
+from trtkit.spec.build import BuildSpec
+from trtkit.spec.data import ImageFolder, Preprocess
+from trtkit.spec.options import BuilderOptions, is_python
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from trtkit.core.errors import UnsupportedError
 from trtkit.core.names import listing
 from trtkit.core.shapes import Dims, TensorSpec, show
 from trtkit.data.images import find_layout, normalization
-from trtkit.data.sources import Preprocess, is_default, resolve
 from trtkit.deployment.interface import Interface
+from trtkit.spec.data import Preprocess, is_default, resolve
 
 MAX_BATCH = 1024  # NVDSINFER_MAX_BATCH_SIZE
 # NvBufSurfTransform_Inter. The last three have these meanings on the GPU, and others on a Jetson's VIC.

@@ -7,12 +7,12 @@ from functools import partial
 from pathlib import Path
 
 from trtkit.core.errors import TrtkitError
-from trtkit.core.options import BuilderOptions
 from trtkit.core.record import Independence, Record
 from trtkit.core.shapes import Dims, ShapeProfile, ShapeRange, TensorSpec, across_profiles, parse_shape
 from trtkit.deployment.source_model import SourceModel
 from trtkit.runtime.inference.execution import Execution
 from trtkit.runtime.inference.loading import LoadedEngine, load_engine
+from trtkit.spec.options import BuilderOptions
 
 
 @dataclass(frozen=True)

@@ -12,18 +12,15 @@ from trtkit.core.arrays import Arrays
 from trtkit.core.errors import GateError, InputError
 from trtkit.core.files import PathLike
 from trtkit.core.names import listing
-from trtkit.core.options import BuilderOptions
 from trtkit.core.record import is_engine, read_record
 from trtkit.core.shapes import Dims, Shapes, show
 from trtkit.core.threads import serial_blas
 from trtkit.data import batching
 from trtkit.data.dataset import Dataset
 from trtkit.data.freezing import without_frozen
-from trtkit.data.sources import Data, RandomData
 from trtkit.evaluation.advice import warn_about
 from trtkit.evaluation.evaluator import Evaluator, Reference
 from trtkit.evaluation.gates import missed_drop, undecided_drop
-from trtkit.evaluation.options import TaskOptions, require_task_options
 from trtkit.evaluation.results import Evaluation
 from trtkit.evaluation.sample import Case
 from trtkit.evaluation.sides import (
@@ -38,6 +35,9 @@ from trtkit.evaluation.task_set import FIRST_SAMPLES, TaskSet
 from trtkit.evaluation.user_metric import UserMetric, load_metric
 from trtkit.evaluation.worst import DetailedScorecard
 from trtkit.execution.runnable import with_recorded_freezing
+from trtkit.spec.data import Data, RandomData
+from trtkit.spec.options import BuilderOptions
+from trtkit.spec.tasks import TaskOptions, require_task_options
 
 log = logging.getLogger(__name__)
 

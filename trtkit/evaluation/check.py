@@ -13,17 +13,17 @@ import onnx_ir as ir
 from trtkit.core import progress
 from trtkit.core.errors import TrtkitError
 from trtkit.core.names import listing
-from trtkit.core.options import Check
 from trtkit.data.dataset import Batch, Dataset, batch_inputs
 from trtkit.evaluation.corners import corner_shapes, label_of, simulated_corners
 from trtkit.evaluation.evaluator import Evaluator, Outcome, Reference
-from trtkit.evaluation.options import TaskOptions
 from trtkit.evaluation.sample import Case, require_mask_fits
 from trtkit.evaluation.task_set import FIRST_SAMPLES, TaskSet
 from trtkit.execution.engine_runner import EngineRunner, float_engine
 from trtkit.execution.runner import Runner
 from trtkit.execution.workload import Workload
 from trtkit.graph.edit import name_of
+from trtkit.spec.options import Check
+from trtkit.spec.tasks import TaskOptions
 
 log = logging.getLogger(__name__)
 

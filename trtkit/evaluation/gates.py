@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from trtkit.core.errors import InputError
 from trtkit.core.names import listing
-from trtkit.core.options import Check
 from trtkit.core.results import Accuracy, OutputError
 from trtkit.core.scores import Figure, TaskScore
 from trtkit.evaluation.error import COLLAPSE_ERROR
+from trtkit.spec.options import Check
 
 
 def missed(accuracy: Accuracy, check: Check) -> str | None:

@@ -11,13 +11,11 @@ import onnx_ir as ir
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
 from trtkit.core.names import listing
-from trtkit.core.options import BuilderOptions
 from trtkit.core.record import Record, is_engine, read_record
 from trtkit.core.serialization import restore
 from trtkit.core.shapes import ShapeProfile, Shapes, TensorSpec, show
 from trtkit.core.threads import thread_count
 from trtkit.data.byte_data import accept_bytes, as_bytes
-from trtkit.data.sources import Data, ImageFolder, Preprocess, resolve
 from trtkit.execution.engine_runner import EngineRunner
 from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.execution.runnable import load_runnable, recorded_model
@@ -25,6 +23,8 @@ from trtkit.execution.runner import Renamed, Runner
 from trtkit.graph.edit import input_specs
 from trtkit.graph.load import is_caffe
 from trtkit.graph.widening import note_io_types, widen
+from trtkit.spec.data import Data, ImageFolder, Preprocess, resolve
+from trtkit.spec.options import BuilderOptions
 
 log = logging.getLogger(__name__)
 

@@ -12,11 +12,11 @@ from trtkit.data.dataset import Dataset
 from trtkit.evaluation.labels.labels import Labels
 from trtkit.evaluation.labels.matching import SampleFiles
 from trtkit.evaluation.labels.reading import find_reader
-from trtkit.evaluation.options import TaskOptions, given_kinds
 from trtkit.evaluation.recognition import Chosen, find_tasks, seen_outputs
 from trtkit.evaluation.sample import Case, Sample, find_mask
 from trtkit.evaluation.task import Task
 from trtkit.evaluation.user_metric import UserMetric, UserTask, load_metric
+from trtkit.spec.tasks import TaskOptions, given_kinds
 
 log = logging.getLogger(__name__)
 

@@ -14,10 +14,10 @@ from trtkit.core.names import suggest
 from trtkit.core.scripts import run_script, users_code
 from trtkit.evaluation.boxes.geometry import Boxes
 from trtkit.evaluation.metric import Metric, Total
-from trtkit.evaluation.options import TaskOptions, metric_file
 from trtkit.evaluation.sample import Sample
 from trtkit.evaluation.task import Output, Task
 from trtkit.evaluation.tasks.segment import ClassMap
+from trtkit.spec.tasks import TaskOptions, metric_file
 
 _ARGUMENTS = ("reference", "label", "inputs", "name")
 Answer = tuple[Sample, Arrays]

@@ -10,7 +10,6 @@ import onnx_ir as ir
 
 from trtkit.core.arrays import Array, Arrays
 from trtkit.core.files import PathLike
-from trtkit.core.options import BuilderOptions
 from trtkit.core.shapes import Dims, ShapeProfile
 from trtkit.data.tensor_files.encoding import from_bytes
 from trtkit.data.tensor_files.folder import numbered
@@ -22,6 +21,7 @@ from trtkit.runtime.building.compile import Job, compile_engine
 from trtkit.runtime.inference.debug_engine import DebugEngine
 from trtkit.runtime.inference.engine import Engine
 from trtkit.runtime.target import for_this_gpu
+from trtkit.spec.options import BuilderOptions
 
 
 class EngineRunner(Runner):

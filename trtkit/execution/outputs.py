@@ -13,8 +13,7 @@ from trtkit.core.files import PathLike
 from trtkit.core.record import companion_path, read_record, record_path
 from trtkit.core.serialization import read_json
 from trtkit.data.finding import ARRAY_SUFFIXES, IMAGE_SUFFIXES, find_arrays, find_files, find_pictures
-from trtkit.data.sources import DataFiles, ImageFolder, TextFile, path_of
-from trtkit.data.tokenizer import local_file
+from trtkit.spec.data import DataFiles, ImageFolder, TextFile, path_of, tokenizer_file
 
 # What is read from a folder of labels or from a dump. A report that is kept beside those may be written again.
 _READ_FROM_FOLDERS = (*IMAGE_SUFFIXES, *ARRAY_SUFFIXES, ".raw", ".str", ".txt")
@@ -58,7 +57,7 @@ def _named_in(value: object, text_is_path: bool) -> Iterator[Path | ImageFolder 
         yield from map(ImageFolder, value.folders.values())
     elif isinstance(value, DataFiles):
         yield value
-    elif isinstance(value, TextFile) and (tokenizer := local_file(value.tokenizer)):
+    elif isinstance(value, TextFile) and (tokenizer := tokenizer_file(value.tokenizer)):
         yield tokenizer
     if isinstance(value, os.PathLike) or (isinstance(value, str) and text_is_path):
         yield Path(re.sub(r"(?<=\.py)\s*::?\s*\w+\s*$", "", os.fspath(value)))  # as in FILE.py:FUNCTION

@@ -12,13 +12,13 @@ from trtkit.core import files
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
 from trtkit.core.names import listing
-from trtkit.core.options import BuilderOptions
 from trtkit.core.record import Record, read_record
 from trtkit.core.shapes import Shapes
 from trtkit.core.values import Values, tidy_values
 from trtkit.data.freezing import freeze, without_frozen
 from trtkit.graph.load import load_model
 from trtkit.plugins.equivalents import substitute
+from trtkit.spec.options import BuilderOptions
 
 log = logging.getLogger(__name__)
 

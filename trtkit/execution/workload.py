@@ -8,12 +8,10 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from trtkit.core.options import BuilderOptions
 from trtkit.core.shapes import Dims, ShapeProfile
 from trtkit.core.threads import thread_count
 from trtkit.data.dataset import Dataset
 from trtkit.data.samples import fixed_batch
-from trtkit.data.sources import Data
 from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.execution.runner import Runner
 from trtkit.graph.attention import find_attention
@@ -21,6 +19,8 @@ from trtkit.graph.edit import name_of, tensors
 from trtkit.graph.inference import is_standard
 from trtkit.graph.layers import WeightedLayer, before_layers, find_layers, is_weighted
 from trtkit.plugins.equivalents import substitute
+from trtkit.spec.data import Data
+from trtkit.spec.options import BuilderOptions
 
 WORKER_BUDGET = 1536 << 20  # bytes of activations in all workers together
 

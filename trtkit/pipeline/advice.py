@@ -4,16 +4,16 @@ import logging
 from collections.abc import Mapping
 
 from trtkit.core.names import listing
-from trtkit.core.options import Check
 from trtkit.core.record import Record
 from trtkit.core.results import Accuracy, FormatSummary, mend_reason, summaries_of
 from trtkit.evaluation.advice import warn_of_chance
 from trtkit.evaluation.gates import loosely_held, undecided, unfounded
 from trtkit.pipeline.saved_plan import read_plan
-from trtkit.pipeline.spec import BuildSpec
 from trtkit.runtime.backend import Backend, requested
 from trtkit.runtime.cuda.driver import find_gpu
 from trtkit.runtime.target import why_not_here
+from trtkit.spec.build import BuildSpec
+from trtkit.spec.options import Check
 
 log = logging.getLogger(__name__)
 

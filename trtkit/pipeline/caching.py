@@ -8,14 +8,15 @@ from trtkit.calibrators.companion import CachedCalibration, Provenance, read_cac
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
 from trtkit.core.names import listing
-from trtkit.core.options import Check, Precision, flag, without_defaults
 from trtkit.core.results import GATE_REASON, RETRY_REASON
 from trtkit.core.serialization import plain
 from trtkit.core.values import values_key
-from trtkit.data.sources import RandomData, fingerprint
+from trtkit.data.fingerprints import fingerprint
 from trtkit.execution.workload import Workload
 from trtkit.pipeline.judging_key import judging_key
-from trtkit.pipeline.spec import BuildSpec
+from trtkit.spec.build import BuildSpec
+from trtkit.spec.data import RandomData
+from trtkit.spec.options import Check, Precision, flag, without_defaults
 
 log = logging.getLogger(__name__)
 

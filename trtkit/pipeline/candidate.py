@@ -21,12 +21,12 @@ from trtkit.pipeline.planning import plan_precision, require_io_in_range, with_f
 from trtkit.pipeline.recipes import Calibration, needs_calibration, obtain_recipe, starting_recipe
 from trtkit.pipeline.replaying import replay
 from trtkit.pipeline.sample_sets import SampleSets, divide_samples, without_check
-from trtkit.pipeline.spec import BuildSpec
 from trtkit.pipeline.translation import for_original
 from trtkit.quantization.dialect import Dialect
 from trtkit.quantization.existing import is_quantized, is_timing_only, mark_timing_only
 from trtkit.quantization.recipe import Recipe
 from trtkit.quantization.rewrite import portable_model, typed_model
+from trtkit.spec.build import BuildSpec
 
 _NOISE = "An accuracy gate on a quantized model means nothing on random data. Give --images or --data."
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from trtkit.core.errors import GateError, InputError, UnsupportedError
 from trtkit.core.names import listing
-from trtkit.core.options import Check
 from trtkit.core.record import Target
 from trtkit.core.results import Accuracy
 from trtkit.data.dataset import Dataset
@@ -17,13 +16,14 @@ from trtkit.execution.onnx_runner import CannotRun
 from trtkit.pipeline.candidate import Candidate
 from trtkit.pipeline.compiling import Built, compile_candidate
 from trtkit.pipeline.mending import FAULTY, is_narrow_miss, meet_gate, mend, needs_mending, with_margin
-from trtkit.pipeline.spec import BuildSpec
 from trtkit.pipeline.verdict import Verdict, judged
 from trtkit.quantization.existing import is_quantized
 from trtkit.quantization.formats import label_of
 from trtkit.runtime.backend import Backend
 from trtkit.runtime.target import usable_gpu
 from trtkit.search import sensitivity
+from trtkit.spec.build import BuildSpec
+from trtkit.spec.options import Check
 
 log = logging.getLogger(__name__)
 

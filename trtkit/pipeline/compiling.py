@@ -10,14 +10,12 @@ import onnx_ir as ir
 from trtkit.calibrators.native import NativeCalibration
 from trtkit.core import names
 from trtkit.core.errors import TrtkitError, UnsupportedError
-from trtkit.core.options import BuilderOptions
 from trtkit.core.record import Target
 from trtkit.execution.workload import Workload
 from trtkit.graph.edit import name_of, tensors
 from trtkit.graph.save import serialized
 from trtkit.pipeline.candidate import Candidate
 from trtkit.pipeline.refusals import require_supported
-from trtkit.pipeline.spec import BuildSpec
 from trtkit.plugins.equivalents import plugin_nodes
 from trtkit.quantization.existing import TIMING_ONLY
 from trtkit.quantization.formats import FORMATS, FP16, INT8, Format, formats_in, label_of
@@ -30,6 +28,8 @@ from trtkit.runtime.inference.inspector import has_int8_layer, layer_information
 from trtkit.runtime.inference.loading import load_engine
 from trtkit.runtime.plugins.registry import load_plugins
 from trtkit.runtime.target import for_formats, target_of
+from trtkit.spec.build import BuildSpec
+from trtkit.spec.options import BuilderOptions
 
 log = logging.getLogger(__name__)
 

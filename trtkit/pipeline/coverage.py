@@ -7,7 +7,6 @@ import onnx_ir as ir
 
 from trtkit.core.errors import GateError
 from trtkit.core.names import listing
-from trtkit.core.options import Check
 from trtkit.data.dataset import Dataset
 from trtkit.evaluation.coverage import uncompared_nodes
 from trtkit.execution.onnx_runner import CannotRun
@@ -16,6 +15,7 @@ from trtkit.graph.edit import name_of
 from trtkit.graph.ops import QDQ, floats, subgraphs
 from trtkit.graph.origins import origins_of
 from trtkit.quantization.plan import Plan
+from trtkit.spec.options import Check
 
 log = logging.getLogger(__name__)
 

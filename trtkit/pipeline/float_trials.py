@@ -6,11 +6,11 @@ from dataclasses import replace
 from trtkit.evaluation.check import Simulator
 from trtkit.evaluation.evaluator import Outcome
 from trtkit.pipeline.candidate import Candidate, recalibrated
-from trtkit.pipeline.spec import BuildSpec
 from trtkit.pipeline.verdict import Verdict, judged
 from trtkit.quantization.rewrite import typed_model
 from trtkit.search.ranges import samples_to_search
 from trtkit.search.sensitivity import Layers, Ranking
+from trtkit.spec.build import BuildSpec
 
 RANKING_SAMPLES = 8
 DEAR = 1e10  # multiply-adds per sample, from which half as many rank the layers

@@ -10,10 +10,11 @@ from trtkit.core import files
 from trtkit.core.errors import InputError
 from trtkit.core.serialization import to_json
 from trtkit.data.finding import ARRAY_SUFFIXES, IMAGE_SUFFIXES, find_files
-from trtkit.data.sources import Data, fingerprint, path_of
+from trtkit.data.fingerprints import fingerprint
 from trtkit.evaluation.labels.places import behind_yaml
-from trtkit.evaluation.options import TaskOptions, metric_file
-from trtkit.pipeline.spec import BuildSpec
+from trtkit.spec.build import BuildSpec
+from trtkit.spec.data import Data, path_of
+from trtkit.spec.tasks import TaskOptions, metric_file
 
 
 def judging_key(spec: BuildSpec) -> str | None:

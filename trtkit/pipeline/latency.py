@@ -12,11 +12,11 @@ from trtkit.core.record import Target
 from trtkit.core.results import BuildLatency
 from trtkit.core.shapes import show
 from trtkit.execution.workload import Workload
-from trtkit.pipeline.spec import BuildSpec
 from trtkit.runtime.inference.loading import load_engine
 from trtkit.runtime.target import usable_gpu
 from trtkit.runtime.timing.bench import Bench, CaptureError, runtime_config
 from trtkit.runtime.timing.loop import time_queries
+from trtkit.spec.build import BuildSpec
 
 log = logging.getLogger(__name__)
 

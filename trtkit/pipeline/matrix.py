@@ -9,7 +9,7 @@ from trtkit.core import files
 from trtkit.core.errors import TrtkitError
 from trtkit.pipeline.requirements import choose_tensorrt
 from trtkit.pipeline.reuse import cache_key
-from trtkit.pipeline.spec import BuildSpec
+from trtkit.spec.build import BuildSpec
 
 log = logging.getLogger(__name__)
 

@@ -14,12 +14,12 @@ from trtkit.evaluation.evaluator import Outcome
 from trtkit.evaluation.gates import missed
 from trtkit.pipeline.candidate import Candidate, recalibrated
 from trtkit.pipeline.float_trials import FloatTrials
-from trtkit.pipeline.spec import BuildSpec
 from trtkit.pipeline.verdict import Verdict, judged
 from trtkit.quantization.formats import label_of
 from trtkit.quantization.placement import place
 from trtkit.quantization.selection import select
 from trtkit.search.sensitivity import Layers, fewest
+from trtkit.spec.build import BuildSpec
 
 log = logging.getLogger(__name__)
 

@@ -16,8 +16,8 @@ from trtkit.graph.edit import tensors
 from trtkit.graph.opsets import upgrade
 from trtkit.graph.passes import LEAST_OPSET, PASSES, Pass
 from trtkit.pipeline.saved_plan import read_plan
-from trtkit.pipeline.spec import BuildSpec
 from trtkit.quantization.dialect import Dialect
+from trtkit.spec.build import BuildSpec
 
 log = logging.getLogger(__name__)
 

@@ -10,13 +10,13 @@ from trtkit.core.errors import TrtkitError
 from trtkit.core.serialization import plain
 from trtkit.data.dataset import Dataset, open_dataset
 from trtkit.data.samples import dtype_of, is_float
-from trtkit.data.sources import RandomData
 from trtkit.evaluation.corners import largest_feeds
 from trtkit.execution.onnx_runner import CannotRun
 from trtkit.execution.workload import Workload
 from trtkit.pipeline.recipes import Calibration
 from trtkit.quantization.half_ranges import observed_tensors
 from trtkit.search.calibration import observe
+from trtkit.spec.data import RandomData
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from trtkit.core.errors import InputError
-from trtkit.core.options import Precision
 from trtkit.data.dataset import Dataset
 from trtkit.execution.workload import Workload
 from trtkit.graph.edit import name_of
@@ -21,6 +20,7 @@ from trtkit.quantization.placement import not_worth_it, unfusable_attention, wit
 from trtkit.quantization.plan import Plan
 from trtkit.quantization.selection import plan_layers, select
 from trtkit.search.calibration import observe
+from trtkit.spec.options import Precision
 
 log = logging.getLogger(__name__)
 

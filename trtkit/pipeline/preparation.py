@@ -15,7 +15,6 @@ from trtkit.data.byte_data import accept_bytes, as_bytes
 from trtkit.data.dataset import Dataset, open_dataset
 from trtkit.data.fixed_values import fixed_arrays
 from trtkit.data.freezing import freeze
-from trtkit.data.sources import Source
 from trtkit.execution.equivalence import changed_output, is_random, trial_feed
 from trtkit.execution.onnx_runner import CannotRun, OnnxRunner
 from trtkit.execution.workload import Workload
@@ -30,10 +29,12 @@ from trtkit.graph.origins import Origins, set_origins
 from trtkit.graph.widening import half_nodes, note_io_types, widen
 from trtkit.pipeline.lowering import lower
 from trtkit.pipeline.profile_sizes import require_runnable
-from trtkit.pipeline.spec import BuildSpec
+from trtkit.pipeline.requirements import require_writable
 from trtkit.quantization.formats import INT8
 from trtkit.runtime.backend import Backend
 from trtkit.runtime.plugins.registry import implemented_ops
+from trtkit.spec.build import BuildSpec
+from trtkit.spec.data import Source
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ def prepare(spec: BuildSpec, backend: Backend | None = None) -> Workload:
     """Load the model, with the inputs and outputs that the spec asks for, in a form that the `backend` can build."""
     precision, data = spec.precision, spec.data
     sources = model_files(spec.model, spec.weights)
-    spec.require_outputs(sources)
+    require_writable(spec, sources)
     digest = files.digest_all(sources)
     model = load_model(spec.model, spec.weights, spec.shapes)
     given_shapes = freeze(model, spec.options.freeze, spec.shapes)

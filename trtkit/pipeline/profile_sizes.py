@@ -9,13 +9,13 @@ from trtkit.core.errors import InputError, TrtkitError
 from trtkit.core.shapes import Dims, ShapeProfile, show
 from trtkit.data.dataset import open_dataset
 from trtkit.data.samples import batch_inputs
-from trtkit.data.sources import RandomData, Source
 from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.execution.workload import Workload
 from trtkit.graph.edit import input_specs, name_of
 from trtkit.graph.indices import index_limits
 from trtkit.graph.sizes import from_data
 from trtkit.graph.symbolic.analysis import Analysis, is_static
+from trtkit.spec.data import RandomData, Source
 
 MAX_RUN = 1 << 26  # elements in all the tensors of a trial run: a ViT-B/16 on one picture, which takes under a second
 

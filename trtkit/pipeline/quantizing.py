@@ -6,11 +6,8 @@ from pathlib import Path
 from trtkit.core import files
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
-from trtkit.core.options import BuilderOptions, Check, Precision
 from trtkit.core.results import Accuracy, FormatSummary, Sparsity
 from trtkit.core.shapes import Shapes
-from trtkit.data.sources import Data
-from trtkit.evaluation.options import TaskOptions
 from trtkit.graph.opsets import opset_of
 from trtkit.graph.save import save_model
 from trtkit.pipeline.advice import warn_of_accuracy
@@ -19,10 +16,13 @@ from trtkit.pipeline.checking import check_in_simulation
 from trtkit.pipeline.compiling import built_formats
 from trtkit.pipeline.optimizing import optimize
 from trtkit.pipeline.preparation import prepare
-from trtkit.pipeline.spec import BuildSpec
 from trtkit.quantization.dialect import PORTABLE, TYPED
 from trtkit.quantization.formats import label_of
 from trtkit.quantization.sparsity import count_sparse
+from trtkit.spec.build import BuildSpec
+from trtkit.spec.data import Data
+from trtkit.spec.options import BuilderOptions, Check, Precision
+from trtkit.spec.tasks import TaskOptions
 
 
 @dataclass(frozen=True)

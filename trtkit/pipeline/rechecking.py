@@ -14,8 +14,8 @@ from trtkit.evaluation.gates import missed
 from trtkit.graph.save import serialized
 from trtkit.pipeline.candidate import Candidate
 from trtkit.pipeline.checking import check_on_engine
-from trtkit.pipeline.spec import BuildSpec
 from trtkit.pipeline.verdict import Verdict
+from trtkit.spec.build import BuildSpec
 
 
 def candidate_key(spec: BuildSpec, candidate: Candidate) -> dict[str, str]:

@@ -7,12 +7,10 @@ from dataclasses import dataclass, field, replace
 from trtkit.calibrators.companion import CachedCalibration
 from trtkit.core.errors import InputError
 from trtkit.core.names import listing, suggest
-from trtkit.core.options import Precision
 from trtkit.data.dataset import Dataset
 from trtkit.execution.workload import Workload
 from trtkit.graph.attention import find_attention
 from trtkit.graph.edit import name_of, tensors
-from trtkit.pipeline.spec import BuildSpec
 from trtkit.pipeline.translation import for_optimized
 from trtkit.quantization.formats import INT8
 from trtkit.quantization.half_ranges import observed_tensors
@@ -21,6 +19,8 @@ from trtkit.quantization.plan import Plan
 from trtkit.quantization.recipe import Recipe
 from trtkit.quantization.smoothing import rescaled_name
 from trtkit.search.calibration import calibrate
+from trtkit.spec.build import BuildSpec
+from trtkit.spec.options import Precision
 
 log = logging.getLogger(__name__)
 

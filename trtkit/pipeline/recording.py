@@ -13,9 +13,9 @@ from trtkit.graph.save import save_model
 from trtkit.pipeline.candidate import save_cache
 from trtkit.pipeline.compiling import Built
 from trtkit.pipeline.reuse import outputs_key
-from trtkit.pipeline.spec import BuildSpec
 from trtkit.pipeline.verdict import Verdict
 from trtkit.quantization.sparsity import count_sparse
+from trtkit.spec.build import BuildSpec
 
 
 def write_files(

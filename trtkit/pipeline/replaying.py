@@ -9,10 +9,9 @@ from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
 from trtkit.core.names import listing
-from trtkit.core.options import Check, changed, without_defaults
 from trtkit.core.record import Target
 from trtkit.core.serialization import plain, to_json
-from trtkit.data.sources import fingerprint
+from trtkit.data.fingerprints import fingerprint
 from trtkit.execution.workload import Workload
 from trtkit.graph.edit import name_of
 from trtkit.pipeline.caching import provenance_of
@@ -20,13 +19,14 @@ from trtkit.pipeline.planning import with_fp32_nodes
 from trtkit.pipeline.recipes import Calibration
 from trtkit.pipeline.sample_sets import SampleSets, divide_samples, without_check
 from trtkit.pipeline.saved_plan import SavedPlan, read_plan, read_repairs, write_plan
-from trtkit.pipeline.spec import BuildSpec
 from trtkit.pipeline.translation import for_optimized, for_original
 from trtkit.quantization.formats import FORMATS
 from trtkit.quantization.placement import place
 from trtkit.quantization.plan import Plan
 from trtkit.quantization.recipe import Recipe
 from trtkit.quantization.smoothing import rescale
+from trtkit.spec.build import BuildSpec
+from trtkit.spec.options import Check, changed, without_defaults
 
 _REPAIRS = [item.name for item in fields(Recipe) if item.type == Mapping[str, Array]]
 

@@ -13,9 +13,9 @@ from trtkit.core.files import PathLike
 from trtkit.core.record import Record, Target
 from trtkit.core.serialization import plain
 from trtkit.core.values import values_key
-from trtkit.data.sources import fingerprint
+from trtkit.data.fingerprints import fingerprint
 from trtkit.pipeline.judging_key import judging_key
-from trtkit.pipeline.spec import BuildSpec
+from trtkit.spec.build import BuildSpec
 
 _REASONS = {
     "model": "the model or its weights changed",

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 from trtkit.calibrators.companion import CachedCalibration
 from trtkit.core.errors import InputError
-from trtkit.core.options import Check
 from trtkit.core.results import GATE_REASON, RETRY_REASON
 from trtkit.data.byte_data import as_bytes
 from trtkit.data.dataset import Dataset, open_dataset
@@ -13,7 +12,8 @@ from trtkit.evaluation.tasks.classify import is_class_scores
 from trtkit.execution.workload import Workload
 from trtkit.graph.edit import input_specs, name_of
 from trtkit.pipeline.sample_faults import require_fitting, require_variety, without_copies
-from trtkit.pipeline.spec import BuildSpec
+from trtkit.spec.build import BuildSpec
+from trtkit.spec.options import Check
 
 log = logging.getLogger(__name__)
 

@@ -19,10 +19,10 @@ from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
 from trtkit.core.names import listing
-from trtkit.core.options import Precision, changed, flag
 from trtkit.core.record import Target
 from trtkit.core.serialization import plain, restore, to_json
-from trtkit.pipeline.spec import BuildSpec
+from trtkit.spec.build import BuildSpec
+from trtkit.spec.options import Precision, changed, flag
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,8 @@ from trtkit.graph.inference import is_standard
 from trtkit.graph.normal_form import normalize
 from trtkit.plugins.max_pool import MaxPoolPlugin
 from trtkit.runtime.plugins.base import Plugin, create
-from trtkit.runtime.plugins.files import is_python, plugins_in
+from trtkit.runtime.plugins.files import plugins_in
+from trtkit.spec.options import is_python
 
 
 def substitute(model: ir.Model, plugin_paths: Sequence[PathLike] = ()) -> ir.Model:

@@ -10,10 +10,8 @@ from typing import Any
 from trtkit import __version__
 from trtkit.core import progress
 from trtkit.core.errors import InputError
-from trtkit.core.options import BuilderOptions
 from trtkit.core.shapes import Dims, Shapes, given_shapes, show
 from trtkit.data.dataset import batch_inputs, open_dataset
-from trtkit.data.sources import Data
 from trtkit.profiler import Profiler
 from trtkit.profiling.findings import with_findings
 from trtkit.profiling.join import join
@@ -32,6 +30,8 @@ from trtkit.runtime.timing.bench import (
     shape_values,
 )
 from trtkit.runtime.timing.loop import Timeline, time_queries
+from trtkit.spec.data import Data
+from trtkit.spec.options import BuilderOptions
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
-from trtkit.core.options import flag
 from trtkit.profiler import LayerTime
+from trtkit.spec.options import flag
 
 MAX_STREAMS = 64
 

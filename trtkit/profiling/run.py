@@ -12,9 +12,7 @@ from trtkit.builder import build
 from trtkit.core import files, sniff
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
-from trtkit.core.options import BuilderOptions, Precision, changed, flag
 from trtkit.core.shapes import Shapes
-from trtkit.data.sources import Data
 from trtkit.profiler import Profiler
 from trtkit.profiling.findings import with_findings
 from trtkit.profiling.join import join
@@ -25,6 +23,8 @@ from trtkit.profiling.regression import compare, enforce
 from trtkit.profiling.results import Profile, Timing
 from trtkit.profiling.saved import read_layer_info, read_profile
 from trtkit.runtime.cuda.driver import require_gpu
+from trtkit.spec.data import Data
+from trtkit.spec.options import BuilderOptions, Precision, changed, flag
 
 log = logging.getLogger(__name__)
 

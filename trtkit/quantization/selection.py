@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from trtkit.core import names
-from trtkit.core.options import QUANTIZED, Precision
 from trtkit.graph.attention import find_attention
 from trtkit.graph.edit import name_of
 from trtkit.graph.layers import find_layers
 from trtkit.quantization.formats import FORMATS, Format
 from trtkit.quantization.plan import Plan
+from trtkit.spec.options import QUANTIZED, Precision
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,12 @@
 
 from rich.console import Console
 
-from trtkit.core.options import Check, flag
 from trtkit.core.results import Accuracy
 from trtkit.evaluation.gates import gated_tasks
-from trtkit.pipeline.spec import BuildSpec
 from trtkit.report.build import show_record
 from trtkit.report.text import print_line, print_prose, print_rows, size
+from trtkit.spec.build import BuildSpec
+from trtkit.spec.options import Check, flag
 from trtkit.tuning.results import TunedCandidate, TuneResult
 
 VERDICTS = {"missed": "misses the gate", "untried": "not tried"}

@@ -5,11 +5,11 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from trtkit.core.errors import InputError, TrtkitError, UnsupportedError
-from trtkit.core.options import BuilderOptions
 from trtkit.core.record import Target
 from trtkit.runtime.backend import Backend, load_backend
 from trtkit.runtime.cuda.driver import Gpu, find_gpu, require_gpu
 from trtkit.runtime.driver_compatibility import driver_problem
+from trtkit.spec.options import BuilderOptions
 
 # The first compute capability that has each format.
 _FIRST_GPUS = {"BF16": 8.0, "FP8": 8.9, "INT4": 8.0, "FP4": 10.0}

@@ -15,7 +15,6 @@ from trtkit.calibrators.observe_gpu import count_on_gpu, exposing
 from trtkit.core import progress
 from trtkit.core.arrays import Array, peak
 from trtkit.core.errors import TrtkitError, UnsupportedError
-from trtkit.core.options import Check, Precision
 from trtkit.core.threads import serial_blas, thread_count
 from trtkit.data.dataset import Dataset
 from trtkit.evaluation.check import Simulator
@@ -30,6 +29,7 @@ from trtkit.quantization.smoothing import attention_by_result, rescaled_name, wi
 from trtkit.runtime.target import why_no_engines
 from trtkit.search.ranges import samples_to_search, search_ranges
 from trtkit.search.smoothing import choose_smoothing, trace_value_channels
+from trtkit.spec.options import Check, Precision
 
 log = logging.getLogger(__name__)
 

@@ -13,26 +13,26 @@ from trtkit.core import files
 from trtkit.core.errors import GateError, InputError, TrtkitError, UnsupportedError
 from trtkit.core.files import PathLike
 from trtkit.core.messages import without_repeats
-from trtkit.core.options import BuilderOptions, Check, Precision, changed, flag
 from trtkit.core.record import Target, record_path
 from trtkit.core.serialization import to_json
 from trtkit.core.shapes import Shapes
-from trtkit.data.sources import Data
-from trtkit.evaluation.options import TaskOptions
 from trtkit.execution.outputs import require_outputs
 from trtkit.pipeline import sample_sets
 from trtkit.pipeline.advice import advise
 from trtkit.pipeline.compiling import require_buildable
 from trtkit.pipeline.preparation import prepare
-from trtkit.pipeline.requirements import choose_tensorrt
+from trtkit.pipeline.requirements import choose_tensorrt, inputs_of, require_writable
 from trtkit.pipeline.reuse import inputs_key, shaping_options
 from trtkit.pipeline.saved_plan import plan_path
-from trtkit.pipeline.spec import BuildSpec
 from trtkit.quantization.selection import select
 from trtkit.runtime.backend import Backend
 from trtkit.runtime.cuda.processes import other_processes
 from trtkit.runtime.target import usable_gpu, why_no_engines
 from trtkit.search.fastest import Search
+from trtkit.spec.build import BuildSpec
+from trtkit.spec.data import Data
+from trtkit.spec.options import BuilderOptions, Check, Precision, changed, flag
+from trtkit.spec.tasks import TaskOptions
 from trtkit.tuning.bases import FP32, bases_of, spec_of
 from trtkit.tuning.candidates import Candidates
 from trtkit.tuning.default_gate import with_gate
@@ -150,7 +150,7 @@ def _choose_tensorrt(spec: BuildSpec) -> tuple[Backend, Target]:
 def _candidates(spec: BuildSpec, backend: Backend, target: Target, half: str) -> Candidates:
     """All that can be wrong with the request shows here, before the first build."""
     engine, folder = spec.destination, journal_folder(spec.destination)
-    require_outputs([engine, record_path(engine), plan_path(engine), index_path(folder)], spec.inputs)
+    require_outputs([engine, record_path(engine), plan_path(engine), index_path(folder)], inputs_of(spec))
     if isinstance(spec.data, Iterator):
         spec = replace(spec, data=list(spec.data))
     if isinstance(spec.validation, Iterator):
@@ -159,7 +159,7 @@ def _candidates(spec: BuildSpec, backend: Backend, target: Target, half: str) ->
         cache = folder / f"timing-{_digest([target.backend, target.version, target.gpu])[:8]}.cache"
         spec = replace(spec, options=replace(spec.options, timing_cache=cache))
     workload = prepare(spec_of(spec, half), backend)
-    spec.require_outputs(workload.files)
+    require_writable(spec, workload.files)
     require_buildable(workload, backend)
     select(workload.original, spec.precision, workload.removed_nodes)
     spec = with_gate(spec, workload)

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from trtkit.core.errors import UnsupportedError
-from trtkit.core.options import QUANTIZED, Precision
 from trtkit.pipeline.requirements import choose_tensorrt
-from trtkit.pipeline.spec import BuildSpec
+from trtkit.spec.build import BuildSpec
+from trtkit.spec.options import QUANTIZED, Precision
 
 FP32 = "fp32"
 _CALIBRATION = ("method", "percentile", "calib_cache", "tensor_ranges")

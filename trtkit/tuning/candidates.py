@@ -20,7 +20,6 @@ from trtkit.pipeline.replaying import fitted_to, judging_samples, save_plan, sav
 from trtkit.pipeline.requirements import choose_tensorrt
 from trtkit.pipeline.sample_sets import SampleSets
 from trtkit.pipeline.saved_plan import TUNED_OPTIONS, read_plan
-from trtkit.pipeline.spec import BuildSpec
 from trtkit.pipeline.translation import for_original
 from trtkit.quantization.dialect import dialect_of
 from trtkit.quantization.formats import FORMATS, Format
@@ -30,6 +29,7 @@ from trtkit.quantization.smoothing import rescale
 from trtkit.runtime.backend import Backend
 from trtkit.search.calibration import observe
 from trtkit.search.fastest import Choice
+from trtkit.spec.build import BuildSpec
 from trtkit.tuning.bases import spec_of
 from trtkit.tuning.journal import Journal
 

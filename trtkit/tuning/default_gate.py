@@ -6,7 +6,7 @@ from dataclasses import replace
 from trtkit.evaluation.check import engine_evaluator
 from trtkit.evaluation.tasks.tensor import Tensor
 from trtkit.execution.workload import Workload
-from trtkit.pipeline.spec import BuildSpec
+from trtkit.spec.build import BuildSpec
 
 log = logging.getLogger(__name__)
 

@@ -10,10 +10,10 @@ from trtkit.graph.layers import before_layers, side_share
 from trtkit.graph.passes import PASSES
 from trtkit.pipeline.candidate import Candidate
 from trtkit.pipeline.planning import plan_precision
-from trtkit.pipeline.spec import BuildSpec
 from trtkit.quantization.dialect import Dialect
 from trtkit.quantization.smoothing import attention_by_result, find_folds, smoothed_readers
 from trtkit.search.fastest import NOISE, Change
+from trtkit.spec.build import BuildSpec
 from trtkit.tuning.repeats import role_of
 from trtkit.tuning.timing import Step
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from trtkit.core.options import Check
 from trtkit.core.record import Record
 from trtkit.core.results import Accuracy
+from trtkit.spec.options import Check
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from trtkit.core.errors import GateError, InputError, TrtkitError
-from trtkit.core.options import QUANTIZED
 from trtkit.core.record import Record
 from trtkit.evaluation.gates import missed, where_checked
 from trtkit.pipeline.candidate import Candidate
@@ -18,6 +17,7 @@ from trtkit.pipeline.reuse import inputs_key, outputs_key
 from trtkit.pipeline.saved_plan import plan_path, with_plan
 from trtkit.pipeline.verdict import Verdict
 from trtkit.search.fastest import Change, Choice, Stopwatch, Trial, ms_of
+from trtkit.spec.options import QUANTIZED
 from trtkit.tuning.candidates import Candidates
 from trtkit.tuning.cut_outs import CutOuts
 from trtkit.tuning.judging import Judging

@@ -10,8 +10,8 @@ from tests.support import models
 from tests.support.builds import FEED, IMAGES, INT8, RANGE, logits
 from tests.support.machine import RTX_2080, RTX_4090, Refusal
 from trtkit.pipeline.preparation import prepare
-from trtkit.pipeline.spec import BuildSpec
 from trtkit.search.calibration import observe
+from trtkit.spec.build import BuildSpec
 
 pytestmark = pytest.mark.usefixtures("workdir")
 

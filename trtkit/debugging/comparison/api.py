@@ -13,10 +13,8 @@ from trtkit.core.arrays import Arrays
 from trtkit.core.errors import GateError, InputError
 from trtkit.core.files import PathLike
 from trtkit.core.names import listing, select
-from trtkit.core.options import BuilderOptions, Check
 from trtkit.core.shapes import Shapes
 from trtkit.data.freezing import without_frozen
-from trtkit.data.sources import Data
 from trtkit.data.tensor_files.folder import DumpFolder
 from trtkit.data.tensor_files.polygraphy_json import write_results
 from trtkit.debugging.comparison import difference, naming
@@ -30,6 +28,8 @@ from trtkit.execution.outputs import require_outputs
 from trtkit.execution.runnable import with_recorded_freezing
 from trtkit.graph.edit import tensors as tensors_of
 from trtkit.graph.origins import Origins, origins_of
+from trtkit.spec.data import Data
+from trtkit.spec.options import BuilderOptions, Check
 
 HISTOGRAMS = 4
 LARGE_ERROR = 0.1  # at the outputs: worth a remedy even if no one source stands out

@@ -13,7 +13,6 @@ import onnx_ir as ir
 from trtkit.core import files, sniff
 from trtkit.core.arrays import Arrays
 from trtkit.core.errors import InputError
-from trtkit.core.options import BuilderOptions
 from trtkit.core.record import is_engine
 from trtkit.core.serialization import restore
 from trtkit.core.shapes import ShapeProfile, Shapes, TensorSpec
@@ -31,6 +30,7 @@ from trtkit.execution.runner import Runner
 from trtkit.graph.edit import input_specs, name_of
 from trtkit.quantization.formats import BF16, FP16, Format
 from trtkit.runtime.inference.debug_engine import marks_unfused
+from trtkit.spec.options import BuilderOptions
 
 log = logging.getLogger(__name__)
 

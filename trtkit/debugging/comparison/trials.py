@@ -12,10 +12,10 @@ from trtkit.core.names import listing
 from trtkit.core.shapes import Shapes, TensorSpec, show
 from trtkit.data import batching
 from trtkit.data.dataset import batch_inputs
-from trtkit.data.sources import Data
 from trtkit.data.tensor_files.encoding import widen
 from trtkit.debugging.comparison.sides import Side
 from trtkit.graph.edit import input_specs
+from trtkit.spec.data import Data
 
 MAX_SAMPLES = 16
 

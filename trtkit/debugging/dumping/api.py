@@ -13,14 +13,12 @@ from trtkit.core import files, progress
 from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
-from trtkit.core.options import BuilderOptions, Check, Precision, changed
 from trtkit.core.record import is_engine, read_record
 from trtkit.core.scratch import temporary
 from trtkit.core.shapes import ShapeProfile, Shapes, TensorSpec, as_texts
 from trtkit.data import batching
 from trtkit.data.dataset import Batch
 from trtkit.data.freezing import without_frozen
-from trtkit.data.sources import Data, ImageFolder, RandomData
 from trtkit.data.tensor_files.folder import older_dump
 from trtkit.data.tensor_files.summary import INPUTS, DumpedTensor
 from trtkit.debug_writer import DebugWriter, check_formats
@@ -30,7 +28,10 @@ from trtkit.debugging.dumping.like import Reproduction, reproduce, spec_like
 from trtkit.execution.outputs import require_inputs_kept, require_outputs
 from trtkit.execution.runnable import load_runnable, recorded_model
 from trtkit.graph.edit import input_specs, name_of
-from trtkit.pipeline.spec import BuildSpec
+from trtkit.pipeline.requirements import inputs_of
+from trtkit.spec.build import BuildSpec
+from trtkit.spec.data import Data, ImageFolder, RandomData
+from trtkit.spec.options import BuilderOptions, Check, Precision, changed
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +93,7 @@ def dump_tensors(
         spec = spec_like(Path(like), spec)
         data, shapes = spec.data if data is None else data, shapes or spec.shapes
     shapes = without_frozen(shapes, spec.options.freeze)
-    inputs = [like, data, *spec.inputs]
+    inputs = [like, data, *inputs_of(spec)]
     require_outputs((assigned or {}).values(), [*inputs, *spec.cache_files, spec.options.timing_cache])
     # The folder is refused before the long build. A dump that is run again on its own inputs writes those back.
     require_inputs_kept([path for path in older_dump(output) if path.name != INPUTS or not formats], inputs)

@@ -11,7 +11,6 @@ import onnx_ir as ir
 from trtkit.builder import run_build
 from trtkit.core.errors import InputError, UnsupportedError
 from trtkit.core.files import PathLike
-from trtkit.core.options import BuilderOptions
 from trtkit.core.record import Record, read_record
 from trtkit.core.shapes import ShapeProfile, TensorSpec
 from trtkit.debug_writer import HOW_TO_MARK
@@ -25,9 +24,10 @@ from trtkit.graph.edit import input_specs, name_of
 from trtkit.graph.load import load_model
 from trtkit.pipeline.preparation import prepare
 from trtkit.pipeline.quantizing import run_quantize
-from trtkit.pipeline.spec import BuildSpec
 from trtkit.runtime.cuda.driver import why_no_gpu
 from trtkit.runtime.inference.debug_engine import marks_unfused
+from trtkit.spec.build import BuildSpec
+from trtkit.spec.options import BuilderOptions
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,14 @@ import onnx_ir as ir
 
 from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError, UnsupportedError
-from trtkit.core.options import BuilderOptions, changed
 from trtkit.core.record import read_record, record_path
-from trtkit.data.sources import path_of
 from trtkit.evaluation.error import relative_error
 from trtkit.execution.engine_runner import DebugRunner
 from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.graph.edit import name_of
-from trtkit.pipeline.spec import BuildSpec
+from trtkit.spec.build import BuildSpec
+from trtkit.spec.data import path_of
+from trtkit.spec.options import BuilderOptions, changed
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,6 @@ import onnx
 from trtkit.builder import BuildResult, build
 from trtkit.core.arrays import Array
 from trtkit.core.errors import TrtkitError
-from trtkit.core.options import BuilderOptions, Check, Precision
-from trtkit.data.sources import DataFiles
 from trtkit.debugging.selftest import models
 from trtkit.debugging.selftest.results import Outcome, Trial, describe_error
 from trtkit.execution.engine_runner import DebugRunner
@@ -27,6 +25,8 @@ from trtkit.profiling.results import Timing
 from trtkit.profiling.run import profile
 from trtkit.runtime.backend import load_backend
 from trtkit.runtime.target import for_this_gpu, why_no_engines
+from trtkit.spec.data import DataFiles
+from trtkit.spec.options import BuilderOptions, Check, Precision
 
 Found = tuple[Outcome, str]
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from trtkit.core import progress, scratch
-from trtkit.core.options import BuilderOptions
 from trtkit.core.serialization import plain, restore
 from trtkit.debugging.selftest.results import Trial
 from trtkit.debugging.selftest.trials import TRIALS, Trials
+from trtkit.spec.options import BuilderOptions
 
 log = logging.getLogger(__name__)
 

@@ -7,14 +7,15 @@ import numpy as np
 
 from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
+from trtkit.data.finding import IMAGE_SUFFIXES, find_files
 from trtkit.data.picture import open_picture
-from trtkit.data.sources import IMAGE_SUFFIXES, draw, find_files
 from trtkit.evaluation.labels.labels import Labels, require_class
 from trtkit.evaluation.labels.matching import SampleFiles
 from trtkit.evaluation.labels.yolo import own_split
 from trtkit.evaluation.sample import Sample
 from trtkit.evaluation.task import Task
 from trtkit.evaluation.tasks.segment import ClassMap
+from trtkit.spec.data import draw
 
 IGNORED = 255
 

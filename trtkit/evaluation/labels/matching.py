@@ -9,7 +9,7 @@ from pathlib import Path
 
 from trtkit.core.errors import InputError
 from trtkit.core.names import listing
-from trtkit.data.sources import ARRAY_SUFFIXES, IMAGE_SUFFIXES
+from trtkit.data.finding import ARRAY_SUFFIXES, IMAGE_SUFFIXES
 
 log = logging.getLogger(__name__)
 

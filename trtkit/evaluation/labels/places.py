@@ -5,7 +5,7 @@ from pathlib import Path
 
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
-from trtkit.data.sources import Data, ImageFolder, path_of
+from trtkit.spec.data import Data, ImageFolder, path_of
 
 
 def behind_yaml(labels: PathLike | None, data: Data) -> list[Path]:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from trtkit.core.errors import InputError
-from trtkit.data.sources import IMAGE_SUFFIXES, find_files
+from trtkit.data.finding import IMAGE_SUFFIXES, find_files
 from trtkit.evaluation.labels import classes, coco, masks, table, yolo
 from trtkit.evaluation.labels.labels import Labels
 from trtkit.evaluation.labels.matching import SampleFiles

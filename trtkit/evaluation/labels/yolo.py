@@ -15,7 +15,7 @@ import yaml
 from trtkit.core import files
 from trtkit.core.errors import InputError
 from trtkit.core.names import listing
-from trtkit.data.sources import find_files
+from trtkit.data.finding import find_files
 from trtkit.evaluation.boxes.geometry import Boxes
 from trtkit.evaluation.labels.coco import COCO_IDS
 from trtkit.evaluation.labels.labels import Labels, require_class, whole_number

@@ -9,5 +9,5 @@ from trtkit.evaluation.tasks.segment import Segment
 from trtkit.evaluation.tasks.sequence import Tokens
 from trtkit.evaluation.tasks.tensor import Tensor
 
-# An output has the first that it looks like. `options.KINDS` has the same names, for --help.
+# An output has the first that it looks like. `KINDS` of `spec/tasks.py` has the same names, for --help.
 TASKS: dict[str, type[Task]] = {task.kind: task for task in (Detect, Classify, Tokens, Embed, Segment, Image, Tensor)}

@@ -9,7 +9,6 @@ from typing import Any
 
 from trtkit.core import files, progress
 from trtkit.core.errors import InputError, TrtkitError
-from trtkit.core.options import BuilderOptions
 from trtkit.core.shapes import ShapeProfile, TensorSpec
 from trtkit.runtime.backend import Backend
 from trtkit.runtime.building.configure import configure, drop_missing_libraries, pin_to_fp32
@@ -20,6 +19,7 @@ from trtkit.runtime.dtypes import known_dims, spec_of
 from trtkit.runtime.error_text import plain_reason
 from trtkit.runtime.log import cause, collect_errors, logger_of, not_started
 from trtkit.runtime.plugins.registry import load_plugins
+from trtkit.spec.options import BuilderOptions
 
 log = logging.getLogger(__name__)
 

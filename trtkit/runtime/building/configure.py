@@ -7,9 +7,9 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
-from trtkit.core.options import BuilderOptions
 from trtkit.runtime.backend import Backend
 from trtkit.runtime.target import rtx_capabilities, target_of
+from trtkit.spec.options import BuilderOptions
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from trtkit.core.files import PathLike
-from trtkit.core.options import BuilderOptions
 from trtkit.core.record import Record
 from trtkit.core.shapes import Dims
 from trtkit.runtime.cuda.device import Bytes
@@ -15,6 +14,7 @@ from trtkit.runtime.dtypes import numpy_type
 from trtkit.runtime.inference.debug_listener import copy_tensor, listen
 from trtkit.runtime.inference.execution import Execution
 from trtkit.runtime.inference.loading import load_engine
+from trtkit.spec.options import BuilderOptions
 
 Sink = Callable[[str, np.dtype[Any], Dims, Callable[[], Bytes]], None]
 """Takes a tensor's name, type and shape, and a function that copies its bytes, valid until the sink returns."""

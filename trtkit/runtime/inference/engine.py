@@ -7,10 +7,10 @@ from typing import Any
 
 from trtkit.core.errors import TrtkitError
 from trtkit.core.files import PathLike
-from trtkit.core.options import BackendName
 from trtkit.core.shapes import ShapeProfile, TensorSpec
 from trtkit.runtime.inference.loading import LoadedEngine, load_engine
 from trtkit.runtime.inference.session import Inference
+from trtkit.spec.options import BackendName
 
 
 class Engine:

@@ -15,10 +15,6 @@ from trtkit.core.scripts import users_code
 from trtkit.runtime.plugins.base import Plugin, fields_of
 
 
-def is_python(path: PathLike) -> bool:
-    return Path(path).suffix.lower() == ".py"
-
-
 def existing(path: PathLike) -> Path:
     if not Path(path).is_file():
         raise InputError(f"The plugin file {path} does not exist. Check --plugin.")

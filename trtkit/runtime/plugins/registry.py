@@ -13,7 +13,8 @@ from trtkit.runtime.backend import Backend
 from trtkit.runtime.log import cause, collect_errors, logger_of
 from trtkit.runtime.plugins.adapter import creator_of
 from trtkit.runtime.plugins.base import Plugin
-from trtkit.runtime.plugins.files import existing, is_python, plugins_in
+from trtkit.runtime.plugins.files import existing, plugins_in
+from trtkit.spec.options import is_python
 
 log = logging.getLogger(__name__)
 

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from trtkit.core.errors import InputError
@@ -46,6 +47,11 @@ def without_defaults(kind: type, stored: Mapping[str, Any]) -> dict[str, Any]:
     """Options as JSON values, less those at their defaults. So a new option leaves every stored key as it was."""
     defaults = plain(kind())
     return {name: value for name, value in stored.items() if name not in defaults or value != defaults[name]}
+
+
+def is_python(plugin: PathLike) -> bool:
+    """Return whether a plugin is a Python file, and not a library."""
+    return Path(plugin).suffix.lower() == ".py"
 
 
 def _tidy(options: Any) -> None:

@@ -1,6 +1,5 @@
 """Where samples come from, as frozen values. Nothing here needs a model, numpy or Pillow."""
 
-import hashlib
 import math
 import os
 import random
@@ -9,18 +8,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from trtkit.core import files
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
-from trtkit.core.options import flag
-from trtkit.core.serialization import to_json
-from trtkit.core.values import Values, tidy_values, values_key, with_absolute_paths
-from trtkit.data.finding import ARRAY_SUFFIXES as ARRAY_SUFFIXES
-from trtkit.data.finding import IMAGE_SUFFIXES as IMAGE_SUFFIXES
-from trtkit.data.finding import find_arrays, find_pictures
-from trtkit.data.finding import find_files as find_files
-from trtkit.data.tokenizer import local_file
-from trtkit.data.transform_file import TransformFile
+from trtkit.core.values import Values, tidy_values, with_absolute_paths
+from trtkit.spec.options import flag
+from trtkit.spec.transforms import TransformFile
 
 Preset = Literal["yolo", "imagenet", "yolox"]
 Resize = Literal["letterbox", "crop", "stretch"]
@@ -28,7 +20,7 @@ PadPosition = Literal["center", "top-left"]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "area", "lanczos"]
 Layout = Literal["nchw", "nhwc"]
 
-HASHED_BYTES = 128 << 20  # more data than this is known by size and time, which is instant
+TOKENIZER_FILES = ("tokenizer.json", "vocab.txt")
 
 _CHOICES = {
     "preset": Preset,
@@ -219,10 +211,16 @@ def path_of(data: Data) -> PathLike | None:
     return data.path if isinstance(data, DataFiles | TextFile) else None
 
 
+def tokenizer_file(source: PathLike) -> Path | None:
+    """The tokenizer's file, unless `source` names none on this machine."""
+    path = Path(source)
+    return next(filter(os.path.isfile, (path, *(path / name for name in TOKENIZER_FILES))), None)
+
+
 def located(source: Source) -> Source:
     """With absolute paths, so that it means the same in any folder."""
     source = replace(source, feed=with_absolute_paths(source.feed))
-    if isinstance(source, TextFile) and local_file(source.tokenizer):
+    if isinstance(source, TextFile) and tokenizer_file(source.tokenizer):
         source = replace(source, tokenizer=Path(source.tokenizer).resolve())
     if isinstance(source, ImageFolder):
         folders = {name: Path(folder).resolve() for name, folder in source.folders.items()}
@@ -239,38 +237,3 @@ def draw(total: int, count: int | None, seed: int) -> Sequence[int]:
     # `random()` is the one method whose results Python promises to keep.
     generator = random.Random(seed)
     return sorted(sorted(range(total), key=lambda _: generator.random())[:count])
-
-
-def fingerprint(data: Data) -> str | None:
-    """A hash of the settings and the data. None for the user's own code, which may yield anything."""
-    data = RandomData() if data is None else data
-    if isinstance(data, RandomData):
-        identity: list[object] = [sorted((name, *map(float, bounds)) for name, bounds in data.ranges.items())]
-    elif isinstance(data, ImageFolder) and isinstance(data.preprocess, Preprocess):
-        identity = [resolve(data.preprocess), *(_identify_pictures(*each) for each in data.folders.items())]
-    elif isinstance(data, TextFile):
-        tokenizer = local_file(data.tokenizer)
-        identity = [files.digest(data.path), files.digest(tokenizer) if tokenizer else str(data.tokenizer)]
-    elif isinstance(data, DataFiles) and Path(data.path).suffix.lower() != ".py":
-        identity = [_identify(find_arrays(data.path))]
-    else:
-        return None
-    identity += [values_key(data.feed)] if data.feed else []
-    return hashlib.sha256(to_json([type(data).__name__, data.samples, data.seed, identity]).encode()).hexdigest()
-
-
-def _identify_pictures(name: str, folder: PathLike) -> list[object]:
-    """Those for a named input may be paired with others, so their names count too."""
-    paths = find_pictures(folder)
-    return [name, [os.path.relpath(path, folder) for path in paths], _identify(paths)] if name else _identify(paths)
-
-
-def _identify(paths: Sequence[Path]) -> list[object]:
-    try:
-        stats = [path.stat() for path in paths]
-    except OSError as error:
-        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
-    if sum(stat.st_size for stat in stats) <= HASHED_BYTES:
-        # Content survives a fresh checkout or a copy, which times do not.
-        return [files.digest(path) for path in paths]
-    return [(path.name, stat.st_size, stat.st_mtime_ns) for path, stat in zip(paths, stats, strict=True)]

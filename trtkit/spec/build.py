@@ -1,25 +1,20 @@
 """All that the user asks of one build, as one frozen value. It imports nothing slow."""
 
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, get_args
 
-from trtkit.core import files
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
-from trtkit.core.options import BuilderOptions, Check, Precision
 from trtkit.core.record import Record, companion_path, record_path
 from trtkit.core.serialization import plain, restore
 from trtkit.core.shapes import Shapes, as_texts
 from trtkit.core.values import with_absolute_paths
-from trtkit.data.sources import Data, ImageFolder, Preprocess, RandomData, Source, located
-from trtkit.data.transform_file import TransformFile, describe_transform
-from trtkit.evaluation.labels.places import inputs_behind_yaml
-from trtkit.evaluation.options import TaskOptions, require_task_options, task_settings
-from trtkit.execution.outputs import require_inputs_kept, require_outputs
-from trtkit.runtime.plugins.files import is_python
+from trtkit.spec.data import Data, ImageFolder, Preprocess, RandomData, Source, located
+from trtkit.spec.options import BuilderOptions, Check, Precision, is_python
+from trtkit.spec.tasks import TaskOptions, require_task_options, task_settings
+from trtkit.spec.transforms import TransformFile, describe_transform
 
 _SOURCES: dict[str, type] = {kind.__name__: kind for kind in get_args(Source)}
 
@@ -77,28 +72,9 @@ class BuildSpec:
         return [Path(cache), companion_path(cache)] if cache else []
 
     @property
-    def inputs(self) -> list[object]:
-        """All that may name a file which the build reads. Its caches are written too, and so are left out."""
-        precision, options = replace(self.precision, calib_cache=None), replace(self.options, timing_cache=None)
-        rest = replace(self, output=None, save_onnx=None, precision=precision, options=options)
-        return [*vars(rest).values(), *inputs_behind_yaml(self.task.labels, self.labelled_data)]
-
-    @property
     def written(self) -> list[PathLike | None]:
         """The files that the build writes, beside its calibration cache."""
         return [self.destination, record_path(self.destination), self.save_onnx, self.options.timing_cache]
-
-    def require_outputs(self, model_files: Sequence[Path]) -> None:
-        """Fail on a file that cannot be written, or that would replace one which the build reads."""
-        written = self.written
-        read = [each for each in self.inputs if each is not self.model]  # which need not be parsed again
-        # A cache that exists may be only read, and so may lie in a read-only folder.
-        cache_exists = bool(self.cache_files) and os.path.isfile(self.cache_files[0])  # noqa: PTH113
-        (read if cache_exists else written).extend(self.cache_files)
-        files.require_distinct(written, model_files)
-        require_outputs(written, read)
-        # A large model's weights go beside it, under a name that `save_model` chooses to spare the model's own.
-        require_inputs_kept([files.sidecar(self.save_onnx or self.destination, ".data")], read)
 
     def settings(self) -> dict[str, Any]:
         """The serialized form, with absolute paths, so that the build can be repeated in any folder."""

@@ -1,0 +1,51 @@
+"""Hashes that tell whether a source still gives the same samples. Nothing here needs numpy or Pillow."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from trtkit.core import files
+from trtkit.core.errors import InputError
+from trtkit.core.files import PathLike
+from trtkit.core.serialization import to_json
+from trtkit.core.values import values_key
+from trtkit.data.finding import find_arrays, find_pictures
+from trtkit.spec.data import Data, DataFiles, ImageFolder, Preprocess, RandomData, TextFile, resolve, tokenizer_file
+
+HASHED_BYTES = 128 << 20  # more data than this is known by size and time, which is instant
+
+
+def fingerprint(data: Data) -> str | None:
+    """A hash of the settings and the data. None for the user's own code, which may yield anything."""
+    data = RandomData() if data is None else data
+    if isinstance(data, RandomData):
+        identity: list[object] = [sorted((name, *map(float, bounds)) for name, bounds in data.ranges.items())]
+    elif isinstance(data, ImageFolder) and isinstance(data.preprocess, Preprocess):
+        identity = [resolve(data.preprocess), *(_identify_pictures(*each) for each in data.folders.items())]
+    elif isinstance(data, TextFile):
+        tokenizer = tokenizer_file(data.tokenizer)
+        identity = [files.digest(data.path), files.digest(tokenizer) if tokenizer else str(data.tokenizer)]
+    elif isinstance(data, DataFiles) and Path(data.path).suffix.lower() != ".py":
+        identity = [_identify(find_arrays(data.path))]
+    else:
+        return None
+    identity += [values_key(data.feed)] if data.feed else []
+    return hashlib.sha256(to_json([type(data).__name__, data.samples, data.seed, identity]).encode()).hexdigest()
+
+
+def _identify_pictures(name: str, folder: PathLike) -> list[object]:
+    """Those for a named input may be paired with others, so their names count too."""
+    paths = find_pictures(folder)
+    return [name, [os.path.relpath(path, folder) for path in paths], _identify(paths)] if name else _identify(paths)
+
+
+def _identify(paths: Sequence[Path]) -> list[object]:
+    try:
+        stats = [path.stat() for path in paths]
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    if sum(stat.st_size for stat in stats) <= HASHED_BYTES:
+        # Content survives a fresh checkout or a copy, which times do not.
+        return [files.digest(path) for path in paths]
+    return [(path.name, stat.st_size, stat.st_mtime_ns) for path, stat in zip(paths, stats, strict=True)]
