@@ -64,7 +64,7 @@ def test_graphs_follow_addresses_and_shapes_and_results_stay(plan, gpuarray):
         for seed, index in enumerate([0, 1] * 4 + [2] * 4 + [3] * 4 + [0] * 4):
             tensors[index].set(x := sample(tensors[index].shape[0], seed))
             assert_right(x, **{name: y.numpy() for name, y in engine.infer({"x": tensors[index]}).items()})
-        assert any(engine._inference._graphs.values()), "no graph was captured"
+        assert any(engine._session._graphs.values()), "no graph was captured"
         for seed in range(6):
             tensors[0].set(x := sample(2, seed))
             kept.append((x, engine.infer({"x": tensors[0]})["y"]))
@@ -84,7 +84,7 @@ def test_each_graph_keeps_its_own_addresses(plan, gpuarray, monkeypatch, as_on_r
         for seed, tensor in enumerate([each for each in tensors for _ in range(3)] + tensors + tensors[-1:] * 2):
             tensor.set(x := sample(2, seed))
             assert_right(x, **{name: y.numpy() for name, y in engine.infer({"x": tensor}).items()})
-        graphs = sum(map(bool, engine._inference._graphs.values()))
+        graphs = sum(map(bool, engine._session._graphs.values()))
     assert graphs == (16 if load_backend().can.graphs_share_a_context else 1)
 
 

@@ -23,12 +23,18 @@ _protected: set[Hashable] = set()
 _commands: list[None] = []  # one for each `protecting` block that is open
 
 
-def read_bytes(path: PathLike, limit: int = -1) -> bytes:
+@contextmanager
+def _reading(path: PathLike) -> Iterator[IO[bytes]]:
     try:
         with Path(path).open("rb") as file:
-            return file.read(limit)
+            yield file
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def read_bytes(path: PathLike, limit: int = -1) -> bytes:
+    with _reading(path) as file:
+        return file.read(limit)
 
 
 def read_text(path: PathLike) -> str:
@@ -45,12 +51,9 @@ def read_text(path: PathLike) -> str:
 def digest(path: PathLike) -> str:
     """SHA-256 of a file."""
     total = hashlib.sha256()
-    try:
-        with Path(path).open("rb") as file:
-            while block := file.read(1 << 20):
-                total.update(block)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    with _reading(path) as file:
+        while block := file.read(1 << 20):
+            total.update(block)
     return total.hexdigest()
 
 
@@ -108,16 +111,12 @@ def require_outputs(outputs: Iterable[PathLike | None], inputs: Iterable[PathLik
     paths = list(filter(None, outputs))
     require_distinct(paths, inputs)
     for path in paths:
-        _require_writable(path)
-
-
-def _require_writable(path: PathLike) -> None:
-    try:
-        obstacle = _obstacle(Path(path))
-    except OSError as error:
-        obstacle = error.strerror
-    if obstacle:
-        raise InputError(f"Cannot write {path}: {obstacle}. Choose another path.")
+        try:
+            obstacle = _obstacle(Path(path))
+        except OSError as error:
+            obstacle = error.strerror
+        if obstacle:
+            raise InputError(f"Cannot write {path}: {obstacle}. Choose another path.")
 
 
 def _obstacle(path: Path) -> str | None:

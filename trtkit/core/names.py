@@ -8,6 +8,21 @@ from fnmatch import fnmatchcase
 from trtkit.core.errors import InputError
 
 
+class UniqueNames:
+    """Hands out each name once, adding `_2`, `_3` and so on to one that is taken."""
+
+    def __init__(self, taken: Iterable[str | None] = ()) -> None:
+        self._counts = dict.fromkeys(taken, 1)
+
+    def __call__(self, wanted: str) -> str:
+        name = wanted
+        while name in self._counts:
+            self._counts[wanted] += 1
+            name = f"{wanted}_{self._counts[wanted]}"
+        self._counts[name] = 1
+        return name
+
+
 def listing(names: Iterable[str], limit: int = 8) -> str:
     """`a, b and 3 more`."""
     names = list(names)

@@ -56,14 +56,10 @@ def _numbers(value: Any, subject: str) -> Any:
 
 
 def _number(part: str, text: str, subject: str) -> Any:
+    if part.lower() in _WORDS:
+        return _WORDS[part.lower()]
     try:
-        number = (
-            _WORDS[part.lower()]
-            if part.lower() in _WORDS
-            else int(part)
-            if part.lstrip("+-").isdigit()
-            else float(part)
-        )
+        number = int(part) if part.lstrip("+-").isdigit() else float(part)
     except ValueError:
         raise InputError(f"{subject} needs a number, numbers with commas or a .npy file, not '{text}'.") from None
     return _numbers(number, subject)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from trtkit import __version__
 from trtkit.core.errors import TrtkitError
-from trtkit.debugging.selftest.results import Trial, describe_error
+from trtkit.debugging.selftest.results import CaseResult, describe_error
 from trtkit.runtime.backend import Backend, installed, load_backend, requested
 from trtkit.runtime.cuda.contexts import device_library
 from trtkit.runtime.cuda.driver import Gpu, cuda_version, find_gpu, gpus, why_no_gpu
@@ -54,7 +54,7 @@ class Diagnosis:
     gpus: tuple[Gpu, ...]
     findings: tuple[Finding, ...]
     features: tuple[Finding, ...]
-    trials: tuple[Trial, ...] = ()
+    trials: tuple[CaseResult, ...] = ()
 
 
 def doctor(*, backend: BackendName = "auto", device: int = 0, test: bool = False) -> Diagnosis:
@@ -79,11 +79,11 @@ def doctor(*, backend: BackendName = "auto", device: int = 0, test: bool = False
         for name, capability, where in _FEATURES:
             present = getattr(chosen.can, capability)
             features.append(Finding(name, present, "" if present else f"It is in {where}."))
-    trials: tuple[Trial, ...] = ()
+    trials: tuple[CaseResult, ...] = ()
     if test and findings[0].works and any(each.name == "Build engines" and each.works for each in findings):
-        from trtkit.debugging.selftest.worker import run_trials  # which needs all that may be broken
+        from trtkit.debugging.selftest.worker import run_self_test  # which needs all that may be broken
 
-        trials = run_trials(options)
+        trials = run_self_test(options)
     elif test:
         log.warning("Nothing is tested, since that needs a TensorRT that builds, and onnxruntime.")
     return Diagnosis(__version__, machine, tuple(gpus()), tuple(findings), tuple(features), trials)

@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -183,12 +184,9 @@ def _engine(path: Path, options: BuilderOptions) -> EngineInfo:
 
 
 def _contents(path: Path, options: BuilderOptions) -> EngineContents:
-    engine = load_engine(path, options.backend, options.device, options.plugins)
-    try:
+    with closing(load_engine(path, options.backend, options.device, options.plugins)) as engine:
         layers = tuple(map(describe_layer, layer_information(engine)["Layers"]))
         return EngineContents(engine.inputs, engine.outputs, engine.profiles, layers, context_memory(engine))
-    finally:
-        engine.close()
 
 
 def describe_layer(entry: Any) -> EngineLayer:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
+from trtkit.core.names import UniqueNames
 from trtkit.core.shapes import TensorSpec
 from trtkit.graph.ops import subgraphs
 
@@ -68,15 +69,7 @@ class Editor:
 
     def __init__(self, model: ir.Model) -> None:
         self.model = model
-        self._taken = {value.name for value in all_values(model)} | {node.name for node in model.graph.all_nodes()}
-
-    def name(self, wanted: str) -> str:
-        name, count = wanted, 1
-        while name in self._taken:
-            count += 1
-            name = f"{wanted}_{count}"
-        self._taken.add(name)
-        return name
+        self.name = UniqueNames({v.name for v in all_values(model)} | {node.name for node in model.graph.all_nodes()})
 
     def constant(self, name: str, array: Array | np.generic, graph: ir.Graph | None = None) -> ir.Value:
         # ir.tensor would test the array against protocols, which takes longer than all the rest.

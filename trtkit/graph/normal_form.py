@@ -8,6 +8,7 @@ from onnx_ir.passes.common import InlinePass
 
 from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
+from trtkit.core.names import UniqueNames
 from trtkit.graph.dimensions import forget_unknown_names
 from trtkit.graph.edit import all_values, name_of
 from trtkit.graph.inference import infer_types
@@ -77,17 +78,11 @@ def _name_uniquely(model: ir.Model) -> None:
 
 
 def _rename(items: Sequence[ir.Node | ir.Value], defaults: Sequence[str]) -> None:
-    taken = {item.name for item in items}
+    unique = UniqueNames(item.name for item in items)
     seen: set[str] = set()
-    counts: dict[str, int] = {}
-    for index, item in enumerate(items):
+    for item, default in zip(items, defaults, strict=True):
         if not item.name or item.name in seen:
-            name = stem = item.name or defaults[index]
-            while name in taken:
-                counts[stem] = counts.get(stem, 1) + 1
-                name = f"{stem}_{counts[stem]}"
-            item.name = name
-            taken.add(name)
+            item.name = unique(item.name or default)
         seen.add(name_of(item))
 
 

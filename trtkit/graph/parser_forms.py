@@ -33,11 +33,11 @@ def for_every_parser(model: ir.Model) -> ir.Model:
     editor, origins = Editor(model), deepcopy(origins_of(model))
     pending = list(model.graph.all_nodes())
     while pending:
-        mender = _Mender(editor, pending.pop())
-        for rule in list(_rules(mender.node, opset)):
-            rule(mender)
-        origins.nodes.update({name_of(node): origins.of_node(name_of(mender.node)) for node in mender.added})
-        pending += mender.added
+        edit = _NodeEditor(editor, pending.pop())
+        for rule in list(_rules(edit.node, opset)):
+            rule(edit)
+        origins.nodes.update({name_of(node): origins.of_node(name_of(edit.node)) for node in edit.added})
+        pending += edit.added
     set_origins(model, origins)
     return model
 
@@ -52,7 +52,7 @@ def parsed_only_in_fp32(node: ir.Node, half: ir.DataType) -> bool:
     return op == "Mean"  # the bytes of an FP32 1/n are stored in a constant of the half type, silently
 
 
-def _rules(node: ir.Node, opset: int) -> Iterator[Callable[["_Mender"], None]]:
+def _rules(node: ir.Node, opset: int) -> Iterator[Callable[["_NodeEditor"], None]]:
     op, attributes, data = node.op_type, node.attributes, operand(node, 0)
     if node.domain or data is None:
         return
@@ -60,27 +60,27 @@ def _rules(node: ir.Node, opset: int) -> Iterator[Callable[["_Mender"], None]]:
     if op == "GridSample" and attributes.get_string("mode") == "linear":
         # Only "bilinear" and "bicubic" are known, still so in 10.15, and any other mode is silently read as nearest.
         # The default means linear to the parser and to every opset.
-        yield lambda mender: mender.forget("mode")
+        yield lambda edit: edit.drop_attribute("mode")
     elif op == "GridSample" and attributes.get_string("mode") == "cubic":
-        yield from (_Mender.widen, _cubic_from_nearest)
+        yield from (_NodeEditor.widen, _cubic_from_nearest)
     elif op == "ReduceLogSumExp" and data.dtype in (FLOAT, *HALF_TYPES) and not _reduces_nothing(node):
-        yield from (_Mender.widen, _log_sum_exp)
+        yield from (_NodeEditor.widen, _log_sum_exp)
     elif op == "GroupNormalization" and opset >= 21 and data.shape is not None:
         yield _group_norm_from_instance_norm
     elif op == "ScatterND" and attributes.get_string("reduction") == "none":
-        yield lambda mender: mender.forget("reduction")  # refused with any value, until 10.9 by the changelog
+        yield lambda edit: edit.drop_attribute("reduction")  # refused with any value, until 10.9 by the changelog
     elif op == "Gemm" and half and any(attributes.get_float(name, 1.0) != 1 for name in ("alpha", "beta")):
         yield _gemm_without_factors
     elif half and any(operand(node, index) is None for index in _STATES.get(op, ())):
         yield _zero_states
     elif op in _STATES and not half and _is_widened(data):
         # TensorRT-RTX 1.7 moves the Cast into the loop, and fails on its shape. It does not move it past this.
-        yield lambda mender: mender.node.replace_input_with(0, mender.add("Max", *[mender.node.inputs[0]] * 2))
+        yield lambda edit: edit.node.replace_input_with(0, edit.add("Max", *[edit.node.inputs[0]] * 2))
     elif half and parsed_only_in_fp32(node, half):
-        yield _Mender.widen
+        yield _NodeEditor.widen
 
 
-class _Mender:
+class _NodeEditor:
     """Edits around one node, which keeps its name and its results' names."""
 
     def __init__(self, editor: Editor, node: ir.Node) -> None:
@@ -102,7 +102,7 @@ class _Mender:
         for index, value in enumerate(self._values(inputs)):
             self.node.replace_input_with(index, value)
 
-    def forget(self, attribute: str) -> None:
+    def drop_attribute(self, attribute: str) -> None:
         self.node.attributes.pop(attribute, None)
 
     def widen(self) -> None:
@@ -137,9 +137,9 @@ def _integers(*values: int) -> np.ndarray[Any, Any]:
     return np.array(values, np.int64)
 
 
-def _cubic_from_nearest(mender: _Mender) -> None:
+def _cubic_from_nearest(edit: _NodeEditor) -> None:
     """No spelling of cubic suits both opset 20 and the parser, so the 16 pixels are sampled and weighted one by one."""
-    add, (data, grid), attributes = mender.add, mender.node.inputs, mender.node.attributes
+    add, (data, grid), attributes = edit.add, edit.node.inputs, edit.node.attributes
     corners, padding = attributes.get_int("align_corners", 0), attributes.get_string("padding_mode", "zeros")
     shape = add("Shape", data, dtype=ir.DataType.INT64)
     size = add("Cast", add("Gather", shape, _integers(3, 2)), dtype=FLOAT, to=int(FLOAT))
@@ -164,7 +164,7 @@ def _cubic_from_nearest(mender: _Mender) -> None:
         where = add("Where", np.array([True, False]), grids[x], grids[y], dtype=FLOAT)
         values = add("GridSample", data, where, mode="nearest", padding_mode=padding, align_corners=aligned)
         terms.append(add("Mul", values, add("Mul", weights[x][0], weights[y][1])))
-    mender.become("Sum", *terms)
+    edit.become("Sum", *terms)
 
 
 def _reduces_nothing(node: ir.Node) -> bool:
@@ -173,21 +173,21 @@ def _reduces_nothing(node: ir.Node) -> bool:
     return empty and bool(node.attributes.get_int("noop_with_empty_axes", 0))
 
 
-def _log_sum_exp(mender: _Mender) -> None:
+def _log_sum_exp(edit: _NodeEditor) -> None:
     """The importer passes only the first input on, so it silently reduces all axes. Its Exp also overflows at 89."""
-    add, (data, *axes) = mender.add, mender.node.inputs
-    given = {name: attribute.value for name, attribute in mender.node.attributes.items()}
+    add, (data, *axes) = edit.add, edit.node.inputs
+    given = {name: attribute.value for name, attribute in edit.node.attributes.items()}
     keeping: dict[str, Any] = given | {"keepdims": 1}
     largest = float(np.finfo(np.float32).max)
     # An infinite peak would turn its row into NaN.
     peak = add("Min", add("Max", add("ReduceMax", data, *axes, **keeping), -largest), largest)
     logarithm = add("ReduceLogSum", add("Exp", add("Sub", data, peak)), *axes, **given)
-    mender.become("Add", logarithm, add("ReduceMax", peak, *axes, **given))
+    edit.become("Add", logarithm, add("ReduceMax", peak, *axes, **given))
 
 
-def _group_norm_from_instance_norm(mender: _Mender) -> None:
+def _group_norm_from_instance_norm(edit: _NodeEditor) -> None:
     """A scale for each channel is refused until 10.9, by the changelog. This is the form that PyTorch exports."""
-    add, (data, scale, bias), attributes = mender.add, mender.node.inputs, mender.node.attributes
+    add, (data, scale, bias), attributes = edit.add, edit.node.inputs, edit.node.attributes
     assert data is not None and data.shape is not None
     groups, dtype = attributes["num_groups"].as_int(), (data.dtype or FLOAT).numpy()
     grouped = add("Reshape", data, _integers(0, groups, -1))
@@ -195,15 +195,15 @@ def _group_norm_from_instance_norm(mender: _Mender) -> None:
     normal = add("InstanceNormalization", grouped, *plain, epsilon=attributes.get_float("epsilon", 1e-5))
     normal = add("Reshape", normal, add("Shape", data, dtype=ir.DataType.INT64))
     by_channel = _integers(-1, *[1] * (len(data.shape) - 2))
-    mender.become("Add", add("Mul", normal, add("Reshape", scale, by_channel)), add("Reshape", bias, by_channel))
+    edit.become("Add", add("Mul", normal, add("Reshape", scale, by_channel)), add("Reshape", bias, by_channel))
 
 
-def _gemm_without_factors(mender: _Mender) -> None:
+def _gemm_without_factors(edit: _NodeEditor) -> None:
     """The importer makes alpha and beta FP32 constants, which a strongly typed network cannot multiply a half by."""
-    add, node = mender.add, mender.node
+    add, node = edit.add, edit.node
     alpha, beta = (node.attributes.get_float(name, 1.0) for name in ("alpha", "beta"))
-    mender.forget("alpha")
-    mender.forget("beta")
+    edit.drop_attribute("alpha")
+    edit.drop_attribute("beta")
     if beta != 1 and operand(node, 2) is not None:
         node.replace_input_with(2, add("Mul", node.inputs[2], beta))
     if alpha == 1:
@@ -214,14 +214,14 @@ def _gemm_without_factors(mender: _Mender) -> None:
     # Nothing may come between quantized weights and their layer.
     result = add("Gemm", *node.inputs[:2], **{name: attribute.value for name, attribute in node.attributes.items()})
     if (bias := operand(node, 2)) is None:
-        mender.become("Mul", result, alpha)
+        edit.become("Mul", result, alpha)
     else:
-        mender.become("Add", add("Mul", result, alpha), bias)
+        edit.become("Add", add("Mul", result, alpha), bias)
 
 
-def _zero_states(mender: _Mender) -> None:
+def _zero_states(edit: _NodeEditor) -> None:
     """An initial state that is left out becomes FP32 zeros whatever the type, still so in 10.15."""
-    add, node, sizes = mender.add, mender.node, ir.DataType.INT64
+    add, node, sizes = edit.add, edit.node, ir.DataType.INT64
     data, _, recurrence, *_ = node.inputs
     assert data is not None and data.dtype is not None
     # Of steps x batch x inputs and directions x gates x hidden, a state is directions x batch x hidden.

@@ -12,7 +12,6 @@ from trtkit.graph.edit import constant, name_of, operand
 from trtkit.graph.inference import is_standard
 from trtkit.graph.isolation import alone, form_of
 from trtkit.graph.lowerings.antialiasing import is_antialiased
-from trtkit.graph.lowerings.branches import is_branch
 from trtkit.graph.lowerings.partial_sort import MAX_K
 from trtkit.graph.lowerings.sequences import SEQUENCE_OPERATORS
 from trtkit.graph.ops import EVERYDAY, subgraphs
@@ -170,7 +169,7 @@ def _known_faults(node: ir.Node, backend: Backend, is_ranged: bool) -> Iterator[
         yield Fault(node, f"it keeps {count.item()} values", f"Export the model so that it keeps {MAX_K} at most")
     elif node.op_type == "NonMaxSuppression" and backend.name == "rtx":
         yield Fault(node, "it has no such layer", _other_tensorrt(backend), elsewhere=True)
-    elif is_branch(node) and (is_ranged or deciding_inputs(node.inputs[0])) and _ranks_differ(node):
+    elif node.op_type == "If" and (is_ranged or deciding_inputs(node.inputs[0])) and _ranks_differ(node):
         remedy = f"Settle its condition with {how}" if (how := settling_options(node)) else _REPLACE
         if is_ranged and not deciding_inputs(node.inputs[0]):
             remedy += ". With --save-onnx that must be one size, since the file cannot declare a range"

@@ -20,15 +20,7 @@ from trtkit.profiling.results import Profile, Setup, Timing
 from trtkit.runtime.cuda.driver import cuda_version
 from trtkit.runtime.inference.inspector import layer_information, names_in
 from trtkit.runtime.inference.loading import LoadedEngine, load_engine
-from trtkit.runtime.timing.bench import (
-    Bench,
-    CaptureError,
-    defer_reports,
-    launcher,
-    run_profiled,
-    runtime_config,
-    shape_values,
-)
+from trtkit.runtime.timing.bench import Bench, CaptureError, profiled_launcher, runtime_config, shape_values
 from trtkit.runtime.timing.loop import Timeline, time_queries
 from trtkit.spec.data import Data
 from trtkit.spec.options import BuilderOptions
@@ -127,11 +119,10 @@ def time_layers(bench: Bench, timing: Timing, graph: bool, query_ms: float) -> t
     with bench.execution() as execution:
         information = layer_information(bench.engine, execution.context)
         profiler = Profiler(warmup=warmup, layers=names_in(information)).attach(execution.context)
-        defer_reports(execution)
-        with suppress(CaptureError), launcher(execution, graph) as launch:
+        with suppress(CaptureError), profiled_launcher(execution, graph) as run:
             for _ in progress.each("Timing the layers", range(warmup + iterations)):
                 with profiler.iteration():
-                    if not run_profiled(execution, launch):
+                    if not run():
                         break
     if profiler.total().total_ms:
         return profiler, information

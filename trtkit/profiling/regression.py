@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from trtkit.core.errors import GateError, InputError
 from trtkit.profiling.join import plain_name
-from trtkit.profiling.results import Change, Layer, Profile, Regression
+from trtkit.profiling.results import Layer, LayerChange, Profile, Regression
 
 log = logging.getLogger(__name__)
 
@@ -120,13 +120,13 @@ def _typical_ms(profile: Profile, layers: Sequence[Layer]) -> float:
     return sum(layer.median_ms * layer.invocations / profile.iterations for layer in layers)
 
 
-def _changes(baseline: Profile, profile: Profile) -> Iterator[Change]:
+def _changes(baseline: Profile, profile: Profile) -> Iterator[LayerChange]:
     if not baseline.layers or not profile.layers:
         return
     layers, split = (*baseline.layers, *profile.layers), len(baseline.layers)
     for group in _matched(baseline.layers, profile.layers):
         old, new = [layers[i] for i in group if i < split], [layers[i] for i in group if i >= split]
-        yield Change(
+        yield LayerChange(
             nodes=tuple(dict.fromkeys(node for layer in (*new, *old) for node in layer.nodes)),
             baseline_layers=tuple(layer.name for layer in old),
             layers=tuple(layer.name for layer in new),

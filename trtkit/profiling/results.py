@@ -107,7 +107,7 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Change:
+class LayerChange:
     """Layers that do the same work in the baseline and now, with their time in one iteration."""
 
     nodes: tuple[str, ...]
@@ -137,7 +137,7 @@ class Regression:
     max_slowdown: float | None
     verdict: str | None
     mismatches: tuple[str, ...]
-    changes: tuple[Change, ...]
+    changes: tuple[LayerChange, ...]
 
 
 @dataclass(frozen=True)

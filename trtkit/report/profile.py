@@ -10,8 +10,8 @@ from rich.text import Text
 
 from trtkit.profiling.results import Profile
 from trtkit.profiling.views import View
-from trtkit.report.profile_tables import TEXT_COLUMNS, Grid, change_grid, layer_grid, overview_grid
-from trtkit.report.profile_words import label, layers_caption, shorten, summary, verdict
+from trtkit.report.profile_tables import TEXT_COLUMNS, PlainTable, change_table, layer_table, overview_table
+from trtkit.report.profile_text import label, layers_caption, shorten, summary, verdict
 from trtkit.report.text import printable
 
 # The columns that a narrow terminal does without, each with the room for names that is worth more than it.
@@ -25,19 +25,19 @@ def show_profiles(console: Console, profiles: Sequence[Profile], view: View) -> 
         _show_pairs(console, list(summary(profile).items()))
         if profile.layers:
             console.print(f"\n{layers_caption(profile)}")
-            _show_grid(console, layer_grid(profile, view))
+            _show_table(console, layer_table(profile, view))
         if profile.findings:
             console.print()
             _show_pairs(console, [("-", finding) for finding in profile.findings])
         if found := profile.regression:
             if found.changes:
                 console.print("\nChanges from the baseline, in ms for one iteration.")
-                _show_grid(console, change_grid(found, view))
+                _show_table(console, change_table(found, view))
             style = {None: "bold", "passed": "bold green"}.get(found.verdict, "bold red")
             console.print("\n" + printable(verdict(found)), style=style)
     if len(profiles) > 1:
         console.print()
-        _show_grid(console, overview_grid(profiles))
+        _show_table(console, overview_table(profiles))
 
 
 def _show_pairs(console: Console, pairs: Sequence[tuple[str, str]]) -> None:
@@ -47,10 +47,10 @@ def _show_pairs(console: Console, pairs: Sequence[tuple[str, str]]) -> None:
             console.print(Text.assemble((f"{'' if index else name:{indent}}", "dim"), line.plain.rstrip()))
 
 
-def _show_grid(console: Console, grid: Grid) -> None:
-    rows = [*grid.rows, *grid.footer]
+def _show_table(console: Console, plain: PlainTable) -> None:
+    rows = [*plain.rows, *plain.footer]
     cells = {
-        name: [shorten(printable(row.cells.get(name, "")), _LONGEST_CELL) for row in rows] for name in grid.columns
+        name: [shorten(printable(row.cells.get(name, "")), _LONGEST_CELL) for row in rows] for name in plain.columns
     }
 
     def room() -> int:
@@ -62,11 +62,11 @@ def _show_grid(console: Console, grid: Grid) -> None:
             cells.pop(name, None)
     width = max(room(), 8)
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
-    table.add_column(grid.title, max_width=width, overflow="fold")
+    table.add_column(plain.title, max_width=width, overflow="fold")
     for name in cells:
         table.add_column(name, justify="left" if name in TEXT_COLUMNS else "right", no_wrap=True)
     for index, row in enumerate(rows):
         first = label([printable(node) for node in row.nodes], printable(row.name), width)
-        style = "bold" if grid.footer and row is rows[-1] else None
+        style = "bold" if plain.footer and row is rows[-1] else None
         table.add_row(first, *(texts[index] for texts in cells.values()), style=style)
     console.print(table)

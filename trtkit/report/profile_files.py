@@ -11,8 +11,8 @@ from trtkit.profiling.results import Profile
 from trtkit.profiling.saved import to_saved
 from trtkit.profiling.views import View
 from trtkit.report.markdown import write_markdown
+from trtkit.report.profile_html import to_html
 from trtkit.report.profile_markdown import to_markdown
-from trtkit.report.profile_page import to_html
 
 ExportFormat = Literal["json", "trtexec-profile", "trtexec-times", "csv", "trace", "markdown", "html"]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from trtkit.profiler import LayerTime
 from trtkit.profiling.results import Profile, Regression
 from trtkit.profiling.views import View, groups, precision_of
-from trtkit.report.profile_words import change_name, change_note
+from trtkit.report.profile_text import change_name, change_note
 
 TEXT_COLUMNS = ("Precision", "Type", "Output", "Note")
 
@@ -21,7 +21,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Grid:
+class PlainTable:
     title: str
     rows: list[Row]
     footer: list[Row] = field(default_factory=list)
@@ -43,9 +43,9 @@ def _times(row: LayerTime) -> dict[str, str]:
     }
 
 
-def layer_grid(profile: Profile, view: View) -> Grid:
+def layer_table(profile: Profile, view: View) -> PlainTable:
     if view.group_by:
-        return _group_grid(profile, view, view.group_by)
+        return _group_table(profile, view, view.group_by)
     shown, rest = view.rows(profile.layers)
     rows = []
     for layer in shown:
@@ -54,10 +54,11 @@ def layer_grid(profile: Profile, view: View) -> Grid:
         rows.append(Row(layer.name, details | _times(layer), layer.nodes))
     others = {"Total": f"{sum(row.total_ms for row in rest):.2f}", "Share": f"{sum(row.share for row in rest):.1%}"}
     footer = [Row(f"{len(rest)} more", others)] if rest else []
-    return Grid("ONNX nodes or layer", rows, footer + ([Row("Total", _times(profile.total))] if profile.total else []))
+    footer += [Row("Total", _times(profile.total))] if profile.total else []
+    return PlainTable("ONNX nodes or layer", rows, footer)
 
 
-def _group_grid(profile: Profile, view: View, by: str) -> Grid:
+def _group_table(profile: Profile, view: View, by: str) -> PlainTable:
     found = groups(profile.layers, by, view.depth)
     cut = view.top or len(found)
 
@@ -72,10 +73,10 @@ def _group_grid(profile: Profile, view: View, by: str) -> Grid:
     if view.sort == "name":
         rows.sort(key=lambda row: row.name)
     rest = [row(f"{len(found) - cut} more", cut, len(found))] if len(found) > cut else []
-    return Grid(by.capitalize(), rows, [*rest, row("Total", 0, len(found))])
+    return PlainTable(by.capitalize(), rows, [*rest, row("Total", 0, len(found))])
 
 
-def change_grid(found: Regression, view: View) -> Grid:
+def change_table(found: Regression, view: View) -> PlainTable:
     def cells(before: float, now: float) -> dict[str, str]:
         return {"Baseline": f"{before:.4f}", "Now": f"{now:.4f}", "Change": f"{now - before:+.4f}"}
 
@@ -89,10 +90,10 @@ def change_grid(found: Regression, view: View) -> Grid:
         for name, part in ((f"{len(found.changes) - cut} more", found.changes[cut:]), ("Total", found.changes))
         if part
     ]
-    return Grid("ONNX nodes or layer", rows, footer)
+    return PlainTable("ONNX nodes or layer", rows, footer)
 
 
-def overview_grid(profiles: Sequence[Profile]) -> Grid:
+def overview_table(profiles: Sequence[Profile]) -> PlainTable:
     rows = []
     for profile in profiles:
         latency, total = profile.latency, profile.total
@@ -104,4 +105,4 @@ def overview_grid(profiles: Sequence[Profile]) -> Grid:
             "Layers ms": f"{total.median_ms:.4f}" if total else "",
         }
         rows.append(Row(profile.name, cells))
-    return Grid("Profile", rows)
+    return PlainTable("Profile", rows)

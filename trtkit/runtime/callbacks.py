@@ -47,10 +47,16 @@ class Guard:
             self.check()
 
 
-def implement(base: type, methods: Mapping[str, Callable[..., Any]]) -> Any:
-    """An instance of a new subclass of `base`, whose methods are the given functions. Keep it alive while in use."""
+def implement(bases: type | tuple[type, ...], methods: Mapping[str, Callable[..., Any]]) -> Any:
+    """Return an instance of a new subclass of `bases`, with these functions as methods. Keep it alive while in use."""
+    bases = bases if isinstance(bases, tuple) else (bases,)
 
     def method(function: Callable[..., Any]) -> Callable[..., Any]:
         return lambda _, *arguments: function(*arguments)
 
-    return type(f"Trtkit{base.__name__}", (base,), {name: method(function) for name, function in methods.items()})()
+    def initialize(self: Any) -> None:
+        for base in bases:
+            base.__init__(self)  # type: ignore[misc]
+
+    members = {name: method(function) for name, function in methods.items()}
+    return type(f"Trtkit{bases[0].__name__}", bases, {"__init__": initialize, **members})()

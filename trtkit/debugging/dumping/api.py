@@ -23,8 +23,8 @@ from trtkit.data.tensor_files.folder import older_dump
 from trtkit.data.tensor_files.summary import INPUTS, DumpedTensor
 from trtkit.debug_writer import DebugWriter, check_formats
 from trtkit.debugging.dumping import selection
-from trtkit.debugging.dumping.dumpables import build_debug_engine, open_engine, simulate
 from trtkit.debugging.dumping.like import Reproduction, reproduce, spec_like
+from trtkit.debugging.dumping.sources import build_debug_engine, open_engine, simulate
 from trtkit.execution.outputs import require_inputs_kept, require_outputs
 from trtkit.execution.runnable import load_runnable, recorded_model
 from trtkit.graph.edit import input_specs, name_of
@@ -101,7 +101,7 @@ def dump_tensors(
         kept: list[str] = []
         if from_engine:
             model = recorded_model(read_record(source), options.plugins)
-            dumpable = open_engine(source, globs, options, model, stack)
+            opened = open_engine(source, globs, options, model, stack)
         else:
             model = load_runnable(source, spec.weights, spec.shapes, spec.options.plugins, spec.options.freeze)
             kept = [name_of(value) for value in model.graph.outputs] if like is not None else []
@@ -111,28 +111,28 @@ def dump_tensors(
                 dynamic = {spec.name: feed[spec.name].shape for spec in input_specs(model) if -1 in spec.shape}
                 spec = replace(spec, shapes=[*as_texts(spec.shapes), *as_texts(dynamic)])
             if runtime == "onnxruntime":
-                dumpable = simulate(spec, model, globs, kept, scratch)
+                opened = simulate(spec, model, globs, kept, scratch)
             else:
-                dumpable = build_debug_engine(spec, model, globs, kept, scratch, stack)
-        batch, description = _first_batch(data, dumpable.inputs, shapes, dumpable.profiles, model)
+                opened = build_debug_engine(spec, model, globs, kept, scratch, stack)
+        batch, description = _first_batch(data, opened.inputs, shapes, opened.profiles, model)
         files.require_distinct(older_dump(output), ())  # against what a data script has read
         metadata: dict[str, object] = {
             "runtime": runtime,
-            "precision": dumpable.precision,
+            "precision": opened.precision,
             "data": description,
             "samples": batch.labels,
         }
-        if dumpable.model_path:
+        if opened.model_path:
             metadata |= {
-                "model": Path(dumpable.model_path).resolve(),
-                "model_sha256": files.digest(dumpable.model_path),
-                "weights": dumpable.weights and Path(dumpable.weights).resolve(),
+                "model": Path(opened.model_path).resolve(),
+                "model_sha256": files.digest(opened.model_path),
+                "weights": opened.weights and Path(opened.weights).resolve(),
             }
-        metadata["quantized"] = dumpable.pairs
+        metadata["quantized"] = opened.pairs
         outputs: dict[str, Array] = {}
         stack.enter_context(files.locked(output))
         writer = DebugWriter(output, formats=formats, assigned=assigned, engine_name=str(source), metadata=metadata)
-        expected = sum(selection.matches(name, globs) for name in {*dumpable.marked, *dumpable.runner.outputs})
+        expected = sum(selection.matches(name, globs) for name in {*opened.marked, *opened.runner.outputs})
         with writer, progress.track("Dumping tensors", expected or None) as advance:
 
             def emit(name: str, array: Array) -> None:
@@ -144,8 +144,8 @@ def dump_tensors(
                     writer.write(name, array)
                     advance(1)
 
-            dumpable.runner.stream(batch.feed, emit)
-            dumpable.verify()
+            opened.runner.stream(batch.feed, emit)
+            opened.verify()
     reproduction = None
     if like is not None and model is not None:
         if spec.precision.input_type == "model":
@@ -157,15 +157,15 @@ def dump_tensors(
         folder=output,
         source=str(source),
         runtime=runtime,
-        precision=dumpable.precision,
+        precision=opened.precision,
         data=description,
         samples=tuple(batch.labels),
         tensors=tuple(writer.tensors),
         skipped={
-            name: why for name, why in dumpable.skipped.items() if name not in dumped and selection.matches(name, globs)
+            name: why for name, why in opened.skipped.items() if name not in dumped and selection.matches(name, globs)
         },
         first_non_finite=next((t.name for t in writer.tensors if t.statistics.nan or t.statistics.inf), None),
-        changes_fusion=dumpable.changes_fusion,
+        changes_fusion=opened.changes_fusion,
         like=reproduction,
     )
 

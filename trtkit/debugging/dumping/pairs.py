@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from trtkit.core.arrays import Array
 from trtkit.graph.edit import constant, name_of, operand
+from trtkit.graph.ops import QDQ
 from trtkit.graph.origins import origins_of
 from trtkit.quantization.formats import FP8
 
@@ -79,7 +80,7 @@ def origin(value: ir.Value) -> ir.Value:
 def _only_rounds(node: ir.Node) -> bool:
     if node.op_type == "Cast":
         return all(value and value.dtype and value.dtype.is_floating_point() for value in (*node.inputs, *node.outputs))
-    return node.op_type in ("QuantizeLinear", "DequantizeLinear")
+    return node.op_type in QDQ
 
 
 def readers(value: ir.Value) -> Iterator[ir.Node]:

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from trtkit.core.names import fits, select
 from trtkit.graph.edit import name_of
-from trtkit.graph.ops import HALF_TYPES
+from trtkit.graph.ops import HALF_TYPES, QDQ
 from trtkit.quantization.smoothing import rescaled_name
 
 RESCALED = rescaled_name("")
@@ -33,7 +33,7 @@ def computed_tensors(model: ir.Model) -> tuple[list[str], dict[str, str]]:
         )
         for value in filter(lambda value: value.name, node.outputs):
             dtype = value.dtype
-            if fixed and node.op_type in ("QuantizeLinear", "DequantizeLinear") and not value.is_graph_output():
+            if fixed and node.op_type in QDQ and not value.is_graph_output():
                 skipped[value.name] = "a weight"
             elif not isinstance(value.type, ir.TensorType | None) or dtype == ir.DataType.STRING:
                 skipped[value.name] = "not a tensor of numbers"

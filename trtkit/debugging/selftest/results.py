@@ -9,7 +9,7 @@ Outcome = Literal["works", "builds", "failed", "absent", "not tried"]
 
 
 @dataclass(frozen=True)
-class Trial:
+class CaseResult:
     """It `works` if it ran and gave the right answer, and `builds` if there is no GPU to run it on."""
 
     name: str

@@ -11,26 +11,26 @@ from typing import Any
 
 from trtkit.core import progress, scratch
 from trtkit.core.serialization import plain, restore
-from trtkit.debugging.selftest.results import Trial
-from trtkit.debugging.selftest.trials import TRIALS, Trials
+from trtkit.debugging.selftest.cases import CASES, SelfTest
+from trtkit.debugging.selftest.results import CaseResult
 from trtkit.spec.options import BuilderOptions
 
 log = logging.getLogger(__name__)
 
 
-def run_trials(options: BuilderOptions) -> tuple[Trial, ...]:
+def run_self_test(options: BuilderOptions) -> tuple[CaseResult, ...]:
     """One process runs them all, since starting TensorRT is slow. After a crash, a new one goes on."""
-    trials: list[Trial] = []
-    with scratch.temporary() as folder, progress.track("Testing", len(TRIALS)) as advance:
-        while len(trials) < len(TRIALS):
-            for trial in _until_a_crash(options, folder, list(TRIALS)[len(trials) :]):
+    trials: list[CaseResult] = []
+    with scratch.temporary() as folder, progress.track("Testing", len(CASES)) as advance:
+        while len(trials) < len(CASES):
+            for trial in _until_a_crash(options, folder, list(CASES)[len(trials) :]):
                 log.info("%s: %s", trial.name, trial.outcome)
                 trials.append(trial)
                 advance(1)
     return tuple(trials)
 
 
-def _until_a_crash(options: BuilderOptions, folder: Path, names: Sequence[str]) -> Iterator[Trial]:
+def _until_a_crash(options: BuilderOptions, folder: Path, names: Sequence[str]) -> Iterator[CaseResult]:
     command = [sys.executable, "-m", __name__, options.backend, str(options.device), *names]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)}
     left, output = list(names), folder / "output.txt"
@@ -42,19 +42,19 @@ def _until_a_crash(options: BuilderOptions, folder: Path, names: Sequence[str]) 
             for line in process.stdout or ():
                 if line.startswith(b'{"name"'):  # a sitecustomize may print before `main` has begun
                     left.pop(0)
-                    yield restore(Trial, json.loads(line))
+                    yield restore(CaseResult, json.loads(line))
         except BaseException:
             process.kill()
             raise
     if left:
         words = output.read_text(errors="replace").strip().rpartition("\n")[2][:300]
-        yield Trial(left[0], "failed", f"The process ended with status {process.returncode}. {words}".strip(), 0)
+        yield CaseResult(left[0], "failed", f"The process ended with status {process.returncode}. {words}".strip(), 0)
 
 
 def main(backend: Any, device: str, *names: str) -> None:
     results = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # TensorRT and plugins print too
-    trials = Trials(BuilderOptions(backend=backend, device=int(device)), Path.cwd())
+    trials = SelfTest(BuilderOptions(backend=backend, device=int(device)), Path.cwd())
     for name in names:
         print(json.dumps(plain(trials.run(name))), file=results, flush=True)
 

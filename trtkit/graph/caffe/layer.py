@@ -6,7 +6,7 @@ starts with the layer's name and type.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 
 from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
+from trtkit.core.names import UniqueNames
 from trtkit.core.shapes import MAX_ELEMENTS, Dims, show
 from trtkit.graph.caffe.reading import blob_array
 
@@ -50,21 +51,6 @@ class Blob:
         return axis % len(self.shape)
 
 
-class Names:
-    """Hands out each name once."""
-
-    def __init__(self, taken: Iterable[str] = ()) -> None:
-        self._counts = dict.fromkeys(taken, 1)
-
-    def __call__(self, wanted: str) -> str:
-        name = wanted
-        while name in self._counts:
-            self._counts[wanted] += 1
-            name = f"{wanted}_{self._counts[wanted]}"
-        self._counts[name] = 1
-        return name
-
-
 @dataclass
 class CaffeLayer:
     name: str
@@ -74,8 +60,8 @@ class CaffeLayer:
     source: str
     """Where the stored blobs were looked for."""
     graph: ir.Graph
-    node_names: Names
-    value_names: Names
+    node_names: UniqueNames
+    value_names: UniqueNames
 
     @property
     def bottom(self) -> Blob:

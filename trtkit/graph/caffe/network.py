@@ -10,10 +10,10 @@ from typing import Any
 import onnx_ir as ir
 
 from trtkit.core.errors import InputError
-from trtkit.core.names import suggest
+from trtkit.core.names import UniqueNames, suggest
 from trtkit.core.shapes import Dims, Shapes, TensorSpec, given_shapes
 from trtkit.graph.caffe import arithmetic, layout, windows
-from trtkit.graph.caffe.layer import Blob, CaffeLayer, Names, require
+from trtkit.graph.caffe.layer import Blob, CaffeLayer, require
 from trtkit.graph.caffe.reading import Definition, Network, find_weights, read_network, read_weights
 
 log = logging.getLogger(__name__)
@@ -130,8 +130,8 @@ def _build(
             blobs[name] = Blob.new(name, shape)
     values = [blob.value for blob in blobs.values()]
     graph = ir.Graph(values, [], nodes=[], opset_imports={"": OPSET}, name=network.name or "caffe")
-    node_names = Names()
-    value_names = Names([*inputs, *(top for layer in network.layers for top in layer.message.top)])
+    node_names = UniqueNames()
+    value_names = UniqueNames([*inputs, *(top for layer in network.layers for top in layer.message.top)])
     unread: dict[str, None] = {}
 
     for definition, converter in zip(network.layers, converters, strict=True):

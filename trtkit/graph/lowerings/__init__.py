@@ -9,18 +9,19 @@ import onnx_ir as ir
 from trtkit.core.shapes import ShapeProfile
 from trtkit.graph.dimensions import fix_sizes
 from trtkit.graph.inference import is_standard
-from trtkit.graph.lowerings.affine_grid import expand_affine_grid, is_affine_grid
+from trtkit.graph.lowerings.affine_grid import expand_affine_grid
 from trtkit.graph.lowerings.antialiasing import expand_antialiasing, is_antialiased
-from trtkit.graph.lowerings.attention import expand_attention, is_attention
-from trtkit.graph.lowerings.branches import inline_branch, is_branch
+from trtkit.graph.lowerings.attention import expand_attention
+from trtkit.graph.lowerings.branches import inline_branch
 from trtkit.graph.lowerings.byte_tensors import has_inner_bytes, widen_bytes
-from trtkit.graph.lowerings.col2im import expand_col2im, is_col2im
+from trtkit.graph.lowerings.col2im import expand_col2im
 from trtkit.graph.lowerings.computed_weights import has_computed_weight, store_weight
+from trtkit.graph.lowerings.expansion import Expansion
 from trtkit.graph.lowerings.functions import expand_definition, has_definition
 from trtkit.graph.lowerings.fused_operators import expand_fused, is_fused
 from trtkit.graph.lowerings.integer_bias import fold_integer_bias, is_integer_bias
 from trtkit.graph.lowerings.partial_sort import is_long_sort, shorten_sort
-from trtkit.graph.lowerings.sequences import is_sequence_operator, resolve_sequence
+from trtkit.graph.lowerings.sequences import RESOLVED_OPERATORS, resolve_sequence
 from trtkit.graph.lowerings.settled_nodes import fold_settled, makes_axes
 from trtkit.graph.normal_form import normalize
 from trtkit.graph.passes import Pass
@@ -43,7 +44,7 @@ class Lowering:
 
     name: str
     matches: Callable[[ir.Node], bool]
-    rewrite: Callable[[Rewriter, ir.Node, Settled], bool]
+    rewrite: Callable[[Expansion, ir.Node, Settled], bool]
 
     def apply(self, model: ir.Model, profiles: Sequence[ShapeProfile], within_ranges: bool) -> Lowered:
         """Return a rewritten copy, or the model itself if no node could be replaced. See `Settled`."""
@@ -54,7 +55,7 @@ class Lowering:
             # A node's operands are rewritten before it is looked at. One that lay in a dropped branch has none.
             for node in list(rewriter.model.graph.all_nodes()):
                 settled.relied_on.clear()
-                if node.inputs and self.matches(node) and self.rewrite(rewriter, node, settled):
+                if node.inputs and self.matches(node) and self.rewrite(Expansion(rewriter, node), node, settled):
                     count += 1
                     fixed.update(settled.relied_on)
             return count
@@ -66,16 +67,20 @@ class Lowering:
         return Lowered(result, count, fixed)
 
 
+def _of_type(*op_types: str) -> Callable[[ir.Node], bool]:
+    return lambda node: node.op_type in op_types and not node.domain
+
+
 def lowerings(lacks: Callable[[str], bool]) -> tuple[Lowering, ...]:
     """In the order in which they run. `lacks` says whether the parser is without a type of operator."""
     return (
         Lowering("onnxruntime's fused operators", is_fused, expand_fused),
-        Lowering("settled branches", is_branch, inline_branch),
-        Lowering("sequences", is_sequence_operator, resolve_sequence),
+        Lowering("settled branches", _of_type("If"), inline_branch),
+        Lowering("sequences", _of_type(*RESOLVED_OPERATORS), resolve_sequence),
         Lowering("computed weights", has_computed_weight, store_weight),
-        Lowering("Attention", is_attention, expand_attention),
-        Lowering("Col2Im", is_col2im, expand_col2im),
-        Lowering("AffineGrid", is_affine_grid, expand_affine_grid),
+        Lowering("Attention", _of_type("Attention"), expand_attention),
+        Lowering("Col2Im", _of_type("Col2Im"), expand_col2im),
+        Lowering("AffineGrid", _of_type("AffineGrid"), expand_affine_grid),
         Lowering("uint8 nodes", has_inner_bytes, widen_bytes),
         Lowering("antialiased Resize", is_antialiased, expand_antialiasing),
         Lowering("INT32 biases", is_integer_bias, fold_integer_bias),

@@ -5,19 +5,14 @@ import onnx_ir as ir
 
 from trtkit.graph.lowerings.expansion import Expansion
 from trtkit.graph.ops import FLOAT
-from trtkit.graph.passes.rewriter import Rewriter
 from trtkit.graph.settled import Settled
 
 
-def is_affine_grid(node: ir.Node) -> bool:
-    return node.op_type == "AffineGrid" and not node.domain
-
-
-def expand_affine_grid(rewriter: Rewriter, node: ir.Node, settled: Settled) -> bool:
+def expand_affine_grid(op: Expansion, node: ir.Node, settled: Settled) -> bool:
     matrix, size = node.inputs
     if (rank := (settled.shape(size) or (-1,))[0] - 2) < 0:
         return False
-    op, one = Expansion(rewriter, node), np.float32(1)
+    one = np.float32(1)
     # The columns are for the width first, and the last is the shift.
     spread = op("Unsqueeze", op("Cast", matrix, to=FLOAT), list(range(1, rank + 1)))
     grid = op("Gather", spread, rank, axis=-1)

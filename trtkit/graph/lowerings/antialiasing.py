@@ -10,7 +10,6 @@ import onnx_ir as ir
 from trtkit.graph.edit import constant, operand
 from trtkit.graph.lowerings.expansion import Expansion
 from trtkit.graph.ops import FLOAT
-from trtkit.graph.passes.rewriter import Rewriter
 from trtkit.graph.settled import Settled
 
 _MODES = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric")
@@ -27,15 +26,15 @@ def is_antialiased(node: ir.Node) -> bool:
     return node.op_type == "Resize" and not node.domain and bool(node.attributes.get_int("antialias", 0))
 
 
-def expand_antialiasing(rewriter: Rewriter, node: ir.Node, settled: Settled) -> bool:
+def expand_antialiasing(op: Expansion, node: ir.Node, settled: Settled) -> bool:
     source, attributes = node.inputs[0], node.attributes
     if attributes.get_string("mode", "nearest") == "nearest":
         del attributes["antialias"]  # which means nothing there
         return True
-    op, shape = Expansion(rewriter, node), settled.shape(source, [])
+    shape = settled.shape(source, [])
     if shape is None or attributes.get_string("coordinate_transformation_mode", "half_pixel") not in _MODES:
         return False
-    if (changes := _changes(op, settled, len(shape))) is None:
+    if (changes := _resized_axes(op, settled, len(shape))) is None:
         return False
     result: Any = source if (weight := constant(source)) is None else weight
     letters, dtype = string.ascii_lowercase[: len(shape)], op.dtype.numpy()
@@ -51,7 +50,7 @@ def expand_antialiasing(rewriter: Rewriter, node: ir.Node, settled: Settled) -> 
     return op.finish(op.tensor(result))
 
 
-def _changes(op: Expansion, settled: Settled, rank: int) -> dict[int, tuple[Size, Size, float | None]] | None:
+def _resized_axes(op: Expansion, settled: Settled, rank: int) -> dict[int, tuple[Size, Size, float | None]] | None:
     """For each axis that may be resized, its size before and after, and the scale unless that is their ratio."""
     node, source, sizes = op.node, op.node.inputs[0], operand(op.node, 3)
     assert source is not None
@@ -100,20 +99,20 @@ class _Filter:
     def __call__(self, op_type: str, *operands: Any) -> Any:
         if not any(isinstance(each, ir.Value) for each in operands):
             return _IN_NUMPY[op_type](*operands)
-        return self._op(op_type, *(each if isinstance(each, ir.Value) else _single(each) for each in operands))
+        return self._op(op_type, *(each if isinstance(each, ir.Value) else _as_float32(each) for each in operands))
 
     def matrix(self) -> Any:
         """The share that each old position has in each new one."""
         before, places = self._before, self("Range", 0, self._before, 1)
-        shares = self._shares(places)
+        weights = self._weights(places)
         if not self._attributes.get_int("exclude_outside", 0):  # the first and the last stand for those beyond them
             ratio = self("Div", before, self._after)
             reach = self("Add", self("Mul", ratio if isinstance(ratio, ir.Value) else int(ratio), 2), 5)
             beyond, last = self("Range", 1, reach, 1), self("Sub", before, 1)
             for end, outward in ((0, "Sub"), (last, "Add")):
-                outside = self("ReduceSum", self._shares(self(outward, end, beyond)), [1])
-                shares = self("Add", shares, self("Where", self("Equal", places, end), outside, 0.0))
-        return self("Div", shares, self("ReduceSum", shares, [1]))
+                outside = self("ReduceSum", self._weights(self(outward, end, beyond)), [1])
+                weights = self("Add", weights, self("Where", self("Equal", places, end), outside, 0.0))
+        return self("Div", weights, self("ReduceSum", weights, [1]))
 
     def _float(self, integers: Any) -> Any:
         return self._op("Cast", integers, to=FLOAT) if isinstance(integers, ir.Value) else np.asarray(integers, float)
@@ -133,7 +132,7 @@ class _Filter:
             return self("Mul", centres, self("Min", self("Sub", after, 1.0), 1.0))
         return centres
 
-    def _shares(self, places: Any) -> Any:
+    def _weights(self, places: Any) -> Any:
         """Shrinking widens the filter."""
         offsets = self("Sub", self._float(places), self._centres)
         distance = self("Mul", self("Abs", offsets), self("Min", self._scale, 1.0))
@@ -150,6 +149,6 @@ class _Filter:
         return total
 
 
-def _single(numbers: Any) -> Any:
+def _as_float32(numbers: Any) -> Any:
     array = np.asarray(numbers)
     return array.astype(np.float32) if array.dtype.kind == "f" else array

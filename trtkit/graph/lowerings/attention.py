@@ -11,17 +11,12 @@ import onnx_ir as ir
 
 from trtkit.graph.edit import is_used, operand
 from trtkit.graph.lowerings.expansion import Expansion
-from trtkit.graph.passes.rewriter import Rewriter
 from trtkit.graph.settled import Settled
 
 BOOL = ir.DataType.BOOL
 
 
-def is_attention(node: ir.Node) -> bool:
-    return node.op_type == "Attention" and not node.domain
-
-
-def expand_attention(rewriter: Rewriter, node: ir.Node, settled: Settled) -> bool:
+def expand_attention(op: Expansion, node: ir.Node, settled: Settled) -> bool:
     query, key, value, mask, past_key, past_value, lengths = (operand(node, index) for index in range(7))
     assert query is not None and key is not None and value is not None
     attributes = node.attributes
@@ -33,7 +28,6 @@ def expand_attention(rewriter: Rewriter, node: ir.Node, settled: Settled) -> boo
         heads, key_heads = ((settled.shape(each, [1]) or (-1, -1))[1] for each in (query, key))
     if min(heads, key_heads, shape[-1]) < 0:
         return False
-    op = Expansion(rewriter, node)
     if packed:
         query = split_heads(op, query, heads)
         key, value = (split_heads(op, each, key_heads) for each in (key, value))
@@ -49,9 +43,9 @@ def expand_attention(rewriter: Rewriter, node: ir.Node, settled: Settled) -> boo
     stages.append(scores)
     allowed, biases = _visible(op, query, key, past_key, lengths), list[ir.Value]()
     if mask is not None:
-        (allowed if rewriter.known.dtype(mask) == BOOL else biases).append(_padded(op, mask, present[0], settled))
+        (allowed if op.rewriter.known.dtype(mask) == BOOL else biases).append(_padded(op, mask, present[0], settled))
     if allowed:
-        biases.append(hiding(op, reduce(partial(op, "And"), allowed)))
+        biases.append(additive_mask(op, reduce(partial(op, "And"), allowed)))
     bias, live = reduce(partial(op, "Add"), biases) if biases else None, None
     stages.append(scores if bias is None else op("Add", scores, bias))
     # A row that is hidden altogether gives zeros. Causality alone leaves none such.
@@ -87,7 +81,7 @@ def positions(op: Expansion, value: ir.Value) -> ir.Value:
     return op("Range", 0, op.size(value, 2), 1)
 
 
-def hiding(op: Expansion, visible: ir.Value, fill: float = -math.inf) -> ir.Value:
+def additive_mask(op: Expansion, visible: ir.Value, fill: float = -math.inf) -> ir.Value:
     """Return what to add to the scores, so that only the visible ones count."""
     return op("Where", visible, 0.0, fill)
 

@@ -6,18 +6,12 @@ Layers in a branch are not quantized, and TensorRT wants both branches to be val
 import onnx_ir as ir
 
 from trtkit.graph.lowerings.expansion import Expansion
-from trtkit.graph.passes.rewriter import Rewriter
 from trtkit.graph.settled import Settled
 
 
-def is_branch(node: ir.Node) -> bool:
-    return node.op_type == "If" and not node.domain
-
-
-def inline_branch(rewriter: Rewriter, node: ir.Node, settled: Settled) -> bool:
+def inline_branch(op: Expansion, node: ir.Node, settled: Settled) -> bool:
     if (condition := settled.value(node.inputs[0])) is None:
         return False
-    op = Expansion(rewriter, node)
     branch = node.attributes["then_branch" if condition.item() else "else_branch"].as_graph()
     results, nodes = list(branch.outputs), list(branch)
     branch.outputs.clear()

@@ -10,7 +10,6 @@ from trtkit.graph.edit import cast_after, constant, name_of, replace_output
 from trtkit.graph.lowerings.antialiasing import is_antialiased
 from trtkit.graph.lowerings.expansion import Expansion
 from trtkit.graph.ops import FLOAT, MOVING
-from trtkit.graph.passes.rewriter import Rewriter
 from trtkit.graph.settled import Settled
 
 UINT8, INT32 = ir.DataType.UINT8, ir.DataType.INT32
@@ -38,9 +37,8 @@ def has_inner_bytes(node: ir.Node) -> bool:
     return not (quantized or (node.op_type == "Cast" and (enters or leaves)))
 
 
-def widen_bytes(rewriter: Rewriter, node: ir.Node, settled: Settled) -> bool:
+def widen_bytes(op: Expansion, node: ir.Node, settled: Settled) -> bool:
     """A result is cast back to uint8, and the next node that is rewritten reads it from ahead of that Cast."""
-    op = Expansion(rewriter, node)
     inputs = [_as_float(op, value) if value is not None and value.dtype == UINT8 else value for value in node.inputs]
     attributes, source = dict(node.attributes), node.inputs[0]
     if node.op_type in _WRAPPING:

@@ -8,20 +8,15 @@ import onnx_ir as ir
 
 from trtkit.core.arrays import Array
 from trtkit.graph.lowerings.expansion import Expansion
-from trtkit.graph.passes.rewriter import Rewriter
 from trtkit.graph.settled import Settled
 
 
-def is_col2im(node: ir.Node) -> bool:
-    return node.op_type == "Col2Im" and not node.domain
-
-
-def expand_col2im(rewriter: Rewriter, node: ir.Node, settled: Settled) -> bool:
+def expand_col2im(op: Expansion, node: ir.Node, settled: Settled) -> bool:
     columns, size_operand, block_operand = node.inputs
     block, shape = settled.value(block_operand), settled.shape(columns, [1])
     if block is None or len(block) > 3 or shape is None or shape[1] < 0:
         return False
-    op, rank, taps = Expansion(rewriter, node), len(block), math.prod(block.tolist())
+    rank, taps = len(block), math.prod(block.tolist())
     strides, dilations = (np.array(node.attributes.get_ints(name, [1] * rank)) for name in ("strides", "dilations"))
     before, after = np.reshape(node.attributes.get_ints("pads", [0] * 2 * rank), (2, rank))
     # The number of blocks along each axis is (size + slack) // stride.

@@ -8,8 +8,8 @@ import onnx_ir as ir
 from trtkit.graph.edit import operand
 from trtkit.graph.inference import is_standard
 from trtkit.graph.layers import WEIGHTED
+from trtkit.graph.lowerings.expansion import Expansion
 from trtkit.graph.ops import FLOAT, QDQ, subgraphs
-from trtkit.graph.passes.rewriter import Rewriter
 from trtkit.graph.settled import Settled
 
 
@@ -18,14 +18,14 @@ def has_computed_weight(node: ir.Node) -> bool:
     return layer and _is_computed(operand(node, 1)) and not _is_fixed(operand(node, 0))
 
 
-def store_weight(rewriter: Rewriter, node: ir.Node, settled: Settled) -> bool:
+def store_weight(op: Expansion, node: ir.Node, settled: Settled) -> bool:
     """The bias is stored with it."""
     count = 0
     for value in filter(_is_computed, node.inputs[1:]):
         array = settled.value(value)
         if value is None or array is None or (node.op_type == "MatMul" and array.ndim != 2):
             break
-        rewriter.replace(value, rewriter.constant(f"{node.name}/stored", array))
+        op.rewriter.replace(value, op.rewriter.constant(f"{node.name}/stored", array))
         count += 1
     return count > 0
 

@@ -7,7 +7,6 @@ from trtkit.graph.inference import is_standard
 from trtkit.graph.lowerings.expansion import Expansion
 from trtkit.graph.ops import subgraphs
 from trtkit.graph.opsets import opset_of
-from trtkit.graph.passes.rewriter import Rewriter
 from trtkit.graph.settled import Settled
 
 
@@ -19,10 +18,9 @@ def has_definition(node: ir.Node) -> bool:
     return bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
 
 
-def expand_definition(rewriter: Rewriter, node: ir.Node, settled: Settled) -> bool:
-    if (body := _body(node, opset_of(rewriter.model))) is None or any(map(subgraphs, body)):
+def expand_definition(op: Expansion, node: ir.Node, settled: Settled) -> bool:
+    if (body := _body(node, opset_of(op.rewriter.model))) is None or any(map(subgraphs, body)):
         return False
-    op = Expansion(rewriter, node)
     values: dict[ir.Value | None, ir.Value | None] = dict(zip(body.inputs, node.inputs, strict=False))
     for inner in body:
         given = {

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtkit.graph.edit import constant, operand
-from trtkit.graph.lowerings.attention import hiding, merge_heads, positions, scaled_scores, split_heads
+from trtkit.graph.lowerings.attention import additive_mask, merge_heads, positions, scaled_scores, split_heads
 from trtkit.graph.lowerings.expansion import Expansion, Results
 from trtkit.graph.settled import Settled
 
@@ -74,9 +74,9 @@ def _attend(
             return None
         # Padding only lowers a score by this much, whereas the future is hidden outright.
         fill = max(attributes.get_float("mask_filter_value", -1e4), float(op.dtype.min))
-        scores = op("Add", scores, hiding(op, visible, fill))
+        scores = op("Add", scores, additive_mask(op, visible, fill))
     if attributes.get_int("unidirectional", 0):
-        scores = op("Add", scores, hiding(op, op("LessOrEqual", positions(op, key), rows)))
+        scores = op("Add", scores, additive_mask(op, op("LessOrEqual", positions(op, key), rows)))
     weights = op("Softmax", scores, axis=-1)
     return [merge_heads(op, op("MatMul", weights, value)), key, value]
 

@@ -9,7 +9,6 @@ import onnx_ir as ir
 from trtkit.graph.edit import constant, is_used, operand
 from trtkit.graph.lowerings.expansion import Expansion, Results
 from trtkit.graph.lowerings.fused_attention import multi_head_attention, packed_attention, rotary_embedding
-from trtkit.graph.passes.rewriter import Rewriter
 from trtkit.graph.settled import Settled
 
 DOMAIN = "com.microsoft"
@@ -26,8 +25,7 @@ def is_fused(node: ir.Node) -> bool:
     return node.op_type in _RULES and (node.domain == DOMAIN or node.op_type == "SimplifiedLayerNormalization")
 
 
-def expand_fused(rewriter: Rewriter, node: ir.Node, settled: Settled) -> bool:
-    op = Expansion(rewriter, node)
+def expand_fused(op: Expansion, node: ir.Node, settled: Settled) -> bool:
     results = _RULES[node.op_type](op, settled)
     if results is None or any(
         is_used(node, i) and (*results, *[None] * 4)[i] is None for i in range(len(node.outputs))

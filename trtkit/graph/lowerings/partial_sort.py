@@ -6,7 +6,6 @@ import onnx_ir as ir
 
 from trtkit.graph.edit import constant, is_used, operand
 from trtkit.graph.lowerings.expansion import Expansion
-from trtkit.graph.passes.rewriter import Rewriter
 from trtkit.graph.settled import Settled
 
 MAX_K = 3840
@@ -27,7 +26,7 @@ def is_long_sort(node: ir.Node) -> bool:
     return count is None or count.item() > MAX_K
 
 
-def shorten_sort(rewriter: Rewriter, node: ir.Node, settled: Settled) -> bool:
+def shorten_sort(op: Expansion, node: ir.Node, settled: Settled) -> bool:
     source, given = node.inputs
     if (shape := settled.shape(source, [])) is None or not node.attributes.get_int("sorted", 1):
         return False
@@ -42,7 +41,6 @@ def shorten_sort(rewriter: Rewriter, node: ir.Node, settled: Settled) -> bool:
     # The last of a ranking are the first of the opposite one only if it ranks everything.
     if reaches[0] < 0 and (count is None or count.item() != (settled.shape(source, [axis]) or shape)[axis]):
         return False
-    op = Expansion(rewriter, node)
     wanted = op("Min", given, [few]) if count is None else [few]
     results = op.several("TopK", [source, wanted], 2, axis=axis, largest=largest if reaches[0] > 0 else 1 - largest)
     if readers.op_types - _PICKING:

@@ -4,24 +4,17 @@ import onnx_ir as ir
 
 from trtkit.graph.edit import operand
 from trtkit.graph.lowerings.expansion import Expansion
-from trtkit.graph.passes.rewriter import Rewriter
 from trtkit.graph.patterns import made_by
 from trtkit.graph.settled import Settled
 
-_MAKERS = ("SplitToSequence", "SequenceEmpty", "SequenceInsert", "SequenceErase")
-_READERS = ("SequenceAt", "SequenceLength", "ConcatFromSequence")
-SEQUENCE_OPERATORS = (*_MAKERS, *_READERS, "SequenceConstruct", "SequenceMap")
+RESOLVED_OPERATORS = (
+    "ConcatFromSequence", "SequenceAt", "SequenceErase", "SequenceInsert", "SequenceLength", "SplitToSequence",
+)  # fmt: skip
+SEQUENCE_OPERATORS = (*RESOLVED_OPERATORS, "SequenceConstruct", "SequenceEmpty", "SequenceMap")
 
 
-def is_sequence_operator(node: ir.Node) -> bool:
-    return node.op_type in (*_MAKERS, *_READERS) and not node.domain
-
-
-def resolve_sequence(rewriter: Rewriter, node: ir.Node, settled: Settled) -> bool:
+def resolve_sequence(op: Expansion, node: ir.Node, settled: Settled) -> bool:
     """Whatever makes a sequence becomes a SequenceConstruct, from which the nodes after it then take the tensors."""
-    op = Expansion(rewriter, node)
-    if node.op_type == "SequenceEmpty":
-        return False
     if node.op_type == "SplitToSequence":
         parts = _split(op, settled)
         return parts is not None and op.finish(op("SequenceConstruct", *parts))

@@ -3,7 +3,6 @@
 import onnx_ir as ir
 
 from trtkit.graph.lowerings.expansion import Expansion
-from trtkit.graph.passes.rewriter import Rewriter
 from trtkit.graph.settled import Settled
 
 
@@ -13,9 +12,8 @@ def makes_axes(node: ir.Node) -> bool:
     )
 
 
-def fold_settled(rewriter: Rewriter, node: ir.Node, settled: Settled) -> bool:
+def fold_settled(op: Expansion, node: ir.Node, settled: Settled) -> bool:
     arrays = [settled.value(value) for value in node.outputs if value.name]
     if len(arrays) != len(node.outputs) or not all(hasattr(array, "dtype") for array in arrays):
         return False
-    op = Expansion(rewriter, node)
     return op.finish(*map(op.tensor, arrays))

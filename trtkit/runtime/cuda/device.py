@@ -4,7 +4,7 @@ import ctypes
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -72,6 +72,13 @@ class Device:
     def free_stream(self, stream: int) -> None:
         driver().cuStreamDestroy(stream)
 
+    def owned_stream(self, stack: ExitStack) -> int:
+        """Create a stream that `stack` waits for and frees."""
+        stream = self.create_stream()
+        stack.callback(self.free_stream, stream)
+        stack.callback(self.synchronize, stream)
+        return stream
+
     def synchronize(self, stream: int) -> None:
         call("cuStreamSynchronize", stream)
 
@@ -99,6 +106,12 @@ class Device:
 
     def free_event(self, event: int) -> None:
         driver().cuEventDestroy(event)
+
+    def owned_event(self, stack: ExitStack) -> int:
+        """Create an event that `stack` frees."""
+        event = self.create_event()
+        stack.callback(self.free_event, event)
+        return event
 
     def record(self, event: int, stream: int) -> None:
         call("cuEventRecord", event, stream)

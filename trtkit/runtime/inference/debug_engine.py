@@ -38,9 +38,12 @@ class DebugEngine:
         execution, record = self._execution, self.loaded.record
         heard: set[str] = set()
 
+        def hand_over(name: str, address: int, on_host: bool, dtype: np.dtype[Any], shape: Dims, stream: int) -> None:
+            sink(name, dtype, shape, lambda: copy_tensor(address, on_host, dtype, shape, stream))
+
         def process(address: int, location: Any, data_type: Any, shape: Any, name: str, stream: int) -> bool:
             heard.add(name)
-            self._hand_over(sink, name, address, location.name == "HOST", numpy_type(data_type), tuple(shape), stream)
+            hand_over(name, address, location.name == "HOST", numpy_type(data_type), tuple(shape), stream)
             return True
 
         with execution.device.active():
@@ -58,14 +61,8 @@ class DebugEngine:
                 if name in execution.outputs and name not in heard:
                     out = execution.outputs[name]
                     address = out.host().ctypes.data if out.on_host and out.nbytes else out.pointer
-                    self._hand_over(sink, name, address, out.on_host, out.dtype, out.shape, execution.stream)
+                    hand_over(name, address, out.on_host, out.dtype, out.shape, execution.stream)
         return heard
-
-    @staticmethod
-    def _hand_over(
-        sink: Sink, name: str, address: int, on_host: bool, dtype: np.dtype[Any], shape: Dims, stream: int
-    ) -> None:
-        sink(name, dtype, shape, lambda: copy_tensor(address, on_host, dtype, shape, stream))
 
     def close(self) -> None:
         try:

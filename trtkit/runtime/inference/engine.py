@@ -9,7 +9,7 @@ from trtkit.core.errors import TrtkitError
 from trtkit.core.files import PathLike
 from trtkit.core.shapes import ShapeProfile, TensorSpec
 from trtkit.runtime.inference.loading import LoadedEngine, load_engine
-from trtkit.runtime.inference.session import Inference
+from trtkit.runtime.inference.session import Session
 from trtkit.spec.options import BackendName
 
 
@@ -41,9 +41,9 @@ class Engine:
         self.inputs, self.outputs, self.profiles = loaded.inputs, loaded.outputs, loaded.profiles
         self._loaded, self._settings, self._lock = loaded, (device, cuda_graph), threading.Lock()
         with loaded.device.active():
-            self._inference = Inference(loaded, device, cuda_graph)
+            self._session = Session(loaded, device, cuda_graph)
         # This also runs at exit, while CUDA is still there.
-        self._close = weakref.finalize(self, _release, self._inference)
+        self._close = weakref.finalize(self, _release, self._session)
 
     def infer(
         self, feed: Mapping[str, Any], *, outputs: Mapping[str, Any] | None = None, stream: object = None
@@ -56,7 +56,7 @@ class Engine:
         """
         with self._lock, self._loaded.device.active():
             self._require_open()
-            return self._inference.run(feed, outputs or {}, stream)
+            return self._session.run(feed, outputs or {}, stream)
 
     def context(self) -> "Engine":
         """Another execution context of this engine, for a thread or a stream of its own. Each is closed separately."""
@@ -82,9 +82,9 @@ class Engine:
         self.close()
 
 
-def _release(inference: Inference) -> None:
+def _release(session: Session) -> None:
     try:
-        with inference.engine.device.active():
-            inference.close()
+        with session.engine.device.active():
+            session.close()
     finally:
-        inference.engine.close()
+        session.engine.close()

@@ -38,11 +38,8 @@ class Counter:
         self._table, self._input_list, self._output_list = memory
         for pointer in memory:
             stack.callback(device.free, pointer)
-        self._copies = device.create_stream()
-        stack.callback(device.free_stream, self._copies)
-        self._uploaded, self._consumed = device.create_event(), device.create_event()
-        for event in (self._uploaded, self._consumed):
-            stack.callback(device.free_event, event)
+        self._copies = device.owned_stream(stack)
+        self._uploaded, self._consumed = device.owned_event(stack), device.owned_event(stack)
         self._execution = Execution(engine)
         stack.callback(self._execution.close)
         device.zero(self._table, len(names) * _ROW_BYTES, self._execution.stream)

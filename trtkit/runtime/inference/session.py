@@ -26,7 +26,7 @@ Tensor = Borrowed | NDArray[Any]
 Addresses = tuple[int, ...]
 
 
-class Inference:
+class Session:
     """Use it inside `with engine.device.active():`, and from one thread at a time."""
 
     def __init__(self, engine: LoadedEngine, index: int, cuda_graph: bool) -> None:

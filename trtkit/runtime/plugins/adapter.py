@@ -9,6 +9,7 @@ import numpy as np
 
 from trtkit.core.errors import TrtkitError, UnsupportedError
 from trtkit.runtime.backend import Backend
+from trtkit.runtime.callbacks import implement
 from trtkit.runtime.dtypes import numpy_type
 from trtkit.runtime.log import logger_of
 from trtkit.runtime.plugins.base import Plugin, PluginTensor, create, fields_of, restore, save
@@ -30,7 +31,7 @@ def creator_of(backend: Backend, kind: type[Plugin]) -> Any:
             return _adapt(backend, create(kind, given))
         return _adapt(backend, restore(kind, given["state"].tobytes() if "state" in given else b""))
 
-    creator = _implement(backend, kind, [trt.IPluginCreatorV3One], {"create_plugin": create_plugin})
+    creator = _implement(backend, kind, (trt.IPluginCreatorV3One,), {"create_plugin": create_plugin})
     creator.name = kind.__name__
     creator.plugin_version = kind.plugin_version
     creator.plugin_namespace = kind.plugin_namespace
@@ -63,7 +64,7 @@ def _adapt(backend: Backend, plugin: Plugin) -> Any:
     def enqueue(input_descs: Any, output_descs: Any, inputs: Any, outputs: Any, workspace: int, stream: int) -> None:
         plugin.launch(list(map(_tensor, input_descs, inputs)), list(map(_tensor, output_descs, outputs)), stream)
 
-    bases = [trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime]
+    bases = trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime
     methods: dict[str, Callable[..., Any]] = {
         "get_capability_interface": lambda _: adapter,
         "clone": lambda: _adapt(backend, plugin),
@@ -94,27 +95,19 @@ def _tensor(desc: Any, pointer: int) -> PluginTensor:
 
 
 def _implement(
-    backend: Backend, kind: type[Plugin], bases: Sequence[type], methods: Mapping[str, Callable[..., Any]]
+    backend: Backend, kind: type[Plugin], bases: tuple[type, ...], methods: Mapping[str, Callable[..., Any]]
 ) -> Any:
-    """An exception makes the bindings fail TensorRT's call, but its reason is lost unless it is logged first."""
+    """Implement the interfaces, logging each exception first: the bindings fail the call but lose the reason."""
 
-    def method(function: Callable[..., Any]) -> Callable[..., Any]:
-        def reporting(_: object, *arguments: Any) -> Any:
-            try:
-                return function(*arguments)
-            except Exception as error:
-                reason = str(error) if isinstance(error, TrtkitError) else f"{kind.__name__} failed with {error!r}."
-                logger_of(backend).log(backend.trt.ILogger.Severity.ERROR, f"Plugin error: {reason}")
-                raise
+    def reporting(function: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except Exception as error:
+            reason = str(error) if isinstance(error, TrtkitError) else f"{kind.__name__} failed with {error!r}."
+            logger_of(backend).log(backend.trt.ILogger.Severity.ERROR, f"Plugin error: {reason}")
+            raise
 
-        return reporting
-
-    def initialize(self: Any) -> None:
-        for base in bases:
-            base.__init__(self)  # type: ignore[misc]
-
-    members = {name: method(function) for name, function in methods.items()}
-    return type(kind.__name__, tuple(bases), {"__init__": initialize, **members})()
+    return implement(bases, {name: functools.partial(reporting, function) for name, function in methods.items()})
 
 
 def output_expressions(trt: Any, plugin: Plugin, inputs: Any, expr_builder: Any) -> list[list[Any]]:

@@ -72,16 +72,19 @@ def launcher(execution: Execution, graph: bool) -> Iterator[Callable[[], None]]:
         device.free_graph(captured)  # CUDA defers this until the launches in flight have ended
 
 
-def run_profiled(execution: Execution, launch: Callable[[], None]) -> bool:
-    """One inference, reported to the context's profiler. False if TensorRT has no times to give."""
-    launch()
-    execution.device.synchronize(execution.stream)
-    return bool(execution.context.report_to_profiler())
-
-
-def defer_reports(execution: Execution) -> None:
-    """Reporting from inside the enqueue would wait for the GPU, which a capture does not allow."""
+@contextmanager
+def profiled_launcher(execution: Execution, graph: bool) -> Iterator[Callable[[], bool]]:
+    """Yield a function that runs one inference, reports it to the profiler, and says whether TensorRT had times."""
+    # Reporting from inside the enqueue would wait for the GPU, which a capture does not allow.
     execution.context.enqueue_emits_profile = False
+    with launcher(execution, graph) as launch:
+
+        def run() -> bool:
+            launch()
+            execution.device.synchronize(execution.stream)
+            return bool(execution.context.report_to_profiler())
+
+        yield run
 
 
 def shape_values(engine: LoadedEngine, profile: int) -> dict[str, NDArray[Any]]:
@@ -89,7 +92,7 @@ def shape_values(engine: LoadedEngine, profile: int) -> dict[str, NDArray[Any]]:
     native = engine.native
     values = {}
     for spec in engine.inputs:
-        if not native.is_shape_inference_io(spec.name):
+        if not engine.holds_shape(spec.name):
             continue
         # TensorRT 8.6 has only get_profile_shape_input, whose binding drops all but the first value.
         if not hasattr(native, "get_tensor_profile_values"):

@@ -67,23 +67,13 @@ class _Queue:
         self.index, self.execution, self.device, self.rows = index, execution, execution.device, rows
         execution.shorten_markers()
         self.launch = stack.enter_context(launcher(execution, graph))
-        self.copy_streams = [self._stream(stack) for _ in range(2 if transfers else 0)]
+        self.copy_streams = [self.device.owned_stream(stack) for _ in range(2 if transfers else 0)]
         # Deep enough that the GPU never waits for Python. Without a graph a query is hundreds of launches, and more
         # than two would fill the driver's queue, whose wait would count as enqueue time.
-        self.idle = [[self.event(stack) for _ in range(6 if transfers else 2)] for _ in range(4 if graph else 2)]
+        depth, events = 4 if graph else 2, 6 if transfers else 2
+        self.idle = [[self.device.owned_event(stack) for _ in range(events)] for _ in range(depth)]
         self.flying: deque[tuple[list[int], float, float, bool]] = deque()
         self.origin, self.zero = 0, 0.0
-
-    def _stream(self, stack: ExitStack) -> int:
-        stream = self.device.create_stream()
-        stack.callback(self.device.free_stream, stream)
-        stack.callback(self.device.synchronize, stream)
-        return stream
-
-    def event(self, stack: ExitStack) -> int:
-        event = self.device.create_event()
-        stack.callback(self.device.free_event, event)
-        return event
 
     def submit(self, counted: bool) -> None:
         if not self.idle:
@@ -144,7 +134,7 @@ def time_queries(
             _Queue(stack, index, stack.enter_context(bench.execution(first=not index)), graph, transfers, rows)
             for index in range(streams)
         ]
-        origin = queues[0].event(stack)
+        origin = device.owned_event(stack)
         device.record(origin, queues[0].execution.stream)
         device.wait(origin)
         zero = time.perf_counter()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from trtkit.profiling.join import brief_name
-from trtkit.profiling.results import Change, Latency, Profile, Regression, Setup
+from trtkit.profiling.results import Latency, LayerChange, Profile, Regression, Setup
 
 
 def summary(profile: Profile) -> dict[str, str]:
@@ -51,11 +51,11 @@ def verdict(found: Regression) -> str:
     return text + "."
 
 
-def change_name(change: Change) -> str:
+def change_name(change: LayerChange) -> str:
     return (change.layers or change.baseline_layers)[0]
 
 
-def change_note(change: Change) -> str:
+def change_note(change: LayerChange) -> str:
     """`FP16 to INT8, 3 layers to 1`, and so on."""
     old, new = len(change.baseline_layers), len(change.layers)
     if not old or not new:

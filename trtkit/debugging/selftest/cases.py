@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from logging.handlers import BufferingHandler
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -14,7 +15,7 @@ from trtkit.builder import BuildResult, build
 from trtkit.core.arrays import Array
 from trtkit.core.errors import TrtkitError
 from trtkit.debugging.selftest import models
-from trtkit.debugging.selftest.results import Outcome, Trial, describe_error
+from trtkit.debugging.selftest.results import CaseResult, Outcome, describe_error
 from trtkit.execution.engine_runner import DebugRunner
 from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.graph.load import load_model
@@ -36,7 +37,7 @@ FP16, INT8 = Precision(fp16=True), Precision(int8=True, fp16=True, method="max",
 FP16_ERROR, BF16_ERROR, INT8_ERROR = 0.01, 0.05, 0.2
 
 
-class Trials:
+class SelfTest:
     """The trials of one TensorRT, which keep their files in a folder."""
 
     def __init__(self, options: BuilderOptions, folder: Path) -> None:
@@ -45,42 +46,40 @@ class Trials:
         options = replace(options, optimization_level=0, measure_latency=False)
         self.options = for_this_gpu(options) if self.runs else options
 
-    def run(self, name: str) -> Trial:
+    def run(self, name: str) -> CaseResult:
         """A failure is the trial's result. So is any warning, such as that of a second try at building."""
         warnings, start = BufferingHandler(1000), time.monotonic()
         warnings.setLevel(logging.WARNING)
         compiling.log.addHandler(warnings)
         try:
-            outcome, detail = TRIALS[name](self)
+            outcome, detail = CASES[name](self)
         except Exception as error:  # on a TensorRT that trtkit has never met, anything may be raised
             outcome, detail = "failed", describe_error(error)
         finally:
             compiling.log.removeHandler(warnings)
         detail = " ".join([detail, *(record.getMessage() for record in warnings.buffer)])
-        return Trial(name, outcome, detail, round(time.monotonic() - start, 1))
+        return CaseResult(name, outcome, detail, round(time.monotonic() - start, 1))
 
-    def fp16(self) -> Found:
-        return self._judge(self._build("fp16", models.network(), FP16), FP16_ERROR)
+    def check_engine(
+        self, name: str, model: onnx.ModelProto, precision: Precision, limit: float, **options: Any
+    ) -> Found:
+        """Build a model, with these changes to the builder's options, and hold the engine's error to `limit`."""
+        record = self._build(name, model, precision, replace(self.options, **options)).record
+        if not self.runs or record.accuracy is None:
+            return "builds", f"Built in {record.precision}, and not run."
+        return _judged(record.accuracy.error, limit, f"In {record.precision}, the engine's error is")
 
     def bf16(self) -> Found:
         if not self.backend.can.bf16:
             return self._absent()
-        return self._judge(self._build("bf16", models.network(), Precision(bf16=True)), BF16_ERROR)
+        return self.check_engine("bf16", models.network(), Precision(bf16=True), BF16_ERROR)
 
-    def int8(self) -> Found:
-        options = replace(self.options, optimization_level=None)  # the kernels of production
-        return self._judge(self._build("int8", models.network(), INT8, options), INT8_ERROR)
-
-    def attention(self) -> Found:
-        return self._judge(self._build("attention", models.attention(), FP16), FP16_ERROR)
-
-    def int8_attention(self) -> Found:
-        options = replace(self.options, optimization_level=None)
-        return self._judge(self._build("int8-attention", models.attention(), INT8, options), INT8_ERROR)
+    def int8(self, name: str, model: onnx.ModelProto) -> Found:
+        return self.check_engine(name, model, INT8, INT8_ERROR, optimization_level=None)  # the kernels of production
 
     def misread_operators(self) -> Found:
         model = models.misread_operators(newest=self.backend.can.strong_typing)
-        return self._judge(self._build("operators", model, Precision()), FP16_ERROR)
+        return self.check_engine("operators", model, Precision(), FP16_ERROR)
 
     def gpu_calibration(self) -> Found:
         if not self.runs:
@@ -124,13 +123,13 @@ class Trials:
         if not self.backend.can.native_calibrator:
             return self._absent()
         precision = Precision(int8=True, calibrator="native", method="max")
-        return self._judge(self._build("native", models.network(), precision), INT8_ERROR)
+        return self.check_engine("native", models.network(), precision, INT8_ERROR)
 
     def python_plugin(self) -> Found:
         if not self.backend.can.python_plugins:
             return self._absent()
-        model, options = models.network("trt.plugins.MaxPoolPlugin"), replace(self.options, plugins=[max_pool.__file__])
-        return self._judge(self._build("plugin", model, FP16, options), FP16_ERROR)
+        model = models.network("trt.plugins.MaxPoolPlugin")
+        return self.check_engine("plugin", model, FP16, FP16_ERROR, plugins=[max_pool.__file__])
 
     def _absent(self) -> Found:
         return "absent", f"{self.backend} does not have it."
@@ -153,12 +152,6 @@ class Trials:
             options=options or self.options,
         )
 
-    def _judge(self, built: BuildResult, limit: float) -> Found:
-        record = built.record
-        if not self.runs or record.accuracy is None:
-            return "builds", f"Built in {record.precision}, and not run."
-        return _judged(record.accuracy.error, limit, f"In {record.precision}, the engine's error is")
-
 
 def _within(got: Array, expected: Array, limit: float, words: str) -> Found:
     return _judged(float(np.linalg.norm(got - expected) / np.linalg.norm(expected)), limit, words)
@@ -168,16 +161,16 @@ def _judged(error: float, limit: float, words: str) -> Found:
     return ("works", f"{words} {error:.2g}.") if error < limit else ("failed", f"{words} {error:.2g}, over {limit}.")
 
 
-TRIALS: dict[str, Callable[[Trials], Found]] = {
-    "FP16": Trials.fp16,
-    "BF16": Trials.bf16,
-    "INT8": Trials.int8,
-    "Attention": Trials.attention,
-    "Attention with INT8": Trials.int8_attention,
-    "Rewritten operators": Trials.misread_operators,
-    "Calibration on the GPU": Trials.gpu_calibration,
-    "Profiler": Trials.profiler,
-    "Debug listener": Trials.debug_listener,
-    "Native calibrator": Trials.native_calibrator,
-    "Python plugins": Trials.python_plugin,
+CASES: dict[str, Callable[[SelfTest], Found]] = {
+    "FP16": lambda test: test.check_engine("fp16", models.network(), FP16, FP16_ERROR),
+    "BF16": SelfTest.bf16,
+    "INT8": lambda test: test.int8("int8", models.network()),
+    "Attention": lambda test: test.check_engine("attention", models.attention(), FP16, FP16_ERROR),
+    "Attention with INT8": lambda test: test.int8("int8-attention", models.attention()),
+    "Rewritten operators": SelfTest.misread_operators,
+    "Calibration on the GPU": SelfTest.gpu_calibration,
+    "Profiler": SelfTest.profiler,
+    "Debug listener": SelfTest.debug_listener,
+    "Native calibrator": SelfTest.native_calibrator,
+    "Python plugins": SelfTest.python_plugin,
 }

@@ -31,7 +31,7 @@ from trtkit.spec.options import BuilderOptions
 
 
 @dataclass(frozen=True)
-class Dumpable:
+class DumpSource:
     """`runner` gives the chosen tensors and those that `--like` needs, and `verify` follows its run."""
 
     inputs: Sequence[TensorSpec]
@@ -49,7 +49,7 @@ class Dumpable:
 
 def open_engine(
     path: Path, globs: Sequence[str], options: BuilderOptions, model: ir.Model | None, stack: ExitStack
-) -> Dumpable:
+) -> DumpSource:
     record = read_record(path)
     unfused = record is None or marks_unfused(record)
     extra_outputs = bool(record and record.settings.get("options", {}).get("extra_outputs"))
@@ -65,12 +65,12 @@ def open_engine(
 
     changes_fusion = record is None or bool(record.debug_tensors) or extra_outputs
     precision = record.precision if record else None
-    dumpable = Dumpable(runner.inputs, runner, precision, runner.profiles, changes_fusion=changes_fusion, verify=verify)
-    dumpable = replace(dumpable, marked=record.debug_tensors if record else ())
+    opened = DumpSource(runner.inputs, runner, precision, runner.profiles, changes_fusion=changes_fusion, verify=verify)
+    opened = replace(opened, marked=record.debug_tensors if record else ())
     if record is None or model is None:
-        return dumpable
+        return opened
     skipped = _absent(model, record, "not marked when the engine was built")
-    return replace(dumpable, model_path=record.model, weights=record.settings.get("weights"), skipped=skipped)
+    return replace(opened, model_path=record.model, weights=record.settings.get("weights"), skipped=skipped)
 
 
 def _require_marked(path: Path, globs: Sequence[str], known: Sequence[str], marked: bool) -> None:
@@ -91,7 +91,7 @@ def _absent(model: ir.Model, record: Record, unmarked: str) -> dict[str, str]:
     return {name: "marked, but TensorRT did not report it" if name in marked else why for name in names} | skipped
 
 
-def simulate(spec: BuildSpec, model: ir.Model, globs: Sequence[str], kept: Sequence[str], scratch: Path) -> Dumpable:
+def simulate(spec: BuildSpec, model: ir.Model, globs: Sequence[str], kept: Sequence[str], scratch: Path) -> DumpSource:
     precision, label = spec.precision, "FP32"
     if precision.calibrator == "native":
         raise InputError(
@@ -111,12 +111,12 @@ def simulate(spec: BuildSpec, model: ir.Model, globs: Sequence[str], kept: Seque
     inputs = input_specs(model)
     chosen = selection.choose(globs, [*(spec.name for spec in inputs if globs), *names], "tensor that can be dumped")
     runner = OnnxRunner(model, [*chosen, *kept])
-    return Dumpable(inputs, runner, label, (), spec.model, spec.weights, find_pairs(model), skipped)
+    return DumpSource(inputs, runner, label, (), spec.model, spec.weights, find_pairs(model), skipped)
 
 
 def build_debug_engine(
     spec: BuildSpec, model: ir.Model, globs: Sequence[str], kept: Sequence[str], scratch: Path, stack: ExitStack
-) -> Dumpable:
+) -> DumpSource:
     selection.choose(globs, selection.computed_tensors(model)[0], "tensor that can be dumped")
     if reason := why_no_gpu():
         raise UnsupportedError(
@@ -129,7 +129,7 @@ def build_debug_engine(
     runner = stack.enter_context(
         DebugRunner(built.engine, lambda name: name in kept or selection.matches(name, globs), options)
     )
-    return Dumpable(
+    return DumpSource(
         runner.inputs,
         runner,
         built.record.precision,

@@ -7,7 +7,7 @@ from trtkit.profiling.latency import cautions
 from trtkit.profiling.results import Layer, Profile, Regression
 from trtkit.profiling.views import View, groups, precision_of
 from trtkit.report.page import Html, asset, cell, facts, number, page, table, tag
-from trtkit.report.profile_words import change_name, change_note, label, layers_caption, summary, verdict
+from trtkit.report.profile_text import change_name, change_note, label, layers_caption, summary, verdict
 
 CHART_ROWS = 15
 _HEADINGS = (
