@@ -25,6 +25,7 @@ CONSTANTS = {
     "end": np.array([2**62]),
     "tiny": 1e-12,
     "huge": 1e4,
+    "scales": np.array([1, 0.5, 1]),
     "w": models.weight(6, 6),
     "g": models.weight(6),
     "table": models.weight(16, 6),
@@ -48,15 +49,18 @@ def verdict(proto, *shapes):
     return prove_independence(model, resolve_profiles(input_specs(model), shapes or ["x:1x2x6..2x4x6..8x16x6"]))
 
 
-def run(proto, x):
+def runner(proto):
     """Without onnxruntime's optimizer, which makes some invalid Reshapes run."""
     options = ort.SessionOptions()
     options.graph_optimization_level, options.log_severity_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL, 4
-    return ort.InferenceSession(proto.SerializeToString(), options).run(None, {"x": x})[0]
+    options.intra_op_num_threads = 1
+    session = ort.InferenceSession(proto.SerializeToString(), options)
+    return lambda x: session.run(None, {"x": x})[0]
 
 
 def rows_agree(proto):
-    together, alone = run(proto, X), [run(proto, X[row : row + 1]) for row in range(4)]
+    run = runner(proto)
+    together, alone = run(X), [run(X[row : row + 1]) for row in range(4)]
     if any(each.shape != (1, *together.shape[1:]) for each in alone):
         return False
     return len(together) == 4 and np.allclose(together, np.concatenate(alone), atol=1e-4, equal_nan=True)
@@ -90,6 +94,13 @@ INDEPENDENT = {
     "an Einsum": 'y = Einsum <equation = "...td,...sd->...ts"> (x, x)',
     "padding and resizing": """pads = Concat <axis = 0> (i0, i1, i0, i0, t1, i0)  a = Pad (x, pads)
         size = Concat <axis = 0> (n1, i3, i6)  y = Resize (a, "", "", size)""",
+    "windows, counted in floats": """cut = Concat <axis = 0> (last, i3)  a = Reshape (x, cut)  z = Shape <end = 1> (a)
+        f = Cast <to = 1> (z)  t2 = Mul (t1, i2)  each = Cast <to = 1> (t2)  q = Div (f, each)  k = Cast <to = 7> (q)
+        back = Concat <axis = 0> (k, t1, last)  y = Reshape (a, back)""",
+    "a shape that is scaled in floats": """f = Cast <to = 1> (s)  h = Mul (f, scales)  r = Floor (h)
+        size = Cast <to = 7> (r)  y = Resize (x, "", "", size)""",
+    "a shape that is split": """b, c, d = Split (s)  cd = Mul (c, d)  flat = Concat <axis = 0> (b, cd)
+        y = Reshape (x, flat)""",
     "a mixture that nothing uses": "unused = Softmax <axis = 0> (x)  y = LayerNormalization (x, g)",
 }
 
@@ -123,6 +134,17 @@ DEPENDENT = {
     ),
     "a table of positions": ("p = Slice (table, i0, n1)  q = Unsqueeze (p, i1)  y = Add (x, q)", "size of the batch"),
     "the batch size": ("f = Cast <to = 1> (n)  y = Div (x, f)", "size of the batch"),
+    "half of the batch size": ("h = Div (n, two)  f = Cast <to = 1> (h)  y = Add (x, f)", "size of the batch"),
+    "a root of the batch size": ("f = Cast <to = 1> (n)  r = Sqrt (f)  y = Div (x, r)", "size of the batch"),
+    "a row that the batch size picks": ("r = Gather (table, n)  y = Add (x, r)", "size of the batch"),
+    "a size that may be 0": (
+        "k = Sub (n1, i1)  z = Concat <axis = 0> (n1, k, last)  y = Reshape (x, z)",
+        "size of the batch",
+    ),
+    "copies that only one batch size fits": (
+        "z = Concat <axis = 0> (i4, i1, i1)  c = Expand (tiny, z)  y = Add (x, c)",
+        "place in the batch",
+    ),
     "the number of values": ("z = Size (x)  f = Cast <to = 1> (z)  y = Div (x, f)", "size of the batch"),
     "an index into the sample before": (
         "start = Mul (places, t)  at = Sub (start, one)  rows = Flatten <axis = 2> (x)  y = Gather (rows, at)",
@@ -233,6 +255,7 @@ def random_node(rng, names, shapes):
     rank = len(shapes[a])
     axis, order = rng.randrange(rank), rng.sample(range(rank), rank)
     sizes = ", ".join(rng.sample(["n1", "last", "i2", "i3"], 2))
+    count = rng.choice(["Div (n1, i2)", "Min (n1, i2)", "Mod (n1, i3)", "Div (n1, n1)", "Add (t1, i1)", "Abs (n1)"])
     repeats = ", ".join("i2" if each == axis else "i1" for each in range(rank))
     return rng.choice([
         *[f"{out} = Transpose <perm = {order}> ({a})", f"{out}s = Shape ({b})  {out} = Reshape ({a}, {out}s)"] * 3,
@@ -250,6 +273,9 @@ def random_node(rng, names, shapes):
         f"{out}v, {out}i = TopK <axis = {axis}> ({a}, i1)  {out} = GatherElements <axis = {order[0]}> ({b}, {out}i)",
         f"{out} = Concat <axis = {axis}> ({a}, {b})",
         f"{out} = Trilu ({a})",
+        f"{out}k = {count}  {out}f = Cast <to = 1> ({out}k)  {out} = Add ({a}, {out}f)",
+        f"{out}k = {count}  {out} = Slice ({a}, i0, {out}k, i{axis})",
+        f"{out}k = {count}  {out}s = Concat <axis = 0> ({out}k, {sizes})  {out} = Reshape ({a}, {out}s)",
         f"{out} = Mul ({a}, {b})",
         f"{out} = MatMul ({a}, {b})",
     ])  # fmt: skip
@@ -258,13 +284,13 @@ def random_node(rng, names, shapes):
 @pytest.mark.parametrize("seed", range(4))
 def test_no_random_graph_is_proven_wrongly(seed):
     rng, proven = random.Random(seed), 0
-    for _ in range(12):
+    for _ in range(16):
         body, shapes = "", {"x": X.shape}
         for _ in range(12):
             longer = f"{body}  {random_node(rng, list(shapes), shapes)}"
             proto, shape = graph(f"{longer}  y = Identity (v{len(shapes)})"), ()
             with contextlib.suppress(Exception):  # the node does not fit
-                agree, shape = rows_agree(proto), run(proto, X).shape
+                agree, shape = rows_agree(proto), runner(proto)(X).shape
             if 0 < len(shape) <= 6:
                 body, shapes[f"v{len(shapes)}"] = longer, shape
                 found = verdict(proto).proven

@@ -25,6 +25,7 @@ TENSORS = [
     "{new} = MaxPool <kernel_shape = [2], strides = [{stride}], ceil_mode = {flag}, pads = [{flag}, 1]> ({t})",
     '{new} = AveragePool <kernel_shape = [3], strides = [{stride}], auto_pad = "SAME_UPPER"> ({t})',
     "{new} = Resize ({t}, , scales{flag})",
+    "{new}k = Abs ({a})  {new}, {new}i = TopK ({t}, {new}k)",
 ]
 SIZES = [
     "{new} = Shape <start = 2> ({t})",
@@ -33,6 +34,11 @@ SIZES = [
     "{new} = Mul (h, w)",  # and no product of products, which would soon outgrow the memory
     *(f"{{new}} = {op} ({{a}}, {{step}})" for op in ("Mul", "Div", "Mod")),
     *(f"{{new}}c = {op} ({{a}}, {{b}})  {{new}} = Where ({{new}}c, {{a}}, n3)" for op in ("Less", "Equal")),
+    *(
+        f"""{{new}}a = Cast <to = 1> ({{a}})  {{new}}b = Cast <to = 1> ({{step}})  {{new}}f = {op} ({{new}}a, {{new}}b)
+        {{new}}r = Floor ({{new}}f)  {{new}} = Cast <to = 7> ({{new}}r)"""
+        for op in ("Mul", "Div", "Sub")
+    ),
 ]
 
 
@@ -108,3 +114,12 @@ def test_a_dynamic_batch_cancels_out(body, size):
     )
     normalize(model := ir.from_proto(proto))
     assert Analysis(model).size(model.graph.outputs[0], 1) == size
+
+
+@pytest.mark.parametrize(("most", "followed"), [(2**24, True), (2**24 + 1, False)])
+def test_a_size_is_followed_through_floats_while_they_hold_it(most, followed):
+    text = "(float[N] x) => (int64[1] y) { s = Shape (x)  f = Cast <to = 1> (s)  y = Cast <to = 7> (f) }"
+    normalize(model := ir.from_proto(models.model(text)))
+    known = Analysis(model, {("x", 0): (1, most)})
+    [entry], [size] = known.entries(model.graph.outputs[0]), known.shape(model.graph.inputs[0])
+    assert (entry == size) == followed and size in known.algebra.sources(entry)

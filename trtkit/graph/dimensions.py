@@ -20,14 +20,14 @@ def _is_named(size: int | ir.SymbolicDim) -> bool:
 
 
 def forget_names(model: ir.Model, names: Collection[str]) -> None:
-    """In place: dimensions of these names stay dynamic, and are tied to no other."""
+    """Remove these names from the model, in place. Their dimensions stay dynamic, and are tied to no other."""
     for value in all_values(model) if names else ():
         if value.shape is not None:
             value.shape = ir.Shape([None if _is_named(size) and str(size) in names else size for size in value.shape])
 
 
 def fix_sizes(model: ir.Model, sizes: Mapping[tuple[str, int], int]) -> None:
-    """In place: make dimensions static. `sizes` goes by input and axis."""
+    """Make dimensions static, in place. `sizes` goes by input and axis."""
     for value in model.graph.inputs:
         if value.shape is not None:
             value.shape = ir.Shape([sizes.get((str(value.name), axis), old) for axis, old in enumerate(value.shape)])

@@ -59,7 +59,7 @@ class Settled:
         return tuple(-1 if (size := sizes.get(axis)) is None else size for axis in range(rank))
 
     def same_size(self, one: ir.Value, axis: int, other: ir.Value, its_axis: int) -> bool:
-        """Whether two axes always have the same size, whatever that is."""
+        """Return whether two axes always have the same size, whatever that is."""
 
         def is_same(analysis: Analysis) -> bool | None:
             shape, its_shape = analysis.shape(one), analysis.shape(other)

@@ -21,7 +21,8 @@ _SIZING = {
     "Slice": (1, 2, 3, 4),
 }
 _SIZED_BY_DATA = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
-MAX_SETTING = 4  # elements of an input with several axes that is a setting, such as a pair of scales, and not data
+# An input with several axes is a setting, and not data, up to this many elements: a pair of scales, or a box.
+MAX_SETTING = 4
 
 
 def sizing_operands(node: ir.Node) -> list[ir.Value]:
@@ -29,17 +30,17 @@ def sizing_operands(node: ir.Node) -> list[ir.Value]:
     return [value for index, value in enumerate(node.inputs) if index in positions and value is not None]
 
 
-def _operands(node: ir.Node) -> Iterator[ir.Value]:
-    """With those that a branch or a loop's body reads."""
+def all_operands(node: ir.Node) -> Iterator[ir.Value]:
+    """Yield a node's operands, with those that its branches or its loop's body read."""
     for each in (node, *(inner for graph in subgraphs(node) for inner in graph.all_nodes())):
         yield from (value for value in each.inputs if value is not None)
 
 
 def from_data(model: ir.Model) -> tuple[set[ir.Value], set[ir.Value]]:
-    """The main graph's tensors whose values depend on the inputs' values, and those whose sizes may too."""
+    """Return the main graph's tensors whose values depend on the inputs' values, and those whose sizes may too."""
     values, sizes = set(model.graph.inputs), set[ir.Value]()
     for node in model.graph:
-        operands = list(_operands(node))
+        operands = list(all_operands(node))
         opaque = node.op_type in _SIZED_BY_DATA or subgraphs(node) or not (is_standard(node) or _is_fused(node))
         if sizes.intersection(operands) or values.intersection(operands if opaque else sizing_operands(node)):
             sizes.update(node.outputs)
@@ -54,24 +55,24 @@ def _is_fused(node: ir.Node) -> bool:
 
 
 def deciding_inputs(tensor: ir.Value | None) -> list[ir.Value]:
-    """The model's inputs whose values, and not only whose shapes, go into a tensor."""
+    """Return the model's inputs whose values, and not only whose shapes, go into a tensor."""
     seen, waiting = {tensor}, [tensor]
     while waiting:
         node = value.producer() if (value := waiting.pop()) is not None else None
         if node is not None and node.op_type not in ("Shape", "Size"):
-            waiting += (fresh := set(_operands(node)) - seen)
+            waiting += (fresh := set(all_operands(node)) - seen)
             seen |= fresh
     return sorted((value for value in seen if value is not None and value.is_graph_input()), key=name_of)
 
 
 def is_setting(value: ir.Value) -> bool:
-    """Whether an input is a few numbers that a user might freeze."""
+    """Return whether an input is a few numbers that a user might freeze."""
     shape = value.shape
     return shape is not None and shape.is_static() and (len(shape) <= 1 or math.prod(shape.numpy()) <= MAX_SETTING)
 
 
 def settling_options(branch: ir.Node) -> str | None:
-    """What would settle an If's condition. None if that depends on the data."""
+    """Return the options that would settle an If's condition, or None if that depends on the data."""
     inputs = deciding_inputs(branch.inputs[0])
     if not all(is_setting(value) or len(value.shape or ()) <= 1 for value in inputs):
         return None
@@ -79,7 +80,7 @@ def settling_options(branch: ir.Node) -> str | None:
 
 
 def inputs_that_size(model: ir.Model) -> dict[ir.Value, ir.Node]:
-    """The inputs from whose values a size is worked out before the model runs, each with the first node of that size.
+    """Return the inputs whose values give a size before the model runs, each with the first node of that size.
 
     A size that also depends on a larger input, such as the length of synthesized speech, is only known as it runs.
     """

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from trtkit.core.shapes import MAX_ELEMENTS
 from trtkit.graph.batching.facts import NO_RULE, USES_BATCH_SIZE, Step, Unproven
-from trtkit.graph.batching.symbols import Size, has_batch, is_symbolic, quotient, tidy
+from trtkit.graph.symbolic.shapes import END, slices
 
 Labels = Sequence[Hashable]
 
@@ -14,14 +13,14 @@ Labels = Sequence[Hashable]
 class Axes:
     """Axes of one label are walked together. An operand's axis is summed or searched if no output has its label.
 
-    An operand beyond `inputs` must be the same for all samples. The operator also works along the `mixed` labels, and
-    along those in `resized`, which has their new sizes. ONNX infers the size of a label that only an output has.
+    An operand beyond `inputs` must be the same for all samples. The operator also works `along` some labels.
+    `sizes` is for a plugin, whose results' sizes cannot be inferred.
     """
 
     inputs: Sequence[Labels]
     outputs: Sequence[Labels]
-    mixed: Collection[Hashable] = ()
-    resized: Mapping[Hashable, Size] = field(default_factory=dict)
+    along: Collection[Hashable] = ()
+    sizes: Mapping[Hashable, int] = field(default_factory=dict)
     broadcasts: bool = True
 
 
@@ -38,7 +37,7 @@ def _rule(operators: str) -> Callable[[Rule], Rule]:
 
 
 def _own(name: Hashable, count: int) -> list[Hashable]:
-    """Labels that are shared only with those of the same name."""
+    """Return labels that are shared only with those of the same name."""
     return [(name, axis) for axis in range(count)]
 
 
@@ -46,10 +45,10 @@ def _ranks(step: Step) -> list[int]:
     return [step.operands[at].rank if at in step.operands else 0 for at in range(len(step.node.inputs))]
 
 
-def _along(step: Step, mixed: Iterable[int] = (), resized: Mapping[Hashable, Size] | None = None) -> Axes:
-    """An operator whose outputs have the axes of its first operand."""
+def _along(step: Step, axes: Iterable[int] = ()) -> Axes:
+    """Return the labels of an operator whose outputs have the axes of its first operand."""
     labels = range(step.data.rank)
-    return Axes([labels], [labels] * len(step.node.outputs), set(mixed), resized or {})
+    return Axes([labels], [labels] * len(step.node.outputs), set(axes))
 
 
 @_rule(
@@ -84,7 +83,8 @@ def _softmax(step: Step) -> Axes:
 
 
 _rule("CastLike")(_along)
-_rule("LpNormalization")(lambda step: _along(step, [step.axis(-1)]))
+_rule("LpNormalization TopK")(lambda step: _along(step, [step.axis(-1)]))
+_rule("Split")(lambda step: _along(step, [step.axis(0)]))
 _rule("CumSum")(lambda step: _along(step, step.axes(1)))
 _rule("Trilu")(lambda step: _along(step, range(step.data.rank)[-2:]))
 _rule("MeanVarianceNormalization")(lambda step: _along(step, step.axes(1) or (0, 2, 3)))
@@ -112,12 +112,7 @@ def _reduction(step: Step) -> Axes:
     axes = [step.axis(0)] if step.node.op_type.startswith("Arg") else step.axes(1)
     reduced = axes if axes or step.attribute("noop_with_empty_axes") else labels
     kept = [label for label in labels if step.attribute("keepdims", 1) or label not in reduced]
-    return Axes([labels], [kept], resized=dict.fromkeys(reduced, 1))
-
-
-@_rule("TopK")
-def _top_k(step: Step) -> Axes:
-    return _along(step, resized={step.axis(-1): step.sizes(1, "k")[0]})
+    return Axes([labels], [kept], reduced)
 
 
 @_rule(
@@ -125,7 +120,7 @@ def _top_k(step: Step) -> Axes:
     "SpaceToDepth"
 )
 def _layer(step: Step) -> Axes:
-    """Only the first output is followed: MaxPool's indices count through the whole batch."""
+    """Label only the first output, since MaxPool's indices count through the whole batch."""
     rank = 2 + len(step.sizes(1)) if step.node.op_type == "Col2Im" else step.data.rank
     return Axes([["n", *_own("in", step.data.rank - 1)]], [["n", *_own("out", rank - 1)]])
 
@@ -190,17 +185,16 @@ def _rotary_embedding(step: Step) -> Axes:
 @_rule("LSTM GRU RNN")
 def _recurrence(step: Step) -> Axes:
     x, state, y = ("nti", "ndh", "ntdh") if step.attribute("layout") else ("tni", "dnh", "tdnh")
-    sizes: dict[Hashable, Size] = {"d": step.operands[2].shape[0], "h": step.operands[2].shape[2]}
     weights = [_own(name, rank) for name, rank in (("w", 3), ("r", 3), ("b", 2))]
-    return Axes([x, *weights, "n", state, state], [y, state, state], "t", sizes, broadcasts=False)
+    return Axes([x, *weights, "n", state, state], [y, state, state], set("tdh"), broadcasts=False)
 
 
 @_rule("EfficientNMS_TRT BatchedNMSDynamic_TRT")
 def _suppression(step: Step) -> Axes:
-    """TensorRT's plugins, which give a count and a fixed number of boxes, scores and classes for each picture."""
+    """Label TensorRT's plugins, which give each picture a count and a fixed number of boxes, scores and classes."""
     most = step.attribute("max_output_boxes") or step.attribute("keepTopK")
     operands = [["n", *_own(at, rank - 1)] for at, rank in enumerate(_ranks(step))]
-    return Axes(operands, ["n1", "nk4", "nk", "nk"], resized={"1": 1, "k": most, "4": 4})
+    return Axes(operands, ["n1", "nk4", "nk", "nk"], sizes={"1": 1, "k": most, "4": 4})
 
 
 @_rule("Transpose")
@@ -212,8 +206,8 @@ def _transpose(step: Step) -> Axes:
 @_rule("Squeeze")
 def _squeeze(step: Step) -> Axes:
     shape, axes = step.data.shape, step.axes(1)
-    if not axes and (open_ended := [size for size in shape if size != 1 and not step.symbols.at_most(2, size)]):
-        raise Unproven(USES_BATCH_SIZE if has_batch(open_ended) else NO_RULE)
+    if not axes and (open_ended := [size for size in shape if size != 1 and not step.algebra.at_most(2, size)]):
+        raise Unproven(USES_BATCH_SIZE if step.has_batch(open_ended) else NO_RULE)
     kept = [axis for axis, size in enumerate(shape) if (axis not in axes if axes else size != 1)]
     return Axes([range(len(shape))], [kept])
 
@@ -222,82 +216,56 @@ def _squeeze(step: Step) -> Axes:
 def _unsqueeze(step: Step) -> Axes:
     rank = step.data.rank + len(step.sizes(1, "axes"))
     added = step.axes(1, rank)
-    return Axes([[axis for axis in range(rank) if axis not in added]], [range(rank)], resized=dict.fromkeys(added, 1))
+    return Axes([[axis for axis in range(rank) if axis not in added]], [range(rank)])
 
 
 @_rule("Concat")
 def _concat(step: Step) -> Axes:
-    axis, labels = step.axis(1), range(step.data.rank)
-    size = tidy(sum(each.shape[axis] for each in step.operands.values()))
-    return Axes([labels] * len(step.operands), [labels], resized={axis: size}, broadcasts=False)
-
-
-@_rule("Split")
-def _split(step: Step) -> Axes:
-    axis, labels, count = step.axis(0), range(step.data.rank), len(step.node.outputs)
-    sizes = step.sizes(1, "split") or [
-        quotient(step.data.shape[axis], count) or step.symbols.new() for _ in range(count)
-    ]
-    parts = _own("part", count)
-    results = [[part if label == axis else label for label in labels] for part in parts]
-    return Axes([labels], results, resized=dict(zip(parts, sizes, strict=True)))
+    labels = range(step.data.rank)
+    return Axes([labels] * len(step.operands), [labels], [step.axis(1)], broadcasts=False)
 
 
 @_rule("Slice")
 def _slice(step: Step) -> Axes:
-    resized: dict[Hashable, Size] = {}
-    for axis, start, end, stride in step.slices():
-        size = step.data.shape[axis]
-        end = size if step.symbols.at_most(MAX_ELEMENTS, end) else end
-        if (start, stride) == (0, 1) and step.symbols.at_most(size, end):
+    cut, at_most = [], step.algebra.at_most
+    for axis, (start, end, stride) in slices(step).items():
+        if (start, stride) == (0, 1) and (at_most(END, end) or at_most(step.data.shape[axis], end)):
             continue
-        if has_batch([end]) and axis != step.data.axis:
+        if step.has_batch([end]) and axis != step.data.axis:
             raise Unproven(USES_BATCH_SIZE)
-        resized[axis] = _sliced_size(step, size, start, end, stride)
-    return _along(step, resized=resized)
-
-
-def _sliced_size(step: Step, size: Size, start: Size, end: Size, stride: Size) -> Size:
-    if not any(map(is_symbolic, (size, start, end, stride))):
-        return len(range(size)[start:end:stride])
-    at_most = step.symbols.at_most
-    first, last = (size + each if at_most(each, -1) else each for each in (start, end))
-    if stride == 1 and at_most(0, first) and at_most(first, last) and at_most(last, size):
-        return tidy(last - first)
-    return step.symbols.new(key=("Slice", size, start, end, stride))
+        cut.append(axis)
+    return _along(step, cut)
 
 
 @_rule("Pad")
 def _pad(step: Step) -> Axes:
     axes, pads = step.axes(3) or range(step.data.rank), step.sizes(1, "pads")
     sides = zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True)
-    return _along(step, resized={axis: tidy(step.data.shape[axis] + a + b) for axis, a, b in sides if (a, b) != (0, 0)})
+    return _along(step, [axis for axis, before, after in sides if (before, after) != (0, 0)])
 
 
 @_rule("Resize Upsample")
 def _resize(step: Step) -> Axes:
-    shape, axes = step.data.shape, step.axes(4) or range(step.data.rank)
+    axes = step.axes(4) or range(step.data.rank)
     # These move values even along an axis that keeps its size.
     if step.attribute("coordinate_transformation_mode", "").startswith("tf_"):
         raise Unproven(NO_RULE)
-    if sizes := step.sizes(3):
-        wanted = dict(zip(axes, sizes, strict=True))
-        if step.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
-            return _along(step, resized={axis: step.symbols.new() for axis in axes})
-        return _along(step, resized={axis: size for axis, size in wanted.items() if size != shape[axis]})
-    scales = zip(axes, step.sizes(2 if step.opset >= 11 else 1, "scales"), strict=True)
-    return _along(step, resized={axis: _scaled_size(step, shape[axis], by) for axis, by in scales if by != 1})
-
-
-def _scaled_size(step: Step, size: Size, scale: Size) -> Size:
-    return step.symbols.new() if is_symbolic(scale) or scale % 1 else tidy(size * int(scale))
+    if not (sizes := step.sizes(3)):
+        scales = step.sizes(2 if step.opset >= 11 else 1, "scales")
+        return _along(step, [axis for axis, scale in zip(axes, scales, strict=True) if scale != 1])
+    stretches = step.attribute("keep_aspect_ratio_policy", "stretch") == "stretch"
+    resized = {
+        axis: size for axis, size in zip(axes, sizes, strict=True) if size != step.data.shape[axis] or not stretches
+    }
+    if step.data.axis not in resized and step.has_batch(resized.values()):
+        raise Unproven(USES_BATCH_SIZE)
+    return _along(step, resized)
 
 
 @_rule("OneHot")
 def _one_hot(step: Step) -> Axes:
-    labels, depth = range(step.data.rank + 1), step.sizes(1)[0]
-    axis = labels[step.attribute("axis", -1)]
-    return Axes([[each for each in labels if each != axis]], [labels], resized={axis: _scaled_size(step, 1, depth)})
+    labels = range(step.data.rank + 1)
+    return Axes([[each for each in labels if each != labels[step.attribute("axis", -1)]]], [labels])
 
 
 @_rule("Gather")
@@ -308,12 +276,9 @@ def _gather(step: Step) -> Axes:
 
 @_rule("GatherElements ScatterElements")
 def _by_elements(step: Step) -> Axes:
-    """The indices may be smaller than the data, so only the batch axis keeps a label's size."""
-    axis, labels = step.axis(0), range(step.data.rank)
-    shape = step.operands[int(step.node.op_type == "GatherElements")].shape
-    batched = {each.axis for each in step.operands.values()} - {axis}
-    resized: dict[Hashable, Size] = {label: shape[label] for label in labels if label not in batched}
-    return Axes([labels] * len(step.operands), [labels], resized=resized, broadcasts=False)
+    """Label it as working along all but the batch axis, since the indices may be smaller than the data."""
+    labels, batched = range(step.data.rank), {each.axis for each in step.operands.values()} - {step.axis(0)}
+    return Axes([labels] * len(step.operands), [labels], set(labels) - batched, broadcasts=False)
 
 
 @_rule("GatherND")

@@ -1,13 +1,13 @@
 """What is known of a tensor while the batch is followed through a graph."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import onnx_ir as ir
-
 from trtkit.core.arrays import Array
-from trtkit.graph.batching.symbols import Size, Symbols, is_symbolic
+from trtkit.graph.symbolic.algebra import Size
+from trtkit.graph.symbolic.analysis import is_static
+from trtkit.graph.symbolic.operands import Operands, Shape, UnknownError
 
 ALONG_THE_BATCH = "works along the first axis"
 ACROSS_SAMPLES = "combines rows of different samples"
@@ -42,7 +42,7 @@ class Fact:
     has its `content` as an array of sizes. Only `content` may depend on the batch size, and only `index` on the place.
     """
 
-    shape: tuple[Size, ...]
+    shape: Shape
     axis: int | None = None
     outer: Size = 1
     uniform: frozenset[int] = frozenset()
@@ -59,13 +59,11 @@ class Fact:
 
 
 @dataclass(frozen=True)
-class Step:
+class Step(Operands):
     """A node with the facts of the operands that it has, by position. `batch` is a number only if that is fixed."""
 
-    node: ir.Node
     operands: dict[int, Fact]
     opset: int
-    symbols: Symbols
     batch: Size
 
     @property
@@ -76,26 +74,35 @@ class Step:
         return self.node.attributes[name].value if name in self.node.attributes else default
 
     def axis(self, default: int) -> int:
-        """The attribute `axis`, counted from the first operand's first."""
+        """Return the attribute `axis`, counted from the first operand's first."""
         return int(self.attribute("axis", default)) % self.data.rank
 
-    def sizes(self, position: int, name: str = "") -> list[Size]:
-        """The entries of an operand, or of the attribute that stood for it in an earlier opset. Empty if absent."""
-        if position not in self.operands:
-            given = self.attribute(name, ())
-            return list(given) if isinstance(given, Sequence) else [given]
-        if (content := self.operands[position].content) is None:
+    def has_batch(self, sizes: Iterable[Size]) -> bool:
+        """Return whether any of these sizes depends on the size of a dynamic batch."""
+        return self.batch in self.algebra.sources(list(sizes))
+
+    def holds_batch_size(self, fact: Fact) -> bool:
+        return fact.content is not None and self.has_batch(fact.content.flat)
+
+    def result_shape(self) -> Shape:
+        if (shape := self.known.shape(self.node.outputs[0])) is None:
+            raise UnknownError
+        return shape
+
+    def entries(self, index: int) -> Array:
+        if (content := self.operands[index].content) is None:
             raise Unproven("takes a size or an axis from the data")
-        return list(content.flat)
+        return content
+
+    def sizes(self, position: int, name: str = "") -> list[Size]:
+        """Return the entries of an operand, or of the attribute that stood for it in an earlier opset, or none."""
+        if position in self.operands:
+            return list(self.entries(position).flat)
+        given = self.attribute(name, ())
+        return list(given) if isinstance(given, Sequence) else [given]
 
     def axes(self, position: int, rank: int | None = None) -> list[int]:
-        """The operand or the attribute `axes`, counted from the first of `rank`, by default the first operand's."""
-        if any(map(is_symbolic, axes := self.sizes(position, "axes"))):
+        """Return the operand or attribute `axes`, counted from the first of `rank`, by default the first operand's."""
+        if not is_static(axes := self.sizes(position, "axes")):
             raise Unproven(NO_RULE)
         return [axis % (rank or self.data.rank) for axis in axes]
-
-    def slices(self) -> list[tuple[int, Size, Size, Size]]:
-        """The axis, start, end and step of each cut that a Slice makes."""
-        starts, ends = self.sizes(1, "starts"), self.sizes(2, "ends")
-        axes, steps = self.axes(3) or range(len(starts)), self.sizes(4) or [1] * len(starts)
-        return list(zip(axes, starts, ends, steps, strict=True))

@@ -8,7 +8,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from trtkit.graph.batching.facts import ACROSS_SAMPLES, Fact, Index, Step, Unproven
-from trtkit.graph.batching.symbols import BATCH, Size, is_symbolic, quotient, tidy
+from trtkit.graph.symbolic.algebra import Size, exact_quotient, is_whole, tidy
 
 INDEX_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
 
@@ -17,10 +17,10 @@ _PLACE = Index(1, (0, 0))
 
 
 def index_of(step: Step, output: int) -> Index | None:
-    """What is known of the values in one of a node's results. Whatever is made from a place depends on it."""
+    """Return what is known of the values in one of a node's results. Whatever is made from a place depends on it."""
     op = step.node.op_type
     found = _of_integers(step, output) if step.node.outputs[output].dtype in INDEX_TYPES else None
-    counts = op == "Range" and step.sizes(1) == [BATCH]
+    counts = op == "Range" and step.has_batch(step.sizes(1))
     inherits = op not in ("Shape", "Size") and any(each.has_position for each in step.operands.values())
     return Index(1, None) if (counts or inherits) and (found is None or found.stride == 0) else found
 
@@ -29,7 +29,7 @@ def _of_integers(step: Step, output: int) -> Index | None:
     op = step.node.op_type
     if op == "Range":
         [start], [limit], [delta] = map(step.sizes, range(3))
-        return _PLACE if limit == BATCH else Index(0, (start, tidy(limit - 1))) if delta == 1 else None
+        return _PLACE if step.has_batch([limit]) else Index(0, (start, tidy(limit - 1))) if delta == 1 else None
     if op in ("ArgMax", "ArgMin") or (op == "TopK" and output == 1):
         return Index(0, (0, tidy(step.data.shape[step.axis(-1 if op == "TopK" else 0)] - 1)))
     if op in ("Cast", "Identity"):
@@ -50,9 +50,9 @@ def _of_integers(step: Step, output: int) -> Index | None:
 
 
 def _number(fact: Fact) -> Size | None:
-    """The only entry of a tensor, if that is a whole number."""
+    """Return the only entry of a tensor, if that is a whole number."""
     entry: Size = fact.content.item() if fact.content is not None and fact.content.size == 1 else None
-    return entry if isinstance(entry, int) or (is_symbolic(entry) and entry.is_integer) else None
+    return entry if is_whole(entry) else None
 
 
 def _index(fact: Fact) -> Index:
@@ -61,28 +61,28 @@ def _index(fact: Fact) -> Index:
 
 
 def _scaled(step: Step, index: Index, factor: Size | None) -> Index | None:
-    if factor is None or index.offsets is None or not step.symbols.at_most(0, factor):
+    if factor is None or index.offsets is None or not step.algebra.at_most(0, factor):
         return None
     low, high = index.offsets
     return Index(tidy(index.stride * factor), (tidy(low * factor), tidy(high * factor)))
 
 
 def is_lookup(step: Step) -> bool:
-    """Whether a node reads or writes at indices that count the samples."""
+    """Return whether a node reads or writes at indices that count the samples."""
     return step.node.op_type in ("Gather", "GatherND", "ScatterND") and step.operands[1].has_position
 
 
 def look_up(step: Step) -> Fact:
-    """The result of such a node, which must keep each index within its own sample."""
+    """Return the result of such a node, which must keep each index within its own sample."""
     op, data, indices = step.node.op_type, step.data, step.operands[1]
     index, axis = indices.index, step.axis(0)
     assert index is not None and indices.axis is not None
-    rows: Size = quotient(data.shape[axis], step.batch)
+    rows: Size = exact_quotient(data.shape[axis], step.batch)
     if not (
         (data.axis, data.outer, index.stride) == (axis, 1, rows)
         and index.offsets is not None
-        and step.symbols.at_most(0, index.offsets[0])
-        and step.symbols.at_most(index.offsets[1], rows - 1)
+        and step.algebra.at_most(0, index.offsets[0])
+        and step.algebra.at_most(index.offsets[1], rows - 1)
         and (not index.tuples if op == "Gather" else index.tuples or indices.shape[-1] == 1)
         and not step.attribute("batch_dims")
         and not any(each.has_position for at, each in step.operands.items() if at != 1)

@@ -9,14 +9,14 @@ from trtkit.core.record import Independence
 from trtkit.core.shapes import ShapeProfile
 from trtkit.graph.batching.axes import RULES
 from trtkit.graph.batching.carrying import carry
-from trtkit.graph.batching.contents import contents_of, is_small, unknown_content
 from trtkit.graph.batching.facts import NO_RULE, USES_BATCH_SIZE, USES_POSITION, Fact, Index, Step, Unproven
 from trtkit.graph.batching.indexing import INDEX_TYPES, index_of, is_lookup, look_up
 from trtkit.graph.batching.reshaping import RESHAPING
-from trtkit.graph.batching.symbols import BATCH, Size, Symbols, has_batch, is_symbolic, quotient
 from trtkit.graph.edit import input_specs, name_of
-from trtkit.graph.ops import subgraphs
 from trtkit.graph.opsets import opset_of
+from trtkit.graph.sizes import all_operands
+from trtkit.graph.symbolic.algebra import Size, exact_quotient
+from trtkit.graph.symbolic.analysis import Analysis
 
 # The operand that may hold the size of the batch, since the operator's rule deals with that.
 _TAKES_BATCH_SIZE = {
@@ -32,7 +32,7 @@ class _Ended(Exception):
 
 
 def prove_independence(model: ir.Model, profiles: Sequence[ShapeProfile]) -> Independence:
-    """Whether the first axis of all inputs and outputs is a batch in which no sample's answer depends on the others.
+    """Prove that the first axis of all inputs and outputs is a batch in which no sample's answer depends on another.
 
     A proof also shows that no output's shape depends on the data.
     """
@@ -48,11 +48,12 @@ def prove_independence(model: ir.Model, profiles: Sequence[ShapeProfile]) -> Ind
     ends = [end for each in firsts for pair in each for end in pair]
     least, most = max(min(ends), 1), max(ends)
     # A model that is built for one batch size may have that number among its constants.
-    batches = [BATCH] * all(spec.shape[0] < 0 for spec in specs) + [most] * (least == most > 1)
+    attempts = [False] * all(spec.shape[0] < 0 for spec in specs) + [True] * (least == most > 1)
     reason = "it takes one sample at a time"
-    for batch in batches:
+    for as_number in attempts:
+        known = Analysis(model)
         try:
-            _Proof(model, Symbols(least, most), batch).run(profiles)
+            _Proof(model, known, most if as_number else known.algebra.variable(least, most)).run(profiles)
         except _Ended as ended:
             reason = str(ended)
         else:
@@ -61,8 +62,8 @@ def prove_independence(model: ir.Model, profiles: Sequence[ShapeProfile]) -> Ind
 
 
 class _Proof:
-    def __init__(self, model: ir.Model, symbols: Symbols, batch: Size) -> None:
-        self._model, self._symbols, self._batch = model, symbols, batch
+    def __init__(self, model: ir.Model, known: Analysis, batch: Size) -> None:
+        self._model, self._known, self._batch = model, known, batch
         self._facts: dict[ir.Value, Fact] = {}
 
     def run(self, profiles: Sequence[ShapeProfile]) -> None:
@@ -71,10 +72,10 @@ class _Proof:
             ends = [end for profile in profiles for end in (profile[spec.name].min, profile[spec.name].max)]
             # TensorRT holds dimensions of one name to be equal.
             sizes = [
-                self._symbols.new(min(each), max(each), key=(name := spec.symbol(axis)) and (name, *each))
+                self._known.algebra.symbol(min(each), max(each), key=(name := spec.symbol(axis)) and (name, *each))
                 for axis, each in enumerate(zip(*ends, strict=True))
             ]
-            self._facts[value] = Fact((self._batch, *sizes[1:]), 0)
+            self._note(value, Fact((self._batch, *sizes[1:]), 0))
         for value, fact in zip(graph.outputs, self._follow(graph), strict=True):
             if fact.has_position:
                 raise _Ended(f"'{value.name}' {USES_POSITION}")
@@ -85,72 +86,73 @@ class _Proof:
         for node in _needed(graph):
             try:
                 operands = {at: self._fact(value) for at, value in enumerate(node.inputs) if value is not None}
-                step = Step(node, operands, opset_of(self._model), self._symbols, self._batch)
-                results = self._branches(step) if node.op_type == "If" else _results(step)
+                step = Step(node, self._known, operands, opset_of(self._model), self._batch)
+                results = self._branches(step) if node.op_type == "If" else _results(step, self._known)
                 if any(value.uses() or value.is_graph_output() for value in node.outputs[len(results) :]):
                     raise Unproven(NO_RULE)
+                for value, fact in zip(node.outputs, results, strict=False):
+                    self._note(value, fact)
             except _Ended:
                 raise
             except Exception as error:  # an operator in a form that no rule foresees may raise anything
                 what = error if isinstance(error, Unproven) else NO_RULE
                 raise _Ended(f"the {node.op_type} '{name_of(node)}' {what}") from error
-            self._facts.update(zip(node.outputs, results, strict=False))
         return list(map(self._fact, graph.outputs))
+
+    def _note(self, value: ir.Value, fact: Fact) -> None:
+        self._known.assume(value, fact.shape)
+        self._facts[value] = replace(fact, content=self._known.entries(value) if fact.axis is None else None)
 
     def _fact(self, value: ir.Value) -> Fact:
         if value not in self._facts:
             assert value.const_value is not None
-            self._facts[value] = self._weight(value.const_value)
+            self._note(value, self._weight(value.const_value))
         return self._facts[value]
 
     def _weight(self, tensor: ir.TensorProtocol) -> Fact:
         shape = tuple(tensor.shape.numpy())
         alike = (axis for axis, size in enumerate(shape) if size == self._batch)
         uniform = frozenset(axis for axis in alike if (tensor.numpy() == tensor.numpy().take([0], axis)).all())
-        content = tensor.numpy().astype(object) if is_small(shape) else None
         counts = tensor.dtype in INDEX_TYPES and tensor.size
         index = Index(0, (int(tensor.numpy().min()), int(tensor.numpy().max()))) if counts else None
-        return Fact(shape, uniform=uniform, content=content, index=index)
+        return Fact(shape, uniform=uniform, index=index)
 
     def _branches(self, step: Step) -> list[Fact]:
-        """The results of an If. Unless shapes settle the condition, both branches must put the batch in one place."""
+        """Return an If's results. Unless shapes settle the condition, both branches must put the batch in one place."""
         if step.data.content is None:
             raise Unproven("takes one branch for the whole batch, by its values")
-        [condition] = step.sizes(0)
+        if step.holds_batch_size(step.data):
+            raise Unproven(USES_BATCH_SIZE)
         branches = step.attribute("then_branch"), step.attribute("else_branch")
-        if not is_symbolic(condition):
+        if (condition := self._known.value(step.node.inputs[0])) is not None:
             return self._follow(branches[not condition])
         results = []
-        for value, first, second in zip(step.node.outputs, *map(self._follow, branches), strict=True):
-            differing = [pair for pair in zip(first.shape, second.shape, strict=True) if pair[0] != pair[1]]
-            if (first.axis, first.outer) != (second.axis, second.outer) or any(map(has_batch, differing)):
+        for first, second in zip(*map(self._follow, branches), strict=True):
+            pairs = list(zip(first.shape, second.shape, strict=True))
+            if (first.axis, first.outer) != (second.axis, second.outer):
                 raise Unproven(NO_RULE)
-            if any(each.has_position or _holds_batch_size(each) for each in (first, second)):
+            if any(a != b and step.has_batch([a, b]) for a, b in pairs):
                 raise Unproven(NO_RULE)
-            shape = tuple(a if a == b else self._symbols.new() for a, b in zip(first.shape, second.shape, strict=True))
-            content = unknown_content(step, value, shape) if first.axis is None and is_small(shape) else None
-            results.append(Fact(shape, first.axis, first.outer, content=content))
+            if any(each.has_position or step.holds_batch_size(each) for each in (first, second)):
+                raise Unproven(NO_RULE)
+            results.append(
+                Fact(tuple(a if a == b else step.algebra.symbol() for a, b in pairs), first.axis, first.outer)
+            )
         return results
 
 
 def _needed(graph: ir.Graph) -> Iterator[ir.Node]:
-    """The nodes that the outputs depend on, in order."""
-    values: set[ir.Value | None] = set(graph.outputs)
-    nodes = []
+    """Return the nodes that the outputs depend on, in order."""
+    values, nodes = set(graph.outputs), []
     for node in reversed(graph):
         if values.intersection(node.outputs):
             nodes.append(node)
-            for each in (node, *(inner for body in subgraphs(node) for inner in body.all_nodes())):
-                values.update(each.inputs)
+            values.update(all_operands(node))
     return reversed(nodes)
 
 
-def _holds_batch_size(fact: Fact) -> bool:
-    return fact.content is not None and has_batch(fact.content.flat)
-
-
-def _results(step: Step) -> list[Fact]:
-    """The facts of a node's outputs."""
+def _results(step: Step, known: Analysis) -> list[Fact]:
+    """Return the facts of a node's outputs."""
     node, op = step.node, step.node.op_type
     if op not in RULES | RESHAPING or (node.domain and not op.endswith("_TRT")):
         raise Unproven(NO_RULE)
@@ -162,21 +164,17 @@ def _results(step: Step) -> list[Fact]:
         results = [RESHAPING[op](step)] if op in RESHAPING else carry(step, RULES[op](step))
         results = [replace(fact, index=index_of(step, at)) for at, fact in enumerate(results)]
     for fact in results:
-        _require_whole_samples(fact, step.batch)
-    if (contents := contents_of(step, results)) is not None:
-        return [replace(fact, content=content) for fact, content in zip(results, contents, strict=True)]
-    if any(_holds_batch_size(each) for at, each in step.operands.items() if at != _TAKES_BATCH_SIZE.get(op)):
+        _require_whole_samples(step, fact)
+    # The batch size may go on only where it stays in sight, in the entries of a small shared tensor.
+    in_sight = all(fact.axis is None for fact in results) and all(map(known.is_derived, node.outputs))
+    readers = (at for at, each in step.operands.items() if step.holds_batch_size(each))
+    if not in_sight and any(at != _TAKES_BATCH_SIZE.get(op) for at in readers):
         raise Unproven(USES_BATCH_SIZE)
-    return [
-        replace(fact, content=unknown_content(step, value, fact.shape))
-        if fact.axis is None and is_small(fact.shape)
-        else fact
-        for value, fact in zip(node.outputs, results, strict=False)
-    ]
+    return results
 
 
-def _require_whole_samples(fact: Fact, batch: Size) -> None:
+def _require_whole_samples(step: Step, fact: Fact) -> None:
     """Fail unless the batch axis has the same room for each sample, and no other size depends on the batch."""
-    sizes = [size if axis != fact.axis else quotient(size, batch) for axis, size in enumerate(fact.shape)]
-    if any(size is None for size in sizes) or has_batch([*sizes, fact.outer]):
+    sizes = [size if axis != fact.axis else exact_quotient(size, step.batch) for axis, size in enumerate(fact.shape)]
+    if any(size is None for size in sizes) or step.has_batch([*sizes, fact.outer]):
         raise Unproven(USES_BATCH_SIZE)

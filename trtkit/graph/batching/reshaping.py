@@ -1,87 +1,68 @@
 """The operators that are given a shape, and so can move the batch axis, merge it with others, or make one."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 
 from trtkit.graph.batching.facts import ACROSS_SAMPLES, NO_RULE, USES_BATCH_SIZE, Fact, Step, Unproven
-from trtkit.graph.batching.symbols import BATCH, Size, has_batch, product, quotient, tidy
+from trtkit.graph.symbolic.algebra import exact_quotient, product, tidy
 
 
 def _reshape(step: Step) -> Fact:
-    data, shape = step.data, step.sizes(1, "shape")
-    if not step.attribute("allowzero"):
-        shape = [data.shape[axis] if size == 0 else size for axis, size in enumerate(shape)]
-    if -1 in shape:
-        rest = quotient(product(data.shape), product(size for size in shape if size != -1))
-        shape[shape.index(-1)] = step.symbols.new() if rest is None else rest
-    return _regrouped(step, shape)
+    sizes, fact = step.sizes(1), _regrouped(step)
+    # An inferred size may be a new symbol, or be the only one that fits, whatever the node asks for.
+    pairs = zip(sizes, fact.shape, strict=True)
+    if any(asked not in (size, 0, -1) and step.has_batch([asked, size]) for asked, size in pairs):
+        raise Unproven(USES_BATCH_SIZE)
+    return fact
 
 
-def _flatten(step: Step) -> Fact:
-    axis, shape = step.attribute("axis", 1), step.data.shape
-    return _regrouped(step, [product(shape[:axis]), product(shape[axis:])])
-
-
-def _regrouped(step: Step, shape: Sequence[Size]) -> Fact:
-    """The operand's values in another shape. One axis must still step through all samples, and cut none of them."""
-    data = step.data
+def _regrouped(step: Step) -> Fact:
+    """Return the operand in its new shape. One axis must still step through all samples, and cut none of them."""
+    data, shape = step.data, step.result_shape()
     if data.axis is None:
-        return Fact(tuple(shape))
+        return Fact(shape)
     before = product([*data.shape[: data.axis], data.outer])
     for axis, size in enumerate(shape):
-        outer = quotient(before, product(shape[:axis]))
-        if outer is not None and quotient(size, tidy(outer * step.batch)) is not None:
-            return Fact(tuple(shape), axis, outer)
+        outer = exact_quotient(before, product(shape[:axis]))
+        if outer is not None and exact_quotient(size, tidy(outer * step.batch)) is not None:
+            return Fact(shape, axis, outer)
     raise Unproven(ACROSS_SAMPLES)
 
 
 def _expand(step: Step) -> Fact:
-    data, wanted = step.data, step.sizes(1)
-    added = max(len(wanted) - data.rank, 0)
-    old = [1] * added + list(data.shape)
-    wanted = [1] * (len(old) - len(wanted)) + wanted
-    pairs = list(zip(old, wanted, strict=True))
-    if any(has_batch(pair) and 1 not in pair and pair[0] != pair[1] for pair in pairs):
+    data, shape = step.data, step.result_shape()
+    pairs = zip(data.shape[::-1], step.sizes(1)[::-1], strict=False)
+    if any(step.has_batch(pair) and 1 not in pair and pair[0] != pair[1] for pair in pairs):
         raise Unproven(USES_BATCH_SIZE)
-    shape = [step.symbols.broadcast(pair) for pair in pairs]
+    added = len(shape) - data.rank
     if data.axis is not None:
-        return Fact(tuple(shape), data.axis + added, data.outer)
-    return _repeated(shape, {axis for axis, size in enumerate(old) if size == 1 or axis - added in data.uniform})
+        return Fact(shape, data.axis + added, data.outer)
+    old = (1,) * added + data.shape
+    return _repeated(step, {axis for axis, size in enumerate(old) if size == 1 or axis - added in data.uniform})
 
 
 def _tile(step: Step) -> Fact:
     data, repeats = step.data, step.sizes(1)
-    shape = [product(pair) for pair in zip(data.shape, repeats, strict=True)]
     if data.axis is None:
-        if any(has_batch([count]) and quotient(count, BATCH) is None for count in repeats):
+        if any(step.has_batch([count]) and exact_quotient(count, step.batch) is None for count in repeats):
             raise Unproven(USES_BATCH_SIZE)
-        return _repeated(shape, {axis for axis, size in enumerate(data.shape) if size == 1})
-    return Fact(tuple(shape), data.axis, product([data.outer, repeats[data.axis]]))
+        return _repeated(step, {axis for axis, size in enumerate(data.shape) if size == 1})
+    return Fact(step.result_shape(), data.axis, product([data.outer, repeats[data.axis]]))
 
 
-def _constant_of_shape(step: Step) -> Fact:
-    shape = step.sizes(0)
-    return _repeated(shape, range(len(shape)))
-
-
-def _repeated(shape: Sequence[Size], uniform: Collection[int]) -> Fact:
-    """Copies of a shared tensor. If there is one for each sample, the result has a batch axis."""
-    axis = next((axis for axis, size in enumerate(shape) if has_batch([size])), None)
-    return Fact(tuple(shape), axis, uniform=frozenset(uniform if axis is None else ()))
+def _repeated(step: Step, uniform: Collection[int]) -> Fact:
+    """Return copies of a shared tensor. If there is one for each sample, the result has a batch axis."""
+    shape = step.result_shape()
+    axis = next((axis for axis, size in enumerate(shape) if step.has_batch([size])), None)
+    return Fact(shape, axis, uniform=frozenset(uniform if axis is None else ()))
 
 
 def _range(step: Step) -> Fact:
     [start], [limit], [delta] = map(step.sizes, range(3))
-    if has_batch([limit]):
-        if (start, limit, delta) != (0, BATCH, 1):
-            raise Unproven(USES_BATCH_SIZE)
-        return Fact((BATCH,), 0)
-    count = quotient(tidy(limit - start), delta)
-    known = count is not None and step.symbols.at_most(0, count)
-    return Fact((count if known else step.symbols.new(key=("Range", start, limit, delta)),))
-
-
-def _shape(step: Step) -> Fact:
-    return Fact((len(step.data.shape[step.attribute("start") : step.attribute("end")]),))
+    if not step.has_batch([limit]):
+        return Fact(step.result_shape())
+    if (start, limit, delta) != (0, step.batch, 1):
+        raise Unproven(USES_BATCH_SIZE)
+    return Fact((step.batch,), 0)
 
 
 def _affine_grid(step: Step) -> Fact:
@@ -92,13 +73,12 @@ def _affine_grid(step: Step) -> Fact:
 
 
 RESHAPING: dict[str, Callable[[Step], Fact]] = {
+    **dict.fromkeys(("Shape", "Size"), lambda step: Fact(step.result_shape())),
     "AffineGrid": _affine_grid,
-    "ConstantOfShape": _constant_of_shape,
+    "ConstantOfShape": lambda step: _repeated(step, range(len(step.sizes(0)))),
     "Expand": _expand,
-    "Flatten": _flatten,
+    "Flatten": _regrouped,
     "Range": _range,
     "Reshape": _reshape,
-    "Shape": _shape,
-    "Size": lambda step: Fact(()),
     "Tile": _tile,
 }

@@ -28,6 +28,11 @@ def tidy(size: Size) -> Size:
     return int(size) if size.is_Integer else size
 
 
+def is_whole(size: Size) -> bool:
+    """Return whether an entry is certain to be a whole number. One of a float tensor need not be."""
+    return isinstance(size, int) or (isinstance(size, sympy.Expr) and bool(size.is_integer))
+
+
 def product(sizes: Iterable[Size]) -> Size:
     return tidy(math.prod(sizes))
 
@@ -51,15 +56,27 @@ class Algebra:
         self._bounds: dict[Size, Bounds] = {}
         self._symbols: dict[Hashable, Size] = {}
         self._broadcast: dict[Size, frozenset[Size]] = {}
+        self._sources: dict[Size, set[Size]] = {}
 
     def symbol(self, low: float = 0, high: float = math.inf, key: Hashable = None) -> Size:
         """Return a number within these bounds. One `key` always gives the same, and no key a new one."""
         if low == high:
             return int(low)
         if key is None or key not in self._symbols:
-            self._symbols[key] = made = sympy.Symbol(f"s{len(self._bounds)}", integer=True)
-            self._bounds[made] = low, high
+            self._symbols[key] = self.variable(low, high, key)
         return self._symbols[key]
+
+    def variable(self, low: float, high: float, computed_from: Hashable = None, whole: bool = True) -> Size:
+        """Return a new symbol, even if its bounds leave it one value."""
+        made = sympy.Symbol(f"s{len(self._bounds)}", integer=whole or None)
+        self._bounds[made], self._sources[made] = (low, high), {made, *self.sources(computed_from)}
+        return made
+
+    def sources(self, sizes: object) -> set[Size]:
+        """Return the symbols in a size or in nested collections of sizes, with those that they were computed from."""
+        if isinstance(sizes, tuple | list | frozenset):
+            return set().union(*map(self.sources, sizes))
+        return set().union(*(self._sources[each] for each in getattr(sizes, "free_symbols", ())))
 
     def bounds(self, size: Size) -> Bounds:
         if isinstance(size, int) or size.is_Integer:
@@ -74,6 +91,10 @@ class Algebra:
             corners = [a * b if a and b else 0 for a in ends for b in part]
             ends = min(corners), max(corners)
         return ends
+
+    def at_most(self, a: Size, b: Size) -> bool:
+        """Return whether `a` is certain not to exceed `b`."""
+        return self.bounds(tidy(b - a))[0] >= 0
 
     def less(self, a: Size, b: Size) -> Size:
         low, high = self.bounds(difference := tidy(a - b))
@@ -130,6 +151,8 @@ class Algebra:
             raise ShapeError(f"it cannot broadcast the sizes {numbers[0]} and {numbers[1]}")
         if numbers or len(members) <= 1:
             return next(iter(numbers or members), 1)
+        if never_one := [each for each in members if self.at_most(2, each)]:
+            return min(never_one, key=str)
         result = self._either(members, ("broadcast", members))
         self._broadcast[result] = members
         return result

@@ -15,12 +15,13 @@ from trtkit.graph.inference import is_standard
 from trtkit.graph.ops import is_random, subgraphs
 from trtkit.graph.symbolic.algebra import Algebra, Bounds, ShapeError, Size
 from trtkit.graph.symbolic.constants import compute, node_proto
-from trtkit.graph.symbolic.entries import result_entries
+from trtkit.graph.symbolic.entries import result_entries, stored_entries
 from trtkit.graph.symbolic.operands import Operands, Shape, UnknownError
 from trtkit.graph.symbolic.shapes import result_shapes
 
-MAX_ENTRIES = 64  # sizes, pads and conditions are far shorter
+MAX_ENTRIES = 64  # several times the pads of a tensor with TensorRT's most axes, which is 8
 _COUNTING = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
+_FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
 # What a rule raises on a malformed node, which is for TensorRT's parser to explain.
 _NO_PROOF = (UnknownError, ArithmeticError, LookupError, ValueError)
 
@@ -30,12 +31,13 @@ Axis = tuple[str, int]
 
 @dataclass(frozen=True)
 class _Facts:
-    """`fixed` says that the tensor's content is the same for every input."""
+    """`fixed` says that the content is the same for every input, and `derived` that a rule gave the entries."""
 
     dtype: ir.DataType | None = None
     shape: Shape | None = None
     entries: Array | None = None
     fixed: bool = False
+    derived: bool = False
 
     @property
     def is_small(self) -> bool:
@@ -80,16 +82,29 @@ class Analysis:
         return self._of(tensor).fixed
 
     def entries(self, tensor: ir.Value | None) -> Array | None:
-        """Return a small integer or boolean tensor as an array of numbers and expressions."""
+        """Return a small integer or boolean tensor as an array of numbers and expressions.
+
+        A float tensor has entries only if it is computed from sizes and constants.
+        """
         facts = self._of(tensor)
-        if tensor is not None and facts.entries is None and facts.is_small and facts.dtype in _COUNTING:
+        if tensor is not None and facts.entries is None and facts.is_small and facts.dtype in _COUNTING + _FLOATS:
             if (array := self.value(tensor)) is not None:
-                numbers = list(map(int, array.flat))
+                numbers = stored_entries(array)
+            elif facts.dtype in _FLOATS:
+                return None
             else:
                 ends = (0, 1) if facts.dtype == ir.DataType.BOOL else (-math.inf, math.inf)
                 numbers = [self.algebra.symbol(*ends) for _ in range(math.prod(facts.shape or ()))]
             self._facts[tensor] = facts = replace(facts, entries=np.array(numbers, object).reshape(facts.shape or ()))
         return facts.entries
+
+    def is_derived(self, tensor: ir.Value | None) -> bool:
+        """Return whether a tensor's entries follow from its node's operands, so that they show what they depend on."""
+        return self._of(tensor).derived
+
+    def assume(self, tensor: ir.Value, shape: Shape) -> None:
+        """Take a tensor's shape on the caller's word. That must come before any question about what reads it."""
+        self._facts[tensor] = replace(self._of(tensor), shape=shape)
 
     def value(self, tensor: ir.Value | None) -> Array | None:
         """Return a tensor's content, or None if that may vary."""
@@ -164,15 +179,21 @@ class Analysis:
             if complaint:
                 self._failures[node] = complaint
         fixed = not is_random(node) and all(map(self.is_fixed, _sources(node)))
-        first = results[0]
-        if len(results) == 1 and first.is_small and first.dtype is not None and first.dtype in _COUNTING:
+        dtype, operand_types = results[0].dtype, map(self.dtype, _sources(node))
+        # onnxruntime computes constant floats, since the rules know nothing of rounding.
+        followed = not (fixed and any(each in _FLOATS for each in (dtype, *operand_types)))
+        if followed and dtype is not None and dtype in _COUNTING + _FLOATS and all(each.is_small for each in results):
             with suppress(*_NO_PROOF):
-                entries = result_entries(op, first.shape or (), first.dtype)
-                return [replace(first, entries=entries, fixed=fixed or is_static(entries.flat))]
+                arrays = result_entries(op, [each.shape or () for each in results], dtype)
+                known = [fixed or (dtype in _COUNTING and is_static(array.flat)) for array in arrays]
+                return [
+                    _Facts(dtype, each.shape, array, is_known, derived=True)
+                    for each, array, is_known in zip(results, arrays, known, strict=True)
+                ]
         return [replace(each, fixed=fixed and each.dtype is not None) for each in results]
 
     def _of_branches(self, node: ir.Node) -> list[_Facts]:
-        """An If is never fixed, since its content is computed node by node."""
+        """Return what an If's branches agree on. It is never fixed, since its content is computed node by node."""
         condition = self.value(node.inputs[0])
         names = ["then_branch", "else_branch"] if condition is None else [f"{'then' if condition else 'else'}_branch"]
         results = []

@@ -1,18 +1,26 @@
-"""The entries of small integer tensors, in which a model computes its sizes and its conditions."""
+"""The entries of the small tensors in which a model computes its sizes and its conditions.
 
-from collections.abc import Callable
-from functools import reduce
+Exporters also send sizes through floats. Such an entry is followed while it stays a whole number that FP32 holds
+exactly. Any other is a Python float or a symbol that is not whole, with which nothing is computed.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from trtkit.core.arrays import Array
-from trtkit.graph.symbolic.algebra import Algebra, Size, product, tidy
+from trtkit.graph.symbolic.algebra import Algebra, Size, exact_quotient, is_whole, product, tidy
 from trtkit.graph.symbolic.operands import Operands, Shape, UnknownError
 from trtkit.graph.symbolic.shapes import slices
 
+EXACT = 2**24  # FP32 holds every whole number up to this one
+
 _ELEMENTWISE: dict[str, Callable[..., Size]] = {
+    **dict.fromkeys(("Cast", "Ceil", "Floor", "Round"), lambda _, a: a),
     "Abs": lambda algebra, a: algebra.maximum(a, tidy(-a)),
     "Add": lambda _, a, b: a + b,
     "And": Algebra.minimum,
@@ -35,25 +43,34 @@ _ELEMENTWISE: dict[str, Callable[..., Size]] = {
 _REDUCTIONS = {"ReduceMax": "Max", "ReduceMin": "Min", "ReduceProd": "Mul", "ReduceSum": "Add"}
 
 
-def result_entries(op: Operands, shape: Shape, dtype: ir.DataType) -> Array:
-    """Return the entries of a node's only result, or raise UnknownError."""
-    return np.array(_entries(op, shape, dtype), object).reshape(shape)
+def stored_entries(array: Array) -> list[Size]:
+    """Return the entries of a tensor whose content is known."""
+    if array.dtype.kind != "f":
+        return list(map(int, array.flat))
+    return [int(each) if each.is_integer() and abs(each) <= EXACT else each for each in map(float, array.flat)]
+
+
+def result_entries(op: Operands, shapes: Sequence[Shape], dtype: ir.DataType) -> list[Array]:
+    """Return the entries of each of a node's results, or raise UnknownError."""
+    if op.node.op_type == "Split":
+        axis = op.node.attributes.get_int("axis", 0)
+        return np.split(op.entries(0), np.cumsum([shape[axis] for shape in shapes[:-1]], dtype=int), axis)
+    [shape] = shapes
+    return [np.array(_entries(op, shape, dtype), object).reshape(shape)]
 
 
 def _entries(op: Operands, shape: Shape, dtype: ir.DataType) -> Any:
     kind, attributes = op.node.op_type, op.node.attributes
     if kind in _ELEMENTWISE and not attributes.get_int("fmod", 0):
-        return _each(op.algebra, _ELEMENTWISE[kind], *map(op.entries, op.given))
+        return [_entry(op, kind, dtype, *sizes) for sizes in np.broadcast(*map(op.entries, op.given))]
     if kind in _REDUCTIONS and set(shape) <= {1} and op.entries(0).size:
-        return reduce(lambda a, b: tidy(_ELEMENTWISE[_REDUCTIONS[kind]](op.algebra, a, b)), op.entries(0).flat)
+        return reduce(partial(_entry, op, _REDUCTIONS[kind], dtype), op.entries(0).flat)
     match kind:
         case "Shape":
             return op.shape(0)[attributes.get_int("start") : attributes.get_int("end")]
         case "Size":
             return product(op.shape(0))
-        case "Cast" if dtype == ir.DataType.BOOL:
-            return _each(op.algebra, lambda algebra, a: 1 - algebra.equal(a, 0), op.entries(0))
-        case "Cast" | "Flatten" | "Identity" | "Reshape" | "Squeeze" | "Unsqueeze":
+        case "Flatten" | "Identity" | "Reshape" | "Squeeze" | "Unsqueeze":
             return op.entries(0)
         case "Concat":
             return np.concatenate(list(map(op.entries, op.given)), attributes["axis"].as_int())
@@ -68,5 +85,14 @@ def _entries(op: Operands, shape: Shape, dtype: ir.DataType) -> Any:
     raise UnknownError
 
 
-def _each(algebra: Algebra, rule: Callable[..., Size], *operands: Array) -> list[Size]:
-    return [tidy(rule(algebra, *sizes)) for sizes in np.broadcast(*operands)]
+def _entry(op: Operands, kind: str, dtype: ir.DataType, *sizes: Size) -> Size:
+    """Return one entry of an elementwise result, or a symbol that stands for it."""
+    algebra, is_float, is_truth = op.algebra, dtype.is_floating_point(), dtype == ir.DataType.BOOL
+    if all(map(is_whole, sizes)):
+        if kind == "Cast" and is_truth:
+            return tidy(1 - algebra.equal(sizes[0], 0))
+        result = exact_quotient(*sizes) if kind == "Div" and is_float else tidy(_ELEMENTWISE[kind](algebra, *sizes))
+        if not is_float or (result is not None and max(map(abs, algebra.bounds(result))) <= EXACT):
+            return result
+    low, high = (0, 1) if is_truth else (-math.inf, math.inf)
+    return algebra.variable(low, high, sizes, whole=not is_float)

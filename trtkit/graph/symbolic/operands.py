@@ -47,7 +47,7 @@ class Operands:
         return shape
 
     def entries(self, index: int) -> Array:
-        """Return a small integer tensor as an array of sizes."""
+        """Return a small tensor as an array of sizes."""
         if (entries := self.known.entries(operand(self.node, index))) is None:
             raise UnknownError
         return entries

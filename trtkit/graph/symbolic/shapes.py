@@ -5,7 +5,7 @@ from itertools import zip_longest
 
 import numpy as np
 
-from trtkit.graph.symbolic.algebra import Algebra, ShapeError, Size, exact_quotient, product, tidy
+from trtkit.graph.symbolic.algebra import Algebra, ShapeError, Size, exact_quotient, is_whole, product, tidy
 from trtkit.graph.symbolic.operands import Operands, Shape, UnknownError
 
 END = 2**31 - 1  # TensorRT has no larger size, so exporters write this or more for the end of an axis
@@ -121,7 +121,9 @@ def _steps(algebra: Algebra, span: Size, step: int) -> Size:
 
 
 def _range(op: Operands) -> Shape:
-    start, limit, step = op.entries(0).item(), op.entries(1).item(), int(op.value(2).item())
+    start, limit, step = (op.entries(index).item() for index in range(3))
+    if not (is_whole(start) and is_whole(limit) and isinstance(step, int)):
+        raise UnknownError
     return (_steps(op.algebra, (limit - start) * (1 if step > 0 else -1), abs(step)),)
 
 
@@ -141,11 +143,17 @@ def _resize(op: Operands) -> Shape:
         for axis, size in zip(axes, _sizes(op.algebra, sizes.tolist()), strict=True):
             shape[axis] = size
         return tuple(shape)
-    for axis, scale in zip(axes, op.value(op.given[-1] if len(op.given) < 3 else 2), strict=True):
-        if isinstance(shape[axis], int):
-            shape[axis] = int(np.float32(shape[axis]) * scale)
+    for axis, scale in zip(axes, op.entries(op.given[-1] if len(op.given) < 3 else 2), strict=True):
+        if isinstance(shape[axis], int) and isinstance(scale, int | float):
+            shape[axis] = int(np.float32(shape[axis]) * np.float32(scale))
         else:
-            shape[axis] = tidy(shape[axis] * int(scale)) if scale == int(scale) else op.algebra.symbol()
+            shape[axis] = tidy(shape[axis] * scale) if is_whole(scale) else op.algebra.symbol()
+    return tuple(shape)
+
+
+def _top_k(op: Operands) -> Shape:
+    shape = list(op.shape(0))
+    [shape[op.node.attributes.get_int("axis", -1)]] = _sizes(op.algebra, op.entries(1).tolist())
     return tuple(shape)
 
 
@@ -205,6 +213,7 @@ def _squeeze(op: Operands) -> Shape:
 _RULES: dict[str, Callable[[Operands], Shape]] = {
     **dict.fromkeys(_BROADCASTING, lambda op: broadcast(op.algebra, list(map(op.shape, op.given)))),
     **dict.fromkeys(("AveragePool", "Conv", "LpPool", "MaxPool"), _window),
+    **dict.fromkeys(("GroupNormalization", "MeanVarianceNormalization"), lambda op: op.shape(0)),
     "Concat": _concat,
     "ConstantOfShape": lambda op: _sizes(op.algebra, op.entries(0).tolist()),
     "Expand": lambda op: broadcast(op.algebra, [op.shape(0), _sizes(op.algebra, op.entries(1).tolist())]),
@@ -218,6 +227,7 @@ _RULES: dict[str, Callable[[Operands], Shape]] = {
     "Slice": _slice,
     "Squeeze": _squeeze,
     "Tile": lambda op: _sizes(op.algebra, [tidy(a * b) for a, b in zip(op.shape(0), op.entries(1), strict=True)]),
+    "TopK": _top_k,
 }
 
 
