@@ -15,6 +15,7 @@ from trtkit.core import files
 from trtkit.core.errors import InputError
 from trtkit.core.names import split_name
 from trtkit.core.values import parse_values
+from trtkit.data.tables import Table
 from trtkit.spec.options import REDUCED, BackendName, BuilderOptions, Check, Method, Precision
 
 Callback = Callable[..., Any]
@@ -56,8 +57,8 @@ def parse_range(text: str, where: str) -> tuple[str, float]:
 
 def read_ranges(path: Path) -> dict[str, float]:
     """Lines of `NAME: MAX`; empty lines and those that start with `#` are skipped."""
-    lines = [(number, line.strip()) for number, line in enumerate(files.read_text(path).split("\n"), 1)]
-    ranges = dict(parse_range(line, f"{path}, line {number}") for number, line in lines if line[:1] not in ("", "#"))
+    lines = Table(path, comment="#").lines
+    ranges = dict(parse_range(line, f"{path}, line {number}") for number, line in lines.items())
     files.protect(path)
     if not ranges:
         raise InputError(f"{path} holds no ranges. Write a line of NAME: MAX for each tensor.")

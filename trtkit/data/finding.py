@@ -12,6 +12,7 @@ from trtkit.core import files, sniff
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
 from trtkit.core.names import listing
+from trtkit.data.tables import Table
 
 log = logging.getLogger(__name__)
 
@@ -90,8 +91,8 @@ def find_pictures(path: PathLike) -> list[Path]:
 def _read_list(path: Path) -> list[Path]:
     """A path on each line. Lines above the first path, such as a header, and those that start with # are skipped."""
     found: list[Path] = []
-    for number, line in enumerate(map(str.strip, files.read_text(path).split("\n")), 1):
-        if not line.strip(',;|\t"') or line.startswith("#"):
+    for number, line in Table(path, comment="#").lines.items():
+        if not line.strip(',;|\t"'):
             continue
         match = _LISTED.search(line)
         name = match[0].strip() if match else line

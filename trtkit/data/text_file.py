@@ -1,36 +1,30 @@
 """Reading the file behind `--text`: a text on each line, or a table with one column of texts or two."""
 
-import csv
 import logging
 import re
 from collections import Counter
 from pathlib import Path
 
-from trtkit.core import files
 from trtkit.core.errors import InputError
+from trtkit.data.tables import Rows, Table
 
 log = logging.getLogger(__name__)
 
 _NUMBER = re.compile(r"[-+]?\d+(?:[.,]\d+)?")
-
-Rows = dict[int, list[str]]
-"""Each row's cells, by the number of its line."""
 
 
 def read_texts(path: Path) -> Rows:
     """The samples, each as one text or a pair. A file is a table if a separator parts most of its lines."""
     if path.suffix.lower() in (".json", ".jsonl"):
         raise InputError(f"{path} is JSON, and --text takes plain text. Write one sample on each line.")
-    lines = files.read_text(path).split("\n")
-    if damaged := next((number for number, line in enumerate(lines, 1) if "\0" in line), None):
-        raise InputError(f"{path}, line {damaged}, has a NUL byte, so it is not plain text. Save the file as UTF-8.")
-    rows = {number: [line.strip()] for number, line in enumerate(lines, 1) if line.strip()}
+    file = Table(path)
+    rows = {number: [line] for number, line in file.lines.items()}
     for separator in "\t;," if path.suffix.lower() == ".csv" else "\t":
-        if _is_table(table := _split(lines, separator)):
+        if _is_table(table := file.rows(separator, prose=True)):
             rows = _text_columns(path, table)
             break
     else:
-        if path.suffix.lower() == ".tsv" and any(_is_table(_split(lines, separator)) for separator in ";,"):
+        if path.suffix.lower() == ".tsv" and any(_is_table(file.rows(separator, prose=True)) for separator in ";,"):
             log.warning(
                 "%s has no tabs, so each line is one text. If commas or semicolons part columns, name it .csv.", path
             )
@@ -41,15 +35,6 @@ def read_texts(path: Path) -> Rows:
 
 def _is_table(table: Rows) -> bool:
     return 2 * sum(len(cells) > 1 for cells in table.values()) > len(table)
-
-
-def _split(lines: list[str], separator: str) -> Rows:
-    reader = csv.reader((f"{line}\n" for line in lines), delimiter=separator, strict=True)
-    try:
-        rows = {reader.line_num: cells for cells in reader}  # noqa: B035
-    except csv.Error:  # the quotation marks belong to the texts, as in GLUE's tables
-        rows = {number: line.split(separator) for number, line in enumerate(lines, 1)}
-    return {number: [cell.strip() for cell in cells] for number, cells in rows.items() if "".join(cells).strip()}
 
 
 def _text_columns(path: Path, table: Rows) -> Rows:

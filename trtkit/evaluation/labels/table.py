@@ -1,13 +1,12 @@
 """A table of file name and class, as a spreadsheet, pandas or a person writes it."""
 
-import csv
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from trtkit.core import files
 from trtkit.core.errors import InputError
 from trtkit.core.names import listing
+from trtkit.data.tables import Table
 from trtkit.evaluation.labels.classes import class_labels, require_names
 from trtkit.evaluation.labels.labels import Labels, require_class, whole_number
 from trtkit.evaluation.labels.matching import SUFFIXES, SampleFiles
@@ -19,8 +18,8 @@ Row = tuple[int, list[str]]
 
 def read_table(path: Path, samples: SampleFiles, task: Task | None) -> Labels:
     """A class is a number, or a name whose number is its place in sorted order."""
-    lines = files.read_text(path).split("\n")
-    tables = [_split(lines, separator, path) for separator in "\t;,| "]
+    file = Table(path, comment="# ")
+    tables = [list(file.rows(each, respell=_quote_spaced if each == " " else str).items()) for each in "\t;,| "]
     choices = [(rows, column) for rows in tables for column in range(max((len(row) for _, row in rows), default=0))]
     rows, name_column = max(choices, key=lambda each: _names_in(each[0], each[1], samples), default=([], 0))
     if not _names_in(rows, name_column, samples)[0]:
@@ -36,7 +35,7 @@ def read_table(path: Path, samples: SampleFiles, task: Task | None) -> Labels:
     for number, row in rows:
         name, text = _cell(row, name_column), _cell(row, class_column)
         if not name or not text:
-            raise InputError(f"{path}, line {number}: '{lines[number - 1].strip()}' needs a file name and a class.")
+            raise InputError(f"{path}, line {number}: '{file.lines[number]}' needs a file name and a class.")
         earlier, known = entries.setdefault(name, (number, text))
         if known.casefold() != text.casefold():
             raise InputError(f"{path}, lines {earlier} and {number}: {name} has two classes. Keep one.")
@@ -54,22 +53,10 @@ def read_table(path: Path, samples: SampleFiles, task: Task | None) -> Labels:
     return class_labels(f"{len(names)} classes from {path}, in sorted order", classes, names)
 
 
-def _split(lines: Sequence[str], separator: str, path: Path) -> list[Row]:
-    rows = []
-    for number, line in enumerate(lines, 1):
-        if separator == " ":
-            # Both a file's name and a class's may have spaces in them.
-            spaced = re.fullmatch(
-                rf"([^\"]*?(?:{'|'.join(map(re.escape, SUFFIXES))}))\s+(\D.*|\S+)", line.strip(), re.I
-            )
-            line = " ".join(f'"{cell}"' for cell in spaced.groups()) if spaced else " ".join(line.split())
-        try:
-            cells = [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
-        except csv.Error as error:
-            raise InputError(f"{path}, line {number} cannot be read: {error}. Save the table as CSV.") from error
-        if any(cells) and not line.lstrip().startswith("# "):
-            rows.append((number, cells))
-    return rows
+def _quote_spaced(line: str) -> str:
+    """Return a line with single spaces between its cells. Both a file's name and a class's may have spaces in them."""
+    spaced = re.fullmatch(rf"([^\"]*?(?:{'|'.join(map(re.escape, SUFFIXES))}))\s+(\D.*|\S+)", line.strip(), re.I)
+    return " ".join(f'"{cell}"' for cell in spaced.groups()) if spaced else " ".join(line.split())
 
 
 def _cell(row: Sequence[str], column: int) -> str:

@@ -16,6 +16,7 @@ from trtkit.core import files
 from trtkit.core.errors import InputError
 from trtkit.core.names import listing
 from trtkit.data.finding import find_files
+from trtkit.data.tables import Table
 from trtkit.evaluation.boxes.geometry import Boxes
 from trtkit.evaluation.labels.coco import COCO_IDS
 from trtkit.evaluation.labels.labels import Labels, require_class, whole_number
@@ -47,7 +48,7 @@ def read_folder(
     found = find_files(folder, (".txt",))
     lists = [file for file in found if file.name.lower() == "classes.txt" and not samples.has(file.name)]
     if lists and not names:
-        names = dict(enumerate(filter(None, map(str.strip, files.read_text(lists[0]).split("\n")))))
+        names = dict(enumerate(Table(lists[0]).lines.values()))
     found = [file for file in found if file not in lists]
     pairs = samples.match([file.relative_to(folder).as_posix() for file in found], folder)
     if bare := [name for index, name in enumerate(samples.names) if index not in pairs]:
@@ -76,7 +77,7 @@ def _boxes(rows: Sequence[Sequence[float]]) -> Boxes:
 
 
 def _read_file(path: Path, classes: int | None, keypoints: bool) -> Boxes:
-    lines = [(number, line.strip()) for number, line in enumerate(files.read_text(path).split("\n"), 1)]
+    lines = Table(path).lines.items()
     header = next((number for number, line in lines if _HEADER.fullmatch(line) and "min" not in line.lower()), 0)
     rows = []
     for number, line in lines:
