@@ -14,7 +14,7 @@ import numpy as np
 import trtkit
 from benchmarks.measure import Row, print_table
 from benchmarks.workload import Array
-from trtkit.data.tokenizer import Tokenizer
+from trtkit.data.text.tokenizer import Tokenizer
 from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.graph.load import load_model
 

@@ -12,9 +12,9 @@ from tests.data import test_dataset as arrays
 from tests.data.test_dataset import ROWS, rows
 from tests.data.test_images import dataset, labels, picture, tensor
 from trtkit import DataFiles, ImageFolder, InputError, Preprocess
-from trtkit.data import storage
-from trtkit.data.byte_data import as_bytes
+from trtkit.data.arrays import storage
 from trtkit.data.fingerprints import fingerprint
+from trtkit.data.images.uint8_input import as_bytes
 from trtkit.spec.data import is_default
 
 HEIC = Path(__file__).parents[1] / "fixtures/pictures/upright.heic"

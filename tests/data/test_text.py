@@ -8,7 +8,7 @@ import trtkit
 from tests.support import models
 from trtkit.core.shapes import TensorSpec
 from trtkit.data.dataset import open_dataset
-from trtkit.data.text_file import read_texts
+from trtkit.data.text.reading import read_texts
 
 pytest.importorskip("tokenizers")
 WORDS = ["[UNK]", "[CLS]", "[SEP]", "[PAD]", "red", "green", "blue", "é"]

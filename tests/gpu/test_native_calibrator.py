@@ -7,8 +7,8 @@ from tests.support import models
 from trtkit.calibrators import cache as caches
 from trtkit.calibrators.native import NativeCalibration
 from trtkit.core.shapes import TensorSpec, resolve_profiles
-from trtkit.data.byte_data import accept_bytes, as_bytes
 from trtkit.data.dataset import open_dataset
+from trtkit.data.images.uint8_input import accept_bytes, as_bytes
 from trtkit.graph.edit import input_specs
 from trtkit.graph.load import load_model
 from trtkit.graph.save import serialized

@@ -1,1 +1,1 @@
-"""Where samples come from: pictures, arrays, noise and tensor files."""
+"""Where samples come from: pictures, texts, arrays, noise and tensor files."""

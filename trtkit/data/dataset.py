@@ -18,16 +18,16 @@ from trtkit.core.errors import InputError
 from trtkit.core.names import listing
 from trtkit.core.shapes import Dims, ShapeProfile, ShapeRange, TensorSpec
 from trtkit.core.threads import thread_count, thread_pool
-from trtkit.data import feeds
-from trtkit.data.arrays import ArraySamples
+from trtkit.data.arrays import feeds
+from trtkit.data.arrays.binding import ArraySamples
+from trtkit.data.arrays.storage import Spool
 from trtkit.data.feeding import WithFedInputs
 from trtkit.data.fixed_values import fixed_arrays
+from trtkit.data.images.pairing import PairedPictures
 from trtkit.data.noise import Noise
-from trtkit.data.pairing import PairedPictures
 from trtkit.data.samples import Placement, Samples, allocate, fixed_batch
 from trtkit.data.samples import batch_inputs as batch_inputs
-from trtkit.data.storage import Spool
-from trtkit.data.text import Lines
+from trtkit.data.text.lines import Lines
 from trtkit.spec.data import (
     Data,
     DataFiles,

@@ -12,8 +12,8 @@ from trtkit.core.errors import InputError
 from trtkit.core.names import suggest
 from trtkit.core.shapes import Dims, TensorSpec, show
 from trtkit.core.values import Values
+from trtkit.data.arrays.storage import DiskArray, Spool, open_arrays
 from trtkit.data.samples import dtype_of, is_float, is_mask
-from trtkit.data.storage import DiskArray, Spool, open_arrays
 
 
 def fixed_arrays(values: Values, inputs: Sequence[TensorSpec], option: str) -> dict[str, Array]:

@@ -15,7 +15,7 @@ from trtkit.core.files import PathLike
 from trtkit.core.messages import Lines
 from trtkit.core.names import listing
 from trtkit.core.record import Record, is_engine, read_record
-from trtkit.data.byte_data import as_bytes
+from trtkit.data.images.uint8_input import as_bytes
 from trtkit.deployment.deepstream import nvinfer_config, nvinfer_obstacles
 from trtkit.deployment.interface import open_interface
 from trtkit.deployment.triton import triton_config, triton_obstacles

@@ -11,7 +11,7 @@ from statistics import fmean
 from trtkit.core.errors import UnsupportedError
 from trtkit.core.names import listing
 from trtkit.core.shapes import Dims, TensorSpec, show
-from trtkit.data.images import find_layout, normalization
+from trtkit.data.images.folder import find_layout, normalization
 from trtkit.deployment.interface import Interface
 from trtkit.spec.data import Preprocess, is_default, resolve
 

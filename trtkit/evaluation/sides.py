@@ -15,7 +15,7 @@ from trtkit.core.record import Record, is_engine, read_record
 from trtkit.core.serialization import restore
 from trtkit.core.shapes import ShapeProfile, Shapes, TensorSpec, show
 from trtkit.core.threads import thread_count
-from trtkit.data.byte_data import accept_bytes, as_bytes
+from trtkit.data.images.uint8_input import accept_bytes, as_bytes
 from trtkit.execution.engine_runner import EngineRunner
 from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.execution.runnable import load_runnable, recorded_model

@@ -11,10 +11,10 @@ from trtkit.core import files, names
 from trtkit.core.errors import InputError, TrtkitError
 from trtkit.core.names import listing
 from trtkit.core.shapes import Dims, ShapeProfile, ShapeRange, named_sizes, resolve_profiles
-from trtkit.data.byte_data import accept_bytes, as_bytes
 from trtkit.data.dataset import Dataset, open_dataset
 from trtkit.data.fixed_values import fixed_arrays
 from trtkit.data.freezing import freeze
+from trtkit.data.images.uint8_input import accept_bytes, as_bytes
 from trtkit.execution.equivalence import changed_output, is_random, trial_feed
 from trtkit.execution.onnx_runner import CannotRun, OnnxRunner
 from trtkit.execution.workload import Workload

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from trtkit.calibrators.companion import CachedCalibration
 from trtkit.core.errors import InputError
 from trtkit.core.results import GATE_REASON, RETRY_REASON
-from trtkit.data.byte_data import as_bytes
 from trtkit.data.dataset import Dataset, open_dataset
+from trtkit.data.images.uint8_input import as_bytes
 from trtkit.evaluation.tasks.classify import is_class_scores
 from trtkit.execution.workload import Workload
 from trtkit.graph.edit import input_specs, name_of

@@ -12,7 +12,7 @@ from PIL import Image
 from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
 from trtkit.core.scores import TaskScore
-from trtkit.data.picture import open_picture
+from trtkit.data.images.picture import open_picture
 from trtkit.evaluation.results import ClassLoss, Evaluation, SampleLoss
 from trtkit.evaluation.task import View
 from trtkit.report.evaluate import FIGURE_HEADINGS, facts_of, gate_verdict, ranking

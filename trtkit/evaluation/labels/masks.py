@@ -8,7 +8,7 @@ import numpy as np
 from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
 from trtkit.data.finding import IMAGE_SUFFIXES, find_files
-from trtkit.data.picture import open_picture
+from trtkit.data.images.picture import open_picture
 from trtkit.evaluation.labels.labels import Labels, require_class
 from trtkit.evaluation.labels.matching import SampleFiles
 from trtkit.evaluation.labels.yolo import own_split

@@ -14,9 +14,9 @@ from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
 from trtkit.core.names import listing, suggest
 from trtkit.core.shapes import Dims, TensorSpec, show
-from trtkit.data.feeds import DiskFeed
+from trtkit.data.arrays.feeds import DiskFeed
+from trtkit.data.arrays.storage import DiskArray, Spool
 from trtkit.data.samples import batch_inputs, fixed_batch, is_float, is_mask, repeat_to, require_size
-from trtkit.data.storage import DiskArray, Spool
 
 log = logging.getLogger(__name__)
 

@@ -16,9 +16,9 @@ from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError, TrtkitError
 from trtkit.core.scripts import beside, run_script, users_code
 from trtkit.core.shapes import Dims, TensorSpec, show
+from trtkit.data.arrays.storage import DiskArray, Spool, open_arrays
 from trtkit.data.finding import ARRAY_SUFFIXES, RAW_SUFFIXES, find_arrays
 from trtkit.data.samples import batch_inputs, dtype_of, is_float, known_shape
-from trtkit.data.storage import DiskArray, Spool, open_arrays
 from trtkit.data.tensor_files.polygraphy_json import read_inputs
 
 DiskFeed = DiskArray | Mapping[str, DiskArray | None]

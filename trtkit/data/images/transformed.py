@@ -13,9 +13,9 @@ from trtkit.core.errors import InputError, TrtkitError
 from trtkit.core.names import suggest
 from trtkit.core.scripts import users_code
 from trtkit.core.shapes import Dims, TensorSpec, show
-from trtkit.data.feeds import as_numbers
-from trtkit.data.images import PictureFiles
-from trtkit.data.picture import open_picture
+from trtkit.data.arrays.feeds import as_numbers
+from trtkit.data.images.folder import PictureFiles
+from trtkit.data.images.picture import open_picture
 from trtkit.data.samples import batch_inputs, dtype_of, is_float, repeat_to
 from trtkit.spec.transforms import describe_transform
 

@@ -12,8 +12,8 @@ from trtkit.core.errors import InputError
 from trtkit.core.names import listing
 from trtkit.core.shapes import Dims, TensorSpec, show
 from trtkit.data.samples import is_mask
-from trtkit.data.text_file import read_texts
-from trtkit.data.tokenizer import Tokenizer
+from trtkit.data.text.reading import read_texts
+from trtkit.data.text.tokenizer import Tokenizer
 from trtkit.spec.data import TextFile
 
 log = logging.getLogger(__name__)

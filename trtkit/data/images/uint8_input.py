@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from trtkit.core.errors import InputError
 from trtkit.core.shapes import show
-from trtkit.data.images import find_layout, normalization
+from trtkit.data.images.folder import find_layout, normalization
 from trtkit.graph.byte_input import take_bytes
 from trtkit.graph.edit import input_specs
 from trtkit.spec.data import Data, ImageFolder, Preprocess, RandomData, is_default, resolve

@@ -11,7 +11,7 @@ from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
 from trtkit.core.shapes import Dims, TensorSpec, show
 from trtkit.data.finding import find_pictures, warn_of_unread_pictures
-from trtkit.data.picture import fit_picture, open_picture, place
+from trtkit.data.images.picture import fit_picture, open_picture, place
 from trtkit.data.samples import Placement, dtype_of, is_float, known_shape
 from trtkit.spec.data import Layout, Preprocess, resolve
 

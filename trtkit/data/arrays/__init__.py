@@ -1,0 +1,1 @@
+"""Arrays as samples, from files, scripts and iterables."""

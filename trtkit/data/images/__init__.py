@@ -1,0 +1,1 @@
+"""Pictures as samples: decoding, preprocessing, and pairing those of several inputs."""

@@ -1,0 +1,1 @@
+"""Texts as samples: reading and tokenizing them."""
