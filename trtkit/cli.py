@@ -36,7 +36,7 @@ COMMANDS = (
 
 
 class _Commands(Mapping[str, click.Command]):
-    """Each is imported when it is wanted, so that one command does not wait for the others."""
+    """The commands by name. Each is imported on first use, so that one does not wait for the others."""
 
     def __getitem__(self, name: str) -> click.Command:
         if name not in COMMANDS:

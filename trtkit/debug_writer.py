@@ -27,6 +27,7 @@ from trtkit.runtime.inference.debug_listener import copy_tensor, listen, make_li
 
 HOW_TO_MARK = "Build it again with `trtkit build --debug-tensor GLOB` or `--debug-unfused`"
 _ASSIGNED: dict[str, FileFormat] = {".npy": "npy", ".str": "text", ".txt": "text"}
+# Often enough to outlast a crash of the process, and not for each tensor, which would take quadratic time.
 _SECONDS_BETWEEN_SUMMARIES = 1.0
 
 
@@ -77,12 +78,12 @@ class DebugWriter:
         self._listeners.append(listen(context, self.process_debug_tensor))
 
     def listener(self, trt: Any) -> Any:
-        """This writer as an `IDebugListener` of the module `trt`, for `set_debug_listener`."""
+        """Return this writer as an `IDebugListener` of the module `trt`, for `set_debug_listener`."""
         self._listeners.append(make_listener(trt, self.process_debug_tensor))
         return self._listeners[-1]
 
     def process_debug_tensor(self, addr: int, location: Any, type: Any, shape: Any, name: str, stream: int) -> bool:
-        """TensorRT's callback. It never raises, and does nothing after a failure or once the writer is closed."""
+        """Write a tensor for TensorRT. It never raises, and does nothing after a failure or once closed."""
         return not self._closed and bool(self._process(addr, location, type, shape, name, stream))
 
     def _copy_and_write(self, address: int, location: Any, data_type: Any, dims: Any, name: str, stream: int) -> bool:
@@ -135,12 +136,11 @@ class DebugWriter:
                     (self.folder / file_name).unlink()
             raise
         self.tensors.append(entry)
-        # Often enough to outlast a crash of the process, and not for each tensor, which would take quadratic time.
         if time.monotonic() - (self._saved_at or 0) > _SECONDS_BETWEEN_SUMMARIES:
             self._save_summary(complete=False)
 
     def _begin(self) -> None:
-        """The older dump stays until there is something to put in its place."""
+        """Remove the older dump at the first write, so that it stays until there is something to replace it."""
         if self._closed:
             raise TrtkitError("This DebugWriter has been closed.")
         if self._saved_at is None:
@@ -196,6 +196,7 @@ class DebugWriter:
 
 
 def check_formats(formats: Iterable[str]) -> list[FileFormat]:
+    """Return the named formats in a fixed order, and fail on an unknown one."""
     wanted = [formats] if isinstance(formats, str) else list(formats)
     for name in wanted:
         if name not in SUFFIXES:

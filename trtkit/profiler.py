@@ -14,8 +14,8 @@ from trtkit.runtime.callbacks import Guard
 from trtkit.runtime.inference.inspector import names_in
 from trtkit.runtime.timing.layer_times import attach, describe_layers
 
-MAX_DISTINCT = 512
-LEAST_DIGITS = 3
+MAX_DISTINCT = 512  # times kept for a layer before they lose a digit, which bounds the memory
+LEAST_DIGITS = 3  # so that rounding moves a percentile by about 0.5% at most
 
 Key = tuple[str, int]
 """A layer's name, and how many layers before it have that name."""
@@ -23,7 +23,7 @@ Key = tuple[str, int]
 
 @dataclass(frozen=True)
 class LayerTime:
-    """The mean and percentiles are of one invocation. `share` is a fraction of all layers' time."""
+    """One layer's times. The mean and percentiles are of one invocation. `share` is a fraction of all layers' time."""
 
     name: str
     invocations: int
@@ -112,7 +112,7 @@ class Profiler:
         return self
 
     def report_layer_time(self, layer_name: str, ms: float) -> None:
-        """What TensorRT calls. Outside `iteration`, a return to the first layer starts the next iteration."""
+        """Add one time, as TensorRT does. Outside `iteration`, a return to the first layer starts a new one."""
         if not 0 <= ms < math.inf:
             raise InputError(f"The layer '{layer_name}' cannot have taken {ms} ms.")
         places = self._places.get(layer_name, [])
@@ -158,17 +158,17 @@ class Profiler:
         self._begin()
 
     def layers(self) -> tuple[LayerTime, ...]:
-        """Every layer that has run, in the order of their first runs. Read results between inferences."""
+        """Return every layer that has run, in the order of their first runs. Call it between inferences."""
         self._end()
         return tuple(times.summary(name, self._whole.total) for (name, _), times in self._times.items())
 
     def total(self) -> LayerTime:
-        """The sum of the layers in each iteration. Its `invocations` are the iterations."""
+        """Return the sum of the layers in each iteration. Its `invocations` are the iterations."""
         self._end()
         return self._whole.summary("Total", self._whole.total)
 
     def merge(self, *others: "Profiler", name: str | None = None) -> "Profiler":
-        """A new profiler that holds the iterations of this one and of the others."""
+        """Return a new profiler that holds the iterations of this one and of the others."""
         merged = Profiler(name or self.name, warmup=0)
         for part in (self, *others):
             part._end()

@@ -12,6 +12,6 @@ Arrays = Mapping[str, Array]
 
 
 def peak(array: Array) -> float:
-    """The largest finite magnitude."""
+    """Return the largest finite magnitude."""
     largest = max(float(array.max(initial=0)), -float(array.min(initial=0)))
     return largest if np.isfinite(largest) else float(np.abs(array[np.isfinite(array)]).max(initial=0))

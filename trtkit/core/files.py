@@ -38,7 +38,7 @@ def read_bytes(path: PathLike, limit: int = -1) -> bytes:
 
 
 def read_text(path: PathLike) -> str:
-    """UTF-8, or the UTF-16 that PowerShell's `>` writes, with any BOM removed and newlines made `\\n`."""
+    """Read UTF-8, or the UTF-16 that PowerShell's `>` writes, with any BOM removed and newlines made `\\n`."""
     from charset_normalizer import from_bytes
 
     # A guess at a legacy code page would silently change tensor names, so only Unicode is taken, however odd it looks.
@@ -49,7 +49,7 @@ def read_text(path: PathLike) -> str:
 
 
 def digest(path: PathLike) -> str:
-    """SHA-256 of a file."""
+    """Return the SHA-256 of a file."""
     total = hashlib.sha256()
     with _reading(path) as file:
         while block := file.read(1 << 20):
@@ -58,18 +58,19 @@ def digest(path: PathLike) -> str:
 
 
 def digest_all(paths: Iterable[PathLike]) -> str:
+    """Return one SHA-256 for the contents of several files, in their order."""
     return hashlib.sha256("".join(map(digest, paths)).encode()).hexdigest()
 
 
 def sidecar(path: PathLike, suffix: str) -> Path:
-    """The file that goes with `path`. A link's lies beside its target, unless the link has one of its own."""
+    """Return the file that goes with `path`. A link's lies beside its target, unless the link has its own."""
     own = Path(f"{path}{suffix}")
     follow = os.path.islink(path) and not os.path.lexists(own)  # noqa: PTH114
     return Path(os.path.realpath(path) + suffix) if follow else own
 
 
 def _identity(path: PathLike) -> Hashable:
-    """The same for every name of a file, also where letter case does not count."""
+    """Return a key that is the same for every name of a file, also where letter case does not count."""
     with suppress(OSError, ValueError):
         status = Path(path).stat()
         if status.st_ino:
@@ -129,7 +130,7 @@ def _obstacle(path: Path) -> str | None:
 
 
 def _irreplaceable(path: Path) -> str | None:
-    """Writing replaces what is there, which must never happen to a pipe, a device or the log."""
+    """Return why a path must not be replaced, as a pipe, a device or the log must not, or None."""
     try:
         status = path.stat()
     except (FileNotFoundError, NotADirectoryError):
@@ -145,7 +146,7 @@ def _irreplaceable(path: Path) -> str | None:
 
 @contextmanager
 def atomic(path: PathLike, before_move: Callable[[], None] = lambda: None) -> Iterator[IO[bytes]]:
-    """A file that replaces `path` when the block ends, and vanishes if the block fails.
+    """Yield a file that replaces `path` when the block ends, and vanishes if the block fails.
 
     A link is written through, and the new file gets the old one's mode and, where that is allowed, its owner.
     """
@@ -202,11 +203,12 @@ def locked(path: PathLike) -> Iterator[None]:
 
 
 def write(path: PathLike, content: bytes | str) -> None:
+    """Write a file atomically."""
     with atomic(path) as file:
         file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
 
 
 def write_pair(first: PathLike, content: bytes, second: PathLike, second_content: bytes) -> None:
-    """Both files are on disk before either is moved into place, so a full disk leaves the old pair. `first` leads."""
+    """Write two files and only then move them into place, `first` first, so that a full disk leaves the old pair."""
     with atomic(second, before_move=lambda: write(first, content)) as file:
         file.write(second_content)

@@ -17,12 +17,12 @@ class Lines(str):
 
 
 def printable(text: str) -> str:
-    """Control characters spelled out, so that a name cannot move the cursor or forge a line."""
+    """Spell out control characters, so that a name cannot move the cursor or forge a line."""
     return text if isinstance(text, Lines) else _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def escape_record(record: logging.LogRecord) -> bool:
-    """A logging filter that makes the message printable, and lets every record through."""
+    """Make a log record's message printable. As a logging filter, it lets every record through."""
     message = record.getMessage()
     if (escaped := printable(message)) != message:
         record.msg, record.args = escaped, ()

@@ -7,6 +7,8 @@ from fnmatch import fnmatchcase
 
 from trtkit.core.errors import InputError
 
+_LEAST_LIKENESS = 0.5  # a little below difflib's default of 0.6, since a glob spells only a part of a name
+
 
 class UniqueNames:
     """Hands out each name once, adding `_2`, `_3` and so on to one that is taken."""
@@ -24,21 +26,21 @@ class UniqueNames:
 
 
 def listing(names: Iterable[str], limit: int = 8) -> str:
-    """`a, b and 3 more`."""
+    """Join names as `a, b and 3 more`."""
     names = list(names)
     return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the names nearest to a wrong one."""
+    """Return a sentence that offers the names nearest to a wrong one."""
     known = list(known)
-    if near := get_close_matches(name.strip("*"), known, n=3, cutoff=0.5):
+    if near := get_close_matches(name.strip("*"), known, n=3, cutoff=_LEAST_LIKENESS):
         return f"Did you mean {' or '.join(near)}?"
     return f"The choices are: {listing(known)}." if known else "There are none to choose from."
 
 
 def split_name(text: str) -> tuple[str, str]:
-    """`NAME:VALUE`, split at the last colon, since names contain colons. That of a Windows drive is the value's."""
+    """Split `NAME:VALUE` at the last colon, since names contain colons. That of a Windows drive is the value's."""
     # With nothing before it, a letter is a name, as in `y:/tmp/y.npy`.
     if match := re.fullmatch(r"(.+):(\s*(?:\\\\[?.]\\)?[A-Za-z]:[\\/][^:]*)", text, re.DOTALL):
         return match[1], match[2]
@@ -47,12 +49,12 @@ def split_name(text: str) -> tuple[str, str]:
 
 
 def fits(name: str, glob: str) -> bool:
-    """A name such as `layer[0]` must match itself, though as a glob it would not."""
+    """Return whether a name matches a glob. `layer[0]` matches itself, though as a glob it would not."""
     return name in (glob, glob.strip()) or fnmatchcase(name, glob.strip())
 
 
 def select(globs: Iterable[str], known: Sequence[str], option: str, kind: str) -> list[str]:
-    """The names that match any glob, in their own order. A glob that matches nothing is an error."""
+    """Return the names that match any glob, in their own order. A glob that matches nothing is an error."""
     chosen: set[str] = set()
     for glob in globs:
         matches = {name for name in known if fits(name, glob)}

@@ -18,12 +18,12 @@ class Figure:
 
 @dataclass(frozen=True)
 class TaskScore:
-    """How the `outputs` of one task were read, and how they did.
+    """The score of one task: how its `outputs` were read, and how they did.
 
-    `kind` is a value of `--task`, or `metric` for the user's own. `chosen` is `given`, `detected` or `unsure`.
-    `metric` names the main figure, which is scored against labels if `labelled`, and `drop` is how much worse it is
-    than the reference's, with a 95% interval from `drop_low` to `drop_high`. `judged` counts what that figure rests on:
-    samples, boxes or positions. `near_chance` is about the reference, or the model where it stands alone.
+    `kind` is a value of `--task`, or `metric` for the user's own. `chosen` is `given`, `detected` or `unsure`. `metric`
+    names the main figure, which is scored against labels if `labelled`, and `drop` is how much worse it is than the
+    reference's, with a 95% interval from `drop_low` to `drop_high`. `judged` counts what that figure rests on: samples,
+    boxes or positions. `near_chance` is about the reference, or the model where it stands alone.
     """
 
     kind: str

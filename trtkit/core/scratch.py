@@ -10,7 +10,7 @@ _live: set[Path] = set()
 
 
 def new_folder() -> Path:
-    """An empty folder under TMPDIR, for the caller to `remove`."""
+    """Create an empty folder under TMPDIR, for the caller to `remove`."""
     folder = Path(tempfile.mkdtemp(prefix="trtkit-"))
     _live.add(folder)
     return folder
@@ -18,7 +18,7 @@ def new_folder() -> Path:
 
 @contextmanager
 def temporary(path: Path | None = None) -> Iterator[Path]:
-    """A new folder, or else `path`, which is removed when the block ends."""
+    """Yield a new folder, or else `path`, and remove it when the block ends."""
     path = path or new_folder()
     _live.add(path)
     try:

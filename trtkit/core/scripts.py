@@ -66,7 +66,7 @@ def _is_in(folder: Path, module: str) -> bool:
 
 
 def _forget_neighbours(folder: Path) -> None:
-    """Have a script import its neighbours anew: they may have changed, or be another script's of the same name."""
+    """Unload the modules beside a script, since they may have changed, or be another script's of the same name."""
     for package in [name for name in _neighbours if (folder / f"{name}.py").is_file() or (folder / name).is_dir()]:
         _neighbours.remove(package)
         modules = {name: each for name, each in list(sys.modules.items()) if name.partition(".")[0] == package}

@@ -13,7 +13,7 @@ Typed = TypeVar("Typed")
 
 
 def plain(value: Any) -> Any:
-    """Dataclasses, paths and numpy numbers as strict JSON values; NaN and infinities become strings."""
+    """Convert dataclasses, paths and numpy numbers to strict JSON values. NaN and infinities become strings."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = (field.name for field in dataclasses.fields(value) if not field.name.startswith("_"))
         return {name: plain(getattr(value, name)) for name in fields}
@@ -43,7 +43,7 @@ def read_json(path: PathLike) -> Any:
 
 
 def restore(kind: type[Typed], value: object) -> Typed:
-    """The inverse of `plain`. An absent field takes its default, and a value of the wrong type is a ValueError."""
+    """Convert what `plain` gave back to its type. An absent field takes its default; a wrong type is a ValueError."""
     import msgspec
 
     return msgspec.convert(value, kind, strict=False)  # which reads "nan" and "inf" as numbers

@@ -29,7 +29,7 @@ class TensorSpec:
     _stored_as: str | None = field(default=None, compare=False, repr=False)  # the file's type, if it was widened
 
     def symbol(self, axis: int) -> str | None:
-        """The name that the model gives to a dynamic dimension."""
+        """Return the name that the model gives to a dynamic dimension."""
         return self._symbols[axis] if axis < len(self._symbols) else None
 
 
@@ -53,18 +53,19 @@ ShapeProfile = dict[str, ShapeRange]
 
 
 def across_profiles(spec: TensorSpec, profiles: Sequence[ShapeProfile]) -> TensorSpec:
-    """A dimension that the first profile fixes may be reported as static, whatever the others allow."""
+    """Return the spec with -1 for each size that any profile varies. TensorRT may report the first's as static."""
     ends = [shape for profile in profiles for shape in (profile[spec.name].min, profile[spec.name].max)]
     sizes = zip(spec.shape, *ends, strict=True)
     return replace(spec, shape=tuple(axis[0] if len(set(axis)) == 1 else -1 for axis in sizes))
 
 
 def show(shape: Sequence[int]) -> str:
+    """Format a shape as `1x3x?x?`."""
     return "x".join("?" if size < 0 else str(size) for size in shape) or "scalar"
 
 
 def parse_shape(text: str) -> tuple[str, ShapeRange]:
-    """`NAME:1x3x224x224` or `NAME:MIN..OPT..MAX`. The name is empty if there is no colon."""
+    """Parse `NAME:1x3x224x224` or `NAME:MIN..OPT..MAX`. The name is empty if there is no colon."""
     name, _, ranges = text.strip().rpartition(":")
     parts = [_parse_dims(part, text) for part in ranges.split("..")]
     if len(parts) not in (1, 3):
@@ -87,13 +88,14 @@ def _parse_dims(part: str, text: str) -> Dims:
 
 
 def as_texts(shapes: Shapes) -> list[str]:
+    """Return shapes in the form that `--shape` takes."""
     if isinstance(shapes, Mapping):
         return [f"{name}:{dims if isinstance(dims, str) else show(dims)}" for name, dims in shapes.items()]
     return [shapes] if isinstance(shapes, str) else list(shapes)
 
 
 def resolve_profiles(inputs: Sequence[TensorSpec], shapes: Shapes) -> list[ShapeProfile]:
-    """The nth shape given for an input belongs to the nth profile; an input given once is the same in all."""
+    """Return the optimization profiles. An input's nth shape is for the nth profile, and an only one is for all."""
     given = given_shapes(inputs, shapes)
     count = max(map(len, given.values()), default=1)
     for name, ranges in given.items():
@@ -120,7 +122,7 @@ def resolve_profiles(inputs: Sequence[TensorSpec], shapes: Shapes) -> list[Shape
 
 
 def named_sizes(inputs: Sequence[TensorSpec], profile: ShapeProfile) -> dict[str, set[Dims]]:
-    """The minimum, optimum and maximum that each named dimension is given. More than one is a contradiction."""
+    """Return the minimum, optimum and maximum of each named dimension. More than one set is a contradiction."""
     found: dict[str, set[Dims]] = {}
     for spec in inputs:
         for axis in range(len(spec.shape)):
@@ -130,7 +132,7 @@ def named_sizes(inputs: Sequence[TensorSpec], profile: ShapeProfile) -> dict[str
 
 
 def tied_ranges(inputs: Sequence[TensorSpec], profile: ShapeProfile) -> ShapeProfile:
-    """The profile, with every further input whose dynamic dimensions all have names that it gives sizes to."""
+    """Extend a profile to every input whose dynamic dimensions all have names that it gives sizes to."""
     named = named_sizes(inputs, profile)
     sizes = {spec.name: _tied_sizes(spec, named) for spec in inputs if -1 in spec.shape}
     return {name: _ranges(list(filter(None, each))) for name, each in sizes.items() if all(each)} | profile
@@ -158,7 +160,7 @@ def _needs_shape(spec: TensorSpec, sizes: Sequence[Dims | None]) -> InputError:
 
 
 def given_shapes(inputs: Sequence[TensorSpec], shapes: Shapes) -> dict[str, list[ShapeRange]]:
-    """The user's shapes by input, each checked against what the input allows."""
+    """Return the user's shapes by input, each checked against what the input allows."""
     specs = {spec.name: spec for spec in inputs}
     given: dict[str, list[ShapeRange]] = {}
     for text in as_texts(shapes):

@@ -11,8 +11,8 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 STOP_SIGNALS = tuple(getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name))
-GRACE_SECONDS = 5.0
-_ECHO_SECONDS = 0.5
+GRACE_SECONDS = 5.0  # to clean up in: half of the 10 after which `docker stop` kills a process
+_ECHO_SECONDS = 0.5  # signals that follow the first this soon are copies of it, and no second request
 
 
 class StopRequests:

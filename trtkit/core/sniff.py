@@ -13,7 +13,7 @@ Kind = Literal[
 
 # A plan's first bytes, and the backend that writes them.
 PLANS = {b"ptrt": "tensorrt", b"ftrt": "tensorrt", b"vtrt": "rtx"}
-_HEAD = 1 << 16
+_HEAD = 1 << 16  # bytes to read: room for a prototxt's comments ahead of its first layer
 _MAGIC: dict[Kind, tuple[bytes, ...]] = {
     "engine": tuple(PLANS),
     "torch": (b"\x80\x02", b"\x80\x03", b"\x80\x04\x95", b"\x80\x05\x95"),
@@ -50,7 +50,7 @@ _EXPLANATIONS: dict[Kind, str] = {
 
 
 def kind(path: PathLike) -> Kind:
-    """What the first bytes say. The rest of the file may still be damaged."""
+    """Return the kind of file that the first bytes suggest. The rest of it may still be damaged."""
     if Path(path).is_dir():
         return "folder"
     head = read_bytes(path, _HEAD)
@@ -83,17 +83,17 @@ def kind(path: PathLike) -> Kind:
 
 
 def is_picture(head: bytes) -> bool:
-    """Whether a file that starts with these 16 bytes is a picture."""
+    """Return whether a file that starts with these 16 bytes is a picture."""
     return bool(_PICTURE.match(head))
 
 
 def explain(path: PathLike) -> str:
-    """What the file is and what to do with it, for when it is not the kind that was wanted."""
+    """Say what a file is and what to do with it, for when it is not the kind that was wanted."""
     return f"{path} {_EXPLANATIONS[kind(path)]}"
 
 
 def _has_prefixed_plan(path: PathLike, length: int) -> bool:
-    """Ultralytics writes a length and that much JSON before the plan."""
+    """Return whether a plan follows the length and that much JSON that Ultralytics writes first."""
     with Path(path).open("rb") as file:
         file.seek(4 + length)
         return file.read(4) in PLANS

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from threadpoolctl import threadpool_limits
 
-MAX_THREADS = 16
+MAX_THREADS = 16  # each thread holds its own piece of the work, so this bounds the memory on a large server
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -21,14 +21,14 @@ def thread_count() -> int:
 
 @contextmanager
 def serial_blas() -> Iterator[None]:
-    """BLAS's idle threads spin, and starve ours and onnxruntime's."""
+    """Limit BLAS to one thread, since its idle threads spin, and starve ours and onnxruntime's."""
     with threadpool_limits(1, "blas"):
         yield
 
 
 @contextmanager
 def thread_pool(count: int | None = None) -> Iterator[ThreadPoolExecutor]:
-    """A thread per core, by default. What has not started when the block ends is dropped."""
+    """Yield a pool, of a thread per core by default. What has not started when the block ends is dropped."""
     pool = ThreadPoolExecutor(count or thread_count(), thread_name_prefix="trtkit")
     try:
         yield pool
@@ -37,7 +37,7 @@ def thread_pool(count: int | None = None) -> Iterator[ThreadPoolExecutor]:
 
 
 def map_ahead(function: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Iterator[Result]:
-    """`map` on that many threads, which runs ahead of the caller by no more than one item each."""
+    """Yield as `map` does, on that many threads, each of which runs at most one item ahead of the caller."""
     pending: deque[Future[Result]] = deque()
     with thread_pool(workers) as pool:
         for item in items:

@@ -19,7 +19,7 @@ _WORDS = {"true": True, "false": False}
 
 
 def parse_values(texts: Sequence[str], option: str) -> dict[str, Any]:
-    """From texts of `NAME:VALUE`."""
+    """Parse texts of `NAME:VALUE` into values by input."""
     values: dict[str, Any] = {}
     for text in texts:
         name, value = (part.strip().strip("'\"") for part in split_name(text))
@@ -32,7 +32,7 @@ def parse_values(texts: Sequence[str], option: str) -> dict[str, Any]:
 
 
 def tidy_values(values: Values, option: str) -> dict[str, Any]:
-    """Numbers in nested tuples, and files as paths, so that values can be compared and stored as JSON."""
+    """Normalize values to numbers in nested tuples, or paths, so that they can be compared and stored as JSON."""
     if not isinstance(values, Mapping):
         raise InputError(f"{option} needs a value for each input's name, as in {{'ratio': 0.25}}, not {values!r}.")
     return {str(name): _tidy(value, f"{option} for '{name}'") for name, value in values.items()}
@@ -70,6 +70,6 @@ def with_absolute_paths(values: Values) -> dict[str, Any]:
 
 
 def values_key(values: Values) -> str | None:
-    """A hash, in which a file counts by its content, or None if there are no values."""
+    """Return a hash, in which a file counts by its content, or None if there are no values."""
     identity = [[name, files.digest(each) if isinstance(each, Path) else each] for name, each in sorted(values.items())]
     return hashlib.sha256(to_json(identity).encode()).hexdigest() if values else None

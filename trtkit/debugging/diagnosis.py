@@ -1,4 +1,4 @@
-"""What is installed, what works, and how to mend the rest. It builds and runs a tiny engine to find out."""
+"""`doctor`: what is installed, what works, and how to fix the rest. It builds and runs a tiny engine to find out."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -34,7 +34,7 @@ _FEATURES = (
 
 @dataclass(frozen=True)
 class Finding:
-    """`commands` mend what does not work, where a command can."""
+    """Whether one thing works. `commands` fix it, where a command can."""
 
     name: str
     works: bool
@@ -44,9 +44,10 @@ class Finding:
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """`findings` were tried on this machine. `features` are what the TensorRT in use offers.
+    """What `doctor` found.
 
-    `trials` are those of the self-test, if it was asked for.
+    `findings` were tried on this machine, `features` are what the TensorRT in use offers, and `trials` are the
+    self-test's results, if it was asked for.
     """
 
     trtkit: str
@@ -94,7 +95,7 @@ def _cuda_major(machine: Machine) -> int | None:
 
 
 def _install(machine: Machine, backend: str) -> tuple[str, ...]:
-    """NVIDIA's unsuffixed packages are for the newest CUDA, which an older driver cannot run."""
+    """Return the commands that install a TensorRT for this driver. Unsuffixed packages need the newest CUDA."""
     major = _cuda_major(machine)
     if machine.jetson:
         bindings = f' "cuda-bindings=={major}.*"' if major else ""
@@ -122,7 +123,7 @@ def _no_tensorrt(machine: Machine, backend: str, error: str) -> Finding:
 
 
 def check_bindings(machine: Machine) -> Iterator[Finding]:
-    """Bindings that are newer than the driver load, and then fail at the first call that the driver lacks."""
+    """Check cuda-bindings against the driver. Newer bindings load, and fail at the first call that it lacks."""
     major, version = _cuda_major(machine), machine.packages.get("cuda-bindings")
     if major is None:
         return
@@ -168,13 +169,13 @@ def _require_right_answer(result: Sequence[Sequence[float]]) -> None:
 
 
 def _restore_gpu_package(machine: Machine) -> tuple[str, ...]:
-    """onnxruntime and onnxruntime-gpu write the same files, so the one to keep must be installed last."""
+    """Return the command that reinstalls onnxruntime-gpu, if it is there. onnxruntime writes the same files."""
     version = machine.packages.get("onnxruntime-gpu")
     return (f"pip install --force-reinstall --no-deps onnxruntime-gpu=={version}",) if version else ()
 
 
 def _cuda_provider(machine: Machine) -> Iterator[Finding]:
-    """Whether the user's onnxruntime-gpu has survived the installation of onnxruntime, which trtkit requires."""
+    """Check that the user's onnxruntime-gpu has survived the installation of onnxruntime, which trtkit requires."""
     if not (commands := _restore_gpu_package(machine)):
         return
     with suppress(Exception):  # an onnxruntime that does not load has a finding of its own

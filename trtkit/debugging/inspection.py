@@ -31,7 +31,7 @@ from trtkit.spec.options import BuilderOptions
 
 @dataclass(frozen=True)
 class ModelTensor:
-    """A dimension is a size, the model's name for a dynamic one, or `?`. What the model does not tell is None."""
+    """An input or output. A dimension is a size, the name of a dynamic one, or `?`. What is unknown is None."""
 
     name: str
     dtype: str | None
@@ -64,7 +64,7 @@ class ModelInfo:
 
 @dataclass(frozen=True)
 class EngineLayer:
-    """`type` and `outputs`, which are TensorRT's descriptions of formats, need an engine built with layer detail."""
+    """A layer of an engine. `type` and `outputs`, TensorRT's descriptions of formats, need layer detail."""
 
     name: str
     type: str | None
@@ -73,7 +73,7 @@ class EngineLayer:
 
 @dataclass(frozen=True)
 class EngineContents:
-    """What only loading tells. `context_memory` is the bytes that each execution context needs, beside the weights."""
+    """What a loaded engine tells. `context_memory` is the bytes that each context needs, beside the weights."""
 
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
@@ -84,7 +84,7 @@ class EngineContents:
 
 @dataclass(frozen=True)
 class EngineInfo:
-    """`contents` is None where the engine does not load, and `not_loaded` then says why."""
+    """An engine file. `contents` is None where the engine does not load, and `not_loaded` then says why."""
 
     kind: Literal["engine"] = field(default="engine", init=False)
     path: Path
@@ -97,7 +97,7 @@ class EngineInfo:
 
 @dataclass(frozen=True)
 class CacheInfo:
-    """`ranges` holds the largest magnitude that INT8 can represent, by tensor."""
+    """A calibration cache. `ranges` holds the largest magnitude that INT8 can represent, by tensor."""
 
     kind: Literal["cache"] = field(default="cache", init=False)
     path: Path
@@ -190,7 +190,7 @@ def _contents(path: Path, options: BuilderOptions) -> EngineContents:
 
 
 def describe_layer(entry: Any) -> EngineLayer:
-    """From one of the engine inspector's `Layers`."""
+    """Convert one of the engine inspector's `Layers`."""
     if not isinstance(entry, dict):
         return EngineLayer(str(entry), None, ())
     outputs = (

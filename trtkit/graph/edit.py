@@ -18,12 +18,13 @@ IO_TYPES = "trtkit.io_types"  # in a widened model's metadata: the types that it
 
 
 def name_of(item: ir.Value | ir.Node) -> str:
-    """Loading names every node and value, which the types of onnx-ir cannot know."""
+    """Return a name as a `str`. Loading names every node and value, which the types of onnx-ir cannot know."""
     assert item.name is not None
     return item.name
 
 
 def operand(node: ir.Node, index: int) -> ir.Value | None:
+    """Return a node's input, or None if it is left out."""
     return node.inputs[index] if index < len(node.inputs) else None
 
 
@@ -33,6 +34,7 @@ def is_used(node: ir.Node, index: int) -> bool:
 
 
 def constant(value: ir.Value | None) -> Array | None:
+    """Return a value's content if it is an initializer, and otherwise None."""
     return None if value is None or value.const_value is None else value.const_value.numpy()
 
 
@@ -45,7 +47,7 @@ def all_values(model: ir.Model) -> Iterator[ir.Value]:
 
 
 def tensors(model: ir.Model) -> dict[str, ir.Value]:
-    """The main graph's inputs and computed tensors, in graph order."""
+    """Return the main graph's inputs and computed tensors, in graph order."""
     values = [*model.graph.inputs, *(value for node in model.graph for value in node.outputs)]
     return {value.name: value for value in values if value.name}
 
@@ -59,6 +61,7 @@ def spec_of(value: ir.Value) -> TensorSpec:
 
 
 def input_specs(model: ir.Model) -> list[TensorSpec]:
+    """Return the model's inputs, each with the half type that its file has, if it was widened."""
     halves = json.loads(model.metadata_props.get(IO_TYPES, "{}"))
     specs = [spec_of(value) for value in model.graph.inputs]
     return [replace(spec, _stored_as=halves.get(spec.name, "").lower() or None) for spec in specs]
@@ -72,6 +75,7 @@ class Editor:
         self.name = UniqueNames({v.name for v in all_values(model)} | {node.name for node in model.graph.all_nodes()})
 
     def constant(self, name: str, array: Array | np.generic, graph: ir.Graph | None = None) -> ir.Value:
+        """Add an initializer to a graph, by default the main one."""
         # ir.tensor would test the array against protocols, which takes longer than all the rest.
         tensor = ir.Tensor(np.asarray(array), name=self.name(name))
         value = ir.val(tensor.name, const_value=tensor)
@@ -87,7 +91,7 @@ class Editor:
         dtype: ir.DataType | None = None,
         **attributes: Any,
     ) -> ir.Value:
-        """A node before another, or last in the main graph. Its result has the first input's shape and type."""
+        """Add a node before another, or last in the main graph. Its result has the first input's shape and type."""
         first = inputs[0]
         assert first is not None
         name = self.name(name)
@@ -101,7 +105,7 @@ class Editor:
 
 
 def cast_after(value: ir.Value, dtype: ir.DataType, name: str, editor: Editor) -> ir.Value:
-    """A Cast straight after the node that computes a value, or at the start of its graph."""
+    """Add a Cast straight after the node that computes a value, or at the start of its graph."""
     name = editor.name(name)
     result = ir.val(name, dtype, value.shape)
     cast = ir.node("Cast", [value], {"to": int(dtype)}, outputs=[result], name=name)
@@ -117,7 +121,7 @@ def cast_after(value: ir.Value, dtype: ir.DataType, name: str, editor: Editor) -
 
 
 def remove_node(node: ir.Node) -> None:
-    """What only its branches or its body read is then unused too."""
+    """Remove a node, and disconnect its subgraphs, so that what only they read becomes unused too."""
     for inner in [inner for graph in subgraphs(node) for inner in graph.all_nodes()]:
         inner.resize_inputs(0)
     assert node.graph is not None
@@ -125,6 +129,7 @@ def remove_node(node: ir.Node) -> None:
 
 
 def replace_output(old: ir.Value, new: ir.Value) -> None:
+    """Make `new` a graph output wherever `old` is one."""
     if old.is_graph_output() and (graph := old.graph) is not None:
         for index, output in enumerate(graph.outputs):
             if output is old:

@@ -12,7 +12,7 @@ _FP8, _OPSET = ir.DataType.FLOAT8E4M3FN, 19
 
 
 def with_standard_fp8(model: ir.Model) -> ir.Model:
-    """A model that computes the same, and that can also be simulated. It is the model itself if that has none."""
+    """Replace TensorRT's FP8 operators with Q/DQ, which can be simulated. A model with none is returned as is."""
     if not any(node.op_type in _STANDARD for node in model.graph.all_nodes()):
         return model
     model = upgrade(model, _OPSET)

@@ -15,7 +15,7 @@ _CARRIERS: dict[str, tuple[int, ...] | None] = {
 
 
 def index_limits(model: ir.Model) -> dict[str, int]:
-    """For each integer input that is used as an index, the size of the smallest table that it looks into."""
+    """Return, for each integer input that is used as an index, the size of the smallest table that it indexes."""
     limits: dict[ir.Value, int] = {}
 
     def bound(value: ir.Value | None, limit: int | None) -> None:

@@ -9,11 +9,12 @@ from onnx.shape_inference import InferenceError, infer_shapes
 from trtkit.core.errors import TrtkitError
 from trtkit.graph.weights import skeleton
 
+_MAX_RANK = 64  # numpy's own limit
 _FAILURES = (InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError)
 
 
 def is_standard(node: ir.Node | onnx.NodeProto) -> bool:
-    """Whether ONNX defines the op. TensorRT's plugins often sit in the default domain too."""
+    """Return whether ONNX defines the op. TensorRT's plugins often sit in the default domain too."""
     return not node.domain and onnx.defs.has(node.op_type)
 
 
@@ -63,20 +64,20 @@ def _infer(proto: onnx.ModelProto, strict: bool) -> onnx.ModelProto:
 
 
 def _hint_reshape_ranks(graph: onnx.GraphProto) -> bool:
-    """A Reshape to a computed shape has as many axes as that shape has entries, which ONNX does not always see."""
+    """Give each Reshape the rank of its computed shape, where ONNX missed it. Return whether there were any."""
     types = {info.name: info.type.tensor_type for info in (*graph.input, *graph.output, *graph.value_info)}
     hinted = False
     for node in graph.node:
         if node.op_type == "Reshape" and len(node.input) == 2 and {node.input[1], *node.output} <= types.keys():
             result, entries = types[node.output[0]], types[node.input[1]].shape.dim
-            if not result.HasField("shape") and len(entries) == 1 and 0 < entries[0].dim_value <= 64:
+            if not result.HasField("shape") and len(entries) == 1 and 0 < entries[0].dim_value <= _MAX_RANK:
                 result.shape.dim.extend([onnx.TensorShapeProto.Dimension()] * entries[0].dim_value)
                 hinted = True
     return hinted
 
 
 def _forget(graph: onnx.GraphProto, keep_output_types: bool) -> None:
-    """Drop what may be stale. Only a plugin's declared outputs cannot be worked out again."""
+    """Drop the types that may be stale. Only a plugin's declared outputs cannot be worked out again."""
     stale = {name for node in graph.node if is_standard(node) for name in node.output}
     opaque = {name for node in graph.node for name in node.output} - stale
     kept = [info for info in graph.value_info if info.name in opaque]

@@ -8,13 +8,13 @@ from trtkit.graph.sizes import sizing_operands
 
 
 def form_of(node: ir.Node) -> object:
-    """Nodes of one form are all taken or all refused."""
+    """Return a key that is equal for nodes which a parser either all takes or all refuses."""
     types = tuple(value and (value.dtype, len(value.shape or ()), value.is_initializer()) for value in node.inputs)
     return node.domain, node.op_type, str(list(node.attributes.values())), types, len(node.outputs)
 
 
 def alone(model: ir.Model, node: ir.Node) -> ir.Model | None:
-    """None if the node cannot be judged without those around it."""
+    """Return a model of this node alone, or None if it cannot be judged without those around it."""
     operands = list(dict.fromkeys(value for value in node.inputs if value is not None))
     known = all(isinstance(value.type, ir.TensorType) and value.shape is not None for value in operands)
     if subgraphs(node) or not known or not all(value.is_initializer() for value in sizing_operands(node)):

@@ -17,7 +17,7 @@ WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 @dataclass(frozen=True)
 class Product:
-    """What a weighted node shows by itself. `axis` is the weight's axis of output channels."""
+    """A weighted node as a matrix product. `axis` is the weight's axis of output channels."""
 
     name: str
     op_type: str
@@ -34,7 +34,7 @@ class Product:
 
     @property
     def channel_axis(self) -> int:
-        """Where the input has its channels."""
+        """The axis on which the input has its channels."""
         return 1 if self.is_convolution else -1
 
     @property
@@ -50,19 +50,19 @@ class Product:
         return math.prod(self.shape[2:])
 
     def work(self, input_size: int) -> float:
-        """Multiply-adds for an input of that many elements."""
+        """Return the multiply-adds for an input of that many elements."""
         skipped = math.prod(self.strides) if self.op_type == "Conv" else 1
         return input_size * math.prod(self.shape) / self.inputs / skipped
 
     def as_matrix(self, weight: Array) -> Array:
-        """Groups x outputs x (inputs * taps). A ConvTranspose has no such form."""
+        """Reshape a weight to groups x outputs x (inputs * taps). A ConvTranspose has no such form."""
         return np.moveaxis(weight, self.axis, 0).reshape(self.groups, self.outputs // self.groups, -1)
 
     def from_matrix(self, matrix: Array) -> Array:
         return matrix.reshape(self.shape) if self.axis == 0 else np.ascontiguousarray(matrix[0].T)
 
     def per_column(self, by_channel: Array) -> Array:
-        """A value per input channel, spread to groups x (inputs * taps)."""
+        """Spread a value per input channel to groups x (inputs * taps)."""
         return np.repeat(by_channel, self.taps).reshape(self.groups, -1)
 
 
@@ -80,12 +80,13 @@ def weight_of(node: ir.Node) -> Array:
 
 
 def is_weighted(node: ir.Node) -> bool:
+    """Return whether a node is a convolution or a matrix product with a stored weight."""
     weight = operand(node, 1)
     return node.domain == "" and node.op_type in WEIGHTED and weight is not None and weight.const_value is not None
 
 
 def before_layers(model: ir.Model) -> set[ir.Node]:
-    """The nodes whose results reach a weighted layer. The rest are the model's tail."""
+    """Return the nodes whose results reach a weighted layer. The rest are the model's tail."""
     body: set[ir.Node] = set()
     for node in reversed(model.graph):
         if any(is_weighted(later) or later in body for later in node.successors()):
@@ -94,7 +95,7 @@ def before_layers(model: ir.Model) -> set[ir.Node]:
 
 
 def side_share(model: ir.Model, layers: Mapping[str, Product]) -> float:
-    """The share of the layers that are not on the longest chain, and so could run beside it.
+    """Return the share of the layers that are not on the longest chain, and so could run beside it.
 
     Layers that read one tensor with kernels of one size count as one, since TensorRT merges them.
     """
@@ -107,7 +108,7 @@ def side_share(model: ir.Model, layers: Mapping[str, Product]) -> float:
 
 
 def describe(node: ir.Node) -> Product | str:
-    """The product that a weighted node is, or the reason why it cannot run in INT8."""
+    """Return the product that a weighted node is, or the reason why it cannot run in INT8."""
     source, weight = node.inputs[:2]
     assert source is not None and weight is not None and weight.const_value is not None
     shape = tuple(weight.const_value.shape.numpy())
@@ -133,7 +134,7 @@ def describe(node: ir.Node) -> Product | str:
 
 
 def find_layers(model: ir.Model) -> tuple[dict[str, WeightedLayer], dict[str, str]]:
-    """The layers that could run in INT8, and the reason for each weighted node that could not."""
+    """Return the layers that could run in INT8, and the reason for each weighted node that could not."""
     origins = origins_of(model)
     found = {
         name_of(node): describe(node) if node.graph is model.graph else "it is inside a branch or a loop"

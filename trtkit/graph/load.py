@@ -20,10 +20,11 @@ from trtkit.graph.normal_form import inline_functions, normalize
 from trtkit.graph.weights import LARGE_MODEL, as_external, initializers, is_big, is_large, set_data_files
 
 _PROTOBUF_LIMIT = 1 << 31
+_WORTH_COLLECTING = LARGE_MODEL // 8  # bytes of a file, below which a garbage collection frees too little to pay
 
 
 def load_model(path: PathLike, weights: PathLike | None = None, shapes: Shapes = ()) -> ir.Model:
-    """An ONNX model, or a Caffe network with its `weights` and reshaped to `shapes`, in normal form."""
+    """Load an ONNX model, or a Caffe network with its `weights` and reshaped to `shapes`, in normal form."""
     path = Path(path)
     if is_caffe(path):
         from trtkit.graph.caffe import convert
@@ -42,13 +43,13 @@ def load_model(path: PathLike, weights: PathLike | None = None, shapes: Shapes =
 
 
 def _free_protobuf(path: Path) -> None:
-    """A graph is a reference cycle, so the parsed file would stay in memory until a full collection."""
-    if path.stat().st_size > LARGE_MODEL // 8:
+    """Collect garbage after parsing a big file. A graph is a reference cycle, so the file would stay in memory."""
+    if path.stat().st_size > _WORTH_COLLECTING:
         gc.collect()
 
 
 def model_files(path: PathLike, weights: PathLike | None = None) -> list[Path]:
-    """The model's own file, then every file that holds its weights."""
+    """Return the model's own file, then every file that holds its weights."""
     path = Path(path)
     if is_caffe(path):
         from trtkit.graph.caffe import find_weights
@@ -96,7 +97,7 @@ def _read(path: Path) -> ir.Model:
 
 @contextmanager
 def _as_invalid(path: Path) -> Iterator[None]:
-    """onnx-ir has no one error for a malformed model."""
+    """Turn onnx-ir's many errors for a malformed model into one InputError."""
     try:
         yield
     except (ValueError, TypeError, LookupError, AssertionError, RuntimeError) as error:

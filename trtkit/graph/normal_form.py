@@ -18,7 +18,7 @@ _PLAIN = {ir.DataType[name] for name in ("FLOAT", "DOUBLE", "FLOAT16", "BFLOAT16
 
 
 def normalize(model: ir.Model) -> None:
-    """In place: no local functions, constants as initializers, sorted, unique names, types and shapes."""
+    """Inline functions, make constants initializers, sort, name uniquely, and infer types and shapes, in place."""
     # Before IR version 4 every weight had to be an input too.
     model.ir_version = max(model.ir_version, 4)
     inline_functions(model)

@@ -35,7 +35,7 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
 
 
 def is_random(node: ir.Node) -> bool:
-    """Whether a node may draw random numbers. A Dropout does if it is told to train."""
+    """Return whether a node may draw random numbers. A Dropout does if it is told to train."""
     if node.op_type == "Dropout" and (training := (*node.inputs, None, None)[2]) is not None:
         return training.const_value is None or bool(training.const_value.numpy())
     return node.op_type.startswith(("Random", "Bernoulli", "Multinomial"))

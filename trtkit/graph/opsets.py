@@ -20,7 +20,7 @@ def opset_of(model: ir.Model) -> int:
 
 
 def upgrade(model: ir.Model, opset: int) -> ir.Model:
-    """A copy at `opset` with the same names, or the model itself if it is there already or later."""
+    """Return a copy at `opset` with the same names, or the model itself if it is there already or later."""
     if opset_of(model) >= opset:
         return model
     result = _convert(model, min(opset, 13)) if opset_of(model) < 13 else model.clone()
@@ -59,7 +59,7 @@ def _adapt(node: ir.Node, crossed: range, editor: Editor) -> None:
 
 
 def _spread_over_channels(node: ir.Node, editor: Editor) -> None:
-    """GroupNormalization's scale and bias were per group, and are per channel from opset 21."""
+    """Repeat GroupNormalization's scale and bias, which were per group, and are per channel from opset 21."""
     data = node.inputs[0]
     channels = data.shape[1] if data is not None and data.shape is not None else None
     for index, value in enumerate(node.inputs[1:], 1):
@@ -102,7 +102,7 @@ def _convert(model: ir.Model, opset: int) -> ir.Model:
 
 
 def _restore_names(old: ir.Model, new: ir.Model) -> None:
-    """The converter makes new nodes for the ops that ONNX renamed."""
+    """Give back their names to the nodes that the converter made anew, for the ops that ONNX renamed."""
     for family in (("Upsample", "Resize"), ("Scatter", "ScatterElements")):
         before, after = ([node for node in model.graph.all_nodes() if node.op_type in family] for model in (old, new))
         for original, node in zip(before, after, strict=True):

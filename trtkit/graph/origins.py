@@ -16,7 +16,7 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class Origins:
-    """Only what the optimizer made is listed. Any other name stands for itself.
+    """The user's names behind those that the optimizer made. Any other name stands for itself.
 
     `nodes` has the user's nodes behind each new one, and `tensors` the user's tensor whose values a new one rearranges.
     `channels` has, for a part of a split layer, the first output channel and the one after its last.
@@ -33,14 +33,16 @@ class Origins:
         return self.tensors.get(name, name)
 
     def is_among(self, node: str, chosen: Collection[str]) -> bool:
+        """Return whether any of the user's nodes behind a node is among the `chosen`."""
         return any(name in chosen for name in self.of_node(node))
 
     def by_original(self, by_node: Mapping[str, Item]) -> dict[str, Item]:
+        """Return a mapping by node as one by the user's nodes behind each."""
         return {original: item for name, item in by_node.items() for original in self.of_node(name)}
 
 
 def origins_of(model: ir.Model) -> Origins:
-    """They are kept in the model's metadata, so that they follow it through copies and into its file."""
+    """Read a model's origins from its metadata, which follows it through copies and into its file."""
     return _parse(model.metadata_props.get(KEY, ""))
 
 

@@ -25,7 +25,7 @@ _CUBIC = {-1: (-0.75, 1.5, -0.75, 0), 0: (1.25, -2.25, 0, 1), 1: (-1.25, 1.5, 0.
 
 
 def for_every_parser(model: ir.Model) -> ir.Model:
-    """A copy that computes the same under the same names, or the model itself if it has nothing to rewrite."""
+    """Return a copy that computes the same under the same names, or the model itself if it needs no rewrite."""
     opset = opset_of(model)
     if not any(any(_rules(node, opset)) for node in model.graph.all_nodes()):
         return model
@@ -43,7 +43,7 @@ def for_every_parser(model: ir.Model) -> ir.Model:
 
 
 def parsed_only_in_fp32(node: ir.Node, half: ir.DataType) -> bool:
-    """Whether a parser refuses or misreads the node in that half-precision type."""
+    """Return whether a parser refuses or misreads the node in that half-precision type."""
     op, attributes = node.op_type, node.attributes
     if op == "IsInf":  # the sign is found by comparing with an FP32 zero
         return not (attributes.get_int("detect_negative", 1) and attributes.get_int("detect_positive", 1))
@@ -88,7 +88,7 @@ class _NodeEditor:
         self.added: list[ir.Node] = []
 
     def add(self, op_type: str, *inputs: Operand, dtype: ir.DataType | None = None, **attributes: Any) -> ir.Value:
-        """A node ahead of this one. Its result, and any plain number that it reads, has its first input's type."""
+        """Add a node ahead of this one. Its result, and any plain number in it, has its first input's type."""
         name = f"{self.node.name}/{op_type}"
         result = self.editor.insert(self.node, op_type, self._values(inputs), name, dtype, **attributes)
         result.shape = None
@@ -138,7 +138,7 @@ def _integers(*values: int) -> np.ndarray[Any, Any]:
 
 
 def _cubic_from_nearest(edit: _NodeEditor) -> None:
-    """No spelling of cubic suits both opset 20 and the parser, so the 16 pixels are sampled and weighted one by one."""
+    """Rewrite a cubic GridSample as 16 nearest ones, since no spelling suits both opset 20 and the parser."""
     add, (data, grid), attributes = edit.add, edit.node.inputs, edit.node.attributes
     corners, padding = attributes.get_int("align_corners", 0), attributes.get_string("padding_mode", "zeros")
     shape = add("Shape", data, dtype=ir.DataType.INT64)
@@ -174,7 +174,7 @@ def _reduces_nothing(node: ir.Node) -> bool:
 
 
 def _log_sum_exp(edit: _NodeEditor) -> None:
-    """The importer passes only the first input on, so it silently reduces all axes. Its Exp also overflows at 89."""
+    """Expand ReduceLogSumExp. The importer drops the axes input and reduces all, and its Exp overflows at 89."""
     add, (data, *axes) = edit.add, edit.node.inputs
     given = {name: attribute.value for name, attribute in edit.node.attributes.items()}
     keeping: dict[str, Any] = given | {"keepdims": 1}
@@ -186,7 +186,7 @@ def _log_sum_exp(edit: _NodeEditor) -> None:
 
 
 def _group_norm_from_instance_norm(edit: _NodeEditor) -> None:
-    """A scale for each channel is refused until 10.9, by the changelog. This is the form that PyTorch exports."""
+    """Rewrite GroupNormalization as PyTorch exports it. The changelog has per-channel scales only from 10.9."""
     add, (data, scale, bias), attributes = edit.add, edit.node.inputs, edit.node.attributes
     assert data is not None and data.shape is not None
     groups, dtype = attributes["num_groups"].as_int(), (data.dtype or FLOAT).numpy()
@@ -199,7 +199,7 @@ def _group_norm_from_instance_norm(edit: _NodeEditor) -> None:
 
 
 def _gemm_without_factors(edit: _NodeEditor) -> None:
-    """The importer makes alpha and beta FP32 constants, which a strongly typed network cannot multiply a half by."""
+    """Move alpha and beta into Muls. The importer makes them FP32, and strong typing cannot mix that with a half."""
     add, node = edit.add, edit.node
     alpha, beta = (node.attributes.get_float(name, 1.0) for name in ("alpha", "beta"))
     edit.drop_attribute("alpha")
@@ -220,7 +220,7 @@ def _gemm_without_factors(edit: _NodeEditor) -> None:
 
 
 def _zero_states(edit: _NodeEditor) -> None:
-    """An initial state that is left out becomes FP32 zeros whatever the type, still so in 10.15."""
+    """Give a recurrent node zero initial states. The importer's are FP32 whatever the type, still so in 10.15."""
     add, node, sizes = edit.add, edit.node, ir.DataType.INT64
     data, _, recurrence, *_ = node.inputs
     assert data is not None and data.dtype is not None

@@ -15,7 +15,7 @@ from trtkit.graph.weights import data_files, initializers, is_big, reference
 _FILE_LIMIT = (1 << 31) - (1 << 26)
 # Serialising in memory holds two more copies of the weights.
 _MEMORY_LIMIT = 1 << 29
-_ALIGNMENT = 64
+_ALIGNMENT = 64  # of each weight in a data file: a cache line, so that mapped arrays are aligned
 
 
 def save_model(model: ir.Model, path: files.PathLike, limit: int = _FILE_LIMIT) -> None:
@@ -28,7 +28,7 @@ def save_model(model: ir.Model, path: files.PathLike, limit: int = _FILE_LIMIT) 
 
 @contextmanager
 def serialized(model: ir.Model) -> Iterator[bytes | Path]:
-    """The model as bytes or, if it is large or has external weights, as a file that lasts as long as the block."""
+    """Yield the model as bytes or, if it is large or has external weights, as a file that lasts for the block."""
     if not _is_external(model, _MEMORY_LIMIT):
         yield _to_bytes(model)
         return
@@ -67,7 +67,7 @@ def _save_with_data(model: ir.Model, path: Path) -> None:
 
 
 def _data_path(model: ir.Model, path: Path) -> Path:
-    """A name that replaces none of the model's own weights, and means no other file beside `path`."""
+    """Return a name that replaces none of the model's own weights, and means no other file beside `path`."""
     numbered = (f".{count}.data" for count in itertools.count(2))
     candidates = (files.sidecar(path, suffix) for suffix in itertools.chain([".data"], numbered))
     return next(

@@ -10,7 +10,8 @@ import onnx_ir as ir
 from trtkit.core.arrays import Array
 from trtkit.graph.edit import Editor, name_of
 
-LARGE_MODEL = 768 << 20  # bytes of weights in FP32
+LARGE_MODEL = 768 << 20  # bytes of FP32 weights (200 million), past which each further copy costs most of a GB
+SMALL_TENSOR = 256  # elements, well above the scales, pads and sizes whose values shape inference reads
 
 
 class ExternalWeight(ir.LazyTensor):
@@ -21,12 +22,12 @@ class ExternalWeight(ir.LazyTensor):
 
 
 def as_external(tensor: ir.TensorProtocol) -> ExternalWeight:
-    """The same tensor, marked so that what is derived from it is not kept in memory."""
+    """Mark a tensor so that what is derived from it is not kept in memory."""
     return ExternalWeight(lambda: tensor, tensor.dtype, tensor.shape.numpy())
 
 
 def data_files(model: ir.Model) -> frozenset[Path]:
-    """The external data files that the model was loaded from, even if a pass has replaced all their weights."""
+    """Return the external data files that the model was loaded from, even if a pass has replaced their weights."""
     return frozenset(model.graph.meta.get("trtkit.data_files", ()))
 
 
@@ -40,7 +41,7 @@ def derive(
     dtype: ir.DataType | None = None,
     shape: Sequence[int] | None = None,
 ) -> ir.TensorProtocol:
-    """`change` applied to a tensor, with the type and shape that it gives. External weights stay external."""
+    """Apply `change` to a tensor, which gives this type and shape. External weights stay external."""
 
     def read() -> ir.TensorProtocol:
         return ir.Tensor(np.asarray(change(tensor.numpy()), order="C"))
@@ -51,7 +52,7 @@ def derive(
 
 
 def is_large(model: ir.Model) -> bool:
-    """Whether the weights are too many to be held in several forms at once."""
+    """Return whether the weights are too many to be held in several forms at once."""
     return 4 * sum(tensor.size for _, tensor in initializers(model)) > LARGE_MODEL
 
 
@@ -62,7 +63,7 @@ class WeightMaker:
         self._editor, self._is_lazy = editor, is_large(editor.model)
 
     def __call__(self, name: str, source: ir.Value | None, change: Callable[[Array], Array]) -> ir.Value:
-        """The `change` keeps the type, and the shape of a weight that is big."""
+        """Add the weight that `change` makes of `source`. It must keep the type, and the shape of a big one."""
         assert source is not None and source.const_value is not None
         tensor = source.const_value
         if self._is_lazy and is_big(tensor) and len(tensor.shape) > 1 and min(tensor.shape.numpy()[:2]) > 1:
@@ -74,7 +75,7 @@ class WeightMaker:
 
 
 def initializers(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol]]:
-    """The weights of every graph."""
+    """Yield the weights of every graph."""
     for graph in model.graphs():
         for value in list(graph.initializers.values()):
             if value.const_value is not None:
@@ -82,14 +83,14 @@ def initializers(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol]
 
 
 def is_big(tensor: ir.TensorProtocol) -> bool:
-    """Whether shape inference can do without the data. It reads integer vectors, and small tensors of any type."""
-    if tensor.dtype == ir.DataType.STRING or tensor.size <= 256:
+    """Return whether shape inference can do without the data. It reads integer vectors and all small tensors."""
+    if tensor.dtype == ir.DataType.STRING or tensor.size <= SMALL_TENSOR:
         return False
     return len(tensor.shape) > 1 or tensor.dtype not in (ir.DataType.INT32, ir.DataType.INT64)
 
 
 def reference(tensor: ir.TensorProtocol, location: str, offset: int = 0) -> ir.ExternalTensor:
-    """A tensor that serialises as a pointer into a data file."""
+    """Return a tensor that serialises as a pointer into a data file."""
     shape = ir.Shape(tensor.shape.numpy())
     return ir.ExternalTensor(location, offset, tensor.nbytes, tensor.dtype, shape=shape, name=tensor.name or "")
 
@@ -97,7 +98,7 @@ def reference(tensor: ir.TensorProtocol, location: str, offset: int = 0) -> ir.E
 def skeleton(
     model: ir.Model, omit: Callable[[ir.TensorProtocol], bool] = is_big
 ) -> tuple[onnx.ModelProto, dict[str, ir.TensorProtocol]]:
-    """The model with its big weights marked as external, and those weights by name."""
+    """Return the model with its big weights marked as external, and those weights by name."""
     omitted = {value: tensor for value, tensor in initializers(model) if omit(tensor)}
     # Swapped out and back, since a clone of the graph would cost more than serialising it.
     try:

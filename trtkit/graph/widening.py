@@ -14,7 +14,7 @@ _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "precision")
 
 
 def widen(model: ir.Model) -> dict[ir.Value, ir.DataType]:
-    """In place, inputs and outputs included. Returns the tensors that were in half precision, with their types."""
+    """Convert a model to FP32 in place, with its inputs and outputs. Return the half tensors and their old types."""
     halves = {value: value.dtype for value in all_values(model) if value.dtype and value.dtype in HALF_TYPES}
     for value in halves:
         is_tensor = isinstance(value.type, ir.TensorType)
@@ -35,7 +35,7 @@ def _widened(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
 
 
 def half_nodes(model: ir.Model) -> dict[str, ir.DataType]:
-    """The nodes that read or write half precision, with the type."""
+    """Return the nodes that read or write half precision, with the type."""
     return {
         name_of(node): value.dtype
         for node in model.graph.all_nodes()
@@ -52,5 +52,5 @@ def note_io_types(model: ir.Model) -> None:
 
 
 def take_io_types(model: ir.Model) -> dict[str, ir.DataType]:
-    """What `note_io_types` kept, which is removed from the model."""
+    """Remove what `note_io_types` kept from the model, and return it."""
     return {name: ir.DataType[kind] for name, kind in json.loads(model.metadata_props.pop(IO_TYPES, "{}")).items()}

@@ -16,7 +16,7 @@ from trtkit.spec.options import is_python
 
 
 def substitute(model: ir.Model, plugin_paths: Sequence[PathLike] = ()) -> ir.Model:
-    """A copy in which each plugin that has an equivalent is replaced by it. Every tensor keeps its name."""
+    """Return a copy in which each plugin that has an equivalent is replaced by it. Every tensor keeps its name."""
     model = model.clone()
     if plugins := plugin_nodes(model, plugin_paths):
         editor = Editor(model)
@@ -27,7 +27,7 @@ def substitute(model: ir.Model, plugin_paths: Sequence[PathLike] = ()) -> ir.Mod
 
 
 def plugin_nodes(model: ir.Model, plugin_paths: Sequence[PathLike] = ()) -> dict[ir.Node, Plugin]:
-    """The nodes that a Python plugin implements. An attribute that does not suit its plugin is an error."""
+    """Return the nodes that a Python plugin implements. An attribute that does not suit its plugin is an error."""
     custom = [node for node in model.graph.all_nodes() if not is_standard(node)]
     if not custom:
         return {}

@@ -10,7 +10,7 @@ from trtkit.core.errors import InputError
 from trtkit.profiling.results import Profile
 from trtkit.runtime.timing.loop import COLUMNS
 
-MAX_TRACED_QUERIES = 2000
+MAX_TRACED_QUERIES = 2000  # at four events each, a trace of about a megabyte
 _CSV_COLUMNS = ("name", "type", "precision", "invocations", "total_ms", "mean_ms", "median_ms", "p95_ms", "share")
 
 
@@ -24,7 +24,7 @@ def _require_layers(profile: Profile) -> None:
 
 
 def trtexec_profile(profile: Profile) -> str:
-    """NVIDIA's engine explorer drops a row that has any other key."""
+    """Return the JSON of trtexec's --exportProfile. NVIDIA's engine explorer drops a row with any other key."""
     _require_layers(profile)
     rows = [
         {
@@ -45,6 +45,7 @@ def _queries(profile: Profile, limit: int | None = None) -> Iterator[dict[str, f
 
 
 def trtexec_times(profile: Profile) -> str:
+    """Return the JSON of trtexec's --exportTimes."""
     if profile._timeline is None:
         raise InputError(f"{profile.name} does not hold the time of each query. Export them when the engine is timed.")
     parts = {"H2d": "upload", "Compute": "compute", "D2h": "download"}
@@ -73,7 +74,7 @@ def to_csv(profiles: Sequence[Profile]) -> str:
 
 
 def _inert(value: object) -> object:
-    """A spreadsheet would run a cell that starts like a formula."""
+    """Escape a cell that starts like a formula, which a spreadsheet would run."""
     if not isinstance(value, str):
         return value
     text = value.replace("\0", "\\x00")  # Python 3.10's writer refuses it
@@ -81,6 +82,7 @@ def _inert(value: object) -> object:
 
 
 def to_trace(profiles: Sequence[Profile]) -> str:
+    """Return the layers and the first queries in Chrome's trace format."""
     events = [{**event, "pid": number} for number, profile in enumerate(profiles, 1) for event in _events(profile)]
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}) + "\n"
 

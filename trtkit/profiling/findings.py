@@ -7,11 +7,15 @@ from trtkit.core.names import listing
 from trtkit.profiling.join import brief_name, is_opaque, is_reformat
 from trtkit.profiling.results import Layer, Profile
 
-WORTH_MENTION = 0.01
-MOST_NAMED = 3
+# Shares of the layers' time. They only choose what is said.
+WORTH_MENTION = 0.01  # removing less would gain too little to act on
+MAJORITY = 0.5  # advice about the whole engine needs most of its time
+LARGE_SUBGRAPH = 0.2  # one row this large hides much of where the time goes
+MOST_NAMED = 3  # layers or nodes in one sentence
 
 
 def with_findings(profile: Profile) -> Profile:
+    """Return the profile with sentences on its reformats, its precisions and its compiled subgraphs."""
     layers = sorted(profile.layers, key=lambda layer: -layer.share)
     built = profile.setup.precision if profile.setup else None
     found = [*_reformats(layers), *_precisions(layers, built or ""), *_opaque(layers)]
@@ -54,7 +58,7 @@ def _precisions(layers: Sequence[Layer], built: str) -> Iterator[str]:
     elif present & {"FP16", "BF16"}:
         goal, slower = "half precision", {"FP32"}
     else:
-        if _share([layer for layer in working if layer.precision == "FP32"]) > 0.5:
+        if _share([layer for layer in working if layer.precision == "FP32"]) > MAJORITY:
             yield "The engine computes in FP32. Try building it with --fp16, or with --int8 --fp16."
         return
     left = [layer for layer in working if layer.precision in slower]
@@ -65,12 +69,12 @@ def _precisions(layers: Sequence[Layer], built: str) -> Iterator[str]:
         ]
         yield f"Layers that are not in {goal} take {_share(left):.1%} of the time: {listing(named, MOST_NAMED)}."
     convolutions = [layer for layer in working if any(word in (layer.type or "") for word in ("Conv", "correlation"))]
-    if not quantized and _share(convolutions) > 0.5:
+    if not quantized and _share(convolutions) > MAJORITY:
         yield f"Convolutions take {_share(convolutions):.1%} of the time, and none is INT8. Try --int8 --fp16."
 
 
 def _opaque(layers: Sequence[Layer]) -> Iterator[str]:
-    for layer in [layer for layer in layers if is_opaque(layer) and layer.share > 0.2][:MOST_NAMED]:
+    for layer in [layer for layer in layers if is_opaque(layer) and layer.share > LARGE_SUBGRAPH][:MOST_NAMED]:
         nodes = f" It holds {listing(layer.nodes, MOST_NAMED)}." if layer.nodes else ""
         kept = f" Some of it was kept in float: {layer.reason}." if layer.reason else ""
         yield (

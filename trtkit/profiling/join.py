@@ -42,7 +42,7 @@ _REFORMAT_NAMES = ("Reformatting CopyNode", "Reformat ")
 def join(
     times: Iterable[LayerTime], information: Mapping[str, Any] | None, record: Record | None = None
 ) -> list[Layer]:
-    """The nth row with a name gets the nth description with that name. A row with none keeps what its name tells."""
+    """Join each layer's times with its description, the nth of a name with the nth. Without one, the name is read."""
     described: dict[str, deque[dict[str, Any]]] = {}
     for entry in information["Layers"] if information else ():
         if isinstance(entry, dict):
@@ -60,11 +60,12 @@ def join(
 
 
 def plain_name(name: str) -> str:
+    """Return a layer's name without the ` [profile N]` that TensorRT adds."""
     return _PROFILE_SUFFIX.sub("", name)
 
 
 def brief_name(name: str) -> str:
-    """A reformat's name quotes the whole of its neighbour's, where that layer's first node says enough."""
+    """Shorten a reformat's name, which quotes the whole of its neighbour's, to that layer's first node."""
     if not (match := _REFORMAT_BESIDE.fullmatch(name)):
         return name
     return f"Reformat {'into' if match[1] == 'In' else 'after'} {(*_nodes_from_name(match[2]), match[2])[0]}"
@@ -75,7 +76,7 @@ def is_reformat(layer: Layer) -> bool:
 
 
 def is_opaque(layer: Layer) -> bool:
-    """Whether it is a whole subgraph that TensorRT's compiler, Myelin, times as one."""
+    """Return whether it is a whole subgraph that TensorRT's compiler, Myelin, times as one."""
     return layer.type == "Myelin"
 
 
@@ -105,7 +106,7 @@ def _type_of(tensor: Mapping[str, Any]) -> str | None:
 
 
 def _precision(tensors: Iterable[Mapping[str, Any]]) -> str | None:
-    """The type of the first operand that holds numbers rather than indices or flags."""
+    """Return the type of the first operand that holds numbers rather than indices or flags."""
     types = [kind for kind in map(_type_of, tensors) if kind]
     return next((kind for kind in types if kind not in _NOT_ARITHMETIC), types[0] if types else None)
 
@@ -121,7 +122,7 @@ def _type_from_name(name: str) -> str | None:
 
 
 def _nodes_from_name(name: str) -> tuple[str, ...]:
-    """TensorRT names a fused layer after its parts, and a compiled subgraph after its first and last."""
+    """Return the nodes in a layer's name: a fused layer's parts, or a compiled subgraph's first and last."""
     if name.startswith(_REFORMAT_NAMES):
         return ()
     name = re.sub(r"_myl\d+_\d+$", "", plain_name(name))
@@ -138,13 +139,13 @@ def _nodes_from_name(name: str) -> tuple[str, ...]:
 
 
 def _is_constant(name: str, last_node: str) -> bool:
-    """TensorRT names the layer that holds a weight after that weight, and a subgraph often starts with one."""
+    """Return whether a part of a subgraph's name is a weight. TensorRT names a weight's layer after it."""
     styles = ("/", "node_")  # how torch's two exporters begin the names of nodes
     return bool(_CONSTANT.fullmatch(name)) or (last_node.startswith(styles) and not name.startswith(styles))
 
 
 def _own(nodes: Iterable[str]) -> tuple[str, ...]:
-    """Each once, without those that trtkit added, which the user's model does not have."""
+    """Return each node once, without those that trtkit added, which the user's model does not have."""
     return tuple(node for node in dict.fromkeys(nodes) if node and not _ADDED_NODE.fullmatch(node))
 
 

@@ -6,12 +6,13 @@ from numpy.typing import NDArray
 from trtkit.profiling.results import Latency, Profile
 from trtkit.runtime.timing.loop import Timeline
 
-BLOCKS = 10
-ENQUEUE_BOUND = 0.8
-NOISY = 0.1
+BLOCKS = 10  # of queries, whose medians bound the run's: see `_median_bounds`
+ENQUEUE_BOUND = 0.8  # of the compute time, at which trtexec warns too
+NOISY = 0.1  # deviation over mean, at which single queries differ by more than a gate of a few percent
 
 
 def summarize(timeline: Timeline, batch: int | None) -> Latency:
+    """Return the latency figures of a run. `batch` is the samples in a query, if that is known."""
     times = timeline["upload_ms"] + timeline["compute_ms"] + timeline["download_ms"]
     least, median, p90, p95, p99, most = map(float, np.percentile(times, [0, 50, 90, 95, 99, 100]))
     rate, mean = 1e3 * timeline.queries / timeline.span_ms if timeline.span_ms > 0 else 0.0, float(times.mean())
@@ -35,9 +36,10 @@ def summarize(timeline: Timeline, batch: int | None) -> Latency:
 
 
 def _median_bounds(times: NDArray[np.float64]) -> tuple[float | None, float | None]:
-    """Neighbouring queries share a clock speed and a temperature, so the evidence is the medians of long stretches.
+    """Return a confidence interval for the median, from the medians of long blocks of queries.
 
-    The second and ninth of ten independent values hold their true median 98 times in 100, whatever their distribution.
+    Neighbouring queries share a clock speed and a temperature, so they are not independent. The second and ninth of ten
+    independent values hold their true median 98 times in 100, whatever their distribution.
     """
     if len(times) < BLOCKS:
         return None, None
@@ -47,6 +49,7 @@ def _median_bounds(times: NDArray[np.float64]) -> tuple[float | None, float | No
 
 
 def cautions(profile: Profile) -> list[str]:
+    """Return a warning for each thing that makes the latency misleading: the host, the transfers or noise."""
     latency, setup = profile.latency, profile.setup
     if latency is None:
         return []

@@ -27,11 +27,13 @@ from trtkit.spec.options import BuilderOptions
 
 log = logging.getLogger(__name__)
 
-LAYER_RUN_MS = 500
-MAX_LAYER_ITERATIONS = 500
+# The layer run only ranks layers, so it is kept short, with enough iterations for a median.
+LAYER_RUN_MS, MIN_LAYER_ITERATIONS, MAX_LAYER_ITERATIONS = 500, 10, 500
+MAX_LAYER_WARMUP = 10  # iterations. The GPU is warm by then, and only the context is new
 
 
 def measure(path: Path, timing: Timing, data: Data, shapes: Shapes, options: BuilderOptions) -> Profile:
+    """Load an engine, time its queries and then its layers, and return the profile."""
     with closing(load_engine(path, options.backend, options.device, options.plugins)) as engine:
         index, dims = _choose_shapes(engine, timing.profile, shapes)
         dataset = open_dataset(data, engine.inputs, dims)
@@ -71,7 +73,7 @@ def measure(path: Path, timing: Timing, data: Data, shapes: Shapes, options: Bui
 
 
 def _choose_shapes(engine: LoadedEngine, wanted: int | None, shapes: Shapes) -> tuple[int, dict[str, Dims]]:
-    """An optimization profile, and its optimum for each input that was given no shape."""
+    """Return an optimization profile, and its optimum for each input that was given no shape."""
     given = {}
     for name, ranges in given_shapes(engine.inputs, shapes).items():
         if len(ranges) > 1 or ranges[0].min != ranges[0].max:
@@ -91,7 +93,7 @@ def _choose_shapes(engine: LoadedEngine, wanted: int | None, shapes: Shapes) -> 
 
 
 def _time(bench: Bench, timing: Timing) -> tuple[Timeline, bool]:
-    """The queries' times, and whether they ran as a CUDA graph."""
+    """Time the queries, and return the times and whether they ran as a CUDA graph."""
     seconds = timing.warmup / 1e3 + timing.least_seconds if timing.least_seconds else None
     try:
         with progress.track("Timing the engine", timing.iterations, seconds=seconds) as advance:
@@ -111,11 +113,10 @@ def _time(bench: Bench, timing: Timing) -> tuple[Timeline, bool]:
 
 
 def time_layers(bench: Bench, timing: Timing, graph: bool, query_ms: float) -> tuple[Profiler, dict[str, Any]]:
-    """The layers' times, and the inspector's description of them."""
+    """Time the layers, and return the profiler and the inspector's description of them."""
     budget_ms = min(LAYER_RUN_MS, timing.least_seconds * 1e3)
-    iterations = timing.iterations or max(10, min(int(budget_ms / query_ms), MAX_LAYER_ITERATIONS))
-    # The GPU is warm by now, but this context is new.
-    warmup = min(math.ceil(timing.warmup / query_ms), 10)
+    iterations = timing.iterations or max(MIN_LAYER_ITERATIONS, min(int(budget_ms / query_ms), MAX_LAYER_ITERATIONS))
+    warmup = min(math.ceil(timing.warmup / query_ms), MAX_LAYER_WARMUP)
     with bench.execution() as execution:
         information = layer_information(bench.engine, execution.context)
         profiler = Profiler(warmup=warmup, layers=names_in(information)).attach(execution.context)

@@ -1,4 +1,4 @@
-"""Several profiles as one."""
+"""Merging several profiles into one."""
 
 from collections.abc import Sequence
 from dataclasses import fields, replace
@@ -13,7 +13,7 @@ Times = TypeVar("Times", bound=LayerTime)
 
 
 def merge(profiles: Sequence[Profile], allow_mismatch: bool) -> Profile:
-    """Counts, totals and means are exact. A profile keeps no samples, so percentiles are means weighted by count."""
+    """Merge profiles. Counts, totals and means are exact. No samples are kept, so percentiles are weighted means."""
     for other in profiles[1:]:
         require_alike(profiles[0], other, mismatches(profiles[0], other), allow_mismatch)
     rows: dict[Key, list[Layer]] = {}

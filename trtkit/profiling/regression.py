@@ -26,7 +26,7 @@ class UndecidedError(GateError):
 
 
 def mismatches(baseline: Profile, profile: Profile) -> list[str]:
-    """The differences that make times incomparable. Another TensorRT is none: an upgrade is a thing to be gated."""
+    """Return the differences that make times incomparable. Another TensorRT is none, so upgrades can be gated."""
     if baseline.setup is None and profile.setup is None:
         return []
     if baseline.setup is None or profile.setup is None:
@@ -42,6 +42,7 @@ def _show(value: object) -> str:
 
 
 def require_alike(first: Profile, second: Profile, differences: Sequence[str], allowed: bool) -> None:
+    """Fail if two profiles were measured differently, or only warn if that is `allowed`."""
     if differences:
         problem = f"{first.name} and {second.name} were not measured alike ({'; '.join(differences)})."
         if not allowed:
@@ -50,6 +51,7 @@ def require_alike(first: Profile, second: Profile, differences: Sequence[str], a
 
 
 def compare(baseline: Profile, profile: Profile, max_slowdown: float | None, allow_mismatch: bool) -> Regression:
+    """Compare a profile with its baseline, and give a verdict if there is a `max_slowdown`."""
     differences = mismatches(baseline, profile)
     require_alike(baseline, profile, differences, allow_mismatch or max_slowdown is None)
     if baseline.setup is None and profile.setup is None:
@@ -94,6 +96,7 @@ def _verdict(least: float | None, most: float | None, limit: float) -> str:
 
 
 def enforce(profile: Profile) -> None:
+    """Raise GateError if the speed gate failed, or UndecidedError if noise hid the answer."""
     found = profile.regression
     if found is None or found.verdict in (None, "passed"):
         return
@@ -142,7 +145,7 @@ def _precisions(layers: Sequence[Layer]) -> str | None:
 
 
 def _matched(old: Sequence[Layer], new: Sequence[Layer]) -> list[list[int]]:
-    """Groups of indices into `old + new`. Layers of one name are a pair, and shared nodes link the rest."""
+    """Group indices into `old + new` by their work. Layers of one name are a pair, and shared nodes link the rest."""
     layers, names = (*old, *new), [*numbered(old), *numbered(new)]
     uses = Counter(names)
     leader = list(range(len(layers)))
@@ -166,7 +169,7 @@ def _matched(old: Sequence[Layer], new: Sequence[Layer]) -> list[list[int]]:
 
 
 def numbered(layers: Sequence[Layer]) -> Iterator[tuple[str, int]]:
-    """Each layer's name, with how many before it have that name."""
+    """Yield each layer's name, with how many before it have that name."""
     seen: Counter[str] = Counter()
     for name in (plain_name(layer.name) for layer in layers):
         yield name, seen[name]

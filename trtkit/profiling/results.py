@@ -9,7 +9,7 @@ from trtkit.core.files import PathLike
 from trtkit.profiler import LayerTime
 from trtkit.spec.options import flag
 
-MAX_STREAMS = 64
+MAX_STREAMS = 64  # each has a context and its memory, and one thread feeds them all
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +61,7 @@ class Layer(LayerTime):
 
 @dataclass(frozen=True)
 class Latency:
-    """Of one query: its compute, and its transfers if they were on. The last four times are medians.
+    """The times of one query: its compute, and its transfers if they were on. The last four are medians.
 
     `variation` is the deviation over the mean. Noise leaves the true median between `median_low_ms` and
     `median_high_ms`, which are None if there were too few queries to tell.
@@ -142,7 +142,7 @@ class Regression:
 
 @dataclass(frozen=True)
 class Profile:
-    """`layers` and their `total` come from a run with a profiler attached, and `latency` from one without.
+    """An engine's times. `layers` and `total` come from a run with a profiler, and `latency` from one without.
 
     trtexec's files and a `Profiler` give only one of the two, and no `setup`.
     """
@@ -158,5 +158,5 @@ class Profile:
 
     @property
     def iterations(self) -> int:
-        """Those that the layer times cover."""
+        """The number of iterations that the layer times cover."""
         return self.total.invocations if self.total else 0

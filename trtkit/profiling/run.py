@@ -29,7 +29,8 @@ from trtkit.spec.options import BuilderOptions, Precision, changed, flag
 log = logging.getLogger(__name__)
 
 Source = PathLike | Profile | Profiler
-RETRIES = 2
+RETRIES = 2  # each doubles the run, so an undecided gate takes about seven times as long in all
+MIN_RETRY_SECONDS = 0.5  # for a run that had only --iterations, and so no duration to double
 _RUNTIME_OPTIONS = ("backend", "device", "plugins")
 
 
@@ -78,7 +79,7 @@ def profile(
             break
         log.info("Noise hides whether the gate is met, so the run is repeated for twice as long.")
         iterations = timing.iterations and max(timing.iterations * 2, BLOCKS)
-        timing = replace(timing, iterations=iterations, duration=max(timing.least_seconds * 2, 0.5))
+        timing = replace(timing, iterations=iterations, duration=max(timing.least_seconds * 2, MIN_RETRY_SECONDS))
     result = replace(result, regression=found)
     for caution in cautions(result):
         log.warning("%s: %s", result.name, caution)
@@ -119,7 +120,7 @@ class _Request:
     weights: PathLike | None
 
     def require_used(self, kinds: Sequence[str], timing: Timing) -> None:
-        """An option that changed nothing would leave the user believing that it had."""
+        """Refuse an option that would change nothing, since the user would believe that it had."""
         if "model" not in kinds:
             for name in (*changed(self.precision), *changed(self.options), *["weights"] * bool(self.weights)):
                 if name not in _RUNTIME_OPTIONS:

@@ -22,11 +22,12 @@ FORMAT, VERSION = "trtkit.profile", 1
 
 
 def to_saved(profile: Profile) -> str:
+    """Return the JSON that `read_profile` opens again."""
     return to_json({"format": FORMAT, "version": VERSION, **plain(profile)})
 
 
 def read_profile(path: Path, information: dict[str, Any] | None = None) -> Profile:
-    """`information` is the inspector's description of the layers in trtexec's file."""
+    """Read a profile of trtkit or trtexec. `information` is the inspector's description of trtexec's layers."""
     stored = read_json(path)
     try:
         profile = _from_trtexec(path, stored, information) if isinstance(stored, list) else _from_trtkit(path, stored)
@@ -93,7 +94,7 @@ def _timeline(queries: list[dict[str, Any]]) -> Timeline:
 
 
 def _require_sound(profile: Profile) -> None:
-    """A NaN, a zero or bounds in the wrong order would decide a gate, so nothing of the kind gets in."""
+    """Refuse a NaN, a zero or bounds in the wrong order, any of which would decide a gate."""
     if not profile.layers and profile.latency is None:
         raise ValueError("it holds no times")
     for part in (profile.setup, profile.latency, profile.total, *profile.layers):

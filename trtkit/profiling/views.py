@@ -19,7 +19,7 @@ _ORDERS: dict[str, Callable[[Layer], Any]] = {
 
 @dataclass(frozen=True)
 class View:
-    """`top` is the number of rows to show, and 0 shows all. `depth` is the number of parts in a module's name."""
+    """How layers are shown. `top` is the number of rows, or 0 for all, and `depth` the parts in a module's name."""
 
     sort: str = "time"
     top: int = 20
@@ -27,7 +27,7 @@ class View:
     depth: int = 1
 
     def rows(self, layers: Sequence[Layer]) -> tuple[list[Layer], list[Layer]]:
-        """Those to show and the rest. Sorted by name or in the engine's order, the top ones are the costliest."""
+        """Split layers into those to show and the rest. Sorted by name or in order, the costliest are shown."""
         ranking = _ORDERS["time" if self.sort in ("name", "order") else self.sort]
         ranked = sorted(range(len(layers)), key=lambda index: ranking(layers[index]))
         cut = self.top or len(layers)
@@ -44,7 +44,7 @@ class Group:
 
 
 def groups(layers: Sequence[Layer], by: str, depth: int = 1) -> list[Group]:
-    """By `type`, `precision` or `module`, the costliest first."""
+    """Sum the layers by `type`, `precision` or `module`, the costliest first."""
     members: dict[str, list[Layer]] = {}
     for layer in layers:
         name = _module(layer, depth) if by == "module" else layer.type if by == "type" else precision_of(layer)
@@ -57,12 +57,12 @@ def groups(layers: Sequence[Layer], by: str, depth: int = 1) -> list[Group]:
 
 
 def precision_of(layer: Layer) -> str:
-    """A reformat is between two precisions, and its time belongs to neither."""
+    """Return the precision that a layer's time counts for. A reformat lies between two, and counts for neither."""
     return "reformat" if is_reformat(layer) else layer.precision or "unknown"
 
 
 def _module(layer: Layer, depth: int) -> str:
-    """That of the layer's first node: exporters name a node `/layer1/conv/Conv` or `layer1.conv`."""
+    """Return the module of a layer's first node. Exporters name a node `/layer1/conv/Conv` or `layer1.conv`."""
     if not layer.nodes:
         return "(reformats)" if is_reformat(layer) else "(no node)"
     modules = [_prefix(node, depth) for node in layer.nodes]

@@ -24,7 +24,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]], numeric: Seque
 
 
 def write_markdown(path: PathLike, text: str) -> None:
-    """A file is replaced, except GitHub's summary of the step, to which other commands add too."""
+    """Replace a file, or append to it if it is GitHub's summary of the step, to which other commands add too."""
     summary = os.environ.get("GITHUB_STEP_SUMMARY")
     if not summary or os.path.realpath(summary) != os.path.realpath(path):
         files.write(path, text)

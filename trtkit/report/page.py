@@ -20,7 +20,7 @@ def escape(value: object) -> Html:
 
 
 def tag(name: str, /, *children: object, **attributes: object) -> Html:
-    """An element. `class_` becomes `class` and `data_sort` `data-sort`; attributes that are None are left out."""
+    """Return an element. `class_` becomes `class` and `data_sort` `data-sort`. None leaves an attribute out."""
     pairs = "".join(
         f' {key.rstrip("_").replace("_", "-")}="{escape(str(value))}"'
         for key, value in attributes.items()
@@ -34,12 +34,12 @@ def cell(*children: object, **attributes: object) -> Html:
 
 
 def number(value: float | None, form: str) -> Html:
-    """A cell that shows `format(value, form)` and sorts by the value."""
+    """Return a cell that shows `format(value, form)` and sorts by the value."""
     return cell("" if value is None else format(value, form), class_="number", data_sort=value)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[Html]], total: Sequence[Html] = (), **named: object) -> Html:
-    """Rows of `cell` and `number`. A click on a heading sorts them, and the `total` row stays last."""
+    """Return a table of `cell` and `number` rows. A click on a heading sorts them, and the `total` row stays last."""
     rows = list(rows)
     numeric = [item.startswith('<td class="number"') for item in rows[0]] if rows else [False] * len(headings)
     head = (
@@ -51,18 +51,18 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[Html]], total: Sequen
 
 
 def facts(values: Mapping[str, object]) -> Html:
-    """Labelled values; those that are None are left out."""
+    """Return a list of labelled values, without those that are None."""
     pairs = (tag("div", tag("dt", label), tag("dd", value)) for label, value in values.items() if value is not None)
     return tag("dl", *pairs)
 
 
 def asset(name: str) -> str:
-    """The text of a file in this package."""
+    """Return the text of a file in this package."""
     return resources.files("trtkit.report").joinpath(name).read_text(encoding="utf-8")
 
 
 def page(title: str, *body: object, style: str = "") -> str:
-    """A whole page under the heading `title`. Its policy lets it load nothing, and run only the sorting script."""
+    """Return a whole page headed `title`. Its policy lets it load nothing, and run only the sorting script."""
     script = asset("page.js")
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = f"default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"

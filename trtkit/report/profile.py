@@ -16,7 +16,7 @@ from trtkit.report.text import printable
 
 # The columns that a narrow terminal does without, each with the room for names that is worth more than it.
 _DROPPED = {"Output": 56, "Type": 48, "Total": 34, "Mean": 34, "Note": 24, "P95": 20, "Calls": 20}
-_LONGEST_CELL = 32
+_LONGEST_CELL = 32  # characters, so that one long shape or type does not crowd out the names
 
 
 def show_profiles(console: Console, profiles: Sequence[Profile], view: View) -> None:

@@ -39,6 +39,7 @@ def write_report(path: PathLike, text: str, format: str) -> None:
 
 
 def render(profiles: Sequence[Profile], format: str, view: View) -> str:
+    """Return the text of the profiles in one of the export formats."""
     if format in _FOR_SEVERAL:
         return _FOR_SEVERAL[format](profiles, view)
     if format not in FOR_ONE:

@@ -66,7 +66,7 @@ def _charts(profile: Profile, view: View) -> Html:
 
 
 def _chart(title: str, bars: Sequence[tuple[str, str, float, str]]) -> Html:
-    """Each bar has a label, a longer one for hovering, a share and a precision."""
+    """Return a bar chart. Each bar has a label, a longer one for hovering, a share and a precision."""
     largest = max(share for _, _, share, _ in bars) or 1
     parts = []
     for text, hover, share, precision in bars:

@@ -13,7 +13,7 @@ TEXT_COLUMNS = ("Precision", "Type", "Output", "Note")
 
 @dataclass(frozen=True)
 class Row:
-    """The first column shows the `nodes`, or the `name` if there are none."""
+    """A table's row. The first column shows the `nodes`, or the `name` if there are none."""
 
     name: str
     cells: dict[str, str]
@@ -28,7 +28,7 @@ class PlainTable:
 
     @property
     def columns(self) -> list[str]:
-        """Those that have something in them."""
+        """The columns that have something in them."""
         return [name for name in self.rows[0].cells if any(row.cells.get(name) for row in self.rows)]
 
 

@@ -7,6 +7,7 @@ from trtkit.profiling.results import Latency, LayerChange, Profile, Regression, 
 
 
 def summary(profile: Profile) -> dict[str, str]:
+    """Return the labelled lines on a profile's setup and latency."""
     return (_setup(profile.setup) if profile.setup else {}) | (_latency(profile.latency) if profile.latency else {})
 
 
@@ -56,7 +57,7 @@ def change_name(change: LayerChange) -> str:
 
 
 def change_note(change: LayerChange) -> str:
-    """`FP16 to INT8, 3 layers to 1`, and so on."""
+    """Describe a change, as in `FP16 to INT8, 3 layers to 1`."""
     old, new = len(change.baseline_layers), len(change.layers)
     if not old or not new:
         return "added" if new else "removed"
@@ -67,7 +68,7 @@ def change_note(change: LayerChange) -> str:
 
 
 def label(nodes: Sequence[str], name: str, width: int) -> str:
-    """As many of a layer's nodes as fit, or its name if it has none. Later nodes drop the first one's folders."""
+    """Return as many of a layer's nodes as fit, or its name if it has none. Later ones drop the first's folders."""
     if not nodes:
         return shorten(brief_name(name), width)
     folders = nodes[0].split("/")[:-1]
@@ -87,7 +88,7 @@ def _more(count: int) -> str:
 
 
 def shorten(text: str, width: int) -> str:
-    """Without its middle, since names differ at both ends."""
+    """Cut the middle out of a text that is too long, since names differ at both ends."""
     if len(text) <= width:
         return text
     keep = max(width - 2, 2)

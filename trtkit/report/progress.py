@@ -15,7 +15,7 @@ from trtkit.core.progress import Activity
 from trtkit.report.text import console, print_line, terminal_width
 
 LINE_SECONDS = 10.0  # between the lines of a log
-FRAME_SECONDS = 0.2
+FRAME_SECONDS = 0.2  # between the redraws of the bars
 BRIEF_SECONDS = 1.0  # an inner activity, or a gap between two, that is over sooner is not shown
 clock = time.monotonic
 
@@ -105,7 +105,7 @@ class ProgressDisplay(logging.Handler):
 
 
 class Lines(ProgressDisplay):
-    """For a log: a line as each piece of work begins, and one with the counts at every interval."""
+    """Progress for a log: a line as each piece of work begins, and one with the counts at every interval."""
 
     def __init__(self, stream: TextIO) -> None:
         self._console, self._last_title = console(stream), ""
@@ -131,7 +131,7 @@ class Lines(ProgressDisplay):
 
 
 class Bars(ProgressDisplay):
-    """For a terminal: a bar for each activity, drawn below the cursor.
+    """Progress for a terminal: a bar for each activity, drawn below the cursor.
 
     rich's live display hides the cursor, which a crash then leaves hidden, and erases upwards, which takes away what a
     plugin or a subprocess has printed. Here the cursor stays visible where the next text belongs.

@@ -15,7 +15,7 @@ PIPED_WIDTH = 120
 
 
 def console(file: IO[str]) -> Console:
-    """A console that reads no markup or emoji codes in what it prints."""
+    """Return a console that reads no markup or emoji codes in what it prints."""
     given = os.environ.get("COLUMNS", "")
     width = (int(given) if given.isdecimal() else 0) or (terminal_width(file) if file.isatty() else PIPED_WIDTH)
     # Without a height, rich takes a dumb terminal for one of 80 columns.
@@ -30,7 +30,7 @@ def terminal_width(file: IO[str]) -> int:
 
 
 def print_line(console: Console, text: str, style: str | None = None) -> None:
-    """Unwrapped, so that names and commands can be copied."""
+    """Print a line unwrapped, so that names and commands can be copied."""
     console.print(printable(text), style=style, soft_wrap=True)
 
 
@@ -52,7 +52,7 @@ def print_wrapped(
 
 
 def _fits(console: Console, line: str) -> bool:
-    """A file has room for any line."""
+    """Return whether a line fits the terminal. A file has room for any line."""
     return not console.file.isatty() or cell_len(printable(line)) <= console.width
 
 
@@ -86,6 +86,7 @@ def print_rows(console: Console, headings: Sequence[str], rows: Iterable[tuple[S
 
 
 def size(count: float) -> str:
+    """Format a number of bytes, as in `1.5 MiB`."""
     for unit in ("B", "KiB", "MiB"):
         if count < 1024:
             return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"

@@ -14,6 +14,8 @@ _INSTALL = {"tensorrt": "pip install tensorrt", "rtx": "pip install tensorrt-rtx
 
 @dataclass(frozen=True)
 class Capabilities:
+    """What a TensorRT can do. Code outside this package asks this, and never the version."""
+
     strong_typing: bool
     prefers_flags: bool
     precision_flags: bool
@@ -37,7 +39,7 @@ class Capabilities:
 
 @dataclass(frozen=True)
 class Backend:
-    """`name` is `tensorrt` or `rtx`, and `trt` the module, which only this package may touch."""
+    """A loaded TensorRT. `name` is `tensorrt` or `rtx`, and `trt` the module, which only this package may touch."""
 
     name: str
     version: str
@@ -49,10 +51,11 @@ class Backend:
 
     @property
     def package(self) -> str:
-        """What pip calls this release."""
+        """The pip requirement for this release, as NAME==VERSION."""
         return f"{_MODULES[self.name].replace('_', '-')}=={self.version}"
 
     def require(self, present: bool, feature: str, remedy: str = "Leave it out") -> None:
+        """Raise UnsupportedError, naming the feature and the remedy, unless it is `present`."""
         if not present:
             raise UnsupportedError(f"{self} does not have {feature}. {remedy}.")
 
@@ -62,7 +65,7 @@ def describe(name: str, version: str) -> str:
 
 
 def requested(name: str) -> str:
-    """The backend asked for by argument, else by TRTKIT_BACKEND, else `auto`."""
+    """Return the backend asked for by argument, else by TRTKIT_BACKEND, else `auto`."""
     if name == "auto":
         name = os.environ.get("TRTKIT_BACKEND", "").strip().lower() or "auto"
     if name not in ("auto", *_MODULES):
@@ -71,11 +74,12 @@ def requested(name: str) -> str:
 
 
 def installed() -> list[str]:
-    """The backends that are present, the preferred one first. They may still fail to import."""
+    """Return the backends that are present, the preferred one first. They may still fail to import."""
     return [name for name, module in _MODULES.items() if importlib.util.find_spec(module)]
 
 
 def load_backend(name: str = "auto") -> Backend:
+    """Import the named TensorRT. For `auto`, that is TRTKIT_BACKEND's or else the first that is installed."""
     name = requested(name)
     present = installed()
     if name == "auto":

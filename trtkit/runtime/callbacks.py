@@ -17,6 +17,8 @@ class Guard:
         self.error: BaseException | None = None
 
     def wrap(self, function: Callable[..., Any], on_failure: Any = None) -> Callable[..., Any]:
+        """Return a callback that stores its exception, and from then on only returns `on_failure`."""
+
         def guarded(*arguments: Any) -> Any:
             if self.error is not None:
                 return on_failure
@@ -29,6 +31,7 @@ class Guard:
         return guarded
 
     def check(self) -> None:
+        """Raise the stored exception, if there is one, and forget it."""
         error, self.error = self.error, None
         if error is not None:
             raise error

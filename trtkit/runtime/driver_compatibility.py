@@ -1,4 +1,4 @@
-"""Which of the installed packages are for a newer CUDA than the driver, and so build engines but cannot run them."""
+"""Finding the packages that are for a newer CUDA than the driver, and so build engines but cannot run them."""
 
 import functools
 from importlib import metadata
@@ -12,12 +12,13 @@ from trtkit.runtime.log import collect_errors, logger_of, needs_newer_driver
 
 
 def driver_problem(backend: Backend) -> str | None:
-    """On a machine with a GPU, the message for a driver that is too old to run engines."""
+    """Return the message for a driver that is too old to run engines, or None. It needs a GPU."""
     packages = too_new(backend)
     return too_old(cuda_version(), packages) if packages else None
 
 
 def too_new(backend: Backend) -> list[str]:
+    """Return the installed packages that need a newer driver."""
     return _too_new(backend, driver(), device_library())
 
 
@@ -30,7 +31,7 @@ def _too_new(backend: Backend, bindings: object, library: str) -> list[str]:
 
 
 def _rtx_is_too_new(backend: Backend, major: int) -> bool:
-    """`tensorrt-rtx` requires `tensorrt-rtx-cu13`, as its metadata shows. `tensorrt-rtx-cu12` is the other build."""
+    """Return whether the loaded build of RTX, `-cu12` or the default `-cu13`, is for a later CUDA than `major`."""
     builds = [cuda for cuda in range(12, major + 3) if any(metadata.distributions(name=f"tensorrt-rtx-cu{cuda}-libs"))]
     if builds and not min(builds) <= major < max(builds):
         return min(builds) > major
@@ -41,7 +42,10 @@ def _rtx_is_too_new(backend: Backend, major: int) -> bool:
 
 
 def _has_timers() -> bool:
-    """cuda-bindings 13 maps this call to cuEventElapsedTime_v2 of CUDA 12.8. trtkit's other calls are far older."""
+    """Return whether the driver can time events for these bindings.
+
+    cuda-bindings 13 maps this call to cuEventElapsedTime_v2 of CUDA 12.8. trtkit's other calls are far older.
+    """
     try:
         call("cuEventElapsedTime", 0, 0)
     except TrtkitError as error:  # a driver that has it refuses these events

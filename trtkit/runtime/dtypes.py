@@ -26,14 +26,14 @@ PACKED = ("int4", "float4_e2m1fn")
 
 
 def numpy_type(data_type: Any) -> np.dtype[Any]:
-    """numpy gives a 4-bit element a whole byte, where TensorRT packs two into one."""
+    """Return numpy's type for TensorRT's. numpy gives a 4-bit element a byte, where TensorRT packs two into one."""
     if data_type.name not in _NAMES:
         raise UnsupportedError(f"trtkit does not know TensorRT's type {data_type.name}. Upgrade trtkit.")
     return np.dtype(_NAMES[data_type.name])
 
 
 def known_dims(dims: Any) -> tuple[int, ...]:
-    """TensorRT's `Dims` as a tuple. Those of unknown rank, whose length is negative, count as one open dimension."""
+    """Return TensorRT's `Dims` as a tuple. An unknown rank, a negative length, counts as one dynamic dimension."""
     try:
         return tuple(dims)
     except ValueError:
@@ -41,5 +41,5 @@ def known_dims(dims: Any) -> tuple[int, ...]:
 
 
 def spec_of(tensor: Any) -> TensorSpec:
-    """Of a tensor in a network."""
+    """Return the name, type and shape of a tensor in a network."""
     return TensorSpec(tensor.name, numpy_type(tensor.dtype).name, known_dims(tensor.shape))

@@ -1,4 +1,4 @@
-"""TensorRT's errors, without what only its own developers can use."""
+"""Turning TensorRT's error messages into plain text."""
 
 import re
 
@@ -18,6 +18,7 @@ _ASSERTION = re.compile(r'(?:Assertion failed: |^\().* && "(?P<quoted>.*)"|Asser
 
 
 def plain_reason(text: str) -> str:
+    """Return an error message without its source locations, error codes and C++ conditions."""
     text = _NOISE.sub("", " ".join(text.split()))
     text = _ASSERTION.sub(lambda match: match["quoted"] or match["plain"], text).strip()
     text = re.sub(r"^(?:API Usage|Internal) Error \((.*)\)$", r"\1", text)

@@ -15,6 +15,7 @@ from trtkit.runtime.error_text import plain_reason
 
 log = logging.getLogger("trtkit.tensorrt")
 
+MAX_REASON = 600  # characters: a few lines of a terminal
 _LEVELS = {
     "INTERNAL_ERROR": logging.CRITICAL,
     "ERROR": logging.ERROR,
@@ -33,7 +34,7 @@ def logger_of(backend: Backend) -> Any:
 
 @functools.cache
 def _logger(base: type) -> Any:
-    """TensorRT keeps the first logger that it is given for the life of the process, so there is only one."""
+    """Return the one logger, since TensorRT keeps the first that it is given for the life of the process."""
 
     class Logger(base):  # type: ignore[misc]
         def log(self, severity: Any, message: str) -> None:
@@ -49,7 +50,7 @@ def _logger(base: type) -> Any:
 
 @contextmanager
 def collect_errors(quiet: bool = False) -> Iterator[list[str]]:
-    """The errors logged during the block, which explain a failure but do not prove one. `quiet` shows none."""
+    """Collect the errors logged in the block, which explain a failure but do not prove one. `quiet` hides them."""
     key = object()
     errors: list[str] = []
     with _lock:
@@ -65,18 +66,18 @@ def collect_errors(quiet: bool = False) -> Iterator[list[str]]:
 
 
 def cause(errors: list[str]) -> str:
-    """The first error is the cause. Without a GPU, RTX adds CUDA error 35 to whatever went wrong."""
+    """Return the first error as plain text, skipping the CUDA error 35 that RTX adds to all where there is no GPU."""
     relevant = [error for error in errors if "CUDA error 35" not in error] or errors
-    return plain_reason(relevant[0])[:600] if relevant else "it gave no reason (try --verbose)"
+    return plain_reason(relevant[0])[:MAX_REASON] if relevant else "it gave no reason (try --verbose)"
 
 
 def needs_newer_driver(errors: list[str]) -> bool:
-    """Whether CUDA's runtime gave cudaErrorInsufficientDriver, which is number 35."""
+    """Return whether CUDA's runtime gave cudaErrorInsufficientDriver, which is number 35."""
     return any(re.search(r"(?i)(cuda ?error|failure with error):? 35\b", error) for error in errors)
 
 
 def not_started(backend: Backend, errors: list[str]) -> UnsupportedError:
-    """For a null builder or runtime. The usual cause is a driver older than the CUDA that TensorRT was built for."""
+    """Return the error for a null builder or runtime. The usual cause is a driver too old for TensorRT's CUDA."""
     if needs_newer_driver(errors) and (cuda := driver_cuda()):
         return UnsupportedError(f"{backend} could not start. {too_old(cuda, [backend.package])}")
     return UnsupportedError(f"{backend} could not start: {cause(errors)}. Run `trtkit doctor`.")

@@ -13,15 +13,17 @@ from trtkit.spec.options import BuilderOptions
 
 # The first compute capability that has each format.
 _FIRST_GPUS = {"BF16": 8.0, "FP8": 8.9, "INT4": 8.0, "FP4": 10.0}
+AMPERE = 8.0  # RTX builds for this and later GPUs by default, and for Turing only on request
 
 
 def rtx_capabilities(backend: Backend) -> dict[str, str]:
-    """`{"8.6": "SM86", ...}` for every GPU family that this RTX can target."""
+    """Return `{"8.6": "SM86", ...}` for every GPU family that this RTX can target."""
     names = [name for name in backend.trt.ComputeCapability.__members__ if re.fullmatch(r"SM\d+", name)]
     return {f"{name[2:-1]}.{name[-1]}": name for name in sorted(names, key=lambda name: int(name[2:]))}
 
 
 def target_of(backend: Backend, options: BuilderOptions) -> Target:
+    """Return the TensorRT and the GPUs to build for: the GPU present, or on RTX those that the options choose."""
     if not backend.can.target_gpus:
         backend.require(not options.target_gpus, "--target-gpu", "It builds for the GPU present, so leave that out")
         gpu = require_gpu(options.device, f"Building with {backend}")
@@ -32,8 +34,7 @@ def target_of(backend: Backend, options: BuilderOptions) -> Target:
     wanted = [_capability(text, options.device) for text in options.target_gpus]
     for capability in wanted:
         backend.require(capability in known, f"a target {capability}", f"--target-gpu takes {', '.join(known)}")
-    # Turing is built for only on request.
-    chosen = [name for name in known if name in wanted or (not wanted and float(name) >= 8)]
+    chosen = [name for name in known if name in wanted or (not wanted and float(name) >= AMPERE)]
     return Target(backend.name, backend.version, tuple(chosen), None, options.hardware_compatibility)
 
 
@@ -50,7 +51,7 @@ def require_formats(backend: Backend, options: BuilderOptions, formats: Collecti
 
 
 def for_formats(target: Target, backend: Backend, options: BuilderOptions, formats: Collection[str]) -> Target:
-    """The target with only the GPUs that have the formats. The GPU at hand, or a named one, must have them."""
+    """Narrow the target to the GPUs that have the formats. The GPU present, or a named one, must have them."""
     require_formats(backend, options, formats)
     least, format = max(((_FIRST_GPUS[name], name) for name in formats if name in _FIRST_GPUS), default=(0, ""))
     able = tuple(each for each in target.compute_capabilities if float(each) >= least)
@@ -76,13 +77,13 @@ def _capability(text: str, device: int) -> str:
 
 
 def usable_gpu(target: Target, device: int) -> Gpu | None:
-    """The GPU present, if it can run engines built for `target`."""
+    """Return the GPU present, if it can run engines built for `target`."""
     gpu = find_gpu(device)
     return None if gpu is None or why_not_here(target, gpu) else gpu
 
 
 def why_not_here(target: Target, gpu: Gpu) -> str | None:
-    """Why an engine for `target` does not run on this machine's GPU, in sentences."""
+    """Return why an engine for `target` does not run on this machine's GPU, in sentences."""
     if gpu.compute_capability not in target.compute_capabilities:
         return f"The engine does not run on this machine's {gpu}. It is for {target}."
     problem = driver_problem(load_backend(target.backend))
@@ -90,12 +91,12 @@ def why_not_here(target: Target, gpu: Gpu) -> str | None:
 
 
 def for_this_gpu(options: BuilderOptions) -> BuilderOptions:
-    """The options for an engine that is only to run here, whichever GPUs the user's own is for."""
+    """Return the options for an engine that is only to run here, whichever GPUs the user's own is for."""
     return replace(options, target_gpus=["current"] if load_backend(options.backend).can.target_gpus else [])
 
 
 def why_no_engines(options: BuilderOptions) -> str | None:
-    """Why this TensorRT cannot run engines that it builds for this machine's GPU, if it cannot."""
+    """Return why this TensorRT cannot run engines that it builds for this machine's GPU, if it cannot."""
     if (gpu := find_gpu(options.device)) is None:
         return "this machine has no GPU"
     try:

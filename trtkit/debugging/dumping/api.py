@@ -35,12 +35,12 @@ from trtkit.spec.options import BuilderOptions, Check, Precision, changed
 
 log = logging.getLogger(__name__)
 
-MAX_ARRAY_SAMPLES = 8
+MAX_ARRAY_SAMPLES = 8  # so few arrays are likely the very batch that goes wrong, and more a calibration set
 
 
 @dataclass(frozen=True)
 class Dump:
-    """`skipped` has the model's tensors that could not be dumped, each with the reason.
+    """What was dumped. `skipped` has the model's tensors that could not be, each with the reason.
 
     `changes_fusion` says that marking kept layers apart, so that this is not quite the engine that would be deployed.
     """
@@ -193,6 +193,5 @@ def _first_batch(
 ) -> tuple[Batch, str]:
     wanted = batching.wanted_shapes(inputs, shapes, profiles)
     dataset = batching.open_data(data, inputs, wanted, model)
-    # A few arrays are likely the very batch that goes wrong. Many are a calibration set.
     whole = not isinstance(data, ImageFolder | RandomData | None) and len(dataset) <= MAX_ARRAY_SAMPLES
     return next(batching.batches(dataset, wanted, len(dataset) if whole else 1)), dataset.description

@@ -1,4 +1,4 @@
-"""`--like ENGINE`: building a debug twin of an engine, and finding whether the twin has the same fault."""
+"""`--like ENGINE`: building a debug engine with another's settings, and finding whether it has the same fault."""
 
 import logging
 from collections.abc import Mapping
@@ -20,7 +20,8 @@ from trtkit.spec.options import BuilderOptions, changed
 
 log = logging.getLogger(__name__)
 
-NO_FAULT = 1e-3
+NO_FAULT = 1e-3  # a relative error of about one step of FP16, 2**-10, is rounding
+REPRODUCED = 0.5  # the share of the engine's error that must show, since marking tensors changes the kernels
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Reproduction:
 
 
 def spec_like(engine: Path, given: BuildSpec) -> BuildSpec:
-    """The engine's own settings, on this run's GPU and with its plugins."""
+    """Return the settings that an engine was built with, on this run's GPU and with its plugins."""
     if changed(given.precision) or changed(given.check):
         raise InputError(
             "--like takes its settings from the engine's record. Leave out the precision and check options."
@@ -68,7 +69,7 @@ def spec_like(engine: Path, given: BuildSpec) -> BuildSpec:
 def reproduce(
     engine: Path, options: BuilderOptions, model: ir.Model, feed: Mapping[str, Array], dumped: Mapping[str, Array]
 ) -> Reproduction | None:
-    """`dumped` has the outputs of the run that was dumped."""
+    """Compare the output errors of an engine and of the run that was dumped, whose outputs are in `dumped`."""
     names = [name_of(value) for value in model.graph.outputs]
     try:
         reference = OnnxRunner(model, names).run(feed)
@@ -91,5 +92,5 @@ def reproduce(
             return None
         engine_error, same_data = record.accuracy.error, False
     dump_error = error_of(dumped)
-    shows = None if engine_error <= NO_FAULT else dump_error >= engine_error / 2
+    shows = None if engine_error <= NO_FAULT else dump_error >= REPRODUCED * engine_error
     return Reproduction(str(engine), engine_error, dump_error, same_data, shows)

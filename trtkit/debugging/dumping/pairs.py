@@ -32,7 +32,7 @@ class Grid:
 
 @dataclass(frozen=True)
 class Pair:
-    """`readers` names the nodes that get the rounded tensor, and their results, since either name may be lost."""
+    """A Q/DQ pair. `readers` names the nodes that get the rounded tensor and their results, as either may be lost."""
 
     tensor: str
     node: str
@@ -41,7 +41,7 @@ class Pair:
 
 
 def find_pairs(model: ir.Model) -> list[Pair]:
-    """In the names of the model that the optimizer was given."""
+    """Return the pairs on a model's activations, in the names of the model that the optimizer was given."""
     pairs, origins = [], origins_of(model)
     for node in model.graph:
         if node.op_type != "QuantizeLinear" or (value := operand(node, 0)) is None:
@@ -71,7 +71,7 @@ def _grid(quantizer: ir.Node) -> Grid | None:
 
 
 def origin(value: ir.Value) -> ir.Value:
-    """The tensor that a value is a rounded copy of, or else the value itself."""
+    """Return the tensor that a value is a rounded copy of, or else the value itself."""
     while (node := value.producer()) is not None and _only_rounds(node) and (source := node.inputs[0]) is not None:
         value = source
     return value
@@ -84,6 +84,6 @@ def _only_rounds(node: ir.Node) -> bool:
 
 
 def readers(value: ir.Value) -> Iterator[ir.Node]:
-    """The nodes that read a value, or a rounded copy of it."""
+    """Yield the nodes that read a value, or a rounded copy of it."""
     for node in value.consumers():
         yield from readers(node.outputs[0]) if _only_rounds(node) else [node]

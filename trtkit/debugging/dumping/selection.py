@@ -13,18 +13,18 @@ RESCALED = rescaled_name("")
 
 
 def matches(name: str, globs: Sequence[str]) -> bool:
-    """A tensor that quantization has rescaled still answers to its name in the model."""
+    """Return whether a name matches any glob, or there are none. A rescaled tensor also matches by its old name."""
     return not globs or any(fits(name, glob) or fits(name.removesuffix(RESCALED), glob) for glob in globs)
 
 
 def choose(globs: Sequence[str], known: Sequence[str], kind: str) -> list[str]:
-    """The names that match, or with no globs all. A glob that matches nothing is an error."""
+    """Return the names that match, or with no globs all. A glob that matches nothing is an error."""
     select(globs, list(dict.fromkeys([*known, *(name.removesuffix(RESCALED) for name in known)])), "--tensor", kind)
     return [name for name in known if matches(name, globs)]
 
 
 def computed_tensors(model: ir.Model) -> tuple[list[str], dict[str, str]]:
-    """The tensors that onnxruntime can hand over, in graph order, and the others, each with the reason."""
+    """Return the tensors that onnxruntime can output, in graph order, and the others, each with the reason."""
     names: list[str] = []
     skipped: dict[str | None, str] = {}
     for node in model.graph:

@@ -32,7 +32,7 @@ from trtkit.spec.options import BuilderOptions
 
 @dataclass(frozen=True)
 class DumpSource:
-    """`runner` gives the chosen tensors and those that `--like` needs, and `verify` follows its run."""
+    """What a dump runs. `runner` gives the chosen tensors and those that `--like` needs; `verify` follows its run."""
 
     inputs: Sequence[TensorSpec]
     runner: Runner
@@ -50,6 +50,7 @@ class DumpSource:
 def open_engine(
     path: Path, globs: Sequence[str], options: BuilderOptions, model: ir.Model | None, stack: ExitStack
 ) -> DumpSource:
+    """Open an existing engine, and fail if it has no marked tensor for a glob."""
     record = read_record(path)
     unfused = record is None or marks_unfused(record)
     extra_outputs = bool(record and record.settings.get("options", {}).get("extra_outputs"))
@@ -74,7 +75,7 @@ def open_engine(
 
 
 def _require_marked(path: Path, globs: Sequence[str], known: Sequence[str], marked: bool) -> None:
-    """Silence would look like success, so a name that the engine cannot give is an error."""
+    """Fail on a name that the engine cannot give, since silence would look like success."""
     if not marked and not globs:
         raise InputError(f"{path} has no debug tensors. {HOW_TO_MARK}, or give dump-tensors the model instead.")
     try:
@@ -84,7 +85,7 @@ def _require_marked(path: Path, globs: Sequence[str], known: Sequence[str], mark
 
 
 def _absent(model: ir.Model, record: Record, unmarked: str) -> dict[str, str]:
-    """For each of the model's tensors, the reason to give if the engine does not hand it over."""
+    """Return, for each of the model's tensors, the reason to give if the engine does not report it."""
     names, skipped = selection.computed_tensors(model)
     marked = {name.removesuffix(selection.RESCALED) for name in record.debug_tensors}
     why = "fused, or renamed by TensorRT" if marks_unfused(record) else unmarked
@@ -92,6 +93,7 @@ def _absent(model: ir.Model, record: Record, unmarked: str) -> dict[str, str]:
 
 
 def simulate(spec: BuildSpec, model: ir.Model, globs: Sequence[str], kept: Sequence[str], scratch: Path) -> DumpSource:
+    """Write the model in the spec's precision, and open it in onnxruntime."""
     precision, label = spec.precision, "FP32"
     if precision.calibrator == "native":
         raise InputError(
@@ -117,6 +119,7 @@ def simulate(spec: BuildSpec, model: ir.Model, globs: Sequence[str], kept: Seque
 def build_debug_engine(
     spec: BuildSpec, model: ir.Model, globs: Sequence[str], kept: Sequence[str], scratch: Path, stack: ExitStack
 ) -> DumpSource:
+    """Build and open an engine in which the chosen tensors are marked."""
     selection.choose(globs, selection.computed_tensors(model)[0], "tensor that can be dumped")
     if reason := why_no_gpu():
         raise UnsupportedError(

@@ -1,4 +1,4 @@
-"""What the self-test tries. Each trial goes the way that a user's command does."""
+"""The cases of the self-test. Each goes the way that a user's command does."""
 
 import logging
 import time
@@ -38,7 +38,7 @@ FP16_ERROR, BF16_ERROR, INT8_ERROR = 0.01, 0.05, 0.2
 
 
 class SelfTest:
-    """The trials of one TensorRT, which keep their files in a folder."""
+    """Runs the cases on one TensorRT, and keeps their files in a folder."""
 
     def __init__(self, options: BuilderOptions, folder: Path) -> None:
         self.backend, self.folder = load_backend(options.backend), folder
@@ -47,7 +47,7 @@ class SelfTest:
         self.options = for_this_gpu(options) if self.runs else options
 
     def run(self, name: str) -> CaseResult:
-        """A failure is the trial's result. So is any warning, such as that of a second try at building."""
+        """Run one case. A failure is part of the result, and so is a warning, as of a second try at building."""
         warnings, start = BufferingHandler(1000), time.monotonic()
         warnings.setLevel(logging.WARNING)
         compiling.log.addHandler(warnings)

@@ -15,7 +15,7 @@ def samples(shape: tuple[int, ...]) -> Array:
 
 
 def network(pool: str = "MaxPool") -> onnx.ModelProto:
-    """A residual convolutional network."""
+    """Return a residual convolutional network."""
     return _model(
         f"""(float[N, 3, 32, 32] x) => (float[N, 32, 16, 16] y) <float[N, 32, 16, 16] pooled> {{
             stem = Conv <pads = [1, 1, 1, 1]> (x, w0)
@@ -34,7 +34,7 @@ def network(pool: str = "MaxPool") -> onnx.ModelProto:
 
 
 def attention() -> onnx.ModelProto:
-    """A transformer's attention, with two heads of 64 channels."""
+    """Return a transformer's attention, with two heads of 64 channels."""
     projections = "".join(
         f"{name}0 = MatMul (x, w{name})  {name}1 = Reshape ({name}0, heads)  "
         f"{name} = Transpose <perm = {order}> ({name}1)  "
@@ -57,7 +57,7 @@ def attention() -> onnx.ModelProto:
 
 
 def misread_operators(newest: bool) -> onnx.ModelProto:
-    """Operators whose forms of opset 20, the `newest`, have to be rewritten for the parsers of TensorRT 10."""
+    """Return operators whose forms of opset 20, the `newest`, must be rewritten for TensorRT 10's parsers."""
     prefix = "" if newest else "bi"
     reduction = "(both, axes)" if newest else "<axes = [1]> (both)"
     return _model(

@@ -1,4 +1,4 @@
-"""What a trial found."""
+"""What a case of the self-test found."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -10,7 +10,7 @@ Outcome = Literal["works", "builds", "failed", "absent", "not tried"]
 
 @dataclass(frozen=True)
 class CaseResult:
-    """It `works` if it ran and gave the right answer, and `builds` if there is no GPU to run it on."""
+    """One case's result. It `works` if it ran and was right, and `builds` if there is no GPU to run it on."""
 
     name: str
     outcome: Outcome

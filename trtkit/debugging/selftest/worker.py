@@ -1,4 +1,4 @@
-"""Running the trials in another process, since a fault in TensorRT or a plugin may abort the one that it is in."""
+"""Running the self-test in another process, since a fault in TensorRT or a plugin may abort the one that it is in."""
 
 import json
 import logging
@@ -19,15 +19,15 @@ log = logging.getLogger(__name__)
 
 
 def run_self_test(options: BuilderOptions) -> tuple[CaseResult, ...]:
-    """One process runs them all, since starting TensorRT is slow. After a crash, a new one goes on."""
-    trials: list[CaseResult] = []
+    """Run all cases in one process, since starting TensorRT is slow. After a crash, a new one goes on."""
+    results: list[CaseResult] = []
     with scratch.temporary() as folder, progress.track("Testing", len(CASES)) as advance:
-        while len(trials) < len(CASES):
-            for trial in _until_a_crash(options, folder, list(CASES)[len(trials) :]):
-                log.info("%s: %s", trial.name, trial.outcome)
-                trials.append(trial)
+        while len(results) < len(CASES):
+            for result in _until_a_crash(options, folder, list(CASES)[len(results) :]):
+                log.info("%s: %s", result.name, result.outcome)
+                results.append(result)
                 advance(1)
-    return tuple(trials)
+    return tuple(results)
 
 
 def _until_a_crash(options: BuilderOptions, folder: Path, names: Sequence[str]) -> Iterator[CaseResult]:
@@ -54,9 +54,9 @@ def _until_a_crash(options: BuilderOptions, folder: Path, names: Sequence[str]) 
 def main(backend: Any, device: str, *names: str) -> None:
     results = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # TensorRT and plugins print too
-    trials = SelfTest(BuilderOptions(backend=backend, device=int(device)), Path.cwd())
+    test = SelfTest(BuilderOptions(backend=backend, device=int(device)), Path.cwd())
     for name in names:
-        print(json.dumps(plain(trials.run(name))), file=results, flush=True)
+        print(json.dumps(plain(test.run(name))), file=results, flush=True)
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ def _channels(x: Blob) -> int:
 
 
 def _per_channel(layer: CaffeLayer, gain: Array, shift: Array) -> Blob:
-    """`x * gain + shift`. Raw variances overflow FP16 and stand in the way of INT8 fusion, so fold where possible."""
+    """Add `x * gain + shift`, folded where possible. Raw variances overflow FP16 and prevent INT8 fusion."""
     x = layer.bottom
     node = x.value.producer()
     if not (layer.in_place and node and node.op_type in ("Conv", "BatchNormalization") and not x.value.uses()):
@@ -63,7 +63,7 @@ def batch_norm(layer: CaffeLayer) -> Blob:
 
 
 def scale(layer: CaffeLayer, bias_only: bool = False) -> Blob:
-    """Scale and Bias, whose operand is a weight or a second bottom that lines up from `axis` on."""
+    """Convert Scale or Bias, whose operand is a weight or a second bottom that lines up from `axis` on."""
     settings = layer.settings.bias_param if bias_only else layer.settings.scale_param
     require(len(layer.bottoms) in (1, 2), f"takes one or two bottoms, not {len(layer.bottoms)}.")
     x, *others = layer.bottoms
@@ -137,7 +137,7 @@ def softmax(layer: CaffeLayer) -> Blob:
 
 
 def argmax(layer: CaffeLayer) -> Blob:
-    """Indices are floats, like every Caffe blob."""
+    """Convert ArgMax. Its indices are floats, like every Caffe blob."""
     settings, bottom = layer.settings.argmax_param, layer.bottom
     k, along_axis = settings.top_k, settings.HasField("axis")
     x = bottom if along_axis else layer.reshape(bottom, (bottom.shape[bottom.axis(0)], math.prod(bottom.shape[1:])))

@@ -18,9 +18,7 @@ from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
 from trtkit.core.names import UniqueNames
 from trtkit.core.shapes import MAX_ELEMENTS, Dims, show
-from trtkit.graph.caffe.reading import blob_array
-
-MAX_RANK = 8  # TensorRT's limit
+from trtkit.graph.caffe.reading import MAX_RANK, blob_array
 
 
 def require(condition: object, problem: str) -> None:
@@ -29,6 +27,7 @@ def require(condition: object, problem: str) -> None:
 
 
 def fixed(*sizes: int) -> None:
+    """Fail if any of these sizes depends on the dynamic batch."""
     require(min(sizes, default=0) >= 0, "works along the batch axis, so the batch cannot be dynamic.")
 
 
@@ -53,6 +52,8 @@ class Blob:
 
 @dataclass
 class CaffeLayer:
+    """One layer that is being converted, with the graph that its nodes go into."""
+
     name: str
     settings: Any
     bottoms: list[Blob]
@@ -73,7 +74,7 @@ class CaffeLayer:
         return bool(self.settings.top[:1] == self.settings.bottom[:1])
 
     def weights(self, *shapes: Sequence[int]) -> list[Array]:
-        """All of the layer's blobs, which must have these shapes."""
+        """Return all of the layer's blobs, which must have these shapes."""
         require(self.stored or not shapes, f"has no weights {self.source}. Give the right caffemodel with --weights.")
         arrays = [blob_array(blob) for blob in self.stored]
         require(
@@ -123,7 +124,7 @@ class CaffeLayer:
 
 
 def _fits(array: Array, shape: Sequence[int]) -> bool:
-    """Old files pad every shape to four axes with leading ones, and forks keep vectors as 1xCx1x1."""
+    """Return whether a blob has a shape. Old files pad it to four axes, and forks keep vectors as 1xCx1x1."""
     if len(shape) <= 1:
         return bool(array.size == math.prod(shape) == max(array.shape, default=1))
     return (1,) * (MAX_RANK - array.ndim) + array.shape == (1,) * (MAX_RANK - len(shape)) + tuple(shape)

@@ -84,7 +84,7 @@ def permute(layer: CaffeLayer) -> Blob:
 
 
 def padding(layer: CaffeLayer) -> Blob:
-    """Apollo's layer."""
+    """Convert Padding, a layer of Apollo's fork."""
     settings, x = layer.settings.padding_param, layer.bottom
     require(len(x.shape) == 4, f"needs a bottom with 4 axes, not {show(x.shape)}.")
     fixed(*x.shape[2:])

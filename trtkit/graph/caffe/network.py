@@ -56,7 +56,7 @@ _ANY_SPELLING = {kind.upper(): converter for kind, converter in CONVERTERS.items
 
 
 def convert(prototxt: Path, weights: Path | None = None, shapes: Shapes = ()) -> ir.Model:
-    """A Caffe network as ONNX, with a dynamic batch unless a layer depends on its size.
+    """Convert a Caffe network to ONNX, with a dynamic batch unless a layer depends on its size.
 
     `weights` defaults to the caffemodel beside the prototxt. `shapes` reshapes inputs, as Caffe itself can.
     """

@@ -18,6 +18,7 @@ from trtkit.core.names import listing
 from trtkit.core.shapes import Dims, show
 from trtkit.graph.caffe import schema
 
+MAX_RANK = 8  # TensorRT's limit
 MAX_NESTING = 32  # Real networks nest five deep; protobuf's parser recurses.
 
 _TOKEN = re.compile(r"""#.*|"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|\w+|[:{}<>\[\]]""")
@@ -40,7 +41,7 @@ class Network:
 
 
 def read_network(path: Path) -> Network:
-    """The layers that Caffe would run in its test phase."""
+    """Read the layers that Caffe would run in its test phase."""
     text = files.read_text(path).replace("\N{NO-BREAK SPACE}", " ")
     net = schema.new("Net")
     unknown = _unknown_settings(text, path)
@@ -65,7 +66,7 @@ def read_network(path: Path) -> Network:
 
 
 def _unknown_settings(text: str, path: Path) -> dict[int, list[str]]:
-    """By layer index, the fields of known parameter blocks that the parser will skip; also limits nesting.
+    """Return, by layer index, the fields of known parameter blocks that the parser will skip. Refuse deep nesting.
 
     Skipping is right for everything about training, but a fork's setting or a misspelt one changes the result.
     """
@@ -123,9 +124,9 @@ def _inputs(net: Any, layers: list[Definition], path: Path) -> dict[str, Dims]:
 
 
 def find_weights(prototxt: Path) -> Path | None:
-    """The caffemodel of the same name, or else the only one in the folder."""
-    if (twin := prototxt.with_suffix(".caffemodel")).is_file():
-        return twin
+    """Return the caffemodel of the same name, or else the only one in the folder."""
+    if (same_name := prototxt.with_suffix(".caffemodel")).is_file():
+        return same_name
     found = sorted(path for path in prototxt.parent.glob("*.caffemodel") if not path.name.startswith("."))
     if len(found) > 1:
         names = listing(path.name for path in found)
@@ -134,7 +135,7 @@ def find_weights(prototxt: Path) -> Path | None:
 
 
 def read_weights(path: Path) -> dict[str, Any]:
-    """The blobs of each layer that has any, by the layer's name."""
+    """Read the blobs of each layer that has any, by the layer's name."""
     data = files.read_bytes(path)
     if data.startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not the weights. Fetch them with `git lfs pull`.")
@@ -150,7 +151,7 @@ def read_weights(path: Path) -> dict[str, Any]:
 
 
 def blob_array(blob: Any) -> Array:
-    """A blob of either file as float32."""
+    """Return a blob of either file as float32."""
     legacy = any(blob.HasField(name) for name in ("num", "channels", "height", "width"))
     shape = (blob.num, blob.channels, blob.height, blob.width) if legacy else tuple(blob.shape.dim)
     count = math.prod(shape)
@@ -160,6 +161,6 @@ def blob_array(blob: Any) -> Array:
         data, widths = blob.raw_data, [2, 4, 8]
     else:
         data, widths = (b"".join(blob.double_data), [8]) if blob.double_data else (b"".join(blob.data), [4])
-    if len(shape) > 8 or min(shape, default=1) < 1 or len(data) not in [count * width for width in widths]:
+    if len(shape) > MAX_RANK or min(shape, default=1) < 1 or len(data) not in [count * width for width in widths]:
         raise InputError(f"has a damaged blob: {len(data)} bytes for the shape {show(shape)}. Save the weights again.")
     return np.frombuffer(data, f"<f{len(data) // count}").astype(np.float32, copy=False).reshape(shape)

@@ -105,10 +105,10 @@ def _pool() -> descriptor_pool.DescriptorPool:
 
 
 def new(title: str) -> Any:
-    """An empty `Net`, which a prototxt fills, or `Weights`, which a caffemodel fills."""
+    """Return an empty `Net`, which a prototxt fills, or `Weights`, which a caffemodel fills."""
     return message_factory.GetMessageClass(_pool().FindMessageTypeByName(title))()
 
 
 def choice(message: Any, field: str) -> str:
-    """The name of an enum field's value."""
+    """Return the name of an enum field's value."""
     return str(message.DESCRIPTOR.fields_by_name[field].enum_type.values_by_number[getattr(message, field)].name)

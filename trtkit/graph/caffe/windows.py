@@ -10,7 +10,7 @@ from trtkit.graph.caffe.schema import choice
 
 
 def _per_axis(settings: Any, field: str, count: int, default: int) -> list[int]:
-    """A size that is given once, once for each axis, or as `_h` and `_w`."""
+    """Read a size for each axis. It may be given once, once for each axis, or as `_h` and `_w`."""
     given = getattr(settings, field)
     sizes = ([given] if settings.HasField(field) else []) if isinstance(given, int) else list(given)
     stem = field.removesuffix("_size")
@@ -109,7 +109,7 @@ def pooling(layer: CaffeLayer) -> Blob:
     if method == "MAX":
         return layer.add("MaxPool", x, shape=(*x.shape[:2], *out), **window)
     y = layer.add("AveragePool", x, shape=(*x.shape[:2], *out), count_include_pad=1, **window)
-    # Caffe's averages count the padding but not the overhang, so the last row and column need mending.
+    # Caffe's averages count the padding but not the overhang, so the last row and column are rescaled.
     for axis, (count, side, overhang) in enumerate(zip(out, kernel, overhangs, strict=True)):
         if overhang:
             gain = np.ones(count, np.float32)

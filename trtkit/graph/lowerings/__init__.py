@@ -1,4 +1,4 @@
-"""The passes that a build needs, and which therefore always run: they write what TensorRT lacks as what it has."""
+"""The lowerings, which replace what TensorRT lacks with what it has. A build needs them, so they always run."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ from trtkit.graph.symbolic.analysis import Axis
 
 
 class Lowered(NamedTuple):
-    """So many `nodes` were replaced. The dynamic axes on whose size that relied are now `fixed`."""
+    """A model in which so many `nodes` were replaced. The dynamic axes on whose size that relied are `fixed`."""
 
     model: ir.Model
     nodes: int
@@ -40,7 +40,7 @@ class Lowered(NamedTuple):
 
 @dataclass(frozen=True)
 class Lowering:
-    """`rewrite` is tried on each node that `matches`, and says whether it could replace it."""
+    """One lowering. `rewrite` is tried on each node that `matches`, and returns whether it replaced it."""
 
     name: str
     matches: Callable[[ir.Node], bool]
@@ -72,7 +72,7 @@ def _of_type(*op_types: str) -> Callable[[ir.Node], bool]:
 
 
 def lowerings(lacks: Callable[[str], bool]) -> tuple[Lowering, ...]:
-    """In the order in which they run. `lacks` says whether the parser is without a type of operator."""
+    """Return the lowerings in the order in which they run. `lacks` says whether the parser lacks an operator."""
     return (
         Lowering("onnxruntime's fused operators", is_fused, expand_fused),
         Lowering("settled branches", _of_type("If"), inline_branch),

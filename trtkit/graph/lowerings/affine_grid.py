@@ -1,4 +1,4 @@
-"""AffineGrid, which TensorRT lacks, as a sum of the positions along each axis times a column of the matrix."""
+"""Lowers AffineGrid, which TensorRT lacks, to a sum of the positions along each axis times a column of the matrix."""
 
 import numpy as np
 import onnx_ir as ir

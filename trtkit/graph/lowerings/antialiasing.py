@@ -1,4 +1,4 @@
-"""An antialiased Resize, which TensorRT lacks, as a matrix product along each axis whose size changes."""
+"""Lowers an antialiased Resize, which TensorRT lacks, to a matrix product along each axis whose size changes."""
 
 import string
 from collections.abc import Callable
@@ -51,7 +51,7 @@ def expand_antialiasing(op: Expansion, node: ir.Node, settled: Settled) -> bool:
 
 
 def _resized_axes(op: Expansion, settled: Settled, rank: int) -> dict[int, tuple[Size, Size, float | None]] | None:
-    """For each axis that may be resized, its size before and after, and the scale unless that is their ratio."""
+    """Return each axis that may be resized, with its size before and after, and the scale unless it is their ratio."""
     node, source, sizes = op.node, op.node.inputs[0], operand(op.node, 3)
     assert source is not None
     axes = [axis % rank for axis in node.attributes.get_ints("axes", range(rank))]
@@ -74,7 +74,7 @@ def _resized_axes(op: Expansion, settled: Settled, rank: int) -> dict[int, tuple
 
 
 def _scales(node: ir.Node, settled: Settled, axes: list[int]) -> list[float | None] | None:
-    """One for each of the axes, which is None where the sizes tell it. None for all if they may vary."""
+    """Return each axis's scale, which is None where the sizes tell it, or None for all if they may vary."""
     if operand(node, 3) is None:
         scales = settled.value(operand(node, 2))
         return None if scales is None else scales.tolist()
@@ -102,7 +102,7 @@ class _Filter:
         return self._op(op_type, *(each if isinstance(each, ir.Value) else _as_float32(each) for each in operands))
 
     def matrix(self) -> Any:
-        """The share that each old position has in each new one."""
+        """Return the weight that each old position has in each new one."""
         before, places = self._before, self("Range", 0, self._before, 1)
         weights = self._weights(places)
         if not self._attributes.get_int("exclude_outside", 0):  # the first and the last stand for those beyond them
@@ -118,7 +118,7 @@ class _Filter:
         return self._op("Cast", integers, to=FLOAT) if isinstance(integers, ir.Value) else np.asarray(integers, float)
 
     def _positions(self) -> Any:
-        """Where each new position lies among the old ones."""
+        """Return where each new position lies among the old ones."""
         mode = self._attributes.get_string("coordinate_transformation_mode", "half_pixel")
         index, before, after = map(self._float, (self("Range", 0, self._after, 1), self._before, self._after))
         if mode == "asymmetric":
@@ -133,7 +133,7 @@ class _Filter:
         return centres
 
     def _weights(self, places: Any) -> Any:
-        """Shrinking widens the filter."""
+        """Return the filter's weights for these old positions. Shrinking widens the filter."""
         offsets = self("Sub", self._float(places), self._centres)
         distance = self("Mul", self("Abs", offsets), self("Min", self._scale, 1.0))
         if self._attributes.get_string("mode") != "cubic":

@@ -1,4 +1,4 @@
-"""The Attention operator as MatMul, Softmax and MatMul.
+"""Lowers the Attention operator to MatMul, Softmax and MatMul.
 
 TensorRT either lacks the operator, or builds it only at the types and sizes for which it has a fused kernel. Written
 out, attention builds everywhere, is fused wherever it can be, and can be quantized.
@@ -77,7 +77,7 @@ def scaled_scores(op: Expansion, query: ir.Value, key: ir.Value, scale: float) -
 
 
 def positions(op: Expansion, value: ir.Value) -> ir.Value:
-    """0, 1, 2 and so on along the sequence of a tensor whose heads are split."""
+    """Return 0, 1, 2 and so on along the sequence of a tensor whose heads are split."""
     return op("Range", 0, op.size(value, 2), 1)
 
 
@@ -89,7 +89,7 @@ def additive_mask(op: Expansion, visible: ir.Value, fill: float = -math.inf) -> 
 def _visible(
     op: Expansion, query: ir.Value, key: ir.Value, past_key: ir.Value | None, lengths: ir.Value | None
 ) -> list[ir.Value]:
-    """The masks that causality, a window and the lengths of an outside cache make."""
+    """Return the masks that causality, a window and the lengths of an outside cache make."""
     attributes = op.node.attributes
     before, after = (attributes.get_int(f"{side}_window_size", -1) for side in ("left", "right"))
     after = 0 if attributes.get_int("is_causal", 0) else after
@@ -108,7 +108,7 @@ def _visible(
 
 
 def _padded(op: Expansion, mask: ir.Value, keys: ir.Value, settled: Settled) -> ir.Value:
-    """A mask may be shorter than the keys, and then hides the rest."""
+    """Pad a mask that is shorter than the keys, so that it hides the rest."""
     if settled.same_size(mask, -1, keys, -2):
         return mask
     shape, length = settled.shape(mask, [-1]), (settled.shape(keys, [-2]) or [-1] * 2)[-2]

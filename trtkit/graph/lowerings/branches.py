@@ -1,4 +1,4 @@
-"""An If whose condition is settled, as the branch that it takes.
+"""Lowers an If whose condition is constant at the profiles' shapes to the branch that it takes.
 
 Layers in a branch are not quantized, and TensorRT wants both branches to be valid at every shape.
 """

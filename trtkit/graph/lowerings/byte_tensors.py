@@ -1,4 +1,4 @@
-"""uint8 tensors inside a graph, as floats that hold the same whole numbers.
+"""Lowers uint8 tensors inside a graph to floats that hold the same whole numbers.
 
 TensorRT takes uint8 only as an input that is cast to float at once, or as an output that has just been cast from it.
 """
@@ -22,6 +22,7 @@ _WRAPPING = ("Add", "Sub", "Mul", "Div", "Mod")
 
 
 def has_inner_bytes(node: ir.Node) -> bool:
+    """Return whether a node reads or writes uint8 in a way that TensorRT refuses and floats can stand in for."""
     if node.domain or node.op_type not in (*_EXACT, *_WRAPPING, "ConstantOfShape"):
         return False
     if node.attributes.get_string("reduction", "none") in ("add", "mul"):  # whose results would not wrap around
@@ -38,7 +39,7 @@ def has_inner_bytes(node: ir.Node) -> bool:
 
 
 def widen_bytes(op: Expansion, node: ir.Node, settled: Settled) -> bool:
-    """A result is cast back to uint8, and the next node that is rewritten reads it from ahead of that Cast."""
+    """Make a node compute in float. Its result is cast back, and the next such node reads ahead of that Cast."""
     inputs = [_as_float(op, value) if value is not None and value.dtype == UINT8 else value for value in node.inputs]
     attributes, source = dict(node.attributes), node.inputs[0]
     if node.op_type in _WRAPPING:

@@ -1,4 +1,4 @@
-"""Col2Im, which TensorRT lacks: a rearrangement if the blocks tile the picture, and else a transposed convolution."""
+"""Lowers Col2Im, which TensorRT lacks, to a Transpose if the blocks tile the picture, and else to a ConvTranspose."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""A layer's weight that the graph computes from constants, as a stored one. Only a stored weight can be quantized.
+"""Folds a layer's weight that the graph computes from constants. Only a stored weight can be quantized.
 
 Exporters leave that arithmetic in for weight normalization, an adapter's sum, or a part of a packed projection.
 """
@@ -19,7 +19,7 @@ def has_computed_weight(node: ir.Node) -> bool:
 
 
 def store_weight(op: Expansion, node: ir.Node, settled: Settled) -> bool:
-    """The bias is stored with it."""
+    """Replace a layer's computed weight, and its bias, with initializers."""
     count = 0
     for value in filter(_is_computed, node.inputs[1:]):
         array = settled.value(value)
@@ -37,7 +37,7 @@ def _is_computed(value: ir.Value | None) -> bool:
 
 
 def _is_fixed(value: ir.Value | None) -> bool:
-    """Whether only constants go into it. One behind a Q/DQ pair does not count, since the pair is to stay."""
+    """Return whether only constants go into a value. One behind a Q/DQ pair does not count, since the pair stays."""
     seen, waiting = {value}, [value]
     while waiting:
         if (each := waiting.pop()) is None:

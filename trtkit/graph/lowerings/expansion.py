@@ -19,7 +19,7 @@ Results = Sequence[ir.Value | None] | None
 
 
 class Expansion:
-    """Calling it adds a node ahead of the one that is being replaced. `finish` then removes that one."""
+    """Replaces one node. Calling it adds a node ahead of that one, and `finish` then removes it."""
 
     def __init__(self, rewriter: Rewriter, node: ir.Node) -> None:
         assert node.graph is not None
@@ -31,7 +31,7 @@ class Expansion:
         return self.several(op_type, inputs, 1, **attributes)[0]
 
     def several(self, op_type: str, inputs: Sequence[Operand], count: int, **attributes: Any) -> list[ir.Value]:
-        """A node with that many outputs."""
+        """Add a node with `count` outputs, and return them."""
         name = self.rewriter.name(f"{self.node.name}/{op_type}")
         results = [ir.Value(name=self.rewriter.name(f"{name}_output_{index}")) for index in range(count)]
         operands = [given if given is None else self.tensor(given) for given in inputs]
@@ -41,6 +41,7 @@ class Expansion:
         return results
 
     def tensor(self, given: Operand) -> ir.Value:
+        """Return an operand as a value, adding a constant if it is not one yet."""
         if isinstance(given, ir.Value):
             return given
         if not isinstance(given, np.ndarray | np.generic):
@@ -48,17 +49,18 @@ class Expansion:
         return self.rewriter.constant(f"{self.node.name}/constant", given, self.graph)
 
     def size(self, value: ir.Value, axis: int) -> ir.Value:
-        """The size of one axis, as a scalar."""
+        """Return the size of one axis, as a scalar."""
         return self("Gather", self("Shape", value), axis)
 
     def sum(self, *indices: int, start: ir.Value | None = None) -> ir.Value:
-        """The sum of those of the node's inputs that it has."""
+        """Return the sum of those of the node's inputs that it has."""
         total, *rest = (each for each in (start, *(operand(self.node, i) for i in indices)) if each is not None)
         for value in rest:
             total = self("Add", total, value)
         return total
 
     def reduce(self, op_type: str, value: ir.Value, axes: Sequence[int], **attributes: Any) -> ir.Value:
+        """Add a reduction, with its axes as the model's opset wants them."""
         if op_type == "ReduceSum" or opset_of(self.rewriter.model) >= 18:
             return self(op_type, value, axes, **attributes)
         return self(op_type, value, axes=list(axes), **attributes)
@@ -83,7 +85,7 @@ class Expansion:
 
 
 def _float_type(node: ir.Node) -> ir.DataType:
-    """Types are unknown past a node that ONNX does not define, so the search goes on upstream."""
+    """Return a node's float type. Types are unknown past a node that ONNX does not define, so it looks upstream."""
     while True:
         values = [value for value in (*node.inputs, *node.outputs) if value is not None]
         if known := [value.dtype for value in values if value.dtype and value.dtype.is_floating_point()]:

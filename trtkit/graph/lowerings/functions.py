@@ -1,4 +1,4 @@
-"""An operator that a TensorRT lacks, as the body by which ONNX itself defines it."""
+"""Lowers an operator that a TensorRT lacks to the function body by which ONNX defines it."""
 
 import onnx
 import onnx_ir as ir
@@ -11,6 +11,7 @@ from trtkit.graph.settled import Settled
 
 
 def has_definition(node: ir.Node) -> bool:
+    """Return whether ONNX defines a node's operator as a function of others."""
     # This one's result is quantized in a way that TensorRT cannot use, which is the better thing to tell.
     if not is_standard(node) or node.op_type == "DynamicQuantizeLinear":
         return False

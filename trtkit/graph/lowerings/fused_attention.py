@@ -1,4 +1,4 @@
-"""The attention operators that onnxruntime's optimizer writes, as standard ones."""
+"""Lowers the attention operators that onnxruntime's optimizer writes to standard ones."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from trtkit.graph.settled import Settled
 
 
 def packed_attention(op: Expansion, settled: Settled) -> Results:
-    """Attention, which has its own projections, and one tensor for the cache of keys and values."""
+    """Expand Attention, which has its own projections, and one tensor for the cache of keys and values."""
     node, attributes = op.node, op.node.attributes
     weight, past = constant(node.inputs[1]), operand(node, 4)
     if weight is None or attributes.get_int("do_rotary") or attributes.get_int("past_present_share_buffer"):
@@ -28,7 +28,7 @@ def packed_attention(op: Expansion, settled: Settled) -> Results:
 
 
 def multi_head_attention(op: Expansion, settled: Settled) -> Results:
-    """A decoder's cross-attention is given keys and values whose heads are split already, with their bias added."""
+    """Expand MultiHeadAttention. In cross-attention, keys and values come with heads split and the bias added."""
     node = op.node
     qkv = [each for each in node.inputs[:3] if each is not None]
     shapes = [settled.shape(each, [-1]) or () for each in qkv]
@@ -55,7 +55,7 @@ def _attend(
     mask: int,
     bias: int,
 ) -> Results:
-    """The result, the keys and the values. `width` is the queries' over all heads; `mask` and `bias` count inputs."""
+    """Return the result, keys and values. `width` is the queries' over all heads; `mask` and `bias` index inputs."""
     attributes, given = op.node.attributes, operand(op.node, mask)
     query, key, value = qkv
     rows = op("Unsqueeze", positions(op, query), [1])

@@ -1,4 +1,4 @@
-"""The fused operators that onnxruntime's optimizer writes, as the standard ones that they were made from."""
+"""Lowers the fused operators that onnxruntime's optimizer writes to the standard ones that they were made from."""
 
 import math
 from collections.abc import Callable
@@ -55,7 +55,7 @@ def _split_gelu(op: Expansion, _: Settled) -> Results:
 
 
 def _layer_norm(op: Expansion, x: ir.Value, first: int, epsilon: float = 1e-12) -> ir.Value:
-    """`first` is the position of the scale among the node's inputs."""
+    """Add a LayerNormalization. `first` is the position of the scale among the node's inputs."""
     weights = [each for each in op.node.inputs[first : first + 2] if each is not None]
     return op("LayerNormalization", x, *weights, epsilon=op.node.attributes.get_float("epsilon", epsilon))
 
@@ -102,7 +102,7 @@ def _group_norm(op: Expansion, _: Settled) -> Results:
 
 
 def _activated(op: Expansion, _: Settled) -> Results:
-    """FusedConv and FusedGemm."""
+    """Expand FusedConv or FusedGemm."""
     node, attributes = op.node, op.node.attributes
     own = {name: each for name, each in attributes.items() if not name.startswith("activation")}
     y = op.sum(3, start=op(node.op_type.removeprefix("Fused"), *node.inputs[:3], **own))

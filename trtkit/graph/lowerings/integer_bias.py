@@ -1,4 +1,4 @@
-"""An INT32 bias behind a DequantizeLinear, as onnxruntime's quantizer writes it, as a float one."""
+"""Folds an INT32 bias behind a DequantizeLinear, as onnxruntime's quantizer writes it, into a float one."""
 
 import numpy as np
 import onnx_ir as ir

@@ -1,4 +1,4 @@
-"""A full sort of which only a few results are used, as a TopK of those few. TensorRT's TopK has a largest K."""
+"""Lowers a full sort of which few results are used to a TopK of those few, since TensorRT's TopK has a largest K."""
 
 import math
 
@@ -8,7 +8,7 @@ from trtkit.graph.edit import constant, is_used, operand
 from trtkit.graph.lowerings.expansion import Expansion
 from trtkit.graph.settled import Settled
 
-MAX_K = 3840
+MAX_K = 3840  # the largest K that TensorRT's TopK takes
 _END = 2**31 - 1  # TensorRT 8.6 has no wider integers
 _PICKING = {"Cast", "Gather", "GatherElements", "Identity", "Slice"}  # these take a ranking of any length
 _RESHAPING = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
@@ -60,7 +60,7 @@ class _Readers:
         self._settled, self.op_types = settled, set[str]()
 
     def reaches(self, value: ir.Value, axis: int) -> list[int]:
-        """How many entries each reader needs from the start or, as a negative number, from the end. 0 is all."""
+        """Return how many entries each reader needs from the start or, if negative, from the end. 0 is all."""
         if value.is_graph_output() or not (rank := self._rank(value)):
             return [0]
         self.op_types.update(node.op_type for node in value.consumers())
@@ -93,7 +93,7 @@ class _Readers:
         return self._sliced(node, axis, rank) if op_type == "Slice" else [0]
 
     def _reshaped_axis(self, node: ir.Node, axis: int, rank: int) -> int | None:
-        """Where the axis goes, if it stays whole: it has the same size there, and as many elements behind it."""
+        """Return where the axis goes if it stays whole: with the same size, and as many elements behind it."""
         before, after = (self._settled.shape(value) or () for value in (node.inputs[0], node.outputs[0]))
         if len(before) != rank or (before[axis] < 0 and node.op_type not in ("Squeeze", "Unsqueeze")):
             return None

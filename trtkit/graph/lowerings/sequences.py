@@ -1,4 +1,4 @@
-"""Sequences, which TensorRT lacks, as their separate tensors. A piece of a split whose length varies is a Slice."""
+"""Lowers sequences, which TensorRT lacks, to separate tensors. A piece of a split whose length varies is a Slice."""
 
 import onnx_ir as ir
 
@@ -14,7 +14,7 @@ SEQUENCE_OPERATORS = (*RESOLVED_OPERATORS, "SequenceConstruct", "SequenceEmpty",
 
 
 def resolve_sequence(op: Expansion, node: ir.Node, settled: Settled) -> bool:
-    """Whatever makes a sequence becomes a SequenceConstruct, from which the nodes after it then take the tensors."""
+    """Turn a node that makes a sequence into a SequenceConstruct, and one that reads it into its tensors."""
     if node.op_type == "SplitToSequence":
         parts = _split(op, settled)
         return parts is not None and op.finish(op("SequenceConstruct", *parts))
@@ -61,13 +61,16 @@ def _split(op: Expansion, settled: Settled) -> list[ir.Value] | None:
 
 
 def _drops_axis(split: ir.Node, settled: Settled) -> bool:
-    """torch's unbind gives a size of 1 and no keepdims, which ONNX says to ignore then. onnxruntime obeys it."""
+    """Return whether a split drops its axis.
+
+    torch's unbind gives a size of 1 and no keepdims, which ONNX says to ignore then. onnxruntime obeys it.
+    """
     given = operand(split, 1)
     return split.attributes.get_int("keepdims") == 0 and (given is None or settled.value(given) == 1)
 
 
 def _read_split(op: Expansion, split: ir.Node, settled: Settled) -> bool:
-    """One piece of a tensor that is split into equal ones, or their number."""
+    """Lower a read of a split into equal pieces: one of the pieces, or their number."""
     source, given, axis = split.inputs[0], operand(split, 1), split.attributes.get_int("axis", 0)
     if source is None or (given is not None and settled.shape(given) != ()):
         return False

@@ -1,4 +1,4 @@
-"""A node whose results are always the same, as those results, where TensorRT lacks it or wants a constant."""
+"""Folds a node whose results are always the same, where TensorRT lacks it or wants a constant."""
 
 import onnx_ir as ir
 
@@ -7,6 +7,7 @@ from trtkit.graph.settled import Settled
 
 
 def makes_axes(node: ir.Node) -> bool:
+    """Return whether a node computes the axes of a reduction, which TensorRT needs as a constant."""
     return any(
         index == 1 and reader.op_type.startswith("Reduce") for value in node.outputs for reader, index in value.uses()
     )

@@ -34,12 +34,13 @@ def require_calibrator(backend: Backend) -> None:
 
 
 def cache_header(backend: Backend, algorithm: Algorithm) -> str:
-    """TensorRT may refuse a cache with any other."""
+    """Return the first line of a calibration cache for this TensorRT, which may refuse a cache with another."""
     major, minor, patch = map(int, backend.version.split(".")[:3])
     return f"TRT-{major * (1000 if major < 10 else 10000) + minor * 100 + patch}-{_ALGORITHMS[algorithm][1]}"
 
 
 def network_inputs(network: Any) -> list[TensorSpec]:
+    """Return the inputs of a network, and fail if the native calibrator cannot feed them."""
     tensors = [network.get_input(index) for index in range(network.num_inputs)]
     if not tensors:
         raise InputError("The network has no inputs. Parse the model before attaching the calibrator.")
@@ -59,7 +60,7 @@ def tensor_names(network: Any) -> set[str]:
 
 
 def optimum_shapes(network: Any, profile: Any) -> dict[str, Dims]:
-    """The shape of every input, from one of TensorRT's optimization profiles where it is dynamic."""
+    """Return the shape of every input, from one of TensorRT's optimization profiles where it is dynamic."""
     shapes = {}
     for spec in network_inputs(network):
         if -1 not in spec.shape:
@@ -117,10 +118,11 @@ def calibrating(
     on_cache: Callable[[str], None],
     device: int | None,
 ) -> Iterator[None]:
-    """Surround a build. Every feed has exactly `shapes`, which must be the optimum of the build's first profile.
+    """Attach a calibrator for the build inside the block.
 
-    `on_cache` is called at the end of the block, and only if TensorRT calibrated and nothing failed. With no `device`,
-    buffers go into the context that the builder runs in, which need not be a primary one.
+    Every feed has exactly `shapes`, which must be the optimum of the build's first profile. `on_cache` is called at the
+    end of the block, and only if TensorRT calibrated and nothing failed. With no `device`, buffers go into the context
+    that the builder runs in, which need not be a primary one.
     """
     require_calibrator(backend)
     inputs = network_inputs(network)

@@ -39,10 +39,10 @@ class WeakTyping:
 
 @dataclass(frozen=True)
 class Job:
-    """`source` is a serialized model, or the file of one with external data.
+    """What to build. `source` is a serialized model, or the file of one with external data.
 
-    `prepare` is called with TensorRT's builder, network and config just before the build, and returns a context
-    manager that surrounds it.
+    `prepare` is called with TensorRT's builder, network and config just before the build, and returns a context manager
+    that surrounds it.
     """
 
     source: bytes | Path
@@ -67,12 +67,15 @@ class NetworkTensors:
 
 @dataclass(frozen=True)
 class Compiled:
+    """A serialized engine, with the debug tensors that could be marked and its inputs and outputs."""
+
     serialized: bytes
     debug_tensors: tuple[str, ...]
     tensors: NetworkTensors
 
 
 def compile_engine(backend: Backend, job: Job) -> Compiled:
+    """Parse the job's model, configure the builder, and build the engine."""
     with ExitStack() as stack:
         builder, network, parser = stack.enter_context(_parser(backend, job.options, job.weak_typing is None))
         if problems := _parse(parser, job.source):
@@ -107,7 +110,7 @@ def _tensors_of(network: Any) -> NetworkTensors:
 def parser_problems(
     backend: Backend, source: bytes | Path, options: BuilderOptions, strongly_typed: bool = True
 ) -> list[str]:
-    """What the parser rejects in a model, a line for each node."""
+    """Return what the parser rejects in a model, a line for each node."""
     with _parser(backend, options, strongly_typed) as (_, _, parser):
         return _parse(parser, source)
 
@@ -192,6 +195,7 @@ def _add_profiles(builder: Any, network: Any, config: Any, job: Job) -> None:
 
 
 def _mark_debug(backend: Backend, network: Any, job: Job) -> tuple[str, ...]:
+    """Mark the job's debug tensors, as outputs where there is no listener, and return those that were marked."""
     if job.options.debug_unfused and not network.mark_unfused_tensors_as_debug_tensors():
         raise TrtkitError(f"{backend} cannot mark this model's unfused tensors. Use --debug-tensor.")
     wanted = set(job.debug_tensors)
@@ -213,6 +217,7 @@ def _mark_debug(backend: Backend, network: Any, job: Job) -> tuple[str, ...]:
 
 @contextmanager
 def _timing_cache(config: Any, path: Path) -> Iterator[None]:
+    """Load a timing cache for the build inside the block, and write it back afterwards."""
     stored = files.read_bytes(path) if path.exists() else b""
     cache = config.create_timing_cache(stored)
     usable = cache is not None and config.set_timing_cache(cache, False)

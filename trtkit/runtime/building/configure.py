@@ -38,6 +38,7 @@ def require_options(backend: Backend, options: BuilderOptions) -> None:
 
 
 def configure(backend: Backend, builder: Any, config: Any, options: BuilderOptions) -> None:
+    """Set the builder's config from the options, and fail on one that this TensorRT lacks."""
     require_options(backend, options)
     trt = backend.trt
     if options.workspace is not None:
@@ -100,7 +101,10 @@ def pin_to_fp32(
 
 
 def drop_missing_libraries(backend: Backend, config: Any, errors: Collection[str]) -> bool:
-    """TensorRT 8.6 loads cuBLAS and cuDNN for any network with a plugin, though few plugins call them."""
+    """Turn cuBLAS and cuDNN off if the errors say that they do not load, and return whether that was done.
+
+    TensorRT 8.6 loads them for any network with a plugin, though few plugins call them.
+    """
     if not any(re.search("cublas|cudnn", error, re.I) and "load" in error.lower() for error in errors):
         return False
     sources = backend.trt.TacticSource.__members__

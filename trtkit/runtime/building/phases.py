@@ -1,4 +1,4 @@
-"""TensorRT's build phases, as activities."""
+"""Reporting TensorRT's build phases as progress."""
 
 from contextlib import suppress
 

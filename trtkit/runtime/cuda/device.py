@@ -18,7 +18,7 @@ _capturing = threading.Lock()
 
 
 def current_device() -> "Device":
-    """The calling thread's context. For callbacks, which may run in a context that the user's program made."""
+    """Return the calling thread's context, for callbacks, which may run in one that the user's program made."""
     return _in_context(driver(), int(call("cuCtxGetCurrent")))
 
 
@@ -43,11 +43,11 @@ class Device:
             driver().cuCtxPopCurrent()
 
     def plain(self) -> "Device":
-        """The same context through cuda-bindings alone."""
+        """Return the same context through cuda-bindings alone."""
         return Device(self._context)
 
     def device_of(self, pointer: int) -> int | None:
-        """The index of the GPU whose memory holds an address."""
+        """Return the index of the GPU whose memory holds an address."""
         ordinal = driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
         status, index = driver().cuPointerGetAttribute(ordinal, pointer)
         return None if int(status) else int(index)
@@ -59,7 +59,7 @@ class Device:
         driver().cuMemFree(pointer)  # unchecked like every release, which must not hide an earlier error
 
     def allocate_pinned(self, size: int) -> Bytes:
-        """Page-locked host memory. No view of it may be used after `free_pinned`."""
+        """Allocate page-locked host memory. No view of it may be used after `free_pinned`."""
         size = max(size, 1)
         return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(int(call("cuMemHostAlloc", size, 0))))
 
@@ -128,7 +128,7 @@ class Device:
         return float(call("cuEventElapsedTime", start, end))
 
     def capture(self, stream: int, enqueue: Callable[[], object]) -> int:
-        """What `enqueue` puts on the stream, as a CUDA graph."""
+        """Capture what `enqueue` puts on the stream, and return it as a CUDA graph."""
         with _capturing:
             call("cuStreamBeginCapture", stream, driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
             try:

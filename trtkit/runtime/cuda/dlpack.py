@@ -46,12 +46,12 @@ _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 
 
 def tensor_in(capsule: object) -> DLTensor:
-    """It is valid while the capsule lives, which releases the tensor when it goes."""
+    """Return the tensor in a capsule. It is valid while the capsule lives, which releases it when it goes."""
     return DLTensor.from_address(_pointer_in(capsule, b"dltensor"))
 
 
 def capsule_of(pointer: int, shape: Dims, dtype: np.dtype[Any], device: int, owner: object) -> Any:
-    """A capsule of contiguous memory on a GPU, which keeps its `owner` alive until the consumer is done.
+    """Return a capsule of contiguous memory on a GPU, which keeps its `owner` alive until the consumer is done.
 
     numpy makes it, from an array that is never read, so that the deleter is numpy's and not a callback into Python.
     """

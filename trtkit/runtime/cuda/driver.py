@@ -26,7 +26,7 @@ def driver() -> Any:
 
 
 def call(function: str, *arguments: Any) -> Any:
-    """The result of one of the driver's functions. A status other than success is an error."""
+    """Call one of the driver's functions and return its result. A status other than success is an error."""
     try:
         status, *results = getattr(driver(), function)(*arguments)
     except RuntimeError as error:  # the bindings look each function up in the driver, in the version that they know
@@ -39,6 +39,7 @@ def call(function: str, *arguments: Any) -> Any:
 
 
 def why_no_gpu() -> str | None:
+    """Return why no GPU can be used, as a clause, or None if one can."""
     try:
         return _start(driver())
     except ImportError:
@@ -47,7 +48,7 @@ def why_no_gpu() -> str | None:
 
 @functools.cache
 def _start(bindings: object) -> str | None:
-    """Once for the bindings that are loaded, since looking for a driver is slow."""
+    """Initialize the driver, and return why it has no GPU, or None. Cached, since looking for a driver is slow."""
     try:
         call("cuInit", 0)
         return None if call("cuDeviceGetCount") else "the driver lists no device"
@@ -58,13 +59,13 @@ def _start(bindings: object) -> str | None:
 
 
 def cuda_version() -> str:
-    """The newest CUDA that the driver supports."""
+    """Return the newest CUDA that the driver supports."""
     version = call("cuDriverGetVersion")
     return f"{version // 1000}.{version % 1000 // 10}"
 
 
 def gpus() -> list[Gpu]:
-    """Every visible GPU. This creates no context."""
+    """Return every visible GPU. This creates no context."""
     return [] if why_no_gpu() else [_describe(call("cuDeviceGet", i)) for i in range(call("cuDeviceGetCount"))]
 
 
@@ -82,7 +83,7 @@ def _describe(device: Any) -> Gpu:
 
 
 def find_gpu(index: int) -> Gpu | None:
-    """The GPU with that index, or None on a machine that has none."""
+    """Return the GPU with that index, or None on a machine that has none."""
     found = gpus()
     if index and not 0 <= index < len(found):
         raise UnsupportedError(f"There is no GPU {index}: this machine shows {len(found)}. Choose another --device.")

@@ -15,7 +15,7 @@ DEFAULT_STREAM = 1  # CU_STREAM_LEGACY, which is also how both protocols spell i
 
 
 class Borrowed(NamedTuple):
-    """Contiguous memory on a GPU, valid while `owner` lives. `device` is None where only the driver can tell it.
+    """Another library's contiguous GPU tensor, valid while `owner` lives. `device` is None if it does not say.
 
     Its values are ready once the work now on the stream `after` is done. That is None if the lender has seen to it.
     """
@@ -30,7 +30,7 @@ class Borrowed(NamedTuple):
 
 
 def stream_handle(stream: Any) -> int:
-    """Of an integer, or of the stream object of torch, CuPy, pycuda or any library with `__cuda_stream__`."""
+    """Return the handle of an integer, or of a stream of torch, CuPy, pycuda or anything with `__cuda_stream__`."""
     if hasattr(stream, "__cuda_stream__"):
         found = stream.__cuda_stream__
         handle = (found() if callable(found) else found)[1]
@@ -43,7 +43,7 @@ def stream_handle(stream: Any) -> int:
 
 
 def borrow(value: Any, title: str, stream: int, own_stream: bool) -> Borrowed | None:
-    """A tensor for use on `stream`, or None if it is on the host. `title` names it in errors."""
+    """Borrow a GPU tensor for use on `stream`, or return None if it is on the host. `title` names it in errors."""
     if isinstance(value, np.ndarray):
         return None
     try:

@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
+_SMI_SECONDS = 20  # generous, since it only keeps a hung driver from hanging trtkit
 _PACKAGES = ("cuda-bindings", "pycuda", "numpy", "onnx", "onnx-ir", "onnxruntime", "onnxruntime-gpu", "polygraphy")
 
 
 @dataclass(frozen=True)
 class Machine:
-    """`cuda` is the newest CUDA that the driver supports, and `jetson` the release of Jetson Linux."""
+    """The system and its packages. `cuda` is the driver's newest CUDA, and `jetson` the release of Jetson Linux."""
 
     python: str
     system: str
@@ -55,18 +56,18 @@ def _driver_release() -> str | None:
 
 
 def ask_nvidia_smi(query: str) -> str:
-    """The answer's rows, which are none where the program is missing or fails."""
+    """Run a query of nvidia-smi and return its rows, which are none if the program is missing or fails."""
     if not (program := shutil.which("nvidia-smi")):
         return ""
     try:
         command = [program, query, "--format=csv,noheader"]
-        return subprocess.run(command, capture_output=True, text=True, timeout=20, check=True).stdout
+        return subprocess.run(command, capture_output=True, text=True, timeout=_SMI_SECONDS, check=True).stdout
     except (OSError, subprocess.SubprocessError):
         return ""
 
 
 def driver_cuda() -> str | None:
-    """Asked of the driver itself, since it decides which cuda-bindings to install."""
+    """Return the driver's newest CUDA, or None. It asks without cuda-bindings, since it decides which to install."""
     try:
         driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
@@ -82,7 +83,7 @@ def major_of(version: str) -> int:
 
 
 def install_commands(cuda: str, packages: Sequence[str]) -> tuple[str, ...]:
-    """What installs these packages, each a name or NAME==VERSION, in their builds for a driver of that CUDA."""
+    """Return the pip commands that install each package, NAME or NAME==VERSION, for a driver of that CUDA."""
     major, commands = major_of(cuda), []
     for name, equals, version in (package.partition("==") for package in packages if major >= 12):
         if name == "cuda-bindings":
@@ -93,7 +94,7 @@ def install_commands(cuda: str, packages: Sequence[str]) -> tuple[str, ...]:
 
 
 def too_old(cuda: str, packages: Sequence[str]) -> str:
-    """The message for packages that need a newer driver."""
+    """Return the message for packages that need a newer driver."""
     names = " and ".join(package.partition("==")[0] for package in packages)
     commands = " and ".join(f"`{command}`" for command in install_commands(cuda, packages))
     remedy = f"Run {commands}, or update the driver" if commands else "Update it to one for CUDA 12 or later"

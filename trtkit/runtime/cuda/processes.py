@@ -1,4 +1,4 @@
-"""Who else is on a GPU."""
+"""Counting the other processes on a GPU."""
 
 from trtkit.runtime.cuda.contexts import open_device
 from trtkit.runtime.cuda.driver import call
@@ -6,7 +6,7 @@ from trtkit.runtime.cuda.machine import ask_nvidia_smi
 
 
 def other_processes(index: int) -> int:
-    """How many besides this one have a CUDA context on the GPU, as far as nvidia-smi tells.
+    """Return how many other processes have a CUDA context on the GPU, as far as nvidia-smi tells.
 
     They are counted and not matched, since in a container it lists the host's process ids.
     """

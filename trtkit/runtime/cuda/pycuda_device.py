@@ -1,4 +1,4 @@
-"""The same device through pycuda. Graphs, and streams that pycuda did not make, still go through cuda-bindings."""
+"""A `Device` through pycuda. Graphs, and streams that pycuda did not make, still go through cuda-bindings."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress

@@ -8,14 +8,14 @@ from trtkit.runtime.log import cause, collect_errors
 
 
 def context_memory(engine: LoadedEngine) -> int:
-    """The bytes that each execution context needs for activations and scratch space."""
+    """Return the bytes that each execution context needs for activations and scratch space."""
     name = "device_memory_size_v2" if hasattr(engine.native, "device_memory_size_v2") else "device_memory_size"
     with engine.device.active():
         return int(getattr(engine.native, name))
 
 
 def eager_config(engine: LoadedEngine) -> Any:
-    """RTX's settings for a context that runs the kernels of production from its first call. None on other backends.
+    """Return RTX's settings for running specialized kernels from the first call, or None on other backends.
 
     By default a fallback kernel runs while the right one compiles (see the docstring of RTX's
     DynamicShapesKernelSpecializationStrategy). A check would judge that kernel, and a CUDA graph keep it for good.
@@ -29,7 +29,7 @@ def eager_config(engine: LoadedEngine) -> Any:
 
 
 def create_context(engine: LoadedEngine, jit: Any = None) -> tuple[Any, int]:
-    """A context, and the address of the memory that the caller must free after it, or 0 if it has its own."""
+    """Create a context. Return it with the memory that the caller must free after it, or 0 if it has its own."""
     jit, scratch = jit or eager_config(engine), 0
     with collect_errors() as errors:
         context = engine.native.create_execution_context(*([jit] if jit else []))

@@ -21,11 +21,12 @@ Sink = Callable[[str, np.dtype[Any], Dims, Callable[[], Bytes]], None]
 
 
 def marks_unfused(record: Record) -> bool:
+    """Return whether the engine was built with `--debug-unfused`."""
     return bool(record.settings.get("options", {}).get("debug_unfused"))
 
 
 class DebugEngine:
-    """Marked tensors arrive through the listener. TensorRT 8.6 has none, and there they are outputs."""
+    """An engine whose debug tensors arrive through the listener, or as outputs on TensorRT 8.6, which has none."""
 
     def __init__(self, path: PathLike, options: BuilderOptions) -> None:
         self.loaded = load_engine(path, options.backend, options.device, options.plugins)
@@ -34,7 +35,7 @@ class DebugEngine:
             self._execution = Execution(self.loaded)
 
     def run(self, feed: Mapping[str, ArrayLike], sink: Sink) -> set[str]:
-        """Returns the names that the listener heard. The outputs that it did not hear follow them into the sink."""
+        """Run once, and return the names that the listener reported. The sink gets those, then the other outputs."""
         execution, record = self._execution, self.loaded.record
         heard: set[str] = set()
 

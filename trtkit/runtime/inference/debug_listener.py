@@ -18,7 +18,7 @@ from trtkit.runtime.log import cause, collect_errors
 
 
 def make_listener(trt: Any, callback: Callable[..., Any]) -> Any:
-    """An `IDebugListener` of the module `trt`. Not every TensorRT keeps it alive."""
+    """Return an `IDebugListener` of the module `trt`. Keep it alive, since not every TensorRT does."""
     if not hasattr(trt, "IDebugListener"):
         raise UnsupportedError(
             "This TensorRT has no debug listener. Make the tensors outputs of the network, as "
@@ -42,7 +42,7 @@ def listen(context: Any, callback: Callable[..., Any], unfused: bool = True) -> 
 
 
 def copy_tensor(address: int, on_host: bool, dtype: np.dtype[Any], shape: Sequence[int], stream: int) -> Bytes:
-    """A tensor's bytes, after the work that is already on `stream`."""
+    """Copy a tensor's bytes to the host, after the work that is already on `stream`."""
     count = math.prod(shape)
     data = np.empty((count + 1) // 2 if dtype.name in PACKED else count * dtype.itemsize, np.uint8)
     if not data.size:

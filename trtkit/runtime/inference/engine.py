@@ -59,7 +59,7 @@ class Engine:
             return self._session.run(feed, outputs or {}, stream)
 
     def context(self) -> "Engine":
-        """Another execution context of this engine, for a thread or a stream of its own. Each is closed separately."""
+        """Return another execution context of this engine, for another thread or stream. Close each separately."""
         other = object.__new__(type(self))
         with self._lock, self._loaded.device.active():
             self._require_open()

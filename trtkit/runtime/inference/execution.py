@@ -21,7 +21,7 @@ from trtkit.runtime.log import cause, collect_errors
 
 @dataclass
 class Binding:
-    """A tensor's device memory and its pinned twin. Both only grow, and the twin is made on first use."""
+    """A tensor's device memory and its pinned host copy. Both only grow, and the copy is made on first use."""
 
     device: Device
     dtype: np.dtype[Any]
@@ -36,14 +36,14 @@ class Binding:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def reserve(self, size: int) -> int:
-        """The address to give TensorRT, with room for `size` bytes."""
+        """Make room for `size` bytes, and return the address to give TensorRT."""
         if size > self.capacity:
             self.free()
             self.pointer, self.capacity = self.device.allocate(size), size
         return self._pinned().ctypes.data if self.on_host else self.pointer
 
     def host(self) -> NDArray[Any]:
-        """A view that is valid until the next `reserve` or `free`."""
+        """Return a view of the pinned copy, which is valid until the next `reserve` or `free`."""
         return self._pinned()[: self.nbytes].view(self.dtype).reshape(self.shape)
 
     def _pinned(self) -> Bytes:
@@ -60,7 +60,7 @@ class Binding:
 
 
 class Execution:
-    """The steps of an inference: `bind`, `upload`, `enqueue`, `download` and `results`. Only the last waits."""
+    """One context. An inference is `bind`, `upload`, `enqueue`, `download` and `results`. Only the last waits."""
 
     def __init__(self, engine: LoadedEngine, profile: int = 0, runtime_config: Any = None) -> None:
         if not 0 <= profile < len(engine.profiles):
@@ -115,7 +115,7 @@ class Execution:
         self.data_dependent.clear()  # TensorRT 8.6 has separate bindings for each profile
 
     def profile_for(self, shapes: Mapping[str, Dims]) -> int:
-        """This profile, unless it does not cover the shapes and another does."""
+        """Return the profile in use, unless it does not cover the shapes and another does."""
         covering = [
             index
             for index, profile in enumerate(self.engine.profiles)
@@ -156,6 +156,7 @@ class Execution:
             self.context.set_input_shape(name, shape)
 
     def stage(self, name: str, array: NDArray[Any]) -> None:
+        """Copy an input to pinned memory, and give TensorRT its address."""
         binding = self.inputs[name]
         require_convertible(name, array, binding.dtype)
         self.context.set_tensor_address(name, binding.reserve(binding.nbytes))
@@ -219,7 +220,7 @@ class Execution:
 
 
 def _require_plain_layout(engine: LoadedEngine, spec: TensorSpec) -> None:
-    """Other formats pad, reorder or pack values, so an array's bytes would be misread, or too few."""
+    """Refuse a format that pads, reorders or packs values, in which an array's bytes would be misread."""
     layout = engine.native.get_tensor_format(spec.name).name
     if layout != "LINEAR" or spec.dtype in PACKED:
         raise InputError(
@@ -229,7 +230,7 @@ def _require_plain_layout(engine: LoadedEngine, spec: TensorSpec) -> None:
 
 
 def require_convertible(name: str, array: NDArray[Any], dtype: np.dtype[Any]) -> None:
-    """Floats may be rounded. Integers must survive, as INT64 indices do where TensorRT 8.6 has made them INT32."""
+    """Refuse an array that `dtype` would misread. Floats may round, but integers, as 8.6's INT32, must fit."""
     if array.dtype == dtype:
         return
     if dtype.kind in "iub":

@@ -14,13 +14,13 @@ from trtkit.runtime.cuda import dlpack
 from trtkit.runtime.cuda.device import Device
 from trtkit.runtime.cuda.interop import DEFAULT_STREAM
 
-# With fewer free blocks than this, a new one is better than waiting for the streams that have read them.
+# Below _SPARE free blocks, a new one is better than waiting for their readers. _MOST_SPARE bounds the idle memory.
 _SPARE, _MOST_SPARE = 4, 8
 
 
 @dataclass(eq=False)
 class _Block:
-    """`readers` are the streams on which work that reads it may still be queued."""
+    """A piece of GPU memory. `readers` are the streams on which work that reads it may still be queued."""
 
     pointer: int
     capacity: int
@@ -39,7 +39,7 @@ class ResultPool:
         self._lock = threading.RLock()
 
     def take(self, name: str, shape: Dims, dtype: np.dtype[Any], stream: int, callers: object) -> "GpuTensor":
-        """Memory that `stream` may write. `callers` is the caller's object for that stream, if it is the caller's."""
+        """Return a tensor that `stream` may write. `callers` is the caller's object for the stream, if any."""
         size, free = math.prod(shape) * dtype.itemsize, self._free.setdefault(name, [])
         harmless = {stream, DEFAULT_STREAM}
         # The last one given back comes first, so that addresses repeat and a graph can be replayed.
@@ -56,7 +56,7 @@ class ResultPool:
         return GpuTensor(self, name, block, shape, dtype, None if callers is None else stream, callers)
 
     def _tidy(self, free: list[_Block], size: int) -> _Block | None:
-        """Free what is too small or too much. A reader's stream may be gone by now, so the whole GPU is waited for."""
+        """Free the small and the surplus blocks. It waits for the whole GPU, as a reader's stream may be gone."""
         blocks = list(free)
         self.device.synchronize_all()
         kept = [block for block in blocks if block.capacity >= size][:_SPARE]
@@ -68,6 +68,7 @@ class ResultPool:
         return kept[0] if kept else None
 
     def give_back(self, name: str, block: _Block) -> None:
+        """Take back the memory of a tensor that has been collected."""
         with self._lock:
             if not self._closed:
                 self._free[name].append(block)
@@ -96,7 +97,7 @@ class ResultPool:
                 self.device.wait(self._done)
 
     def close(self) -> None:
-        """Results that are still held stay valid, and free their own memory."""
+        """Free the spare memory. Results that are still held stay valid, and free their own."""
         with self._lock:
             try:
                 self.after_last_call(None)
@@ -139,7 +140,7 @@ class GpuTensor:
         return f"GpuTensor({self.dtype} {show(self.shape)} on GPU {self._pool.index})"
 
     def numpy(self) -> NDArray[Any]:
-        """A copy on the host. It waits for the result."""
+        """Wait for the result, and return a copy on the host."""
         array, device = np.empty(self.shape, self.dtype), self._pool.device
         with device.active():
             self._pool.after_last_call(None)

@@ -7,13 +7,13 @@ from typing import Any
 from trtkit.core.errors import InputError
 from trtkit.core.sniff import PLANS
 
-MAX_PREFIX = 16 << 20
-MAX_NESTING = 32
+MAX_PREFIX = 16 << 20  # bytes of metadata, far more than class names and export settings take
+MAX_NESTING = 32  # far inside Python's recursion limit, so that the metadata can be printed again
 
 
 @dataclass(frozen=True)
 class Header:
-    """The layout of a plan is undocumented, so `backend` and `version` are hints, and None when unknown."""
+    """What a plan's first bytes suggest. Its layout is undocumented, so these are hints, and None when unknown."""
 
     backend: str | None
     version: str | None
@@ -21,7 +21,7 @@ class Header:
 
 
 def split_header(content: bytes, origin: str) -> tuple[Header, bytes]:
-    """The header and the plan. Ultralytics puts a length and that much JSON in front, which becomes `metadata`."""
+    """Split a file into header and plan. The length and JSON that Ultralytics puts in front become `metadata`."""
     metadata = None
     if content[:4] not in PLANS and content[4:5] == b"{":
         length = int.from_bytes(content[:4], "little")

@@ -14,18 +14,18 @@ from trtkit.runtime.inference.loading import LoadedEngine
 BINS = 1 << 15  # histogram.cu counts by the top 15 bits of a float32 magnitude, and the CPU does as it does
 _ROW_BYTES = (BINS + 1) * 8
 _ENTRY_BYTES = 3 * 8  # a Tensor of histogram.cu
-_THREADS = 512
+_THREADS = 512  # in a block
 
 
 @contextmanager
 def counting(engine: LoadedEngine, names: Sequence[str]) -> Iterator["Counter"]:
-    """A counter of those float32 inputs and outputs."""
+    """Yield a counter of those float32 inputs and outputs."""
     with engine.device.active(), ExitStack() as stack:
         yield Counter(engine, names, stack)
 
 
 class Counter:
-    """`add` does not wait for the GPU: the host stages one batch, and the bus carries it, while another is counted."""
+    """Counts the magnitudes in tensors. `add` does not wait, so one batch is uploaded while another is counted."""
 
     def __init__(self, engine: LoadedEngine, names: Sequence[str], stack: ExitStack) -> None:
         device = self._device = engine.device
@@ -66,7 +66,7 @@ class Counter:
         self._count(execution.outputs, self._output_list)
 
     def _count(self, bindings: Mapping[str, Binding], address: int) -> None:
-        """One launch for all the tensors, since the host would take longer over a launch each than the GPU does."""
+        """Count all the tensors in one launch, since a launch each would take the host longer than the GPU."""
         device, stream = self._device, self._execution.stream
         tensors = [
             (binding.pointer, binding.nbytes // 4, self._table + self._rows[name] * _ROW_BYTES)
@@ -84,7 +84,7 @@ class Counter:
         device.launch(self._ptx, "count", len(tensors) * self._share, _THREADS, arguments, stream)
 
     def totals(self) -> dict[str, tuple[NDArray[np.int64], float]]:
-        """Each tensor's counts and its largest finite magnitude."""
+        """Return each tensor's counts and its largest finite magnitude."""
         table = np.empty((len(self._rows), BINS + 1), np.int64)
         self._device.download(table, self._table, self._execution.stream)
         self._device.synchronize(self._execution.stream)

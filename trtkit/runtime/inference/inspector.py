@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 
 def layer_information(engine: LoadedEngine, context: Any = None) -> dict[str, Any]:
-    """The inspector's JSON. `Layers` holds objects if the engine was built with layer detail, and names if not.
+    """Return the inspector's JSON. `Layers` holds objects if the engine was built with layer detail, and names if not.
 
     With an execution context whose input shapes are set, dynamic dimensions are resolved.
     """
@@ -20,6 +20,7 @@ def layer_information(engine: LoadedEngine, context: Any = None) -> dict[str, An
 
 
 def read_inspector(trt: Any, native: Any, context: Any = None) -> dict[str, Any]:
+    """Return the inspector's JSON for one of TensorRT's own engines, with no layers if it is unreadable."""
     inspector = native.create_engine_inspector()
     try:
         if context is not None:
@@ -35,7 +36,7 @@ def read_inspector(trt: Any, native: Any, context: Any = None) -> dict[str, Any]
 
 
 def has_int8_layer(information: dict[str, Any]) -> bool | None:
-    """Whether any layer computes in INT8, or None if the description has no types, as without layer detail."""
+    """Return whether any layer computes in INT8, or None if no types are given, as without layer detail."""
     types = []
     for layer in information["Layers"]:
         if isinstance(layer, dict) and layer.get("LayerType") not in ("Reformat", "NoOp"):

@@ -47,7 +47,7 @@ class LoadedEngine:
         return bool(self.native.is_shape_inference_io(name))
 
     def for_another_context(self) -> "LoadedEngine":
-        """A handle that is closed on its own. The weights are shared, and go with the last handle.
+        """Return a handle that is closed on its own. The weights are shared, and go with the last handle.
 
         On TensorRT 8.6 it is a copy, since there two contexts of one engine cannot use the same optimization profile.
         """
@@ -61,6 +61,7 @@ class LoadedEngine:
 def load_engine(
     source: PathLike | bytes, backend: str = "auto", device: int = 0, plugins: Sequence[PathLike] = ()
 ) -> LoadedEngine:
+    """Deserialize a plan on a GPU. With `auto`, the backend is the one that built it, if that is installed."""
     origin = "The engine" if isinstance(source, bytes) else str(source)
     content = source if isinstance(source, bytes) else files.read_bytes(source)
     record = None if isinstance(source, bytes) else read_record(source, hashlib.sha256(content).hexdigest())

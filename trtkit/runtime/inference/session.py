@@ -20,14 +20,14 @@ from trtkit.runtime.log import collect_errors
 log = logging.getLogger(__name__)
 
 ALIGNMENT = 256  # that of IExecutionContext::setTensorAddress, in NvInferRuntime.h
-MOST_GRAPHS = 16
+MOST_GRAPHS = 16  # room for a ring of buffers, and a bound on the memory of graphs whose addresses never return
 
 Tensor = Borrowed | NDArray[Any]
 Addresses = tuple[int, ...]
 
 
 class Session:
-    """Use it inside `with engine.device.active():`, and from one thread at a time."""
+    """Runs one context's calls. Use it inside `with engine.device.active():`, and from one thread at a time."""
 
     def __init__(self, engine: LoadedEngine, index: int, cuda_graph: bool) -> None:
         self.engine, self._index, self._capturing = engine, index, cuda_graph
@@ -158,7 +158,7 @@ class Session:
                 )
 
     def _check_memory(self, lent: Mapping[str, Borrowed]) -> None:
-        """That the caller's tensors are on this GPU, and that no output lies over another tensor."""
+        """Check that the caller's tensors are on this GPU, and that no output lies over another tensor."""
         if (signature := [(name, each.pointer, each.device) for name, each in lent.items()]) == self._checked:
             return
         sizes = {name: each.nbytes for name, each in (self._execution.inputs | self._execution.outputs).items()}
@@ -174,7 +174,7 @@ class Session:
         self._checked = signature
 
     def _send(self, binding: Binding, tensor: Tensor, stream: int) -> int:
-        """The address at which the engine will find an input."""
+        """Put an input where the engine can read it, and return that address."""
         if address := _direct(tensor):
             return address
         address = binding.reserve(binding.nbytes)
@@ -194,7 +194,7 @@ class Session:
         return array
 
     def _launch(self, addresses: Addresses, stream: int) -> bool:
-        """Queue the engine's work. True if these addresses have come before, and should get a graph."""
+        """Queue the engine's work. Return whether these addresses have come before, and should get a graph."""
         execution, graph = self._execution, self._graphs.pop(addresses, None)
         self._graphs[addresses] = graph or 0
         if graph:
@@ -209,7 +209,7 @@ class Session:
         return graph is not None and self._capturing and not execution.data_dependent
 
     def _capture(self, addresses: Addresses) -> None:
-        """Straight after a run with these addresses, which has done whatever a capture does not allow."""
+        """Capture a graph, straight after a run with these addresses has done what a capture does not allow."""
         execution = self._execution
         try:
             with collect_errors(quiet=True):
@@ -236,5 +236,5 @@ class Session:
 
 
 def _direct(tensor: Tensor | None) -> int:
-    """The address of a caller's tensor that the engine can use in place, or 0. A slice may be badly aligned."""
+    """Return the address of a caller's tensor that the engine can use in place, or 0. A slice may be badly aligned."""
     return tensor.pointer if type(tensor) is Borrowed and not tensor.pointer % ALIGNMENT else 0

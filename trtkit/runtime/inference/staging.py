@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from trtkit.core.threads import thread_count
 
-PIECE_BYTES, MOST_THREADS = 2 << 20, 8
+PIECE_BYTES = 2 << 20  # large enough that handing a piece to a thread costs little beside its copy
+MOST_THREADS = 8  # a copy is bound by memory, so the other cores are left to the application
 
 
 class Copier:
@@ -18,7 +19,7 @@ class Copier:
         self._pool = ThreadPoolExecutor(self._threads, thread_name_prefix="trtkit-copy")  # they start on first use
 
     def copy(self, target: NDArray[Any], source: NDArray[Any]) -> Iterator[NDArray[Any]]:
-        """Yields the pieces of `target` in order as they are filled, so that each can be sent on meanwhile."""
+        """Fill `target`, and yield its pieces in order as they are done, so that each can be sent on meanwhile."""
         if target.nbytes < 2 * PIECE_BYTES:
             np.copyto(target, source, casting="unsafe")
             yield target

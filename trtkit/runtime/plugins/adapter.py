@@ -17,7 +17,7 @@ from trtkit.runtime.plugins.base import Plugin, PluginTensor, create, fields_of,
 
 @functools.cache
 def creator_of(backend: Backend, kind: type[Plugin]) -> Any:
-    """The cache keeps the creator alive, as the registry needs."""
+    """Return TensorRT's creator for a plugin class. The cache keeps it alive, as the registry needs."""
     trt = backend.trt
     # Bindings that predate numpy 2, such as 10.3's, silently repeat a field's first value.
     if trt.PluginField("", np.arange(2, dtype=np.int32), trt.PluginFieldType.INT32).data.tolist() != [0, 1]:
@@ -42,7 +42,7 @@ def creator_of(backend: Backend, kind: type[Plugin]) -> Any:
 
 
 def _collection(trt: Any, owner: Any, entries: Sequence[tuple[str, Any, Any]]) -> Any:
-    """TensorRT copies only the pointers to names, data and fields, so `owner` keeps what they point to."""
+    """Return a PluginFieldCollection. TensorRT copies only pointers, so `owner` keeps the names, data and fields."""
     fields = [trt.PluginField(trt.FallbackString(name), data, kind) for name, data, kind in entries]
     collection = trt.PluginFieldCollection(fields)
     owner._kept = fields, collection
@@ -111,7 +111,7 @@ def _implement(
 
 
 def output_expressions(trt: Any, plugin: Plugin, inputs: Any, expr_builder: Any) -> list[list[Any]]:
-    """The plugin's shape function, run on TensorRT's expressions for its inputs' sizes."""
+    """Run the plugin's shape function on TensorRT's expressions for its inputs' sizes."""
 
     def expression(size: "Symbol | int") -> Any:
         return size.expression if isinstance(size, Symbol) else expr_builder.constant(int(size))

@@ -31,7 +31,7 @@ class PluginTensor:
 
 
 class Plugin(ABC):
-    """Subclass this as a frozen dataclass. Its fields are the ONNX node's attributes, and its name the op type.
+    """The base of Python plugins. Subclass it as a frozen dataclass, named after the op, with its attributes as fields.
 
     A field is an `int` (int32), a `float` (float32) or a tuple of either. All inputs and outputs have the same type,
     one of `dtypes`.
@@ -44,14 +44,14 @@ class Plugin(ABC):
 
     @abstractmethod
     def output_shapes(self, inputs: Sequence[Sequence[Any]]) -> Sequence[Sequence[Any]]:
-        """A shape for each output. A dynamic size is a symbol that supports `+`, `-`, `*` and `//`."""
+        """Return a shape for each output. A dynamic size is a symbol that supports `+`, `-`, `*` and `//`."""
 
     @abstractmethod
     def launch(self, inputs: Sequence[PluginTensor], outputs: Sequence[PluginTensor], stream: int) -> None:
         """Put the work on the CUDA stream, and return without waiting for it."""
 
     def equivalent(self, inputs: Sequence[str], outputs: Sequence[str]) -> "Sequence[onnx.NodeProto]":
-        """Standard nodes that compute the same, so that calibration and checks can run on the CPU."""
+        """Return standard nodes that compute the same, so that calibration and checks can run on the CPU."""
         return []
 
     @staticmethod
@@ -64,7 +64,7 @@ class Plugin(ABC):
 
 @dataclass(frozen=True)
 class Field:
-    """`length` is None for a tuple of any length."""
+    """One field of a plugin. `length` is None for a tuple of any length."""
 
     name: str
     element: type
@@ -74,6 +74,7 @@ class Field:
 
 
 def fields_of(kind: type[Plugin]) -> list[Field]:
+    """Return a plugin class's fields, and fail on one whose type an engine cannot store."""
     hints = {
         name: hint for name, hint in typing.get_type_hints(kind).items() if typing.get_origin(hint) is not ClassVar
     }
@@ -93,7 +94,7 @@ def fields_of(kind: type[Plugin]) -> list[Field]:
 
 
 def create(kind: type[Plugin], attributes: Mapping[str, Any]) -> Plugin:
-    """A plugin from a node's attributes, of which it takes those that it has fields for."""
+    """Create a plugin from a node's attributes, ignoring those that it has no field for."""
     values = {}
     for field in fields_of(kind):
         subject = f"The field '{field.name}' of {kind.__name__}"
@@ -118,13 +119,14 @@ def create(kind: type[Plugin], attributes: Mapping[str, Any]) -> Plugin:
 
 
 def save(plugin: Plugin) -> bytes:
-    """The state that an engine stores."""
+    """Return the state that an engine stores."""
     fields = {field.name: getattr(plugin, field.name) for field in fields_of(type(plugin))}
     state = {"format": FORMAT, "version": VERSION, "plugin_version": plugin.plugin_version, "fields": fields}
     return json.dumps(state).encode()
 
 
 def restore(kind: type[Plugin], data: bytes) -> Plugin:
+    """Create a plugin from the state that `save` gave, and fail if that is damaged or of another version."""
     subject = f"The engine's state for the plugin {kind.__name__}"
     try:
         state = json.loads(data)

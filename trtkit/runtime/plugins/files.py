@@ -16,13 +16,14 @@ from trtkit.runtime.plugins.base import Plugin, fields_of
 
 
 def existing(path: PathLike) -> Path:
+    """Return the resolved path of a plugin file, and fail if there is none."""
     if not Path(path).is_file():
         raise InputError(f"The plugin file {path} does not exist. Check --plugin.")
     return Path(path).resolve()
 
 
 def plugins_in(path: PathLike) -> list[type[Plugin]]:
-    """The plugins that a file defines or imports. It runs once in a process."""
+    """Return the plugins that a file defines or imports. It runs once in a process."""
     return _run(existing(path))
 
 

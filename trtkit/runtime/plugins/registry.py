@@ -81,7 +81,7 @@ def require_ops(backend: Backend, op_types: Iterable[str]) -> None:
 
 
 def implemented_ops(backend: Backend, op_types: Iterable[str]) -> set[str]:
-    """Those that the parser has. Each release has its own, such as onnxruntime's SimplifiedLayerNormalization."""
+    """Return the ops that the parser has. Each release adds its own, such as SimplifiedLayerNormalization."""
     trt = backend.trt
     try:
         builder = trt.Builder(logger_of(backend))

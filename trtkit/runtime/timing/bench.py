@@ -36,7 +36,7 @@ class Bench:
 
     @contextmanager
     def execution(self, first: bool = True) -> Iterator[Execution]:
-        """A context with its inputs on the GPU. `first` says that no other is open."""
+        """Yield a context with its inputs on the GPU. `first` says that no other is open."""
         with ExitStack() as stack:
             engine = self.engine
             if not first:
@@ -52,7 +52,7 @@ class Bench:
 
 @contextmanager
 def launcher(execution: Execution, graph: bool) -> Iterator[Callable[[], None]]:
-    """A function that queues one inference."""
+    """Yield a function that queues one inference."""
     device, stream = execution.device, execution.stream
     # The first run allocates and compiles, which a capture does not allow.
     execution.enqueue()
@@ -88,7 +88,7 @@ def profiled_launcher(execution: Execution, graph: bool) -> Iterator[Callable[[]
 
 
 def shape_values(engine: LoadedEngine, profile: int) -> dict[str, NDArray[Any]]:
-    """The optimum values of the inputs that hold shapes, for which random numbers would not do."""
+    """Return the optimum values of the inputs that hold shapes, for which random numbers would not do."""
     native = engine.native
     values = {}
     for spec in engine.inputs:
@@ -105,7 +105,7 @@ def shape_values(engine: LoadedEngine, profile: int) -> dict[str, NDArray[Any]]:
 
 @contextmanager
 def runtime_config(engine: LoadedEngine, cache_path: PathLike | None) -> Iterator[Any]:
-    """RTX's settings for compiling kernels, with the cache read before and written after. None on other backends."""
+    """Yield RTX's settings for compiling kernels, or None elsewhere. The cache is read before and written after."""
     backend = engine.backend
     backend.require(backend.can.runtime_cache or cache_path is None, "--runtime-cache")
     if not backend.can.runtime_cache:

@@ -10,7 +10,7 @@ from trtkit.runtime.inference.inspector import read_inspector
 
 
 def _bindings(context: Any) -> Any:
-    """The TensorRT that made a context. The user's program chose it, so it need not be trtkit's backend."""
+    """Return the TensorRT that made a context. The user's program chose it, so it need not be trtkit's backend."""
     module = sys.modules.get(type(context).__module__)
     if not hasattr(module, "IProfiler") or not hasattr(context, "report_to_profiler"):
         raise InputError(f"A profiler attaches to TensorRT's IExecutionContext, not to {type(context).__name__}.")
@@ -18,11 +18,12 @@ def _bindings(context: Any) -> Any:
 
 
 def describe_layers(context: Any) -> dict[str, Any]:
+    """Return the inspector's description of the engine behind a user's context."""
     return read_inspector(_bindings(context), context.engine)
 
 
 def attach(context: Any, report: Callable[[str, float], None]) -> Any:
-    """Keep the result alive for as long as the context runs."""
+    """Make `report` the context's profiler. Keep the result alive for as long as the context runs."""
     adapter = implement(_bindings(context).IProfiler, {"report_layer_time": report})
     context.profiler = adapter
     return adapter

@@ -20,8 +20,8 @@ COLUMNS = (
     "compute_start", "compute_ms",
     "download_start", "download_ms",
 )  # fmt: skip
-MAX_ROWS = 1 << 18
-LOT = 100
+MAX_ROWS = 1 << 18  # 18 MiB of rows, which still leaves over 1,000 of them beyond the 99th percentile
+PROGRESS_QUERIES = 100  # between reports of progress, so that logging does not disturb the timing
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +37,8 @@ class Timeline:
 
 
 class _Rows:
+    """Collects the queries' rows, and drops every other one whenever there are more than `limit`."""
+
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.values = array("d")
@@ -124,10 +126,7 @@ def time_queries(
     max_rows: int = MAX_ROWS,
     advance: Callable[[int], None] = lambda _: None,
 ) -> Timeline:
-    """Warm up, then time at least `iterations` queries on each stream, for at least `seconds`.
-
-    `advance` is given the timed queries in lots, so seldom that it does not disturb them.
-    """
+    """Warm up, then time at least `iterations` queries on each stream, for at least `seconds`."""
     device, rows = bench.engine.device, _Rows(max_rows)
     with ExitStack() as stack:
         queues = [
@@ -147,8 +146,8 @@ def time_queries(
                 for queue in queues:
                     queue.submit(counted)
                 done += 1
-                if counted and not done % LOT:
-                    advance(LOT)
+                if counted and not done % PROGRESS_QUERIES:
+                    advance(PROGRESS_QUERIES)
         while queues[0].flying:
             for queue in queues:
                 queue.collect()
