@@ -1,9 +1,10 @@
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 from tests.support import models
-from trtkit.core.errors import InputError, TrtkitError
+from trtkit.core.errors import InputError
 from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.graph.edit import all_values, tensors
 from trtkit.graph.indices import index_limits
@@ -95,10 +96,11 @@ def test_a_computed_reshape_has_a_rank_at_an_old_opset(load):
     assert len(tensors(load(models.model(text, opset=11)))["a"].shape) == 3
 
 
-def test_strict_inference_refuses_mixed_types(load):
+def test_inference_leaves_mixed_types_for_the_checker_to_refuse(load):
     model = load(models.model("(float[2] x, float16[2] h) => (float[2] y) { y = Add (x, h) }"))
-    with pytest.raises(TrtkitError, match="inconsistent"):
-        infer_types(model, strict=True)
+    infer_types(model)
+    with pytest.raises(onnx.shape_inference.InferenceError, match="inconsistent"):
+        onnx.checker.check_model(ir.to_proto(model), full_check=True)
 
 
 def test_damaged_models_are_input_errors(load, tmp_path):

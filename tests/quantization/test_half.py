@@ -42,7 +42,7 @@ def convert(model, half, plan):
     typed = convert_half(model, FORMATS[half], plan)
     assert ir.to_proto(model) == before
     onnx.checker.check_model(ir.to_proto(typed), full_check=True)
-    infer_types(typed, strict=True)
+    infer_types(typed)
     for old, new in zip(
         [*model.graph.inputs, *model.graph.outputs], [*typed.graph.inputs, *typed.graph.outputs], strict=True
     ):

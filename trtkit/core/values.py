@@ -44,12 +44,13 @@ def _tidy(value: Any, subject: str) -> Any:
     if isinstance(value, str):
         numbers = tuple(_number(part, value, subject) for part in re.split(r"\s*,\s*|\s+", value.strip("()[] ")))
         return numbers if len(numbers) > 1 else numbers[0]
-    return _numbers(value.tolist() if hasattr(value, "tolist") else value, subject)
+    return _numbers(value, subject)
 
 
 def _numbers(value: Any, subject: str) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
-        return tuple(_numbers(item.tolist() if hasattr(item, "tolist") else item, subject) for item in value)
+        return tuple(_numbers(item, subject) for item in value)
     if not isinstance(value, int | float) or value != value:
         raise InputError(f"{subject} needs a number, numbers or a .npy file, not {value!r}.")
     return value

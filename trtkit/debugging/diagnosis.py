@@ -127,13 +127,13 @@ def check_bindings(machine: Machine) -> Iterator[Finding]:
     major, version = _cuda_major(machine), machine.packages.get("cuda-bindings")
     if major is None:
         return
-    command = f'pip install "cuda-bindings=={major}.*"'
+    commands = install_commands(str(major), ["cuda-bindings"])
     if major < 12:
         yield Finding("cuda-bindings", False, f"The driver is for CUDA {machine.cuda}. Update it to one for CUDA 12.")
     elif version is None:
-        yield Finding("cuda-bindings", False, "It is not installed.", (command,))
+        yield Finding("cuda-bindings", False, "It is not installed.", commands)
     elif major_of(version) > major:
-        yield Finding("cuda-bindings", False, f"{version} is newer than the driver's CUDA {machine.cuda}.", (command,))
+        yield Finding("cuda-bindings", False, f"{version} is newer than the driver's CUDA {machine.cuda}.", commands)
     else:
         yield Finding("cuda-bindings", True, f"{version} suits the driver's CUDA {machine.cuda}.")
 

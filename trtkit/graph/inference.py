@@ -6,7 +6,6 @@ import onnx
 import onnx_ir as ir
 from onnx.shape_inference import InferenceError, infer_shapes
 
-from trtkit.core.errors import TrtkitError
 from trtkit.graph.weights import skeleton
 
 _MAX_RANK = 64  # numpy's own limit
@@ -18,21 +17,16 @@ def is_standard(node: ir.Node | onnx.NodeProto) -> bool:
     return not node.domain and onnx.defs.has(node.op_type)
 
 
-def infer_types(model: ir.Model, strict: bool = False) -> None:
-    """Refresh types and shapes in place. What cannot be inferred keeps its declared type and rank.
-
-    With `strict`, a graph whose types or shapes contradict each other is an error.
-    """
+def infer_types(model: ir.Model) -> None:
+    """Refresh types and shapes in place. What cannot be inferred keeps its declared type and rank."""
     proto, _ = skeleton(model)
     for graph in proto_graphs(proto.graph):
-        _forget(graph, keep_output_types=strict)
+        _forget(graph)
     try:
-        inferred = _infer(proto, strict)
+        inferred = _infer(proto)
         if _hint_reshape_ranks(inferred.graph):
-            inferred = _infer(inferred, strict)
-    except _FAILURES as error:
-        if strict:
-            raise TrtkitError(f"The graph is inconsistent: {str(error).strip().splitlines()[0]}") from error
+            inferred = _infer(inferred)
+    except _FAILURES:
         return
     found = {
         info.name: info.type
@@ -55,12 +49,12 @@ def proto_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
                 yield from proto_graphs(attribute.g)
 
 
-def _infer(proto: onnx.ModelProto, strict: bool) -> onnx.ModelProto:
+def _infer(proto: onnx.ModelProto) -> onnx.ModelProto:
     try:
-        return infer_shapes(proto, check_type=strict, strict_mode=strict, data_prop=True)
+        return infer_shapes(proto, data_prop=True)
     except _FAILURES:
         # Data propagation gives up on some valid graphs.
-        return infer_shapes(proto, check_type=strict, strict_mode=strict)
+        return infer_shapes(proto)
 
 
 def _hint_reshape_ranks(graph: onnx.GraphProto) -> bool:
@@ -76,7 +70,7 @@ def _hint_reshape_ranks(graph: onnx.GraphProto) -> bool:
     return hinted
 
 
-def _forget(graph: onnx.GraphProto, keep_output_types: bool) -> None:
+def _forget(graph: onnx.GraphProto) -> None:
     """Drop the types that may be stale. Only a plugin's declared outputs cannot be worked out again."""
     stale = {name for node in graph.node if is_standard(node) for name in node.output}
     opaque = {name for node in graph.node for name in node.output} - stale
@@ -85,10 +79,7 @@ def _forget(graph: onnx.GraphProto, keep_output_types: bool) -> None:
     graph.value_info.extend(kept)
     for info in graph.output:
         if info.name in stale and info.type.HasField("tensor_type"):
-            if keep_output_types:
-                info.type.tensor_type.ClearField("shape")
-            else:
-                info.ClearField("type")
+            info.ClearField("type")
 
 
 def _update(value: ir.Value, found: onnx.TypeProto) -> None:

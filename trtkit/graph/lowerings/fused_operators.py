@@ -54,10 +54,10 @@ def _split_gelu(op: Expansion, _: Settled) -> Results:
     return [op("Mul", kept, _gelu(op, gate))]
 
 
-def _layer_norm(op: Expansion, x: ir.Value, first: int, epsilon: float = 1e-12) -> ir.Value:
+def _layer_norm(op: Expansion, x: ir.Value, first: int) -> ir.Value:
     """Add a LayerNormalization. `first` is the position of the scale among the node's inputs."""
     weights = [each for each in op.node.inputs[first : first + 2] if each is not None]
-    return op("LayerNormalization", x, *weights, epsilon=op.node.attributes.get_float("epsilon", epsilon))
+    return op("LayerNormalization", x, *weights, epsilon=op.node.attributes.get_float("epsilon", 1e-12))
 
 
 def _rms_norm(op: Expansion, x: ir.Value, scale: int, epsilon: float) -> ir.Value | None:
