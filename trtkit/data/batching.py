@@ -15,7 +15,7 @@ from trtkit.spec.data import Data
 def wanted_shapes(
     inputs: Sequence[TensorSpec], shapes: Shapes, profiles: Sequence[ShapeProfile] = ()
 ) -> dict[str, Dims]:
-    """The optimum of `--shape`, or else of an engine's first profile."""
+    """Return the optimum of `--shape`, or else of an engine's first profile."""
     wanted = {name: ranges.opt for name, ranges in profiles[0].items()} if profiles else {}
     given = {name: ranges[0] for name, ranges in given_shapes(inputs, shapes).items()}
     return wanted | {name: ranges.opt for name, ranges in tied_ranges(inputs, given).items()}
@@ -26,7 +26,7 @@ def open_data(data: Data, inputs: Sequence[TensorSpec], shapes: Mapping[str, Dim
 
 
 def batches(dataset: Dataset, shapes: Mapping[str, Dims], size: int = 1) -> Iterator[Batch]:
-    """Batches as large as `shapes` says, with repeats to fill the last; or, if it does not say, of up to `size`."""
+    """Yield batches as large as `shapes` says, with repeats to fill the last, or else of up to `size`."""
     batched = batch_inputs(dataset.inputs)
     rows = next((shapes[name][0] for name in sorted(batched) if name in shapes), None)
     for batch in dataset.batches(rows or size):

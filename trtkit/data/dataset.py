@@ -43,7 +43,7 @@ from trtkit.spec.data import (
 
 log = logging.getLogger(__name__)
 
-_BYTES_AHEAD = 512 << 20
+_BYTES_AHEAD = 512 << 20  # bounds the memory of the batches that threads prepare ahead
 
 
 @dataclass(frozen=True)
@@ -85,14 +85,14 @@ class Dataset:
         return f"{share}{len(self._samples)} {self._origin}"
 
     def source_names(self) -> list[str]:
-        """The name of every sample in the source, also of those that were not drawn."""
+        """Return the name of every sample in the source, also of those that were not drawn."""
         return [self._samples.label(index) for index in range(len(self._samples))]
 
     def subset(self, indices: Iterable[int]) -> "Dataset":
         return replace(self, _indices=[self._indices[index] for index in indices])
 
     def split(self, count: int, seed: int = 0) -> tuple["Dataset", "Dataset"]:
-        """A seeded draw of `count` samples, and the rest. A fixed batch size rounds it up to whole batches."""
+        """Return a seeded draw of `count` samples, and the rest. A fixed batch size rounds it up to whole batches."""
         step = fixed_batch(self.inputs) or 1
         # A short last batch is drawn only with everything else, so that the draw is never smaller than asked.
         total = len(self) // step
@@ -104,7 +104,7 @@ class Dataset:
         )
 
     def batches(self, size: int) -> Iterator[Batch]:
-        """Every sample once, in order. Threads prepare the next batches while the caller works on this one."""
+        """Yield every sample once, in order. Threads prepare the next batches while the caller works on this one."""
         pending: deque[tuple[Batch, list[Future[None]]]] = deque()
         with thread_pool() as pool:
             for group in self._groups(fixed_batch(self.inputs) or max(size, 1)):
@@ -115,7 +115,7 @@ class Dataset:
                 yield self._finish(*pending.popleft())
 
     def profile(self, size: int) -> ShapeProfile:
-        """The shapes that `batches(size)` yields."""
+        """Return the shapes that `batches(size)` yields."""
         fixed = fixed_batch(self.inputs)
         seen = [self._shapes(group[0], fixed or len(group)) for group in self._groups(fixed or max(size, 1))]
         profile = {}
@@ -126,7 +126,7 @@ class Dataset:
         return profile
 
     def feed(self, shapes: Mapping[str, Dims]) -> dict[str, Array]:
-        """One feed of exactly these shapes, from the first samples. Arrays are repeated or cropped to fit."""
+        """Return one feed of exactly these shapes, from the first samples. Arrays are repeated or cropped to fit."""
         first = self._indices[0]
         batched = self._batched(first)
         rows = next((shapes[name][0] for name in sorted(batched) if name in shapes), fixed_batch(self.inputs) or 1)
@@ -233,7 +233,7 @@ def _open(
     index_limits: Mapping[str, int],
     largest: Mapping[str, Dims],
 ) -> Dataset:
-    """All of a source's samples."""
+    """Return all of a source's samples."""
     if isinstance(data, TextFile):
         lines = Lines(data, inputs, shapes, largest, index_limits)
         return Dataset(

@@ -9,7 +9,10 @@ from trtkit.data.samples import Placement, Samples, batch_inputs, repeat_to
 
 
 class WithFedInputs:
-    """`source` has the other inputs. Where the two cannot share a batch, several of its samples make one whole feed."""
+    """Samples with the values of `--feed` added. `source` has the other inputs.
+
+    Where the two cannot share a batch, several of its samples make one whole feed.
+    """
 
     def __init__(
         self, source: Samples, fed: Mapping[str, Array], inputs: Sequence[TensorSpec], shapes: Mapping[str, Dims]

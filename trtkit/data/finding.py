@@ -33,7 +33,7 @@ _LISTED = re.compile(rf"""[^,;|\t"']*?(?:{"|".join(map(re.escape, IMAGE_SUFFIXES
 
 
 def find_files(path: PathLike, suffixes: Collection[str]) -> list[Path]:
-    """The files of those types under a folder, in an order that is the same everywhere. A file stands for itself."""
+    """Return the files of those types under a folder, in the same order everywhere. A file stands for itself."""
     if Path(path).is_file():
         return [Path(path)]
     found = [file for file in _walk(path) if file.suffix.lower() in suffixes]
@@ -61,7 +61,7 @@ def _walk(path: PathLike) -> Iterator[Path]:
 
 
 def find_arrays(path: PathLike) -> list[Path]:
-    """NumPy's files under a folder or, if it has none, those of bare values. A file stands for itself."""
+    """Return NumPy's files under a folder or, if it has none, those of bare values. A file stands for itself."""
     if Path(path).is_dir():
         suffixes = {file.suffix.lower() for file in _walk(path)}
         if suffixes.isdisjoint(ARRAY_SUFFIXES) and not suffixes.isdisjoint(RAW_SUFFIXES):
@@ -72,7 +72,7 @@ def find_arrays(path: PathLike) -> list[Path]:
 
 
 def find_pictures(path: PathLike) -> list[Path]:
-    """The pictures under a folder, those that a text file lists, or one picture."""
+    """Return the pictures under a folder, those that a text file lists, or one picture."""
     path = Path(path)
     if not path.is_file() or path.suffix.lower() in IMAGE_SUFFIXES:
         return find_files(path, IMAGE_SUFFIXES)
@@ -89,7 +89,7 @@ def find_pictures(path: PathLike) -> list[Path]:
 
 
 def _read_list(path: Path) -> list[Path]:
-    """A path on each line. Lines above the first path, such as a header, and those that start with # are skipped."""
+    """Read a path from each line, except a header above the first path and lines that start with #."""
     found: list[Path] = []
     for number, line in Table(path, comment="#").lines.items():
         if not line.strip(',;|\t"'):

@@ -17,7 +17,7 @@ HASHED_BYTES = 128 << 20  # more data than this is known by size and time, which
 
 
 def fingerprint(data: Data) -> str | None:
-    """A hash of the settings and the data. None for the user's own code, which may yield anything."""
+    """Return a hash of the settings and the data, or None for the user's own code, which may yield anything."""
     data = RandomData() if data is None else data
     if isinstance(data, RandomData):
         identity: list[object] = [sorted((name, *map(float, bounds)) for name, bounds in data.ranges.items())]
@@ -35,7 +35,7 @@ def fingerprint(data: Data) -> str | None:
 
 
 def _identify_pictures(name: str, folder: PathLike) -> list[object]:
-    """Those for a named input may be paired with others, so their names count too."""
+    """Identify a folder's pictures. Those for a named input may be paired with others, so their names count too."""
     paths = find_pictures(folder)
     return [name, [os.path.relpath(path, folder) for path in paths], _identify(paths)] if name else _identify(paths)
 

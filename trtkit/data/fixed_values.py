@@ -17,7 +17,7 @@ from trtkit.data.samples import dtype_of, is_float, is_mask
 
 
 def fixed_arrays(values: Values, inputs: Sequence[TensorSpec], option: str) -> dict[str, Array]:
-    """Each has its input's rank. An axis of size 1 stands for any size, as in broadcasting."""
+    """Return each value as an array of its input's rank. An axis of size 1 stands for any size, as in broadcasting."""
     specs = {spec.name: spec for spec in inputs}
     arrays = {}
     for name, value in values.items():
@@ -29,7 +29,7 @@ def fixed_arrays(values: Values, inputs: Sequence[TensorSpec], option: str) -> d
 
 
 def has_every_axis(value: Any, spec: TensorSpec) -> bool:
-    """Whether a value was given with all its input's axes, so that a size of 1 is the user's own."""
+    """Return whether a value was given with all its input's axes, so that a size of 1 is the user's own."""
     return _read(value, f"The value of '{spec.name}'").ndim == len(spec.shape)
 
 

@@ -14,8 +14,8 @@ from trtkit.core.shapes import Dims, TensorSpec
 from trtkit.data.samples import batch_inputs, dtype_of, fixed_batch, is_float, is_mask, known_shape
 from trtkit.spec.data import RandomData
 
-DEFAULT_SAMPLES = 32
-_PIECE = 1 << 16
+DEFAULT_SAMPLES = 32  # as many as a check takes by default
+_PIECE = 1 << 16  # numbers drawn at a time, which take 512 KiB
 
 
 class Noise:
@@ -75,7 +75,7 @@ class Noise:
 
 
 def _bounds(spec: TensorSpec, given: tuple[float, float] | None, table: int | None) -> tuple[float, float]:
-    """Both ends are included."""
+    """Return the lowest and the highest value to draw for an input."""
     dtype = dtype_of(spec)
     limits: Any = ml_dtypes  # its finfo and iinfo know numpy's types too
     least: float

@@ -15,7 +15,7 @@ from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
 from trtkit.core.shapes import MAX_ELEMENTS, Dims, TensorSpec, show
 
-MAX_INPUT_BYTES = 4 << 30
+MAX_INPUT_BYTES = 4 << 30  # so that a mistyped --shape is an error, and does not use up the memory
 _STATE = re.compile("state|hidden|cell|memory|^[hc][0n_]?$|^[hc]_", re.IGNORECASE)
 
 Size = tuple[int, int]
@@ -39,20 +39,20 @@ class Samples(Protocol):
     def __len__(self) -> int: ...
 
     def label(self, index: int) -> str:
-        """What an error or a report calls this sample."""
+        """Return what an error or a report calls this sample."""
 
     def shapes(self, index: int) -> Mapping[str, Dims]:
-        """The sample's shapes, as a feed of its own."""
+        """Return the sample's shapes, as a feed of its own."""
 
     def kind(self, index: int) -> Hashable | None:
-        """Samples of one kind can share a batch. None is a whole feed, which is neither split nor merged."""
+        """Return what samples that can share a batch have in common, or None for a feed that must stay whole."""
 
     def fill(self, index: int, name: str, out: Array) -> Placement | None:
         """Write one input of the sample into the contiguous `out`, adapting it to that shape. A picture says how."""
 
 
 def batch_inputs(inputs: Sequence[TensorSpec]) -> set[str]:
-    """The inputs whose first axis is the batch: those that share the commonest first size, or the highest rank's.
+    """Return the inputs whose first axis is the batch: those with the commonest first size, or the highest rank's.
 
     With a recurrent state there are none, and every feed is taken whole.
     """
@@ -66,7 +66,7 @@ def batch_inputs(inputs: Sequence[TensorSpec]) -> set[str]:
 
 
 def _has_batch_second(state: TensorSpec, other: TensorSpec) -> bool:
-    """Whether an input is laid out as layers x batch x features, judging by another input's batch."""
+    """Return whether an input is laid out as layers x batch x features, judging by another input's batch."""
     if len(state.shape) < 3 or state.shape[0] < 0 or state.shape[0] == other.shape[0]:
         return False
     if state.symbol(1) and state.symbol(1) == other.symbol(1):  # the other is steps x batch x features
@@ -85,7 +85,7 @@ def fixed_batch(inputs: Sequence[TensorSpec]) -> int | None:
 
 
 def known_shape(spec: TensorSpec, shapes: Mapping[str, Dims]) -> Dims:
-    """The shape to make data at, where the data has no size of its own."""
+    """Return the shape to make data at, where the data has no size of its own."""
     shape = tuple(shapes.get(spec.name, spec.shape))
     if -1 in shape[1:]:
         example = "x".join("N" if size < 0 else str(size) for size in shape)
@@ -132,7 +132,7 @@ def allocate(spec: TensorSpec, shape: Dims) -> Array:
 
 
 def repeat_to(values: Array, shape: Dims, label: str) -> Array:
-    """Repeated or cropped along each axis, so that it holds only values which really occur."""
+    """Repeat or crop an array along each axis, so that it holds only values which really occur."""
     for axis, size in enumerate(shape):
         if values.shape[axis] != size:
             if not values.size:

@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Export:
-    """`differences` has each way in which nvinfer will not give the engine what trtkit does."""
+    """The result of `export`. `differences` has each way in which nvinfer will not give the engine what trtkit does."""
 
     engine: Path
     files: tuple[Path, ...]
@@ -107,7 +107,7 @@ def export(
 
 
 def _preprocessing(engine: Path, record: Record | None) -> Preprocess:
-    """What turns a picture into the engine's own input."""
+    """Return what turns a picture into the engine's own input."""
     spec = BuildSpec.recorded(record) if record else None
     data = spec.data if spec else None
     if not (spec and isinstance(data, ImageFolder) and isinstance(data.preprocess, Preprocess)):
@@ -122,7 +122,7 @@ def _preprocessing(engine: Path, record: Record | None) -> Preprocess:
 
 
 def _relative(path: PathLike, config: PathLike) -> str:
-    """A path as nvinfer reads it, relative to its configuration, so that the two can move together."""
+    """Return a path as nvinfer reads it, relative to its configuration, so that the two can move together."""
     return Path(os.path.relpath(Path(path).resolve(), Path(config).resolve().parent)).as_posix()
 
 
@@ -131,7 +131,7 @@ def _is_version_compatible(record: Record | None) -> bool:
 
 
 def _obstacles(record: Record | None, plugins: Sequence[str], folder: Path | None, nvinfer: bool) -> Iterator[str]:
-    """Each reason, apart from its inputs and outputs, why the engine would not be served, with its remedy."""
+    """Yield each reason, apart from its inputs and outputs, why the engine would not be served, with its remedy."""
     if record and record.timing_only:
         yield "The engine was calibrated on random data, so its answers mean nothing. Build it with real data."
     for plugin in filter(is_python, plugins):
@@ -152,7 +152,7 @@ def _obstacles(record: Record | None, plugins: Sequence[str], folder: Path | Non
 
 
 def _triton_flags(record: Record | None, plugins: Sequence[str]) -> Iterator[str]:
-    """What the server must be started with, since a model's configuration cannot say it."""
+    """Yield the flags that the server must be started with, since a model's configuration cannot say it."""
     if plugins:
         yield f"Start Triton with --backend-config={shlex.quote('tensorrt,plugins=' + ';'.join(plugins))}."
     if _is_version_compatible(record):

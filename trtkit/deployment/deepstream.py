@@ -25,7 +25,7 @@ _ESCAPES = str.maketrans({"\\": "\\\\", "\n": "\\n", "\r": "\\r", "\t": "\\t"})
 
 
 def nvinfer_obstacles(interface: Interface) -> Iterator[str]:
-    """Each reason why nvinfer could not run the engine, or would misread it, with its remedy."""
+    """Yield each reason why nvinfer could not run the engine, or would misread it, with its remedy."""
     for spec in (*interface.inputs, *interface.outputs):
         if spec.dtype not in _TYPES:
             yield f"nvinfer has no type for '{spec.name}', which is {spec.dtype}. Cast it in the model."
@@ -50,7 +50,7 @@ def nvinfer_obstacles(interface: Interface) -> Iterator[str]:
 
 
 def _output_obstacles(interface: Interface) -> Iterator[str]:
-    """For one frame at a time. nvinfer sizes a frame's part of an output by its later axes at the optimum shape."""
+    """Yield why nvinfer would misread a frame's part of an output, which it sizes by the later axes at the optimum."""
     [(picture, shapes)] = interface.profiles[0].items()
     alone: Mapping[str, Dims] | None = {spec.name: spec.shape for spec in interface.outputs}
     usual = alone
@@ -79,7 +79,7 @@ def _output_obstacles(interface: Interface) -> Iterator[str]:
 def nvinfer_config(
     engine: str, library: str | None, interface: Interface, given: Preprocess, precision: str
 ) -> tuple[str, list[str]]:
-    """The file's text, and each way in which nvinfer will run the engine otherwise than trtkit does."""
+    """Return the file's text, and each way in which nvinfer will run the engine otherwise than trtkit does."""
     [spec], settings = interface.inputs, resolve(given)
     shapes, in_bytes = interface.profiles[0][spec.name], spec.dtype == "uint8"
     planar = find_layout(spec.name, shapes.opt, None if in_bytes else given.layout) == "nchw"
@@ -160,6 +160,6 @@ def _of_the_engine(interface: Interface) -> Iterator[str]:
 
 
 def _text(value: str) -> str:
-    """As a value in GLib's key files."""
+    """Escape a value for GLib's key files."""
     escaped = value.translate(_ESCAPES)
     return "\\s" + escaped[1:] if escaped.startswith(" ") else escaped

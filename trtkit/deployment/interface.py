@@ -61,7 +61,7 @@ def _stored_range(text: str) -> ShapeRange:
 
 
 def _narrowed(inputs: tuple[TensorSpec, ...], profiles: tuple[ShapeProfile, ...]) -> tuple[TensorSpec, ...]:
-    """An axis that the model leaves open may have only one size in the profiles."""
+    """Return the inputs with each open axis fixed that has only one size in the profiles."""
     return tuple(across_profiles(replace(spec, shape=profiles[0][spec.name].min), profiles) for spec in inputs)
 
 

@@ -30,7 +30,7 @@ class SourceModel:
         return recorded_model(self._record, self._plugins)
 
     def independence(self, outputs: Sequence[TensorSpec], profiles: Sequence[ShapeProfile]) -> Independence:
-        """What the build proved about the batch or, if its record is too old to say, what the model proves now."""
+        """Return what the build proved about the batch or, if its record is too old, what the model proves now."""
         if self._record and self._record.independence:
             return self._record.independence
         if (model := self._model) is None:
@@ -51,7 +51,7 @@ class SourceModel:
         return prove_independence(model, ranges)
 
     def output_shapes(self, shapes: Mapping[str, Dims]) -> dict[str, Dims] | None:
-        """The outputs' shapes in a run on zeros. One that the data may change stays as the record has it."""
+        """Return the outputs' shapes in a run on zeros. One that the data may change stays as the record has it."""
         if self._record is None or (model := self._model) is None:
             return None
         by_data = {value.name for value in from_data(model)[1]}
@@ -65,7 +65,7 @@ class SourceModel:
             return None
 
     def _as_in_model(self, spec: TensorSpec, shape: Dims) -> Dims:
-        """An engine that takes bytes has a picture's channels last, wherever the model has them."""
+        """Return an input's shape as the model has it. An engine that takes bytes has a picture's channels last."""
         settings = self._record.settings if self._record else {}
         in_bytes = settings.get("precision", {}).get("input_type") == "uint8"
         is_picture = spec.name not in (settings.get("data") or {}).get("feed", {})

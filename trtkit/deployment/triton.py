@@ -20,7 +20,7 @@ _TYPES = {
 
 
 def triton_obstacles(interface: Interface) -> Iterator[str]:
-    """Each reason why Triton could not load the engine, with its remedy."""
+    """Yield each reason why Triton could not load the engine, with its remedy."""
     for spec in (*interface.inputs, *interface.outputs):
         if spec.dtype not in _TYPES:
             yield f"Triton has no type for '{spec.name}', which is {spec.dtype}. Cast it in the model."
@@ -32,7 +32,7 @@ def triton_obstacles(interface: Interface) -> Iterator[str]:
 
 
 def triton_config(name: str, interface: Interface) -> str:
-    """The text of config.pbtxt.
+    """Return the text of config.pbtxt.
 
     Triton adds dynamic batching by itself wherever `max_batch_size` is over 1, so only 0 keeps requests apart.
     """
@@ -74,7 +74,7 @@ def _why_unbatched(interface: Interface) -> str | None:
 
 
 def _outputs(interface: Interface) -> Sequence[TensorSpec]:
-    """The outputs, with the sizes that follow from fixed inputs."""
+    """Return the outputs, with the sizes that follow from fixed inputs."""
     inputs, outputs = interface.inputs, interface.outputs
     if interface.shape_tensors or any(-1 in spec.shape for spec in inputs) or all(-1 not in s.shape for s in outputs):
         return outputs
@@ -101,7 +101,7 @@ def _tensor(spec: TensorSpec, batched: bool, holds_shape: bool) -> Iterator[str]
 
 
 def _uncovered_batch(profiles: Sequence[ShapeProfile]) -> int | None:
-    """A batch size that Triton could gather from valid requests, and that no profile takes at their other sizes."""
+    """Return a batch size that Triton could gather from valid requests, and no profile takes at their other sizes."""
     largest = max(ranges.max[0] for profile in profiles for ranges in profile.values())
     for profile in profiles:
         taken = sorted(

@@ -113,7 +113,7 @@ class ArraySamples:
         return *block.shapes.values(), *(hashlib.sha256(value.tobytes()).digest() for value in shared)
 
     def adjoin(self, indices: Sequence[int]) -> bool:
-        """Whether `fill_all` can read these samples in one piece for each input."""
+        """Return whether `fill_all` can read these samples in one piece for each input."""
         block, row = self._find(indices[0])
         as_stored = all(
             block.pieces[spec.name] == block.samples and block.arrays[spec.name].dtype == spec.dtype

@@ -23,13 +23,13 @@ from trtkit.data.tensor_files.polygraphy_json import read_inputs
 
 DiskFeed = DiskArray | Mapping[str, DiskArray | None]
 """None stands for an array that no input takes."""
-MAX_FEEDS = 200_000
+MAX_FEEDS = 200_000  # stops an endless iterable, and is four times ImageNet's validation set
 
 
 def from_path(
     path: Path, spool: Spool, inputs: Sequence[TensorSpec], shapes: Mapping[str, Dims]
 ) -> Iterator[tuple[str, DiskFeed]]:
-    """Each feed with its label."""
+    """Yield each feed in a file, a folder or a script, with its label."""
     suffix = path.suffix.lower() if path.is_file() else ""
     if suffix == ".py":
         yield from _from_script(path, spool, inputs)
@@ -54,7 +54,7 @@ def from_path(
 def _raw_by_name(
     folder: Path, inputs: Sequence[TensorSpec], shapes: Mapping[str, Dims]
 ) -> Iterator[tuple[str, DiskFeed]]:
-    """The files of one folder are a feed, each named after its input, with any character in place of punctuation."""
+    """Yield a feed for each folder. A file is named after its input, with any character in place of punctuation."""
 
     def key(name: str) -> str:
         return re.sub(r"[\W_]", "_", name.lower())
@@ -79,7 +79,7 @@ def _only(inputs: Sequence[TensorSpec], path: Path) -> TensorSpec:
 
 
 def _open_raw(path: Path, spec: TensorSpec, inputs: Sequence[TensorSpec], shapes: Mapping[str, Dims]) -> DiskArray:
-    """Bare values, as numpy's `tofile` writes and trtexec reads them. The input gives their type and shape."""
+    """Open bare values, as numpy's `tofile` writes and trtexec reads them. The input gives their type and shape."""
     if spec._stored_as and spec.dtype == "float32":
         spec = replace(spec, dtype=spec._stored_as)
     dtype, shape = dtype_of(spec), known_shape(spec, shapes)
@@ -137,7 +137,7 @@ def _feeds_of(
 
 
 def _without_labels(item: Any, inputs: Sequence[TensorSpec]) -> Any:
-    """A DataLoader yields a list: the inputs in their order, and then labels. A list of like arrays is a batch."""
+    """Return the inputs in a DataLoader's list, which has the labels after them. A list of like arrays is a batch."""
     if not isinstance(item, list | tuple) or not item:
         return item
     if isinstance(item[0], Mapping):

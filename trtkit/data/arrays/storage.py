@@ -18,8 +18,8 @@ from trtkit.core.errors import InputError, TrtkitError
 from trtkit.core.files import DAMAGED_ARRAY
 from trtkit.core.shapes import Dims
 
-MAX_SPOOL_BYTES = 64 << 30
-_BLOCK_BYTES = 64 << 20
+MAX_SPOOL_BYTES = 64 << 30  # so that an endless iterable of large arrays stops filling the disk
+_BLOCK_BYTES = 64 << 20  # bounds the memory that copying an array takes
 
 
 @dataclass(frozen=True)
@@ -75,14 +75,14 @@ class Spool:
 
 
 def _in_c_order(array: Array) -> Iterator[bytes]:
-    """A few rows at a time, so that no second copy is held in memory."""
+    """Yield an array's bytes a few rows at a time, so that no second copy is held in memory."""
     rows = np.atleast_1d(array)
     step = max(1, _BLOCK_BYTES * len(rows) // max(1, rows.nbytes))
     return (rows[start : start + step].tobytes() for start in range(0, len(rows), step))
 
 
 def open_arrays(path: Path, spool: Spool, names: Collection[str]) -> DiskArray | dict[str, DiskArray | None]:
-    """The array in a `.npy` file, or the named arrays in a `.npz` file. Any not among `names` is left unread."""
+    """Open the array in a `.npy` file, or the arrays in a `.npz` file. Any not among `names` is left unread."""
     try:
         with path.open("rb") as file:
             is_zip = file.read(2) == b"PK"
@@ -138,7 +138,7 @@ def _read_header(file: IO[bytes], size: int, subject: str) -> _Header:
 
 
 def _reordered(stored: DiskArray, header: _Header, spool: Spool) -> DiskArray:
-    """An array in Fortran order has no sample in one piece, so it is copied."""
+    """Return the array in C order. One in Fortran order has no sample in one piece, so it is copied."""
     if not (header.fortran and header.size):
         return stored
     spool.require_room(header.size)

@@ -97,7 +97,7 @@ class Pictures(PictureFiles):
 
 
 def normalization(settings: Preprocess, channels: int = 3) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """The multiplier and offset that take a byte to the model's value, in the model's channel order."""
+    """Return the multiplier and offset that take a byte to the model's value, in the model's channel order."""
     settings = resolve(settings)
     assert settings.mean and settings.std
     pairs = list(zip(settings.mean, settings.std, strict=True))

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 class PairedPictures:
-    """`inputs` are those that `--feed` leaves, and each must get pictures."""
+    """Samples with a picture for each of the `inputs`, which are those that `--feed` leaves."""
 
     def __init__(self, data: ImageFolder, inputs: Sequence[TensorSpec], shapes: Mapping[str, Dims]) -> None:
         specs = {spec.name: spec for spec in inputs}
@@ -53,7 +53,7 @@ class PairedPictures:
         return None if any(pictures.kind(index) is None for pictures in self._pictures.values()) else 0
 
     def fill(self, index: int, name: str, out: Array) -> Placement | None:
-        """Labels are about the first input's picture."""
+        """Write one input's picture. Only the first input's has a placement, since labels are about that."""
         placement = self._pictures[name].fill(self._indices[name][index], name, out)
         return placement if self._pictures[name] is self._first else None
 
@@ -87,7 +87,7 @@ def _options_for(inputs: Sequence[TensorSpec]) -> str:
 
 
 def _pair(pictures: Mapping[str, PictureFiles]) -> dict[str, Sequence[int]]:
-    """For each input, which of its pictures goes into each sample. The type of file and the letter case may differ."""
+    """Return which of each input's pictures goes into each sample. The type of file and letter case may differ."""
     if len(pictures) == 1:
         return {name: range(len(each)) for name, each in pictures.items()}
     labels = {name: [each.label(index) for index in range(len(each))] for name, each in pictures.items()}
@@ -114,6 +114,6 @@ def _pair(pictures: Mapping[str, PictureFiles]) -> dict[str, Sequence[int]]:
 
 
 def _within_their_folder(paths: list[PurePosixPath]) -> list[PurePosixPath]:
-    """A list names the folder too, which is another for each input."""
+    """Return the names without the folder that a list gives, which is another for each input."""
     shared = len(os.path.commonprefix([path.parent.parts for path in paths]))  # noqa: RUF071, these are whole parts
     return [PurePosixPath(*path.parts[shared:]) for path in paths]

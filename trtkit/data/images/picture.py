@@ -14,8 +14,10 @@ from trtkit.core.errors import InputError
 from trtkit.data.samples import Placement, Size
 from trtkit.spec.data import Preprocess
 
-CROP_FRACTION = 0.875
-_WHOLE_BYTES = 16 << 20
+CROP_FRACTION = 0.875  # ImageNet's usual crop: 224 pixels of 256
+_WHOLE_BYTES = 16 << 20  # holds an ordinary photograph, and bounds what each thread keeps in memory
+# Enlarging the whole of a thin strip would take gigabytes. No photograph has this many times the area of its crop.
+_STRIP_AREA = 100
 # Named, because Pillow would otherwise hand a PostScript file called `a.jpg` to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "JPEG2000")
 _FILTERS = {
@@ -28,7 +30,7 @@ _FILTERS = {
 
 
 def _whole(path: Path) -> IO[bytes]:
-    """A file of ordinary size, read in few calls. At each one, a thread queues with the others for the interpreter."""
+    """Read a file of ordinary size in few calls, since at each one a thread queues for the interpreter."""
     descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
     try:
         size = os.fstat(descriptor).st_size
@@ -48,14 +50,14 @@ def _identify(file: IO[bytes]) -> ImageFile.ImageFile:
 
 @cache
 def _register_heif() -> None:
-    """Only when it is needed, since the decoder is slow to load."""
+    """Register the HEIF decoder. It is slow to load, so this waits until a picture needs it."""
     import pi_heif
 
     pi_heif.register_heif_opener()
 
 
 def open_picture(path: Path, mode: str | None) -> Image.Image:
-    """The picture as a viewer shows it, in 8 bits. With no `mode`, its pixels keep the values that are stored."""
+    """Return the picture as a viewer shows it, in 8 bits. With no `mode`, its pixels keep their stored values."""
     try:
         with _whole(path) as file:
             opened = _identify(file)
@@ -87,7 +89,7 @@ def open_picture(path: Path, mode: str | None) -> Image.Image:
 
 
 def place(size: Size, canvas: Size, settings: Preprocess, path: Path | None = None) -> Placement:
-    """Where a picture of `size` goes in an input of the size `canvas`."""
+    """Return where a picture of `size` goes in an input of the size `canvas`."""
     (width, height), (columns, rows) = size, canvas
     if settings.resize == "stretch":
         return Placement(size, canvas, canvas, path=path)
@@ -113,8 +115,7 @@ def fit_picture(picture: Image.Image, placement: Placement, settings: Preprocess
     if settings.resize == "crop":
         left, top = -placement.corner[0], -placement.corner[1]
         right, bottom = left + width, top + height
-        if size[0] * size[1] > 100 * width * height:
-            # Enlarging the whole of a thin strip would take gigabytes.
+        if size[0] * size[1] > _STRIP_AREA * width * height:
             factor = _crop_factor(picture.size, placement.canvas)
             return picture.resize(
                 (width, height), method, (left / factor, top / factor, right / factor, bottom / factor)

@@ -26,7 +26,7 @@ _turn = threading.Lock()
 
 
 class TransformedPictures(PictureFiles):
-    """The function gets an RGB picture of Pillow's. It gives a tensor of one shape, or a mapping with one."""
+    """Pictures through a function, from Pillow's RGB picture to a tensor of one shape or a mapping with one."""
 
     def __init__(self, source: Path, transform: Callable[[Any], Any], spec: TensorSpec) -> None:
         super().__init__(source)
@@ -47,7 +47,7 @@ class TransformedPictures(PictureFiles):
         return 0 if self._batched else None
 
     def fill(self, index: int, name: str, out: Array) -> None:
-        """There is no placement, since only the function knows where it put the picture."""
+        """Write the function's tensor. There is no placement, since only the function knows where the picture went."""
         array, label = self._tensor(index), self.label(index)
         if array.shape != self._shape:
             raise InputError(
@@ -64,7 +64,7 @@ class TransformedPictures(PictureFiles):
         return describe_transform(self._transform)
 
     def _tensor(self, index: int) -> Array:
-        """As a batch of one."""
+        """Return what the function makes of a picture, as a batch of one."""
         picture, label, spec = open_picture(self._paths[index], "RGB"), self.label(index), self._spec
         with _turn, users_code():
             try:

@@ -34,7 +34,7 @@ def accept_bytes(model: ir.Model, data: Data) -> str:
 
 
 def as_bytes(data: Data) -> Data:
-    """The same data for the model that `accept_bytes` made: only resized, in RGB order."""
+    """Return the same data for the model that `accept_bytes` made: only resized, in RGB order."""
     if not isinstance(data, ImageFolder) or not isinstance(data.preprocess, Preprocess):
         return data
     settings = data.preprocess

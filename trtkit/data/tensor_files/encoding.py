@@ -42,14 +42,14 @@ def is_numeric(dtype: np.dtype[Any]) -> bool:
 
 
 def widen(array: Array) -> Array:
-    """The same values in a type that a `.npy` file can name."""
+    """Return the same values in a type that a `.npy` file can name."""
     if re.fullmatch("bool|u?int(8|16|32|64)|float(16|32|64)", array.dtype.name):
         return array
     return array.astype(np.float32 if "float" in array.dtype.name else np.int8)
 
 
 def from_bytes(data: Array, dtype: np.dtype[Any], shape: Sequence[int]) -> Array:
-    """4-bit types come two to a byte, the low nibble first; numpy gives each a byte."""
+    """Decode raw values. 4-bit types come two to a byte, the low nibble first, and numpy gives each a byte."""
     if dtype.name in _PACKED:
         data = np.stack([data & 0xF, data >> 4], axis=-1).reshape(-1)[: math.prod(shape)]
     return data.view(dtype).reshape(shape)
@@ -64,7 +64,7 @@ def to_bytes(array: Array) -> Array:
 
 
 def write_text(file: IO[bytes], array: Array) -> None:
-    """A line for each row of the last axis, with enough digits to read every value back exactly."""
+    """Write a line for each row of the last axis, with enough digits to read every value back exactly."""
     file.write(f"# {show(array.shape)}\n".encode())
     if array.size:
         digits = "%d" if array.dtype.kind != "f" else "%.17g" if array.itemsize == 8 else "%.9g"
@@ -72,7 +72,7 @@ def write_text(file: IO[bytes], array: Array) -> None:
 
 
 def read_tensor(path: Path, kind: FileFormat, type_: str = "", shape: Sequence[int] = ()) -> Array:
-    """The widened values. `raw` and `text` need the type and the shape."""
+    """Return a file's widened values. `raw` and `text` need the type and the shape."""
     try:
         if kind == "npy":
             with path.open("rb") as file:

@@ -21,16 +21,16 @@ from trtkit.data.tensor_files.summary import FILE_KEYS, FORMAT, INPUTS, SUMMARY,
 log = logging.getLogger(__name__)
 
 _TENSOR_FILE = re.compile(r"(\d{4,})_(.*?)(?:_to_float|_to_int8)?\.(npy|raw|str)")
-_MAX_NAME = 120
+_MAX_NAME = 120  # leaves room for the folder within the 260 characters of a path on Windows
 
 
 def file_stem(index: int, name: str) -> str:
-    """The number makes it unique. The end of a long name is the part that tells it from its neighbours."""
+    """Return a tensor's file name, which the number makes unique. A long name keeps its end, which tells it apart."""
     return f"{index:04d}_{re.sub('[^A-Za-z0-9._-]', '_', name)[-_MAX_NAME:]}"
 
 
 def older_dump(folder: Path) -> list[Path]:
-    """The files of trtkit's last dump here, its summary last. Anything else that looks like a dump is an error."""
+    """Return the files of trtkit's last dump here, its summary last. Anything else that is like a dump is an error."""
     if not folder.exists():
         return []
     present = [name for name in _names(folder) if _TENSOR_FILE.fullmatch(name) or name == INPUTS]
@@ -72,7 +72,7 @@ def _read_inputs(path: Path) -> dict[str, Array]:
 
 
 def numbered(name: str, counts: Counter[str]) -> str:
-    """A name repeats inside a loop. Its later turns are `name#2`, `name#3` and so on."""
+    """Return a name that is not taken. One that repeats inside a loop becomes `name#2`, `name#3` and so on."""
     counts[name] += 1
     return name if counts[name] == 1 else f"{name}#{counts[name]}"
 
@@ -97,7 +97,7 @@ class DumpFolder(Mapping[str, Array]):
             log.warning("The dump in %s is incomplete: it was stopped early.", folder)
 
     def recognize(self, known: Iterable[str]) -> None:
-        """Without a summary, only file names are left, in which punctuation is lost. Restore those that are clear."""
+        """Restore the names that are clear, where there is no summary and file names have lost their punctuation."""
         if self._exact_names:
             return
         matches: dict[str, set[str]] = {}

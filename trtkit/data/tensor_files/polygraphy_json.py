@@ -36,7 +36,7 @@ def read_inputs(path: Path) -> list[dict[str, Array]]:
 
 
 def read_results(path: Path) -> list[RunnerResults]:
-    """For each runner, the tensors of each iteration."""
+    """Return the tensors of each iteration, for each runner."""
     content = read_json(path)
     try:
         runners: list[RunnerResults] = [

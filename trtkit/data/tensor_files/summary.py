@@ -16,12 +16,12 @@ from trtkit.data.tensor_files.encoding import FileFormat
 FORMAT, VERSION = "trtkit.dump", 1
 SUMMARY, INPUTS = "tensor_summary.json", "dump_inputs.npz"
 FILE_KEYS: dict[FileFormat, str] = {"npy": "numpy", "raw": "raw", "text": "string"}
-_BLOCK = 1 << 18
+_BLOCK = 1 << 18  # values summarized at a time, so that a large tensor is never copied whole
 
 
 @dataclass(frozen=True)
 class Statistics:
-    """`min` and `max` pass over NaN, as trtexec's do. `elements` shows the first and the last five values."""
+    """A tensor's statistics. `min` and `max` pass over NaN, as trtexec's do, and `elements` shows both its ends."""
 
     min: float
     max: float
@@ -35,7 +35,7 @@ class Statistics:
 
 @dataclass(frozen=True)
 class DumpedTensor:
-    """`type` is TensorRT's name for it. `files` has the keys `numpy`, `raw`, `string` and `assigned`, as written."""
+    """A tensor of a dump. `type` is TensorRT's, and `files` may have `numpy`, `raw`, `string` and `assigned`."""
 
     name: str
     shape: Dims
@@ -69,7 +69,7 @@ def describe(array: Array) -> Statistics:
 
 
 def read_summary(folder: Path) -> dict[str, Any] | None:
-    """The summary of trtkit or trtexec, with its outline checked. None if the folder has none."""
+    """Return the summary of trtkit or trtexec, with its outline checked, or None if the folder has none."""
     path = folder / SUMMARY
     if not path.exists():
         return None

@@ -22,7 +22,7 @@ DEFAULT_LENGTH = 512  # where neither the model nor --shape gives one: the most 
 
 
 class Lines:
-    """A line is padded to the length in `shapes` or, if it is longer, to that in `largest`, where it is also cut."""
+    """Texts as samples. Each is padded to the length in `shapes` or, if longer, padded or cut to that in `largest`."""
 
     def __init__(
         self,
@@ -85,7 +85,7 @@ class Lines:
 
 
 def _roles(inputs: Sequence[TensorSpec]) -> dict[str, str]:
-    """What each input takes, by its name."""
+    """Return what each input takes, by its name."""
     roles = {}
     for spec in inputs:
         name = spec.name.lower()

@@ -14,7 +14,7 @@ _NUMBER = re.compile(r"[-+]?\d+(?:[.,]\d+)?")
 
 
 def read_texts(path: Path) -> Rows:
-    """The samples, each as one text or a pair. A file is a table if a separator parts most of its lines."""
+    """Return the samples, each as one text or a pair. A file is a table if a separator parts most of its lines."""
     if path.suffix.lower() in (".json", ".jsonl"):
         raise InputError(f"{path} is JSON, and --text takes plain text. Write one sample on each line.")
     file = Table(path)
@@ -38,7 +38,7 @@ def _is_table(table: Rows) -> bool:
 
 
 def _text_columns(path: Path, table: Rows) -> Rows:
-    """Without a title, and without empty columns and those of numbers, which are labels or ids, and their header."""
+    """Return the columns of text, without a title or a header. Columns of numbers are labels or ids."""
     width = Counter(len(cells) for cells in table.values() if len(cells) > 1).most_common(1)[0][0]
     # A spreadsheet pads its title with empty cells.
     filled = Counter(sum(map(bool, cells)) for cells in table.values() if len(cells) == width).most_common(1)[0][0]

@@ -12,11 +12,11 @@ from trtkit.core.files import PathLike
 from trtkit.spec.data import TOKENIZER_FILES, tokenizer_file
 
 _PADDING = ("[PAD]", "<pad>", "<|endoftext|>", "</s>")
-_UNCUT = 2**30
+_UNCUT = 2**30  # a length that no text reaches
 
 
 class Tokenizer:
-    """The same calls for the tokenizers package from 1.0 on and before, where transformers may hold it."""
+    """A tokenizer with the same calls before and after tokenizers 1.0, since transformers may hold that back."""
 
     def __init__(self, source: PathLike) -> None:
         try:
@@ -39,7 +39,7 @@ class Tokenizer:
         self.padding_id: int = spec["padding"]["pad_id"] if spec.get("padding") else next(known, 0)
 
     def encode(self, text: str | tuple[str, ...], length: int | None = None) -> Any:
-        """The library's Encoding, unpadded. One that is cut to a `length` keeps its special tokens."""
+        """Return the library's Encoding, unpadded. One that is cut to a `length` keeps its special tokens."""
         length = _UNCUT if length is None else max(length, self._shortest)
         if self._truncation:
             return self._encoder.encode(text, truncation=self._truncation(length))
@@ -49,7 +49,7 @@ class Tokenizer:
 
 
 def _bert_spec(words: list[str]) -> dict[str, Any]:
-    """BERT's older form, as the content of a tokenizer.json. It is uncased if only its special tokens have capitals."""
+    """Return a tokenizer.json for BERT's vocab.txt. It is uncased if only its special tokens have capitals."""
     ids = {word: index for index, word in enumerate(words)}
     if missing := [token for token in ("[CLS]", "[SEP]", "[UNK]") if token not in ids]:
         raise ValueError(f"it lacks {missing[0]}")
