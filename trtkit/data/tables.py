@@ -1,6 +1,7 @@
 """Reading the lists and tables that people and spreadsheets write: texts, labels, pictures and tensor ranges."""
 
 import csv
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -9,6 +10,11 @@ from trtkit.core.errors import InputError
 
 Rows = dict[int, list[str]]
 """Each row's cells, by the number of its line."""
+
+
+def is_number(cell: str) -> bool:
+    """Return whether a cell is a number in any locale's spelling."""
+    return bool(re.fullmatch(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?", cell))
 
 
 class Table:

@@ -6,11 +6,12 @@ from collections import Counter
 from pathlib import Path
 
 from trtkit.core.errors import InputError
-from trtkit.data.tables import Rows, Table
+from trtkit.data.tables import Rows, Table, is_number
 
 log = logging.getLogger(__name__)
 
-_NUMBER = re.compile(r"[-+]?\d+(?:[.,]\d+)?")
+# What pandas, R, databases and spreadsheets write for a number that is missing.
+_MISSING = re.compile(r"|-|nan|n/?a|null|[-+]?inf|#[a-z/0]+[!?]|#n/a", re.IGNORECASE)
 
 
 def read_texts(path: Path) -> Rows:
@@ -56,4 +57,4 @@ def _text_columns(path: Path, table: Rows) -> Rows:
 
 
 def _is_no_text(cell: str) -> bool:
-    return not cell or bool(_NUMBER.fullmatch(cell))
+    return is_number(cell) or bool(_MISSING.fullmatch(cell))

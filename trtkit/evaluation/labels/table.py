@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trtkit.core.errors import InputError
 from trtkit.core.names import listing
-from trtkit.data.tables import Table
+from trtkit.data.tables import Table, is_number
 from trtkit.evaluation.labels.classes import class_labels, require_names
 from trtkit.evaluation.labels.labels import Labels, require_class, whole_number
 from trtkit.evaluation.labels.matching import SUFFIXES, SampleFiles
@@ -76,7 +76,7 @@ def _is_entry(row: Sequence[str], column: int, samples: SampleFiles) -> bool:
 
 
 def _are_numbers(texts: Sequence[str]) -> bool:
-    return 2 * sum(bool(re.fullmatch(r"[-+]?[\d.,]+([eE][-+]?\d+)?", text)) for text in texts) >= len(texts)
+    return 2 * sum(map(is_number, texts)) >= len(texts)
 
 
 def _class_column(rows: Sequence[Row], name_column: int, header: Sequence[str], path: Path) -> int:
