@@ -1,3 +1,4 @@
+import inspect
 import tracemalloc
 from pathlib import Path
 
@@ -120,3 +121,20 @@ def test_outputs_are_not_kept(tmp_path):
     finally:
         tracemalloc.stop()
     assert seen[-1] - seen[30] < 10 * 400_000
+
+
+@pytest.mark.parametrize(
+    ("name", "module", "given"),
+    [("evaluate", "trtkit.evaluation.api", ["a"]), ("compare", "trtkit.debugging.comparison.api", ["a", "b"])],
+)
+def test_the_function_has_the_defaults_of_its_command(cli, monkeypatch, name, module, given):
+    parameters = inspect.signature(getattr(trtkit, name)).parameters.values()
+    passed = {}
+
+    def record(*_, **options):
+        passed.update(options)
+        raise trtkit.InputError("That is all.")
+
+    monkeypatch.setattr(f"{module}.{name}", record)
+    cli(name, *given)
+    assert passed == {each.name: each.default for each in parameters if each.kind == each.KEYWORD_ONLY}

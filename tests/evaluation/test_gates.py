@@ -153,7 +153,7 @@ def test_a_final_choice_is_judged_by_what_goes_into_it(tmp_path, output, tail, c
     proto = models.model(text, rows=[1, 64, 4], columns=[1, 8, 64], k=[64], half=[0.5], **weights)
     result = quantize(tmp_path, proto, DATA, {"max_error": 0.03}).result
     assert {each.name for each in result.accuracy.outputs} == compared
-    assert result.int8.layers == 2 and result.accuracy.error > 1e-3
+    assert result.int8.layers == len(compared) and result.accuracy.error > 1e-3
 
 
 def test_boxes_that_go_into_a_final_choice_are_not_class_scores(tmp_path):

@@ -19,7 +19,7 @@ from trtkit.quantization.plan import Plan
 from trtkit.quantization.recipe import Recipe
 from trtkit.quantization.smoothing import rescale
 from trtkit.search import ranges
-from trtkit.search.rounding import FeedbackRounder
+from trtkit.search.gptq import FeedbackRounder
 
 UNMENDED = {"min_int8_share": 1}
 

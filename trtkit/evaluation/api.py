@@ -17,24 +17,18 @@ from trtkit.core.shapes import Dims, Shapes, show
 from trtkit.core.threads import serial_blas
 from trtkit.data import batching
 from trtkit.data.dataset import Dataset
-from trtkit.data.freezing import without_frozen
 from trtkit.evaluation.advice import warn_about
 from trtkit.evaluation.evaluator import Evaluator, Reference
 from trtkit.evaluation.gates import missed_drop, undecided_drop
+from trtkit.evaluation.pairing import open_runners, share_data, with_recorded_preprocessing
 from trtkit.evaluation.results import Evaluation
 from trtkit.evaluation.sample import Case
-from trtkit.evaluation.sides import (
-    Side,
-    open_sides,
-    recorded_side,
-    renamed,
-    share_data,
-    with_recorded_preprocessing,
-)
 from trtkit.evaluation.task_set import FIRST_SAMPLES, TaskSet
 from trtkit.evaluation.user_metric import UserMetric, load_metric
 from trtkit.evaluation.worst import DetailedScorecard
-from trtkit.execution.runnable import with_recorded_freezing
+from trtkit.execution.loader import Loader, Side
+from trtkit.execution.runnable import recorded_model
+from trtkit.graph.load import is_caffe
 from trtkit.spec.data import Data, RandomData
 from trtkit.spec.options import BuilderOptions
 from trtkit.spec.tasks import TaskOptions, require_task_options
@@ -48,7 +42,7 @@ FIRST_BYTES = 64 << 20  # the samples from which the tasks are detected are held
 def evaluate(
     model: PathLike,
     *,
-    data: Data,
+    data: Data = None,
     reference: PathLike | None = None,
     task: TaskOptions = TaskOptions(),
     max_drop: float | None = None,
@@ -60,7 +54,7 @@ def evaluate(
     """Score a model, simulated on the CPU, or an engine: against labels, beside a `reference`, or both.
 
     Where a reference is needed, an engine's is by default the model that it was built from. `weights` are those of
-    whichever is a Caffe network. Raises GateError if a task's main metric loses more than `max_drop`.
+    the first Caffe network. Raises GateError if a task's main metric loses more than `max_drop`.
     """
     _check_request(data, task, max_drop)
     paths = [Path(path) for path in (model, reference) if path is not None]
@@ -69,22 +63,22 @@ def evaluate(
     function = load_metric(task)
     task = replace(task, metric=function)
     stands_alone = "reference" not in UserMetric(function).needs if function else task.labels is not None
-    recorded = None
+    sides = []
     if reference is None and (max_drop is not None or not stands_alone):
-        recorded = recorded_side(record, options)
-        if recorded is None:
+        if record is None or (original := recorded_model(record, options.plugins)) is None:
             raise InputError(
                 f"There is nothing to compare {model} with. Give the float model as --reference"
                 + ("." if task.labels or function or max_drop is not None else ", or give --labels.")
             )
+        log.info("The reference is %s, which the engine was built from.", record.model)
+        sides.append(Side.of_model(record.model, original))
     with ExitStack() as stack:
-        options, shapes = with_recorded_freezing(options, shapes, paths)
-        sides = open_sides(paths, weights, shapes, options, stack)
-        sides, data = share_data([*sides, recorded] if recorded else sides, data)
-        # An engine's inputs are the stricter: they have ranges, and may be static where the model's are not.
-        strict = max(sides, key=lambda side: (bool(side.profiles), -sum(spec.shape.count(-1) for spec in side.inputs)))
-        wanted = batching.wanted_shapes(strict.inputs, without_frozen(shapes, options.freeze), strict.profiles)
-        dataset = batching.open_data(data, strict.inputs, wanted, None)
+        loader = Loader.of(paths, weights, shapes, options, stack)
+        sides.insert(0, loader.open(paths[0]))
+        if reference is not None:
+            sides.append((replace(loader, weights=None) if is_caffe(paths[0]) else loader).open(paths[1]))
+        sides, data = share_data(sides, data)
+        dataset, wanted = loader.data(sides, data, None)
         result = _score(sides, dataset, wanted, task, mask, max_drop)
     warn_about(result.tasks, result.metrics, dataset.default_preset)
     if max_drop is not None and (doubt := undecided_drop(result.tasks, result.samples, max_drop)):
@@ -135,7 +129,8 @@ def _score(
     max_drop: float | None,
 ) -> Evaluation:
     other = sides[1] if len(sides) > 1 else None
-    model, original = (renamed(side, sides[-1]) for side in (sides[0], sides[-1]))
+    runners = open_runners(sides)
+    model, original = runners[0], runners[-1]
     reference = Reference(original, partial(batching.batches, dataset, shapes), len(dataset), dataset.inputs)
     with progress.track("Evaluating", len(dataset)) as advance:
         first = _first_cases(reference)

@@ -19,7 +19,7 @@ def label_of(feed: Arrays | Shapes) -> str:
 
 
 def corner_shapes(workload: Workload) -> list[Shapes]:
-    """The minimum, optimum and maximum of every profile, less those that are empty."""
+    """Return the minimum, optimum and maximum of every profile, less those that are empty."""
     corners = [
         {name: getattr(ranges, corner) for name, ranges in profile.items()}
         for profile in workload.profiles
@@ -29,12 +29,12 @@ def corner_shapes(workload: Workload) -> list[Shapes]:
 
 
 def simulated_corners(workload: Workload, data: Dataset) -> Iterator[Arrays]:
-    """Feeds for the CPU: one sample at each corner that differs from the samples by more than its batch."""
+    """Yield feeds for the CPU: one sample at each corner that differs from the samples by more than its batch."""
     return (data.feed(shapes) for shapes in _unseen(workload, data) if _bytes(workload, shapes) <= CPU_BYTES)
 
 
 def largest_feeds(workload: Workload, data: Dataset) -> Iterator[Arrays]:
-    """`simulated_corners`, and the largest batches too where that is cheap, since a model may sum over its batch."""
+    """Yield `simulated_corners`, and the largest batches where that is cheap: a model may sum over its batch."""
     yield from simulated_corners(workload, data)
     for profile in workload.profiles:
         largest = {name: ranges.max for name, ranges in profile.items()}
@@ -44,7 +44,7 @@ def largest_feeds(workload: Workload, data: Dataset) -> Iterator[Arrays]:
 
 
 def beyond_simulation(workload: Workload, data: Dataset) -> list[str]:
-    """The corners that are too large for the CPU."""
+    """Return the corners that are too large for the CPU."""
     return [label_of(shapes) for shapes in _unseen(workload, data) if _bytes(workload, shapes) > CPU_BYTES]
 
 
@@ -62,7 +62,7 @@ def _unseen(workload: Workload, data: Dataset) -> list[Shapes]:
 
 
 def _bytes(workload: Workload, shapes: Shapes) -> float:
-    """An estimate of all the activations. Attention's grow with the square of the length."""
+    """Estimate the size of all the activations. Attention's grow with the square of the length."""
     first = workload.data.subset([0]).profile(1)
     growth = max((math.prod(shapes[name]) / max(math.prod(first[name].max), 1) for name in shapes), default=1)
     longer = max((math.prod(shapes[name][1:]) / max(math.prod(first[name].max[1:]), 1) for name in shapes), default=1)

@@ -16,7 +16,7 @@ Seen = Mapping[str, set[float]]
 
 
 def uncompared_nodes(workload: Workload, data: Dataset, compared: Sequence[str]) -> list[ir.Node]:
-    """Those that the model's outputs depend on, but on these samples none of the `compared` tensors does.
+    """Return the nodes that the outputs depend on, but on these samples none of the `compared` tensors does.
 
     They lie past those tensors, or only before one that is empty or constant, or in a branch that is never taken.
     """
@@ -32,7 +32,7 @@ def uncompared_nodes(workload: Workload, data: Dataset, compared: Sequence[str])
 
 
 def _values(workload: Workload, data: Dataset, names: Sequence[str]) -> Seen:
-    """It stops once each tensor has varied, which is usually after the first sample."""
+    """Collect values of these tensors until each has varied, which is usually after the first sample."""
     seen: dict[str, set[float]] = defaultdict(set)
     runner, waiting = None, list(dict.fromkeys(names))
     for batch in data.batches(1):
@@ -48,7 +48,7 @@ def _values(workload: Workload, data: Dataset, names: Sequence[str]) -> Seen:
 
 
 def _upstream(values: Iterable[ir.Value], seen: Seen | None) -> set[ir.Node]:
-    """The nodes whose numbers reach these values: on any data or, with `seen`, on the samples."""
+    """Return the nodes whose numbers reach these values: on any data or, with `seen`, on the samples."""
     found: set[ir.Node] = set()
     waiting: list[ir.Value | None] = list(values)
     while waiting:

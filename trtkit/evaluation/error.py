@@ -9,12 +9,15 @@ from trtkit.core.arrays import Array
 from trtkit.core.results import OutputError
 from trtkit.core.shapes import Dims
 
-COLLAPSE_ERROR = 0.35
+COLLAPSE_ERROR = 0.35  # an eighth of the output's energy is then noise, far more than rounding leaves in a sound model
+LOST_ERROR = 0.9  # a channel that has become all zeros has an error of 1
+FAINT = 100  # a channel with this many times less energy than another has a tenth of its size
+CHANNEL_SHARE = 10  # the channels' mean error is divided by this in the loss, so that the whole tensor's leads
 
 
 @dataclass
 class RelativeError:
-    """`axis` is that of the channels, if there is one."""
+    """The relative L2 error of one tensor, added up by batch. `axis` is that of the channels, if there is one."""
 
     axis: int | None
     squares: Array = field(default_factory=lambda: np.zeros((4, 1)))
@@ -33,8 +36,8 @@ class RelativeError:
         return float(_ratio(self.squares[0].sum(), self.squares[1].sum()))
 
     def loss(self) -> float:
-        """Every channel counts, so that calibration does not trade scores away for coordinates."""
-        return self.value**2 + float(np.square(np.minimum(_per_channel(*self.squares[:2]), 1)).mean()) / 10
+        """Return the squared error with a part for each channel, so that no search trades scores for coordinates."""
+        return self.value**2 + float(np.square(np.minimum(_per_channel(*self.squares[:2]), 1)).mean()) / CHANNEL_SHARE
 
     def summary(self, name: str, count_lost: bool) -> OutputError:
         difference, reference, got, zeros = self.squares
@@ -42,9 +45,9 @@ class RelativeError:
         if len(reference) < 2:
             return whole
         errors = _per_channel(difference, reference)
-        lost = (errors > 0.9) & (got < reference / 100) & count_lost
+        lost = (errors > LOST_ERROR) & (got < reference / FAINT) & count_lost
         # A channel that a ReLU seldom lets through, and then only faintly, may well vanish.
-        lost &= (zeros <= 0) | (reference >= reference.mean() / 100)
+        lost &= (zeros <= 0) | (reference >= reference.mean() / FAINT)
         worst = int(errors.argmax())
         return replace(
             whole, worst_channel=worst, worst_channel_error=float(errors[worst]), lost_channels=int(lost.sum())
@@ -52,7 +55,7 @@ class RelativeError:
 
 
 def squares(got: Array, want: Array, axis: int | None) -> Array:
-    """For each channel: sums of squares of the difference, of `want` and of `got`, and `want`'s surplus of zeros."""
+    """Return by channel the sums of squares of the difference, `want` and `got`, and `want`'s surplus of zeros."""
     got, want = np.asarray(got).astype(np.float64), np.asarray(want).astype(np.float64)
     if got.shape != want.shape:
         return np.array([[math.inf], [1.0], [1.0], [0.0]])
@@ -70,13 +73,13 @@ def _ratio(difference: Array, reference: Array) -> Array:
 
 
 def relative_error(got: Array, want: Array) -> float:
-    """`|got - want| / |want|`. It is infinite for another shape, or a NaN or infinity that `want` lacks."""
+    """Return `|got - want| / |want|`: infinite for another shape, or a NaN or infinity that `want` lacks."""
     difference, reference, *_ = squares(got, want, None)
     return float(_ratio(difference, reference)[0])
 
 
 def channel_axis(shape: Dims) -> int | None:
-    """The likeliest axis of channels. A dynamic one (-1) is never chosen."""
+    """Return the likeliest axis of channels. A dynamic one (-1) is never chosen."""
     if len(shape) == 3:
         return min((axis for axis in (2, 1) if shape[axis] > 0), key=lambda axis: shape[axis], default=None)
     if len(shape) == 4 and shape[1] == shape[2] != shape[3] and shape[3] > 0:

@@ -7,12 +7,15 @@ from trtkit.core.errors import InputError
 from trtkit.core.names import listing
 from trtkit.core.results import Accuracy, OutputError
 from trtkit.core.scores import Figure, TaskScore
+from trtkit.evaluation.advice import task_class
 from trtkit.evaluation.error import COLLAPSE_ERROR
 from trtkit.spec.options import Check
 
+ROUNDING = 1e-12  # one sample in a hundred is a drop of 0.01, whatever the subtraction's rounding makes of it
+
 
 def missed(accuracy: Accuracy, check: Check) -> str | None:
-    """How the gates are missed, if they are."""
+    """Return how the gates are missed, if they are."""
     if not check.gated:
         return None
     if reason := unfounded(accuracy):
@@ -42,7 +45,7 @@ def where_checked(accuracy: Accuracy) -> str:
 
 
 def unfounded(accuracy: Accuracy) -> str | None:
-    """Why the float model's answers are nothing to compare with, if they are not."""
+    """Return why the float model's answers are nothing to compare with, if they are not."""
     for output in accuracy.outputs:
         if output.undefined:
             return f"the float model itself gives NaN or infinity in '{output.name}', so that cannot be compared"
@@ -52,7 +55,7 @@ def unfounded(accuracy: Accuracy) -> str | None:
 
 
 def _held_by_decisions(accuracy: Accuracy, check: Check) -> set[str]:
-    """The outputs that a gate holds in the terms of their task."""
+    """Return the outputs that a gate holds in the terms of their task."""
     held = {each.name for each in accuracy.outputs if check.min_agreement is not None and each.agreement is not None}
     tasks = gated_tasks(accuracy.tasks) if check.max_drop is not None else ()
     held.update(name for task in tasks for name in task.outputs)
@@ -63,13 +66,13 @@ def _held_by_decisions(accuracy: Accuracy, check: Check) -> set[str]:
 
 
 def _collapse_beside(accuracy: Accuracy, check: Check) -> str | None:
-    """A collapse where the gates' own figures do not look."""
+    """Describe a collapse where the gates' own figures do not look, if there is one."""
     held = _held_by_decisions(accuracy, check)
     if accuracy.collapsed_at and check.max_error is None:
         return f"the error is {accuracy.error:.4g} at {accuracy.collapsed_at}"
     for task in accuracy.tasks:
         # The error of a detector's head is that of its coordinates, and says nothing of its scores.
-        if task.collapsed and held.isdisjoint(task.outputs) and (check.max_error is None or task.kind == "detect"):
+        if task.collapsed and held.isdisjoint(task.outputs) and (check.max_error is None or task_class(task).has_boxes):
             return f"'{task.outputs[0]}' has collapsed"
     by_error = accuracy.collapsed and not any(task.collapsed or task.kind == "metric" for task in accuracy.tasks)
     if by_error and check.max_error is None and accuracy.error > COLLAPSE_ERROR:
@@ -80,14 +83,14 @@ def _collapse_beside(accuracy: Accuracy, check: Check) -> str | None:
 
 
 def loosely_held(accuracy: Accuracy, check: Check) -> list[str]:
-    """The outputs of which the gates ask only that they do not collapse."""
+    """Return the outputs of which the gates ask only that they do not collapse."""
     held = _held_by_decisions(accuracy, check)
     loose = check.gated and check.max_error is None
     return [output.name for output in accuracy.outputs if loose and output.name not in held]
 
 
 def undecided(accuracy: Accuracy, check: Check) -> str | None:
-    """A sentence, if a 95% interval has a gate inside it and no other gate is clearly missed."""
+    """Return a sentence, if a 95% interval has a gate inside it and no other gate is clearly missed."""
     intervals = list(_drop_intervals(accuracy.tasks, check.max_drop))
     for output in accuracy.outputs:
         if check.max_error is not None and accuracy.samples == 1:
@@ -114,31 +117,31 @@ def _drop_intervals(tasks: Sequence[TaskScore], max_drop: float | None) -> Itera
 
 
 def _disagreement(output: OutputError) -> tuple[float, float]:
-    """Wilson's 95% interval."""
+    """Return Wilson's 95% interval for the share of decisions that differ."""
     share, spread = 1 - (output.agreement or 0), 1.96**2 / output.decisions
     half = math.sqrt(spread * share * (1 - share) + spread**2 / 4)
     return max(share + spread / 2 - half, 0) / (1 + spread), (share + spread / 2 + half) / (1 + spread)
 
 
 def _doubt(samples: int, intervals: Sequence[_Interval]) -> str | None:
-    if any(low > limit + 1e-12 for _, low, _, limit in intervals):
+    if any(low > limit + ROUNDING for _, low, _, limit in intervals):
         return None
     doubts = [
         f"{name} may be anything" if math.isinf(high) else f"{name} may be from {low:.3g} to {high:.3g}"
         for name, low, high, limit in intervals
-        if high > limit + 1e-12
+        if high > limit + ROUNDING
     ]
     subject = "1 sample is" if samples == 1 else f"{samples:,} samples are"
     return f"{subject} too few to decide the gate: {listing(doubts, 3)}." if doubts else None
 
 
 def gated_tasks(tasks: Sequence[TaskScore]) -> Sequence[TaskScore]:
-    """Those that `--max-drop` holds: the user's metric alone, or else all whose meaning is known, or else all."""
+    """Return the tasks that `--max-drop` holds: the user's metric, or else those with a known meaning, or all."""
     return [t for t in tasks if t.kind == "metric"] or [t for t in tasks if t.chosen != "unsure"] or tasks
 
 
 def missed_drop(tasks: Sequence[TaskScore], metrics: Mapping[str, Figure], max_drop: float) -> str | None:
-    """How `--max-drop` is missed, if it is. A gate that compared nothing has not passed."""
+    """Return how `--max-drop` is missed, if it is. A gate that compared nothing has not passed."""
     gated = gated_tasks(tasks)
     for task in gated:
         figure = metrics.get(task.metric or "", Figure(None))
@@ -148,8 +151,7 @@ def missed_drop(tasks: Sequence[TaskScore], metrics: Mapping[str, Figure], max_d
             return (
                 f"the reference's own {task.metric} is near chance, at {figure.reference:.3g}, so it has little to lose"
             )
-        # One sample in a hundred is a drop of 0.01, whatever the subtraction's rounding makes of it.
-        if task.drop > max_drop + 1e-12:
+        if task.drop > max_drop + ROUNDING:
             against = "" if figure.reference is None else f" against {figure.reference:.4g}"
             return (
                 f"{task.metric} is {figure.value:.4g}{against}, a drop of {task.drop:.4g}, over --max-drop {max_drop:g}"

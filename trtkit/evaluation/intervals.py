@@ -10,13 +10,13 @@ from trtkit.core import progress
 from trtkit.core.scores import Figure
 from trtkit.evaluation.metric import Metric
 
-RESAMPLES = 500
+RESAMPLES = 500  # each end of a 95% interval then has a dozen resamples beyond it
 
 
 def figures_of(
     metric: Metric, kept: Sequence[Any], reference: Sequence[Any] | float | None, intervals: bool
 ) -> dict[str, Figure]:
-    """`reference` is what was kept of the reference on the same samples, or the one score that it always has."""
+    """Return a metric's figures. `reference` is what was kept of the reference, or the score that it always has."""
     ours = metric.total(kept)
     theirs = metric.total(reference) if isinstance(reference, Sequence) else None
     once = np.ones(len(kept))

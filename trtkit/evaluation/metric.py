@@ -29,7 +29,7 @@ class Metric(ABC):
 
     @abstractmethod
     def measure(self, got: Any, want: Any) -> Any:
-        """The little that is kept of an answer, beside the label or the reference's. None leaves the sample out."""
+        """Return what is kept of an answer, beside the label or the reference's. None leaves the sample out."""
 
     @abstractmethod
     def total(self, kept: Sequence[Any]) -> Total: ...
@@ -38,15 +38,15 @@ class Metric(ABC):
         return self.total(kept)(np.ones(len(kept)))
 
     def judged(self, kept: Sequence[Any]) -> int:
-        """How many samples, boxes or positions the figure rests on."""
+        """Return how many samples, boxes or positions the figure rests on."""
         return len(kept)
 
     def by_class(self, kept: Sequence[Any]) -> dict[int, tuple[float, int]]:
-        """Each class's main figure, with the number of samples or boxes that it has."""
+        """Return each class's main figure, with the number of samples or boxes that it has."""
         return {}
 
     def drop(self, value: float, reference: float | None) -> float | None:
-        """How much worse the main figure is than the reference's, as `--max-drop` counts it."""
+        """Return how much worse the main figure is than the reference's, as `--max-drop` counts it."""
         if reference is None:
             return None
         return reference - value if self.higher_is_better else value - reference

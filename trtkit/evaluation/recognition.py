@@ -45,7 +45,7 @@ def find_losses(cases: Sequence[Case], shapes: Mapping[str, Dims], tasks: Chosen
 
 
 def find_tasks(outputs: Sequence[Output], kinds: Mapping[str, str], implied: str | None = None) -> Chosen:
-    """In the order of the outputs. A kind under the empty name, or `implied` by labels, is for those that suit it."""
+    """Give each output a task, in order. A kind with no name, or `implied` by labels, is for those that suit it."""
     free = {output.name: output for output in outputs}
     named: dict[Task, str] = {}
     for name, kind in kinds.items():
@@ -79,7 +79,7 @@ def _without(outputs: Sequence[Output], one: Output) -> list[Output]:
 
 
 def _claim(kind: str, outputs: Sequence[Output], given: bool) -> tuple[list[Task], list[Output]]:
-    """The tasks of one kind, and the outputs that they leave."""
+    """Return the tasks of one kind, and the outputs that they leave."""
     tasks, free = [], list(outputs)
     for output in outputs:
         if any(output is each for each in free) and (task := TASKS[kind].find(output, _without(free, output), given)):
@@ -91,15 +91,14 @@ def _claim(kind: str, outputs: Sequence[Output], given: bool) -> tuple[list[Task
 def _detect(outputs: Sequence[Output]) -> Chosen:
     chosen: dict[Task, str] = {}
     for kind in TASKS:
-        # What a detector gives beside its boxes is masks' prototypes or its raw levels, whatever that looks like.
-        if kind not in ("segment", "image", "sequence", "embed") or not any(task.has_boxes for task in chosen):
+        if TASKS[kind].has_boxes or TASKS[kind].beside_boxes or not any(task.has_boxes for task in chosen):
             tasks, outputs = _claim(kind, outputs, given=False)
             chosen |= dict.fromkeys(tasks, "unsure" if kind == "tensor" else "detected")
     return chosen
 
 
 def _insist(kind: str, outputs: Sequence[Output], detected: Chosen) -> Chosen:
-    """If no output looks like the kind, it goes to those whose task was unsure, or failing that to any that fit."""
+    """Give a kind that no output looks like to those whose task was unsure, or failing that to any that fit."""
     if kind != "tensor" and any(task.kind == kind for task in detected):
         return detected
     unsure = {task.outputs[0] for task, how in detected.items() if how == "unsure" and kind != "tensor"}

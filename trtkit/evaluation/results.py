@@ -34,7 +34,7 @@ class SampleLoss:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """`ran_on` is `simulation` or `engine`. `mask` is the input that marked padding. `missed` says how the gate is.
+    """A model's scores. `ran_on` is `simulation` or `engine`, `mask` marked padding, and `missed` tells of the gate.
 
     `worst_classes` and `worst_samples` lost most against the reference or, with none, scored lowest.
     """

@@ -18,7 +18,7 @@ from trtkit.data.tensor_files.encoding import widen
 
 @dataclass(frozen=True)
 class Sample:
-    """Row `row` of the `rows` in `feed`, and number `index` in its source. `mask` is false at padding."""
+    """One sample: row `row` of the `rows` in `feed`, and number `index` in its source. `mask` is false at padding."""
 
     name: str
     index: int
@@ -29,7 +29,7 @@ class Sample:
     mask: Array | None = None
 
     def part(self, array: Array) -> Array:
-        """This sample's part, as a batch of one. Recurrent models may have the batch second, and some outputs none."""
+        """Return this sample's part, as a batch of one. An output may have the batch second, or none."""
         if self.rows > 1 and array.shape[:1] == (self.rows,):
             array = array[self.row : self.row + 1]
         elif self.rows > 1 and array.ndim == 3 and array.shape[1] == self.rows:
@@ -37,11 +37,11 @@ class Sample:
         return array.astype(np.float32) if array.dtype == np.float16 else widen(array)
 
     def is_padded(self, part: Array) -> bool:
-        """Whether the part begins with the mask's axes."""
+        """Return whether the part begins with the mask's axes."""
         return self.mask is not None and part.shape[: self.mask.ndim] == self.mask.shape
 
     def unpadded(self, array: Array) -> Array:
-        """`part`, less its padding. The positions that remain lie along the second axis."""
+        """Return `part` without its padding. The positions that remain lie along the second axis."""
         part = self.part(array)
         return part[self.mask][np.newaxis] if self.is_padded(part) else part
 
@@ -99,7 +99,7 @@ def require_mask_fits(mask: str | None, case: Case, names: Iterable[str]) -> Non
 
 
 def find_mask(given: str | None, feed: Arrays) -> str | None:
-    """The input that is 0 at padding: that of `--mask`, or else one that is plainly an attention mask."""
+    """Return the input that is 0 at padding: that of `--mask`, or else one that is plainly an attention mask."""
     if given is not None:
         if given not in feed:
             raise InputError(f"--mask '{given}' names no input. {suggest(given, feed)}")
@@ -115,7 +115,7 @@ def find_mask(given: str | None, feed: Arrays) -> str | None:
 
 
 def _placement_of(feed: Arrays) -> Placement | None:
-    """An array that looks like a picture fills its input."""
+    """Return the placement of an array that looks like a picture, which fills its input."""
     shape = next((array.shape for array in feed.values() if array.ndim == 4), None)
     if shape is None:
         return None

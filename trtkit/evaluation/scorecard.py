@@ -35,7 +35,7 @@ class Scores:
 
 
 class Scorecard:
-    """`scores` has each task's metrics, the main one first. Those without labels need a reference."""
+    """One model's `scores`: each task's metrics, the main one first. Those without labels need a reference."""
 
     def __init__(self, tasks: TaskSet, has_reference: bool = True) -> None:
         self.tasks = tasks
@@ -79,7 +79,7 @@ class Scorecard:
         )
 
     def summary(self, intervals: bool = False) -> tuple[dict[Task, TaskScore], dict[str, Figure]]:
-        """Each task's verdict, and every figure by name. The intervals take hundreds of times as long as the rest."""
+        """Return each task's verdict, and every figure by name. The intervals take hundreds of times as long."""
         verdicts: dict[Task, TaskScore] = {}
         metrics: dict[str, Figure] = {}
         several = sum(task.kind != "metric" for task in self.scores) > 1
@@ -105,7 +105,7 @@ def _unlabelled(scores: list[Scores]) -> list[Scores]:
 
 
 def _drops(task: Task, scores: Scores, figure: Figure) -> tuple[float | None, float | None]:
-    """The 95% interval of the drop."""
+    """Return the 95% interval of the drop."""
     if figure.low is None or figure.high is None:
         return None, None
     ends = [scores.metric.drop((figure.reference or 0) + end, figure.reference) for end in (figure.low, figure.high)]

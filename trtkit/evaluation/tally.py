@@ -23,7 +23,7 @@ CORNER_EXCESS = 4  # times the samples' error; a corner is one sample, and singl
 
 
 class Tally:
-    """`shapes` has each compared tensor's shape, with -1 where it varies. `scorecard` has the tasks' metrics."""
+    """The running sums of a comparison. `shapes` has each compared tensor's, with -1 where it varies."""
 
     def __init__(
         self,

@@ -45,7 +45,7 @@ class Output:
         return bool(re.search(pattern, self.name.lower()))
 
     def vectors(self, axis: int = -1, limit: int = 1 << 20) -> Array:
-        """Rows along an axis, from all over the parts, with about `limit` numbers in all. None has a NaN."""
+        """Return rows along an axis from all over the parts, about `limit` numbers in all. None has a NaN."""
         width = self.shape[axis]
         tables = [np.moveaxis(part, axis, -1).reshape(-1, width) for part in self.parts if part.shape[axis] == width]
         rows = np.concatenate([table[:: 1 + table.size * len(tables) // limit] for table in tables]).astype(np.float64)
@@ -73,6 +73,8 @@ class Task(ABC):
     ragged: ClassVar[bool] = False  # its outputs may differ in shape from the reference's
     picks_a_class: ClassVar[bool] = False  # its answers are winners, which a slight error can change
     has_boxes: ClassVar[bool] = False  # its error is that of coordinates, and says nothing of its scores
+    # It can be detected beside a detector, whose other outputs are mostly masks' prototypes or its raw levels.
+    beside_boxes: ClassVar[bool] = False
     floor: ClassVar[float]  # the main figure without labels under which it has collapsed
     evidence: ClassVar[int] = 1  # how many samples, boxes or positions it takes to show that
     # The default --max-drop without labels. Every changed answer then counts as a loss, though many turn right.
@@ -91,24 +93,24 @@ class Task(ABC):
     @classmethod
     @abstractmethod
     def find(cls, output: Output, others: Sequence[Output], given: bool) -> "Task | None":
-        """The task, if `output` looks like it, with any `others` that it needs. If `given`, it only has to fit."""
+        """Return the task if `output` looks like it, with any `others` it needs. If `given`, it only has to fit."""
 
     @abstractmethod
     def read(self, outputs: Arrays, sample: Sample) -> Any:
-        """The sample's answer, from the outputs for its batch."""
+        """Return the sample's answer, from the outputs for its batch."""
 
     def search_loss(self, cases: Sequence[Case]) -> Loss | None:
         """Return the loss that a search on these samples should follow, or None if the outputs' error will do."""
         return None
 
     def collapsed(self, values: Mapping[str, float]) -> bool:
-        """Whether the figures without labels say that the model has collapsed."""
+        """Return whether the figures without labels say that the model has collapsed."""
         return next(iter(values.values())) < self.floor
 
     def chance(self) -> float:
-        """The main figure with labels under which a model is hardly better than guessing."""
+        """Return the main figure with labels under which a model is hardly better than guessing."""
         return -np.inf
 
     def view(self, answer: Any, names: ClassNames) -> View:
-        """An answer, or a label."""
+        """Return an answer, or a label, as a report draws it."""
         return View()

@@ -88,7 +88,7 @@ class UserMetric(Metric):
 
 
 class UserTask(Task):
-    """Its metric scores the model and the reference alike, so it takes the place of one with labels."""
+    """The user's metric as a task. It scores the model and the reference alike, as a metric with labels does."""
 
     kind = "metric"
     ragged = True
@@ -99,14 +99,14 @@ class UserTask(Task):
 
     @classmethod
     def find(cls, output: Output, others: Sequence[Output], given: bool) -> None:
-        """No output looks like this."""
+        """Find nothing, since no output looks like this."""
 
     def read(self, outputs: Arrays, sample: Sample) -> Answer:
         return sample, {name: sample.part(outputs[name]) for name in self.outputs}
 
 
 def load_metric(options: TaskOptions) -> Callable[..., Any] | None:
-    """The user's function. A file is run to get it."""
+    """Return the user's function. A file is run to get it."""
     path, name = metric_file(options)
     return _load(path, name) if path else options.metric if callable(options.metric) else None
 
@@ -116,7 +116,7 @@ def _copied(value: Any) -> Any:
 
 
 def _plain(label: Any) -> Any:
-    """A class as a number, boxes as rows of the class and the corners, and a mask as its pixels."""
+    """Return a class as a number, boxes as rows of the class and the corners, and a mask as its pixels."""
     if isinstance(label, Boxes):
         return np.column_stack([label.classes, label.corners])
     return label.pixels.copy() if isinstance(label, ClassMap) else label and label[0]

@@ -91,7 +91,7 @@ def _alone(scores: Scores, measured: Any) -> float:
 
 
 def _loss(scores: Scores, value: float, reference: float | None, task: Task) -> float | None:
-    """None if nothing was lost. With no reference, the distance from a full score counts."""
+    """Return how much was lost, or None. With no reference, the distance from a full score counts."""
     metric = scores.metric
     if math.isnan(value):
         return None

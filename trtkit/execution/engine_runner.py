@@ -58,14 +58,14 @@ class DebugRunner(Runner):
         self.heard: set[str] = set()
 
     def run(self, feed: Arrays) -> dict[str, Array]:
-        """A name that comes again, as it does inside a loop, gets a number."""
+        """Return the wanted tensors. A name that comes again, as it does inside a loop, gets a number."""
         results: dict[str, Array] = {}
         counts: Counter[str] = Counter()
         self.stream(feed, lambda name, array: results.__setitem__(numbered(name, counts), array))
         return results
 
     def stream(self, feed: Arrays, emit: Emit) -> None:
-        """Only the tensor that `emit` is working on is in the host's memory."""
+        """Hand over each wanted tensor. Only the one that `emit` is working on is in the host's memory."""
 
         def sink(name: str, dtype: np.dtype[Any], shape: Dims, copy: Callable[[], Array]) -> None:
             if self._wanted(name):
@@ -78,7 +78,7 @@ class DebugRunner(Runner):
 
 
 def float_engine(model: ir.Model, profiles: Sequence[ShapeProfile], options: BuilderOptions) -> bytes:
-    """An FP32 engine that is quick to build, on the user's TensorRT and for the GPU at hand."""
+    """Build an FP32 engine quickly, on the user's TensorRT and for the GPU at hand."""
     quick = BuilderOptions(backend=options.backend, device=options.device, plugins=options.plugins)
     quick = replace(quick, workspace=options.workspace, tf32=options.tf32, optimization_level=0, layer_detail=False)
     with serialized(for_every_parser(model)) as source:

@@ -8,7 +8,7 @@ from trtkit.graph.widening import widen
 
 
 def simulate_half(model: ir.Model) -> ir.Model:
-    """A float32 copy that rounds wherever the model holds a half-precision tensor, under that tensor's name.
+    """Return a float32 copy that rounds wherever the model holds a half-precision tensor, under its name.
 
     Inputs and outputs of half type become float32 too.
     """

@@ -89,13 +89,13 @@ class OnnxRunner(Runner):
 
 
 def _is_rounding(value: ir.Value) -> bool:
-    """Whether a half-precision tensor lives only between two casts."""
+    """Return whether a half-precision tensor lives only between two casts."""
     nodes = [value.producer(), *value.consumers()]
     return not value.is_graph_output() and all(node is not None and node.op_type == "Cast" for node in nodes)
 
 
 def _part(model: ir.Model, outputs: Sequence[str]) -> ir.Model:
-    """A copy with only what the outputs need, and without declared shapes, which may be stale."""
+    """Return a copy with only what the outputs need, and without declared shapes, which may be stale."""
     model = model.clone()
     graph = model.graph
     known = {**graph.initializers, **tensors(model)}
@@ -119,7 +119,7 @@ def _part(model: ir.Model, outputs: Sequence[str]) -> ir.Model:
 
 
 def _open(model: ir.Model, workers: int, optimize: bool) -> tuple[Any, list[Any]]:
-    """A session, and the arrays that must outlive it."""
+    """Open a session, and return it with the arrays that must outlive it."""
     proto, omitted = skeleton(model, lambda tensor: is_big(tensor) and tensor.dtype.numpy().isbuiltin == 1)
     for opset in proto.opset_import:
         # Opset 22 only adds BF16 types, and onnxruntime has not registered all its kernels for it.
@@ -137,7 +137,7 @@ def _open(model: ir.Model, workers: int, optimize: bool) -> tuple[Any, list[Any]
     options.intra_op_num_threads = max(1, thread_count() // workers)
     for key, setting in _SETTINGS.items():
         options.add_session_config_entry(key, setting)
-    # Graphs are reference cycles, so those of earlier trials would keep their weights until a full collection.
+    # Graphs are reference cycles, so those of earlier runners would keep their weights until a full collection.
     if sum(tensor.nbytes for tensor in omitted.values()) > 64 << 20:
         gc.collect()
     if is_large(model):
@@ -165,7 +165,7 @@ def _session(options: Any, proto: onnx.ModelProto) -> Any:
 
 
 def _reason(error: Exception) -> str:
-    """The message without its status code and C++ source location."""
+    """Return the message without its status code and C++ source location."""
     text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", " ".join(str(error).split()))
     text = re.sub(r"\S+\.(?:cc|h|cpp):\d+ [^(]*\(.*?\)(?: const)? (?:.*? was false\. )?", "", text)
     return text[:400].rstrip(". ")

@@ -31,7 +31,7 @@ def require_outputs(outputs: Iterable[PathLike | None], inputs: Iterable[object]
 
 
 def require_inputs_kept(outputs: Iterable[PathLike | None], inputs: Iterable[object]) -> None:
-    """The same, without asking whether the outputs can be written."""
+    """Fail on an output that would replace an input or another output, whether or not it can be written."""
     paths = list(filter(None, outputs))
     named = {_source_of(item) for each in inputs for item in _named_in(each, text_is_path=isinstance(each, str))}
     # An engine's record counts even if it has none: a file of that name would be taken for it.
@@ -52,7 +52,7 @@ def _source_of(item: Path | ImageFolder | DataFiles) -> tuple[Path, type]:
 
 
 def _named_in(value: object, text_is_path: bool) -> Iterator[Path | ImageFolder | DataFiles]:
-    """Options are searched whole, so that a new one is covered. Its type tells whether its text is a path."""
+    """Yield the paths in a value. Options are searched whole, and a field's type tells whether text is a path."""
     if isinstance(value, ImageFolder):
         yield from map(ImageFolder, value.folders.values())
     elif isinstance(value, DataFiles):
@@ -71,7 +71,7 @@ def _named_in(value: object, text_is_path: bool) -> Iterator[Path | ImageFolder 
 
 
 def _behind(path: Path, kind: type) -> Iterator[PathLike]:
-    """The other files that are read with an input. A bad input is left for its reader to explain."""
+    """Yield the other files that are read with an input. A bad input is left for its reader to explain."""
     with suppress(InputError, OSError):
         if kind is ImageFolder:
             yield from find_pictures(path)

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -12,13 +11,12 @@ from trtkit.core import files
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
 from trtkit.core.names import listing
-from trtkit.core.record import Record, read_record
+from trtkit.core.record import Record
 from trtkit.core.shapes import Shapes
 from trtkit.core.values import Values, tidy_values
-from trtkit.data.freezing import freeze, without_frozen
+from trtkit.data.freezing import freeze
 from trtkit.graph.load import load_model
 from trtkit.plugins.equivalents import substitute
-from trtkit.spec.options import BuilderOptions
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +24,7 @@ log = logging.getLogger(__name__)
 def load_runnable(
     path: PathLike, weights: PathLike | None, shapes: Shapes, plugins: Sequence[PathLike], frozen: Values | None = None
 ) -> ir.Model:
-    """A model with standard ops in place of the plugins that have an equivalent.
+    """Load a model, with standard ops in place of the plugins that have an equivalent.
 
     The `frozen` inputs become constants, unless they are already, as in a model that was written with them frozen.
     """
@@ -39,26 +37,12 @@ def load_runnable(
 
 
 def frozen_in(record: Record | None) -> Values:
-    """The inputs that an engine has as constants."""
+    """Return the inputs that an engine has as constants."""
     return tidy_values(record.settings.get("options", {}).get("freeze", {}), "--freeze") if record else {}
 
 
-def with_recorded_freezing(
-    options: BuilderOptions, shapes: Shapes, paths: Sequence[PathLike]
-) -> tuple[BuilderOptions, Shapes]:
-    """Freeze a model as the engine beside it was frozen, and by default at the same sizes."""
-    for record in filter(None, map(read_record, paths)):
-        options, sizes = (
-            replace(options, freeze={**frozen_in(record), **options.freeze}),
-            record.settings.get("shapes", []),
-        )
-        if not shapes and without_frozen(sizes, options.freeze) != list(sizes):
-            shapes = sizes
-    return options, shapes
-
-
 def recorded_model(record: Record | None, plugins: Sequence[PathLike]) -> ir.Model | None:
-    """The model that an engine was built from, if it is still there and has not changed."""
+    """Load the model that an engine was built from, if it is still there and has not changed."""
     with suppress(InputError):
         if record:
             weights = record.settings.get("weights")

@@ -26,11 +26,11 @@ class Runner(ABC):
     def run(self, feed: Arrays) -> dict[str, Array]: ...
 
     def run_all(self, feeds: Iterable[Arrays]) -> Iterator[dict[str, Array]]:
-        """`run` on each feed, in order."""
+        """Run each feed, and yield the results in order."""
         return map_ahead(self.run, feeds, self.workers)
 
     def stream(self, feed: Arrays, emit: Emit) -> None:
-        """`run`, but each tensor is handed over and then forgotten."""
+        """Run a feed, and hand over each tensor, which is then forgotten."""
         results = self.run(feed)
         for name in list(results):
             emit(name, results.pop(name))

@@ -77,7 +77,7 @@ def _info(value: ir.Value) -> onnx.ValueInfoProto:
 
 
 def _reads(node: ir.Node) -> Iterator[ir.Value]:
-    """The main graph's values that a node reads, also from inside its branches."""
+    """Yield the main graph's values that a node reads, also from inside its branches."""
     inner = [each for graph in subgraphs(node) for each in (graph, *graph.subgraphs())]
     nested = [value for graph in inner for value in (*graph.outputs, *(v for each in graph for v in each.inputs))]
     return (value for value in (*node.inputs, *nested) if value is not None and value.graph is node.graph)
@@ -88,7 +88,7 @@ def _can_cross(value: ir.Value) -> bool:
 
 
 def _groups(model: ir.Model) -> Iterator[list[ir.Node]]:
-    """The nodes of each stage. One that only prepares a weight, wherever it stands, goes with each that reads it."""
+    """Yield the nodes of each stage. One that only prepares a weight goes with each that reads it."""
     preparing: set[ir.Node | None] = set()
     for node in model.graph:
         is_fixed = all(value.is_initializer() or value.producer() in preparing for value in _reads(node))

@@ -27,7 +27,7 @@ WORKER_BUDGET = 1536 << 20  # bytes of activations in all workers together
 
 @dataclass(frozen=True)
 class Workload:
-    """`model` is the `original` after the optimizer's `rewrites`. `digest` is the hash of the original's `files`.
+    """A model to build: the `original`, and as `model` after the optimizer's `rewrites`. `digest` hashes its `files`.
 
     The original is in FP32, and has only operators that TensorRT can build. `half_nodes` are those that its file has in
     half precision, and `removed_nodes` those of its file that it lacks.
@@ -47,15 +47,15 @@ class Workload:
 
     @property
     def data(self) -> Dataset:
-        """Opened on first use, which an FP32 build may never make, and only once, since an iterable is then spent."""
+        """The data, opened on first use, which an FP32 build may never make, and only once, as an iterable is spent."""
         return self.open_data()
 
     def runnable(self, model: ir.Model) -> ir.Model:
-        """The model, or a rewriting of it, with ONNX equivalents in place of its plugins."""
+        """Return the model, or a rewriting of it, with ONNX equivalents in place of its plugins."""
         return model if all(map(is_standard, model.graph.all_nodes())) else substitute(model, self.options.plugins)
 
     def runner(self, model: ir.Model, outputs: Sequence[str] | None = None, samples: int = 1) -> Runner:
-        """The model or a rewriting of it on the CPU, with as many workers as that many samples can keep busy."""
+        """Open the model or a rewriting of it on the CPU, with as many workers as that many samples keep busy."""
         return OnnxRunner(self.runnable(model), outputs, self._workers(samples))
 
     @cached_property
@@ -142,11 +142,11 @@ class Workload:
         return work
 
     def batch_size(self, budget: int = 64 << 20, limit: int = 16) -> int:
-        """How many samples' activations fit in about `budget` bytes."""
+        """Return how many samples' activations fit in about `budget` bytes."""
         return max(1, min(limit, budget // self._sample_bytes))
 
     def _workers(self, samples: int) -> int:
-        """How many batches to run side by side, which keeps many cores busier than sharing each layer between them."""
+        """Return how many batches to run side by side, which keeps many cores busier than sharing each layer."""
         if samples <= 1:
             return 1
         size = fixed_batch(self.data.inputs) or self.batch_size()

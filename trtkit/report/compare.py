@@ -66,7 +66,7 @@ def facts_of(result: Comparison) -> dict[str, str]:
 
 
 def verdict(result: Comparison) -> list[str]:
-    """A headline, then its details."""
+    """Return a headline, then its details."""
     wrong = result.first_wrong
     if wrong is None:
         if result.unchecked_outputs and (result.max_error is not None or not result.suspects):

@@ -25,7 +25,7 @@ _WIDTH, _HEIGHT, _LEFT, _TOP = 1200, 280, 50, 20
 
 
 def comparison_page(result: Comparison) -> str:
-    """A page that needs no other file."""
+    """Return a page that needs no other file."""
     headline, *details = verdict(result)
     body: list[object] = [
         tag("h2", headline, class_="bad" if result.first_wrong else None),
@@ -82,7 +82,7 @@ def _row(index: int, row: TensorDifference, wrong: bool) -> list[Html]:
 
 
 def _plot(result: Comparison) -> Html:
-    """On a log scale. Zero lies on the bottom line, and NaN or infinity on a line of its own above the top."""
+    """Plot the errors on a log scale. Zero lies on the bottom line, and NaN or infinity on one above the top."""
     rows = result.tensors
     added = {row.name: row.added_error or 0.0 for row in rows}
     for suspect in result.suspects:

@@ -39,7 +39,7 @@ def show_evaluation(console: Console, result: Evaluation) -> None:
 
 
 def _print_table(console: Console, headings: tuple[str, ...], rows: list[tuple[list[str], str | None]]) -> None:
-    """Without the columns that are empty, as those about a reference may be."""
+    """Print a table without its empty columns, which those about a reference may be."""
     used = [column for column in range(len(headings)) if any(cells[column] for cells, _ in rows)]
     print_rows(console, [headings[i] for i in used], (([cells[i] for i in used], style) for cells, style in rows))
 

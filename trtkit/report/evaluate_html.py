@@ -34,7 +34,7 @@ _SIDE = 480  # pixels along a picture's longer side
 
 
 def evaluation_page(result: Evaluation) -> str:
-    """A page that needs no other file. The pictures are read again for it."""
+    """Return a page that needs no other file. The pictures are read again for it."""
     rows = (
         [
             cell(name, class_="name"),
@@ -80,7 +80,7 @@ def _classes(classes: Sequence[ClassLoss]) -> Html:
 
 
 def _sample(sample: SampleLoss) -> Html:
-    """Boxes and masks get a picture for each side. Other answers are words under one picture."""
+    """Draw one sample. Boxes and masks get a picture for each side, and other answers words under one picture."""
     against = "" if sample.reference is None else f" against {shown(sample.reference)}"
     picture = _thumbnail(sample._picture)
     captions = {
@@ -123,7 +123,7 @@ def _drawing(picture: Image.Image | None, view: View, side: str | None = None) -
 
 
 def _coloured(mask: Array) -> Image.Image:
-    """Class 0, which is mostly the background, and pixels with no class stay clear."""
+    """Colour a mask. Class 0, which is mostly the background, and pixels with no class stay clear."""
     classes, places = np.unique(mask, return_inverse=True)
     colours = [(*colorsys.hsv_to_rgb(index * 0.618 % 1, 0.9, 1), 0.55 * (index > 0)) for index in classes.tolist()]
     return Image.fromarray((np.array(colours) * 255).astype(np.uint8)[places.reshape(mask.shape)])

@@ -33,8 +33,8 @@ from trtkit.spec.options import Check, Precision
 
 log = logging.getLogger(__name__)
 
-MOMENT_SAMPLES = 32
-FP8_MOMENT_SAMPLES = 256
+MOMENT_SAMPLES, FP8_MOMENT_SAMPLES = 32, 256  # the fewest that measure the channels, and the most in FP8
+RARE_PEAK = 8  # times the 99.9th percentile: such a range leaves nearly all values only 16 of INT8's 127 steps
 # Rough costs, which only have to tell a job of seconds from one of minutes.
 GPU_START_SECONDS = 25
 CPU_MULTIPLY_ADDS_PER_CORE = 25e9
@@ -50,7 +50,7 @@ def calibrate(
     watched: Sequence[str],
     spare: Sequence[str] = (),
 ) -> tuple[Recipe, dict[str, float]]:
-    """`start` holds the user's ranges and float layers. Also returns the peaks of the `watched` tensors.
+    """Return the recipe from `start`, the user's ranges and float layers, and the `watched` tensors' peaks.
 
     The `spare` tensors get ranges too, though the plan does not quantize them.
     """
@@ -64,7 +64,7 @@ def calibrate(
     counted = list(dict.fromkeys([*placement.tensors, *spare]))
     # FP8's ranges need only peaks. So the pass that measures the channels can find those, and take more samples.
     one_pass = searching and plan.formats == {FP8} and not workload.beyond_cpu
-    # The channels' peaks are known better from more samples, and a cheap model can afford as many as a trial takes.
+    # The channels' peaks are known better from more samples, and a cheap model can afford as many as a run takes.
     more = min(len(data) - count, FP8_MOMENT_SAMPLES if one_pass else count)
     probe, rest = data.split(max(MOMENT_SAMPLES, more))
     if searching:
@@ -103,7 +103,7 @@ def calibrate(
         return replace(start, method=method, ranges={**ranges, **start.ranges}), peaks
     histograms = {name: each for name, each in observed.histograms.items() if name not in in_fp8}
     simulator = Simulator.for_search(workload, (rest if len(rest) >= count else data).split(count)[0], check.mask)
-    if not in_int8:  # so no trial depends on the ranges that are left
+    if not in_int8:  # so no run depends on the ranges that are left
         start = replace(start, ranges={name: each.peak or 1.0 for name, each in histograms.items()} | {**start.ranges})
         histograms = {}
     settled = _rare_peaks(simulator, model, histograms) | _fp8_ranges(
@@ -114,13 +114,13 @@ def calibrate(
 
 
 def _fp8_ranges(model: ir.Model, peaks: Mapping[str, float]) -> dict[str, float]:
-    """Attention's probabilities need no headroom, and many keys make them small."""
+    """Return FP8's ranges. Attention's probabilities need no headroom, and many keys make them small."""
     probabilities = {name_of(block.operands[2][2]) for block in find_attention(model)}
     return {name: 1.0 if name in probabilities else with_headroom(size, FP8) for name, size in peaks.items()}
 
 
 def _unranged(workload: Workload, value_channels: Mapping[str, Array], start: Recipe) -> dict[str, Array]:
-    """A range that the user gave to a block's values would not hold once they were rescaled."""
+    """Drop the blocks whose values have a range from the user, which would not hold once they were rescaled."""
     blocks = attention_by_result(workload.model)
     return {
         name: channels
@@ -130,9 +130,11 @@ def _unranged(workload: Workload, value_channels: Mapping[str, Array], start: Re
 
 
 def _rare_peaks(simulator: Simulator, model: ir.Model, histograms: Mapping[str, Histogram]) -> dict[str, float]:
-    """MSE ranges for tensors whose peaks the search's few samples lack, so that clipping them would seem free."""
+    """Return MSE ranges for tensors whose peaks the search's samples lack, so that clipping would seem free."""
     ranges = {name: choose_range(each, "mse") for name, each in histograms.items()}
-    peaked = [name for name, each in histograms.items() if ranges[name] > 8 * choose_range(each, "percentile", 99.9)]
+    peaked = [
+        name for name, each in histograms.items() if ranges[name] > RARE_PEAK * choose_range(each, "percentile", 99.9)
+    ]
     if not peaked:
         return {}
     runner, seen = simulator.workload.runner(model, peaked), set[str]()

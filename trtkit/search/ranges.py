@@ -1,4 +1,4 @@
-"""`--method auto`: ranges and repairs chosen by their measured effect on the model's outputs."""
+"""`--method auto`: ranges, SmoothQuant, GPTQ and bias correction, chosen by their effect on the outputs."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -18,22 +18,25 @@ from trtkit.quantization.placement import place
 from trtkit.quantization.recipe import Recipe
 from trtkit.quantization.rewrite import apply_recipe
 from trtkit.quantization.smoothing import rescale
-from trtkit.search.rounding import bias_corrections, with_gptq
+from trtkit.search.bias_correction import bias_corrections
+from trtkit.search.gptq import with_gptq
 
 # The search is bounded by arithmetic and not by the clock, so that its result is the same on any machine.
-BUDGET = 5e11
+BUDGET = 5e11  # multiply-adds
+FEWEST_SAMPLES, MOST_SAMPLES = 8, 96
 MAX_REFINEMENTS = 8
-# How many trials `search_ranges` makes before the refinements, for its progress.
-FEWEST_TRIALS, MOST_TRIALS, MOST_WITHOUT_RANGES = 6, 9, 4
+# How many runs `search_ranges` makes before the refinements, for its progress.
+FEWEST_RUNS, MOST_RUNS, MOST_WITHOUT_RANGES = 6, 9, 4
 SMALL_MODEL = 64e6  # weights, of which several copies at once are no burden
 MIN_GAIN = 0.03  # a change of ranges that gains less is as likely to be the luck of the samples
-DOUBT = 0.25  # FP8's and INT4's repairs seldom harm, so a loss that is less than this much larger counts as luck
-CLOSE = 1.1  # times the least loss
+DOUBT = 0.25  # GPTQ seldom harms FP8 and INT4, so a loss that is less than this much larger counts as luck
+CLOSE = 1.1  # times the least loss: SmoothQuant that loses by less is tried again with GPTQ and bias correction
+REFINEMENTS = (0.75, 1.5)  # what a refinement multiplies its ranges by
 
 
 def samples_to_search(work: float) -> int:
-    """Fewer for a model whose every trial is dear."""
-    return int(np.clip(BUDGET / 8 / max(work, 1), 8, 96))
+    """Return how many samples a search runs on: fewer for a model with more `work`, in multiply-adds."""
+    return int(np.clip(BUDGET / 8 / max(work, 1), FEWEST_SAMPLES, MOST_SAMPLES))
 
 
 def _loss(simulator: Simulator, recipe: Recipe) -> float:
@@ -50,7 +53,7 @@ class _Best:
 
     def offer(self, *makers: Callable[[], Recipe], min_gain: float = 0) -> bool:
         """Try each recipe, and say whether one was kept."""
-        # With cores to spare, one trial's model is rewritten and opened while another's runs.
+        # With cores to spare, one run's model is rewritten and opened while another's runs.
         weights = sum(math.prod(layer.shape) for layer in self.simulator.workload.layers.values())
         workers = 3 if thread_count() >= 8 and weights < SMALL_MODEL else 1
         before = self.recipe
@@ -71,7 +74,7 @@ def search_ranges(
 ) -> Recipe:
     """Start from entropy and keep each change that measures better. Ranges in `start` stay.
 
-    Only INT8's tensors have `histograms`. Without any, the repairs are all there is to try.
+    Only INT8's tensors have `histograms`. Without any, the weights are all there is to try.
     """
     workload = simulator.workload
 
@@ -89,11 +92,11 @@ def search_ranges(
         return replace(recipe, biases=bias_corrections(workload.model, recipe, workload.layers, moments))
 
     def refinements(made: int) -> int:
-        """Return how many stretches of the graph the budget allows, with two trials each, after `made` trials."""
+        """Return how many stretches of the graph the budget allows, with two runs each, after `made` runs."""
         cost = sum(workload.work.values()) * simulator.reference.count
         return max(min(MAX_REFINEMENTS, int(BUDGET / max(cost, 1)) - made) // 2, 0)
 
-    most = MOST_TRIALS + 2 * refinements(FEWEST_TRIALS) if histograms else MOST_WITHOUT_RANGES
+    most = MOST_RUNS + 2 * refinements(FEWEST_RUNS) if histograms else MOST_WITHOUT_RANGES
     with progress.track("Trying ranges, SmoothQuant and GPTQ", most, at_most=True) as advance:
         entropy = {name: choose_range(each, "entropy") for name, each in histograms.items()} | {**start.ranges}
         best = _Best(simulator, replace(start, ranges=entropy), advance)
@@ -103,16 +106,16 @@ def search_ranges(
         if histograms and best.offer(*reweighted(best.recipe, 1 / 4, 4), min_gain=MIN_GAIN):
             further = 1 / 16 if best.recipe.ranges == weighted(1 / 4) else 32
             best.offer(*reweighted(best.recipe, further), min_gain=MIN_GAIN)
-        # What a repair of the weights gains shows best once the activations' noise is least.
+        # What GPTQ and bias correction gain shows best once the activations' noise is least.
         plain = best.recipe
-        repairs = [lambda: corrected(plain), lambda: corrected(rounded(plain))]
-        if close_call:  # the bias that the repairs remove can hide what rescaling gains
-            repairs.append(lambda: corrected(rounded(replace(plain, smoothing=smoothing))))
+        corrections = [lambda: corrected(plain), lambda: corrected(rounded(plain))]
+        if close_call:  # the bias that they remove can hide what rescaling gains
+            corrections.append(lambda: corrected(rounded(replace(plain, smoothing=smoothing))))
         if histograms:
-            best.offer(*repairs)
+            best.offer(*corrections)
         else:
-            best.offer(repairs[1], min_gain=-DOUBT)
-            best.offer(*repairs[2:])
+            best.offer(corrections[1], min_gain=-DOUBT)
+            best.offer(*corrections[2:])
         used = place(rescale(workload.model, best.recipe.smoothing, start.value_channels), start.plan).tensors
         names, groups = [name for name in used if name not in start.ranges], refinements(len(best.losses))
         advance(0, left=2 * min(groups, len(names)))
@@ -131,7 +134,7 @@ def _refine(best: _Best, names: Sequence[str], histograms: Mapping[str, Histogra
     to_beat = _loss(preview, best.recipe) if third and groups > 0 else math.inf
     for index in range(groups):
         stretch = names[index * len(names) // groups : (index + 1) * len(names) // groups]
-        for change in (0.75, 1.5):
+        for change in REFINEMENTS:
             ranges = best.recipe.ranges
             moved = {name: min(ranges[name] * change, histograms[name].peak or 1.0) for name in stretch}
             if not moved.items() - ranges.items():

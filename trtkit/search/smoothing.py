@@ -16,7 +16,8 @@ from trtkit.graph.origins import origins_of
 from trtkit.quantization.formats import INT8
 from trtkit.quantization.placement import place
 from trtkit.quantization.plan import Plan
-from trtkit.quantization.smoothing import attention_by_result, find_folds, rescaled_name, smoothed_readers
+from trtkit.quantization.recipe import Recipe
+from trtkit.quantization.smoothing import attention_by_result, find_folds, rescale, rescaled_name, smoothed_readers
 
 # The exponents of a channel's peak and of its largest weight, and the floor under peaks relative to the median.
 _CHOICES = [
@@ -25,12 +26,14 @@ _CHOICES = [
 # The exponents of a channel's typical value and of its mean weight.
 _BLOCK_CHOICES = ((0.25, 0), (0.5, 0), (0.25, 0.25), (0.5, 0.5), (0.25, 0.5), (0.375, 0.625))
 _ROWS = 256  # of a matrix, which are enough to predict its noise
+WORTHWHILE = 0.9  # of the noise without smoothing; the prediction is too rough to trust a smaller gain
+SELDOM_ACTIVE = 0.01  # the share of values under which a channel's peak rests on too few to be trusted
 
 
 def choose_smoothing(
     model: ir.Model, plan: Plan, moments: Mapping[str, Moments], value_channels: Mapping[str, Array]
 ) -> dict[str, Array]:
-    """Smoothing scales for each layer's input where they cost next to nothing at run time and are predicted to help.
+    """Return smoothing scales for each layer's input where they are nearly free to run and predicted to help.
 
     FP8 gets none, since it is as precise for a small channel as for a large one.
     """
@@ -60,8 +63,19 @@ def choose_smoothing(
     return scales
 
 
+def smoothed_nodes(model: ir.Model, recipe: Recipe, moments: Mapping[str, Moments]) -> dict[str, ir.Node]:
+    """Return the nodes that have `moments`, with their weights as the recipe's smoothing leaves them."""
+    rescaled = rescale(model, recipe.smoothing, recipe.value_channels)
+    return {name_of(node): node for node in rescaled.graph if node.name in moments}
+
+
+def column_factors(layer: WeightedLayer, recipe: Recipe) -> Array:
+    """Return what the recipe's smoothing multiplies each column of the layer's input by."""
+    return 1 / layer.per_column(recipe.smoothing.get(layer.input, np.ones(layer.inputs, np.float32)))
+
+
 def trace_value_channels(workload: Workload) -> dict[str, Array]:
-    """For each attention block's result, the channel of the value projection that each of its own comes from.
+    """Return, by attention block, the channel of the value projection behind each channel of its result.
 
     Exporters lay out the heads in many ways, so this is measured. Probabilities add up to 1, so if each channel of the
     projection holds its own number, the block gives that number back.
@@ -106,7 +120,7 @@ def _best_scales(readers: Sequence[tuple[WeightedLayer, Array]], moments: Moment
     def scales_from(seen: Array, activation: float, weight: float, floor: float) -> Array:
         # A channel that was quiet in these samples may be loud in others, so none is taken to be under a floor.
         typical = np.median(seen[seen > 0])
-        lowest = np.where(moments.active < 0.01, max(floor, 1), floor) * typical
+        lowest = np.where(moments.active < SELDOM_ACTIVE, max(floor, 1), floor) * typical
         result: Array = np.maximum(seen, lowest) ** activation / columns**weight
         return result
 
@@ -121,7 +135,7 @@ def _best_scales(readers: Sequence[tuple[WeightedLayer, Array]], moments: Moment
     # Scales made from half of the samples are judged on the peaks of all, which shows when they trust too much.
     predicted = {choice: noise(scales_from(halves[0], *choice)) for choice in _CHOICES}
     choice = min(predicted, key=predicted.__getitem__)
-    if not predicted[choice] < 0.9 * noise(np.ones_like(peaks)):
+    if not predicted[choice] < WORTHWHILE * noise(np.ones_like(peaks)):
         return None
     best = scales_from(peaks, *choice)
     best = best / np.median(best)
@@ -133,7 +147,7 @@ def _best_scales(readers: Sequence[tuple[WeightedLayer, Array]], moments: Moment
 
 
 def _scales_for_blocks(readers: Sequence[tuple[WeightedLayer, Array]], moments: Moments, block: int) -> Array | None:
-    """Where only weights are rounded, those that meet a loud channel grow, and so get finer steps, as in AWQ."""
+    """Return AWQ's scales for rounding weights alone: those that meet a loud channel grow, and get finer steps."""
     energies = moments.variances.astype(np.float64) + np.square(moments.means[0])
     rows = np.abs(np.concatenate([layer.as_matrix(each)[0, :: -(-layer.outputs // _ROWS)] for layer, each in readers]))
     if not (np.isfinite(energies).all() and energies.any() and rows.any()):
@@ -148,10 +162,10 @@ def _scales_for_blocks(readers: Sequence[tuple[WeightedLayer, Array]], moments: 
 
     choices = (loudness**activation / sizes**weight for activation, weight in _BLOCK_CHOICES)
     best = min((np.clip(each / np.median(each), 1 / 32, 32).astype(np.float32) for each in choices), key=noise)
-    return np.asarray(best) if noise(best) < 0.9 * noise(np.ones_like(best)) else None
+    return np.asarray(best) if noise(best) < WORTHWHILE * noise(np.ones_like(best)) else None
 
 
 def _by_channel(layer: WeightedLayer, weight: Array) -> Array:
-    """Groups x outputs x inputs x taps."""
+    """Lay out a weight as groups x outputs x inputs x taps."""
     matrix = layer.as_matrix(weight)
     return matrix.reshape(*matrix.shape[:2], -1, layer.taps)

@@ -11,7 +11,7 @@ _MANTISSA_BITS = 9
 
 
 def fit_blocks(matrix: Array, scales: Array, variances: Array, format: Format) -> Array:
-    """With so few levels, it pays to clip a block's largest weight. `scales` is outputs x blocks."""
+    """Narrow the `scales`, outputs x blocks. With so few levels, it pays to clip a block's largest weight."""
     units = matrix.reshape(*scales.shape, -1) / scales[..., None]
     importance = (np.maximum(variances[: matrix.shape[1]], 0) + np.float32(1e-30)).reshape(-1, format.block)
     losses = []
@@ -23,7 +23,7 @@ def fit_blocks(matrix: Array, scales: Array, variances: Array, format: Format) -
 
 
 def fit_channels(matrix: Array, scales: Array, variances: Array, format: Format) -> Array:
-    """For floating point: the scale within an octave that puts a channel's largest weights nearest to the grid.
+    """Return the scale within an octave that puts each channel's largest weights nearest to a float grid.
 
     `matrix` is outputs x columns, and `scales` has a power of two for each output. A weight's relative error then
     depends on its mantissa alone, so one histogram of the mantissas tells the loss of every scale.

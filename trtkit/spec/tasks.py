@@ -47,12 +47,12 @@ def require_task_options(task: object) -> None:
 
 
 def given_kinds(options: TaskOptions) -> dict[str, str]:
-    """The kinds by output. One that was given with no output is under the empty name."""
+    """Return the kinds by output. One that was given with no output is under the empty name."""
     return dict(map(_parse_task, options.tasks))
 
 
 def metric_file(options: TaskOptions) -> tuple[Path | None, str | None]:
-    """The file of `--metric`, and the function if it names one."""
+    """Return the file of `--metric`, and the function if it names one."""
     if not isinstance(options.metric, str | os.PathLike):
         return None, None
     text = os.fspath(options.metric)
@@ -61,7 +61,7 @@ def metric_file(options: TaskOptions) -> tuple[Path | None, str | None]:
 
 
 def task_settings(options: TaskOptions) -> dict[str, Any]:
-    """The fields as JSON values, with absolute paths. Of a function only the name can be kept, as `<NAME>`."""
+    """Return the fields as JSON values, with absolute paths. Of a function only the name can be kept, as `<NAME>`."""
     path, function = metric_file(options)
     metric = path and str(path.resolve()) + (f":{function}" if function else "")
     if callable(options.metric):

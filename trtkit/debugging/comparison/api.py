@@ -8,24 +8,23 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from trtkit.core import files, progress, sniff
+from trtkit.core import files, progress
 from trtkit.core.arrays import Arrays
 from trtkit.core.errors import GateError, InputError
 from trtkit.core.files import PathLike
 from trtkit.core.names import listing, select
 from trtkit.core.shapes import Shapes
-from trtkit.data.freezing import without_frozen
 from trtkit.data.tensor_files.folder import DumpFolder
 from trtkit.data.tensor_files.polygraphy_json import write_results
 from trtkit.debugging.comparison import difference, naming
 from trtkit.debugging.comparison.blame import blame
+from trtkit.debugging.comparison.feeds import MAX_SAMPLES, Feed, choose_feeds, graph_feed
 from trtkit.debugging.comparison.remedies import Tried, try_remedies
 from trtkit.debugging.comparison.results import Comparison, Histograms, Suspect, TensorDifference
-from trtkit.debugging.comparison.sides import Side, open_model, open_side
+from trtkit.debugging.comparison.sides import TracedSide, open_side
 from trtkit.debugging.comparison.tracing import Run, Trace, trace
-from trtkit.debugging.comparison.trials import MAX_SAMPLES, Trial, choose_trials, graph_feed
+from trtkit.execution.loader import Loader
 from trtkit.execution.outputs import require_outputs
-from trtkit.execution.runnable import with_recorded_freezing
 from trtkit.graph.edit import tensors as tensors_of
 from trtkit.graph.origins import Origins, origins_of
 from trtkit.spec.data import Data
@@ -56,41 +55,37 @@ def compare(
     """
     Check(max_error=max_error)  # for its refusal of a negative limit
     require_outputs([save_results], [Path(reference), Path(other), model, weights, data, options])
-    if weights is not None and not any(sniff.kind(path) == "caffe" for path in (reference, other, model) if path):
-        raise InputError("--weights only applies to a Caffe network, and none is given. Leave it out.")
-    options, shapes = with_recorded_freezing(options, shapes, [reference, other])
     globs = [tensors] if isinstance(tensors, str) else list(tensors)
     with ExitStack() as stack:
+        paths = [Path(path) for path in (reference, other, model) if path is not None]
+        loader = Loader.of(paths, weights, shapes, options, stack)
         # Given twice, a results file has its first runner compared with its last.
-        sides = [
-            open_side(Path(path), globs, shapes, options, weights, runner, stack)
-            for path, runner in ((reference, 0), (other, -1))
-        ]
-        graph = open_model(Path(model), weights, shapes, options) if model else _graph_of(sides)
+        sides = [open_side(paths[0], globs, loader, 0), open_side(paths[1], globs, loader, -1)]
+        graph = loader.model(Path(model)) if model else _graph_of(sides)
         _restore_names(sides, graph)
-        description, samples, trials = choose_trials(sides, data, without_frozen(shapes, options.freeze), graph)
+        description, samples, feeds = choose_feeds(sides, data, loader, graph)
         rows: dict[str, TensorDifference] = {}
         saved: list[list[Arrays]] = [[], []]
         worst, label, counts = None, None, []
-        kept: list[Trial] = []
+        kept: list[Feed] = []
         renamed: dict[str, str] = {}
         unchecked: dict[str, str] = {}
         made = set() if globs else naming.made_by_optimizer(sides)
         with progress.track("Comparing tensors", samples) as advance:
-            for index, trial in enumerate(trials):
-                values = [side.tensors(index, trial.feed) for side in sides]
+            for index, feed in enumerate(feeds):
+                values = [side.tensors(index, feed.arrays) for side in sides]
                 renamed = renamed if index else naming.renamed_outputs(sides, values)
                 values = [_renamed(own, new, made) for own, new in zip(values, ({}, renamed), strict=True)]
                 unchecked |= {} if globs else naming.unchecked_outputs(sides, values, renamed, graph)
-                names = _shared(sides, values, trial.feed, globs, graph)
-                run = Run(sides, values, graph_feed(graph, trial.feed), _measure(names, values, rows, graph))
+                names = _shared(sides, values, feed.arrays, globs, graph)
+                run = Run(sides, values, graph_feed(graph, feed.arrays), _measure(names, values, rows, graph))
                 if worst is None or _badness(run, graph) > _badness(worst, graph):
-                    worst, label = run, trial.label
+                    worst, label = run, feed.label
                 for side, runs in enumerate(saved if save_results else ()):
-                    runs.append({name: values[side][name] for name in names} | dict(trial.feed))
-                counts.append(trial.samples)
-                kept += [trial] if len(kept) < MAX_SAMPLES else []
-                advance(trial.samples or 1)
+                    runs.append({name: values[side][name] for name in names} | dict(feed.arrays))
+                counts.append(feed.samples)
+                kept += [feed] if len(kept) < MAX_SAMPLES else []
+                advance(feed.samples or 1)
     assert worst is not None
     with progress.track("Tracing the error", 2) as advance:
         traced = trace(worst, graph)
@@ -106,8 +101,8 @@ def compare(
         tried = try_remedies(worst, graph, blamed, kept, renamed)
     alone = [tuple(name for name in values if name not in rows and name not in worst.feed) for values in worst.values]
     result = Comparison(
-        reference=sides[0].label,
-        other=sides[1].label,
+        reference=sides[0].name,
+        other=sides[1].name,
         data=description,
         samples=None if None in counts else sum(filter(None, counts)),
         traced_sample=label,
@@ -150,11 +145,11 @@ def _renamed(values: Arrays, names: Mapping[str, str], dropped: Collection[str])
     return {names.get(name, name): values[name] for name in values if name not in dropped}
 
 
-def _graph_of(sides: Sequence[Side]) -> ir.Model | None:
+def _graph_of(sides: Sequence[TracedSide]) -> ir.Model | None:
     return next((model for side in sides if (model := side.model or side.origin()) is not None), None)
 
 
-def _restore_names(sides: Sequence[Side], graph: ir.Model | None) -> None:
+def _restore_names(sides: Sequence[TracedSide], graph: ir.Model | None) -> None:
     for side, opposite in zip(sides, reversed(sides), strict=True):
         for dump in side.recorded:
             if isinstance(dump, DumpFolder):
@@ -162,16 +157,16 @@ def _restore_names(sides: Sequence[Side], graph: ir.Model | None) -> None:
 
 
 def _shared(
-    sides: Sequence[Side], values: Sequence[Arrays], feed: Arrays, globs: Sequence[str], graph: ir.Model | None
+    sides: Sequence[TracedSide], values: Sequence[Arrays], feed: Arrays, globs: Sequence[str], graph: ir.Model | None
 ) -> list[str]:
-    """The tensors to compare, in the graph's order. Those that it lacks keep the reference's order, and come last."""
+    """Return the tensors to compare in the graph's order, and then those that it lacks in the reference's."""
     ordered = dict.fromkeys([*(tensors_of(graph) if graph else ()), *values[0]])
     names = [name for name in ordered if name in values[0] and name in values[1] and name not in feed]
     if globs:
         return select(globs, names, "--tensor", "tensor that both sides have")
     if not names:
         raise InputError(
-            f"{sides[0].label} ({listing(values[0], 3)}) and {sides[1].label} ({listing(values[1], 3)}) have no tensor "
+            f"{sides[0].name} ({listing(values[0], 3)}) and {sides[1].name} ({listing(values[1], 3)}) have no tensor "
             "name in common. Compare two forms of one model."
         )
     return names
@@ -180,7 +175,7 @@ def _shared(
 def _measure(
     names: Sequence[str], values: Sequence[Arrays], rows: dict[str, TensorDifference], graph: ir.Model | None
 ) -> dict[str, float]:
-    """The errors on one feed. `rows` keeps each tensor's worst."""
+    """Return the errors on one feed. `rows` keeps each tensor's worst."""
     errors, known = {}, tensors_of(graph) if graph else {}
     for name in names:
         want, got = values[0][name], values[1][name]
@@ -215,7 +210,7 @@ def _annotate(
 
 
 def _histograms(run: Run, suspects: Sequence[Suspect | None]) -> tuple[Histograms, ...]:
-    """Of the worst sources, then of the worst tensors. A quantized tensor is shown as its readers get it."""
+    """Count the values of the worst sources, then of the worst tensors. A quantized one is counted as rounded."""
     blamed = {suspect.tensor: suspect for suspect in reversed(suspects) if suspect}
     finite = sorted(
         (name for name, error in run.errors.items() if 0 < error < math.inf), key=lambda name: -run.errors[name]

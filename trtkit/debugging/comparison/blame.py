@@ -19,13 +19,13 @@ log = logging.getLogger(__name__)
 
 FP32_NOISE = 1e-5  # what summing in another order can do
 INT8_NOISE = 0.5 / 127  # half a step of the grid
-FAR_ABOVE = 100
-HARMFUL = 0.01
-SUSPECTS = 10
+FAR_ABOVE = 100  # times the noise of the other steps, which itself varies from layer to layer
+HARMFUL = 0.01  # an error at the outputs that is beyond the rounding of one INT8 tensor
+SUSPECTS = 10  # each costs a run of the model
 
 
 def blame(run: Run, trace: Trace, model: ir.Model | None) -> tuple[Suspect | None, list[Suspect]]:
-    """The first source that stands out, if one does, and the largest sources, the worst first.
+    """Return the first source that stands out, if one does, and the largest sources, the worst first.
 
     In reduced precision every node adds something, and a large error may be harmless, if a normalisation undoes
     it. So the likely sources are planted in the model one at a time, to see what each does to its outputs.
@@ -54,7 +54,7 @@ def blame(run: Run, trace: Trace, model: ir.Model | None) -> tuple[Suspect | Non
 
 
 def _noise_levels(steps: Sequence[Step]) -> list[float]:
-    """For each step, what rounding adds in the other steps: in all of them, or in those of its kind."""
+    """Return for each step what rounding adds in the other steps: in all of them, or in those of its kind."""
     finite = sorted(
         (step.suspect for step in steps if math.isfinite(step.suspect.added_error)), key=lambda each: each.added_error
     )
@@ -72,7 +72,7 @@ def _noise_levels(steps: Sequence[Step]) -> list[float]:
 
 
 def _upper_quartile(ordered: Sequence[float], without: float) -> float:
-    """Of sorted errors, less one of them. An infinite one was never among them."""
+    """Return the upper quartile of sorted errors, less one of them. An infinite one was never among them."""
     count = len(ordered) - math.isfinite(without)
     if not count:
         return 0.0
@@ -102,7 +102,7 @@ def _narrow(delta: Array) -> Array:
 
 
 def _first_jump(steps: Sequence[Step], run: Run) -> Suspect | None:
-    """Errors also grow as they travel, so only a sharp rise to a good part of the worst error counts."""
+    """Return the first sharp rise to a good part of the worst error. Errors also grow as they travel."""
     worst = max(filter(math.isfinite, run.errors.values()), default=0.0)
     floor = max(worst / 10, FAR_ABOVE * FP32_NOISE)
     jumps = [step.suspect for step in steps if step.suspect.added_error >= max(floor, 2 * step.inherited)]

@@ -11,11 +11,11 @@ from trtkit.evaluation.error import channel_axis, channel_errors, relative_error
 
 BINS = 64
 
-_MASK, _HALF_MASK = -1e8, -1e4
+_MASK, _HALF_MASK = -1e8, -1e4  # exporters hide a position with -1e9 or less, and FP16 ends at -65,504
 
 
 def without_masks(want: Array, got: Array, *others: Array) -> list[Array]:
-    """The arrays, with zero wherever an attention mask hides a position in both `want` and `got`.
+    """Return the arrays, with zero wherever an attention mask hides a position in both `want` and `got`.
 
     FP16 clamps the mask's huge negative number to one that hides just as well, and beside it no other error would show.
     """
@@ -27,7 +27,7 @@ def without_masks(want: Array, got: Array, *others: Array) -> list[Array]:
 
 
 def gap(got: Array, want: Array) -> Array:
-    """`got - want`, and zero where both hold the same NaN or infinity."""
+    """Return `got - want`, and zero where both hold the same NaN or infinity."""
     with np.errstate(all="ignore"):
         difference = np.subtract(got, want, dtype=np.float64)
         if np.isfinite(difference).all():
@@ -37,12 +37,12 @@ def gap(got: Array, want: Array) -> Array:
 
 
 def norm(array: Array) -> float:
-    """Of the finite values."""
+    """Return the L2 norm of the finite values."""
     return float(np.linalg.norm(array[np.isfinite(array)].astype(np.float64)))
 
 
 def error_of(got: Array, want: Array) -> float:
-    """Either side may be the broken one, so a NaN that only the reference has counts too."""
+    """Return the relative error. Either side may be the broken one, so the reference's NaN counts too."""
     if np.array_equal(got, want):
         return 0.0
     want, got = without_masks(want, got)
@@ -52,7 +52,7 @@ def error_of(got: Array, want: Array) -> float:
 
 
 def describe(name: str, got: Array, want: Array, error: float, declared: Dims) -> TensorDifference:
-    """`declared` is the shape in the graph, if known. Its dynamic axes, such as a sequence's, are not channels."""
+    """Describe how two arrays differ. The dynamic axes of the graph's `declared` shape are not channels."""
     largest, cosine, channels = math.inf, None, None
     nan, inf = ((int(test(want).sum()), int(test(got).sum())) for test in (np.isnan, np.isinf))
     want, got = without_masks(want, got)

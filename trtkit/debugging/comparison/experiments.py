@@ -27,13 +27,13 @@ class Fault:
 
 
 def reads(node: ir.Node) -> Iterator[ir.Value]:
-    """A node's inputs, and the outer tensors that its subgraphs use."""
+    """Yield a node's inputs, and the outer tensors that its subgraphs use."""
     for inner in ir.traversal.RecursiveGraphIterator([node]):  # type: ignore[arg-type]
         yield from (value for value in inner.inputs if value is not None and value.graph is node.graph)
 
 
 def replay(model: ir.Model, names: Collection[str], given: Arrays, on_edges: Mapping[Edge, Array]) -> dict[str, Array]:
-    """Each of `names` as the model computes it from the `given` values of the tensors before it, in one run.
+    """Compute each of `names` from the `given` values of the tensors before it, in one run.
 
     One that needs a graph input which is not given is left out.
     """
@@ -63,7 +63,7 @@ def replay(model: ir.Model, names: Collection[str], given: Arrays, on_edges: Map
 
 
 def output_errors(model: ir.Model, feed: Arrays, faults: Sequence[Fault]) -> list[float]:
-    """For each fault alone, the error of the model's worst output."""
+    """Return the error of the model's worst output under each fault alone."""
     model = model.clone()
     editor, values = Editor(model), tensors(model)
     nodes = {name_of(node): node for node in model.graph}

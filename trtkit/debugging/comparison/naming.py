@@ -10,15 +10,15 @@ import onnx_ir as ir
 from trtkit.core.arrays import Arrays
 from trtkit.core.names import listing
 from trtkit.debugging.comparison.results import Suspect
-from trtkit.debugging.comparison.sides import Side
+from trtkit.debugging.comparison.sides import TracedSide
 from trtkit.graph.edit import name_of
 from trtkit.graph.origins import Origins, origins_of
 
 log = logging.getLogger(__name__)
 
 
-def renamed_outputs(sides: Sequence[Side], values: Sequence[Arrays]) -> dict[str, str]:
-    """The reference's name for each output that the other side calls something else. They pair up in order."""
+def renamed_outputs(sides: Sequence[TracedSide], values: Sequence[Arrays]) -> dict[str, str]:
+    """Return the reference's name for each output that the other side calls something else. They pair up in order."""
     ours, theirs = (
         [name for name in side.outputs if name in own and name not in opposite]
         for side, own, opposite in zip(sides, values, reversed(values), strict=True)
@@ -30,9 +30,9 @@ def renamed_outputs(sides: Sequence[Side], values: Sequence[Arrays]) -> dict[str
 
 
 def unchecked_outputs(
-    sides: Sequence[Side], values: Sequence[Arrays], renamed: Mapping[str, str], graph: ir.Model | None
+    sides: Sequence[TracedSide], values: Sequence[Arrays], renamed: Mapping[str, str], graph: ir.Model | None
 ) -> dict[str, str]:
-    """The outputs that a comparison of these values says nothing about, each with the reason."""
+    """Return the outputs that a comparison of these values says nothing about, each with the reason."""
     declared = [name_of(value) for value in graph.graph.outputs] if graph else []
     # With nothing else to go by, a recording ends in its output.
     ours = sides[0].outputs or declared or list(values[0])[-1:]
@@ -41,15 +41,15 @@ def unchecked_outputs(
     names = ours if not theirs or set(ours) <= set(theirs) else [*ours, *theirs]
     reasons = {}
     for name in names:
-        if lacking := [side.label for side, own in zip(sides, values, strict=True) if name not in own]:
+        if lacking := [side.name for side, own in zip(sides, values, strict=True) if name not in own]:
             reasons[name] = f"{lacking[0]} lacks it"
         elif np.isnan(values[0][name]).any() and np.isnan(values[1][name]).any():
             reasons[name] = "both sides give NaN"
     return reasons
 
 
-def made_by_optimizer(sides: Sequence[Side]) -> set[str]:
-    """The tensors that no user has heard of, with the rounded copies of them."""
+def made_by_optimizer(sides: Sequence[TracedSide]) -> set[str]:
+    """Return the tensors that no user has heard of, with the rounded copies of them."""
     made: set[str] = set()
     for model in (side.model for side in sides if side.model is not None):
         nodes = origins_of(model).nodes
@@ -62,7 +62,7 @@ def made_by_optimizer(sides: Sequence[Side]) -> set[str]:
 
 
 def users_node(name: str | None, origins: Origins) -> str | None:
-    """Of the nodes that were fused into one, the last made its result."""
+    """Return the user's name for a node. Of those that were fused into one, the last made its result."""
     return name and origins.of_node(name)[-1]
 
 

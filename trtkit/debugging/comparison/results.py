@@ -79,7 +79,7 @@ class Histograms:
 
 @dataclass(frozen=True)
 class Comparison:
-    """`error` is the worst of any tensor. `first_wrong` is None if no source stands out, or if the gate was met.
+    """What `compare` found. `error` is any tensor's worst. `first_wrong` is None if none stands out or a gate is met.
 
     With `measured`, each node was run again on both sides' inputs. Without, the blame is inferred from where the
     error jumps. `suspects` has the largest sources, the worst first.

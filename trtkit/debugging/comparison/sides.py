@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -13,9 +13,8 @@ import onnx_ir as ir
 from trtkit.core import files, sniff
 from trtkit.core.arrays import Arrays
 from trtkit.core.errors import InputError
-from trtkit.core.record import is_engine
 from trtkit.core.serialization import restore
-from trtkit.core.shapes import ShapeProfile, Shapes, TensorSpec
+from trtkit.core.shapes import Shapes
 from trtkit.data.tensor_files.encoding import widen
 from trtkit.data.tensor_files.folder import DumpFolder
 from trtkit.data.tensor_files.polygraphy_json import read_results
@@ -23,11 +22,10 @@ from trtkit.data.tensor_files.summary import SUMMARY
 from trtkit.debug_writer import HOW_TO_MARK
 from trtkit.debugging.dumping import selection
 from trtkit.debugging.dumping.pairs import Pair, find_pairs
-from trtkit.execution.engine_runner import DebugRunner
+from trtkit.execution.loader import Loader, Side
 from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.execution.runnable import load_runnable, recorded_model
-from trtkit.execution.runner import Runner
-from trtkit.graph.edit import input_specs, name_of
+from trtkit.graph.edit import name_of
 from trtkit.quantization.formats import BF16, FP16, Format
 from trtkit.runtime.inference.debug_engine import marks_unfused
 from trtkit.spec.options import BuilderOptions
@@ -36,21 +34,15 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Side:
-    """A side either computes its tensors with a `runner`, or has them `recorded`, once for each feed that it was given.
+class TracedSide(Side):
+    """A side that computes its tensors with a `runner`, or has them `recorded`, once for each feed that it was given.
 
-    `model` is the very graph that the runner computes, and `origin` finds the one that an engine or a dump came from.
-    `outputs` is empty for a recording. `half` is the format of an engine's or a dump's half precision, and
-    `fp32_nodes` finds the nodes of a graph that stayed out of it.
+    `origin` finds the model that an engine or a dump came from. `outputs` is empty for a recording. `half` is the
+    format of an engine's or a dump's half precision, and `fp32_nodes` finds the nodes of a graph that stayed out of it.
     """
 
-    label: str
-    runner: Runner | None = None
-    inputs: Sequence[TensorSpec] = ()
-    profiles: Sequence[ShapeProfile] = ()
     recorded: Sequence[Arrays] = ()
     recorded_inputs: Arrays | None = None
-    model: ir.Model | None = None
     origin: Callable[[], ir.Model | None] = lambda: None
     pairs: Sequence[Pair] = field(default_factory=list)
     outputs: Sequence[str] = ()
@@ -58,67 +50,48 @@ class Side:
     fp32_nodes: Callable[[ir.Model], Collection[str]] = lambda _: ()
 
     def tensors(self, index: int, feed: Arrays) -> Arrays:
-        """What the side makes of the nth feed."""
+        """Return what the side makes of the nth feed."""
         if self.runner is None:
             return self.recorded[index]
         return {name: widen(array) for name, array in self.runner.run(feed).items()}
 
 
-def open_side(
-    path: Path,
-    globs: Sequence[str],
-    shapes: Shapes,
-    options: BuilderOptions,
-    weights: files.PathLike | None,
-    runner: int,
-    stack: ExitStack,
-) -> Side:
-    """`runner` is which of a results file's runners to take."""
+def open_side(path: Path, globs: Sequence[str], loader: Loader, runner: int) -> TracedSide:
+    """Open one side for the tensors in `globs`. `runner` is which of a results file's runners to take."""
     kind = sniff.kind(path)
     if kind == "folder" or (kind == "json" and path.name == SUMMARY):
-        return _folder(path if kind == "folder" else path.parent, shapes, options)
+        return _folder(path if kind == "folder" else path.parent, loader.shapes, loader.options)
     if kind == "json":
         found = read_results(path)
         name, runs = found[runner]
-        return Side(f"{path} ({name})" if len(found) > 1 else str(path), recorded=runs)
-    if is_engine(path):
-        return _engine(path, globs, options, stack)
-    return _model(path, open_model(path, weights, shapes, options), globs)
+        return TracedSide(f"{path} ({name})" if len(found) > 1 else str(path), recorded=runs)
+    side = TracedSide(**vars(loader.open(path, partial(selection.matches, globs=globs))))
+    return _engine(side, loader.options) if side.model is None else _model(side, side.model, globs)
 
 
-def open_model(path: Path, weights: files.PathLike | None, shapes: Shapes, options: BuilderOptions) -> ir.Model:
-    """The `weights` are for a Caffe network, which may be compared with an ONNX model that has its own."""
-    return load_runnable(
-        path, weights if sniff.kind(path) == "caffe" else None, shapes, options.plugins, options.freeze
-    )
-
-
-def _model(path: Path, model: ir.Model, globs: Sequence[str]) -> Side:
+def _model(side: TracedSide, model: ir.Model, globs: Sequence[str]) -> TracedSide:
     names, _ = selection.computed_tensors(model)
     # With no match, all are computed, so that the error can offer the nearest names.
     runner = OnnxRunner(model, [name for name in names if selection.matches(name, globs)] or names)
     outputs = [name_of(value) for value in model.graph.outputs if value.name in names]
-    return Side(str(path), runner, input_specs(model), model=model, pairs=find_pairs(model), outputs=outputs)
+    return replace(side, runner=runner, pairs=find_pairs(model), outputs=outputs)
 
 
-def _engine(path: Path, globs: Sequence[str], options: BuilderOptions, stack: ExitStack) -> Side:
-    runner = stack.enter_context(DebugRunner(path, partial(selection.matches, globs=globs), options))
-    record = runner.record
+def _engine(side: TracedSide, options: BuilderOptions) -> TracedSide:
+    assert side.runner is not None
+    record = side.record
     if record and not record.debug_tensors and not marks_unfused(record):
-        log.info("%s has no debug tensors, so only its outputs are compared. %s to see inside.", path, HOW_TO_MARK)
-    return Side(
-        str(path),
-        runner,
-        runner.inputs,
-        runner.profiles,
+        log.info("%s has no debug tensors, so only its outputs are compared. %s to see inside.", side.name, HOW_TO_MARK)
+    return replace(
+        side,
         origin=lambda: recorded_model(record, options.plugins),
-        outputs=[name for name in runner.outputs if not (record and name in record.debug_tensors)],
+        outputs=[name for name in side.runner.outputs if not (record and name in record.debug_tensors)],
         half=_half_in(record and record.precision),
         fp32_nodes=lambda _: record.fp32_nodes if record else (),
     )
 
 
-def _folder(path: Path, shapes: Shapes, options: BuilderOptions) -> Side:
+def _folder(path: Path, shapes: Shapes, options: BuilderOptions) -> TracedSide:
     dump = DumpFolder(path)
     sizes = {name: array.shape for name, array in (dump.inputs or {}).items()}
 
@@ -141,7 +114,7 @@ def _folder(path: Path, shapes: Shapes, options: BuilderOptions) -> Side:
 
     # BF16 is widened in a dump, so nothing tells which nodes had it.
     half = FP16 if _half_in(dump.metadata.get("precision")) is FP16 else None
-    side = Side(str(path), recorded=[dump], recorded_inputs=dump.inputs, origin=origin, pairs=pairs)
+    side = TracedSide(str(path), recorded=[dump], recorded_inputs=dump.inputs, origin=origin, pairs=pairs)
     return replace(side, half=half, fp32_nodes=fp32_nodes)
 
 

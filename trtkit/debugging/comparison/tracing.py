@@ -15,7 +15,7 @@ from trtkit.core.errors import TrtkitError
 from trtkit.debugging.comparison.difference import gap, norm, without_masks
 from trtkit.debugging.comparison.experiments import Edge, reads, replay
 from trtkit.debugging.comparison.results import Suspect
-from trtkit.debugging.comparison.sides import Side
+from trtkit.debugging.comparison.sides import TracedSide
 from trtkit.debugging.dumping.pairs import Grid, Pair, origin
 from trtkit.graph.edit import name_of, tensors
 
@@ -28,7 +28,7 @@ Grids = tuple[Grid | None, Grid | None]
 class Run:
     """What both sides, the reference first, made of one feed. `errors` has the compared tensors, in graph order."""
 
-    sides: Sequence[Side]
+    sides: Sequence[TracedSide]
     values: Sequence[Arrays]
     feed: Arrays
     errors: Mapping[str, float]
@@ -54,7 +54,7 @@ class Step:
 
 @dataclass
 class Trace:
-    """`inherited` is for every compared tensor, also those for which no step could be measured."""
+    """The possible sources of error. `inherited` has every compared tensor, also those with no measured step."""
 
     measured: bool
     steps: list[Step] = field(default_factory=list)
@@ -99,7 +99,7 @@ def trace(run: Run, model: ir.Model | None) -> Trace:
 
 
 def _by_order(run: Run) -> Trace:
-    """With no graph, the tensor that came before is the best guess at a node's input."""
+    """Trace without a graph, where the tensor that came before is the best guess at a node's input."""
     result, before = Trace(measured=False), 0.0
     for name, error in run.errors.items():
         result.inherited[name] = before
@@ -110,7 +110,7 @@ def _by_order(run: Run) -> Trace:
 
 
 def _ancestry(value: ir.Value, compared: Collection[str]) -> tuple[set[str], tuple[str, ...]]:
-    """The nearest compared tensors that a tensor comes from, and the nodes between them and its own, earliest first."""
+    """Return a tensor's nearest compared ancestors, and the nodes between them and its own, earliest first."""
     sources: set[str] = set()
     hidden: dict[str, None] = {}
     seen: set[ir.Value] = set()
@@ -130,7 +130,7 @@ def _ancestry(value: ir.Value, compared: Collection[str]) -> tuple[set[str], tup
 
 
 def _quantized_edges(run: Run, model: ir.Model) -> dict[Edge, tuple[str, Grids]]:
-    """The model's edges that either side quantizes, with the tensor on each and both sides' grids."""
+    """Return the model's edges that either side quantizes, with the tensor on each and both sides' grids."""
     pairs: dict[tuple[int, str], list[Pair]] = defaultdict(list)
     for side in (0, 1):
         for pair in run.sides[side].pairs:
@@ -175,7 +175,7 @@ def _replay(
 def _added(
     run: Run, name: str, inherited: float, replays: Sequence[Arrays]
 ) -> tuple[float | None, Callable[[], Array] | None]:
-    """How far the other side is from what the model makes of that side's own inputs, less the same for the reference.
+    """Return how far the other side is from what the model makes of its own inputs, less the reference's same.
 
     So neither side need be the model itself.
     """
@@ -203,7 +203,7 @@ def _added(
 
 
 def _pair_steps(run: Run, value: ir.Value, groups: Mapping[Grids, list[Edge]]) -> list[Step]:
-    """A pair is judged on the reference's tensor, or it would be blamed for clipping what went wrong before it."""
+    """Measure a tensor's Q/DQ pairs on the reference's values, lest they be blamed for clipping earlier faults."""
     name, node = name_of(value), value.producer()
     want, steps = run.value(0, name), []
 

@@ -12,7 +12,7 @@ CONFIDENT = 0.25  # the score from which a detector's user would see a box
 
 @dataclass(frozen=True)
 class Boxes:
-    """`corners` are left, top, right and bottom. A label's score is 1, and one that is a `crowd` is not counted."""
+    """Boxes with `corners` left, top, right and bottom. A label's score is 1, and a `crowd` is not counted."""
 
     corners: Array
     classes: Array
@@ -31,13 +31,13 @@ class Boxes:
         return np.asarray((self.corners[:, 2:] > self.corners[:, :2]).all(1))
 
     def best(self, min_score: float, limit: int) -> "Boxes":
-        """The highest scores first. A box with a NaN is no box."""
+        """Return the boxes with the highest scores, in order. A box with a NaN is no box."""
         found = np.flatnonzero(self.scores >= min_score)
         found = found[np.isfinite(self.corners[found]).all(1) & (self.classes[found] >= 0)]
         return self[found[np.argsort(-self.scores[found], kind="stable")[:limit]]]
 
     def suppressed(self, max_overlap: float, limit: int) -> "Boxes":
-        """Non-maximum suppression within each class, of boxes that are in order."""
+        """Apply non-maximum suppression within each class, to boxes that are in order."""
         # Most are never reached, so each block is compared only with itself and with what was kept before it.
         kept = np.zeros(0, np.intp)
         for start in range(0, len(self), 128):
@@ -58,7 +58,7 @@ class Boxes:
 
 
 def overlap(first: Array, second: Array) -> Array:
-    """Intersection over union of every pair of corners."""
+    """Return the intersection over union of every pair of corners."""
     ours, theirs = first.T[:, :, np.newaxis], second.T
     width, height = (np.minimum(ours[i + 2], theirs[i + 2]) - np.maximum(ours[i], theirs[i]) for i in (0, 1))
     shared = np.maximum(width, 0) * np.maximum(height, 0)
@@ -68,12 +68,12 @@ def overlap(first: Array, second: Array) -> Array:
 
 
 def to_corners(centres: Array) -> Array:
-    """From the centre, width and height."""
+    """Convert boxes from centre, width and height to corners."""
     return np.hstack([centres[:, :2] - centres[:, 2:] / 2, centres[:, :2] + centres[:, 2:] / 2])
 
 
 def onto_picture(boxes: Boxes, placement: Placement, normalized: bool) -> Boxes:
-    """From the input's pixels, or from fractions of the input if `normalized`, to fractions of the picture."""
+    """Convert boxes from the input's pixels, or its fractions if `normalized`, to fractions of the picture."""
     canvas, corner, resized = (np.tile(pair, 2) for pair in (placement.canvas, placement.corner, placement.resized))
     corners = (boxes.corners * (canvas if normalized else 1) - corner) / resized
     # Only a picture file says for certain how large the input is.

@@ -31,7 +31,7 @@ class Columns:
 
 @dataclass(frozen=True)
 class Layout:
-    """`scores` has a column for each class, or one beside `labels`. Only the first `count` rows are boxes.
+    """A detector's form. `scores` has a column for each class, or one beside `labels`. Only `count` rows are boxes.
 
     With `strides`, the boxes are offsets and logarithms on a grid, as YOLOX leaves them. `picture` has the row of the
     batch that each box is in, where all share one table. `normalized` coordinates are fractions of the input.
@@ -69,11 +69,11 @@ class Layout:
         return ", ".join(part for part in parts if isinstance(part, str))
 
     def read(self, outputs: Arrays, sample: Sample) -> Boxes:
-        """The boxes in the input's coordinates. A model that needs no NMS may give one query several classes."""
+        """Return the boxes in the input's coordinates. Without NMS, one query may get several classes."""
         return self.candidates(outputs, sample, by_class=self.activation == "sigmoid" and not self.needs_nms)
 
     def candidates(self, outputs: Arrays, sample: Sample, by_class: bool = False) -> Boxes:
-        """Each in its place with its best class or, `by_class`, the best pairs of a candidate and a class."""
+        """Return each candidate with its best class or, `by_class`, the best pairs of a candidate and a class."""
 
         def table(columns: Columns) -> Array:
             array = outputs[columns.output]
@@ -112,7 +112,7 @@ class Layout:
 
 @functools.lru_cache(16)
 def grid(canvas: Size, strides: tuple[int, ...]) -> Array:
-    """The column, row and stride of each cell, level by level."""
+    """Return the column, row and stride of each cell, level by level."""
     width, height = canvas
     cells = [(x, y, step) for step in strides for y in range(-(-height // step)) for x in range(-(-width // step))]
     return np.array(cells, np.float64)

@@ -130,7 +130,7 @@ class _Curves:
         self._bounds = np.searchsorted(self._curve, np.arange(OVERLAPS * len(self.classes) + 1))
 
     def average(self, counts: Array) -> tuple[Array, Array]:
-        """The average precision by threshold and class, and the number of wanted boxes by class."""
+        """Return the average precision by threshold and class, and the number of wanted boxes by class."""
         wanted = np.bincount(self._wanted, counts[self._wanted_in], len(self.classes))
         weights = counts[self._pictures]
         listed = weights[self._boxes]
@@ -152,7 +152,7 @@ def _running(values: Array) -> Array:
 
 
 def _boxes_for_recalls(wanted: Array) -> Array:
-    """The fewest right boxes that reach each recall, with the division rounded as it is in pycocotools."""
+    """Return the fewest right boxes that reach each recall, with the division rounded as in pycocotools."""
     total = np.maximum(wanted, 1)[:, np.newaxis]
     nearest = np.round(total * _RECALLS)
     return np.asarray(nearest + (nearest / total < _RECALLS))

@@ -14,6 +14,13 @@ from trtkit.evaluation.task import Output
 from trtkit.evaluation.vectors import are_probabilities
 
 QUERIES = (100, 300, 900)  # how many the DETR family has; it needs no NMS
+COCO_CLASSES = 80  # a head with one score more has an objectness
+FEWEST_CANDIDATES = 16  # a smaller table is likelier something else, unless the user says that it is a head
+LARGEST_SCORE = 1.001  # a sigmoid, with room for half precision's rounding
+LARGEST_FRACTION = 2  # boxes from 0 to 1 may overhang the picture, but those in pixels are far larger
+LARGEST_OFFSET = 6  # in cells, or as a logarithm: e to the 6th is 400 cells, more than any grid has across
+MOSTLY_ORDERED = 0.9  # of boxes; corners are in order but for a few, and a centre is often beyond its box's size
+OFF_CENTRE = 0.25  # how far from the middle the median candidate may lie, since a grid covers the picture evenly
 # The columns of the boxes, the score, the class and the picture in a table of final boxes, with the table's width.
 _FINAL = (
     (7, 1, 6, 5, 0),  # YOLOv7
@@ -26,7 +33,7 @@ _FINAL = (
 
 
 def find_layout(output: Output, others: Sequence[Output], given: bool) -> Layout | None:
-    """The layout whose boxes are in `output`. If it is `given` that this is a detector, less evidence is needed."""
+    """Return the layout whose boxes are in `output`. A detector that is `given` needs less evidence."""
     if not output.is_float or output.padded or len(output.shape) < 2:
         return None
     return _separate(output, others, given) or _final(output) or _head(output, given)
@@ -39,7 +46,7 @@ def _rows(output: Output, columns: Columns) -> Array:
 
 
 def _tables(output: Output) -> list[Columns]:
-    """The ways to see an output as a table, that with more rows than columns first."""
+    """Return the ways to see an output as a table, that with more rows than columns first."""
     sizes = output.shape[1:] if len(output.shape) > 2 and output.shape[0] == 1 else output.shape
     sizes = tuple(size for size in sizes if size != 1) if len(sizes) > 2 and sizes[-2:] != (1, 7) else sizes[-2:]
     if len(sizes) != 2:
@@ -49,7 +56,7 @@ def _tables(output: Output) -> list[Columns]:
 
 
 def _are_fractions(values: Array) -> bool:
-    return bool(((values >= 0) & (values <= 1.001)).all())
+    return bool(((values >= 0) & (values <= LARGEST_SCORE)).all())
 
 
 def _are_whole(values: Array) -> bool:
@@ -57,18 +64,18 @@ def _are_whole(values: Array) -> bool:
 
 
 def _with_coordinates(layout: Layout, boxes: Array) -> Layout | None:
-    """The layout with the form and scale that these boxes have, if they are boxes."""
+    """Return the layout with the form and scale that these boxes have, if they are boxes."""
     boxes = boxes[(boxes != boxes[:, :1]).any(1)]  # rows that only fill the table
     if not len(boxes):
         return replace(layout, centred=False)
-    ordered = (boxes[:, 2:] >= boxes[:, :2]).all(1).mean() > 0.9
+    ordered = (boxes[:, 2:] >= boxes[:, :2]).all(1).mean() > MOSTLY_ORDERED
     if not ordered and not (boxes[:, 2:] >= 0).all():
         return None
-    return replace(layout, centred=not ordered, normalized=bool(np.quantile(np.abs(boxes), 0.95) <= 2))
+    return replace(layout, centred=not ordered, normalized=bool(np.quantile(np.abs(boxes), 0.95) <= LARGEST_FRACTION))
 
 
 def _final(output: Output) -> Layout | None:
-    """One table, with a whole number for the class of each box."""
+    """Recognize one table of final boxes, with a whole number for the class of each."""
     table = next((each for each in _tables(output) if not each.transposed and each.width >= 6), None)
     if table is None:
         return None
@@ -102,13 +109,13 @@ def _final(output: Output) -> Layout | None:
 
 
 def _head(output: Output, given: bool) -> Layout | None:
-    """One table of candidates: a box, perhaps an objectness, the scores, and perhaps masks or keypoints."""
+    """Recognize one table of candidates: a box, perhaps an objectness, scores, and perhaps masks or keypoints."""
     for table in _tables(output) if len(output.shape) == 3 else ():
         rows, candidates = _rows(output, table), math.prod(output.shape) // table.width
-        if table.width < 5 or not (given or candidates >= max(table.width, 16) or candidates in QUERIES):
+        if table.width < 5 or not (given or candidates >= max(table.width, FEWEST_CANDIDATES) or candidates in QUERIES):
             continue
         rows = rows[np.isfinite(rows).all(1)]
-        fractions = ((rows[:, 4:] >= 0) & (rows[:, 4:] <= 1.001)).all(0)
+        fractions = ((rows[:, 4:] >= 0) & (rows[:, 4:] <= LARGEST_SCORE)).all(0)
         count = int(np.append(fractions, False).argmin())
         if not len(rows) or not count or are_probabilities(rows) or are_probabilities(rows.T):
             continue
@@ -119,7 +126,7 @@ def _head(output: Output, given: bool) -> Layout | None:
         layout = _with_coordinates(plain, rows[:, :4])
         if layout is None or not (given or _are_spread(layout, rows[:, :4], output.canvas)):
             continue
-        if layout.normalized and candidates in QUERIES and not strides and count != 81:
+        if layout.normalized and candidates in QUERIES and not strides and count != COCO_CLASSES + 1:
             return replace(layout, needs_nms=False)
         anchored = not strides and _is_grid(output.canvas, candidates)
         if count > 1 and (anchored or (not table.transposed and _has_objectness(rows[:, 4 : 4 + count]))):
@@ -129,32 +136,32 @@ def _head(output: Output, given: bool) -> Layout | None:
 
 
 def _strides(canvas: Size | None, candidates: int) -> tuple[int, ...]:
-    """Those of the grid that has a cell for each candidate."""
+    """Return the strides of the grid that has a cell for each candidate."""
     return next((strides for strides in STRIDES if canvas and len(grid(canvas, strides)) == candidates), ())
 
 
 def _is_grid(canvas: Size | None, candidates: int) -> bool:
-    """Whether there is a candidate for each cell, or for each of YOLOv5's three anchors in it."""
+    """Return whether there is a candidate for each cell, or for each of YOLOv5's three anchors in it."""
     return bool(_strides(canvas, candidates) or (candidates % 3 == 0 and _strides(canvas, candidates // 3)))
 
 
 def _are_offsets(boxes: Array) -> bool:
-    """Offsets within a cell and logarithms of sizes are small, but do not stay between 0 and 1."""
-    return bool(np.quantile(np.abs(boxes), 0.9) < 6 and ((boxes < 0) | (boxes > 1.5)).any(1).mean() > 0.05)
+    """Return whether boxes are offsets and logarithms of sizes, which are small but not all from 0 to 1."""
+    return bool(np.quantile(np.abs(boxes), 0.9) < LARGEST_OFFSET and ((boxes < 0) | (boxes > 1.5)).any(1).mean() > 0.05)
 
 
 def _are_spread(layout: Layout, boxes: Array, canvas: Size | None) -> bool:
-    """Scores for several labels lie in 0 to 1 as well, but a head's candidates are all over the picture."""
+    """Return whether the boxes lie all over the picture, which tells a head from scores for several labels."""
     centres = boxes[:, :2] if layout.centred else (boxes[:, :2] + boxes[:, 2:]) / 2
     if not layout.normalized:
         return bool(np.median(centres) > 0)
-    return canvas is not None and bool((np.abs(np.median(centres, axis=0) - 0.5) < 0.25).all())
+    return canvas is not None and bool((np.abs(np.median(centres, axis=0) - 0.5) < OFF_CENTRE).all())
 
 
 def _has_objectness(scores: Array) -> bool:
-    """Whether the first score is that of any object, as is usual with channels last, or only of the first class."""
-    if scores.shape[1] in (80, 81):  # COCO's classes
-        return bool(scores.shape[1] == 81)
+    """Return whether the first score is that of any object, as is usual with channels last, and no class's."""
+    if scores.shape[1] in (COCO_CLASSES, COCO_CLASSES + 1):
+        return bool(scores.shape[1] > COCO_CLASSES)
     first, others = scores[:, 0], scores[:, 1:].max(1)
     sure = first >= CONFIDENT
     if sure.any():
@@ -170,7 +177,7 @@ def _with_objectness(layout: Layout) -> Layout:
 
 
 def _separate(output: Output, others: Sequence[Output], given: bool) -> Layout | None:
-    """Boxes whose scores or classes are in other outputs. A fifth column beside the boxes is their score."""
+    """Recognize boxes whose scores or classes are in other outputs. A fifth column beside them is their score."""
     table = min((each for each in _tables(output) if each.width in (4, 5)), key=lambda t: t.transposed, default=None)
     if table is None:
         return None
@@ -201,7 +208,7 @@ def _is_count(output: Output) -> bool:
 
 
 def _with_class_scores(boxes: Columns, candidates: int, output: Output) -> Layout | None:
-    """The layout in which `output` has a score or a logit for each candidate and class."""
+    """Return the layout in which `output` has a score or a logit for each candidate and class."""
     tables = [table for table in _tables(output) if table.width * candidates == math.prod(output.shape)]
     if not tables or not output.is_float:
         return None

@@ -18,14 +18,14 @@ log = logging.getLogger(__name__)
 
 
 def class_labels(description: str, classes: Mapping[int, int], names: Sequence[str] = ()) -> Labels:
-    """`classes` is by the sample's index."""
+    """Return labels that give each sample its class. `classes` is by the sample's index."""
     return Labels(
         description, lambda sample: [classes[sample.index]] if sample.index in classes else None, dict(enumerate(names))
     )
 
 
 def require_names(names: Sequence[str], task: Task | None, source: Path) -> None:
-    """For classes that are numbered by their place in sorted order."""
+    """Check that classes which are numbered in sorted order are as many as the model's."""
     classes = task.classes if task else None
     if classes and len(names) > classes:
         raise InputError(
@@ -41,7 +41,7 @@ def require_names(names: Sequence[str], task: Task | None, source: Path) -> None
 
 
 def read_array(path: Path, samples: SampleFiles, task: Task | None) -> Labels:
-    """In the order of the samples, which for files is that of their names."""
+    """Read a .npy of classes in the order of the samples, which for files is that of their names."""
     try:
         array = np.asarray(np.load(path))
     except (OSError, *DAMAGED_ARRAY) as error:
@@ -63,7 +63,7 @@ def read_array(path: Path, samples: SampleFiles, task: Task | None) -> Labels:
 
 
 def read_subfolders(path: Path, samples: SampleFiles, task: Task | None) -> Labels:
-    """An empty subfolder is a class too, so that it keeps the others' numbers right."""
+    """Take the pictures' subfolders as classes. An empty one counts, which keeps the others' numbers right."""
     names = sorted(
         each.name for each in path.iterdir() if each.is_dir() and not each.name.startswith((".", "__MACOSX"))
     )

@@ -40,7 +40,7 @@ class _Category(msgspec.Struct):
 
 
 class _Document(msgspec.Struct):
-    """Only what is needed is kept, and not the outlines, which are most of the file."""
+    """The part of COCO's JSON that is needed. The outlines, which are most of the file, are left out."""
 
     images: list[_Image]
     annotations: list[_Annotation]
@@ -90,7 +90,7 @@ def read_json_labels(path: Path, samples: SampleFiles, task: Task | None) -> Lab
 
 
 def _classes(categories: Collection[int], used: Collection[int], task: Task | None) -> tuple[str, dict[int, int]]:
-    """The model's class by category id, after a few words on how it was found."""
+    """Return a few words on how categories become classes, and the model's class by category id."""
     ids = sorted(categories)
     count, seen = (task.classes, task.seen) if isinstance(task, Detect) else (None, frozenset())
     # Roboflow puts a category in front that only groups the others.

@@ -10,7 +10,7 @@ from trtkit.evaluation.sample import Sample
 
 @dataclass(frozen=True)
 class Labels:
-    """`of` gives a sample's label in the form of its task's answers, or None. `names` are those of the classes."""
+    """A source of labels. `of` gives a sample's as its task's answers are, or None. `names` are the classes'."""
 
     description: str
     of: Callable[[Sample], Any]
@@ -18,7 +18,7 @@ class Labels:
 
 
 def require_class(index: int, classes: int | None, where: str) -> int:
-    """`classes` is how many the model has, if that is known."""
+    """Return a class, or fail if it is not one of the model's `classes`, where their number is known."""
     if index < 0 or index >= (classes or 1 << 31):
         known = f"The model's are 0 to {classes - 1}" if classes else "Classes count from 0"
         raise InputError(f"{where} has the class {index}. {known}: check that these labels are for this model.")
@@ -26,7 +26,7 @@ def require_class(index: int, classes: int | None, where: str) -> int:
 
 
 def whole_number(text: str) -> int | None:
-    """Also as a spreadsheet or numpy writes it, such as `3.0`."""
+    """Parse a whole number, also as a spreadsheet or numpy writes it, such as `3.0`."""
     try:
         number = float(text.replace(",", "."))
     except ValueError:

@@ -21,7 +21,7 @@ IGNORED = 255
 
 
 def read_masks(path: Path, samples: SampleFiles, task: Task | None) -> Labels:
-    """Each is read when its picture is. 255 marks pixels to leave out, except in black and white masks."""
+    """Open a folder of masks, each read with its picture. 255 is left out, except in black and white masks."""
     folder, classes = own_split(path, samples), task.classes if task else None
     found = find_files(folder, IMAGE_SUFFIXES)
     names = [file.relative_to(folder).as_posix() for file in found]

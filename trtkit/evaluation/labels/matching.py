@@ -22,7 +22,7 @@ def _parts(name: str) -> Parts:
 
 
 def _loose_parts(name: str) -> Parts:
-    """Without letter case, or the file's type."""
+    """Split a path into its parts, without letter case or the file's type."""
     *folders, file = _parts(name.casefold())
     return *folders, file.rpartition(".")[0] if file.endswith(SUFFIXES) else file
 
@@ -39,11 +39,11 @@ class SampleFiles:
         return {_loose_parts(name)[-1] for name in self.names}
 
     def has(self, name: str) -> bool:
-        """Whether any sample has this name, in any folder and of any type."""
+        """Return whether any sample has this name, in any folder and of any type."""
         return _loose_parts(name)[-1] in self._stems
 
     def match(self, labels: Sequence[str], source: Path) -> dict[int, int]:
-        """The position in `labels` of each sample's. Those whose paths end alike for longest are paired first."""
+        """Return each sample's position in `labels`. Those whose paths end alike for longest pair first."""
         ours = {index: f"{self.folder or ''}/{name}" for index, name in enumerate(self.names)}
         theirs = dict(enumerate(labels))
         pairs: dict[int, int] = {}
@@ -78,7 +78,7 @@ def _groups(names: Mapping[int, str], split: Callable[[str], Parts], depth: int)
 
 
 def _pair(ours: dict[int, str], theirs: dict[int, str], split: Callable[[str], Parts]) -> dict[int, int]:
-    """What is paired leaves both sides."""
+    """Pair the names whose paths end alike, and remove them from both sides."""
     pairs = {}
     for depth in range(max((len(split(name)) for name in theirs.values()), default=0), 0, -1):
         labels = _groups(theirs, split, depth)

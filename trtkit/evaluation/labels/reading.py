@@ -27,7 +27,7 @@ _FORMS = (
 
 
 def find_reader(path: Path, samples: SampleFiles) -> tuple[str, Reader]:
-    """The kind of task that the labels are for, and the function that reads them."""
+    """Return the kind of task that the labels are for, and the function that reads them."""
     if not path.exists():
         raise InputError(f"Cannot read the labels {path}: there is no such file or folder.")
     if not path.is_dir():

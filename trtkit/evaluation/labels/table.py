@@ -17,7 +17,7 @@ Row = tuple[int, list[str]]
 
 
 def read_table(path: Path, samples: SampleFiles, task: Task | None) -> Labels:
-    """A class is a number, or a name whose number is its place in sorted order."""
+    """Read a table of file name and class. A class is a number, or a name that is numbered in sorted order."""
     file = Table(path, comment="# ")
     tables = [list(file.rows(each, respell=_quote_spaced if each == " " else str).items()) for each in "\t;,| "]
     choices = [(rows, column) for rows in tables for column in range(max((len(row) for _, row in rows), default=0))]
@@ -64,13 +64,13 @@ def _cell(row: Sequence[str], column: int) -> str:
 
 
 def _names_in(rows: Sequence[Row], column: int, samples: SampleFiles) -> tuple[int, ...]:
-    """How well a column names the samples. Where those are numbered, a column of numbers seems to name some too."""
+    """Rate how well a column names the samples. If those are numbered, any column of numbers names some."""
     names = {_cell(row, column) for _, row in rows if len(row) > 1 and samples.has(_cell(row, column))}
     return bool(names), sum(name.lower().endswith(SUFFIXES) for name in names), len(names)
 
 
 def _is_entry(row: Sequence[str], column: int, samples: SampleFiles) -> bool:
-    """Whether a row is more than a title or the header."""
+    """Return whether a row is more than a title or the header."""
     name = _cell(row, column)
     return samples.has(name) or (name.lower().endswith(SUFFIXES) and sum(map(bool, row)) > 1)
 
@@ -80,7 +80,7 @@ def _are_numbers(texts: Sequence[str]) -> bool:
 
 
 def _class_column(rows: Sequence[Row], name_column: int, header: Sequence[str], path: Path) -> int:
-    """The only other column, or else the one that the header calls a class; numbers go before names."""
+    """Return the only other column, or else the one that the header calls a class. Numbers go before names."""
     width = max(len(row) for _, row in rows)
     columns = {column: [_cell(row, column) for _, row in rows] for column in range(width) if column != name_column}
     filled = [column for column, cells in columns.items() if 2 * sum(map(bool, cells)) >= len(cells)]

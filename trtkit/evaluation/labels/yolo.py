@@ -36,14 +36,14 @@ def has_labels(folder: Path, samples: SampleFiles) -> bool:
 
 
 def own_split(folder: Path, samples: SampleFiles) -> Path:
-    """Of `labels/train` and `labels/val`, the one that is named like the pictures' folder."""
+    """Return the subfolder, such as `labels/val`, that is named like the pictures' folder, if there is one."""
     return folder / samples.folder.name if samples.folder and (folder / samples.folder.name).is_dir() else folder
 
 
 def read_folder(
     path: Path, samples: SampleFiles, task: Task | None, names: Mapping[int, str] | None = None, keypoints: bool = False
 ) -> Labels:
-    """A picture with no file has no objects. A `classes.txt` names the classes."""
+    """Read YOLO's text files. A picture with no file has no objects. A `classes.txt` names the classes."""
     folder = own_split(path, samples) if has_labels(own_split(path, samples), samples) else path
     found = find_files(folder, (".txt",))
     lists = [file for file in found if file.name.lower() == "classes.txt" and not samples.has(file.name)]
@@ -66,7 +66,7 @@ def read_folder(
 
 
 def _takes_coco_ids(task: Task | None, names: Mapping[int, str]) -> bool:
-    """Whether these are COCO's 80 classes, and the model has one for each of its 91 ids, as DETR does."""
+    """Return whether these are COCO's 80 classes, and the model has one for each of its 91 ids, as DETR does."""
     is_coco = names.keys() == set(range(len(COCO_IDS))) and (names[0], names[79]) == ("person", "toothbrush")
     return is_coco and task is not None and task.classes == COCO_IDS[-1] + 1
 
@@ -93,7 +93,7 @@ def _read_file(path: Path, classes: int | None, keypoints: bool) -> Boxes:
 
 
 def _cells(line: str) -> list[str]:
-    """Where something else separates the numbers, a comma is a decimal point."""
+    """Split a line into numbers. Where something else separates them, a comma is a decimal point."""
     cells = [cell.strip(",") for cell in re.findall(r"[^\s;|\"']+", line)]
     if len(cells) < 5 or any("," in cell and "." in cell for cell in cells):
         cells = re.findall(r"[^\s;|,\"']+", line)
@@ -101,7 +101,7 @@ def _cells(line: str) -> list[str]:
 
 
 def _corners(cells: Sequence[str], keypoints: bool) -> list[float] | None:
-    """Of a box, which a score or keypoints may follow, or of an outline."""
+    """Return the corners of a box, which a score or keypoints may follow, or of an outline."""
     try:
         numbers = np.array(cells, np.float64)
     except ValueError:
@@ -170,6 +170,6 @@ def _label_folders(path: Path, settings: Mapping[str, Any], pictures: Path | Non
 
 
 def _labels_of(folder: Path) -> list[Path]:
-    """As Ultralytics has it, labels lie where the pictures do, with `labels` for the last `images` in the path."""
+    """Find a folder's labels as Ultralytics does: with `labels` in place of the last `images` in its path."""
     places = [place for place, part in enumerate(folder.parts) if part == "images"]
     return [Path(*folder.parts[:last], "labels", *folder.parts[last + 1 :]) for last in places[-1:]]

@@ -41,6 +41,7 @@ class Classify(Task):
     """
 
     kind = "classify"
+    beside_boxes = True
     picks_a_class = True
     floor = 0.8
     default_drop = 0.03

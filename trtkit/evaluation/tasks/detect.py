@@ -73,7 +73,7 @@ class BoxLoss(Loss):
 
 
 class Detect(Task):
-    """Its answers lie in the picture, from 0 to 1. `seen` are the classes that the first samples showed."""
+    """Detection. Its boxes lie in the picture, from 0 to 1. `seen` are the classes that the first samples showed."""
 
     kind = "detect"
     ragged = True

@@ -77,7 +77,7 @@ class Embed(Task):
 
 
 def _unit(vectors: Array) -> Array:
-    """A vector that has no direction becomes zero, which is like no other."""
+    """Scale vectors to length 1. One with no direction becomes zero, which is like no other."""
     with np.errstate(all="ignore"):
         unit = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
     return np.where(np.isfinite(unit).all(1, keepdims=True), unit, 0)

@@ -15,7 +15,7 @@ MAX_PSNR = 100.0  # equal pictures have no finite one
 
 
 class Psnr(Mean):
-    """In decibels, from the mean squared error of all pictures. `span` is the distance from black to white."""
+    """PSNR in decibels, from the mean squared error of all pictures. `span` is the distance from black to white."""
 
     names = ("psnr",)
     perfect = None
@@ -34,7 +34,7 @@ class Psnr(Mean):
         return min(-10 * math.log10(mean), MAX_PSNR) if mean else MAX_PSNR
 
     def drop(self, value: float, reference: float | None) -> float:
-        """The root mean square error as a fraction of the span, so that 0.01 is 40 dB."""
+        """Return the root mean square error as a fraction of the span, so that 0.01 is 40 dB."""
         return 0.0 if value >= MAX_PSNR else math.pow(10, -value / 20)
 
 

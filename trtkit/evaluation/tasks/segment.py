@@ -32,7 +32,7 @@ class ClassMap:
         return max(1, round(height)), max(1, round(width))
 
     def over_picture(self, shape: tuple[int, int]) -> Array:
-        """The nearest class at each point of a grid over the picture, which leaves out a letterbox's padding."""
+        """Return the nearest class at each point of a grid over the picture, without a letterbox's padding."""
         at = self.placement or Placement((1, 1), (1, 1), (1, 1))
         picks = []
         for points, size, axis in zip(shape, self.pixels.shape, (1, 0), strict=True):
@@ -42,7 +42,7 @@ class ClassMap:
 
 
 class MeanIou(Metric):
-    """Of the classes that either side has. A sample keeps those classes, their intersections and their unions."""
+    """The mean IoU of the classes that either side has. A sample keeps those, their intersections and unions."""
 
     def measure(self, got: ClassMap, want: ClassMap) -> Array | None:
         ours, theirs = (each.over_picture(want.picture_shape) for each in (got, want))
@@ -134,7 +134,7 @@ class Segment(Task):
 
 
 def _class_axis(output: Output) -> int:
-    """The classes come first, unless the input's proportions say otherwise."""
+    """Return the axis of the classes: the first, unless the input's proportions say otherwise."""
     columns, rows = output.canvas or (1, 1)
     _, first, second, third = output.shape
     last, leading = (

@@ -110,7 +110,7 @@ class Tokens(Task):
         return TokenLoss(*self.outputs) if self.classes else None
 
     def collapsed(self, values: Mapping[str, float]) -> bool:
-        """Where most positions are blank, losing every letter moves few, and a letter one step late is no fault."""
+        """Judge by the reading if there is one: losing every letter moves few positions, and a late one is no fault."""
         reading = values.get("reading", np.nan)
         return (values["agreement"] if np.isnan(reading) else reading) < self.floor
 

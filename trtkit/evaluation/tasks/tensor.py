@@ -29,6 +29,7 @@ class Error(Mean):
 
 class Tensor(Task):
     kind = "tensor"
+    beside_boxes = True
     ragged = True
     without_labels = (Error(),)
 

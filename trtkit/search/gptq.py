@@ -1,4 +1,4 @@
-"""Repairs to the weights: rounding that cancels its own error, and a bias for the error that remains on average."""
+"""GPTQ: rounding each layer's weights so that their errors cancel at its output."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,12 +10,11 @@ from trtkit.calibrators.moments import Moments, blocked
 from trtkit.core import progress
 from trtkit.core.arrays import Array
 from trtkit.core.threads import thread_pool
-from trtkit.graph.edit import name_of
 from trtkit.graph.layers import WeightedLayer, weight_of
 from trtkit.quantization.formats import FP8, INT8, Format
 from trtkit.quantization.recipe import Recipe
-from trtkit.quantization.rewrite import bias_slot, rounded_weights, stays_sparse, weight_scales
-from trtkit.quantization.smoothing import rescale
+from trtkit.quantization.rewrite import bias_slot, stays_sparse
+from trtkit.search.smoothing import column_factors, smoothed_nodes
 from trtkit.search.weight_scales import fit_blocks, fit_channels
 
 # What is added to a column's variance: a share of its own, and of a typical one. A wide block's covariance is known
@@ -25,21 +24,11 @@ _STRIP = 24  # columns rounded one by one before their errors are passed on in a
 _PART = 4 << 20  # weights rounded at a time, each of which is then held in several forms
 
 
-def _shrink(layer: WeightedLayer, recipe: Recipe) -> Array:
-    """What rescaling multiplies each column of the layer's input by."""
-    return 1 / layer.per_column(recipe.smoothing.get(layer.input, np.ones(layer.inputs, np.float32)))
-
-
-def _measured_nodes(model: ir.Model, recipe: Recipe, moments: Mapping[str, Moments]) -> dict[str, ir.Node]:
-    rescaled = rescale(model, recipe.smoothing, recipe.value_channels)
-    return {name_of(node): node for node in rescaled.graph if node.name in moments}
-
-
 def with_gptq(
     model: ir.Model, recipe: Recipe, layers: Mapping[str, WeightedLayer], moments: Mapping[str, Moments]
 ) -> Recipe:
-    """The recipe with rounded weights for each layer that has `moments`, and in FP8 and INT4 with fitted scales."""
-    nodes = _measured_nodes(model, recipe, moments)
+    """Return the recipe with rounded weights for each layer with `moments`, and fitted scales in FP8 and INT4."""
+    nodes = smoothed_nodes(model, recipe, moments)
     with thread_pool(2) as pool:  # the loop over columns is mostly Python, so more threads only wait on each other
         jobs = {name: pool.submit(_round_layer, nodes[name], layers[name], recipe, moments[name]) for name in nodes}
         rounded = {name: job.result() for name, job in progress.each("Rounding weights with GPTQ", jobs.items())}
@@ -53,7 +42,7 @@ def _round_layer(node: ir.Node, layer: WeightedLayer, recipe: Recipe, moments: M
     if format is not INT8 and not bias_slot(node):  # no bias will make up for the error on the mean input
         means = blocked(moments.means, moments.block)
         covariances = covariances + means[..., None] * means[..., None, :]
-    shrink = blocked(_shrink(layer, recipe), moments.block)
+    shrink = blocked(column_factors(layer, recipe), moments.block)
     covariances = covariances * shrink[..., None] * shrink[..., None, :]
     rounder = FeedbackRounder(covariances, moments.block, format, stays_sparse(recipe.plan, layer, weight))
     scales, variances = format.weight_scales(layer, weight), np.einsum("gbii->gbi", covariances)
@@ -72,20 +61,6 @@ def _round_layer(node: ir.Node, layer: WeightedLayer, recipe: Recipe, moments: M
         parts.append(rounder.round(part, steps))
     rounded = layer.from_matrix(np.concatenate(parts, axis=1))
     return rounded, None if format is INT8 else scales if format.block else scales.reshape(-1)
-
-
-def bias_corrections(
-    model: ir.Model, recipe: Recipe, layers: Mapping[str, WeightedLayer], moments: Mapping[str, Moments]
-) -> dict[str, Array]:
-    """Each layer's rounding error times its mean float input. Matching output means layer after layer diverges."""
-    corrections = {}
-    for name, node in progress.each("Correcting biases", _measured_nodes(model, recipe, moments).items()):
-        if bias_slot(node):
-            layer, weight = layers[name], weight_of(node)
-            lost = weight - rounded_weights(recipe, layer, weight_scales(recipe, layer, weight), weight)
-            means = moments[name].means * _shrink(layer, recipe)
-            corrections[name] = (layer.as_matrix(lost) @ means[..., None]).reshape(-1)
-    return corrections
 
 
 class FeedbackRounder:
@@ -116,12 +91,12 @@ class FeedbackRounder:
         self._feedback = np.ascontiguousarray(feedback, np.float32)
 
     def _by_column(self, matrix: Array) -> Array:
-        """Groups x blocks x columns x outputs, in the order of rounding."""
+        """Lay out a matrix as groups x blocks x columns x outputs, in the order of rounding."""
         columns = blocked(matrix, self._block).transpose(0, 2, 3, 1)
         return _reordered(columns, self._order[..., 0])
 
     def round(self, matrix: Array, steps: Array | None = None) -> Array:
-        """The quantized weights for groups x outputs x columns. `steps` has the scale of each, unless that is 1."""
+        """Quantize weights of groups x outputs x columns. `steps` has the scale of each, unless that is 1."""
         feedback, exact = self._feedback, self._by_column(matrix)
         steps = None if steps is None else np.maximum(self._by_column(steps), np.finfo(np.float32).tiny)
         errors = np.zeros_like(exact)
@@ -142,6 +117,6 @@ class FeedbackRounder:
 
 
 def _reordered(columns: Array, order: Array) -> Array:
-    """Each block's columns in its own order. Whole rows move, which is far quicker than `take_along_axis`."""
+    """Put each block's columns in its own order. Whole rows move, which is far quicker than `take_along_axis`."""
     groups, blocks = np.arange(order.shape[0])[:, None, None], np.arange(order.shape[1])[:, None]
     return np.ascontiguousarray(columns[groups, blocks, order])

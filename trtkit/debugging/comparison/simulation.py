@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from trtkit.debugging.comparison.sides import Side
+from trtkit.debugging.comparison.sides import TracedSide
 from trtkit.debugging.dumping.pairs import Pair, origin
 from trtkit.execution.half_simulation import simulate_half
 from trtkit.graph.edit import Editor, constant, name_of, operand
@@ -21,16 +21,16 @@ from trtkit.quantization.smoothing import rescaled_name
 
 
 @dataclass(frozen=True)
-class Change:
+class Adjustment:
     """The user's nodes for `--keep-float` and `--keep-fp32`, and the pairs of `--tensor-range`."""
 
     keep_float: tuple[str, ...] = ()
     keep_fp32: tuple[str, ...] = ()
     ranges: tuple[tuple[str, float], ...] = ()
 
-    def __add__(self, other: "Change") -> "Change":
+    def __add__(self, other: "Adjustment") -> "Adjustment":
         keep_float, keep_fp32 = ((*self.keep_float, *other.keep_float), (*self.keep_fp32, *other.keep_fp32))
-        return Change(tuple(dict.fromkeys(keep_float)), tuple(dict.fromkeys(keep_fp32)), self.ranges + other.ranges)
+        return Adjustment(tuple(dict.fromkeys(keep_float)), tuple(dict.fromkeys(keep_fp32)), self.ranges + other.ranges)
 
     @property
     def flags(self) -> tuple[str, ...]:
@@ -41,10 +41,10 @@ class Change:
         return tuple(word for pair in given for word in pair)
 
 
-class Twin:
-    """`model` computes in float32, and rounds where the other side does. `original` is the user's float model."""
+class Simulation:
+    """The other side as a float32 `model` that rounds where it does. `original` is the user's float model."""
 
-    def __init__(self, original: ir.Model, side: Side) -> None:
+    def __init__(self, original: ir.Model, side: TracedSide) -> None:
         self.original = original
         model = side.model or _rebuilt(original, side)
         self._half = {name_of(node) for node in model.graph if _is_half(node) and node.op_type != "Cast"}
@@ -56,7 +56,7 @@ class Twin:
         return {original for name in self._half for original in self._origins.of_node(name)}
 
     def quantized_readers(self) -> Iterator[tuple[str, str]]:
-        """Each of the user's nodes that gets an activation through Q/DQ, with that tensor."""
+        """Yield each of the user's nodes that gets an activation through Q/DQ, with that tensor."""
         for node in self.model.graph:
             for _, quantizer in _quantized_inputs(node):
                 source = origin(quantizer.outputs[0])
@@ -64,7 +64,7 @@ class Twin:
                     yield self._origins.of_node(name_of(node))[0], self._tensor(source)
 
     def quantized_layers(self) -> set[str]:
-        """The user's nodes that get an activation or a weight through a DequantizeLinear."""
+        """Return the user's nodes that get an activation or a weight through a DequantizeLinear."""
         weighted = (node for node in self.model.graph if node.op_type in WEIGHTED and _is_dequantized(node.inputs[1]))
         return {self._origins.of_node(name_of(node))[0] for node in weighted} | dict(self.quantized_readers()).keys()
 
@@ -72,30 +72,30 @@ class Twin:
         # `simulate_half` gives a tensor's name to its rounded copy.
         return self._origins.of_tensor(name_of(value).removesuffix("_exact"))
 
-    def changed(self, change: Change) -> ir.Model:
+    def adjusted(self, adjustment: Adjustment) -> ir.Model:
         model = self.model.clone()
-        editor, ranges = Editor(model), dict(change.ranges)
+        editor, ranges = Editor(model), dict(adjustment.ranges)
         originals = {name_of(node): node for node in self.original.graph}
         for node in list(model.graph):
-            in_fp32 = self._origins.is_among(name_of(node), change.keep_fp32)
-            if in_fp32 or self._origins.is_among(name_of(node), change.keep_float):
+            in_fp32 = self._origins.is_among(name_of(node), adjustment.keep_fp32)
+            if in_fp32 or self._origins.is_among(name_of(node), adjustment.keep_float):
                 for index, quantizer in list(_quantized_inputs(node)):
                     node.replace_input_with(index, quantizer.inputs[0])
                 self._restore_weights(node, originals, editor)
             if in_fp32:
                 for index, value in enumerate(node.inputs):
-                    node.replace_input_with(index, value and self._unrounded(value, change.keep_fp32))
+                    node.replace_input_with(index, value and self._unrounded(value, adjustment.keep_fp32))
             rounded = node.inputs[0] if node.op_type in QDQ else None
             if rounded is not None and (limit := ranges.get(self._tensor(origin(rounded)))):
                 format = FP8 if FP8.dtype in (rounded.dtype, node.outputs[0].dtype) else INT8
                 node.replace_input_with(1, editor.constant("scale", np.float32(limit / format.largest)))
         for output in model.graph.outputs:
             if (last := output.producer()) and last.op_type == "Cast" and (value := last.inputs[0]) is not None:
-                last.replace_input_with(0, self._unrounded(value, change.keep_fp32))
+                last.replace_input_with(0, self._unrounded(value, adjustment.keep_fp32))
         return model
 
     def _unrounded(self, value: ir.Value, fp32_nodes: Collection[str]) -> ir.Value:
-        """The tensor before its casts, unless a node that stays in half precision makes it."""
+        """Return the tensor before its casts, unless a node that stays in half precision makes it."""
         source = value
         while (node := source.producer()) and node.op_type == "Cast" and origin(source) is not source:
             assert node.inputs[0] is not None
@@ -104,7 +104,7 @@ class Twin:
         return value if stays else source
 
     def _restore_weights(self, node: ir.Node, originals: Mapping[str, ir.Node], editor: Editor) -> None:
-        """Those that were rescaled or laid out anew stay rounded, so the trial errs on the bad side."""
+        """Give a node its float weights. Rescaled or re-laid ones stay rounded, so a remedy errs on the bad side."""
         original = originals.get(self._origins.of_node(name_of(node))[0])
         ends = [origin(each) for each in (operand(node, 0), node.outputs[0]) if each is not None]
         if original is None or original.op_type != node.op_type or any(rescaled_name("") in name_of(e) for e in ends):
@@ -129,7 +129,7 @@ def _is_dequantized(value: ir.Value | None) -> bool:
 
 
 def _quantized_inputs(node: ir.Node) -> Iterator[tuple[int, ir.Node]]:
-    """The inputs that come through a pair, each with its QuantizeLinear."""
+    """Yield the inputs that come through a pair, each with its QuantizeLinear."""
     if node.outputs and origin(node.outputs[0]) is not node.outputs[0]:
         return
     for index, value in enumerate(node.inputs):
@@ -140,8 +140,8 @@ def _quantized_inputs(node: ir.Node) -> Iterator[tuple[int, ir.Node]]:
             value = maker.inputs[0]
 
 
-def _rebuilt(original: ir.Model, side: Side) -> ir.Model:
-    """The float model with what a dump or an engine tells of its precision. Its weights are not quantized."""
+def _rebuilt(original: ir.Model, side: TracedSide) -> ir.Model:
+    """Return the float model with what a dump or an engine tells of its precision. Its weights are not quantized."""
     model = convert_half(original, side.half, side.fp32_nodes(original)) if side.half else original.clone()
     if any(pair.grid.format == FP8.name for pair in side.pairs):
         model = upgrade(model, FP8.opset)

@@ -1,0 +1,102 @@
+"""Making the model that `evaluate` scores and its reference alike: in preprocessing, in types and in names."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from trtkit.core.errors import InputError
+from trtkit.core.names import listing
+from trtkit.core.record import Record
+from trtkit.core.serialization import restore
+from trtkit.core.threads import thread_count
+from trtkit.data.images.uint8_input import accept_bytes, as_bytes
+from trtkit.execution.loader import Side, require_same_inputs
+from trtkit.execution.onnx_runner import OnnxRunner
+from trtkit.execution.runner import Renamed, Runner
+from trtkit.graph.widening import note_io_types, widen
+from trtkit.spec.data import Data, ImageFolder, Preprocess, resolve
+
+log = logging.getLogger(__name__)
+
+MAX_WORKERS = 4  # each holds one batch's activations
+_ALONE = "or evaluate each alone"
+
+
+def with_recorded_preprocessing(data: Data, record: Record | None) -> Data:
+    """Give pictures with no settings of their own those of the engine's build, or warn where they differ."""
+    try:
+        built = restore(Preprocess, record.settings["data"]["preprocess"]) if record else None
+    except (InputError, KeyError, TypeError, ValueError):
+        built = None
+    if not isinstance(data, ImageFolder) or not isinstance(data.preprocess, Preprocess):
+        return data
+    if built is None:
+        with suppress(KeyError, TypeError):
+            own = record.settings["data"]["transform"] if record else None
+            if own:
+                log.warning("The engine was built with your own preprocessing (%s). Give the same here.", own)
+        return data
+    if data.preprocess == Preprocess() != built:
+        log.info("The pictures are preprocessed as they were for the engine's build.")
+        return replace(data, preprocess=built)
+    ours, theirs = vars(resolve(data.preprocess)), vars(resolve(built))
+    if differing := [name for name in ours if ours[name] != theirs[name] and name not in ("preset", "layout")]:
+        log.warning(
+            "The engine was built with other preprocessing: %s. Leave out the picture options to use the build's.",
+            listing(f"{name} was {theirs[name]}, not {ours[name]}" for name in differing),
+        )
+    return data
+
+
+def share_data(sides: Sequence[Side], data: Data) -> tuple[list[Side], Data]:
+    """Return the model and any reference with the same inputs, and their data. A reference is widened to FP32.
+
+    Where `--input-type uint8` put the normalisation into one, the other follows.
+    """
+    for reference in sides[1:]:
+        if reference.model is not None:
+            note_io_types(reference.model)
+            widen(reference.model)
+    shared = [side if side.model is None else Side.of_model(side.name, side.model) for side in sides]
+    built_so = any(
+        side.record and side.record.settings.get("precision", {}).get("input_type") == "uint8" for side in sides
+    )
+    mixed = len(set(map(_takes_bytes, sides))) > 1
+    for place, side in enumerate(shared):
+        if mixed and side.model is not None and not _takes_bytes(side) and isinstance(data, ImageFolder):
+            accept_bytes(side.model, data)
+            shared[place] = Side.of_model(side.name, side.model)
+    require_same_inputs(shared[0], shared[-1], _ALONE, by_name=len(shared[0].inputs) > 1)
+    return shared, as_bytes(data) if mixed or built_so else data
+
+
+def _takes_bytes(side: Side) -> bool:
+    return [spec.dtype for spec in side.inputs] == ["uint8"]
+
+
+def open_runners(sides: Sequence[Side]) -> list[Runner]:
+    """Return a runner for each side, with the outputs of the last. A lone input or output may have any name."""
+    runners = [_runner(side) for side in sides]
+    ours, theirs = runners[0].outputs, runners[-1].outputs
+    lone = len(ours) == len(theirs) == 1
+    if not lone and (missing := [name for name in theirs if name not in ours]):
+        raise InputError(
+            f"{sides[0].name} lacks the reference's output '{missing[0]}': it has {listing(ours)}. "
+            f"Compare two forms of one model, {_ALONE}."
+        )
+    return [
+        Renamed(
+            runner,
+            dict(zip(theirs, runner.outputs if lone else theirs, strict=True)),
+            side.inputs[0].name if len(side.inputs) == 1 else None,
+        )
+        for side, runner in zip(sides, runners, strict=True)
+    ]
+
+
+def _runner(side: Side) -> Runner:
+    if side.runner:
+        return side.runner
+    assert side.model is not None
+    return OnnxRunner(side.model, workers=min(thread_count(), MAX_WORKERS))
