@@ -438,3 +438,8 @@ def test_newer_operators_build_on_a_parser_that_lacks_them(monkeypatch, call):
     proto = models.model(f"(float[N, 8, 8] x) => (float[N, 8, 8] y) {{ y = {call} }}", 23, **weights)
     shapes = ["1x8x8..2x8x8..4x8x8"] if "Normalization" in call else []
     assert lowered(proto, {"x": normal(1, 8, 8)}, call.split()[0], shapes).record.rewrites["newer operators"] == 1
+
+
+def test_a_definition_is_expanded_when_the_node_leaves_out_an_optional_output():
+    proto = models.model("(float[2, 3] x, int64[2] labels) => (float y) { y = SoftmaxCrossEntropyLoss (x, labels) }")
+    lowered(proto, {"x": normal(2, 3), "labels": np.array([2, 0], np.int64)}, "SoftmaxCrossEntropyLoss")

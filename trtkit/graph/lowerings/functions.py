@@ -56,4 +56,9 @@ def _body(node: ir.Node, opset: int) -> ir.Function | None:
         )
     else:
         return None
-    return ir.serde.deserialize_function(onnx.FunctionProto.FromString(text)) if text else None
+    if not text:
+        return None
+    proto = onnx.FunctionProto.FromString(text)
+    # It declares the optional outputs that the node leaves off its end, but may not compute them.
+    del proto.output[len(node.outputs) :]
+    return ir.serde.deserialize_function(proto)
