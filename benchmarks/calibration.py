@@ -15,9 +15,9 @@ from trtkit.calibrators.methods import choose_range
 from trtkit.calibrators.observe import observe_tensors
 from trtkit.calibrators.observe_gpu import count_on_gpu, exposing
 from trtkit.execution.workload import Workload as Measured
-from trtkit.pipeline.candidate import reduce_precision
+from trtkit.pipeline.calibrate import calibrate
 from trtkit.pipeline.planning import plan_precision
-from trtkit.pipeline.preparation import prepare
+from trtkit.pipeline.prepare import prepare
 from trtkit.quantization.dialect import PORTABLE
 from trtkit.quantization.placement import place
 from trtkit.spec.build import BuildSpec
@@ -38,7 +38,7 @@ def spec_of(work: Workload, precision: Precision) -> BuildSpec:
 def to_ranges(work: Workload, precision: Precision) -> Row:
     """From opening the model to the finished recipe, by the path that trtkit picks."""
     spec = spec_of(work, precision)
-    return {"seconds": timed(lambda: reduce_precision(spec, prepare(spec), PORTABLE))[1]}
+    return {"seconds": timed(lambda: calibrate(spec, prepare(spec), PORTABLE))[1]}
 
 
 def on_gpu(subject: Measured) -> tuple[dict[str, Row], dict[str, Row]]:

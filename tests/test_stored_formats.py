@@ -52,7 +52,7 @@ def test_a_gated_cache_is_used_without_calibrating_again(with_data):
 
 
 def test_an_option_at_its_default_is_no_part_of_a_key():
-    stored = {"max_error": 0.05, "check_samples": 32, "mask": None}
+    stored = {"max_error": 0.05, "min_int8_share": 0.5, "mask": None}
     assert without_defaults(trtkit.Check, stored) == without_defaults(trtkit.Check, plain(trtkit.Check(max_error=0.05)))
     assert without_defaults(trtkit.Check, stored) == {"max_error": 0.05}
 

@@ -1,6 +1,8 @@
 from .builder import BuildResult as BuildResult
+from .builder import QuantizeResult as QuantizeResult
 from .builder import build as build
 from .builder import load_or_build as load_or_build
+from .builder import quantize as quantize
 from .calibrators.native import Calibrator as Calibrator
 from .commands.config import build_config as build_config
 from .commands.config import list_builds as list_builds
@@ -15,8 +17,6 @@ from .debugging.dumping.api import dump_tensors as dump_tensors
 from .debugging.inspection import inspect as inspect
 from .deployment.api import export as export
 from .evaluation.api import evaluate as evaluate
-from .pipeline.quantizing import QuantizeResult as QuantizeResult
-from .pipeline.quantizing import quantize as quantize
 from .plugins.max_pool import MaxPoolPlugin as MaxPoolPlugin
 from .profiler import Profiler as Profiler
 from .profiling.results import Profile as Profile

@@ -1,19 +1,26 @@
-"""`trtkit.build`: from a model to a checked engine, unless the one on disk will do."""
+"""`trtkit.build` and `trtkit.quantize`, and the one sequence of steps that they and `tune` take.
+
+    prepare -> optimize -> calibrate -> validate -> accuracy control -> compile -> validate -> write
+
+Each function imports its steps itself, since onnx and onnxruntime take longer to import than a reuse may take.
+"""
 
 import logging
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trtkit.core import files, progress
+from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike, read_bytes
 from trtkit.core.record import Record, Target, read_record
+from trtkit.core.results import Accuracy, FormatSummary, Sparsity
 from trtkit.core.shapes import Shapes
-from trtkit.pipeline.advice import advise
-from trtkit.pipeline.requirements import choose_tensorrt
-from trtkit.pipeline.reuse import inputs_key, outputs_key, why_rebuild
-from trtkit.pipeline.saved_plan import with_plan
+from trtkit.pipeline.advice import advise, warn_of_accuracy
+from trtkit.pipeline.preflight.requirements import choose_tensorrt
+from trtkit.pipeline.reuse import build_key, why_rebuild
+from trtkit.pipeline.storage.tuned_plan import with_plan
 from trtkit.runtime.backend import Backend
 from trtkit.spec.build import BuildSpec
 from trtkit.spec.data import Data
@@ -21,6 +28,12 @@ from trtkit.spec.options import BuilderOptions, Check, Precision
 from trtkit.spec.tasks import TaskOptions
 
 if TYPE_CHECKING:
+    from trtkit.execution.workload import Workload
+    from trtkit.pipeline.candidate import Verdict
+    from trtkit.pipeline.compile import Built
+    from trtkit.pipeline.splits import Splits
+    from trtkit.pipeline.validate import Validator
+    from trtkit.quantization.dialect import Dialect
     from trtkit.runtime.inference.engine import Engine
 
 log = logging.getLogger(__name__)
@@ -28,12 +41,32 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class BuildResult:
-    """`reused` says that the engine on disk was up to date; `rebuilt_because` why one that was there was not."""
+    """An engine with its record.
+
+    `reused` says that the engine on disk was up to date, and `rebuilt_because` why one that was there was not.
+    """
 
     engine: Path
     record: Record
     reused: bool = False
     rebuilt_because: str | None = None
+
+
+@dataclass(frozen=True)
+class QuantizeResult:
+    """The `model` that was written. The other fields are as in an engine's record."""
+
+    model: Path
+    precision: str
+    timing_only: bool
+    data: str
+    int8: FormatSummary | None
+    fp32_nodes: dict[str, str]
+    accuracy: Accuracy | None
+    rewrites: dict[str, int] = field(default_factory=dict)
+    fp8: FormatSummary | None = None
+    int4: FormatSummary | None = None
+    sparsity: Sparsity | None = None
 
 
 def build(
@@ -66,6 +99,7 @@ def build(
 
 @files.protecting()
 def run_build(spec: BuildSpec) -> BuildResult:
+    """Reuse the engine at the spec's destination, or else make it."""
     read_bytes(spec.model, 1)
     spec = with_plan(spec)
     backend, target = choose_tensorrt(spec)
@@ -84,16 +118,14 @@ def run_build(spec: BuildSpec) -> BuildResult:
 
 
 def _make_engine(spec: BuildSpec, backend: Backend, target: Target, old: Record | None) -> BuildResult:
-    """`old` is the record of an engine that is up to date, if it passes its check again."""
-    # onnx and onnxruntime take longer to import than a reuse may take.
-    from trtkit.pipeline.candidate import reduce_precision
-    from trtkit.pipeline.checking import build_and_check, check_in_simulation, checks_on_engine
-    from trtkit.pipeline.compiling import compile_candidate, require_buildable, target_for
+    """Take all the steps. `old` is the record of an engine that is up to date, if it passes its check again."""
+    from trtkit.pipeline.compile import compile_candidate, require_buildable, target_for
     from trtkit.pipeline.latency import time_briefly
-    from trtkit.pipeline.optimizing import optimize
-    from trtkit.pipeline.preparation import prepare
-    from trtkit.pipeline.rechecking import candidate_key, recheck
-    from trtkit.pipeline.recording import write_files
+    from trtkit.pipeline.optimize import optimize
+    from trtkit.pipeline.prepare import prepare
+    from trtkit.pipeline.recheck import recheck
+    from trtkit.pipeline.validate import Validator, checks_on_engine
+    from trtkit.pipeline.write import write_files
     from trtkit.quantization.dialect import dialect_of
 
     if old:
@@ -101,29 +133,74 @@ def _make_engine(spec: BuildSpec, backend: Backend, target: Target, old: Record 
     dialect = dialect_of(backend)
     with progress.track("Preparing the model", 3) as advance:
         workload = prepare(spec, backend)
-        key = inputs_key(spec, target, workload.digest) | outputs_key(spec)
+        key = build_key(spec, target, workload.digest)
         advance(1)
         target = target_for(workload, backend, target)
         require_buildable(workload, backend)
         advance(1)
         optimized = optimize(spec, workload, dialect)
 
-    candidate = reduce_precision(spec, optimized, dialect)
-    on_engine = checks_on_engine(spec, candidate, target)
-    verdict = check_in_simulation(spec, candidate, engine_follows=on_engine)
-    if old and (record := recheck(spec, old, verdict, on_engine)):
-        return BuildResult(spec.destination, record, reused=True)
-    reason = "checking it again did not confirm it" if old else None
-    if reason:
-        log.info("Rebuilding %s: %s.", spec.destination, reason)
-    files.require_distinct(spec.written, ())  # against what the user's scripts have read
-    if on_engine:
-        built, verdict = build_and_check(spec, verdict, backend)
-    else:
-        built = compile_candidate(spec, verdict.candidate, backend)
+    verdict = reduce_precision(spec, optimized, dialect, target)
+    with Validator(spec, optimized) as validator:
+        on_engine = validator if checks_on_engine(spec, verdict.candidate, target) else None
+        if old and (record := recheck(spec, old, verdict, on_engine)):
+            return BuildResult(spec.destination, record, reused=True)
+        reason = "checking it again did not confirm it" if old else None
+        if reason:
+            log.info("Rebuilding %s: %s.", spec.destination, reason)
+        files.require_distinct(spec.written, ())  # against what the user's scripts have read
+        if on_engine:
+            built, verdict = _compile_and_check(spec, verdict, backend, validator)
+        else:
+            built = compile_candidate(spec, verdict.candidate, backend)
     latency = time_briefly(spec, workload, target, built.engine)
-    record = write_files(spec, target, verdict, built, latency, key | candidate_key(spec, verdict.candidate))
+    record = write_files(spec, target, verdict, built, latency, key)
     return BuildResult(spec.destination, record, rebuilt_because=reason)
+
+
+def reduce_precision(
+    spec: BuildSpec,
+    workload: "Workload",
+    dialect: "Dialect",
+    target: Target | None = None,
+    splits: "Splits | None" = None,
+) -> "Verdict":
+    """Calibrate and simulate, and return layers to float until the gates hold. If they cannot, raise GateError.
+
+    `target` is that of the engine, if one follows. The test samples of `splits` take the place of the spec's own.
+    """
+    from trtkit.pipeline.accuracy_control import control_accuracy, explain_collapse
+    from trtkit.pipeline.calibrate import calibrate
+    from trtkit.pipeline.candidate import Verdict
+    from trtkit.pipeline.validate import check_in_simulation, require_gates
+
+    candidate = calibrate(spec, workload, dialect)
+    if splits:
+        candidate = candidate.checked_on(splits, candidate.used_for)
+    if not (simulated := check_in_simulation(spec, candidate, target)):
+        return Verdict(candidate)
+    verdict = control_accuracy(spec, *simulated)
+    require_gates(spec.check, verdict)
+    return explain_collapse(spec, verdict)
+
+
+def _compile_and_check(
+    spec: BuildSpec, simulated: "Verdict", backend: Backend, validator: "Validator"
+) -> "tuple[Built, Verdict]":
+    """Compile and check the engine. One that narrowly misses a gate is built once more, with more layers in float."""
+    from trtkit.evaluation.gates import missed
+    from trtkit.pipeline.accuracy_control import after_narrow_miss
+    from trtkit.pipeline.compile import compile_candidate
+    from trtkit.pipeline.validate import require_gates
+
+    built = compile_candidate(spec, simulated.candidate, backend)
+    verdict = validator.on_engine(simulated, built.engine)
+    if verdict.accuracy and (safer := after_narrow_miss(spec, simulated, verdict, validator)):
+        log.info("On the engine, %s. Building again with more layers in float.", missed(verdict.accuracy, spec.check))
+        built = compile_candidate(spec, safer.candidate, backend)
+        verdict = validator.on_engine(safer, built.engine)
+    require_gates(spec.check, verdict)
+    return built, verdict
 
 
 def load_or_build(
@@ -141,7 +218,7 @@ def load_or_build(
     validation: Data = None,
     plan: PathLike | None = None,
 ) -> "Engine":
-    """`build`, and then the engine loaded on the GPU."""
+    """Build an engine as `build` does, and load it on the GPU."""
     from trtkit.runtime.inference.engine import Engine
 
     result = build(
@@ -149,3 +226,74 @@ def load_or_build(
         weights=weights, force=force, task=task, validation=validation, plan=plan,
     )  # fmt: skip
     return Engine(result.engine, backend=options.backend, device=options.device, plugins=options.plugins)
+
+
+def quantize(
+    model: PathLike,
+    output: PathLike,
+    *,
+    precision: Precision = Precision(int8=True),
+    data: Data = None,
+    shapes: Shapes = (),
+    check: Check = Check(),
+    options: BuilderOptions = BuilderOptions(),
+    weights: PathLike | None = None,
+    portable: bool = False,
+    task: TaskOptions = TaskOptions(),
+    validation: Data = None,
+) -> QuantizeResult:
+    """Write `model` in reduced precision, INT8 if `precision` names none, and check it by simulation.
+
+    `portable` insists on the form that TensorRT 8.6 reads too. `options` matter only for plugins, extra outputs, the
+    optimizer and calibration on the GPU.
+    """
+    spec = BuildSpec(
+        Path(model), output, precision, data, shapes, check, options, weights, task=task, validation=validation
+    )
+    return run_quantize(spec, portable)
+
+
+@files.protecting()
+def run_quantize(spec: BuildSpec, portable: bool = False) -> QuantizeResult:
+    """Take the steps up to the compiler, and write the model."""
+    from trtkit.graph.opsets import opset_of
+    from trtkit.graph.save import save_model
+    from trtkit.pipeline.compile import built_formats
+    from trtkit.pipeline.optimize import optimize
+    from trtkit.pipeline.prepare import prepare
+    from trtkit.pipeline.write import save_cache
+    from trtkit.quantization.dialect import PORTABLE, TYPED
+    from trtkit.quantization.formats import label_of
+    from trtkit.quantization.sparsity import count_sparse
+
+    if spec.precision.label == "FP32":
+        spec = replace(spec, precision=replace(spec.precision, int8=True))
+    if spec.precision.calibrator == "native" or spec.check.check_on == "engine":
+        raise InputError("--calibrator native and --check-on engine need an engine. Use `trtkit build`.")
+    if portable and {*spec.precision.quantized} - {"int8"}:
+        raise InputError("The portable form is for TensorRT 8.6, which has neither FP8 nor INT4. Leave out --portable.")
+    if portable and spec.precision.half:
+        raise InputError("The portable form holds no half precision. Leave that to the builder's FP16 flag.")
+    workload = replace(prepare(spec), half_nodes={}) if portable else prepare(spec)
+    if portable and opset_of(workload.model) > PORTABLE.opset:
+        raise InputError(f"The portable form needs opset {PORTABLE.opset} or lower. Export the model with that.")
+    dialect = PORTABLE if portable else TYPED
+    workload = optimize(spec, workload, dialect)
+    verdict = reduce_precision(spec, workload, dialect)
+    candidate = verdict.candidate
+    save_model(candidate.typed, spec.destination)
+    save_cache(spec, candidate)
+    warn_of_accuracy(spec.check, candidate.timing_only, verdict.accuracy, verdict.summaries)
+    return QuantizeResult(
+        spec.destination,
+        label_of(built_formats(candidate.typed, candidate.recipe.plan)),
+        candidate.timing_only,
+        workload.data.description if candidate.check_data is not None else "none",
+        verdict.summaries.get("int8"),
+        candidate.fp32_nodes,
+        verdict.accuracy,
+        dict(workload.rewrites),
+        fp8=verdict.summaries.get("fp8"),
+        int4=verdict.summaries.get("int4"),
+        sparsity=count_sparse(candidate.typed) if spec.precision.sparsity else None,
+    )

@@ -12,7 +12,7 @@ from trtkit.calibrators.methods import choose_range
 from trtkit.calibrators.observe import observe_tensors
 from trtkit.calibrators.observe_gpu import count_on_gpu, exposing
 from trtkit.execution.onnx_runner import OnnxRunner
-from trtkit.pipeline.preparation import prepare
+from trtkit.pipeline.prepare import prepare
 from trtkit.spec.build import BuildSpec
 
 pytestmark = pytest.mark.gpu

@@ -433,7 +433,7 @@ def test_an_operator_that_the_parser_lacks_is_folded_if_it_reads_constants():
 )
 def test_newer_operators_build_on_a_parser_that_lacks_them(monkeypatch, call):
     lacking = {call.split()[0]}
-    monkeypatch.setattr("trtkit.pipeline.preparation.implemented_ops", lambda _, every: every - lacking)
+    monkeypatch.setattr("trtkit.pipeline.prepare.implemented_ops", lambda _, every: every - lacking)
     weights = {"gain": weight(8), "table": weight(8, 2), "places": np.arange(8)[None]}
     proto = models.model(f"(float[N, 8, 8] x) => (float[N, 8, 8] y) {{ y = {call} }}", 23, **weights)
     shapes = ["1x8x8..2x8x8..4x8x8"] if "Normalization" in call else []

@@ -9,7 +9,7 @@ from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.graph.edit import tensors
 from trtkit.graph.load import load_model
 from trtkit.graph.opsets import opset_of, upgrade
-from trtkit.pipeline.preparation import checked_upgrade
+from trtkit.pipeline.prepare import checked_upgrade
 
 FEED = {"x": models.normal(1, 4, 6, 6)}
 WEIGHTS = {
@@ -78,5 +78,5 @@ def test_an_upgrade_that_changes_the_result_is_refused(tmp_path, monkeypatch):
         return proto
 
     monkeypatch.setattr(onnx.version_converter, "convert_version", relabel)
-    with pytest.raises(InputError, match="changes its output 'y'"):
+    with pytest.raises(InputError, match="opset 11 changes 'y'"):
         checked_upgrade(build(tmp_path, 11, "y = Softmax <axis = 1> (x)")[1], 13)

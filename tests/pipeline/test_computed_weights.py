@@ -84,7 +84,7 @@ def test_a_cache_from_before_such_layers_were_quantized_leaves_them_in_float(mon
     proto = two_layers(WEIGHTS["weight normalization"])
     with monkeypatch.context() as before:
         before.setattr("trtkit.graph.lowerings.has_computed_weight", lambda _: False)
-        before.setattr("trtkit.pipeline.quantizing.optimize", lambda spec, workload, dialect: workload)
+        before.setattr("trtkit.pipeline.optimize.optimize", lambda spec, workload, dialect: workload)
         quantize(Path(), proto, X, method="max", calib_cache="model.cache")
     got = quantize(Path(), proto, None, method="max", calib_cache="model.cache")
     assert got.result.int8.float_nodes == {"y_node": "the cache has no range for it"}

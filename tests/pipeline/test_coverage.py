@@ -9,10 +9,10 @@ import trtkit
 from tests.support import models
 from tests.support.models import normal, weight
 from tests.support.quantizing import quantize
-from trtkit.calibrators.companion import read_cache, write_cache
 from trtkit.evaluation import corners
-from trtkit.pipeline.coverage import REASON
+from trtkit.pipeline.storage.cache import read_cache, write_cache
 
+REASON = "the gate compares nothing that depends on it"
 DATA = normal(90, 32)
 FP16, BOTH = trtkit.Precision(fp16=True), trtkit.Precision(int8=True, fp16=True, method="max")
 W = {"w0": weight(32, 32), "w1": weight(32, 32, seed=1), "w2": weight(32, 32, seed=2)}

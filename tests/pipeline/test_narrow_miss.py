@@ -9,8 +9,8 @@ import pytest
 from tests.support import models
 from tests.support.builds import int8_layers
 from tests.support.machine import H100
+from trtkit.core.reasons import Reason
 from trtkit.core.record import read_record
-from trtkit.core.results import RETRY_REASON
 
 DATA = "--data", "data.npy", "--shape", "x:4x16x8x8"
 INT8 = "chain.onnx", "--int8", "--fp16", "--method", "max", *DATA, "--optimization-level", "0"
@@ -49,7 +49,7 @@ def test_a_narrow_miss_is_built_once_more_and_the_cache_keeps_the_new_layers(cha
     first, second = (int8_layers(engine.model) for engine in machine.engines)
     record = read_record("chain.trt")
     assert second < first and machine.engine("chain.trt") is machine.engines[1]
-    assert record.int8.float_nodes == dict.fromkeys(first - second, RETRY_REASON)
+    assert record.int8.reasons == dict.fromkeys(first - second, Reason.GATE_RETRY)
     assert record.accuracy.ran_on == "engine" and record.accuracy.error <= record.settings["check"]["max_error"]
     assert cli(*arguments, "--force").code == 0 and read_record("chain.trt").accuracy == record.accuracy
     assert [int8_layers(engine.model) for engine in machine.engines[2:]] == [second]

@@ -12,8 +12,8 @@ from trtkit.core.scores import TaskScore
 from trtkit.search.fastest import Change, Choice, Search, Trial, in_turns
 
 
-def change(title, hope=0.1, kind="float"):
-    return Change(kind, (title,), title, hope)
+def change(title, saving=0.1, kind="float"):
+    return Change(kind, (title,), title, saving)
 
 
 class Table:

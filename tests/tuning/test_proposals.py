@@ -31,7 +31,7 @@ def test_a_region_whose_reformats_cost_more_than_int8_saves_is_proposed_with_its
     half = [LAUNCH, layer("big", 20), layer("a1", 2), layer("a2", 2)]
     roles = {"big": "big", "a1": "a", "a2": "a"}
     (change,) = costly_regions(ours, half, roles, roles)
-    assert change.names == ("a1", "a2") and change.hope == pytest.approx(2 / 19)
+    assert change.names == ("a1", "a2") and change.saving == pytest.approx(2 / 19)
     assert not costly_regions([step for step in ours if not step.reformat], half, roles, roles)
 
 

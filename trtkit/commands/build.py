@@ -85,7 +85,7 @@ def _list(requested: "BuildSpec | dict[str, BuildSpec]", markdown: Path | None, 
 def _require_summary(path: Path, specs: "list[BuildSpec]") -> None:
     from trtkit.core.files import require_distinct
     from trtkit.execution.outputs import require_outputs
-    from trtkit.pipeline.requirements import inputs_of
+    from trtkit.pipeline.preflight.requirements import inputs_of
 
     require_distinct([path], [file for spec in specs for file in (*spec.written, *spec.cache_files)])
     require_outputs([path], [inputs_of(spec) for spec in specs])

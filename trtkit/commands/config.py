@@ -19,7 +19,7 @@ from trtkit.core.messages import Lines
 from trtkit.core.names import select, suggest
 from trtkit.execution.outputs import require_inputs_kept
 from trtkit.pipeline.matrix import Matrix, matrix_of
-from trtkit.pipeline.requirements import inputs_of
+from trtkit.pipeline.preflight.requirements import inputs_of
 from trtkit.spec.build import BuildSpec
 
 if sys.version_info >= (3, 11):

@@ -37,7 +37,7 @@ def command(portable: bool, out: Output, **arguments: Any) -> None:
     Example:
       trtkit quantize yolo.onnx -o yolo.int8.onnx --images photos
     """
-    from trtkit.pipeline.quantizing import quantize
+    from trtkit.builder import quantize
     from trtkit.report.build import show_quantize
 
     out.show(quantize(**arguments, portable=portable), show_quantize)

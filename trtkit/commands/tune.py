@@ -53,8 +53,8 @@ def command(budget: float, html: Path | None, out: Output, **values: Any) -> Non
 
     from trtkit.core.record import record_path
     from trtkit.execution.outputs import require_outputs
-    from trtkit.pipeline.requirements import inputs_of
-    from trtkit.pipeline.saved_plan import plan_path
+    from trtkit.pipeline.preflight.requirements import inputs_of
+    from trtkit.pipeline.storage.tuned_plan import plan_path
     from trtkit.report.tune import show_tuning
     from trtkit.report.tune_html import tuning_page
     from trtkit.tuning.api import run_tune

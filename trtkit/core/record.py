@@ -47,10 +47,11 @@ class Independence:
 
 @dataclass(frozen=True)
 class Record:
-    """`settings` holds the build's `precision`, `options`, `check` and `shapes` arguments as JSON values.
+    """How an engine was built, and what its check and its timing found.
 
-    `key` holds a hash or value for each thing that a rebuild depends on. `fp32_nodes` maps the nodes kept out of half
-    precision to the reason, and `int8.float_nodes` does so for INT8. `fp8` and `int4` are like `int8`. `rewrites`
+    `settings` holds the build's arguments as JSON values, which `BuildSpec.recorded` reads. `key` holds a hash or value
+    for each thing that a rebuild depends on. `fp32_nodes` maps the nodes kept out of half precision to the reason.
+    `plan_sha256` is the engine's hash, under TensorRT's word for its file. `fp8` and `int4` are like `int8`. `rewrites`
     counts what the optimizer rewrote, and `origins` has the user's nodes behind each node that it made. `inputs` and
     `outputs` are as TensorRT took them, and `shape_tensors` names those among them that hold a shape. `independence`
     is None in the records of trtkit 0.1 and 0.2.
@@ -90,19 +91,19 @@ def record_path(engine: PathLike) -> Path:
 
 
 def companion_path(cache: PathLike) -> Path:
-    """The file beside a calibration cache that holds what TensorRT's format cannot."""
+    """Return the file beside a calibration cache that holds what TensorRT's format cannot."""
     return files.sidecar(cache, ".trtkit")
 
 
-def write_engine(path: PathLike, plan: bytes, record: Record) -> None:
-    """A kill between the two files leaves the old record beside the new plan, where its hash gives it away."""
+def write_engine(path: PathLike, engine: bytes, record: Record) -> None:
+    """Write an engine and its record. A kill in between leaves the old record, whose hash gives it away."""
     text = to_json({"format": FORMAT, "version": VERSION, **plain(record)})
     with files.locked(path):
-        files.write_pair(path, plan, record_path(path), text.encode())
+        files.write_pair(path, engine, record_path(path), text.encode())
 
 
-def read_record(engine: PathLike, plan_sha256: str | None = None) -> Record | None:
-    """The engine's record, or None if it is missing, unreadable or about another plan."""
+def read_record(engine: PathLike, digest: str | None = None) -> Record | None:
+    """Return the engine's record, or None if it is missing, unreadable or about another engine."""
     path = record_path(engine)
     if not all(map(os.path.isfile, (path, engine))):
         return None
@@ -110,7 +111,7 @@ def read_record(engine: PathLike, plan_sha256: str | None = None) -> Record | No
         stored = read_json(path)
         if not isinstance(stored, dict) or stored.get("format") != FORMAT:  # another tool's
             return None
-        if stored["plan_sha256"] != (plan_sha256 or files.digest(engine)):
+        if stored["plan_sha256"] != (digest or files.digest(engine)):
             return None
         if stored["version"] > VERSION:
             log.warning("%s is from a later trtkit, and is ignored.", path)
@@ -124,5 +125,5 @@ def read_record(engine: PathLike, plan_sha256: str | None = None) -> Record | No
 
 
 def is_engine(path: PathLike) -> bool:
-    """The record vouches for an engine whose first bytes a later TensorRT has changed."""
+    """Return whether a file is an engine. Its record tells, if a later TensorRT has changed its first bytes."""
     return sniff.kind(path) == "engine" or read_record(path) is not None

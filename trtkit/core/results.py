@@ -1,21 +1,33 @@
 """What a build measures. These are stored in the engine's record, so a new field needs a default."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from enum import IntFlag
+from typing import Literal
 
+from trtkit.core.reasons import InFloat, Reason
 from trtkit.core.scores import Figure, TaskScore
 
-# Why trtkit itself left a layer unquantized. Records and calibration caches store these.
-GATE_REASON = "returned to float to meet the gate"
-RETRY_REASON = f"{GATE_REASON}, which fewer layers had missed"
+RangeSource = Literal["data", "random data", "cache", "given ranges", "the weights"]
 
 
-def mend_reason(formats: str) -> str:
-    return f"returned to float, since {formats} lost too much accuracy"
+class Split(IntFlag):
+    """What samples are used for. Under a gate each has one use, and a figure says so where its own had more."""
+
+    TEST = 1
+    CALIBRATION = 2
+    SELECTION = 4  # of the layers that return to float
+
+    @classmethod
+    def of(cls, calibration: bool = False, selection: bool = False) -> "Split":
+        """Return the uses of test samples that may have had these others."""
+        return cls(cls.TEST | cls.CALIBRATION * calibration | cls.SELECTION * selection)
 
 
 @dataclass(frozen=True)
 class OutputError:
-    """Errors are relative L2, `|got - want| / |want|`, and infinite for a NaN or infinity that the reference lacks.
+    """One output's error against the reference.
+
+    Errors are relative L2, `|got - want| / |want|`, and infinite for a NaN or infinity that the reference lacks.
 
     Under `--max-error`, `low` and `high` are a 95% interval for the error. `agreement` rests on so many `decisions`.
     Of the reference's values, `compared` were finite, and `undefined` were NaN or plus infinity.
@@ -58,14 +70,23 @@ class Accuracy:
     helped_choose: bool = False
     collapsed_at: str | None = None
 
+    @property
+    def used_for(self) -> Split:
+        return Split.of(calibration=not self.held_out, selection=self.helped_choose)
+
+    def on_samples(self, used_for: Split) -> "Accuracy":
+        """Return the same figures, as measured on samples that had these uses."""
+        return replace(self, held_out=Split.CALIBRATION not in used_for, helped_choose=Split.SELECTION in used_for)
+
 
 @dataclass(frozen=True)
 class FormatSummary:
     """What runs in one quantized format.
 
-    `share` is its part of the weighted layers' multiply-adds; TensorRT's calibrator tells none. `float_nodes` maps the
-    weighted layers left in float to the reason. `worst_layers` maps layers to the output error that each causes alone;
-    it is measured only after a collapse or a missed gate. `attention` counts the attention blocks in the format.
+    `share` is its part of the weighted layers' multiply-adds; TensorRT's calibrator tells none. `reasons` has the
+    weighted layers that are left in float, and `float_nodes` the same in words. `worst_layers` has the output error
+    that each layer causes alone; it is measured only after a collapse or a missed gate. `repairs` names the corrections
+    that calibration made, and `attention` counts the attention blocks in the format.
     """
 
     method: str
@@ -77,10 +98,16 @@ class FormatSummary:
     float_nodes: dict[str, str] = field(default_factory=dict)
     worst_layers: dict[str, float] = field(default_factory=dict)
     attention: int = 0
+    reasons: dict[str, Reason] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not self.reasons:  # the records of trtkit 0.1 and 0.2 have only the words
+            reasons = {name: InFloat.migrated(words).reason for name, words in self.float_nodes.items()}
+            object.__setattr__(self, "reasons", reasons)
 
 
 def summaries_of(result: object) -> dict[str, FormatSummary]:
-    """Those that a record, or the result of `quantize`, has in its fields `int8`, `fp8` and `int4`."""
+    """Return the summaries that a record, or the result of `quantize`, has in `int8`, `fp8` and `int4`."""
     return {name: summary for name in ("int8", "fp8", "int4") if (summary := getattr(result, name))}
 
 

@@ -4,11 +4,12 @@ import logging
 from collections.abc import Mapping
 
 from trtkit.core.names import listing
+from trtkit.core.reasons import Reason
 from trtkit.core.record import Record
-from trtkit.core.results import Accuracy, FormatSummary, mend_reason, summaries_of
+from trtkit.core.results import Accuracy, FormatSummary, Split, summaries_of
 from trtkit.evaluation.advice import warn_of_chance
 from trtkit.evaluation.gates import loosely_held, undecided, unfounded
-from trtkit.pipeline.saved_plan import read_plan
+from trtkit.pipeline.storage.tuned_plan import read_plan
 from trtkit.runtime.backend import Backend, requested
 from trtkit.runtime.cuda.driver import find_gpu
 from trtkit.runtime.target import why_not_here
@@ -60,11 +61,11 @@ def warn_of_accuracy(
             label or "The model",
         )
         return
-    if first and (mended := [name for name, reason in first.float_nodes.items() if reason == mend_reason(label)]):
+    if first and (returned := [name for name, reason in first.reasons.items() if reason is Reason.ACCURACY]):
         log.warning(
             "%s lost too much accuracy, so trtkit returned %s to float, which leaves %s of the work in %s. "
             "--min-int8-share limits this, and 1 turns it off.",
-            *(label, listing(mended), f"{sum(each.share or 0 for each in summaries.values()):.1%}", label),
+            *(label, listing(returned), f"{sum(each.share or 0 for each in summaries.values()):.1%}", label),
         )
     if accuracy is None:
         return
@@ -80,7 +81,7 @@ def warn_of_accuracy(
         log.warning(
             "Of %s the gate asks only that it does not collapse. Add --max-error, or name its --task.", listing(loose)
         )
-    if accuracy.helped_choose and check.gated:
+    if Split.SELECTION in accuracy.used_for and check.gated:
         log.warning(
             "The samples that judge the gate had a say in which layers are float, so the figures may flatter. "
             "`trtkit evaluate` on other samples settles it."

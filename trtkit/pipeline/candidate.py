@@ -1,48 +1,58 @@
-"""From a float model to a reduced-precision one that is ready to be checked."""
+"""What the steps hand on: one way to build a model, and what its check found."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import onnx_ir as ir
 
-from trtkit.calibrators.cache import TextCache, render
-from trtkit.calibrators.companion import HEADER, write_cache
-from trtkit.core.errors import InputError
-from trtkit.core.names import suggest
+from trtkit.core.results import Accuracy, FormatSummary, RangeSource, Split
 from trtkit.data.dataset import Dataset
 from trtkit.execution.workload import Workload
-from trtkit.graph.edit import input_specs, tensors
 from trtkit.graph.origins import origins_of
 from trtkit.graph.parser_forms import for_every_parser
-from trtkit.pipeline.caching import provenance_of, usable_cache
-from trtkit.pipeline.coverage import with_uncompared_in_fp32
-from trtkit.pipeline.peaks import with_peaks
-from trtkit.pipeline.planning import plan_precision, require_io_in_range, with_fp32_nodes
-from trtkit.pipeline.recipes import Calibration, needs_calibration, obtain_recipe, starting_recipe
-from trtkit.pipeline.replaying import replay
-from trtkit.pipeline.sample_sets import SampleSets, divide_samples, without_check
-from trtkit.pipeline.translation import for_original
-from trtkit.quantization.dialect import Dialect
-from trtkit.quantization.existing import is_quantized, is_timing_only, mark_timing_only
+from trtkit.pipeline.splits import Splits
+from trtkit.pipeline.storage.cache import CachedCalibration
+from trtkit.quantization.existing import is_timing_only, mark_timing_only
+from trtkit.quantization.formats import FORMATS, Format
 from trtkit.quantization.recipe import Recipe
 from trtkit.quantization.rewrite import portable_model, typed_model
-from trtkit.spec.build import BuildSpec
 
-_NOISE = "An accuracy gate on a quantized model means nothing on random data. Give --images or --data."
+
+@dataclass(frozen=True)
+class Calibration:
+    """Where a recipe's ranges came from, and from how many `samples`.
+
+    `peaks` has the largest magnitude of each tensor that may go to half precision, where that was measured.
+    """
+
+    source: RangeSource
+    samples: int = 0
+    peaks: Mapping[str, float] = field(default_factory=dict)
+    cached: CachedCalibration | None = None
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """One way to build a model. `samples` is None for an FP32 build with nothing to check."""
+    """One way to build a model. `splits` is None for an FP32 build with nothing to check."""
 
     workload: Workload
     recipe: Recipe
     calibration: Calibration
-    samples: SampleSets | None
+    splits: Splits | None
 
     @property
     def check_data(self) -> Dataset | None:
-        return self.samples.check if self.samples else None
+        return self.splits.check if self.splits else None
+
+    @property
+    def used_for(self) -> Split:
+        """Return what the samples of its check have been used for."""
+        return self.splits.used_for if self.splits else Split.TEST
+
+    def checked_on(self, splits: Splits, used_for: Split) -> "Candidate":
+        """Return the candidate with the test samples of `splits` for its check, which have had these uses."""
+        return replace(self, splits=replace(splits, check=splits.test, used_for=used_for))
 
     @property
     def timing_only(self) -> bool:
@@ -50,16 +60,16 @@ class Candidate:
 
     @property
     def fp32_nodes(self) -> dict[str, str]:
-        """The user's nodes that are kept out of half precision, with the reasons."""
+        """Return the user's nodes that are kept out of half precision, with the reasons."""
         return origins_of(self.workload.model).by_original(self.recipe.plan.fp32_nodes)
 
     @cached_property
     def typed(self) -> ir.Model:
-        """The model for strong typing."""
+        """Return the model for strong typing."""
         return self._finished(typed_model(self.workload.model, self.recipe))
 
     def portable(self) -> ir.Model:
-        """The model for the builder's precision flags."""
+        """Return the model for the builder's precision flags."""
         return self._finished(portable_model(self.workload.model, self.recipe))
 
     def _finished(self, model: ir.Model) -> ir.Model:
@@ -68,80 +78,37 @@ class Candidate:
         return for_every_parser(model)
 
 
-def reduce_precision(spec: BuildSpec, workload: Workload, dialect: Dialect) -> Candidate:
-    """Plan, calibrate, and then keep in FP32 what half precision cannot hold."""
-    if spec.plan:
-        _require_checkable(spec, workload, bool(spec.precision.quantized))
-        return Candidate(workload, *replay(spec, workload))
-    precision, check = spec.precision, spec.check
-    plan = plan_precision(workload, precision, dialect)
-    _require_checkable(spec, workload, plan.needs_ranges)
-    start = starting_recipe(workload, plan, precision)
-    if precision.label == "FP32" and not (plan.half or plan.half_io) and not check.gated and check.check_on != "engine":
-        return Candidate(workload, start, Calibration("given ranges"), None)
-    cached = usable_cache(spec, workload) if plan.needs_ranges else None
-    fitted = needs_calibration(spec, workload, start)
-    if check.gated and fitted and not (cached or spec.has_real_data):
-        raise InputError(_NOISE)
-    if plan.needs_ranges and not spec.has_real_data and spec.validation is None and (cached or not fitted):
-        samples = without_check(spec, workload)
-    else:
-        samples = divide_samples(spec, workload, fitted, cached)
-    if plan.half_io and spec.has_real_data:
-        require_io_in_range(workload, samples.calibration)
-    start = replace(start, plan=with_uncompared_in_fp32(start.plan, workload, check, samples.judge))
-    recipe, calibration = obtain_recipe(spec, workload, start, cached, samples.calibration)
-    return _with_half_planned(spec, Candidate(workload, recipe, calibration, samples))
+@dataclass(frozen=True)
+class Verdict:
+    """A candidate with what its check found.
 
+    `worst_layers` has the error that each causes alone, and `box_loss` is a detector's, from a simulation.
+    """
 
-def recalibrated(spec: BuildSpec, candidate: Candidate) -> Candidate | None:
-    """The candidate with new ranges and repairs from its calibration samples, if the old came from data."""
-    workload, recipe, samples = candidate.workload, candidate.recipe, candidate.samples
-    if candidate.calibration.source != "data" or samples is None:
-        return None
-    start = Recipe(recipe.plan, spec.precision.method, dict(spec.precision.tensor_ranges))
-    recipe, calibration = obtain_recipe(spec, workload, start, None, samples.calibration)
-    return _with_half_planned(spec, replace(candidate, recipe=recipe, calibration=calibration))
+    candidate: Candidate
+    accuracy: Accuracy | None = None
+    worst_layers: Mapping[str, float] = field(default_factory=dict)
+    box_loss: float = 0
 
+    @property
+    def summaries(self) -> dict[str, FormatSummary]:
+        """Return a summary of each quantized format in the plan, by its name."""
+        formats = self.candidate.recipe.plan.formats
+        return {name: self._summary(format) for name, format in FORMATS.items() if format in formats}
 
-def _with_half_planned(spec: BuildSpec, candidate: Candidate) -> Candidate:
-    """The nodes that the plan already has in FP32 stay there."""
-    workload, plan = candidate.workload, candidate.recipe.plan
-    if not plan.half or candidate.samples is None:
-        return candidate
-    calibration = with_peaks(workload, candidate.calibration, candidate.samples.calibration)
-    fp32_nodes = {**plan.fp32_nodes, **with_fp32_nodes(plan, workload, spec.precision, calibration.peaks).fp32_nodes}
-    recipe = replace(candidate.recipe, plan=replace(plan, fp32_nodes=fp32_nodes))
-    return replace(candidate, recipe=recipe, calibration=calibration)
-
-
-def _require_checkable(spec: BuildSpec, workload: Workload, quantizing: bool) -> None:
-    check, model = spec.check, workload.model
-    if check.gated and is_timing_only(model):
-        raise InputError(
-            "The model was calibrated on random data, so an accuracy gate on it means nothing. "
-            "Start from the float model, with --images or --data."
+    def _summary(self, format: Format) -> FormatSummary:
+        recipe, calibration = self.candidate.recipe, self.candidate.calibration
+        plan = recipe.plan.only(format)
+        work = {} if plan.implicit else self.candidate.workload.work
+        return FormatSummary(
+            method="native" if plan.implicit else recipe.method,
+            source=calibration.source,
+            samples=calibration.samples,
+            layers=None if plan.implicit else len(plan.quantized.keys() & work.keys()),
+            share=None if plan.implicit else plan.share(work),
+            repairs=recipe.corrections,
+            float_nodes={name: str(each) for name, each in plan.float_nodes.items()},
+            reasons={name: each.reason for name, each in plan.float_nodes.items()},
+            worst_layers=dict(self.worst_layers),
+            attention=len(plan.quantized.keys() - work.keys()),
         )
-    inputs = [each.name for each in input_specs(model)]
-    if check.mask is not None and check.mask not in inputs:
-        raise InputError(f"--mask '{check.mask}' names no input of the model. {suggest(check.mask, inputs)}")
-    if spec.has_real_data or spec.validation is not None:
-        return
-    if check.gated and (quantizing or is_quantized(model)):
-        raise InputError(_NOISE)
-    if check.max_drop is not None or spec.task.labels or spec.task.metric:
-        raise InputError("--max-drop, --labels and --metric mean nothing on random data. Give --images or --data.")
-
-
-def save_cache(spec: BuildSpec, candidate: Candidate, native_text: str | None = None) -> None:
-    """Only a fresh calibration on real data is written. `native_text` is the cache that TensorRT made."""
-    workload, recipe, calibration = candidate.workload, candidate.recipe, candidate.calibration
-    path, text = spec.precision.calib_cache, native_text
-    if path is None or calibration.cached or candidate.timing_only:
-        return
-    if recipe.plan.quantized:
-        known = tensors(workload.original)
-        text = render(TextCache(HEADER, {name: limit for name, limit in recipe.ranges.items() if name in known}))
-    if text is not None:
-        stored = for_original(recipe, workload) if recipe.plan.quantized else None
-        write_cache(path, text, provenance_of(spec, workload), stored, calibration.peaks, calibration.samples)

@@ -20,11 +20,12 @@ from trtkit.spec.build import BuildSpec
 
 log = logging.getLogger(__name__)
 
+# Brief, since every build pays for it and `tune` does for each round. `trtkit profile` times for 3 seconds.
 WARMUP_MS, SECONDS, ITERATIONS = 100, 0.25, 5
 
 
 def time_briefly(spec: BuildSpec, workload: Workload, target: Target, serialized: bytes) -> BuildLatency | None:
-    """None where the engine cannot run or is not to be timed. A failure costs the figure, and not the engine."""
+    """Time the engine, if it can run and is to be timed. A failure costs the figure, and not the engine."""
     options = spec.options
     if not options.measure_latency or spec.check.check_on == "simulation" or not usable_gpu(target, options.device):
         return None
@@ -38,7 +39,7 @@ def time_briefly(spec: BuildSpec, workload: Workload, target: Target, serialized
 
 @contextmanager
 def benched(workload: Workload, serialized: bytes) -> Iterator[Bench]:
-    """An engine on the GPU, with the workload's data at the optimum of the first profile."""
+    """Load an engine on the GPU, with the workload's data at the optimum of the first profile."""
     options = workload.options
     feed = workload.data.feed({name: ranges.opt for name, ranges in workload.profiles[0].items()})
     with (
@@ -50,7 +51,7 @@ def benched(workload: Workload, serialized: bytes) -> Iterator[Bench]:
 
 
 def brief_latency(bench: Bench) -> BuildLatency:
-    """As a CUDA graph, if the engine can run as one."""
+    """Measure the median latency, as a CUDA graph if the engine can run as one."""
     try:
         median, graph = _median_ms(bench, graph=True), True
     except CaptureError:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trtkit.core import files
 from trtkit.core.errors import TrtkitError
-from trtkit.pipeline.requirements import choose_tensorrt
+from trtkit.pipeline.preflight.requirements import choose_tensorrt
 from trtkit.pipeline.reuse import cache_key
 from trtkit.spec.build import BuildSpec
 
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ListedBuild:
-    """`key` changes whenever the engine would be rebuilt on this machine. It is None where that cannot be told."""
+    """One build. Its `key` changes whenever it would be rebuilt on this machine, or is None if that is unknown."""
 
     name: str
     model: Path
@@ -27,7 +27,7 @@ class ListedBuild:
 
 @dataclass(frozen=True)
 class Matrix:
-    """As JSON, GitHub takes it for a job's `strategy.matrix`."""
+    """The builds of a trtkit.toml. As JSON, GitHub takes it for a job's `strategy.matrix`."""
 
     include: tuple[ListedBuild, ...]
 
@@ -41,7 +41,7 @@ def matrix_of(builds: Mapping[str, BuildSpec]) -> Matrix:
 
 
 def _key(name: str, spec: BuildSpec) -> str | None:
-    """The job that only lists the builds may lack the GPU, TensorRT, the model and the data."""
+    """Return a build's key, or None: a job that only lists may lack the GPU, TensorRT, the model and the data."""
     from trtkit.graph.load import model_files  # slow to import
 
     try:

@@ -1,4 +1,4 @@
-"""How large the tensors get, which decides what half precision can hold."""
+"""Measuring how large the tensors get, which decides what half precision can hold."""
 
 import logging
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from trtkit.data.samples import dtype_of, is_float
 from trtkit.evaluation.corners import largest_feeds
 from trtkit.execution.onnx_runner import CannotRun
 from trtkit.execution.workload import Workload
-from trtkit.pipeline.recipes import Calibration
+from trtkit.pipeline.candidate import Calibration
 from trtkit.quantization.half_ranges import observed_tensors
 from trtkit.search.calibration import observe
 from trtkit.spec.data import RandomData
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def with_peaks(workload: Workload, calibration: Calibration, data: Dataset) -> Calibration:
-    """With the peaks on the samples, if calibration measured none, and those at the ends of the profiles."""
+    """Add the peaks on the samples, if calibration measured none, and those at the ends of the profiles."""
     cached, peaks = calibration.cached, calibration.peaks
     if cached and data.synthetic:
         same_shapes = cached.provenance and cached.provenance.settings.get("shapes") == plain(workload.profiles[0])
@@ -45,7 +45,7 @@ def _larger(first: Mapping[str, float], second: Mapping[str, float]) -> dict[str
 
 
 def _noise_within(workload: Workload, noise: Dataset, ranges: Mapping[str, float]) -> Dataset:
-    """Random inputs that are as large as the real ones were, unless the user has bounded them."""
+    """Return random inputs that are as large as the real ones were, unless the user has bounded them."""
     floats = [spec.name for spec in noise.inputs if is_float(dtype_of(spec)) and ranges.get(spec.name)]
     if workload.source is not None or not floats:
         return noise

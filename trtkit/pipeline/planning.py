@@ -1,15 +1,21 @@
-"""From the precision options to a plan."""
+"""Planning: a format for each layer, from the options, from what the gate compares and from how large values get."""
 
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
 
-from trtkit.core.errors import InputError
+import onnx_ir as ir
+
+from trtkit.core.errors import GateError, InputError
+from trtkit.core.names import listing
+from trtkit.core.reasons import InFloat, Reason
 from trtkit.data.dataset import Dataset
+from trtkit.evaluation.coverage import uncompared_nodes
+from trtkit.execution.onnx_runner import CannotRun
 from trtkit.execution.workload import Workload
 from trtkit.graph.edit import name_of
 from trtkit.graph.layers import find_layers, is_weighted
-from trtkit.graph.ops import floats, subgraphs
+from trtkit.graph.ops import QDQ, floats, subgraphs
 from trtkit.graph.origins import origins_of
 from trtkit.graph.sizes import settling_options
 from trtkit.quantization.dialect import Dialect
@@ -20,15 +26,16 @@ from trtkit.quantization.placement import not_worth_it, unfusable_attention, wit
 from trtkit.quantization.plan import Plan
 from trtkit.quantization.selection import plan_layers, select
 from trtkit.search.calibration import observe
-from trtkit.spec.options import Precision
+from trtkit.spec.build import FEW_SAMPLES
+from trtkit.spec.options import Check, Precision
 
 log = logging.getLogger(__name__)
 
-IO_SAMPLES = 32
+IO_SAMPLES = FEW_SAMPLES  # as many as the check takes, which would meet the infinity next
 
 
 def plan_precision(workload: Workload, precision: Precision, dialect: Dialect) -> Plan:
-    """The layers to quantize, by placement's rules and then the user's globs, and the format of the rest."""
+    """Choose the layers to quantize, by placement's rules and then the user's globs, and the format of the rest."""
     selection = select(workload.original, precision, workload.removed_nodes)
     half, half_io = _half_format(workload, precision), precision.io_type == "fp16"
     unquantized = Plan(half=half, half_io=half_io)
@@ -66,13 +73,13 @@ def _passed_over(workload: Workload, format: Format) -> dict[str, str]:
 
 
 def _half_format(workload: Workload, precision: Precision) -> Format | None:
-    """The one that is asked for, or else the one that the model is stored in."""
+    """Return the half precision that is asked for, or else the one that the model is stored in."""
     stored = (each for each in FORMATS.values() if each.dtype in workload.half_nodes.values())
     return FORMATS[precision.half] if precision.half else next(stored, None)
 
 
 def _warn_of_enclosed_layers(workload: Workload) -> bool:
-    """Whether any layers lie in a branch or a loop, where they are not quantized."""
+    """Warn of layers in a branch or a loop, where they are not quantized, and return whether there are any."""
     found = False
     for node in workload.model.graph:
         if count := sum(is_weighted(inner) for graph in subgraphs(node) for inner in graph.all_nodes()):
@@ -87,20 +94,21 @@ def _warn_of_enclosed_layers(workload: Workload) -> bool:
 
 
 def with_fp32_nodes(plan: Plan, workload: Workload, precision: Precision, peaks: Mapping[str, float]) -> Plan:
-    """The plan with the nodes that half precision cannot hold, given how large each tensor gets."""
+    """Add the nodes that half precision cannot hold, given how large each tensor gets. Those that are gone drop out."""
     if plan.half is None:
-        return plan
+        return replace(plan, fp32_nodes={})
     selection = select(workload.original, precision, workload.removed_nodes)
     origins, nodes = origins_of(workload.model), [name_of(node) for node in workload.model.graph.all_nodes()]
     keep = [name for name in nodes if origins.is_among(name, selection.fp32)]
     halves = None if selection.only_half is None else {*selection.only_half, *workload.half_nodes}
     only = None if halves is None else [name for name in nodes if origins.is_among(name, halves)]
-    reasons = nodes_for_fp32(workload.model, plan.half, peaks, keep, only)
-    return replace(plan, fp32_nodes=reasons)
+    present = set(nodes)
+    earlier = {name: reason for name, reason in plan.fp32_nodes.items() if name in present}
+    return replace(plan, fp32_nodes=earlier | nodes_for_fp32(workload.model, plan.half, peaks, keep, only))
 
 
 def require_io_in_range(workload: Workload, data: Dataset) -> None:
-    """`--io-type fp16` would turn a larger input or output into infinity, and no FP32 node could prevent that."""
+    """Refuse `--io-type fp16` for an input or output that FP16 cannot hold, which no FP32 node could prevent."""
     graph = workload.model.graph
     ends = [
         name_of(value) for value in floats([*graph.inputs, *graph.outputs]) if value.name not in workload.beyond_cpu
@@ -108,3 +116,41 @@ def require_io_in_range(workload: Workload, data: Dataset) -> None:
     for name, size in observe(workload, workload.model, [], ends, data.split(IO_SAMPLES)[0], "cpu").peaks.items():
         if size > FP16.largest:
             raise InputError(f"'{name}' reaches {size:.3g} on this data, which FP16 cannot hold. Leave out --io-type.")
+
+
+def with_uncompared_in_fp32(plan: Plan, workload: Workload, check: Check, data: Dataset | None) -> Plan:
+    """Under a gate, keep in FP32 each node on which nothing that is compared depends."""
+    if not check.gated or data is None or not (plan.needs_ranges or plan.half):
+        return plan
+    outputs = [name_of(value) for value in workload.model.graph.outputs]
+    compared = outputs if plan.implicit or check.check_on == "engine" else workload.checked
+    if not compared or workload.beyond_cpu.intersection(compared):  # only the engine shows these
+        return plan
+    try:
+        nodes = list(filter(_computes, uncompared_nodes(workload, data, compared)))
+    except CannotRun:
+        return plan
+    origins = origins_of(workload.model)
+    names = [original for node in nodes for original in origins.of_node(name_of(node))]
+    layers = [name for name in names if name in (workload.work if plan.implicit else plan.quantized)]
+    everything = len(nodes) == sum(map(_computes, workload.model.graph.all_nodes()))
+    if nodes and (everything or (layers and not plan.quantized.keys() - layers and not plan.implicit)):
+        raise GateError(
+            f"The gate has nothing to compare: on these samples, what the float model makes of {listing(names, 3)} is "
+            "NaN, empty, constant or unused. Give data like that which the model will see. Nothing was written."
+        )
+    # What lies past a final NMS or the like is never simulated, and is little work.
+    unexpected = [node for node in nodes if node.outputs[0].name not in workload.unchecked]
+    if layers or (plan.half and unexpected):
+        log.warning(
+            "On these samples, nothing that the gate compares depends on %s. These stay in FP32. "
+            "To reduce them too, give samples that use them.",
+            listing(layers or map(name_of, unexpected), 4),
+        )
+    pinned = dict.fromkeys(map(name_of, nodes), str(InFloat(Reason.UNCOMPARED))) if plan.half else {}
+    return replace(plan.with_float(layers, Reason.UNCOMPARED), fp32_nodes={**plan.fp32_nodes, **pinned})
+
+
+def _computes(node: ir.Node) -> bool:
+    moves_nothing = node.op_type in (*QDQ, "Constant", "Shape", "Size") or subgraphs(node)
+    return not moves_nothing and bool(floats([*node.inputs, *node.outputs]))

@@ -1,21 +1,28 @@
-"""Whether an engine on disk is still the one that a build would make. It imports nothing slow."""
+"""Deciding whether an engine on disk is still the one that a build would make. It imports nothing slow."""
 
 import hashlib
 import json
+import os
+import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from trtkit import __version__
 from trtkit.core import files, sniff
+from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
 from trtkit.core.record import Record, Target
-from trtkit.core.serialization import plain
+from trtkit.core.serialization import plain, to_json
 from trtkit.core.values import values_key
+from trtkit.data.finding import ARRAY_SUFFIXES, IMAGE_SUFFIXES, find_files
 from trtkit.data.fingerprints import fingerprint
-from trtkit.pipeline.judging_key import judging_key
-from trtkit.spec.build import BuildSpec
+from trtkit.evaluation.labels.places import behind_yaml
+from trtkit.spec.build import FEW_SAMPLES, BuildSpec
+from trtkit.spec.data import Data, path_of
+from trtkit.spec.tasks import TaskOptions, metric_file
 
 _REASONS = {
     "model": "the model or its weights changed",
@@ -37,7 +44,7 @@ _REASONS = {
 
 
 def why_rebuild(spec: BuildSpec, target: Target, record: Record | None) -> str | None:
-    """What has changed since the engine at the spec's destination was built, if anything has."""
+    """Return what has changed since the engine at the spec's destination was built, if anything has."""
     if spec.force:
         return "--force"
     if record is None or (recorded := BuildSpec.recorded(record)) is None:
@@ -45,9 +52,7 @@ def why_rebuild(spec: BuildSpec, target: Target, record: Record | None) -> str |
     sources = _model_files(spec, record)
     if not all(path.is_file() for path in sources):
         return _REASONS["model"]
-    now = (
-        {"plan": None} | shaping_options(spec) | inputs_key(spec, target, files.digest_all(sources)) | outputs_key(spec)
-    )
+    now = {"plan": None} | shaping_options(spec) | build_key(spec, target, files.digest_all(sources))
     if now["data"] is None:
         return "nothing shows that a script or an iterable gives the same data"
     if spec.save_onnx is None:
@@ -57,31 +62,36 @@ def why_rebuild(spec: BuildSpec, target: Target, record: Record | None) -> str |
 
 
 def cache_key(spec: BuildSpec, target: Target, model_digest: str) -> str | None:
-    """A hash of all that `why_rebuild` compares. None if the user's code has a say, which no hash covers."""
-    parts = (
-        shaping_options(spec)
-        | inputs_key(spec, target, model_digest)
-        | {"calib_cache": outputs_key(spec)["calib_cache"]}
-    )
+    """Hash all that `why_rebuild` compares. Return None if the user's code has a say, which no hash covers."""
+    parts = shaping_options(spec) | build_key(spec, target, model_digest)
+    del parts["saved_onnx"]
     digest = hashlib.sha256(json.dumps(plain(parts), sort_keys=True).encode()).hexdigest()
     return digest if parts["data"] and fingerprint(spec.validation) and not spec.judged_by_code else None
 
 
 def shaping_options(spec: BuildSpec) -> dict[str, Any]:
-    """The options that shape the engine. Files are left out, since they count by their content."""
+    """Return the options that shape the engine. Files are left out, since they count by their content."""
+    # The hashes of trtkit 0.2 have 32 for no --check-samples, so a 32 that makes a difference is set apart.
+    samples = spec.check_key.get("check_samples")
+    samples = FEW_SAMPLES if samples is None else [samples] if samples == FEW_SAMPLES else samples
     return {
         # The order of the globs matters.
         "precision": (replace(spec.precision, calib_cache=None), list(spec.precision.layer_precision)),
         "shapes": spec.shapes,
-        "check": spec.check,
+        "check": plain(spec.check) | {"check_samples": samples},
         "options": replace(
             spec.options, freeze={}, plugins=(), timing_cache=None, backend="auto", device=0, measure_latency=True
         ),
     }
 
 
+def build_key(spec: BuildSpec, target: Target, model_digest: str) -> dict[str, Any]:
+    """Return the `key` of a record, which is all that reuse compares besides the options."""
+    return inputs_key(spec, target, model_digest) | outputs_key(spec)
+
+
 def inputs_key(spec: BuildSpec, target: Target, model_digest: str) -> dict[str, Any]:
-    """Content counts and paths do not, so that a moved or freshly checked-out project builds nothing."""
+    """Identify what a build reads. Paths do not count, so that a moved or freshly cloned project builds nothing."""
     return {
         "model": model_digest,
         "data": fingerprint(spec.data),
@@ -96,7 +106,7 @@ def inputs_key(spec: BuildSpec, target: Target, model_digest: str) -> dict[str, 
 
 
 def outputs_key(spec: BuildSpec) -> dict[str, Any]:
-    """The files that a build may itself write, and so can be hashed only after it."""
+    """Hash the files that a build may itself write, which are final only after it."""
     cache, saved = spec.cache_files, spec.save_onnx
     return {
         "calib_cache": _digest_existing(cache) if cache else None,
@@ -117,3 +127,44 @@ def _model_files(spec: BuildSpec, record: Record) -> list[Path]:
         return model_files(spec.model)
     # The record lists the weight files, which saves parsing the model: if that changed, so did its own hash.
     return [spec.model, *(spec.model.parent / name for name in record.model_files)]
+
+
+def judging_key(spec: BuildSpec) -> str | None:
+    """Hash what a build is judged by besides its gates: the tasks, labels, metric and validation data, if any.
+
+    An iterable may give anything, so its key matches no other. An equal key does not show that a metric would give the
+    same figures: see `BuildSpec.judged_by_code`.
+    """
+    task, validation = spec.task, spec.validation
+    if task == TaskOptions() and validation is None:
+        return None
+    identity: list[object] = [task.tasks, validation is not None and (fingerprint(validation) or uuid.uuid4())]
+    if task.metric is not None:
+        path, function = metric_file(task)
+        identity += [files.digest(path), function] if path and path.is_file() else ["a function"]
+    if task.labels is not None:
+        identity += _labels(Path(task.labels), spec.labelled_data)
+    return hashlib.sha256(to_json(identity).encode()).hexdigest()
+
+
+def _labels(path: Path, data: Data) -> list[object]:
+    """Identify the labels. They find their samples by name, so here names count as well as content."""
+    samples = Path(source) if (source := path_of(data)) else None
+    identity: list[object] = []
+    for place in (path, *behind_yaml(path, data)):
+        # Pictures are labels only as masks.
+        masks = IMAGE_SUFFIXES if place is path and not (samples and samples.resolve() == path.resolve()) else ()
+        identity += [(_relative(file, place), files.digest(file)) for file in _found(place, (".txt", *masks))]
+    if samples:
+        identity += [_relative(file, samples) for file in _found(samples, (*IMAGE_SUFFIXES, *ARRAY_SUFFIXES))]
+    return identity
+
+
+def _found(place: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    with suppress(InputError):  # which the reader of the labels will explain
+        return find_files(place, suffixes)
+    return []
+
+
+def _relative(file: Path, place: Path) -> str:
+    return os.path.relpath(file, place).replace(os.sep, "/")

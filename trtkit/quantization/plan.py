@@ -1,14 +1,15 @@
 """Which format each layer computes in, and why."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
+from trtkit.core.reasons import InFloat, Reason
 from trtkit.quantization.formats import INT8, Format
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Placement, the user's globs and the gates all edit this one value. The default is a model in FP32.
+    """A format for each layer. Placement, the user's globs and accuracy control edit it. The default is all FP32.
 
     `quantized` has the format of each layer that gets Q/DQ pairs, and `float_nodes` the reason for each that is left
     out. Float arithmetic is in `half`, if there is one, except in `fp32_nodes`, which also has the reasons. In an
@@ -20,7 +21,7 @@ class Plan:
     """
 
     quantized: Mapping[str, Format] = field(default_factory=dict)
-    float_nodes: Mapping[str, str] = field(default_factory=dict)
+    float_nodes: Mapping[str, InFloat] = field(default_factory=dict)
     half: Format | None = None
     fp32_nodes: Mapping[str, str] = field(default_factory=dict)
     implicit: bool = False
@@ -29,27 +30,31 @@ class Plan:
 
     @property
     def needs_ranges(self) -> bool:
-        """Whether there is anything to calibrate. For weights alone, that is their rounding."""
+        """Return whether there is anything to calibrate. For weights alone, that is their rounding."""
         return bool(self.quantized) or self.implicit
 
     @property
     def formats(self) -> set[Format]:
-        """The quantized ones."""
+        """Return the quantized formats."""
         return {INT8} if self.implicit else set(self.quantized.values())
 
     @property
     def weights_only(self) -> bool:
-        """Whether the plan quantizes weights and no activation, so that it can do without data."""
+        """Return whether the plan quantizes weights and no activation, so that it can do without data."""
         return bool(self.quantized) and all(format.weights_only for format in self.formats)
 
     def only(self, format: Format) -> "Plan":
         return replace(self, quantized={name: own for name, own in self.quantized.items() if own is format})
 
     def share(self, work: Mapping[str, float]) -> float:
-        """The quantized part of the multiply-adds, which `work` gives by layer."""
+        """Return the quantized part of the multiply-adds, which `work` gives by layer."""
         return sum(count for name, count in work.items() if name in self.quantized) / (sum(work.values()) or 1)
 
-    def with_float(self, reasons: Mapping[str, str]) -> "Plan":
-        """The plan with these nodes left unquantized."""
+    def with_float(self, names: Iterable[str], reason: Reason, detail: str = "") -> "Plan":
+        """Return the plan with these nodes left unquantized, all for one reason."""
+        return self.with_reasons(dict.fromkeys(names, InFloat(reason, detail)))
+
+    def with_reasons(self, reasons: Mapping[str, InFloat]) -> "Plan":
+        """Return the plan with these nodes left unquantized, each for its own reason."""
         quantized = {name: format for name, format in self.quantized.items() if name not in reasons}
         return replace(self, quantized=quantized, float_nodes={**self.float_nodes, **reasons})

@@ -1,18 +1,19 @@
 """Everything that calibration decides. With the float model it gives the quantized one, without any data."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from trtkit.core.arrays import Array
+from trtkit.core.reasons import Reason
 from trtkit.quantization.plan import Plan
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """A plan with its ranges and repairs. `method` names the way in which the ranges were found.
+    """A plan with its ranges and corrections. `method` names the way in which the ranges were found.
 
-    `ranges` has the largest magnitude that each quantized tensor keeps. `smoothing` has the scales that a tensor is
-    divided by, one for each channel; its range is then under its rescaled name. For such a tensor that attention
+    `ranges` has the largest magnitude that each quantized tensor keeps. `smoothing` has SmoothQuant's scales, by which
+    each channel of a tensor is divided; its range is then under its rescaled name. For such a tensor that attention
     computes, `value_channels` has the channel of the value projection that each of its own comes from. `weights` has
     the weights rounded by GPTQ, and `biases` the corrections to add, both by node. Where FP8 or INT4 weights
     were so rounded, `scales` has those that were fitted to them, by output channel.
@@ -28,9 +29,11 @@ class Recipe:
     scales: Mapping[str, Array] = field(default_factory=dict)
 
     @property
-    def repairs(self) -> tuple[str, ...]:
+    def corrections(self) -> tuple[str, ...]:
+        """Return which of SmoothQuant, GPTQ and bias correction it has, by their names in a result's JSON."""
         parts = {"channel rescaling": self.smoothing, "weight rounding": self.weights, "bias correction": self.biases}
         return tuple(name for name, part in parts.items() if part)
 
-    def with_float(self, reasons: Mapping[str, str]) -> "Recipe":
-        return replace(self, plan=self.plan.with_float(reasons))
+    def with_float(self, names: Iterable[str], reason: Reason = Reason.ACCURACY, detail: str = "") -> "Recipe":
+        """Return the recipe with these nodes left unquantized. The default reason is for one that is only measured."""
+        return replace(self, plan=self.plan.with_float(names, reason, detail))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from trtkit.core import names
+from trtkit.core.reasons import InFloat, Reason
 from trtkit.graph.attention import find_attention
 from trtkit.graph.edit import name_of
 from trtkit.graph.layers import find_layers
@@ -16,20 +17,22 @@ from trtkit.spec.options import QUANTIZED, Precision
 
 @dataclass(frozen=True)
 class Selection:
-    """`unquantized` maps nodes to the reason, and `quantized` to the format that a glob asks for.
+    """The nodes that the user's globs name.
 
+    `unquantized` maps nodes to the option that asks for it, and `quantized` to the format that a glob asks for.
     `only_half` is None when every node may go to half precision.
     """
 
-    unquantized: dict[str, str]
+    unquantized: dict[str, InFloat]
     quantized: dict[str, Format]
     fp32: set[str]
     only_half: set[str] | None
 
 
 def select(model: ir.Model, precision: Precision, removed: Sequence[str]) -> Selection:
-    """A later `--layer-precision` overrides an earlier one, and the `--keep` options override them all.
+    """Match the globs of the precision options against the model's nodes.
 
+    A later `--layer-precision` overrides an earlier one, and the `--keep` options override them all.
     A glob may name the user's nodes that were `removed`, to no effect.
     """
     nodes = dict.fromkeys(name_of(node) for node in model.graph.all_nodes())
@@ -44,7 +47,7 @@ def select(model: ir.Model, precision: Precision, removed: Sequence[str]) -> Sel
     kept = matching(precision.keep_fp32, "--keep-fp32")
     unquantized |= dict.fromkeys(kept, "--keep-fp32")
     return Selection(
-        unquantized,
+        {name: InFloat(Reason.OPTION, option) for name, option in unquantized.items()},
         quantized={name: FORMATS[kind] for name, kind in kinds.items() if kind in QUANTIZED},
         fp32={*kept, *(name for name, kind in kinds.items() if kind == "fp32")},
         only_half=None
@@ -56,7 +59,7 @@ def select(model: ir.Model, precision: Precision, removed: Sequence[str]) -> Sel
 def plan_layers(
     model: ir.Model, format: Format, passed_over: Mapping[str, str], selection: Selection, attention: bool
 ) -> Plan:
-    """Every layer that can be is quantized, unless a glob forbids it, or it is `passed_over` and no glob asks.
+    """Quantize every layer that can be, unless a glob forbids it, or it is `passed_over` and no glob asks.
 
     It gets `format`, or the one that a glob asks for, if it can take that. An attention block is one layer, which
     answers to the names of its products and its Softmax. Without `attention`, it is quantized only if a glob asks.
@@ -65,8 +68,8 @@ def plan_layers(
     asked, forbidden = dict(selection.quantized), dict(selection.unquantized)
     chosen = {name: layer.origin for name, layer in layers.items()}
     for layer in layers.values():
-        if reason := asked.get(layer.origin, format).obstacle(layer):
-            forbidden.setdefault(layer.origin, reason)
+        if obstacle := asked.get(layer.origin, format).obstacle(layer):
+            forbidden.setdefault(layer.origin, InFloat(Reason.PLACEMENT, obstacle))
     for block in find_attention(model):
         own = [each for name in block.node_names if (each := asked.pop(name, None)) and not each.weights_only]
         if own:
@@ -78,4 +81,8 @@ def plan_layers(
     in_order = [chosen[node.name] for node in model.graph if node.name in chosen]
     passed_over = {name: why for name, why in passed_over.items() if name in in_order and name not in asked}
     quantized = {name: asked.get(name, format) for name in in_order}
-    return Plan(quantized, unfit).with_float(passed_over).with_float(forbidden)
+    return Plan(quantized, _by_placement(unfit)).with_reasons(_by_placement(passed_over) | forbidden)
+
+
+def _by_placement(rules: Mapping[str, str]) -> dict[str, InFloat]:
+    return {name: InFloat(Reason.PLACEMENT, rule) for name, rule in rules.items()}

@@ -2,22 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
 
 from rich.console import Console
 
-from trtkit.builder import BuildResult
+from trtkit.builder import BuildResult, QuantizeResult
 from trtkit.core.names import listing
 from trtkit.core.record import Record
-from trtkit.core.results import Accuracy, FormatSummary, summaries_of
+from trtkit.core.results import Accuracy, FormatSummary, Split, summaries_of
 from trtkit.evaluation.gates import where_checked
 from trtkit.report.scores import describe, figure_cells
 from trtkit.report.text import print_line, print_wrapped, size
 
-if TYPE_CHECKING:
-    from trtkit.pipeline.quantizing import QuantizeResult
-
 Rows = Iterator[tuple[str, str]]
+
+MOST_REASONS = 6  # rows of each kind, so that the result stays on one screen
 
 
 def show_build(console: Console, result: BuildResult) -> None:
@@ -62,7 +60,7 @@ def _latency(record: Record) -> str:
     return f"{latency.median_ms:.4g} ms on {latency.gpu} at {shapes}, without transfers"
 
 
-def show_quantize(console: Console, result: "QuantizeResult") -> None:
+def show_quantize(console: Console, result: QuantizeResult) -> None:
     print_line(console, f"Wrote {result.model}", "bold")
     _print_rows(console, list(_precision_rows(result)))
 
@@ -72,7 +70,7 @@ def _print_rows(console: Console, rows: list[tuple[str, str]]) -> None:
         print_wrapped(console, f"  {label:<10} ", text.split(" "))
 
 
-def _precision_rows(result: "Record | QuantizeResult") -> Rows:
+def _precision_rows(result: Record | QuantizeResult) -> Rows:
     yield "Precision", result.precision + (" (timing only: calibrated on random data)" if result.timing_only else "")
     if result.data:
         yield "Data", result.data
@@ -109,20 +107,24 @@ def _by_reason(label: str, nodes: Mapping[str, str]) -> Rows:
     grouped = defaultdict(list)
     for name, reason in nodes.items():
         grouped[reason].append(name)
-    for reason, names in list(grouped.items())[:6]:
+    for reason, names in list(grouped.items())[:MOST_REASONS]:
         yield label, f"{listing(names, 4)}: {reason}"
-    if len(grouped) > 6:
+    if len(grouped) > MOST_REASONS:
         yield label, "and more, which --json lists"
 
 
+def _other_uses(used_for: Split, calibrated: bool) -> str:
+    """Say what else the samples of a check were used for. Where nothing was `calibrated`, that goes without saying."""
+    held_out = Split.CALIBRATION not in used_for
+    words = ", none used in calibration" if calibrated and held_out else ""
+    if Split.SELECTION in used_for:
+        return f"{words}, which helped to choose the float layers"
+    return ", which may have calibrated it" if calibrated and not held_out else words
+
+
 def _accuracy_rows(accuracy: Accuracy, calibrated: bool) -> Rows:
-    where = where_checked(accuracy)
-    held_out = ", none used in calibration" if accuracy.held_out and calibrated else ""
-    if accuracy.helped_choose:
-        held_out += ", which helped to choose the float layers"
-    elif calibrated and not accuracy.held_out:
-        held_out = ", which may have calibrated it"
-    yield "Check", f"{where}, {accuracy.samples} samples{held_out}" + (": COLLAPSED" if accuracy.collapsed else "")
+    samples = f"{accuracy.samples} samples{_other_uses(accuracy.used_for, calibrated)}"
+    yield "Check", f"{where_checked(accuracy)}, {samples}" + (": COLLAPSED" if accuracy.collapsed else "")
     if len(accuracy.shapes) > (accuracy.ran_on == "engine"):
         yield "", f"{'at' if accuracy.ran_on == 'engine' else 'and at'} {listing(accuracy.shapes, 4)}"
     for output in accuracy.outputs:

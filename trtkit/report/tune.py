@@ -6,7 +6,7 @@ from trtkit.core.results import Accuracy
 from trtkit.evaluation.gates import gated_tasks
 from trtkit.report.build import show_record
 from trtkit.report.text import print_line, print_prose, print_rows, size
-from trtkit.spec.build import BuildSpec
+from trtkit.spec.build import built_with
 from trtkit.spec.options import Check, flag
 from trtkit.tuning.results import TunedCandidate, TuneResult
 
@@ -46,14 +46,13 @@ def gate_of(result: TuneResult) -> str:
 
 def note_of(result: TuneResult) -> str | None:
     cause = {"budget": "The budget ran out", "interrupted": "The search was interrupted"}.get(result.stopped)
-    spec = result.record and BuildSpec.recorded(result.record)
-    if cause and spec and result.record and (spec.judged_by_code or result.record.key.get("data") is None):
+    if cause and result.record and (built_with(result.record).judged_by_code or result.record.key.get("data") is None):
         return f"{cause}. Since your own code has a say, the same command starts afresh."
     return cause and f"{cause}. The same command goes on from here."
 
 
 def loss_of(accuracy: Accuracy, gate: Check) -> tuple[str, float | None, float]:
-    """The figure that the gate holds, where less is better: its name, its value and its limit."""
+    """Return the figure that the gate holds, where less is better: its name, its value and its limit."""
     if gate.max_drop is not None:
         tasks = [task for task in gated_tasks(accuracy.tasks) if task.drop is not None]
         worst = max(tasks, key=lambda task: task.drop or 0, default=None)

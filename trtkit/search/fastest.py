@@ -17,9 +17,11 @@ from trtkit.evaluation.gates import gated_tasks
 log = logging.getLogger(__name__)
 
 NOISE = 0.01  # the least difference in latency that counts, however steady the GPU
-CLOSE = 0.1  # how far one brief timing may be off
+CLOSE = 0.1  # how far one brief timing may be off, so that a candidate further behind is not timed in turns
+# A round takes a third of a second for each engine, so the final of four with their bases fits in about ten seconds.
 DUEL_ROUNDS, FINAL_ROUNDS, FINALISTS = 3, 5, 4
-UNSTEADY = 0.05
+MAY_LOSE = 0.25  # of the rounds, so that one disturbed round in five decides nothing
+UNSTEADY = 0.05  # a spread between rounds that is five times the least difference which the search decides on
 LEVEL_COST = 8  # in builds of the base: on an H100, MiniLM takes 237 s at level 5 and 30 s at the default
 
 Stopwatch = AbstractContextManager[Callable[[], float]]
@@ -30,20 +32,20 @@ Stopwatch = AbstractContextManager[Callable[[], float]]
 class Change:
     """One departure from a base, made to all of `names` at once.
 
-    `float` and `quantize` name layers, `unsmooth` tensors, `skip` rewrites, `level` an optimization level, and
-    `streams` a number of auxiliary streams. `hope` is the share of the time that it might save, which only decides what
-    is tried, and when. A change with none is there to meet the gate.
+    `float` and `quantize` name layers, `unsmooth` tensors, `skip` the ids of passes, `level` an optimization level, and
+    `streams` a number of auxiliary streams. `saving` is the share of the time that it might save, which only decides
+    what is tried, and when. A change with none is there to meet the gate.
     """
 
     kind: Literal["float", "quantize", "unsmooth", "skip", "level", "streams"]
     names: tuple[str, ...]
     title: str
-    hope: float = field(default=0, compare=False)
+    saving: float = field(default=0, compare=False)
 
 
 @dataclass(frozen=True)
 class Choice:
-    """A candidate: the engine that `build` makes for the format `base`, with `changes`."""
+    """What a trial builds: the engine that `build` makes for the format `base`, with `changes`."""
 
     base: str
     changes: tuple[Change, ...] = ()
@@ -61,7 +63,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class Trial:
-    """What came of a choice. One that is `met` has an engine, an `accuracy` and a `latency`.
+    """One candidate that `tune` has tried. One that is `met` has an engine, an `accuracy` and a `latency`.
 
     A base that was built has `proposals`. Any other choice has `improved` if it beat the one without its last change.
     """
@@ -82,10 +84,10 @@ class Trials(Protocol):
     """What the search needs of a model and a GPU."""
 
     def run(self, choice: Choice, in_time: Callable[[], bool]) -> Trial | None:
-        """Simulate, build, check and time. None if it was no longer `in_time` when the build was to start."""
+        """Simulate, build, check and time. Return None if it was no longer `in_time` when the build was to start."""
 
     def stopwatch(self, choice: Choice) -> Stopwatch:
-        """For the engine of a trial that met the gate."""
+        """Return a stopwatch for the engine of a trial that met the gate."""
 
     def remember(self, trial: Trial) -> None:
         """Store a trial for a later run."""
@@ -105,12 +107,12 @@ def _retimed(trial: Trial, times: Sequence[float]) -> Trial:
 
 
 def beats(ours: Sequence[float], theirs: Sequence[float]) -> bool:
-    """Whether we were faster by more than the noise, in three quarters of the rounds."""
-    return bool(np.quantile(np.divide(theirs, ours), 0.25) > 1 + NOISE)
+    """Return whether our times are shorter by more than the noise, in three quarters of the rounds."""
+    return bool(np.quantile(np.divide(theirs, ours), MAY_LOSE) > 1 + NOISE)
 
 
 def in_turns(stopwatches: Sequence[Stopwatch], rounds: int) -> list[list[float]]:
-    """Each one's latency in each round. The order rotates, so that a drift of the clocks favours none."""
+    """Return each one's latency in each round. The order rotates, so that a drift of the clocks favours none."""
     times: list[list[float]] = [[] for _ in stopwatches]
     with ExitStack() as stack, progress.track("Timing in turns", rounds) as advance:
         watches = list(map(stack.enter_context, stopwatches))
@@ -122,7 +124,7 @@ def in_turns(stopwatches: Sequence[Stopwatch], rounds: int) -> list[list[float]]
 
 
 class Search:
-    """Each base is tried, and then changed in one way at a time. A change stays if it wins when timed in turns.
+    """Tries each base, and then changes it in one way at a time. A change stays if it wins when timed in turns.
 
     A base whose engine misses the gate is given only changes that return layers to float, until one meets it.
 
@@ -141,7 +143,7 @@ class Search:
         self._pending: dict[str, list[Change]] = {}
 
     def run(self, bases: Sequence[str], fallback: str) -> None:
-        """`fallback` is the base to try if no other meets the gate. The time limit holds once there is an answer."""
+        """Search, and try `fallback` if no base meets the gate. The time limit holds once there is an answer."""
         self._bases = [Choice(base) for base in bases]
         with progress.track("Trying formats", len(self._bases), outline=True) as advance:
             for choice in self._bases:
@@ -158,7 +160,7 @@ class Search:
 
     @property
     def met(self) -> list[Trial]:
-        """Fastest first."""
+        """Return the trials that met the gate, the fastest first."""
         return sorted((trial for trial in self.done.values() if trial.outcome == "met"), key=ms_of)
 
     @property
@@ -167,7 +169,7 @@ class Search:
         return [choice for choice in choices if choice not in self.done]
 
     def seconds_needed(self, choice: Choice) -> float:
-        """Of the budget, for a build to start. One at a higher level could overrun it by an hour, so it has to fit."""
+        """Return the budget that must be left for a build to start. One at a higher level could overrun by an hour."""
         return LEVEL_COST * self.done[Choice(choice.base)].seconds if choice.names("level") else 0
 
     def keep_fastest(self) -> None:
@@ -183,13 +185,13 @@ class Search:
             self._leaders[choice.base], self._pending[choice.base] = trial, list(trial.proposals)
 
     def _steps(self) -> list[tuple[Trial, Change]]:
-        """The changes still worth a build, the most promising first."""
+        """Return the changes still worth a build, the most promising first."""
         best = min(map(ms_of, self.met), default=np.inf)
         steps = []
         for base, leader in self._leaders.items():
             new = [each for each in self._pending[base] if not set(each.names) <= set(leader.choice.names(each.kind))]
-            new = [each for each in new if (each.hope if leader.outcome == "met" else each.kind == "float")]
-            if ms_of(leader) * np.prod([1 - change.hope for change in new]) <= best * (1 + NOISE):
+            new = [each for each in new if (each.saving if leader.outcome == "met" else each.kind == "float")]
+            if ms_of(leader) * np.prod([1 - change.saving for change in new]) <= best * (1 + NOISE):
                 steps += [(leader, change) for change in new]
         return sorted(steps, key=lambda step: _priority(*step))
 
@@ -222,7 +224,7 @@ class Search:
         return trial
 
     def _hold_final(self) -> None:
-        """The bases take part too, since the gain is told against them."""
+        """Time the fastest in turns, and keep the winner. The bases take part, since the gain is told against them."""
         met = self.met
         close = [trial for trial in met if ms_of(trial) <= ms_of(met[0]) * (1 + CLOSE)][:FINALISTS]
         finalists = close + [trial for trial in met if trial not in close and not trial.choice.changes]
@@ -248,8 +250,8 @@ class Search:
 
 
 def _priority(leader: Trial, change: Change) -> tuple[bool, bool, float]:
-    """What is there for the gate comes first. A higher level comes last, since it would slow every later build."""
-    return change.hope > 0, change.kind == "level", ms_of(leader) * (1 - change.hope)
+    """Sort a change for the gate first, and a higher level last, since that would slow every later build."""
+    return change.saving > 0, change.kind == "level", ms_of(leader) * (1 - change.saving)
 
 
 def _changed(leader: Trial, change: Change) -> Choice:
@@ -257,7 +259,7 @@ def _changed(leader: Trial, change: Change) -> Choice:
 
 
 def _among_tied(trial: Trial) -> tuple[float, float, int, float]:
-    """The more accurate first, and then the plainer, since a change may cost memory or build time.
+    """Sort the more accurate first, and then the plainer, since a change may cost memory or build time.
 
     On few samples, the outputs' error tells accuracy better than a task's metric. Its third digit tells nothing.
     """

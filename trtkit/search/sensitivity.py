@@ -25,7 +25,7 @@ CHEAP_WORK, CHEAP_NODES = 1e9, 1000  # a model under both is quick to run and to
 
 def alone(simulator: Simulator, recipe: Recipe) -> Measure:
     def measure(group: Layers) -> tuple[float, float]:
-        others = dict.fromkeys(recipe.plan.quantized.keys() - set(group), "")
+        others = recipe.plan.quantized.keys() - set(group)
         model = apply_recipe(simulator.workload.model, recipe.with_float(others), weight_pairs=False)
         outcome = simulator.simulate(model)
         return outcome.loss, outcome.accuracy.error

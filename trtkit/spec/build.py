@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
@@ -12,16 +12,23 @@ from trtkit.core.serialization import plain, restore
 from trtkit.core.shapes import Shapes, as_texts
 from trtkit.core.values import with_absolute_paths
 from trtkit.spec.data import Data, ImageFolder, Preprocess, RandomData, Source, located
-from trtkit.spec.options import BuilderOptions, Check, Precision, is_python
+from trtkit.spec.options import BuilderOptions, Check, Precision, is_python, without_defaults
 from trtkit.spec.tasks import TaskOptions, require_task_options, task_settings
-from trtkit.spec.transforms import TransformFile, describe_transform
+from trtkit.spec.transforms import LostTransform, TransformFile, describe_transform
+
+Options = TypeVar("Options")
 
 _SOURCES: dict[str, type] = {kind.__name__: kind for kind in get_args(Source)}
+# Of a record's `settings`. Version 1, which names none, has a `check_samples` of 32 where none was given.
+_SETTINGS_VERSION = 2
+
+FEW_SAMPLES = 32  # enough for an output's error, which is a sum over many values in each sample
+MANY_SAMPLES = 1000  # for a task's metric: one point of top-1 takes 300 samples at the very least
 
 
 @dataclass(frozen=True)
 class BuildSpec:
-    """The command line, trtkit.toml and the Python functions all make one, and the engine's record stores it.
+    """One build, as the command line, trtkit.toml or a Python function asks for it and the engine's record stores it.
 
     `output` is the engine, or for `quantize` the model, and goes beside the model by default. `validation` is
     data that only checks. A `plan` that `tune` saved decides the precision.
@@ -57,31 +64,45 @@ class BuildSpec:
 
     @property
     def labelled_data(self) -> Data:
-        """The data that the labels are for."""
+        """Return the data that the labels are for."""
         return self.data if self.validation is None else self.validation
 
     @property
     def judged_by_code(self) -> bool:
-        """Whether the check runs the user's Python, whose answers may depend on any module, file or variable."""
+        """Return whether the check runs the user's Python, which may depend on any module, file or variable."""
         return self.task.metric is not None or (self.check.gated and any(map(is_python, self.options.plugins)))
 
     @property
+    def check_samples(self) -> int:
+        """Return the most samples that a check takes."""
+        wants_many = self.check.max_drop is not None or self.validation is not None
+        return self.check.check_samples or (MANY_SAMPLES if wants_many else FEW_SAMPLES)
+
+    @property
+    def check_key(self) -> dict[str, Any]:
+        """Return the check's options that make a difference, as JSON values."""
+        unset = replace(self, check=replace(self.check, check_samples=None))
+        same = self.check_samples == unset.check_samples == FEW_SAMPLES
+        return without_defaults(Check, plain(unset.check if same else self.check))
+
+    @property
     def cache_files(self) -> list[Path]:
-        """The calibration cache and its companion."""
+        """Return the calibration cache and its companion."""
         cache = self.precision.calib_cache
         return [Path(cache), companion_path(cache)] if cache else []
 
     @property
     def written(self) -> list[PathLike | None]:
-        """The files that the build writes, beside its calibration cache."""
+        """Return the files that the build writes, beside its calibration cache."""
         return [self.destination, record_path(self.destination), self.save_onnx, self.options.timing_cache]
 
     def settings(self) -> dict[str, Any]:
-        """The serialized form, with absolute paths, so that the build can be repeated in any folder."""
+        """Return the serialized form, with absolute paths, so that the build can be repeated in any folder."""
         options = replace(self.options, freeze=with_absolute_paths(self.options.freeze))
         plugins = [Path(path).resolve() for path in options.plugins]
         settings: dict[str, Any] = plain(
             {
+                "version": _SETTINGS_VERSION,
                 "precision": replace(self.precision, calib_cache=_absolute(self.precision.calib_cache)),
                 "options": replace(options, plugins=plugins, timing_cache=_absolute(options.timing_cache)),
                 "check": self.check,
@@ -96,24 +117,39 @@ class BuildSpec:
         return settings
 
     @classmethod
-    def recorded(cls, record: Record) -> "BuildSpec | None":
-        """The spec that an engine was built from, or None if its record lacks that. New options get their defaults."""
+    def recorded(cls, record: Record, strict: bool = True) -> "BuildSpec | None":
+        """Return the spec that an engine was built from, or None if its record lacks that.
+
+        New options get their defaults. Unless `strict`, those that only a later trtkit has are passed over.
+        """
         stored = record.settings
+
+        def options(kind: type[Options], values: Mapping[str, Any]) -> Options:
+            return kind(**{name: value for name, value in values.items() if strict or name in plain(kind())})
+
         try:
+            check = options(Check, stored["check"])
+            if "version" not in stored and check.check_samples == FEW_SAMPLES:
+                check = replace(check, check_samples=None)
             return cls(
                 Path(record.model),
-                precision=Precision(**stored["precision"]),
+                precision=options(Precision, stored["precision"]),
                 data=_restore_data(stored.get("data")),
                 shapes=stored["shapes"],
-                check=Check(**stored["check"]),
-                options=BuilderOptions(**stored["options"]),
+                check=check,
+                options=options(BuilderOptions, stored["options"]),
                 weights=stored.get("weights"),
-                task=TaskOptions(**stored.get("task", {})),
+                task=options(TaskOptions, stored.get("task", {})),
                 validation=_restore_data(stored.get("validation")),
                 plan=stored.get("plan"),
             )
         except (InputError, KeyError, TypeError, ValueError, AttributeError):
             return None
+
+
+def built_with(record: Record | None) -> BuildSpec:
+    """Return an engine's settings, to read. Where no record tells, they are the defaults."""
+    return (record and BuildSpec.recorded(record, strict=False)) or BuildSpec(Path(record.model if record else ""))
 
 
 def _absolute(path: PathLike | None) -> Path | None:
@@ -138,8 +174,7 @@ def _restore_data(stored: Mapping[str, Any] | None) -> Data:
     if "preprocess" in fields:
         fields["preprocess"] = restore(Preprocess, fields["preprocess"])
     if "transform" in fields:
-        fields["preprocess"] = TransformFile.parse(fields.pop("transform"))
-        if fields["preprocess"] is None:  # a function, which is as lost as an iterable
-            return None
+        text = fields.pop("transform")
+        fields["preprocess"] = TransformFile.parse(text) or LostTransform(text)
     data: Data = _SOURCES[stored["kind"]](**fields)
     return data

@@ -18,6 +18,8 @@ Kind = Literal["int8", "fp8", "int4", "fp16", "bf16", "fp32"]
 QUANTIZED = ("int8", "fp8", "int4")
 REDUCED = (*QUANTIZED, "fp16", "bf16")
 BackendName = Literal["auto", "tensorrt", "rtx"]
+# Far beyond any GPU, so that only a slip of the keyboard is refused.
+MAX_WORKSPACE, MAX_AUX_STREAMS = 2**50, 64
 
 # A list is named in the plural, and a switch that is on by default is set by its opposite.
 _FLAGS = {
@@ -33,18 +35,38 @@ _FLAGS = {
 
 
 def flag(name: str) -> str:
-    """The command-line option that changes a field."""
+    """Return the command-line option that changes a field."""
     return _FLAGS.get(name) or "--" + name.replace("_", "-")
 
 
+class _Options:
+    """Remembers which fields its maker named, so that a default that was asked for differs from one that was not."""
+
+    _named: frozenset[str] = frozenset()
+
+    def __new__(cls, *_: object, **named: object) -> Any:
+        self = super().__new__(cls)
+        # `replace` and a record pass every field, which says nothing of what the user asked for.
+        if len(named) < len(fields(cls)):  # type: ignore[arg-type]  # each subclass is a dataclass
+            object.__setattr__(self, "_named", frozenset(named))
+        return self
+
+
 def changed(options: Any) -> dict[str, Any]:
-    """The fields that do not have their defaults."""
+    """Return the fields that do not have their defaults."""
     default = type(options)()
-    return {name: value for name, value in vars(options).items() if value != getattr(default, name)}
+    values = {item.name: getattr(options, item.name) for item in fields(options)}
+    return {name: value for name, value in values.items() if value != getattr(default, name)}
+
+
+def given(options: _Options) -> dict[str, Any]:
+    """Return the fields that the user gave, also at their defaults: for where something stored would decide them."""
+    named = {name: getattr(options, name) for name in sorted(options._named)}
+    return changed(options) | {name: value for name, value in named.items() if value not in (None, (), {})}
 
 
 def without_defaults(kind: type, stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Options as JSON values, less those at their defaults. So a new option leaves every stored key as it was."""
+    """Return stored options less those at their defaults, so that a new option leaves every stored key as it was."""
     defaults = plain(kind())
     return {name: value for name, value in stored.items() if name not in defaults or value != defaults[name]}
 
@@ -72,7 +94,7 @@ def _within(name: str, value: float | None, low: float, high: float = math.inf) 
 
 
 @dataclass(frozen=True, kw_only=True)
-class Precision:
+class Precision(_Options):
     """Which number formats the engine computes in, and how the quantized ones are calibrated."""
 
     int8: bool = False
@@ -122,7 +144,7 @@ class Precision:
 
     @property
     def quantized(self) -> tuple[str, ...]:
-        """The quantized formats that a flag or a glob asks for."""
+        """Return the quantized formats that a flag or a glob asks for."""
         return tuple(kind for kind in QUANTIZED if kind in self._kinds())
 
     @property
@@ -135,18 +157,21 @@ class Precision:
 
     @property
     def label(self) -> str:
-        """`FP32`, `INT8+FP16` and so on."""
+        """Return the formats that are asked for, as `FP32`, `INT8+FP16` and so on."""
         return "+".join(kind for kind in REDUCED if kind in self._kinds()).upper() or "FP32"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Check:
-    """How a reduced-precision model is compared with its original, and the gates that it must meet."""
+class Check(_Options):
+    """How a reduced-precision model is compared with its original, and the gates that it must meet.
+
+    With no `check_samples`, 32 samples judge, or 1,000 under `max_drop` or with validation data.
+    """
 
     max_error: float | None = None
     min_agreement: float | None = None
     min_int8_share: float = 0.5
-    check_samples: int = 32
+    check_samples: int | None = None
     check_on: Literal["auto", "simulation", "engine"] = "auto"
     mask: str | None = None
     max_drop: float | None = None
@@ -165,7 +190,7 @@ class Check:
 
 
 @dataclass(frozen=True, kw_only=True)
-class BuilderOptions:
+class BuilderOptions(_Options):
     """Which TensorRT builds the engine, for which GPUs, and with what settings. `workspace` is in bytes.
 
     `freeze` turns inputs into constants. Each value is a number, numbers, or the path of a `.npy` file.
@@ -196,9 +221,9 @@ class BuilderOptions:
         _tidy(self)
         object.__setattr__(self, "freeze", tidy_values(self.freeze, "--freeze"))
         _within("device", self.device, 0)
-        _within("workspace", self.workspace, 0, 2**50)
+        _within("workspace", self.workspace, 0, MAX_WORKSPACE)
         _within("optimization_level", self.optimization_level, 0, 5)
-        _within("max_aux_streams", self.max_aux_streams, -1, 64)
+        _within("max_aux_streams", self.max_aux_streams, -1, MAX_AUX_STREAMS)
         _within("dla_core", self.dla_core, 0)
         if self.gpu_fallback and self.dla_core is None:
             raise InputError("--gpu-fallback only applies to DLA. Add --dla-core.")

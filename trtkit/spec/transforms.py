@@ -45,8 +45,21 @@ class TransformFile:
         return function
 
 
+@dataclass(frozen=True)
+class LostTransform:
+    """A function in Python that an engine was built with, of which its record has only the `description`."""
+
+    description: str
+
+    def __str__(self) -> str:
+        return self.description
+
+    def __call__(self, picture: Any) -> Any:
+        raise InputError(f"The preprocessing ({self}) is not at hand. Give it again.")
+
+
 def describe_transform(transform: Callable[[Any], Any]) -> str:
     """A file as `--preprocess` takes it, and anything else by its name in Python."""
-    if isinstance(transform, TransformFile):
+    if isinstance(transform, TransformFile | LostTransform):
         return str(transform)
     return f"{getattr(transform, '__name__', type(transform).__name__)}, in Python"

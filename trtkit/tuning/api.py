@@ -5,7 +5,6 @@ import logging
 import math
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,13 +16,14 @@ from trtkit.core.record import Target, record_path
 from trtkit.core.serialization import to_json
 from trtkit.core.shapes import Shapes
 from trtkit.execution.outputs import require_outputs
-from trtkit.pipeline import sample_sets
+from trtkit.pipeline import splits
 from trtkit.pipeline.advice import advise
-from trtkit.pipeline.compiling import require_buildable
-from trtkit.pipeline.preparation import prepare
-from trtkit.pipeline.requirements import choose_tensorrt, inputs_of, require_writable
+from trtkit.pipeline.compile import require_buildable
+from trtkit.pipeline.preflight.requirements import choose_tensorrt, inputs_of, require_writable
+from trtkit.pipeline.prepare import prepare
 from trtkit.pipeline.reuse import inputs_key, shaping_options
-from trtkit.pipeline.saved_plan import plan_path
+from trtkit.pipeline.storage.tuned_plan import plan_path
+from trtkit.pipeline.validate import Validator
 from trtkit.quantization.selection import select
 from trtkit.runtime.backend import Backend
 from trtkit.runtime.cuda.processes import other_processes
@@ -37,14 +37,14 @@ from trtkit.tuning.bases import FP32, bases_of, spec_of
 from trtkit.tuning.candidates import Candidates
 from trtkit.tuning.default_gate import with_gate
 from trtkit.tuning.journal import Journal, index_path, journal_folder
-from trtkit.tuning.judging import Judging
 from trtkit.tuning.results import TuneResult, TuningInterrupted
 from trtkit.tuning.trials import EngineTrials
 from trtkit.tuning.verdicts import conclusion_of, rows_of
 
 log = logging.getLogger(__name__)
 
-FINAL_SECONDS = 10  # of the budget, kept for timing the finalists
+# Of the budget, what is kept for timing the finalists: as long as their rounds take, but no more than a tenth.
+FINAL_SECONDS, FINAL_SHARE = 10, 0.1
 
 
 def tune(
@@ -57,7 +57,7 @@ def tune(
     task: TaskOptions = TaskOptions(),
     validation: Data = None,
     budget: float = 10,
-    precision: Precision = Precision(),
+    precision: Precision = Precision(int8=True),
     options: BuilderOptions = BuilderOptions(),
     weights: PathLike | None = None,
     force: bool = False,
@@ -85,11 +85,11 @@ def run_tune(spec: BuildSpec, budget: float) -> TuneResult:
         )
     bases, default_gate = bases_of(spec), not spec.check.gated
     candidates = _candidates(spec, backend, target, bases[0])
-    spec, deadline = candidates.spec, started + max(60 * budget - FINAL_SECONDS, 54 * budget)
+    spec, deadline = candidates.spec, started + 60 * budget - min(FINAL_SECONDS, FINAL_SHARE * 60 * budget)
     shared = _report_other_work(spec.options.device)
-    with ExitStack() as stack:
-        stack.enter_context(without_repeats(sample_sets.log))  # every format divides the same data
-        trials = EngineTrials(candidates, Judging(candidates, stack))
+    # Every format splits the same data.
+    with without_repeats(splits.log), Validator(spec, candidates.first) as validator:
+        trials = EngineTrials(candidates, validator)
         search = Search(trials, lambda: deadline - time.perf_counter(), candidates.journal.trials)
 
         def result(stopped: str) -> TuneResult:
@@ -148,7 +148,7 @@ def _choose_tensorrt(spec: BuildSpec) -> tuple[Backend, Target]:
 
 
 def _candidates(spec: BuildSpec, backend: Backend, target: Target, half: str) -> Candidates:
-    """All that can be wrong with the request shows here, before the first build."""
+    """Prepare the model and open the journal. All that can be wrong with the request shows here, before a build."""
     engine, folder = spec.destination, journal_folder(spec.destination)
     require_outputs([engine, record_path(engine), plan_path(engine), index_path(folder)], inputs_of(spec))
     if isinstance(spec.data, Iterator):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from trtkit.core.errors import UnsupportedError
-from trtkit.pipeline.requirements import choose_tensorrt
+from trtkit.pipeline.preflight.requirements import choose_tensorrt
 from trtkit.spec.build import BuildSpec
 from trtkit.spec.options import QUANTIZED, Precision
 
@@ -14,7 +14,7 @@ _CALIBRATION = ("method", "percentile", "calib_cache", "tensor_ranges")
 
 
 def bases_of(spec: BuildSpec) -> list[str]:
-    """Half precision, the format that is asked for, INT8, and FP8 where this machine has it."""
+    """Return half precision, the format that is asked for, INT8, and FP8 where this machine has it."""
     bases = [spec.precision.half or "fp16", _asked(spec.precision), "int8"]
     with suppress(UnsupportedError):
         choose_tensorrt(spec_of(spec, "fp8"))
@@ -27,7 +27,7 @@ def _asked(precision: Precision) -> str:
 
 
 def spec_of(spec: BuildSpec, base: str) -> BuildSpec:
-    """The user's other options hold as far as they apply. Those for calibration go to the format asked for."""
+    """Return a base's spec, with the options that apply to it. Those for calibration go to the format asked for."""
     given, half = spec.precision, spec.precision.half or "fp16"
     settings: dict[str, Any] = {name: name == base for name in QUANTIZED} | {half: base != FP32}
     dropped = [] if base == _asked(given) else [*_CALIBRATION]

@@ -6,21 +6,23 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from trtkit.builder import reduce_precision
 from trtkit.calibrators.histogram import Histogram
 from trtkit.calibrators.methods import choose_range, with_headroom
+from trtkit.core.reasons import Reason
 from trtkit.core.record import Target
 from trtkit.execution.workload import Workload
 from trtkit.graph.passes import PASSES
-from trtkit.pipeline.candidate import Candidate, reduce_precision, save_cache
-from trtkit.pipeline.checking import check_in_simulation, checks_on_engine
-from trtkit.pipeline.compiling import Built, compile_candidate, target_for
-from trtkit.pipeline.optimizing import optimize
-from trtkit.pipeline.preparation import prepare
-from trtkit.pipeline.replaying import fitted_to, judging_samples, save_plan, saved_recipe, unranged
-from trtkit.pipeline.requirements import choose_tensorrt
-from trtkit.pipeline.sample_sets import SampleSets
-from trtkit.pipeline.saved_plan import TUNED_OPTIONS, read_plan
-from trtkit.pipeline.translation import for_original
+from trtkit.pipeline.candidate import Candidate
+from trtkit.pipeline.compile import Built, compile_candidate, target_for
+from trtkit.pipeline.optimize import optimize
+from trtkit.pipeline.preflight.requirements import choose_tensorrt
+from trtkit.pipeline.prepare import prepare
+from trtkit.pipeline.restore import fitted_to, restore_tuned, unranged
+from trtkit.pipeline.splits import Splits, common_splits
+from trtkit.pipeline.storage.recipes import for_original
+from trtkit.pipeline.storage.tuned_plan import TUNED_OPTIONS
+from trtkit.pipeline.write import save_cache, save_plan
 from trtkit.quantization.dialect import dialect_of
 from trtkit.quantization.formats import FORMATS, Format
 from trtkit.quantization.half_ranges import observed_tensors
@@ -33,11 +35,9 @@ from trtkit.spec.build import BuildSpec
 from trtkit.tuning.bases import spec_of
 from trtkit.tuning.journal import Journal
 
-REASON = "`trtkit tune` chose float"
-
 
 class Candidates:
-    """`first` is the prepared model of the base `half`. All bases share its data."""
+    """Makes the candidate of each choice. `first` is the prepared model of the base `half`, whose data all share."""
 
     def __init__(
         self, spec: BuildSpec, backend: Backend, target: Target, journal: Journal, half: str, first: Workload
@@ -48,8 +48,8 @@ class Candidates:
         self._made: dict[Choice, Candidate] = {}
 
     @cached_property
-    def samples(self) -> SampleSets:
-        return judging_samples(self.spec, self.first)
+    def splits(self) -> Splits:
+        return common_splits(self.spec, self.first)
 
     def spec_of(self, choice: Choice) -> BuildSpec:
         spec = spec_of(self.spec, choice.base)
@@ -63,45 +63,36 @@ class Candidates:
         return compile_candidate(self.spec_of(choice), candidate, self.backend)
 
     def get(self, choice: Choice) -> Candidate:
-        """A base that misses the gate in simulation, whichever layers return to float, raises GateError."""
+        """Return the choice's candidate. Raise GateError for a base that accuracy control cannot hold to the gate."""
         if choice not in self._made:
             self._made[choice] = self._changed(choice) if choice.changes else self._base(choice)
         return replace(self._made[choice])  # a copy, so that its rewritten model is not kept
 
     def save(self, choice: Choice, candidate: Candidate, path: Path) -> None:
-        assert candidate.samples is not None
-        parts = candidate.workload, candidate.recipe, candidate.calibration, candidate.samples
-        save_plan(path, str(choice), self.spec_of(choice), self.target_of(choice), *parts)
+        save_plan(self.spec_of(choice), self.target_of(choice), candidate, str(choice), path)
 
     def _optimized(self, base: str, skipped: Collection[str] = ()) -> Workload:
         spec = spec_of(self.spec, base)
         if base not in self._prepared:
             self._prepared[base] = replace(prepare(spec, self.backend), open_data=self.first.open_data)
-        return optimize(spec, self._prepared[base], self.dialect, [each for each in PASSES if each.name not in skipped])
+        return optimize(spec, self._prepared[base], self.dialect, [each for each in PASSES if each.id not in skipped])
 
     def _base(self, choice: Choice) -> Candidate:
         spec, workload, path = self.spec_of(choice), self._optimized(choice.base), self.journal.plan(choice.base)
         if path.is_file():
-            saved = read_plan(path)
-            samples = replace(self.samples, held_out=saved.split is not None, helped_choose=saved.helped_choose)
-            return Candidate(workload, *saved_recipe(spec, workload, path, saved), samples)
-        candidate = reduce_precision(spec, workload, self.dialect)
-        own = candidate.samples
-        assert own is not None
-        # A cache may have been calibrated on any of the samples.
-        samples = replace(self.samples, held_out=own.held_out, helped_choose=own.helped_choose)
-        candidate = replace(candidate, samples=samples)
-        candidate = check_in_simulation(spec, candidate, checks_on_engine(spec, candidate, self.target)).candidate
+            tuned, recipe, calibration = restore_tuned(spec, workload, path)
+            return Candidate(workload, recipe, calibration, None).checked_on(self.splits, tuned.used_for)
+        candidate = reduce_precision(spec, workload, self.dialect, self.target, self.splits).candidate
         save_cache(spec, candidate)
         self.save(choice, candidate, path)
-        self.journal.vouch_for(path)
+        self.journal.register(path)
         return candidate
 
     def _changed(self, choice: Choice) -> Candidate:
         spec, base = self.spec_of(choice), self.get(Choice(choice.base))
         skipped, calibration = choice.names("skip"), base.calibration
         workload = self._optimized(choice.base, skipped) if skipped else base.workload
-        data, where = self.samples.calibration, spec.precision.calibrate_on
+        data, where = self.splits.calibration, spec.precision.calibrate_on
         if skipped and (unseen := [name for name in observed_tensors(workload.model) if name not in calibration.peaks]):
             peaks = observe(workload, workload.model, [], unseen, data, where).peaks
             calibration = replace(calibration, peaks={**calibration.peaks, **peaks})
@@ -112,7 +103,7 @@ class Candidates:
             histograms = observe(workload, model, lacking, [], data, where).histograms
             ranges = {name: _range_of(histogram, FORMATS[choice.base]) for name, histogram in histograms.items()}
             recipe = replace(recipe, ranges={**recipe.ranges, **ranges})
-        return Candidate(workload, recipe, calibration, base.samples)
+        return Candidate(workload, recipe, calibration, base.splits)
 
 
 def _range_of(histogram: Histogram, format: Format) -> float:
@@ -126,11 +117,11 @@ def _replanned(recipe: Recipe, choice: Choice) -> Recipe:
         quantized={**plan.quantized, **dict.fromkeys(added, FORMATS[choice.base])},
         float_nodes={name: reason for name, reason in plan.float_nodes.items() if name not in added},
     )
-    return replace(recipe, plan=plan.with_float(dict.fromkeys(choice.names("float"), REASON)))
+    return replace(recipe, plan=plan.with_float(choice.names("float"), Reason.TUNED))
 
 
 def _unsmoothed(recipe: Recipe, workload: Workload, names: Collection[str]) -> Recipe:
-    """The repairs of the layers that read these tensors go too, since they were made for the rescaled weights."""
+    """Drop SmoothQuant for these tensors, and their readers' corrections, which were for the rescaled weights."""
     readers = {name for name, layer in workload.layers.items() if layer.input in names}
     return replace(
         recipe,

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from trtkit.core.errors import TrtkitError
 from trtkit.graph.edit import name_of, tensors
-from trtkit.pipeline.saved_plan import TUNED_OPTIONS
-from trtkit.pipeline.translation import for_optimized, for_original
+from trtkit.pipeline.storage.recipes import for_optimized, for_original
+from trtkit.pipeline.storage.tuned_plan import TUNED_OPTIONS
 from trtkit.search.fastest import DUEL_ROUNDS, Choice, Trial, beats, in_turns
 from trtkit.tuning.candidates import Candidates
 from trtkit.tuning.repeats import cut_out
@@ -15,18 +15,18 @@ from trtkit.tuning.timing import stopwatch
 
 log = logging.getLogger(__name__)
 
-SLOW_BUILD_SECONDS = 30
+SLOW_BUILD_SECONDS = 30  # below this, building two cut-outs would save little over building the whole
 
 
 class CutOuts:
-    """Each choice's cut-out is built once."""
+    """Times changes on cut-outs. Each choice's is built once."""
 
     def __init__(self, candidates: Candidates) -> None:
         self._candidates = candidates
         self._engines: dict[Choice, bytes | None] = {}
 
     def refusal(self, choice: Choice, in_time: Callable[[], bool]) -> Trial | None:
-        """The trial, if a cut-out shows that the choice's last change does not pay."""
+        """Return the trial, if a cut-out shows that the choice's last change does not pay."""
         if not self._can_tell(choice):
             return None
         engines = []

@@ -7,22 +7,24 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from trtkit.core import files, scratch
 from trtkit.core.errors import InputError
 from trtkit.core.serialization import plain, read_json, restore, to_json
+from trtkit.pipeline.storage.tuned_plan import migrated_pass_id
 from trtkit.runtime.building.compile import NetworkTensors
 from trtkit.search.fastest import Choice, Trial
 
 log = logging.getLogger(__name__)
 
-FORMAT, VERSION = "trtkit.tuning", 1
+FORMAT, VERSION = "trtkit.tuning", 2
 _OWN_FILE = re.compile(r"[0-9a-f]{16}\.(engine|tuned)")
 
 
 @dataclass
 class _Contents:
-    """`digests` has the hash of each engine and plan that may be used again, and `tensors` each engine's."""
+    """The trials. `digests` has the hash of each engine and tuned plan that may be used again."""
 
     key: str | None
     trials: list[Trial] = field(default_factory=list)
@@ -39,7 +41,7 @@ def index_path(folder: Path) -> Path:
 
 
 class Journal:
-    """`key` is a hash of all that the trials depend on. With another, or None, the earlier ones are dropped."""
+    """The stored trials. `key` is a hash of all that they depend on: with another, or None, they are dropped."""
 
     def __init__(self, folder: Path, key: str | None, afresh: bool = False) -> None:
         self.folder, self._index = folder, index_path(folder)
@@ -63,11 +65,28 @@ class Journal:
         with suppress(InputError, ValueError, KeyError, TypeError):
             stored = read_json(self._index)
             if stored["format"] == FORMAT and stored["version"] <= VERSION:
-                contents: _Contents = restore(_Contents, stored)
-                return contents
+                return restore(_Contents, stored) if stored["version"] > 1 else self._migrated(stored)
         raise InputError(
             f"{self._index} is damaged, another program's, or from a later trtkit. Move it away, or choose another -o."
         )
+
+    def _migrated(self, stored: dict[str, Any]) -> _Contents:
+        """Read version 1, which called a change's saving its hope, and had passes by name, in its files' names too."""
+        before = restore(_Contents, stored).trials
+        for trial in stored["trials"]:
+            for change in (*trial["choice"]["changes"], *trial["proposals"]):
+                change["saving"] = change["hope"]
+                if change["kind"] == "skip":
+                    change["names"] = list(map(migrated_pass_id, change["names"]))
+        contents = restore(_Contents, stored)
+        for then, now in zip(before, contents.trials, strict=True):
+            old, new = self._engine(then.choice), self._engine(now.choice)
+            if old != new and old.name in contents.digests:
+                contents.digests[new.name] = contents.digests.pop(old.name)
+                contents.tensors[new.name] = contents.tensors.pop(old.name)
+                with suppress(OSError):  # an earlier run may have renamed it, and stopped before it wrote the index
+                    old.replace(new)
+        return contents
 
     @property
     def trials(self) -> list[Trial]:
@@ -79,7 +98,7 @@ class Journal:
     def store_engine(self, choice: Choice, engine: bytes, tensors: NetworkTensors) -> None:
         files.write(path := self._engine(choice), engine)
         self._contents.tensors[path.name] = tensors
-        self.vouch_for(path)
+        self.register(path)
 
     def engine(self, choice: Choice) -> bytes:
         return files.read_bytes(self._engine(choice))
@@ -96,12 +115,13 @@ class Journal:
     def _path(self, identity: object, suffix: str) -> Path:
         return self.folder / (hashlib.sha256(to_json(identity).encode()).hexdigest()[:16] + suffix)
 
-    def vouch_for(self, path: Path) -> None:
+    def register(self, path: Path) -> None:
+        """Note the hash of a file in the folder, so that a later run may use it."""
         self._contents.digests[path.name] = files.digest(path)
         self._write()
 
     def add(self, trial: Trial) -> None:
-        """A failure is left out, so that it is tried again: its cause may have been other work on the GPU."""
+        """Store a trial. A failure is left out, to be tried again: its cause may have been other work on the GPU."""
         if trial.outcome != "failed":
             self.trials.append(trial)
             self._write()

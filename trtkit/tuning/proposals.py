@@ -7,8 +7,8 @@ from itertools import groupby
 from trtkit.core.names import fits, listing
 from trtkit.graph.edit import name_of, tensors
 from trtkit.graph.layers import before_layers, side_share
-from trtkit.graph.passes import PASSES
 from trtkit.pipeline.candidate import Candidate
+from trtkit.pipeline.optimize import passes_of
 from trtkit.pipeline.planning import plan_precision
 from trtkit.quantization.dialect import Dialect
 from trtkit.quantization.smoothing import attention_by_result, find_folds, smoothed_readers
@@ -19,26 +19,29 @@ from trtkit.tuning.timing import Step
 
 HIGHEST_LEVEL = 5
 AUX_STREAMS = 3  # for four branches at once. Each costs memory, since branches that overlap cannot share theirs
-MOST_REGIONS, MOST_PLACES = 3, 4
-# What a change might save where no profile shows it. Float attention in INT8 is unfused on TensorRT 8.6.
-_HOPES = {"attention": 0.15, "unfused attention": 0.01, "unsmooth": 0.06, "end": 0.01, "skip": 0.02, "level": 0.03}
+MOST_REGIONS, MOST_PLACES = 3, 4  # changes of one kind. Each costs a build, and the default budget is ten minutes
+# The share of the time that a change might save where no profile shows it. These are estimates, and only decide what
+# is tried first. Float attention in INT8 is unfused on TensorRT 8.6.
+_SAVINGS = {"attention": 0.15, "unfused attention": 0.01, "unsmooth": 0.06, "end": 0.01, "skip": 0.02, "level": 0.03}
+MOST_SAVING = 0.9  # layers' times are noisy and may add up to the whole, though some time always remains
 
 
 def propose(
     spec: BuildSpec, candidate: Candidate, dialect: Dialect, steps: Sequence[Step], half_steps: Sequence[Step]
 ) -> tuple[Change, ...]:
-    """`steps` are the base's layers in the order in which they run, and `half_steps` those of half precision."""
+    """Return the changes to try. `steps` are the base's layers as they run, and `half_steps` half precision's."""
     workload, plan = candidate.workload, candidate.recipe.plan
     changes = list(_quantized_changes(spec, candidate, dialect, steps, half_steps)) if plan.quantized else []
-    for each in PASSES:
-        if each.either_way and each.name in workload.rewrites:
-            changes.append(Change("skip", (each.name,), f"without {each.name}", _HOPES["skip"]))
-    if not plan.quantized and workload.model is not workload.original and len(workload.rewrites) > len(changes):
-        changes.append(Change("skip", tuple(workload.rewrites), "without the optimizer", _HOPES["skip"]))
+    for each in (passes := passes_of(workload)):
+        if each.either_way:
+            changes.append(Change("skip", (each.id,), f"without {each.name}", _SAVINGS["skip"]))
+    if not plan.quantized and passes and len(workload.rewrites) > len(changes):
+        changes.append(Change("skip", tuple(each.id for each in passes), "without the optimizer", _SAVINGS["skip"]))
     if spec.options.max_aux_streams is None and (share := side_share(workload.model, workload.layers)) > NOISE:
         changes.append(Change("streams", (str(AUX_STREAMS),), f"{AUX_STREAMS} auxiliary streams", share))
     if spec.options.optimization_level is None:
-        changes.append(Change("level", (str(HIGHEST_LEVEL),), f"optimization level {HIGHEST_LEVEL}", _HOPES["level"]))
+        level = str(HIGHEST_LEVEL)
+        changes.append(Change("level", (level,), f"optimization level {level}", _SAVINGS["level"]))
     distinct: dict[Hashable, Change] = {}
     for change in changes:
         if change.names and not (change.kind == "float" and set(change.names) >= plan.quantized.keys()):
@@ -57,25 +60,25 @@ def _quantized_changes(
     yield from costly_regions(steps, half_steps, roles, plan.quantized)
 
     blocks = tuple(name for name in free if name not in workload.work)
-    hope = _HOPES["unfused attention" if dialect.int8_attention else "attention"]
-    yield Change("float", blocks, "attention in float", hope)
+    saving = _SAVINGS["unfused attention" if dialect.int8_attention else "attention"]
+    yield Change("float", blocks, "attention in float", saving)
     if workload.attention_keys and not dialect.int8_attention:
         wanted = plan_precision(workload, spec.precision, replace(dialect, int8_attention=True)).quantized
         blocks = tuple(name for name in wanted if name not in plan.quantized and name not in plan.float_nodes)
-        yield Change("quantize", blocks, "attention quantized", _HOPES["attention"])
+        yield Change("quantize", blocks, "attention quantized", _SAVINGS["attention"])
 
     yield from _unsmoothings(candidate)
 
     first = next(iter(workload.layers.values()))
     if first.origin in layers and first.is_convolution:
-        yield Change("float", (first.origin,), "the stem in float", _HOPES["end"])
+        yield Change("float", (first.origin,), "the stem in float", _SAVINGS["end"])
     body = {name_of(node) for node in before_layers(workload.model)}
     last = {layer.origin for name, layer in workload.layers.items() if name not in body}
-    yield Change("float", tuple(name for name in layers if name in last), "the head in float", _HOPES["end"])
+    yield Change("float", tuple(name for name in layers if name in last), "the head in float", _SAVINGS["end"])
 
 
 def _unsmoothings(candidate: Candidate) -> Iterator[Change]:
-    """Scales that no weight can absorb cost a Mul. In a block that repeats, each place is decided by itself."""
+    """Propose to drop SmoothQuant where its scales cost a Mul. Each place in a repeated block is decided alone."""
     workload, recipe = candidate.workload, candidate.recipe
     known, folded = tensors(workload.model), attention_by_result(workload.model).keys() & recipe.value_channels.keys()
     places: dict[Hashable, list[str]] = {}
@@ -87,13 +90,13 @@ def _unsmoothings(candidate: Candidate) -> Iterator[Change]:
     if len(groups) > MOST_PLACES:
         groups = [[name for group in groups for name in group]]
     for names in groups:
-        yield Change("unsmooth", tuple(names), f"no rescaling of {listing(names, 1)}", _HOPES["unsmooth"])
+        yield Change("unsmooth", tuple(names), f"no rescaling of {listing(names, 1)}", _SAVINGS["unsmooth"])
 
 
 def costly_regions(
     steps: Sequence[Step], half_steps: Sequence[Step], roles: Mapping[str, Hashable], quantized: Collection[str]
 ) -> list[Change]:
-    """Layers that are slower quantized: by themselves, or as a run between float layers, with its reformats.
+    """Propose float for layers that are slower quantized: alone, or as a run between float layers, with reformats.
 
     Those that are alike are decided together. All of them at once come first, since each alone may gain too little to
     be measured.
@@ -120,11 +123,13 @@ def costly_regions(
     changes = [Change("float", together, f"{len(together)} slow layers in float", sum(found.values()))]
     for names in worst[:MOST_REGIONS]:
         changes.append(Change("float", names, f"{listing(names, 1)} in float", found[names]))
-    return [replace(each, hope=min(each.hope, 0.9)) for each in changes[len(worst) < 2 :] if each.hope > NOISE]
+    return [
+        replace(each, saving=min(each.saving, MOST_SAVING)) for each in changes[len(worst) < 2 :] if each.saving > NOISE
+    ]
 
 
 def _by_layer(steps: Sequence[Step], layers: Collection[str]) -> dict[str, float]:
-    """The first step's time includes the delay of the launch, so its layers have none."""
+    """Return each layer's time. The first step's includes the delay of the launch, so its layers have none."""
     times: dict[str, float] = {}
     for step in steps[1:]:
         own = [] if step.reformat or step.opaque else [name for name in step.nodes if name in layers]
@@ -134,7 +139,7 @@ def _by_layer(steps: Sequence[Step], layers: Collection[str]) -> dict[str, float
 
 
 def _runs(steps: Sequence[Step], quantized: Collection[str]) -> Iterator[tuple[tuple[str, ...], float]]:
-    """The quantized layers between two steps in float, with the time of the reformats among and around them."""
+    """Yield the quantized layers between two steps in float, with the time of the reformats among and around them."""
 
     def in_float(step: Step) -> bool:
         floating = step.opaque or step.precision in ("FP32", "FP16", "BF16")

@@ -11,17 +11,17 @@ from trtkit.graph.edit import name_of
 from trtkit.graph.layers import Product
 from trtkit.graph.ops import floats
 
-LEAST_REPEATS = 6
-LONGEST_BLOCK = 32  # layers
+LEAST_REPEATS = 6  # so that three of them are no more than half
+LONGEST_BLOCK = 32  # layers; a transformer's block has about six
 
 
 def role_of(workload: Workload, layer: Product) -> Hashable:
-    """What a layer has in common with its like in the other repeats of a block."""
+    """Return what a layer has in common with its like in the other repeats of a block."""
     return layer.op_type, layer.shape, layer.groups, layer.strides, layer.dilations, workload.sizes[layer.input]
 
 
 def longest_repeat(roles: Sequence[Hashable]) -> range:
-    """Where each repeat starts, for the block whose repeats cover most of the layers."""
+    """Return where each repeat starts, for the block whose repeats cover most of the layers."""
     best = range(0)
     for period in range(1, min(LONGEST_BLOCK, len(roles) // LEAST_REPEATS) + 1):
         start = 0
@@ -35,7 +35,7 @@ def longest_repeat(roles: Sequence[Hashable]) -> range:
 
 
 def cut_out(workload: Workload) -> Workload | None:
-    """With the second repeat wired to the last, if that takes away half of the layers. It is good for timing only."""
+    """Wire the second repeat to the last, if that takes away half of the layers. The result is only for timing."""
     layers = list(workload.layers.values())
     starts = longest_repeat([role_of(workload, layer) for layer in layers])
     if not starts or 2 * (starts[-1] - starts[2]) < len(layers):

@@ -27,8 +27,9 @@ class TunedCandidate:
 
 @dataclass(frozen=True)
 class TuneResult:
-    """`build(model, plan=result.plan)` makes the `engine` again, and with the `timing_cache` of the same kernels.
+    """The fastest engine that met the gate, and a row for each of the `candidates`.
 
+    `build(model, plan=result.plan)` makes the `engine` again, and with the `timing_cache` of the same kernels.
     `gate` is the one that was used, and `default_gate` says that trtkit chose it. `stopped` is `finished`, `budget` or
     `interrupted`. Only the command line fills in `command` and `config`. The engine, its record and its plan are None
     in the result of an error, if no candidate met the gate.

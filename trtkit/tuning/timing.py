@@ -12,7 +12,7 @@ from trtkit.profiling.measure import time_layers
 from trtkit.profiling.results import Timing
 from trtkit.search.fastest import Trial
 
-_PROFILING = Timing(iterations=20)
+_PROFILING = Timing(iterations=20)  # enough for each layer's median, which only decides what is tried
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def stopwatch(workload: Workload, engine: bytes) -> Iterator[Callable[[], float]
 
 
 def steps_of(workload: Workload, engine: bytes, trial: Trial) -> list[Step]:
-    """In the order in which they run."""
+    """Profile the engine, and return its layers in the order in which they run."""
     assert trial.latency is not None
     with benched(workload, engine) as bench:
         profiler, information = time_layers(bench, _PROFILING, trial.latency.cuda_graph, trial.latency.median_ms)

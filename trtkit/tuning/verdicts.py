@@ -8,7 +8,7 @@ from trtkit.tuning.results import TunedCandidate
 
 
 def rows_of(search: Search) -> tuple[TunedCandidate, ...]:
-    """In the order in which they were tried."""
+    """Return a row for each candidate, in the order in which they were tried."""
     tried = (_row(search, each) for each in search.done.values())
     return (*tried, *(_untried_row(search, choice) for choice in search.untried))
 
@@ -39,7 +39,7 @@ def _verdict(search: Search, trial: Trial) -> tuple[str, str]:
 
 
 def conclusion_of(search: Search, bases: Sequence[str]) -> str:
-    """The first of the `bases` is the half precision that the others are compared with."""
+    """Sum the search up. The first of the `bases` is the half precision that the others are compared with."""
     if (winner := search.kept) is None:
         return "No candidate meets the gate; no engine is written."
     half, own = bases[0].upper(), winner.choice.base

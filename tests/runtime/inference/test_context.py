@@ -9,7 +9,7 @@ import trtkit
 from tests.support import models
 from tests.support.builds import FEED, IMAGES, INT8, RANGE, logits
 from tests.support.machine import RTX_2080, RTX_4090, Refusal
-from trtkit.pipeline.preparation import prepare
+from trtkit.pipeline.prepare import prepare
 from trtkit.search.calibration import observe
 from trtkit.spec.build import BuildSpec
 

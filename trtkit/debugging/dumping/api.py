@@ -28,7 +28,7 @@ from trtkit.debugging.dumping.sources import build_debug_engine, open_engine, si
 from trtkit.execution.outputs import require_inputs_kept, require_outputs
 from trtkit.execution.runnable import load_runnable, recorded_model
 from trtkit.graph.edit import input_specs, name_of
-from trtkit.pipeline.requirements import inputs_of
+from trtkit.pipeline.preflight.requirements import inputs_of
 from trtkit.spec.build import BuildSpec
 from trtkit.spec.data import Data, ImageFolder, RandomData
 from trtkit.spec.options import BuilderOptions, Check, Precision, changed

@@ -15,8 +15,9 @@ from trtkit.execution.engine_runner import DebugRunner
 from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.graph.edit import name_of
 from trtkit.spec.build import BuildSpec
-from trtkit.spec.data import path_of
-from trtkit.spec.options import BuilderOptions, changed
+from trtkit.spec.data import ImageFolder, path_of
+from trtkit.spec.options import BuilderOptions, given
+from trtkit.spec.transforms import LostTransform
 
 log = logging.getLogger(__name__)
 
@@ -39,9 +40,9 @@ class Reproduction:
     shows: bool | None
 
 
-def spec_like(engine: Path, given: BuildSpec) -> BuildSpec:
+def spec_like(engine: Path, asked: BuildSpec) -> BuildSpec:
     """Return the settings that an engine was built with, on this run's GPU and with its plugins."""
-    if changed(given.precision) or changed(given.check):
+    if given(asked.precision) or given(asked.check):
         raise InputError(
             "--like takes its settings from the engine's record. Leave out the precision and check options."
         )
@@ -54,16 +55,18 @@ def spec_like(engine: Path, given: BuildSpec) -> BuildSpec:
     if (recorded := BuildSpec.recorded(record)) is None:
         raise InputError(f"{record_path(engine)} lacks the build's settings. Give the precision options.")
     data, precision = recorded.data, recorded.precision
+    if isinstance(data, ImageFolder) and isinstance(data.preprocess, LostTransform):
+        data = None
     if (path := path_of(data)) and not Path(path).exists():
-        if given.data is None:
+        if asked.data is None:
             raise InputError(f"{engine} was built with the data in {path}, which is gone. Give --images or --data.")
         data = None
-    if data is None and given.data is not None and not record.timing_only:
-        data = given.data
+    if data is None and asked.data is not None and not record.timing_only:
+        data = asked.data
         if precision.quantized and precision.calib_cache is None:
             log.warning("The data that calibrated %s is not at hand, so the ranges may differ from its own.", engine)
-    options = replace(recorded.options, **changed(given.options))
-    return replace(recorded, model=given.model, data=data, options=options, weights=given.weights or recorded.weights)
+    options = replace(recorded.options, **given(asked.options))
+    return replace(recorded, model=asked.model, data=data, options=options, weights=asked.weights or recorded.weights)
 
 
 def reproduce(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from trtkit.builder import run_build
+from trtkit.builder import run_build, run_quantize
 from trtkit.core.errors import InputError, UnsupportedError
 from trtkit.core.files import PathLike
 from trtkit.core.record import Record, read_record
@@ -22,8 +22,7 @@ from trtkit.execution.runnable import load_runnable
 from trtkit.execution.runner import Runner
 from trtkit.graph.edit import input_specs, name_of
 from trtkit.graph.load import load_model
-from trtkit.pipeline.preparation import prepare
-from trtkit.pipeline.quantizing import run_quantize
+from trtkit.pipeline.prepare import prepare
 from trtkit.runtime.cuda.driver import why_no_gpu
 from trtkit.runtime.inference.debug_engine import marks_unfused
 from trtkit.spec.build import BuildSpec

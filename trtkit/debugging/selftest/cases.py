@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from trtkit.builder import BuildResult, build
+from trtkit.builder import BuildResult, build, quantize
 from trtkit.core.arrays import Array
 from trtkit.core.errors import TrtkitError
 from trtkit.debugging.selftest import models
@@ -19,8 +19,7 @@ from trtkit.debugging.selftest.results import CaseResult, Outcome, describe_erro
 from trtkit.execution.engine_runner import DebugRunner
 from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.graph.load import load_model
-from trtkit.pipeline import compiling
-from trtkit.pipeline.quantizing import quantize
+from trtkit.pipeline import compile
 from trtkit.plugins import max_pool
 from trtkit.profiling.results import Timing
 from trtkit.profiling.run import profile
@@ -50,13 +49,13 @@ class SelfTest:
         """Run one case. A failure is part of the result, and so is a warning, as of a second try at building."""
         warnings, start = BufferingHandler(1000), time.monotonic()
         warnings.setLevel(logging.WARNING)
-        compiling.log.addHandler(warnings)
+        compile.log.addHandler(warnings)
         try:
             outcome, detail = CASES[name](self)
         except Exception as error:  # on a TensorRT that trtkit has never met, anything may be raised
             outcome, detail = "failed", describe_error(error)
         finally:
-            compiling.log.removeHandler(warnings)
+            compile.log.removeHandler(warnings)
         detail = " ".join([detail, *(record.getMessage() for record in warnings.buffer)])
         return CaseResult(name, outcome, detail, round(time.monotonic() - start, 1))
 

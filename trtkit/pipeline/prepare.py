@@ -1,13 +1,15 @@
-"""From a spec to its float model, with the shapes and the data."""
+"""Preparing: from a spec to its float model, in operators that TensorRT has, with the shapes and the data."""
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 
 import onnx
 import onnx_ir as ir
 
 from trtkit.core import files, names
+from trtkit.core.arrays import Arrays
 from trtkit.core.errors import InputError, TrtkitError
 from trtkit.core.names import listing
 from trtkit.core.shapes import Dims, ShapeProfile, ShapeRange, named_sizes, resolve_profiles
@@ -15,21 +17,21 @@ from trtkit.data.dataset import Dataset, open_dataset
 from trtkit.data.fixed_values import fixed_arrays
 from trtkit.data.freezing import freeze
 from trtkit.data.images.uint8_input import accept_bytes, as_bytes
-from trtkit.execution.equivalence import changed_output, is_random, trial_feed
+from trtkit.execution.equivalence import OutputCheck, seeded_feed
 from trtkit.execution.onnx_runner import CannotRun, OnnxRunner
 from trtkit.execution.workload import Workload
 from trtkit.graph.dimensions import forget_names
-from trtkit.graph.edit import input_specs, tensors
+from trtkit.graph.edit import input_specs, name_of, tensors
 from trtkit.graph.indices import index_limits
 from trtkit.graph.load import load_model, model_files
-from trtkit.graph.lowerings import lowerings
+from trtkit.graph.lowerings import Lowering, lowerings
 from trtkit.graph.ops import EVERYDAY, QDQ
 from trtkit.graph.opsets import opset_of, upgrade
 from trtkit.graph.origins import Origins, set_origins
+from trtkit.graph.passes import LEAST_OPSET
 from trtkit.graph.widening import half_nodes, note_io_types, widen
-from trtkit.pipeline.lowering import lower
-from trtkit.pipeline.profile_sizes import require_runnable
-from trtkit.pipeline.requirements import require_writable
+from trtkit.pipeline.preflight.profile_sizes import require_runnable
+from trtkit.pipeline.preflight.requirements import require_writable
 from trtkit.quantization.formats import INT8
 from trtkit.runtime.backend import Backend
 from trtkit.runtime.plugins.registry import implemented_ops
@@ -37,6 +39,11 @@ from trtkit.spec.build import BuildSpec
 from trtkit.spec.data import Source
 
 log = logging.getLogger(__name__)
+
+# A round can settle more for the next, as a branch that is inlined does for those inside it. The limit only ends a
+# circle of rewrites, since it is far deeper than exporters nest.
+MAX_ROUNDS = 16
+_LAYER_NORM_OPSET = 17
 
 
 def prepare(spec: BuildSpec, backend: Backend | None = None) -> Workload:
@@ -76,12 +83,12 @@ def prepare(spec: BuildSpec, backend: Backend | None = None) -> Workload:
     binding = profiles if backend or spec.shapes else ()
     require_runnable(workload, binding)
     # An engine takes no shape outside its profiles, but a model that is written takes all that it declares.
-    ready: Workload = lower(workload, lowerings(_lacks(backend)), binding, bool(backend) and not spec.save_onnx)
+    ready: Workload = _lower(workload, lowerings(_lacks(backend)), binding, bool(backend) and not spec.save_onnx)
     return ready
 
 
 def _lacks(backend: Backend | None) -> Callable[[str], bool]:
-    """Starting a parser takes seconds on some TensorRTs, so it is asked once, and not about what they all have."""
+    """Return a test for the operators that the parser lacks. That takes seconds to start, so it is asked once."""
 
     @cache
     def lacking() -> set[str]:
@@ -92,7 +99,7 @@ def _lacks(backend: Backend | None) -> Callable[[str], bool]:
 
 
 def _widen(spec: BuildSpec, model: ir.Model) -> dict[str, ir.DataType]:
-    """Widen a model that is stored in half precision, unless it is only to be built as it is. Returns those nodes."""
+    """Widen a model that is stored in half precision, unless it is only to be built as it is. Return those nodes."""
     halves, precision = half_nodes(model), spec.precision
     if (
         halves
@@ -108,7 +115,7 @@ def _widen(spec: BuildSpec, model: ir.Model) -> dict[str, ir.DataType]:
 
 
 def _untie_contradictions(model: ir.Model, profiles: Sequence[ShapeProfile]) -> None:
-    """Exporters give one name to sizes that have nothing to do with each other. Running the model tells."""
+    """Forget a name that an exporter gave to unrelated sizes, if the model runs with them apart."""
     for profile in profiles:
         clashes = {name: sizes for name, sizes in named_sizes(input_specs(model), profile).items() if len(sizes) > 1}
         if not clashes:
@@ -117,7 +124,7 @@ def _untie_contradictions(model: ir.Model, profiles: Sequence[ShapeProfile]) -> 
         given = f"--shape gives the dimension {listing(map(repr, clashes))} different sizes in {listing(inputs)}"
         forget_names(model, clashes)
         try:
-            OnnxRunner(model).run(trial_feed(model, {name: ranges.opt for name, ranges in profile.items()}))
+            OnnxRunner(model).run(seeded_feed(model, {name: ranges.opt for name, ranges in profile.items()}))
         except CannotRun:
             pass
         except TrtkitError as error:
@@ -126,21 +133,11 @@ def _untie_contradictions(model: ir.Model, profiles: Sequence[ShapeProfile]) -> 
 
 
 def checked_upgrade(model: ir.Model, opset: int) -> ir.Model:
-    """`upgrade`, compared with the original, since ONNX's converter gets some operators wrong."""
+    """Upgrade the model and compare it with the original, since ONNX's converter gets some operators wrong."""
     upgraded = upgrade(model, opset)
-    if upgraded is model or is_random(model):
-        return upgraded
-    try:
-        feed = trial_feed(model)
-        expected = OnnxRunner(model).run(feed)
-    except TrtkitError as error:
-        log.info("The upgrade from opset %d is unchecked. %s", opset_of(model), error)
-        return upgraded
-    if name := changed_output(OnnxRunner(upgraded).run(feed), expected):
-        raise InputError(
-            f"Upgrading the model from opset {opset_of(model)} changes its output '{name}'. "
-            "Export it at opset 13 or later."
-        )
+    check = OutputCheck(model, lambda each: OnnxRunner(each).run(seeded_feed(model)), "upgraded")
+    if upgraded is not model and (fault := check.fault(upgraded)):
+        raise InputError(f"Upgrading the model from opset {opset_of(model)} {fault}. Export it at opset 13 or later.")
     return upgraded
 
 
@@ -158,3 +155,59 @@ def _add_outputs(model: ir.Model, globs: Sequence[str]) -> None:
             raise InputError(f"The type of '{name}' cannot be inferred, so it cannot be an --extra-output.")
         if not computed[name].is_graph_output():
             model.graph.outputs.append(computed[name])
+
+
+def _lower(
+    workload: Workload, lowerings: Sequence[Lowering], profiles: Sequence[ShapeProfile], within_ranges: bool
+) -> Workload:
+    """Return the workload with a model that TensorRT has every operator for, as far as the passes can make it so.
+
+    A pass may rely on a size that the `profiles` fix, which then becomes static. See `Settled` for `within_ranges`.
+    """
+    model, rewrites = workload.model, dict[str, int]()
+    # onnxruntime's optimizer writes LayerNormalization into opsets that do not have it.
+    early = opset_of(model) < _LAYER_NORM_OPSET and any(n.op_type == "LayerNormalization" for n in model.graph)
+    if not (early or any(_wanted(model, each) for each in lowerings)):
+        return workload
+    try:
+        model = upgrade(model, _LAYER_NORM_OPSET if early else LEAST_OPSET)
+    except InputError as error:
+        log.info("The model is not rewritten. %s", error)
+        return workload
+    shapes = {name: ranges.opt for name, ranges in workload.profiles[0].items()}
+
+    def outputs(each: ir.Model) -> Arrays:
+        widen(each := workload.runnable(each).clone())  # in half precision, the two would round at different places
+        return OnnxRunner(each).run(seeded_feed(each, shapes))
+
+    pending, check = list(lowerings), OutputCheck(workload.model, outputs, "rewritten")
+    for _ in range(MAX_ROUNDS):
+        before = model
+        for each in list(pending):
+            if not _wanted(model, each):
+                continue
+            try:
+                rewritten, count, fixed = each.apply(model, profiles, within_ranges)
+                fault = check.fault(rewritten) if count else None
+            except Exception as error:  # a malformed node may raise anything, and is for the parser to explain
+                count, fault = 0, f"failed: {str(error).rstrip('.')}"
+            if fault:
+                log.warning("The rewrite of %s is dropped, since it %s.", each.name, fault)
+                pending.remove(each)
+            if fault or not count:
+                continue
+            if fixed:
+                sizes = listing(f"axis {axis} of '{name}' at {size}" for (name, axis), size in fixed.items())
+                log.info("The rewrite of %s fixes %s.", each.name, sizes)
+            model, rewrites[each.name] = rewritten, rewrites.get(each.name, 0) + count
+        if model is before:
+            break
+    if not (rewrites or early):
+        return workload
+    present = {node.name for node in model.graph.all_nodes()}
+    removed = [name_of(node) for node in workload.model.graph.all_nodes() if node.name not in present]
+    return replace(workload, original=model, model=model, rewrites=rewrites, removed_nodes=removed)
+
+
+def _wanted(model: ir.Model, lowering: Lowering) -> bool:
+    return any(map(lowering.matches, model.graph.all_nodes()))

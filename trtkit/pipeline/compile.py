@@ -1,4 +1,4 @@
-"""From a candidate to an engine, in the form that this TensorRT takes."""
+"""Compiling: from a candidate to an engine, in the form that this TensorRT takes."""
 
 import logging
 from contextlib import closing
@@ -15,7 +15,7 @@ from trtkit.execution.workload import Workload
 from trtkit.graph.edit import name_of, tensors
 from trtkit.graph.save import serialized
 from trtkit.pipeline.candidate import Candidate
-from trtkit.pipeline.refusals import require_supported
+from trtkit.pipeline.preflight.refusals import require_supported
 from trtkit.plugins.equivalents import plugin_nodes
 from trtkit.quantization.existing import TIMING_ONLY
 from trtkit.quantization.formats import FORMATS, FP16, INT8, Format, formats_in, label_of
@@ -75,7 +75,7 @@ def compile_candidate(spec: BuildSpec, candidate: Candidate, backend: Backend) -
 
 
 def _typings(options: BuilderOptions, candidate: Candidate, backend: Backend) -> list[bool]:
-    """Whether to use builder flags, for each way of building that is worth a try, the best first."""
+    """Return whether to use builder flags, for each way of building that is worth a try, the best first."""
     can, plan = backend.can, candidate.recipe.plan
     if not can.precision_flags:  # as on 11, where DLA is strongly typed too
         return [False]
@@ -122,7 +122,7 @@ def _compile(spec: BuildSpec, candidate: Candidate, backend: Backend, weak: bool
 
 
 def _for_able_gpus(options: BuilderOptions, backend: Backend, formats: set[Format]) -> BuilderOptions:
-    """The options with the GPUs that the record will name, where the formats rule out some of the usual ones."""
+    """Return the options with the GPUs that the record will name, where the formats rule out some of the usual ones."""
     if not backend.can.target_gpus:
         return options
     usual = target_of(backend, options)
@@ -131,15 +131,15 @@ def _for_able_gpus(options: BuilderOptions, backend: Backend, formats: set[Forma
 
 
 def target_for(workload: Workload, backend: Backend, target: Target) -> Target:
-    """The target with only the GPUs that can run what a model that is already quantized holds."""
+    """Return the target with only the GPUs that can run what a model that is already quantized holds."""
     return for_formats(target, backend, workload.options, list(map(str, formats_in(workload.model))))
 
 
-def _chose_no_int8(plan: bytes, backend: Backend, options: BuilderOptions) -> bool:
-    """After its own calibration TensorRT takes INT8 only where that is faster, and only the engine tells where."""
+def _chose_no_int8(serialized: bytes, backend: Backend, options: BuilderOptions) -> bool:
+    """Return whether an engine has no INT8 layer. After its own calibration, TensorRT takes only those that pay."""
     if options.dla_core is not None:  # whose layers are opaque
         return False
-    with closing(load_engine(plan, backend.name, options.device, options.plugins)) as engine:
+    with closing(load_engine(serialized, backend.name, options.device, options.plugins)) as engine:
         found = has_int8_layer(layer_information(engine))
     if found is None:
         log.warning("The engine has no layer detail, so nothing shows that TensorRT chose INT8 for any layer.")
@@ -147,7 +147,7 @@ def _chose_no_int8(plan: bytes, backend: Backend, options: BuilderOptions) -> bo
 
 
 def built_formats(model: ir.Model, plan: Plan, weak: bool = False) -> set[Format]:
-    """What the model computes in, which is not always what was asked. Under `weak` typing, flags add to the graph."""
+    """Return what the model computes in, which may not be what was asked. Under `weak` typing, flags count too."""
     formats = formats_in(model) | ({INT8} if plan.implicit else set())
     if plan.half and weak:
         formats.add(plan.half)
@@ -161,7 +161,7 @@ def _debug_tensors(model: ir.Model, options: BuilderOptions) -> list[str]:
 
 
 def _weak_typing(original: ir.Model, model: ir.Model, plan: Plan, formats: set[Format]) -> WeakTyping:
-    """Precision as builder flags. Whatever must not be half precision is pinned."""
+    """Express the precision as builder flags. Whatever must not be half precision is pinned."""
     nodes = {name_of(node): node for node in model.graph.all_nodes()}
     # A quantized layer takes its precision from its Q/DQ pairs.
     quantized = {
@@ -177,8 +177,9 @@ def _weak_typing(original: ir.Model, model: ir.Model, plan: Plan, formats: set[F
 
 
 def _without_unsafe_pins(model: ir.Model, plan: Plan, backend: Backend) -> Plan:
-    """TensorRT 8.6 gives wrong answers where FP32 pins, FP16 and INT8 matrix products meet in one compiled subgraph.
+    """Drop FP16 from a plan that TensorRT 8.6 would build wrongly.
 
+    It gives wrong answers where FP32 pins, FP16 and INT8 matrix products meet in one compiled subgraph.
     It computes such a subgraph's float parts in FP32 anyway, so going without FP16 costs a transformer 2% at most.
     """
     products = (node for node in model.graph.all_nodes() if node.op_type == "MatMul")
@@ -195,13 +196,13 @@ def _without_unsafe_pins(model: ir.Model, plan: Plan, backend: Backend) -> Plan:
 
 
 def _native_calibration(spec: BuildSpec, candidate: Candidate, backend: Backend) -> NativeCalibration:
-    cached, samples = candidate.calibration.cached, candidate.samples
+    cached, splits = candidate.calibration.cached, candidate.splits
     if cached and cached.recipe:
-        log.warning("TensorRT's calibrator takes only the cache's ranges, and not its repairs or float layers.")
+        log.warning("TensorRT's calibrator takes only the cache's ranges, and not its corrections or float layers.")
     minmax = spec.precision.method == "max" or (cached is not None and "MinMax" in cached.text.header)
     return NativeCalibration(
         backend,
-        samples.calibration if samples and not cached else None,
+        splits.calibration if splits and not cached else None,
         {name: ranges.opt for name, ranges in candidate.workload.profiles[0].items()},
         algorithm="minmax" if minmax else "entropy2",
         cache=cached.text if cached else None,
@@ -210,7 +211,7 @@ def _native_calibration(spec: BuildSpec, candidate: Candidate, backend: Backend)
 
 
 def _shape_values(workload: Workload) -> dict[str, Any]:
-    """The values of small integer inputs, in case the parser takes one for a shape."""
+    """Return the values of small integer inputs, in case the parser takes one for a shape."""
     graph, first = workload.model.graph, workload.profiles[0]
     small = [
         name_of(value)

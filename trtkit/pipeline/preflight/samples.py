@@ -1,4 +1,4 @@
-"""Data that would calibrate a wrong engine, or pass a gate that it should not."""
+"""Refusing data that would calibrate a wrong engine, or pass a gate that it should not."""
 
 import hashlib
 import logging
@@ -16,10 +16,11 @@ from trtkit.execution.workload import Workload
 log = logging.getLogger(__name__)
 
 ALIKE = 0.01  # of a sample's own spread: what a still camera's noise comes to
+MIN_FLAT_SIZE = 64  # values; a sample with fewer may be a few features that are rightly all equal
 
 
 def require_fitting(workload: Workload, data: Dataset, gated: bool) -> None:
-    """Arrays keep their own sizes, which the engine may not take. Their batch does not matter."""
+    """Warn of arrays whose sizes the engine does not take, or fail if a gate has no others. The batch may differ."""
     batched = batch_inputs(data.inputs)
     sizes = [{name: ranges.opt for name, ranges in data.subset([i]).profile(1).items()} for i in range(len(data))]
     unfit = [
@@ -44,7 +45,7 @@ def require_fitting(workload: Workload, data: Dataset, gated: bool) -> None:
 
 
 def require_variety(data: Dataset, gated: bool) -> bool:
-    """Whether the samples differ. Ranges from those that do not would suit them alone, and they would never show it."""
+    """Return whether the samples differ. If not, their ranges suit them alone, and they would never show it."""
     if len(data) < 2:
         return True
     order = np.random.default_rng(0).permutation(len(data)).tolist()
@@ -52,7 +53,7 @@ def require_variety(data: Dataset, gated: bool) -> bool:
     for arrays in _samples(data.subset(order)):
         first = first or arrays
         alike = alike and all(map(_are_alike, arrays, first))
-        flat = flat and max(array.size for array in arrays) >= 64 and all(map(_is_flat, arrays))
+        flat = flat and max(array.size for array in arrays) >= MIN_FLAT_SIZE and all(map(_is_flat, arrays))
         if not (alike or flat):
             return True
     fault = "all the samples are the same, or nearly" if alike else "each sample is one value or one colour all over"
@@ -64,7 +65,7 @@ def require_variety(data: Dataset, gated: bool) -> bool:
 
 
 def without_copies(data: Dataset, *others: Dataset) -> Dataset:
-    """The samples that none of the `others` has."""
+    """Return the samples that none of the `others` has."""
     with progress.track("Looking for copies among the samples", sum(map(len, (data, *others)))) as advance:
 
         def digests(source: Dataset) -> Iterator[bytes]:
@@ -98,7 +99,7 @@ def _are_alike(first: Array, second: Array) -> bool:
 
 
 def _is_flat(array: Array) -> bool:
-    """Whether it is one value, or one for each of three channels."""
+    """Return whether it is one value, or one for each of three channels."""
     planes = [array.reshape(1, -1)]
     planes += [np.moveaxis(array, axis, 0).reshape(3, -1) for axis in range(array.ndim) if array.shape[axis] == 3]
     return any(bool((each == each[:, :1]).all()) for each in planes)

@@ -1,8 +1,9 @@
-"""Running the optimizer's passes, and keeping those that leave the model's answers as they were."""
+"""Optimizing: running the passes, and keeping those that leave the model's answers as they were."""
 
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache, partial
 
 import onnx_ir as ir
 
@@ -10,12 +11,12 @@ from trtkit.core import names, progress
 from trtkit.core.arrays import Arrays
 from trtkit.core.errors import InputError, TrtkitError
 from trtkit.data.samples import is_mask
-from trtkit.execution.equivalence import changed_output, is_random
+from trtkit.execution.equivalence import OutputCheck
 from trtkit.execution.workload import Workload
 from trtkit.graph.edit import tensors
 from trtkit.graph.opsets import upgrade
 from trtkit.graph.passes import LEAST_OPSET, PASSES, Pass
-from trtkit.pipeline.saved_plan import read_plan
+from trtkit.pipeline.storage.tuned_plan import read_plan
 from trtkit.quantization.dialect import Dialect
 from trtkit.spec.build import BuildSpec
 
@@ -25,13 +26,13 @@ SAMPLES = 2  # one would hide a rewrite that mixes up the batch
 
 
 def optimize(spec: BuildSpec, workload: Workload, dialect: Dialect, passes: Sequence[Pass] = PASSES) -> Workload:
-    """The workload with its model rewritten for speed."""
+    """Return the workload with its model rewritten for speed."""
     # TensorRT's own calibrator works on the user's tensors, and DLA has no use for the GPU's fast forms.
     if not spec.options.optimize or spec.precision.calibrator == "native" or spec.options.dla_core is not None:
         return workload
     if spec.plan:
-        chosen = read_plan(spec.plan).rewrites
-        passes = [each for each in passes if each.name in chosen]
+        chosen = read_plan(spec.plan).passes
+        passes = [each for each in passes if each.id in chosen]
     try:
         start = upgrade(workload.model, LEAST_OPSET)
     except InputError as error:
@@ -46,14 +47,19 @@ def optimize(spec: BuildSpec, workload: Workload, dialect: Dialect, passes: Sequ
     model, rewrites = _run(passes, start, apply, lambda _: None)
     if not rewrites:
         return workload
-    changes = _comparison(spec, workload)
+    check = _output_check(spec, workload)
     # Only if something has gone wrong is each pass worth a run of its own.
-    if changes(model):
-        if change := changes(start):
-            log.warning("The model is not optimized, since moving it to opset %d %s.", LEAST_OPSET, change)
+    if check.fault(model):
+        if fault := check.fault(start):
+            log.warning("The model is not optimized, since moving it to opset %d %s.", LEAST_OPSET, fault)
             return workload
-        model, rewrites = _run(passes, start, apply, changes)
+        model, rewrites = _run(passes, start, apply, check.fault)
     return replace(workload, model=model, rewrites={**workload.rewrites, **rewrites}) if rewrites else workload
+
+
+def passes_of(workload: Workload) -> list[Pass]:
+    """Return the passes that have rewritten the workload's model."""
+    return [each for each in PASSES if each.name in workload.rewrites]
 
 
 def _named_tensors(spec: BuildSpec, model: ir.Model) -> list[str]:
@@ -68,7 +74,7 @@ def _run(
     passes: Sequence[Pass],
     model: ir.Model,
     apply: Callable[[Pass, ir.Model], tuple[ir.Model, int]],
-    changes: Callable[[ir.Model], str | None],
+    fault_of: Callable[[ir.Model], str | None],
 ) -> tuple[ir.Model, dict[str, int]]:
     rewrites = {}
     for each in progress.each("Optimizing the graph", passes):
@@ -77,37 +83,25 @@ def _run(
         except Exception as error:  # on a graph that it cannot handle, a library may raise anything
             log.warning("The rewrite of %s is dropped, since it failed: %s", each.name, error)
             continue
-        if count and (change := changes(rewritten)):
-            log.warning("The rewrite of %s is dropped, since it %s.", each.name, change)
+        if count and (fault := fault_of(rewritten)):
+            log.warning("The rewrite of %s is dropped, since it %s.", each.name, fault)
         elif count:
             model, rewrites[each.name] = rewritten, count
     return model, rewrites
 
 
-def _comparison(spec: BuildSpec, workload: Workload) -> Callable[[ir.Model], str | None]:
-    """A function that says how a rewritten model's answers differ from the original's, if they do."""
-    try:
-        if is_random(workload.model) or not workload.checked:
-            raise TrtkitError("Its outputs are random, or come from a plugin.")
-        feed = _trial_feed(workload)
-        expected = workload.runner(workload.model, workload.checked).run(feed)
-    except TrtkitError as error:
-        if spec.has_real_data and isinstance(error, InputError):
-            raise
-        log.info("The optimized model is not compared with the original. %s", error)
-        return lambda _: None
+def _output_check(spec: BuildSpec, workload: Workload) -> OutputCheck:
+    feed = cache(partial(_first_samples, workload))
 
-    def changes(model: ir.Model) -> str | None:
-        try:
-            name = changed_output(workload.runner(model, workload.checked).run(feed), expected, by_channel=True)
-        except TrtkitError as error:
-            return f"breaks the model: {str(error).rstrip('.')}"
-        return name and f"changes '{name}'"
+    def outputs(model: ir.Model) -> Arrays:
+        if not workload.checked:
+            raise TrtkitError("Its outputs come from a plugin.")
+        return workload.runner(model, workload.checked).run(feed())
 
-    return changes
+    return OutputCheck(workload.model, outputs, "optimized", by_channel=True, real_data=spec.has_real_data)
 
 
-def _trial_feed(workload: Workload) -> Arrays:
+def _first_samples(workload: Workload) -> Arrays:
     data = workload.data
     feed = next(data.subset(range(min(SAMPLES, len(data)))).batches(SAMPLES)).feed
     for name, array in feed.items():

@@ -1,22 +1,22 @@
-"""Whether `--calib-cache` will do for a spec."""
+"""Deciding whether `--calib-cache` will do for a spec, by what it was made from."""
 
 import logging
 from pathlib import Path
 from typing import Any
 
-from trtkit.calibrators.companion import CachedCalibration, Provenance, read_cache
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
 from trtkit.core.names import listing
-from trtkit.core.results import GATE_REASON, RETRY_REASON
+from trtkit.core.reasons import FOR_A_GATE
 from trtkit.core.serialization import plain
 from trtkit.core.values import values_key
 from trtkit.data.fingerprints import fingerprint
 from trtkit.execution.workload import Workload
-from trtkit.pipeline.judging_key import judging_key
+from trtkit.pipeline.reuse import judging_key
+from trtkit.pipeline.storage.cache import CachedCalibration, Provenance, read_cache
 from trtkit.spec.build import BuildSpec
 from trtkit.spec.data import RandomData
-from trtkit.spec.options import Check, Precision, flag, without_defaults
+from trtkit.spec.options import Check, Precision, flag, given, without_defaults
 
 log = logging.getLogger(__name__)
 
@@ -26,25 +26,29 @@ _NOT_CALIBRATION = ("int8", "fp16", "bf16", "calibrate_on", "calib_cache", "inpu
 
 def provenance_of(spec: BuildSpec, workload: Workload) -> Provenance:
     settings = {name: value for name, value in plain(spec.precision).items() if name not in _NOT_CALIBRATION}
-    settings |= plain({"shapes": workload.profiles[0], "check": spec.check if spec.check.gated else None})
+    settings |= plain({"shapes": workload.profiles[0], "check": spec.check_key if spec.check.gated else None})
     # The float layers depend on what they were chosen for.
     if spec.check.gated and (key := judging_key(spec)):
         settings["judging"] = key
     if not spec.check.gated and spec.check.min_int8_share != Check.min_int8_share:
         settings["min_int8_share"] = spec.check.min_int8_share
-    model = f"{workload.digest}:{spec.precision.input_type}:{','.join(spec.options.extra_outputs)}"
-    model += values_key(spec.options.freeze) or ""
-    return Provenance(model, fingerprint(workload.source), _chosen(settings))
+    return Provenance(model_key(spec, workload), fingerprint(workload.source), _chosen(settings))
+
+
+def model_key(spec: BuildSpec, workload: Workload) -> str:
+    """Return a hash of the model, with the options that change its inputs and outputs."""
+    key = f"{workload.digest}:{spec.precision.input_type}:{','.join(spec.options.extra_outputs)}"
+    return key + (values_key(spec.options.freeze) or "")
 
 
 def _chosen(settings: dict[str, Any]) -> dict[str, Any]:
-    """The settings that differ from their defaults. trtkit 0.1 stored them all."""
+    """Return the settings that differ from their defaults. trtkit 0.1 stored them all."""
     check = settings.get("check")
     return without_defaults(Precision, settings) | {"check": check and without_defaults(Check, check)}
 
 
 def usable_cache(spec: BuildSpec, workload: Workload) -> CachedCalibration | None:
-    """The cache, or None if calibration must run. With no data to run it on, that is an error."""
+    """Return the cache, or None if calibration must run. With no data to run it on, that is an error."""
     path = spec.precision.calib_cache
     if path is None:
         return None
@@ -57,9 +61,9 @@ def usable_cache(spec: BuildSpec, workload: Workload) -> CachedCalibration | Non
         if not (why := _why_stale(cached, now, spec)):
             if cached.provenance is None:
                 log.warning(
-                    "%s gives ranges only: no repairs, and nothing to tell whether it suits these weights.", path
+                    "%s gives ranges only: no corrections, and nothing to tell whether it suits these weights.", path
                 )
-            _tell_overridden(path, cached.provenance, now)
+            _tell_overridden(path, cached.provenance, now, spec.precision)
             return cached
     if not spec.has_real_data:
         problem = f"is stale: {why}" if why else "does not exist"
@@ -83,8 +87,7 @@ def _why_stale(cached: CachedCalibration, now: Provenance, spec: BuildSpec) -> s
     changed = [name for name in before | now.settings if before.get(name) != now.settings.get(name)]
     if has_data and changed:
         return f"the calibration options have changed ({listing(map(_option, changed))})"
-    reasons = set(cached.recipe.plan.float_nodes.values()) if cached.recipe else set()
-    if has_data and spec.judged_by_code and reasons & {GATE_REASON, RETRY_REASON}:
+    if has_data and spec.judged_by_code and cached.reasons & FOR_A_GATE:
         return "its float layers were chosen by your own metric or plugin, which may judge otherwise now"
     return None
 
@@ -94,17 +97,18 @@ def _option(name: str) -> str:
     return {**named, "shapes": "--shape"}.get(name) or flag(name)
 
 
-def _tell_overridden(path: PathLike, then: Provenance | None, now: Provenance) -> None:
+def _tell_overridden(path: PathLike, then: Provenance | None, now: Provenance, precision: Precision) -> None:
     """Name the options on which a cache that is used overrules the user."""
     before, asked = _chosen(then.settings) if then else {}, now.settings
-    for name in ("method", "percentile"):
-        if name in asked and asked[name] != before.get(name):
-            made = f"it was made with {flag(name)} {before.get(name, getattr(Precision, name))}"
+    for name, value in given(precision).items():
+        was = before.get(name, getattr(Precision, name, None)) if then else None
+        if name in ("method", "percentile") and value != was:
+            made = f"it was made with {flag(name)} {was}"
             log.warning(
                 "%s overrides the option %s %s: %s. To calibrate with that, give %s.",
                 path,
                 flag(name),
-                asked[name],
+                value,
                 made if then else "it holds finished ranges",
                 "--images or --data" if then else "another --calib-cache",
             )

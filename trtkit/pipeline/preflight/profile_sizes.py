@@ -17,20 +17,20 @@ from trtkit.graph.sizes import from_data
 from trtkit.graph.symbolic.analysis import Analysis, is_static
 from trtkit.spec.data import RandomData, Source
 
-MAX_RUN = 1 << 26  # elements in all the tensors of a trial run: a ViT-B/16 on one picture, which takes under a second
+MAX_RUN = 1 << 26  # elements in all the tensors of a probe's run: a ViT-B/16 on one picture, which takes under a second
 
 Shapes = Mapping[str, Dims]
 
 
 def require_runnable(workload: Workload, profiles: Sequence[ShapeProfile]) -> None:
-    """Shapes are followed through the whole model. Its first layers are also run, since an index may depend on data."""
-    model, trial = workload.model, None
+    """Follow each end's shapes through the model. Its first layers are also run, as an index may depend on data."""
+    model, probe = workload.model, None
     dynamic = [spec for spec in input_specs(model) if -1 in spec.shape]
     for end, shapes in _ends(profiles) if dynamic else ():
         reason = _contradiction(model, shapes)
         if not reason and any(-1 in spec.shape[1:] or len(spec.shape) == 1 for spec in dynamic):
-            trial = trial or _Trial(workload)
-            reason = trial.failure(shapes)
+            probe = probe or _Probe(workload)
+            reason = probe.failure(shapes)
         if reason:
             sizes = " ".join(f"{spec.name}:{show(shapes[spec.name])}" for spec in dynamic)
             raise InputError(
@@ -39,7 +39,7 @@ def require_runnable(workload: Workload, profiles: Sequence[ShapeProfile]) -> No
 
 
 def _ends(profiles: Sequence[ShapeProfile]) -> Iterator[tuple[str, Shapes]]:
-    """An empty MIN is left out, as it is from the check."""
+    """Yield the distinct ends of the profiles. An empty MIN is left out, as it is from the check."""
     seen: list[Shapes] = []
     for number, profile in enumerate(profiles, 1):
         whose = f"profile {number}" if len(profiles) > 1 else "the profile"
@@ -56,7 +56,7 @@ def _at(model: ir.Model, shapes: Shapes) -> Analysis:
 
 
 def _contradiction(model: ir.Model, shapes: Shapes) -> str | None:
-    """A node that fails at every size is for TensorRT's parser to explain."""
+    """Return why a node fails at these shapes. One that fails at every size is for TensorRT's parser to explain."""
     here, anywhere = _at(model, shapes), Analysis(model)
     for node in model.graph:
         if node.outputs and (reason := here.failure(node)) and not anywhere.failure(node):
@@ -64,7 +64,7 @@ def _contradiction(model: ir.Model, shapes: Shapes) -> str | None:
     return None
 
 
-class _Trial:
+class _Probe:
     """Runs the model on random data, as far as its sizes do not depend on that data."""
 
     def __init__(self, workload: Workload) -> None:

@@ -19,7 +19,7 @@ from trtkit.spec.options import BuilderOptions, Precision
 
 
 def choose_tensorrt(spec: BuildSpec) -> tuple[Backend, Target]:
-    """The TensorRT that builds the engine, and the GPUs that it builds for."""
+    """Return the TensorRT that builds the engine, and the GPUs that it builds for."""
     backend = load_backend(spec.options.backend)
     _require_features(backend, spec.precision, spec.options)
     target = for_formats(target_of(backend, spec.options), backend, spec.options, spec.precision.label.split("+"))

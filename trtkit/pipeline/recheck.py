@@ -12,9 +12,8 @@ from trtkit.core.record import Record, write_engine
 from trtkit.core.serialization import to_json
 from trtkit.evaluation.gates import missed
 from trtkit.graph.save import serialized
-from trtkit.pipeline.candidate import Candidate
-from trtkit.pipeline.checking import check_on_engine
-from trtkit.pipeline.verdict import Verdict
+from trtkit.pipeline.candidate import Candidate, Verdict
+from trtkit.pipeline.validate import Validator
 from trtkit.spec.build import BuildSpec
 
 
@@ -28,14 +27,17 @@ def candidate_key(spec: BuildSpec, candidate: Candidate) -> dict[str, str]:
         return {"candidate": files.digest_all(sorted(model.parent.iterdir()))}
 
 
-def recheck(spec: BuildSpec, old: Record, simulated: Verdict, on_engine: bool) -> Record | None:
-    """Return the old engine's record with today's figures, or None if the engine has to be built again."""
+def recheck(spec: BuildSpec, old: Record, simulated: Verdict, validator: Validator | None) -> Record | None:
+    """Return the old engine's record with today's figures, or None if the engine has to be built again.
+
+    With a `validator`, the figures are the engine's own.
+    """
     if not candidate_key(spec, simulated.candidate).items() <= old.key.items():
         return None
     engine = files.read_bytes(spec.destination)
     if hashlib.sha256(engine).hexdigest() != old.plan_sha256:  # another build has finished meanwhile
         return None
-    accuracy = (check_on_engine(spec, simulated, engine) if on_engine else simulated).accuracy
+    accuracy = (validator.on_engine(simulated, engine) if validator else simulated).accuracy
     if accuracy and missed(accuracy, spec.check):  # a build may still meet the gate, with more layers in float
         return None
     record = replace(old, accuracy=accuracy)

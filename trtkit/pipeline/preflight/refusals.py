@@ -45,7 +45,7 @@ _PLAIN_TYPES = {ir.DataType[name] for name in ("FLOAT", "FLOAT16", "INT32", "INT
 
 @dataclass(frozen=True)
 class Fault:
-    """`elsewhere` says that another TensorRT would do."""
+    """Why a node cannot be built. `elsewhere` says that another TensorRT would do."""
 
     node: ir.Node | None
     reason: str
@@ -54,7 +54,7 @@ class Fault:
 
 
 def require_supported(workload: Workload, backend: Backend) -> None:
-    """Call `load_plugins` first."""
+    """Fail on the nodes that this TensorRT cannot build. Call `load_plugins` first."""
     model = workload.model
     is_quantized(model)  # which explains a form of quantization that TensorRT cannot use
     _require_fixed_sizes(workload)
@@ -163,7 +163,7 @@ def _other_tensorrt(backend: Backend) -> str:
 
 
 def _known_faults(node: ir.Node, backend: Backend, is_ranged: bool) -> Iterator[Fault]:
-    """What the parser would let through, or would blame on a plugin."""
+    """Yield the faults that the parser would let through, or would blame on a plugin."""
     count = constant(operand(node, 1)) if node.op_type == "TopK" else None
     if count is not None and count.item() > MAX_K:
         yield Fault(node, f"it keeps {count.item()} values", f"Export the model so that it keeps {MAX_K} at most")
@@ -191,7 +191,7 @@ def _ranks_differ(branch: ir.Node) -> bool:
 
 
 def _rank(value: ir.Value) -> int | None:
-    """Inference does not see the axes of a Squeeze in a branch, which are a constant of the graph around it."""
+    """Return a value's rank. Inference misses the axes of a Squeeze in a branch, which the outer graph holds."""
     if value.shape is not None:
         return len(value.shape)
     squeeze = made_by(value, "Squeeze")

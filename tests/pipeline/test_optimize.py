@@ -11,8 +11,8 @@ import trtkit
 from tests.support import encoders, models, quantizing
 from tests.support.rewriting import patches_and_split
 from trtkit.graph.passes import PASSES, Pass
-from trtkit.pipeline.optimizing import optimize
-from trtkit.pipeline.preparation import prepare
+from trtkit.pipeline.optimize import optimize
+from trtkit.pipeline.prepare import prepare
 from trtkit.quantization.dialect import TYPED
 from trtkit.spec.build import BuildSpec
 

@@ -10,7 +10,7 @@ import trtkit
 from tests.support import models
 from tests.support.models import normal, weight
 from tests.support.quantizing import error_on, quantize, uneven_depthwise
-from trtkit.core.results import GATE_REASON, RETRY_REASON, mend_reason
+from trtkit.core.reasons import Reason
 
 DATA = normal(48, 16, 8, 8)
 FRESH = {"x": normal(200, 16, 8, 8, seed=1)}
@@ -33,7 +33,7 @@ def classifier():
 
 def test_a_collapse_is_mended_and_the_change_is_told(tmp_path, caplog):
     got = quantize(tmp_path, uneven_depthwise(), DATA, method="entropy")
-    assert got.result.int8.float_nodes == {"depthwise_node": mend_reason("INT8")}
+    assert got.result.int8.float_nodes == {"depthwise_node": "returned to float, since INT8 lost too much accuracy"}
     assert "returned depthwise_node to float" in caplog.text and "COLLAPSED" not in caplog.text
     assert error_on(got, FRESH) == pytest.approx(got.result.accuracy.error, rel=0.3) and error_on(got, FRESH) < 0.1
 
@@ -59,7 +59,9 @@ def test_the_cache_keeps_what_was_mended_unless_that_is_forbidden(tmp_path):
     first = quantize(tmp_path, uneven_depthwise(), data, **precision)
     again = quantize(tmp_path, uneven_depthwise(), None, **precision)
     assert again.result.data == "none"
-    assert again.model == first.model and again.result.int8.float_nodes == {"depthwise_node": mend_reason("INT8")}
+    assert again.model == first.model and again.result.int8.float_nodes == {
+        "depthwise_node": "returned to float, since INT8 lost too much accuracy"
+    }
     assert not quantize(tmp_path, uneven_depthwise(), data, {"min_int8_share": 1}, **precision).result.int8.float_nodes
 
 
@@ -105,7 +107,7 @@ def test_a_rare_kind_of_sample_is_not_lost_by_being_set_aside(tmp_path, caplog):
 def test_a_gate_returns_only_the_worst_layer_to_float(tmp_path):
     got = quantize(tmp_path, uneven_depthwise(), DATA, {"max_error": 0.05}, method="max")
     accuracy = got.result.accuracy
-    assert got.result.int8.float_nodes == {"depthwise_node": GATE_REASON}
+    assert got.result.int8.reasons == {"depthwise_node": Reason.GATE}
     assert (accuracy.held_out, accuracy.helped_choose, accuracy.samples, got.result.int8.samples) == (
         True,
         False,
@@ -122,7 +124,7 @@ def test_max_drop_holds_top_1_against_labels(tmp_path):
     for given in ({"data": data}, {"data": DATA, "validation": data}):
         result = trtkit.quantize(path, tmp_path / "q.onnx", precision=MAX, check=check, task=task, **given)
         top1 = result.accuracy.metrics["top1"]
-        assert result.int8.float_nodes["depthwise_node"] == GATE_REASON and result.int8.layers >= 3
+        assert result.int8.reasons["depthwise_node"] == Reason.GATE and result.int8.layers >= 3
         assert top1.reference == 1 and top1.value >= 0.88 and top1.low <= top1.value - 1 <= top1.high
         assert (result.accuracy.samples, result.int8.samples) == ((150, 48) if "validation" in given else (100, 100))
 
@@ -149,7 +151,7 @@ def test_a_second_look_at_the_samples_that_judge_is_told(tmp_path, caplog):
 
     check, task = trtkit.Check(max_drop=0.1, min_int8_share=0.1), trtkit.TaskOptions(metric=close)
     result = trtkit.quantize(path, tmp_path / "q.onnx", precision=MAX, data=DATA, check=check, task=task)
-    assert RETRY_REASON in result.int8.float_nodes.values()
+    assert Reason.GATE_RETRY in result.int8.reasons.values()
     assert result.accuracy.helped_choose and "may flatter" in caplog.text
 
 
@@ -163,7 +165,7 @@ def test_max_drop_in_a_config_and_a_rebuild_when_the_labels_change(cli, workdir)
     )
     record = cli("build", "--config", "--json").json["result"]["c"]["record"]
     assert record["accuracy"]["metrics"]["top1"].keys() == {"value", "reference", "low", "high"}
-    assert record["int8"]["float_nodes"]["depthwise_node"] == GATE_REASON
+    assert record["int8"]["reasons"]["depthwise_node"] == Reason.GATE
     done = cli("build", "--config")
     assert "Up to date" in done.out and "classify for logits" in done.out and "top1 0." in done.out
     np.save("labels.npy", (classes + 1) % 10)

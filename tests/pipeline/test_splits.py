@@ -9,8 +9,8 @@ import trtkit
 from tests.support import models, pictures
 from tests.support.models import normal, weight
 from tests.support.quantizing import error_on, quantize, uneven_depthwise
-from trtkit.pipeline.preparation import prepare
-from trtkit.pipeline.sample_sets import divide_samples
+from trtkit.pipeline.prepare import prepare
+from trtkit.pipeline.splits import split_data
 from trtkit.spec.build import BuildSpec
 
 DATA = normal(48, 16, 8, 8)
@@ -31,8 +31,8 @@ def members(data):
 def test_under_a_gate_no_two_sets_share_a_sample(tmp_path, batch, validation, check):
     path = models.save(one_layer(f"{batch}, 16, 8, 8"), tmp_path / "m.onnx")
     spec = BuildSpec(path, None, MAX, DATA, check=trtkit.Check(**check), validation=validation)
-    sets = divide_samples(spec, prepare(spec), True, None)
-    three = [members(each) for each in (sets.calibration, sets.choose, sets.judge)]
+    sets = split_data(spec, prepare(spec), True, None)
+    three = [members(each) for each in (sets.calibration, sets.selection, sets.test)]
     assert all(three) and len(set.union(*three)) == sum(map(len, three))
     assert members(sets.check).isdisjoint(three[0]) and (validation is None or len(three[0]) == len(DATA))
 

@@ -1,0 +1,1 @@
+"""Refusing, before the work, what could only fail or mislead: options, nodes, shapes and data."""

@@ -1,0 +1,147 @@
+"""Splitting the data: which samples calibrate, which select the layers that return to float, and which test."""
+
+import logging
+from dataclasses import dataclass, replace
+
+from trtkit.core.errors import InputError
+from trtkit.core.reasons import FOR_A_GATE, Reason
+from trtkit.core.results import Split
+from trtkit.data.dataset import Dataset, open_dataset
+from trtkit.data.images.uint8_input import as_bytes
+from trtkit.evaluation.tasks.classify import is_class_scores
+from trtkit.execution.workload import Workload
+from trtkit.graph.edit import input_specs, name_of
+from trtkit.pipeline.preflight.samples import require_fitting, require_variety, without_copies
+from trtkit.pipeline.storage.cache import CachedCalibration
+from trtkit.pipeline.storage.tuned_plan import TunedPlan, split_key
+from trtkit.spec.build import FEW_SAMPLES, BuildSpec
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Splits:
+    """The samples for each use. `check` is None if nothing is checked, and `used_for` has all the uses of its samples.
+
+    If layers must return to float, the `selection` samples pick them, and the `test` samples then take the place of
+    `check`.
+    """
+
+    calibration: Dataset
+    check: Dataset | None
+    used_for: Split
+    selection: Dataset | None = None
+    test: Dataset | None = None
+
+
+def split_data(spec: BuildSpec, workload: Workload, fitted: bool, cached: CachedCalibration | None) -> Splits:
+    """Split the workload's data. `fitted` says that the ranges come from samples, now or when the cache was made."""
+    data, gated = workload.data, spec.check.gated
+    if spec.has_real_data or spec.validation is None:
+        _announce(workload, data, "Data")
+        require_fitting(workload, data, gated and spec.validation is None)
+    calibrating = fitted and cached is None and not data.synthetic
+    varied = require_variety(data, gated) if calibrating else True
+    if spec.validation is not None:
+        splits = _with_validation(spec, workload, fitted, cached is not None)
+    elif fitted and not data.synthetic and (cached is None or cached.provenance is not None):
+        splits = _set_aside(spec, data, cached)
+        if gated and calibrating:
+            splits = _without_copies(splits)
+    else:
+        splits = _split_unfitted(spec, data, data, Split.of(calibration=fitted))
+    reasons = cached.reasons if cached else set()
+    used_for = splits.used_for | Split.of(calibration=not varied, selection=Reason.GATE_RETRY in reasons)
+    return replace(splits, check=splits.test if reasons & FOR_A_GATE else splits.check, used_for=used_for)
+
+
+def common_splits(spec: BuildSpec, workload: Workload) -> Splits:
+    """Return splits that are the same for every plan, quantized or not, so that their figures compare."""
+    splits = split_data(spec, workload, True, None)
+    return replace(splits, check=splits.test)
+
+
+def splits_for_tuned(spec: BuildSpec, workload: Workload, tuned: TunedPlan) -> Splits:
+    """Return the splits that check a tuned plan. With the same data and gates, they are those of its tuning."""
+    if not spec.has_real_data and spec.validation is None:
+        return without_check(spec, workload)
+    splits = common_splits(spec, workload)
+    # Validation data with no other is, as for a cache, taken on trust.
+    seen = bool(tuned.recipe.quantized) and spec.has_real_data and tuned.split != split_key(spec)
+    return replace(splits, used_for=splits.used_for | Split.of(seen, selection=Split.SELECTION in tuned.used_for))
+
+
+def without_check(spec: BuildSpec, workload: Workload) -> Splits:
+    """Return splits that check nothing, for ranges from real data that is not at hand. Noise is no fair test."""
+    if spec.check.check_on == "engine":
+        raise InputError("--check-on engine needs data to check with. Give --images or --data.")
+    log.warning("Accuracy is not checked, as there is no data. Give --images or --data.")
+    return Splits(workload.data, None, Split.CALIBRATION)
+
+
+def _set_aside(spec: BuildSpec, data: Dataset, cached: CachedCalibration | None) -> Splits:
+    """Set a third of the samples aside to test a gate, and another to select. With no gate, a quarter tests."""
+    limit, gated = spec.check_samples, spec.check.gated
+    test, rest = data.split(min(limit, max(1, len(data) // 3) if gated else len(data) // 4), seed=1)
+    if gated and not len(rest):
+        raise InputError("A gate needs samples besides those that calibrate. Give more data.")
+    if not len(test) or not len(rest) or (cached and cached.samples > len(rest)):
+        drawn = data.split(limit, seed=1)[0]
+        return Splits(data, drawn, Split.of(calibration=True), drawn, drawn)
+    selection, calibration = rest.split(min(limit, len(rest) // 2), seed=2)
+    if not (gated and len(selection) and len(calibration)):
+        return Splits(rest, test, Split.TEST, rest.split(limit, seed=2)[0], test)
+    # trtkit 0.1 calibrated on all the rest, and let the test samples select too.
+    selected = bool(cached and cached.samples > len(calibration) and cached.reasons & FOR_A_GATE)
+    return Splits(calibration, test, Split.of(selection=selected), selection, test)
+
+
+def _without_copies(splits: Splits) -> Splits:
+    assert splits.test is not None and splits.selection is not None
+    test = without_copies(splits.test, splits.calibration, splits.selection)
+    if not len(test):
+        raise InputError(
+            "The data is too uniform for a gate: each sample that was set aside to judge it is a copy of one that "
+            "calibrates. Give more samples that differ."
+        )
+    return replace(splits, check=test, test=test)
+
+
+def _with_validation(spec: BuildSpec, workload: Workload, fitted: bool, cached: bool) -> Splits:
+    """Let all of the data calibrate, and the validation data select and test."""
+    source = as_bytes(spec.validation) if spec.precision.input_type == "uint8" else spec.validation
+    shapes = {name: ranges.opt for name, ranges in workload.profiles[0].items()}
+    given = open_dataset(source, input_specs(workload.model), shapes)
+    _announce(workload, given, "Validation data")
+    require_fitting(workload, given, spec.check.gated)
+    fresh = without_copies(given, workload.data) if fitted and spec.has_real_data else given
+    if not len(fresh) and spec.check.gated:
+        raise InputError(
+            "The validation samples are those that calibrate, so they cannot judge a gate. Give others, or leave out "
+            "--val-images and --val-data to have some set aside."
+        )
+    # With no other data, these at least show how large the values get. They never give ranges.
+    calibration = workload.data if spec.has_real_data or (fitted and not cached) else given
+    return _split_unfitted(spec, calibration, fresh if len(fresh) else given, Split.of(calibration=not len(fresh)))
+
+
+def _split_unfitted(spec: BuildSpec, calibration: Dataset, data: Dataset, used_for: Split) -> Splits:
+    """Split the data that calibration does not use into selection and test sets. Until a gate is missed, all checks."""
+    limit = spec.check_samples
+    drawn = data.split(limit, seed=1)[0]
+    if not spec.check.gated:
+        selection = calibration.split(spec.check.check_samples or FEW_SAMPLES, seed=2)[0]
+        return Splits(calibration, drawn, used_for, selection, drawn)
+    test, rest = data.split(min(limit, (len(data) + 1) // 2), seed=1)
+    return Splits(calibration, drawn, used_for, rest.split(limit, seed=2)[0] if len(rest) else test, test)
+
+
+def _announce(workload: Workload, data: Dataset, title: str) -> None:
+    log.info("%s: %s", title, data.description)
+    outputs = [(name_of(value), value.shape or ()) for value in workload.model.graph.outputs]
+    sizes = [(name, tuple(size if isinstance(size, int) else -1 for size in shape)) for name, shape in outputs]
+    if data.default_preset and any(is_class_scores(name, shape) for name, shape in sizes):
+        log.warning(
+            "This looks like a classifier, but the images get the default preset, yolo. The check cannot see wrong "
+            "preprocessing: pass --preprocess imagenet, or --preprocess yolo if that is right."
+        )

@@ -1,0 +1,98 @@
+"""A recipe as it is stored, and back.
+
+What is stored is for the user's own layers, so that it serves a model however that is optimized. A rewritten layer has
+the same matrix as the user's, or some of its rows.
+"""
+
+from collections.abc import Mapping
+from dataclasses import fields, replace
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from trtkit.core.arrays import Array, Arrays
+from trtkit.core.errors import InputError
+from trtkit.core.files import PathLike
+from trtkit.core.names import listing
+from trtkit.execution.workload import Workload
+from trtkit.graph.edit import tensors
+from trtkit.graph.layers import WeightedLayer, find_layers
+from trtkit.graph.origins import origins_of
+from trtkit.pipeline.storage.archive import StoredRecipe, numbered
+from trtkit.quantization.formats import FORMATS, FP8
+from trtkit.quantization.plan import Plan
+from trtkit.quantization.recipe import Recipe
+from trtkit.quantization.smoothing import smoothed_readers
+
+_ARRAY_FIELDS = [item.name for item in fields(Recipe) if item.type == Mapping[str, Array]]
+
+
+def pack_recipe(recipe: Recipe) -> tuple[StoredRecipe, Arrays]:
+    """Return the recipe's JSON, and its arrays by their entries in the archive."""
+    plan, entries = recipe.plan, {kind: numbered(kind, getattr(recipe, kind)) for kind in _ARRAY_FIELDS}
+    formats, half = {name: each.name for name, each in plan.quantized.items()}, plan.half.name if plan.half else None
+    stored = StoredRecipe(
+        recipe.method, dict(recipe.ranges), formats, dict(plan.float_nodes), entries, half, dict(plan.fp32_nodes)
+    )
+    arrays = {entry: getattr(recipe, kind)[name] for kind, own in entries.items() for name, entry in own.items()}
+    # NumPy's files have no FP8, and no other array of a recipe is unsigned.
+    return stored, {entry: _viewed(array, FP8.dtype.numpy(), np.uint8) for entry, array in arrays.items()}
+
+
+def unpack_recipe(stored: StoredRecipe, arrays: Arrays, path: PathLike) -> Recipe:
+    named = {*stored.quantized.values(), *filter(None, [stored.half])}
+    if unknown := (named - FORMATS.keys()) | (stored.entries.keys() - set(_ARRAY_FIELDS)):
+        raise InputError(f"{path} uses {listing(sorted(unknown))}, which this trtkit lacks. Upgrade trtkit.")
+    formats = {name: FORMATS[each] for name, each in stored.quantized.items()}
+    plan = Plan(formats, stored.float_nodes, FORMATS[stored.half] if stored.half else None, stored.fp32_nodes)
+    corrections = {
+        kind: {name: _viewed(arrays[entry], np.uint8, FP8.dtype.numpy()) for name, entry in own.items()}
+        for kind, own in stored.entries.items()
+    }
+    return Recipe(plan, stored.method, stored.ranges, **corrections)
+
+
+def _viewed(array: Array, old: DTypeLike, new: DTypeLike) -> Array:
+    return array.view(new) if array.dtype == old else array
+
+
+def _parts(workload: Workload) -> dict[WeightedLayer, list[tuple[WeightedLayer, slice]]]:
+    """Return each of the user's layers that was rewritten, with the layers that it became and their rows."""
+    originals, channels = find_layers(workload.original)[0], origins_of(workload.model).channels
+    parts: dict[WeightedLayer, list[tuple[WeightedLayer, slice]]] = {}
+    for layer in sorted(workload.layers.values(), key=lambda layer: channels.get(layer.name, ())):
+        if layer.name != layer.origin:
+            rows = slice(*channels.get(layer.name, (0, layer.outputs)))
+            parts.setdefault(originals[layer.origin], []).append((layer, rows))
+    return parts
+
+
+def for_optimized(recipe: Recipe, workload: Workload) -> Recipe:
+    """Translate a recipe for the user's layers into one for those of the optimized model."""
+    weights, known = dict(recipe.weights), tensors(workload.model)
+    biases, scales = dict(recipe.biases), dict(recipe.scales)
+    for whole, parts in _parts(workload).items():
+        if whole.name in weights:
+            matrix = whole.as_matrix(weights.pop(whole.name))
+            weights |= {part.name: part.from_matrix(matrix[:, rows]) for part, rows in parts}
+        for by_output in (biases, scales):
+            if (array := by_output.pop(whole.name, None)) is not None:
+                by_output |= {part.name: array[rows] for part, rows in parts}
+    # The layers of a branch that is never taken may be gone.
+    smoothing = {
+        name: each for name, each in recipe.smoothing.items() if name in known and any(smoothed_readers(known[name]))
+    }
+    return replace(recipe, smoothing=smoothing, weights=weights, biases=biases, scales=scales)
+
+
+def for_original(recipe: Recipe, workload: Workload) -> Recipe:
+    """Translate a recipe for the optimized model's layers into one for the user's."""
+    weights, biases, scales = dict(recipe.weights), dict(recipe.biases), dict(recipe.scales)
+    for whole, parts in _parts(workload).items():
+        if all(part.name in weights for part, _ in parts):
+            matrices = [part.as_matrix(weights.pop(part.name)) for part, _ in parts]
+            weights[whole.name] = whole.from_matrix(np.concatenate(matrices, axis=1))
+        for by_output in (biases, scales):
+            if all(part.name in by_output for part, _ in parts):
+                by_output[whole.name] = np.concatenate([by_output.pop(part.name) for part, _ in parts])
+    return replace(recipe, weights=weights, biases=biases, scales=scales)

@@ -1,0 +1,159 @@
+"""Validating: comparing a candidate with its float model, in simulation or on its engine, against the gates."""
+
+import logging
+from contextlib import ExitStack
+from dataclasses import replace
+
+from trtkit.core.errors import GateError, InputError, UnsupportedError
+from trtkit.core.names import listing
+from trtkit.core.record import Target
+from trtkit.data.dataset import Dataset
+from trtkit.evaluation.check import Simulator, engine_evaluator
+from trtkit.evaluation.corners import beyond_simulation
+from trtkit.evaluation.evaluator import Evaluator
+from trtkit.evaluation.gates import missed, undecided, unfounded, where_checked
+from trtkit.execution.engine_runner import EngineRunner
+from trtkit.execution.onnx_runner import CannotRun
+from trtkit.execution.workload import Workload
+from trtkit.pipeline.candidate import Candidate, Verdict
+from trtkit.quantization.existing import is_quantized
+from trtkit.quantization.formats import label_of
+from trtkit.runtime.target import usable_gpu
+from trtkit.spec.build import BuildSpec
+from trtkit.spec.options import Check
+
+log = logging.getLogger(__name__)
+
+# An engine with this many times its simulation's error has a fault: the two differ only in where they round.
+FAULTY = 2
+
+
+class Validator(ExitStack):
+    """Checks candidates of one `workload`. While it is open, the float model runs once on each set of samples."""
+
+    def __init__(self, spec: BuildSpec, workload: Workload) -> None:
+        super().__init__()
+        self._spec, self._workload = spec, workload
+        self._simulators: dict[Dataset, Simulator] = {}
+        self._evaluators: dict[Dataset, Evaluator] = {}
+
+    def simulator(self, data: Dataset | None) -> Simulator:
+        assert data is not None
+        if data not in self._simulators:
+            self._simulators[data] = Simulator.for_check(self._workload, data, self._spec.check, self._spec.task)
+        return self._simulators[data]
+
+    def on_engine(self, simulated: Verdict, engine: bytes) -> Verdict:
+        """Return the verdict with the accuracy that its engine has."""
+        check, data = self._spec.check, simulated.candidate.check_data
+        assert data is not None
+        try:
+            with EngineRunner(engine, self._spec.options) as runner:
+                if data not in self._evaluators:
+                    opening = engine_evaluator(self._workload, data, check, self._spec.task)
+                    self._evaluators[data] = self.enter_context(opening)
+                accuracy = self._evaluators[data].evaluate(runner, "Checking the engine", intervals=True).accuracy
+        except CannotRun as error:
+            if check.gated or check.check_on == "engine":
+                raise
+            log.warning("Accuracy is not checked: %s", error)
+            return simulated
+        before = simulated.accuracy
+        if accuracy.collapsed and before and not before.collapsed and FAULTY * before.error < accuracy.error:
+            log.warning(
+                "In simulation the error is only %.3g, so the fault may lie with this TensorRT. "
+                "Try fewer precision flags, or another TensorRT.",
+                before.error,
+            )
+        return replace(simulated, accuracy=accuracy.on_samples(simulated.candidate.used_for))
+
+
+def checks_on_engine(spec: BuildSpec, candidate: Candidate, target: Target | None) -> bool:
+    """Return whether the candidate's final check is on its engine. With no `target`, none is built."""
+    if target is None or candidate.check_data is None or not usable_gpu(target, spec.options.device):
+        return False
+    if candidate.recipe.plan.implicit or spec.check.check_on != "auto":
+        return candidate.recipe.plan.implicit or spec.check.check_on == "engine"
+    # Past NMS, a plugin or not, the slightest change reorders the outputs. What goes into it compares better.
+    return not (candidate.workload.unchecked and candidate.workload.checked)
+
+
+def simulate(candidate: Candidate, simulator: Simulator) -> Verdict:
+    """Simulate the candidate on the samples of its check, which the `simulator` has."""
+    outcome = simulator.simulate(candidate.typed, "Checking against the float model", intervals=True)
+    return Verdict(candidate, outcome.accuracy.on_samples(candidate.used_for), box_loss=outcome.box_loss)
+
+
+def check_in_simulation(
+    spec: BuildSpec, candidate: Candidate, target: Target | None
+) -> tuple[Verdict, Simulator] | None:
+    """Simulate the candidate, where that is possible and of use, and return the simulator too.
+
+    If the engine will be checked, only accuracy control needs a simulation.
+    """
+    check, workload, plan, data = spec.check, candidate.workload, candidate.recipe.plan, candidate.check_data
+    engine_follows = checks_on_engine(spec, candidate, target)
+    may_change = bool(plan.quantized) and not (spec.plan or candidate.timing_only)
+    if data is None or plan.implicit or (engine_follows and not may_change):
+        return None
+    if is_quantized(workload.model) and not plan.half:
+        if check.gated:
+            raise InputError(
+                "The model is already quantized, so a simulation has nothing to compare it with. "
+                "Start from the float model, or use --check-on engine."
+            )
+        return None
+    try:
+        if not workload.checked:
+            raise CannotRun("onnxruntime cannot run the model's plugins.")
+        simulator = Simulator.for_check(workload, data, check, spec.task)
+        verdict = simulate(candidate, simulator)
+    except CannotRun as error:
+        if check.gated and check.check_on != "engine":
+            raise UnsupportedError(f"The gate cannot be simulated: {error} Use --check-on engine.") from error
+        log.log(logging.INFO if engine_follows else logging.WARNING, "Accuracy is not simulated: %s", error)
+        return None
+    if not engine_follows:
+        _note_limits(candidate, data)
+    return verdict, simulator
+
+
+def _note_limits(candidate: Candidate, data: Dataset) -> None:
+    """Say what the simulation cannot show."""
+    workload, plan = candidate.workload, candidate.recipe.plan
+    if workload.unchecked:
+        stop = "the first plugin" if workload.beyond_cpu else "the final NMS, TopK or ArgMax"
+        log.info("The simulation stops at %s, and compares %s.", stop, listing(workload.checked))
+    if large := beyond_simulation(workload, data):
+        log.warning(
+            "%s is too large to simulate, so an overflow there would go unseen. On a GPU, the check runs there too.",
+            listing(large),
+        )
+    if not (plan.quantized or plan.half or plan.half_io):
+        log.warning(
+            "No precision is reduced, so the simulation compares the model with itself. "
+            "Only --check-on engine checks TensorRT's own arithmetic."
+        )
+
+
+def require_gates(check: Check, verdict: Verdict) -> None:
+    """Raise GateError, with a remedy, if the verdict misses a gate."""
+    accuracy = verdict.accuracy
+    if accuracy is None or not (reason := missed(accuracy, check)):
+        return
+    if unfounded(accuracy):
+        remedy = "Give data that the model can take: --images, --data, or --range for random data."
+    elif any(task.near_chance for task in accuracy.tasks):
+        remedy = "Check the preprocessing and the labels' class order."
+    elif verdict.worst_layers and accuracy.ran_on == "simulation":
+        remedy = (
+            f"Meeting it would leave less {label_of(verdict.candidate.recipe.plan.formats)} than "
+            f"--min-int8-share {check.min_int8_share:g}. "
+            f"The worst layers are {listing(verdict.worst_layers)}."
+        )
+    else:
+        remedy = "Keep more in higher precision with --keep-float or --keep-fp32, or loosen the gate."
+    if doubt := undecided(accuracy, check):
+        remedy = f"{doubt} {remedy}"
+    result = {"accuracy": accuracy, "int8": None, **verdict.summaries}
+    raise GateError(f"The gate is missed {where_checked(accuracy)}: {reason}. {remedy} Nothing was written.", result)

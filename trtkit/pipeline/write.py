@@ -1,0 +1,112 @@
+"""Writing: the engine with its record, the calibration cache, and the tuned plan."""
+
+import hashlib
+import os
+from dataclasses import replace
+from typing import Any
+
+from trtkit import __version__
+from trtkit.calibrators.cache import TextCache, render
+from trtkit.core import files
+from trtkit.core.files import PathLike
+from trtkit.core.record import Record, Target, write_engine
+from trtkit.core.results import BuildLatency, Split
+from trtkit.core.serialization import plain
+from trtkit.graph.batching.proof import prove_independence
+from trtkit.graph.edit import tensors
+from trtkit.graph.origins import origins_of
+from trtkit.graph.save import save_model
+from trtkit.pipeline.candidate import Candidate, Verdict
+from trtkit.pipeline.compile import Built
+from trtkit.pipeline.optimize import passes_of
+from trtkit.pipeline.recheck import candidate_key
+from trtkit.pipeline.reuse import outputs_key
+from trtkit.pipeline.storage.cache import HEADER, write_cache
+from trtkit.pipeline.storage.provenance import model_key, provenance_of
+from trtkit.pipeline.storage.recipes import for_original, pack_recipe
+from trtkit.pipeline.storage.tuned_plan import ARCHIVE, TunedPlan, split_key
+from trtkit.quantization.sparsity import count_sparse
+from trtkit.spec.build import BuildSpec
+from trtkit.spec.options import changed
+
+
+def write_files(
+    spec: BuildSpec, target: Target, verdict: Verdict, built: Built, latency: BuildLatency | None, key: dict[str, Any]
+) -> Record:
+    """Write all that the spec asks for, the engine last. `key` is the `build_key` from before the build."""
+    candidate, workload = verdict.candidate, verdict.candidate.workload
+    if spec.save_onnx:
+        save_model(built.model, spec.save_onnx)
+    save_cache(spec, candidate, built.native_cache)
+    written = outputs_key(spec)
+    if candidate.calibration.cached:  # what was read counts, though another build may have replaced it since
+        del written["calib_cache"]
+    settings = spec.settings()
+    weight_files = () if spec.weights else workload.files[1:]
+    record = Record(
+        plan_sha256=hashlib.sha256(built.engine).hexdigest(),
+        trtkit=__version__,
+        model=str(spec.model.resolve()),
+        target=target,
+        precision=built.precision,
+        timing_only=candidate.timing_only,
+        data=workload.data.description if candidate.check_data is not None else None,
+        profiles=tuple({name: str(ranges) for name, ranges in profile.items()} for profile in workload.profiles),
+        int8=verdict.summaries.get("int8"),
+        fp8=verdict.summaries.get("fp8"),
+        int4=verdict.summaries.get("int4"),
+        sparsity=count_sparse(built.model) if spec.precision.sparsity else None,
+        fp32_nodes=candidate.fp32_nodes,
+        accuracy=verdict.accuracy,
+        plugins=tuple(settings["options"]["plugins"]),
+        debug_tensors=built.debug_tensors,
+        dla_core=spec.options.dla_core,
+        model_files=tuple(os.path.relpath(path, spec.model.parent).replace(os.sep, "/") for path in weight_files),
+        settings=settings,
+        key=key | candidate_key(spec, candidate) | written,
+        rewrites=dict(workload.rewrites),
+        origins=origins_of(built.model).nodes,
+        latency=latency,
+        inputs=built.tensors.inputs,
+        outputs=built.tensors.outputs,
+        shape_tensors=built.tensors.shape_tensors,
+        independence=prove_independence(workload.original, workload.profiles),
+    )
+    write_engine(spec.destination, built.engine, record)
+    return record
+
+
+def save_cache(spec: BuildSpec, candidate: Candidate, native_text: str | None = None) -> None:
+    """Write the cache, if there was a fresh calibration on real data. `native_text` is one that TensorRT made."""
+    workload, recipe, calibration = candidate.workload, candidate.recipe, candidate.calibration
+    path, text = spec.precision.calib_cache, native_text
+    if path is None or calibration.cached or candidate.timing_only:
+        return
+    if recipe.plan.quantized:
+        known = tensors(workload.original)
+        text = render(TextCache(HEADER, {name: limit for name, limit in recipe.ranges.items() if name in known}))
+    if text is not None:
+        stored = for_original(recipe, workload) if recipe.plan.quantized else None
+        write_cache(path, text, provenance_of(spec, workload), stored, calibration.peaks, calibration.samples)
+
+
+def save_plan(spec: BuildSpec, target: Target, candidate: Candidate, title: str, path: PathLike) -> None:
+    """Write the candidate as a tuned plan, for `--plan`."""
+    workload, calibration = candidate.workload, candidate.calibration
+    recipe, arrays = pack_recipe(for_original(candidate.recipe, workload))
+    tuned = TunedPlan(
+        title=title,
+        model=model_key(spec, workload),
+        target=target,
+        precision=plain(changed(replace(spec.precision, calib_cache=None))),
+        passes=tuple(each.id for each in passes_of(workload)),
+        optimization_level=spec.options.optimization_level,
+        max_aux_streams=spec.options.max_aux_streams,
+        recipe=recipe,
+        peaks=dict(calibration.peaks),
+        source=calibration.source,
+        samples=calibration.samples,
+        split=None if Split.CALIBRATION in candidate.used_for else split_key(spec),
+        used_for=candidate.used_for,
+    )
+    files.write(path, ARCHIVE.pack(tuned, arrays))
