@@ -19,7 +19,10 @@ _REMEDY = "Delete it and calibrate again, with --images or --data."
 
 @dataclass(frozen=True)
 class TextCache:
-    """`header` is like `TRT-8601-EntropyCalibration2`. A range is 127 times the scale, and may be 0."""
+    """A cache in TensorRT's text format.
+
+    `header` is like `TRT-8601-EntropyCalibration2`. A range is 127 times the scale, and may be 0.
+    """
 
     header: str
     ranges: dict[str, float]
@@ -30,7 +33,7 @@ def read(path: PathLike) -> TextCache:
 
 
 def parse(text: str, origin: str) -> TextCache:
-    """`origin` is what errors call the text."""
+    """Read a cache from its text. `origin` is what errors call the text."""
     numbered = enumerate(re.split("\r\n|\r|\n", text.removeprefix("\ufeff").rstrip("\0")), 1)
     lines = [(number, line.strip()) for number, line in numbered if line.strip()]
     if not lines:

@@ -19,7 +19,10 @@ _CHUNK = 1 << 20  # bincount takes 64 bits a value; smaller chunks have threads 
 
 @dataclass
 class Histogram:
-    """`peak` is the exact largest magnitude. Zeros are left out, since every range represents them exactly."""
+    """Counts of magnitudes.
+
+    `peak` is the exact largest magnitude. Zeros are left out, since every range represents them exactly.
+    """
 
     counts: Array = field(default_factory=lambda: np.zeros(BINS, np.int64))
     peak: float = 0.0
@@ -37,7 +40,7 @@ class Histogram:
         return top < INFINITY_BIN
 
     def occupied(self) -> tuple[Array, Array]:
-        """The edges of the bins from the lowest to the highest in use, and their counts."""
+        """Return the edges of the bins from the lowest to the highest in use, and their counts."""
         (used,) = np.nonzero(self.counts[:INFINITY_BIN])
         if not len(used):
             return np.zeros(1), np.zeros(0)
@@ -45,7 +48,7 @@ class Histogram:
         return np.minimum(EDGES[first : last + 1], self.peak), self.counts[first:last].astype(np.float64)
 
     def linear(self, bins: int) -> Array:
-        """The counts in equal bins from zero to the peak."""
+        """Return the counts in equal bins from zero to the peak."""
         edges, counts = self.occupied()
         below = np.interp(np.linspace(0, self.peak, bins + 1), edges, np.concatenate([[0], np.cumsum(counts)]))
         below[-1] = counts.sum()

@@ -7,9 +7,10 @@ from trtkit.core.arrays import Array
 from trtkit.quantization.formats import INT8, Format, power_of_two_above
 
 LEVELS = int(INT8.largest)
-ENTROPY_BINS = 2048
-SHARPNESS = 12
-HEADROOM = 1.5
+ENTROPY_BINS = 2048  # as in TensorRT's calibrator
+SHARPNESS = 12  # a cut with 6% more divergence than the least has half its weight in the mean
+MOST_CLIPPED = 0.1  # of the values. A cut that keeps almost nothing scores a perfect 0, as P and Q are then one spike
+HEADROOM = 1.5  # times the peak. It costs FP8 only its smallest values, which lie 15 powers of two further down
 
 
 def choose_range(histogram: Histogram, method: str, percentile: float = 99.99, format: Format = INT8) -> float:
@@ -26,7 +27,10 @@ def choose_range(histogram: Histogram, method: str, percentile: float = 99.99, f
 
 
 def with_headroom(peak: float, format: Format) -> float:
-    """A floating-point format can afford room for larger values than the samples had."""
+    """Return a range with room to spare.
+
+    A floating-point format can afford room for larger values than the samples had.
+    """
     return format.largest * float(power_of_two_above(np.array(HEADROOM * (peak or 1) / format.largest)))
 
 
@@ -37,7 +41,7 @@ def by_percentile(histogram: Histogram, percentile: float) -> float:
 
 
 def by_squared_error(histogram: Histogram, clipping_weight: float) -> float:
-    """The least rounding and clipping error.
+    """Return the range with the least rounding and clipping error.
 
     Which of the two hurts a model more varies, so `--method auto` searches over the weight.
     """
@@ -57,7 +61,7 @@ def by_squared_error(histogram: Histogram, clipping_weight: float) -> float:
 
 
 def by_entropy(histogram: Histogram) -> float:
-    """The cut whose clipped distribution P is closest, in KL divergence, to Q, its 128-level version.
+    """Return the cut whose clipped distribution P is closest, in KL divergence, to Q, its 128-level version.
 
     Q is flat over the occupied bins of a level, so every cut can be scored at once from running sums.
     """
@@ -73,8 +77,7 @@ def by_entropy(histogram: Histogram) -> float:
     clipped = np.maximum(1 - mass[cuts], 0)
     last = counts[cuts - 1] + clipped
     divergence = p_log_p[cuts - 1] + last * _log(last) - (level_mass * log_q).sum(1) - clipped * log_q[:, -1]
-    # A cut that keeps almost nothing scores a perfect 0, as P and Q are then one and the same spike.
-    divergence[(counts[cuts - 1] == 0) | (clipped > 0.1)] = np.inf
+    divergence[(counts[cuts - 1] == 0) | (clipped > MOST_CLIPPED)] = np.inf
     if np.isinf(divergence).all():
         return histogram.peak
     # The curve is jagged, and its lowest point jumps by tens of percent when a GPU rounds differently from a CPU.

@@ -1,4 +1,4 @@
-"""What each layer's input looks like, channel by channel: the statistics behind the repairs."""
+"""What each layer's input looks like, channel by channel: the statistics for SmoothQuant, GPTQ and bias correction."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -14,14 +14,16 @@ from trtkit.execution.workload import Workload
 from trtkit.graph.layers import WeightedLayer
 
 BLOCK = 288  # columns whose covariance is kept together: 32 channels of a 3x3 kernel
-ROWS = 4096  # patches drawn for each layer, over all samples
+ROWS = 4096  # patches drawn for each layer, over all samples: 14 to each column of a block, for a steady covariance
 # Coarser formats leave more error to make up for, and so are worth more columns to do it with.
 WIDE_BLOCK, WIDE_ROWS = 1024, 8192
 
 
 @dataclass(frozen=True)
 class Moments:
-    """By channel: the peak in each half of the samples, the share of values that are not zero, and the variance.
+    """The statistics of a layer's input.
+
+    By channel: the peak in each half of the samples, the share of values that are not zero, and the variance.
 
     By column of the layer's matrix: `means`, and `covariances` as groups x blocks x columns x columns. A block
     has at most `block` columns.
@@ -36,7 +38,7 @@ class Moments:
 
 
 def blocked(columns: Array, most: int) -> Array:
-    """The last axis cut into equal blocks, padded with zeros."""
+    """Cut the last axis into equal blocks, padded with zeros."""
     width = columns.shape[-1]
     count = math.ceil(width / most)
     size = math.ceil(width / count)
@@ -99,7 +101,10 @@ class _Sums:
 
 
 def _patches(layer: WeightedLayer, array: Array, count: int, generator: np.random.Generator) -> Array:
-    """Up to `count` of the rows that the layer multiplies by its matrix. Windows are centred and padded with zeros."""
+    """Draw up to `count` of the rows that the layer multiplies by its matrix.
+
+    Windows are centred and padded with zeros.
+    """
     shape = (len(array), *array.shape[2:]) if layer.is_convolution else (array.size // layer.inputs,)
     chosen = np.sort(generator.choice(math.prod(shape), min(count, math.prod(shape)), replace=False))
     if not layer.is_convolution:
@@ -121,7 +126,10 @@ def measure_moments(
     wide: Collection[str] = (),
     watched: Sequence[str] = (),
 ) -> tuple[dict[str, Moments], dict[str, float]]:
-    """By layer, and the peaks of the `watched` tensors. The `wide` layers get larger blocks, from more rows."""
+    """Return the moments by layer, and the peaks of the `watched` tensors.
+
+    The `wide` layers get larger blocks, from more rows.
+    """
     # Layers that read one tensor through the same window, as query, key and value do, share their sums.
     views = {
         name: (layer.input, layer.channel_axis, layer.shape[2:], layer.groups, layer.dilations, name in wide)

@@ -24,14 +24,14 @@ class Observed:
 
 
 def non_finite(tensor: str, sample: str, data: Dataset) -> InputError:
-    remedy = "Bound the random data with --range, or give real data" if data.synthetic else "Mend or remove that sample"
+    remedy = "Bound the random data with --range, or give real data" if data.synthetic else "Fix or remove that sample"
     return InputError(f"The float model computes NaN or infinity in '{tensor}' for {sample}. {remedy}.")
 
 
 def observe_tensors(
     runner: Runner, counted: Sequence[str], watched: Sequence[str], data: Dataset, batch_size: int
 ) -> Observed:
-    """Histograms of the `counted` outputs of the runner, and peaks of the `watched` ones."""
+    """Return histograms of the `counted` outputs of the runner, and peaks of the `watched` ones."""
     histograms = {name: Histogram() for name in counted}
     peaks = dict.fromkeys(watched, 0.0)
     locks = {name: Lock() for name in runner.outputs}
@@ -42,7 +42,7 @@ def observe_tensors(
                 if name not in histograms:
                     peaks[name] = max(peaks[name], peak(array))
                 elif not histograms[name].add(array):
-                    raise non_finite(name, _culprit(array, batch.labels), data)
+                    raise non_finite(name, _faulty_sample(array, batch.labels), data)
         return batch.count
 
     with progress.track("Calibrating" if counted else "Measuring peaks", len(data)) as advance:
@@ -51,7 +51,7 @@ def observe_tensors(
     return Observed(histograms, {name: histograms[name].peak if name in histograms else peaks[name] for name in peaks})
 
 
-def _culprit(array: Array, labels: Sequence[str]) -> str:
+def _faulty_sample(array: Array, labels: Sequence[str]) -> str:
     if array.ndim and len(array) >= len(labels):
         bad = np.asarray(~np.isfinite(array).reshape(len(array), -1).all(1))
         if len(array) == len(labels) or bad[: len(labels)].any():

@@ -45,12 +45,12 @@ def count_on_gpu(
         totals = counter.totals()
     for name in counted:
         if totals[name][0][INFINITY_BIN:].any():
-            raise non_finite(name, _culprit(engine, name, data), data)
+            raise non_finite(name, _faulty_sample(engine, name, data), data)
     return Observed({name: Histogram(*totals[name]) for name in counted}, {name: totals[name][1] for name in watched})
 
 
-def _culprit(engine: LoadedEngine, name: str, data: Dataset) -> str:
-    """Counts do not say where they came from, so go through the data again, a sample at a time."""
+def _faulty_sample(engine: LoadedEngine, name: str, data: Dataset) -> str:
+    """Find the sample that made a tensor non-finite. Counts do not tell, so the samples run again one by one."""
     profile = engine.profiles[0]
     with counting(engine, [name]) as counter:
         for index in range(len(data)):

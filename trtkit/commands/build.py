@@ -100,7 +100,7 @@ def _summarize(path: Path | None, results: "dict[str, BuildResult]", missed: Gat
 
 
 def requested_builds(context: click.Context) -> "BuildSpec | dict[str, BuildSpec]":
-    """The build that a parsed command line asks for or, with --config, the builds by name."""
+    """Return the build that a parsed command line asks for or, with --config, the builds by name."""
     values, source = context.params, context.get_parameter_source
     trtexec.note_dropped(context)
     given = trtexec.translate({name: values[name] for name in values if source(name) is ParameterSource.COMMANDLINE})

@@ -41,7 +41,7 @@ PARAMETERS = {str(parameter.name): parameter for parameter in _describe.params}
 
 
 def to_spec(values: Mapping[str, Any]) -> BuildSpec:
-    """From the values that were given, by parameter name."""
+    """Make a spec from the values that were given, by parameter name."""
     absent = {name: () if parameter.multiple else None for name, parameter in PARAMETERS.items()}
     assert _describe.callback
     spec: BuildSpec = _describe.callback(**{**absent, **values})

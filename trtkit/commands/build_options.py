@@ -33,7 +33,7 @@ FILE = _File(path_type=Path, dir_okay=False)
 
 
 def parse_size(text: str) -> int:
-    """Bytes from `512M` or `2GiB`. A bare number is MiB, as in trtexec."""
+    """Return the bytes in `512M` or `2GiB`. A bare number is MiB, as in trtexec."""
     match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?)\s*(?:([KMG])(?:I?B)?|(B))?", text.strip().upper())
     if not match:
         raise InputError(f"'{text}' is not a size. Write it like 512M or 2G.")
@@ -56,7 +56,7 @@ def parse_range(text: str, where: str) -> tuple[str, float]:
 
 
 def read_ranges(path: Path) -> dict[str, float]:
-    """Lines of `NAME: MAX`; empty lines and those that start with `#` are skipped."""
+    """Read lines of `NAME: MAX`; empty lines and those that start with `#` are skipped."""
     lines = Table(path, comment="#").lines
     ranges = dict(parse_range(line, f"{path}, line {number}") for number, line in lines.items())
     files.protect(path)
@@ -66,7 +66,7 @@ def read_ranges(path: Path) -> dict[str, float]:
 
 
 def option_group(keyword: str, make: Callable[..., object], options: Sequence[Any]) -> Decorator:
-    """Adds click options, and passes `make(**those that were given)` as `keyword`."""
+    """Add click options, and pass `make(**those that were given)` as `keyword`."""
 
     def decorate(function: Callback) -> Callback:
         names: list[str] = []
@@ -146,7 +146,7 @@ check_options = option_group(
         click.option("--max-error", type=float, help="Gate: the largest relative L2 error of any output."),
         click.option("--min-agreement", type=float, help="Gate: the least share of top-1 classes or boxes that agree."),
         click.option(
-            "--min-int8-share", type=float, help="The least work that a gate or mending leaves quantized [0.5]."
+            "--min-int8-share", type=float, help="The least work that accuracy control leaves quantized [0.5]."
         ),
         click.option(
             "--check-samples", type=int, help="The most samples that judge [32; 1000 for --max-drop or --val-*]."

@@ -69,7 +69,7 @@ def build_config(
 def list_builds(
     path: PathLike = "trtkit.toml", *, only: Sequence[str] = (), overrides: Mapping[str, Any] | None = None
 ) -> Matrix:
-    """The builds that `build_config` would run, each with a key for a cache of its engine."""
+    """Return the builds that `build_config` would run, each with a key for a cache of its engine."""
     return matrix_of(_chosen(path, only, overrides))
 
 
@@ -80,7 +80,7 @@ def _chosen(path: PathLike, only: Sequence[str], overrides: Mapping[str, Any] | 
 
 
 def read_builds(path: Path, only: Sequence[str], given: OptionValues) -> dict[str, BuildSpec]:
-    """The specs by build name. The keys of every build are checked, chosen or not."""
+    """Return the specs by build name. The keys of every build are checked, chosen or not."""
     document = _read_document(path)
     with _within(f"{path}, [defaults]"):
         defaults = _read_table(document.get("defaults", {}), path.parent)
@@ -199,7 +199,7 @@ def _read_value(key: str, value: object, parameter: click.Parameter, folder: Pat
 
 
 def _text(key: str, value: object) -> str:
-    """A value as it would be typed after its option. A list of numbers gets commas."""
+    """Return a value as it would be typed after its option. A list of numbers gets commas."""
     if isinstance(value, list | tuple) and value and all(type(item) in (int, float) for item in value):
         return ",".join(map(str, value))
     if isinstance(value, bool) or not isinstance(value, str | int | float | Path):
@@ -229,7 +229,10 @@ def _require_distinct_outputs(builds: Mapping[str, BuildSpec]) -> None:
 
 
 def _require_inputs_kept(builds: Mapping[str, BuildSpec]) -> None:
-    """No build may replace what another reads, except that one may start from the model that an earlier one saves."""
+    """Refuse a build that replaces what another reads.
+
+    One may, however, start from the model that an earlier one saves.
+    """
     specs = list(builds.values())
     for index, (name, spec) in enumerate(builds.items()):
         saved = spec.save_onnx and Path(spec.save_onnx).resolve()

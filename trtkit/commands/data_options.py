@@ -91,7 +91,7 @@ def data_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def validation_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Goes above `data_options`, whose preprocessing it shares, and hands the command `validation`."""
+    """Add the options, and hand the command `validation`. Put it above `data_options`, whose values it shares."""
 
     @functools.wraps(command)
     def with_validation(
@@ -112,7 +112,7 @@ def validation_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def to_data(values: dict[str, Any]) -> Data:
-    """The source that these options' values describe."""
+    """Return the source that these options' values describe."""
     given = {name: value for name, value in values.items() if value not in (None, ()) and value is not False}
     if not given:
         return None

@@ -17,7 +17,7 @@ from trtkit.spec.options import BackendName
 @click.option("--test", is_flag=True, help="Also build and run a small model of each kind, in about two minutes.")
 @output_options
 def command(backend: BackendName, device: int, test: bool, out: Output) -> None:
-    """Show what is installed, what works, and how to mend the rest."""
+    """Show what is installed, what works, and how to fix the rest."""
     from trtkit.debugging.diagnosis import doctor
     from trtkit.report.doctor import show_diagnosis
 

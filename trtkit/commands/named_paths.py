@@ -13,7 +13,7 @@ from trtkit.spec.transforms import TransformFile
 
 
 class WithPath(click.ParamType):  # type: ignore[type-arg]  # generic only in later releases of click
-    """`separator` goes between a key and its value, where trtkit.toml has a table."""
+    """A value that may hold a path. `separator` goes between a key and its value, where trtkit.toml has a table."""
 
     separator = ":"
 

@@ -63,7 +63,7 @@ class Output:
     def show_gated(
         self, run: Callable[[], Result], render: "Callable[[Console, Result], None]", save: Callable[[Result], None]
     ) -> None:
-        """Saves and shows what `run` measures, also when it misses a gate, which is when the reports matter most."""
+        """Save and show what `run` measures, also when it misses a gate, which is when the reports matter most."""
         try:
             result = run()
         except GateError as error:
@@ -104,7 +104,7 @@ class Output:
 
 
 def _print_traceback(error: BaseException) -> None:
-    """Python's own, except that the text of each exception stays on one line."""
+    """Print Python's own traceback, except that the text of each exception stays on one line."""
     for part in traceback.format_exception(error):
         ours = part.startswith(("  ", "\n", "Traceback"))
         for line in part.removesuffix("\n").split("\n") if ours else [part.removesuffix("\n")]:
@@ -112,7 +112,7 @@ def _print_traceback(error: BaseException) -> None:
 
 
 def output_options(function: Callable[..., None]) -> Callable[..., None]:
-    """Adds the options that every command has, and hands the command an `Output` as `out`."""
+    """Add the options that every command has, and hand the command an `Output` as `out`."""
 
     @click.option("--json", "as_json", is_flag=True, help="Print one JSON object, on failure too.")
     @click.option("-q", "--quiet", is_flag=True, help="Show no progress and no notes.")

@@ -49,7 +49,7 @@ def build_command(options: Typed) -> str:
 
 
 def config_entry(name: str, options: Typed) -> str:
-    """For a trtkit.toml in the working directory."""
+    """Return the build's table, for a trtkit.toml in the working directory."""
     name = re.sub(r"[^A-Za-z0-9_-]+", "-", name).strip("-")[:100] or "tuned"
     lines = [f"[builds.{name}]"]
     for parameter, value in ((PARAMETERS[key], value) for key, value in options.items()):

@@ -32,7 +32,10 @@ class Sink(io.RawIOBase):
 
 
 def fill_closed_descriptors() -> None:
-    """Call this first, or the next file that is opened gets the number of a closed stream."""
+    """Reopen the closed standard streams.
+
+    Call this first, or the next file that is opened gets the number of a closed stream.
+    """
     for descriptor in (0, 1, 2):
         try:
             os.fstat(descriptor)

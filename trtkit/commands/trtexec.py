@@ -99,7 +99,7 @@ class Command(click.Command):
 
 
 def _with_our_sparsity(args: list[str]) -> list[str]:
-    """trtexec's option takes a mode, and ours is a switch."""
+    """Turn trtexec's --sparsity, which takes a mode, into our switch."""
     end, translated = args.index("--") if "--" in args else len(args), []
     for argument in args[:end]:
         option, _, mode = argument.partition("=")
@@ -138,7 +138,7 @@ def _explain(option: str, ours: Sequence[str]) -> str:
 
 
 def translate(given: dict[str, Any]) -> dict[str, Any]:
-    """The values by parameter name, with those in trtexec's spelling put in ours."""
+    """Return the values by parameter name, with those in trtexec's spelling put in ours."""
     ours = {name: value for name, value in given.items() if name in PARAMETERS}
 
     def put(spelling: str, name: str, value: Any) -> None:
@@ -173,7 +173,7 @@ def translate(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _io_type(formats: Mapping[str, str]) -> str:
-    """From lists such as `fp16:chw,int32:chw`, by option."""
+    """Read the type from lists such as `fp16:chw,int32:chw`, by option."""
     types = set()
     for spelling, text in formats.items():
         for entry in text.lower().replace(" ", "").split(","):
@@ -202,7 +202,7 @@ def _workspace(pool: str) -> int:
 
 
 def _read_shapes(spelling: str, texts: Sequence[str]) -> dict[str, str]:
-    """`a:1x3,'b:0':1x8` as dimensions by name."""
+    """Read `a:1x3,'b:0':1x8` as dimensions by name."""
     shapes: dict[str, str] = {}
     for text in texts:
         position = 0
@@ -218,7 +218,10 @@ def _read_shapes(spelling: str, texts: Sequence[str]) -> dict[str, str]:
 
 
 def _profile(tables: dict[str, dict[str, str]]) -> tuple[str, ...]:
-    """As in trtexec, an input has all of the minimum, optimum and maximum, or the optimum alone."""
+    """Return the profile's shapes.
+
+    As in trtexec, an input has all of the minimum, optimum and maximum, or the optimum alone.
+    """
     low, best, high = (tables[spelling] for spelling in _PROFILE)
     if tables["shapes"].keys() & best.keys():
         log.info("The engine is built for --optShapes. To time it at --shapes, use `trtkit profile --shape`.")

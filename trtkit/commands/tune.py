@@ -23,7 +23,7 @@ _TYPED = "trtkit.typed"
 
 class _Command(SectionedCommand):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """Also keeps each option's text as it was typed, for the command that repeats the build."""
+        """Parse, and keep each option's text as it was typed, for the command that repeats the build."""
         ctx.meta[_TYPED] = self.make_parser(ctx).parse_args(list(args))[0]
         return super().parse_args(ctx, args)
 

@@ -9,7 +9,7 @@ from trtkit.runtime.backend import Backend
 
 @dataclass(frozen=True)
 class Dialect:
-    """`opset` is the newest whose operators trtkit may bring in.
+    """One form of graph. `opset` is the newest whose operators trtkit may bring in.
 
     With `int8_attention`, attention in a graph with Q/DQ pairs fuses only if it is quantized too.
     """

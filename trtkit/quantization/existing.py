@@ -18,7 +18,7 @@ _INTEGER_OPS = (
 
 
 def is_timing_only(model: ir.Model) -> bool:
-    """Whether the model's ranges came from random data. trtkit 0.1 said so in the graph's name."""
+    """Return whether the model's ranges came from random data. trtkit 0.1 said so in the graph's name."""
     return _TIMING_ONLY_KEY in model.metadata_props or model.graph.name == TIMING_ONLY
 
 
@@ -27,7 +27,7 @@ def mark_timing_only(model: ir.Model) -> None:
 
 
 def is_quantized(model: ir.Model) -> bool:
-    """Whether the model has Q/DQ nodes. Quantization in a form that TensorRT cannot use is an error."""
+    """Return whether the model has Q/DQ nodes. Quantization in a form that TensorRT cannot use is an error."""
     found = False
     for node in model.graph.all_nodes():
         if reason := _unusable(node):

@@ -15,7 +15,7 @@ MIN_SCALE = 1e-30  # TensorRT refuses a scale of 0
 
 @dataclass(frozen=True)
 class Format:
-    """`opset` is the first in which a graph can hold the format.
+    """A number format. `opset` is the first in which a graph can hold the format.
 
     A quantized format has a `granularity`, which says what share of a weight has one scale. Half precision has none.
     A `block` is so many weights along the axis that is summed.
@@ -34,16 +34,16 @@ class Format:
 
     @property
     def weights_only(self) -> bool:
-        """Whether activations stay in float. TensorRT has such kernels for matrix products alone."""
+        """Return whether activations stay in float. TensorRT has such kernels for matrix products alone."""
         return self.granularity == "block"
 
     @property
     def lowest(self) -> float:
-        """INT4 has too few values to leave one out for the sake of symmetry."""
+        """Return the lowest value. INT4 has too few values to leave one out for the sake of symmetry."""
         return -self.largest - (self.weights_only and self.dtype.is_integer())
 
     def obstacle(self, layer: WeightedLayer) -> str | None:
-        """Why the layer cannot have the format."""
+        """Return why the layer cannot have the format."""
         if self.weights_only and layer.is_convolution:
             return f"{self} is for matrix products only"
         # ONNX allows a short last block, but TensorRT works the block size out from the number of scales.
@@ -52,14 +52,14 @@ class Format:
         return None
 
     def round(self, array: Array) -> Array:
-        """The nearest values that the format has, in a byte or two each. Those beyond its range saturate."""
+        """Return the nearest values that the format has, in a byte or two each. Those beyond its range saturate."""
         clipped = np.clip(array, self.lowest, self.largest)
         is_integer = self.dtype.is_integer()
         rounded: Array = np.rint(clipped).astype(np.int8) if is_integer else clipped.astype(self.dtype.numpy())
         return rounded
 
     def weight_scales(self, layer: WeightedLayer, weight: Array) -> Array:
-        """A scale for each output channel, shaped to broadcast against the weight, or for blocks, outputs x blocks."""
+        """Return a scale for each output channel, shaped to broadcast against the weight, or one for each block."""
         if self.block:
             blocks = np.moveaxis(weight, layer.axis, 0).reshape(layer.outputs, -1, self.block)
             scales = np.maximum(blocks.max(2) / np.float32(self.largest), blocks.min(2) / np.float32(self.lowest))
@@ -71,7 +71,7 @@ class Format:
         return np.asarray(scales if self.dtype.is_integer() else power_of_two_above(scales), np.float32)
 
     def spread(self, layer: WeightedLayer, scales: Array) -> Array:
-        """The `weight_scales`, shaped to broadcast against the weight."""
+        """Return the `weight_scales`, shaped to broadcast against the weight."""
         if not self.block:
             return scales
         return np.repeat(scales if layer.axis == 0 else scales.T, self.block, axis=1 - layer.axis)
@@ -92,7 +92,7 @@ FORMATS = {each.name: each for each in (INT8, FP8, INT4, FP4, FP16, BF16)}
 
 
 def formats_in(model: ir.Model) -> set[Format]:
-    """The quantized formats that the graph dequantizes, and the half-precision ones that it computes in."""
+    """Return the quantized formats that the graph dequantizes, and the half-precision ones that it computes in."""
     dequantizers = (node for node in model.graph.all_nodes() if node.op_type.endswith("DequantizeLinear"))
     quantized = {node.inputs[0].dtype for node in dequantizers if node.inputs[0] is not None}
     working = (node for node in model.graph.all_nodes() if node.op_type not in ("Cast", "Shape", "Size"))
@@ -101,5 +101,5 @@ def formats_in(model: ir.Model) -> set[Format]:
 
 
 def label_of(formats: Collection[Format]) -> str:
-    """`INT8+FP16` and so on, or `FP32` for none."""
+    """Return `INT8+FP16` and so on, or `FP32` for none."""
     return "+".join(str(each) for each in FORMATS.values() if each in formats) or "FP32"

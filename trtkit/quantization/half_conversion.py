@@ -21,7 +21,7 @@ Rounding = Callable[[Array], Array]
 
 
 def convert_half(model: ir.Model, half: Format, fp32_nodes: Collection[str]) -> ir.Model:
-    """A strongly typed copy that computes in `half`, except in `fp32_nodes` and in ops that cannot.
+    """Return a strongly typed copy that computes in `half`, except in `fp32_nodes` and in ops that cannot.
 
     Inputs and outputs keep their types, as do those of subgraphs. Q/DQ pairs take the type of the node that they feed.
     """
@@ -36,7 +36,7 @@ def convert_half(model: ir.Model, half: Format, fp32_nodes: Collection[str]) -> 
 
 
 def _choose(model: ir.Model, half: Format, fp32_nodes: set[str], editor: Editor) -> set[ir.Node]:
-    """The nodes that go to half precision."""
+    """Return the nodes that go to half precision."""
     nodes = list(model.graph.all_nodes())
     able = {node for node in nodes if not subgraphs(node) and not obstacle(node, half, opset_of(model))}
     chosen = {node for node in able if node.op_type in QDQ or node.name not in fp32_nodes}
@@ -79,7 +79,7 @@ def _fits(scales: Array, half: Format) -> bool:
 
 
 def _duplicate(node: ir.Node, uses: Collection[tuple[ir.Node, int]], editor: Editor) -> ir.Node:
-    """A second Q or DQ for those consumers that need the other precision."""
+    """Add a second Q or DQ for those consumers that need the other precision."""
     original = node.outputs[0]
     result = ir.val(editor.name(name_of(original)), original.dtype, original.shape)
     twin = ir.Node("", node.op_type, node.inputs, list(node.attributes.values()), outputs=[result], name=result.name)
@@ -155,7 +155,7 @@ class _Retyper:
         return self.weights[value, rounding]
 
     def _narrow(self, array: Array) -> Array:
-        """Finite numbers stay finite, since zero times infinity is NaN."""
+        """Convert to half precision. Finite numbers stay finite, since zero times infinity is NaN."""
         largest = self.largest
         if peak(array) > largest:
             array = np.where(np.isfinite(array), np.clip(array, -largest, largest), array)
@@ -169,12 +169,15 @@ class _Retyper:
         return self._nearest_scale if is_stored else self._covering_scale
 
     def _nearest_scale(self, scale: Array) -> Array:
-        """TensorRT rejects a scale of zero. Positive floats are in the order of their bit patterns."""
+        """Round a scale, but not to zero, which TensorRT rejects.
+
+        Positive floats are in the order of their bit patterns.
+        """
         bits = np.asarray(self._narrow(scale)).view(np.uint16)
         return np.asarray(np.maximum(bits, 1), np.uint16).view(self.half.numpy())
 
     def _covering_scale(self, scale: Array) -> Array:
-        """Rounded up, since a smaller scale would clip the peak."""
+        """Round a scale up, since a smaller scale would clip the peak."""
         nearest = self._nearest_scale(scale)
         short = nearest.astype(np.float32) < np.minimum(scale, np.float32(self.largest))
         return np.asarray(nearest.view(np.uint16) + short, np.uint16).view(self.half.numpy())

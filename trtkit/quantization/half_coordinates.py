@@ -19,7 +19,7 @@ MAX_TRANSFORM = 4  # the side of a homogeneous matrix in three dimensions
 
 
 def coordinate_nodes(nodes: Sequence[ir.Node]) -> Iterator[ir.Node]:
-    """Back from each sampler's grid, and each index or size that was a float, to the layers that predict them."""
+    """Yield the nodes that lead to a sampler's grid, or to an index or size, from the layers that predict them."""
     places: set[ir.Value | None] = set()
     for node in reversed(nodes):
         if places.intersection(node.outputs) and (node.op_type in _ARITHMETIC or _is_transform(node)):
@@ -32,6 +32,6 @@ def coordinate_nodes(nodes: Sequence[ir.Node]) -> Iterator[ir.Node]:
 
 
 def _is_transform(node: ir.Node) -> bool:
-    """Whether it multiplies points by a camera's or an affine matrix."""
+    """Return whether it multiplies points by a camera's or an affine matrix."""
     sizes = (size_along(node.inputs[0], -1), size_along(node.inputs[1], -2)) if node.op_type == "MatMul" else ()
     return any(size is not None and size <= MAX_TRANSFORM for size in sizes)

@@ -9,7 +9,10 @@ from trtkit.graph.widening import take_io_types
 
 
 def convert_io(model: ir.Model, all_fp16: bool) -> None:
-    """In place. Where the graph already casts at its edge, that Cast goes; elsewhere one is added."""
+    """Retype the inputs and outputs in place.
+
+    Where the graph already casts at its edge, that Cast goes; elsewhere one is added.
+    """
     graph, stored = model.graph, take_io_types(model)
     ends = floats([*graph.inputs, *graph.outputs])
     types = {

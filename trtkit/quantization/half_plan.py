@@ -19,6 +19,8 @@ from trtkit.quantization.half_types import half_inputs, obstacle
 
 # Real data may exceed what the samples showed, and a sum's partial results may exceed the sum.
 HEADROOM = 4
+SUBNORMAL_SLACK = 8  # subnormal numbers lose a bit at each halving, and the first three do not matter
+LEAST_STRIDE = 8  # pixels, that of a YOLO head's finest grid
 
 _ARITHMETIC = {"Add", "Sub", "Mul", "Div"}
 _POINTWISE = MOVING | _ARITHMETIC | {"Abs", "Cast", "Clip", "Exp", "Neg", "Pow", "Sigmoid", "Sqrt", "Tanh"}
@@ -28,7 +30,7 @@ _TOWARDS_DIVISOR = MOVING | _SUMS | {"Cast", "Clip", "Pow", "Reciprocal", "Sqrt"
 _TOWARDS_SOFTMAX = MOVING | _ARITHMETIC | {"Cast", "Clip", "ScatterND"}
 _GUARDED = _ARITHMETIC | {"Clip", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Where"}
 
-Reasons = Iterator[tuple[ir.Node, str]]
+Findings = Iterator[tuple[ir.Node, str]]
 
 
 def nodes_for_fp32(
@@ -38,7 +40,7 @@ def nodes_for_fp32(
     keep: Collection[str] = (),
     only: Collection[str] | None = None,
 ) -> dict[str, str]:
-    """The nodes that must stay FP32, in graph order, each with the reason.
+    """Return the nodes that must stay FP32, in graph order, each with the reason.
 
     `peaks` has the largest finite magnitude of those `observed_tensors` that could be measured. `keep` and `only`
     hold node names; a node with subgraphs stands for all the nodes inside it.
@@ -49,7 +51,7 @@ def nodes_for_fp32(
     opset = max(opset_of(model), half.opset)
     fixed, counted = _independent_of_floats(model)
     chosen = set(nodes) if only is None else _named(nodes, only)
-    rules: list[Reasons] = [
+    rules: list[Findings] = [
         ((node, "kept on request") for node in _named(nodes, keep)),
         ((node, "not selected") for node in candidates - chosen),
         ((node, why) for node in candidates if (why := obstacle(node, half, opset))),
@@ -91,7 +93,7 @@ def _named(nodes: Sequence[ir.Node], names: Collection[str]) -> set[ir.Node]:
 
 
 def _independent_of_floats(model: ir.Model) -> tuple[set[ir.Value], set[ir.Value]]:
-    """The float tensors that owe nothing to the float data, and among them those made from sizes and positions."""
+    """Return the float tensors that owe nothing to the float data, and those of them made from sizes and positions."""
     fixed = {value for graph in model.graphs() for value in graph.initializers.values()}
     counted: set[ir.Value] = set()
     for node in model.graph.all_nodes():
@@ -117,7 +119,7 @@ def _independent_of_floats(model: ir.Model) -> tuple[set[ir.Value], set[ir.Value
 
 
 def _casts_mask(node: ir.Node) -> bool:
-    """Whether a node reads an input that holds only ones and zeros, and so counts nothing."""
+    """Return whether a node reads an input that holds only ones and zeros, and so counts nothing."""
     source = operand(node, 0)
     while step := made_by(source, "Cast", "Expand", "Reshape", "Slice", "Squeeze", "Unsqueeze"):
         source = step.inputs[0]
@@ -125,7 +127,7 @@ def _casts_mask(node: ir.Node) -> bool:
 
 
 def _ends_in_softmax(start: ir.Node) -> bool:
-    """Whether a node's result goes into Softmaxes, and otherwise only into tests for equality."""
+    """Return whether a node's result goes into Softmaxes, and otherwise only into tests for equality."""
     ends, seen, waiting = set[str](), {start}, [start]
     while waiting:
         for value in floats(waiting.pop().outputs):
@@ -138,8 +140,8 @@ def _ends_in_softmax(start: ir.Node) -> bool:
     return ends - {"Equal"} == {"Softmax"}
 
 
-def _shape_arithmetic(nodes: Sequence[ir.Node], fixed: set[ir.Value], counted: set[ir.Value]) -> Reasons:
-    """FP16 cannot count past 2048, nor BF16 past 256."""
+def _shape_arithmetic(nodes: Sequence[ir.Node], fixed: set[ir.Value], counted: set[ir.Value]) -> Findings:
+    """Yield the nodes that compute sizes and positions. FP16 cannot count past 2048, nor BF16 past 256."""
     sizes: set[ir.Value] = set()
     for node in reversed(nodes):
         inputs = floats(node.inputs)
@@ -151,7 +153,7 @@ def _shape_arithmetic(nodes: Sequence[ir.Node], fixed: set[ir.Value], counted: s
         sizes.update(fixed.intersection(inputs).difference(node.inputs[index] for index in half_inputs(node)))
 
 
-def _out_of_range(nodes: Sequence[ir.Node], sizes: Mapping[ir.Value, float], least: float, most: float) -> Reasons:
+def _out_of_range(nodes: Sequence[ir.Node], sizes: Mapping[ir.Value, float], least: float, most: float) -> Findings:
     for node in nodes:
         seen = [sizes[value] for value in floats([*node.inputs, *node.outputs]) if value in sizes]
         if (size := max(seen, default=0.0)) > most:
@@ -160,8 +162,11 @@ def _out_of_range(nodes: Sequence[ir.Node], sizes: Mapping[ir.Value, float], lea
             yield node, f"values stay below {min(faint):.3g}"
 
 
-def _variances(nodes: Sequence[ir.Node], fixed: set[ir.Value]) -> Reasons:
-    """A sum of squares overflows FP16 from inputs of 256, so samples that happened to be small prove nothing."""
+def _variances(nodes: Sequence[ir.Node], fixed: set[ir.Value]) -> Findings:
+    """Yield the nodes of each normalization.
+
+    A sum of squares overflows FP16 from inputs of 256, so samples that happened to be small prove nothing.
+    """
     starts = []
     for node in nodes:
         if node.op_type in ("ReduceL2", "ReduceSumSquare"):
@@ -186,7 +191,7 @@ def _is_square(node: ir.Node) -> bool:
 
 
 def _users(node: ir.Node) -> list[ir.Node]:
-    """Those that read a node's result, directly or through a Cast."""
+    """Return the nodes that read a node's result, directly or through a Cast."""
     direct = node.successors()
     return [*direct, *(user for cast in direct if cast.op_type == "Cast" for user in cast.successors())]
 
@@ -196,9 +201,8 @@ def _producer(value: ir.Value | None) -> ir.Node | None:
     return _producer(node.inputs[0]) if node is not None and node.op_type == "Cast" else node
 
 
-def _epsilons(nodes: Sequence[ir.Node], fixed: set[ir.Value], smallest: float) -> Reasons:
-    # Subnormal numbers lose a bit at each halving, and the first few do not matter.
-    least = smallest / 8
+def _epsilons(nodes: Sequence[ir.Node], fixed: set[ir.Value], smallest: float) -> Findings:
+    least = smallest / SUBNORMAL_SLACK
     starts = []
     for node in nodes:
         for array in constants_of(node) if node.op_type in _GUARDED else ():
@@ -209,7 +213,7 @@ def _epsilons(nodes: Sequence[ir.Node], fixed: set[ir.Value], smallest: float) -
 
 
 def _up_to_division(nodes: Sequence[ir.Node], starts: Collection[ir.Node], fixed: set[ir.Value]) -> Iterator[ir.Node]:
-    """The nodes from each start up to the one, such as a division, that brings its result back to the data."""
+    """Yield the nodes from each start up to the one, such as a division, that brings its result back to the data."""
     starts = set(starts)
     delicate: set[ir.Value] = set()
     for node in nodes:
@@ -221,8 +225,8 @@ def _up_to_division(nodes: Sequence[ir.Node], starts: Collection[ir.Node], fixed
                 delicate.update(node.outputs)
 
 
-def _coordinates(model: ir.Model, counted: set[ir.Value]) -> Reasons:
-    """The tail of a detector, which adds a grid and multiplies by strides. BF16 has steps of 4 pixels at 640."""
+def _coordinates(model: ir.Model, counted: set[ir.Value]) -> Findings:
+    """Yield the tail of a detector, which adds a grid and multiplies by strides. BF16 has steps of 4 pixels at 640."""
     ends = set(model.graph.outputs)
     tail = []
     for node in reversed(model.graph):
@@ -232,14 +236,14 @@ def _coordinates(model: ir.Model, counted: set[ir.Value]) -> Reasons:
             tail.append(node)
             ends.update(floats(node.inputs))
     for node in tail:
-        in_pixels = any(peak(array) >= 8 and np.all(array * 2 % 1 == 0) for array in constants_of(node))
+        in_pixels = any(peak(array) >= LEAST_STRIDE and np.all(array * 2 % 1 == 0) for array in constants_of(node))
         if node.op_type in _ARITHMETIC and (in_pixels or counted.intersection(node.inputs)):
             yield from ((part, "coordinates") for part in tail)
             return
 
 
 def _gaps(nodes: Sequence[ir.Node], reasons: Collection[ir.Node]) -> set[ir.Node]:
-    """Cheap nodes with only FP32 before and after them, where half precision would add casts and save nothing."""
+    """Return the cheap nodes with only FP32 before and after them, where half precision would only add casts."""
     cheap = [node for node in nodes if node not in reasons and node.op_type not in _HEAVY]
     after, before = set(reasons), set(reasons)
     for node in cheap:

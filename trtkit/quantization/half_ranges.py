@@ -20,13 +20,13 @@ _CARRYING = _NO_LARGER | {"Add", "Cast", "CastLike", "Mul", "ScatterElements", "
 
 
 def observed_tensors(model: ir.Model) -> list[str]:
-    """The main graph's float tensors, inputs included, whose peak magnitude does not follow from others'."""
+    """Return the main graph's float tensors, inputs included, whose peak magnitude does not follow from others'."""
     computed = [value for node in model.graph if node.op_type not in _UNIT | _NO_LARGER for value in node.outputs]
     return [name_of(value) for value in floats([*model.graph.inputs, *computed]) if value.name]
 
 
 def constants_of(node: ir.Node) -> list[Array]:
-    """The float constants that a node computes with, whether they are inputs or attributes."""
+    """Return the float constants that a node computes with, whether they are inputs or attributes."""
     arrays = [array for index in half_inputs(node) if (array := constant(node.inputs[index])) is not None]
     for name in {"ConstantOfShape": ["value"], "Pad": ["value"], "Clip": ["min", "max"]}.get(node.op_type, []):
         if name in node.attributes and node.outputs[0].dtype == FLOAT:
@@ -36,7 +36,7 @@ def constants_of(node: ir.Node) -> list[Array]:
 
 
 def magnitudes(model: ir.Model, peaks: Mapping[str, float]) -> dict[ir.Value, float]:
-    """An upper estimate for each computed or input tensor about which something is known."""
+    """Return an upper estimate for each computed or input tensor about which something is known."""
     known = {value: peaks[name_of(value)] for value in model.graph.inputs if value.name in peaks}
     for node in model.graph.all_nodes():
         derived = _derive(node, known)
@@ -47,7 +47,7 @@ def magnitudes(model: ir.Model, peaks: Mapping[str, float]) -> dict[ir.Value, fl
 
 
 def huge_constants(model: ir.Model, limit: float) -> dict[ir.Node, float]:
-    """The nodes that meet a constant beyond `limit`, or what is made from one, each with that constant's size.
+    """Return the nodes that meet a constant beyond `limit`, or what is made from one, each with that constant's size.
 
     Data cannot show these: with no padding in the samples, an attention mask is all zeros.
     """

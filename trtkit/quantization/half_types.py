@@ -34,18 +34,18 @@ _UNSUPPORTED = {
 
 
 def half_inputs(node: ir.Node) -> list[int]:
-    """The positions of the inputs that change type with the node."""
+    """Return the positions of the inputs that change type with the node."""
     fixed = _FLOAT_INPUTS.get(node.op_type, ())
     return [i for i, value in enumerate(node.inputs) if value is not None and value.dtype == FLOAT and i not in fixed]
 
 
 def half_outputs(node: ir.Node) -> list[ir.Value]:
-    """The outputs that change type with the node. LayerNormalization's statistics have a type of their own."""
+    """Return the outputs that change type with the node. LayerNormalization's statistics have a type of their own."""
     return floats(node.outputs[:1] if node.op_type == "LayerNormalization" else node.outputs)
 
 
 def obstacle(node: ir.Node, half: Format, opset: int) -> str | None:
-    """Why a node cannot compute in `half` whatever its data."""
+    """Return why a node cannot compute in `half` whatever its data."""
     if not is_standard(node):
         return "plugin"
     values = [value for value in (*node.inputs, *node.outputs) if value is not None and value.name]

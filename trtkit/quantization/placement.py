@@ -19,6 +19,14 @@ _GATES = {"Sigmoid", "HardSigmoid"}
 _AVERAGES = {"AveragePool", "GlobalAveragePool"}
 _KEEP_SCALE = {"MaxPool", "Concat"}
 
+# INT8 kernels pad the channels, so a convolution with fewer than these is mostly padding. A stem, which reads a
+# picture's own channels, is let through.
+MIN_CHANNELS, STEM_CHANNELS = 8, 4
+MOST_PASSED_OVER = 0.05  # of the work. Where such layers are more, they are what the user asked to quantize
+FP8_FEWEST_CHANNELS, FP8_MOST_TAPS = 17, 32  # as in NVIDIA's own quantizer
+# What TensorRT's fused attention kernels take.
+FP8_HEADS, INT8_HEADS, INT8_MOST_KEYS = range(9, 257), (16, 32, 64), 512
+
 
 @dataclass(frozen=True)
 class QuantizedInput:
@@ -37,7 +45,7 @@ class QuantizedInput:
 
 @dataclass(frozen=True)
 class Placement:
-    """Each set in `ties` holds tensors that share one scale."""
+    """The quantized layers and inputs of a model. Each set in `ties` holds tensors that share one scale."""
 
     layers: dict[str, WeightedLayer]
     edges: tuple[QuantizedInput, ...]
@@ -93,38 +101,37 @@ def place(model: ir.Model, plan: Plan) -> Placement:
 def not_worth_it(
     format: Format, layers: Mapping[str, WeightedLayer], sizes: Mapping[str, int], work: Mapping[str, float]
 ) -> dict[str, str]:
-    """Layers that the format would not speed up. `sizes` has each input's elements per sample."""
+    """Return the layers that the format would not speed up. `sizes` has each input's elements per sample."""
     reasons = {}
     for index, layer in enumerate(() if format.weights_only else layers.values()):
-        stem = index == 0 and layer.inputs <= 4
-        if layer.is_convolution and (layer.outputs < 8 or (layer.inputs < 8 and not stem)):
+        stem = index == 0 and layer.inputs <= STEM_CHANNELS
+        if layer.is_convolution and (layer.outputs < MIN_CHANNELS or (layer.inputs < MIN_CHANNELS and not stem)):
             reasons[layer.origin] = f"too narrow to gain from {format}"
         elif sizes[layer.input] == layer.inputs:
             reasons[layer.origin] = f"a matrix-vector product gains nothing from {format}"
-    # Where such layers are much of the model, they are what the user asked to quantize.
-    return reasons if sum(work[name] for name in reasons) <= 0.05 * sum(work.values()) else {}
+    return reasons if sum(work[name] for name in reasons) <= MOST_PASSED_OVER * sum(work.values()) else {}
 
 
 def without_fp8_kernel(layers: Iterable[WeightedLayer]) -> dict[str, str]:
-    """The convolutions that NVIDIA's own quantizer keeps out of FP8."""
+    """Return the convolutions that NVIDIA's own quantizer keeps out of FP8."""
     reasons = {}
     for layer in layers:
         if layer.op_type == "ConvTranspose":
             reasons[layer.origin] = "FP8 is not for transposed convolutions"
-        elif layer.is_convolution and (min(layer.shape[:2]) <= 16 or layer.taps > 32):
+        elif layer.is_convolution and (min(layer.shape[:2]) < FP8_FEWEST_CHANNELS or layer.taps > FP8_MOST_TAPS):
             reasons[layer.origin] = "FP8 is for convolutions of over 16 channels and up to 32 taps"
     return reasons
 
 
 def unfusable_attention(format: Format, keys: Mapping[str, Dims]) -> dict[str, str]:
-    """The blocks that TensorRT has no fused kernel for. `keys` has the shape of each one's transposed keys."""
+    """Return the blocks that TensorRT has no fused kernel for. `keys` has the shape of each one's transposed keys."""
     if format is FP8:
-        unfit = (name for name, shape in keys.items() if len(shape) < 3 or not 8 < shape[-2] <= 256)
+        unfit = (name for name, shape in keys.items() if len(shape) < 3 or shape[-2] not in FP8_HEADS)
         return dict.fromkeys(unfit, "FP8 attention fuses only for heads of over 8 and up to 256")
     return {
         name: "INT8 attention fuses only for heads of 16, 32 or 64 and up to 512 keys"
         for name, shape in keys.items()
-        if len(shape) < 3 or shape[-2] not in (16, 32, 64) or shape[-1] > 512
+        if len(shape) < 3 or shape[-2] not in INT8_HEADS or shape[-1] > INT8_MOST_KEYS
     }
 
 
@@ -133,7 +140,7 @@ def _used_once(value: ir.Value) -> bool:
 
 
 def _activated(node: ir.Node) -> ir.Value | None:
-    """The input of an activation function that ends in this node."""
+    """Return the input of an activation function that ends in this node."""
     if node.op_type in _ACTIVATIONS:
         return node.inputs[0]
     if node.op_type == "Mul":  # SiLU and hard-swish are x * gate(x)
@@ -145,7 +152,10 @@ def _activated(node: ir.Node) -> ir.Value | None:
 
 
 def _skip_edge(add: ir.Node, fused: dict[ir.Value, str], order: dict[ir.Node, int]) -> QuantizedInput | None:
-    """A residual Add joins the kernel of the convolution on one side if the other side arrives in INT8."""
+    """Return the skip input to quantize.
+
+    A residual Add joins the kernel of the convolution on one side if the other side arrives in INT8.
+    """
     first, second = add.inputs
     assert first is not None and second is not None
     if first is second or first.const_value is not None or second.const_value is not None or _broadcasts(first, second):
@@ -158,7 +168,10 @@ def _skip_edge(add: ir.Node, fused: dict[ir.Value, str], order: dict[ir.Node, in
 
 
 def _branch_edges(add: ir.Node, skip: QuantizedInput) -> list[QuantizedInput]:
-    """After an activation, as in YOLO, the Add cannot join the convolution. It is then quickest wholly in INT8."""
+    """Return the branch's input too, where that pays.
+
+    After an activation, as in YOLO, the Add cannot join the convolution. It is then quickest wholly in INT8.
+    """
     branch = add.inputs[1 - skip.index]
     assert branch is not None
     if (last := branch.producer()) is None or last.op_type == "BatchNormalization" or _activated(last) is None:
@@ -171,7 +184,7 @@ def _is_nearest(node: ir.Node) -> bool:
 
 
 def _chain(value: ir.Value | None) -> Iterator[ir.Node]:
-    """The nodes that lead to a value, back to the nearest fork. A block's branch is longer than its shortcut."""
+    """Yield the nodes that lead to a value, back to the nearest fork. A block's branch is longer than its shortcut."""
     while value is not None and (node := value.producer()):
         yield node
         value = _activated(node) or (node.inputs[0] if node.inputs else None)
@@ -187,7 +200,10 @@ def _broadcasts(first: ir.Value, second: ir.Value) -> bool:
 
 
 def _ties(model: ir.Model, quantized: set[str]) -> tuple[frozenset[str], ...]:
-    """TensorRT moves a Q back through MaxPool and Concat, and requantizes where it meets another scale."""
+    """Group the tensors that share a scale.
+
+    TensorRT moves a Q back through MaxPool and Concat, and requantizes where it meets another scale.
+    """
     upstream: dict[str, set[str]] = {}
     groups: dict[str, frozenset[str]] = {}
     for node in model.graph:

@@ -24,12 +24,12 @@ from trtkit.quantization.sparsity import has_pattern
 
 
 def portable_model(model: ir.Model, recipe: Recipe) -> ir.Model:
-    """Q/DQ pairs in an FP32 graph, which leaves half precision to the builder's flags."""
+    """Return a copy with Q/DQ pairs in an FP32 graph, which leaves half precision to the builder's flags."""
     return typed_model(model, replace(recipe, plan=replace(recipe.plan, half=None)))
 
 
 def typed_model(model: ir.Model, recipe: Recipe) -> ir.Model:
-    """With half precision written into the graph as well, as strong typing needs."""
+    """Return a quantized copy with half precision written into the graph as well, as strong typing needs."""
     plan = recipe.plan
     result = apply_recipe(model, recipe) if plan.quantized else model.clone()
     if plan.half:
@@ -39,7 +39,7 @@ def typed_model(model: ir.Model, recipe: Recipe) -> ir.Model:
 
 
 def pinned_nodes(original: ir.Model, rewritten: ir.Model, plan: Plan) -> set[str]:
-    """The plan's FP32 nodes, with any rescaling that was added in front of them."""
+    """Return the plan's FP32 nodes, with any rescaling that was added in front of them."""
     originals, pinned = {node.name for node in original.graph}, set(plan.fp32_nodes)
     for node in reversed(rewritten.graph):
         if node.name not in originals and any(later.name in pinned for later in node.successors()):
@@ -48,7 +48,10 @@ def pinned_nodes(original: ir.Model, rewritten: ir.Model, plan: Plan) -> set[str
 
 
 def apply_recipe(model: ir.Model, recipe: Recipe, *, weight_pairs: bool = True) -> ir.Model:
-    """A quantized copy. Without `weight_pairs` the weights are only rounded, which simulates the same and quicker."""
+    """Return a quantized copy.
+
+    Without `weight_pairs` the weights are only rounded, which simulates the same and quicker.
+    """
     model = rescale(model, recipe.smoothing, recipe.value_channels)
     model = upgrade(model, max((format.opset for format in recipe.plan.formats), default=0))
     placement, formats = place(model, recipe.plan), recipe.plan.quantized
@@ -94,7 +97,7 @@ def weight_scales(recipe: Recipe, layer: WeightedLayer, weight: Array) -> Array:
 
 
 def quantized_weights(recipe: Recipe, layer: WeightedLayer, scales: Array, weight: Array) -> Array:
-    """The recipe's own rounding of a layer's weight, or else the nearest values."""
+    """Return the recipe's own rounding of a layer's weight, or else the nearest values."""
     format, own = recipe.plan.quantized[layer.origin], recipe.weights.get(layer.name)
     # A cache may be from a build without --sparsity, whose rounding has moved the zeros.
     if own is None or (stays_sparse(recipe.plan, layer, weight) and (own[weight == 0] != 0).any()):
@@ -103,7 +106,7 @@ def quantized_weights(recipe: Recipe, layer: WeightedLayer, scales: Array, weigh
 
 
 def rounded_weights(recipe: Recipe, layer: WeightedLayer, scales: Array, weight: Array) -> Array:
-    """What the quantized weights stand for, in float32."""
+    """Return what the quantized weights stand for, in float32."""
     steps = recipe.plan.quantized[layer.origin].spread(layer, scales)
     return np.asarray(quantized_weights(recipe, layer, scales, weight).astype(np.float32) * steps)
 
@@ -115,7 +118,7 @@ def stays_sparse(plan: Plan, layer: WeightedLayer, weight: Array) -> bool:
 def _stored(
     editor: Editor, node: ir.Node, layer: WeightedLayer, format: Format, weights: Array, scales: Array
 ) -> ir.Value:
-    """Quantized weights, two to a byte, behind a DequantizeLinear alone."""
+    """Store quantized weights, two to a byte, behind a DequantizeLinear alone."""
     name, summed = f"{layer.name}/weight", 1 - layer.axis
     packed = ir.Tensor(weights.astype(format.dtype.numpy())).tobytes()
     tensor = ir.PackedTensor(np.frombuffer(packed, np.uint8), format.dtype, shape=layer.shape)
@@ -136,7 +139,7 @@ def _pair(
 
 
 def bias_slot(node: ir.Node) -> tuple[ir.Node, int] | None:
-    """The node and input that hold a layer's bias, or could. A MatMul's is in the Add that follows it."""
+    """Return the node and input that hold a layer's bias, or could. A MatMul's is in the Add that follows it."""
     if node.op_type != "MatMul":
         plain = all(node.attributes.get_float(name, 1.0) == 1 for name in ("alpha", "beta"))
         return (node, 2) if plain and (operand(node, 2) is None or constant(node.inputs[2]) is not None) else None

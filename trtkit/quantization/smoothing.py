@@ -1,4 +1,4 @@
-"""Evening out a tensor's channels before it is quantized, with the inverse folded into the weights that read it.
+"""SmoothQuant: evening out a tensor's channels, with the inverse folded into the weights that read it.
 
 One scale serves all channels of an activation, so a few large channels leave the rest with a level or two. The float
 model computes the same afterwards. A tensor whose values change is renamed, so that nobody compares it with the old.
@@ -36,7 +36,7 @@ def smoothed_readers(value: ir.Value) -> Iterator[tuple[ir.Node, Product]]:
 
 
 def find_folds(value: ir.Value, reader: Product) -> tuple[list[Fold], list[ir.Value]] | None:
-    """The constants upstream that can absorb a scale per channel, and the tensors that then change."""
+    """Return the constants upstream that can absorb a scale per channel, and the tensors that then change."""
     folds: list[Fold] = []
     changed: list[ir.Value] = []
     allowed_uses = len(list(smoothed_readers(value)))
@@ -69,7 +69,7 @@ def _reads(value: ir.Value) -> int:
 
 
 def _own_folds(node: ir.Node, reader: Product, fixed: Sequence[int]) -> list[Fold]:
-    """The weight and bias of the node that makes the channels."""
+    """Return the weight and bias of the node that makes the channels."""
     if 1 not in fixed or (operand(node, 2) is not None and 2 not in fixed):
         return []
     bias = [(node, 2, -1)] if 2 in fixed else []
@@ -84,13 +84,13 @@ def _own_folds(node: ir.Node, reader: Product, fixed: Sequence[int]) -> list[Fol
 
 
 def inverse_for(value: ir.Value, scales: Array) -> Array:
-    """What to multiply the tensor by, shaped to broadcast against it."""
+    """Return what to multiply the tensor by, shaped to broadcast against it."""
     _, layer = next(smoothed_readers(value))
     return (1 / scales).reshape(-1, *(1,) * (len(layer.shape) - 2))
 
 
 def attention_by_result(model: ir.Model) -> dict[str, Attention]:
-    """The blocks whose result can be rescaled through their value projection, by the name of that result."""
+    """Return the blocks whose result can be rescaled through their value projection, by the name of that result."""
     return {
         name_of(result): block
         for block in find_attention(model)
@@ -101,7 +101,10 @@ def attention_by_result(model: ir.Model) -> dict[str, Attention]:
 
 
 def _value_folds(block: Attention, channels: Array, scales: Array) -> tuple[list[Fold], list[ir.Value], Array]:
-    """Attention mixes positions and not channels, so scales on its result fold into the projection of its values."""
+    """Return the folds for scales on attention's result.
+
+    Attention mixes positions and not channels, so scales on its result fold into the projection of its values.
+    """
     path = block.path_from_projection()
     node, layer, add = projection_of(path[0])
     folds = [(node, 1, layer.axis), *([(node, 2, -1)] if operand(node, 2) is not None else [])]
@@ -113,7 +116,10 @@ def _value_folds(block: Attention, channels: Array, scales: Array) -> tuple[list
 
 
 def rescale(model: ir.Model, smoothing: Mapping[str, Array], value_channels: Mapping[str, Array]) -> ir.Model:
-    """A copy in which each named tensor is divided by its smoothing scales. See `Recipe` for `value_channels`."""
+    """Return a copy in which each named tensor is divided by its smoothing scales.
+
+    See `Recipe` for `value_channels`.
+    """
     model = model.clone()
     editor, known = Editor(model), tensors(model)
     make_weight = WeightMaker(editor)
@@ -156,7 +162,7 @@ def _with_columns_scaled(layer: Product, scales: Array, weight: Array) -> Array:
 
 
 def with_rescaled(model: ir.Model, smoothing: Mapping[str, Array], value_channels: Mapping[str, Array]) -> ir.Model:
-    """A copy that has each rescaled tensor beside its original, so that one pass can measure both."""
+    """Return a copy that has each rescaled tensor beside its original, so that one pass can measure both."""
     model = model.clone()
     editor, known, blocks = Editor(model), tensors(model), attention_by_result(model)
     for name, by_channel in smoothing.items():

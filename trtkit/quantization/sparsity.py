@@ -13,7 +13,7 @@ from trtkit.graph.patterns import made_by
 
 
 def has_pattern(weight: Array, summed: int) -> bool:
-    """Whether at most two of every four neighbours along the `summed` axis are not zero."""
+    """Return whether at most two of every four neighbours along the `summed` axis are not zero."""
     if not weight.size or weight.shape[summed] % 4:
         return False
     used = np.moveaxis(weight, summed, 0) != 0
@@ -21,7 +21,7 @@ def has_pattern(weight: Array, summed: int) -> bool:
 
 
 def count_sparse(model: ir.Model) -> Sparsity:
-    """Of the user's layers that have weights, quantized or not."""
+    """Count the user's layers whose weights have the pattern, quantized or not."""
     origins, found = origins_of(model), dict[str, bool]()
     for node in model.graph.all_nodes():
         if node.domain or node.op_type not in WEIGHTED:

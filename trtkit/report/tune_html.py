@@ -27,7 +27,7 @@ _TICKS = 6
 
 
 def tuning_page(result: TuneResult) -> str:
-    """A page that needs no other file."""
+    """Return a page that needs no other file."""
     record = result.record
     latency = record and record.latency
     about = {
@@ -64,7 +64,7 @@ def _row(index: int, row: TunedCandidate, result: TuneResult) -> list[Html]:
 
 
 def _plot(result: TuneResult) -> Html | None:
-    """Each engine is a dot with its number in the table. Towards the bottom left is better."""
+    """Plot each engine as a dot with its number in the table. Towards the bottom left is better."""
     points, limit = [], 0.0
     for index, row in enumerate(result.candidates, 1):
         if row.accuracy and row.latency_ms:

@@ -89,12 +89,12 @@ class Preprocess:
 
 
 def is_default(settings: Preprocess) -> bool:
-    """Whether the user has said nothing about the values that the model expects."""
+    """Return whether the user has said nothing about the values that the model expects."""
     return settings == Preprocess(layout=settings.layout)
 
 
 def resolve(settings: Preprocess) -> Preprocess:
-    """The preset's values filled in. The layout depends on the model, and padding exists only in a letterbox."""
+    """Return the preset's values filled in. The layout depends on the model, and padding exists only in a letterbox."""
     # ImageNet's statistics are for 0-to-1 values.
     imagenet = settings.preset == "imagenet" and settings.scale
     padded = settings._resize() == "letterbox"
@@ -137,7 +137,7 @@ class ImageFolder:
 
     @property
     def folders(self) -> Mapping[str, PathLike]:
-        """By input. The name is empty if none was given."""
+        """Return the folders by input. The name is empty if none was given."""
         return self.path if isinstance(self.path, Mapping) else {"": self.path}
 
     def __post_init__(self) -> None:
@@ -205,20 +205,20 @@ Data = Source | Iterable[Any] | None
 
 
 def path_of(data: Data) -> PathLike | None:
-    """Where the samples are, and with several folders of pictures, the first."""
+    """Return where the samples are, and with several folders of pictures, the first."""
     if isinstance(data, ImageFolder):
         return next(iter(data.folders.values()))
     return data.path if isinstance(data, DataFiles | TextFile) else None
 
 
 def tokenizer_file(source: PathLike) -> Path | None:
-    """The tokenizer's file, unless `source` names none on this machine."""
+    """Return the tokenizer's file, unless `source` names none on this machine."""
     path = Path(source)
     return next(filter(os.path.isfile, (path, *(path / name for name in TOKENIZER_FILES))), None)
 
 
 def located(source: Source) -> Source:
-    """With absolute paths, so that it means the same in any folder."""
+    """Return the source with absolute paths, so that it means the same in any folder."""
     source = replace(source, feed=with_absolute_paths(source.feed))
     if isinstance(source, TextFile) and tokenizer_file(source.tokenizer):
         source = replace(source, tokenizer=Path(source.tokenizer).resolve())
@@ -231,7 +231,7 @@ def located(source: Source) -> Source:
 
 
 def draw(total: int, count: int | None, seed: int) -> Sequence[int]:
-    """`count` of `range(total)`, in order."""
+    """Return a seeded draw of `count` of `range(total)`, in order."""
     if count is None or count >= total:
         return range(total)
     # `random()` is the one method whose results Python promises to keep.

@@ -59,7 +59,7 @@ class LostTransform:
 
 
 def describe_transform(transform: Callable[[Any], Any]) -> str:
-    """A file as `--preprocess` takes it, and anything else by its name in Python."""
+    """Return a file as `--preprocess` takes it, and anything else by its name in Python."""
     if isinstance(transform, TransformFile | LostTransform):
         return str(transform)
     return f"{getattr(transform, '__name__', type(transform).__name__)}, in Python"

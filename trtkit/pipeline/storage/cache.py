@@ -59,7 +59,7 @@ class CachedCalibration:
 
 @dataclass(frozen=True)
 class _Companion:
-    """`cache` is the hash of the text that it belongs to, and `replaces` that of the text which was there before."""
+    """The archive's JSON. `cache` is the hash of the text that it belongs to, and `replaces` that of the text which was there before."""
 
     provenance: Provenance
     recipe: StoredRecipe | None
@@ -70,7 +70,7 @@ class _Companion:
 
 
 def _migrate(about: dict[str, Any]) -> dict[str, Any]:
-    """Versions 1 and 2 had other names for two kinds of array, and left out the layers in INT8."""
+    """Read versions 1 and 2, which had other names for two kinds of array, and left out the layers in INT8."""
     if (check := about["provenance"]["settings"].get("check")) and check.get("check_samples") == FEW_SAMPLES:
         del check["check_samples"]  # which version 1 stored where none was given
     prefixes = {"smoothing": "factors", "weights": "codes"}

@@ -52,7 +52,7 @@ def migrated_pass_id(name: str) -> str:
 
 
 def _migrate(about: dict[str, Any]) -> dict[str, Any]:
-    """Version 1 had the recipe's fields among its own."""
+    """Read version 1, which had the recipe's fields among its own."""
     entries = {kind: numbered(kind, names) for kind, names in about.get("repairs", {}).items()}
     return about | {
         "recipe": migrated_recipe(about, entries),
