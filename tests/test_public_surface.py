@@ -3,13 +3,15 @@ import pkgutil
 import re
 import subprocess
 import sys
+import typing
 from pathlib import Path
 
 import pytest
 
 import trtkit
 from tests.support import surface
-from trtkit.cli import COMMANDS
+from trtkit.cli import COMMANDS, run
+from trtkit.core.serialization import plain
 
 HEAVY = {"numpy", "onnx", "onnx_ir", "onnxruntime", "PIL", "rich", "tensorrt", "tensorrt_rtx", "cuda", "pycuda"}
 
@@ -25,7 +27,9 @@ def released(part):
 
 
 def test_every_released_name_parameter_and_attribute_remains():
-    assert released("python") - set(surface.python_names()) == set()
+    names = set(surface.python_names())
+    assert released("python") - names == {"Check(check_samples=32)"}  # a default that could not be told from a given 32
+    assert "Check(check_samples=None)" in names
 
 
 def test_every_released_flag_remains():
@@ -68,3 +72,56 @@ def test_any_other_name_is_an_attribute_error():
 def test_the_manual_lists_every_public_name():
     page = (Path(__file__).parents[1] / "docs" / "api.md").read_text("utf-8")
     assert set(trtkit.__all__) <= set(re.findall(r"^(?:\| )?`(\w+)", page, re.MULTILINE))
+
+
+def returned_types(hint):
+    if typing.get_args(hint):
+        return [kind for inner in typing.get_args(hint) for kind in returned_types(inner)]
+    return [hint] if hint.__module__.startswith("trtkit") else []
+
+
+@pytest.mark.parametrize("name", [name for name in trtkit.__all__ if inspect.isfunction(getattr(trtkit, name))])
+def test_what_a_function_returns_is_public(name):
+    for kind in returned_types(surface.hints(getattr(trtkit, name))["return"]):
+        assert getattr(trtkit, kind.__name__, None) is kind
+
+
+class Reached(BaseException):
+    """Stops a command or a function where the work would start."""
+
+
+# The least that each command takes, the same for its function, and the function that both reach if that is another.
+LEAST = {
+    "build": ("a", ["a"], {}, "run_build"),
+    "tune": ("a", ["a"], {"data": None}, "run_tune"),
+    "quantize": ("a -o b", ["a", "b"], {}, "run_quantize"),
+    "evaluate": ("a", ["a"], {"data": None}, None),
+    "profile": ("a", ["a"], {}, None),
+    "export": ("a", ["a"], {}, None),
+    "dump-tensors": ("a -o b", ["a", "b"], {}, None),
+    "compare": ("a b", ["a", "b"], {}, None),
+    "inspect": ("a", ["a"], {}, None),
+    "doctor": ("", [], {}, None),
+}
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_function_has_the_defaults_of_its_command(workdir, monkeypatch, command):
+    line, paths, required, inner = LEAST[command]
+    function = getattr(trtkit, command.replace("-", "_"))
+    module, name, calls = sys.modules[function.__module__], inner or function.__name__, []
+    signature = inspect.signature(getattr(module, name))
+
+    def reached(*arguments, **named):
+        bound = signature.bind(*arguments, **named)
+        bound.apply_defaults()
+        empty = ({}, trtkit.BuilderOptions())  # for which a function may take None
+        calls.append(plain({name: None if value in empty else value for name, value in bound.arguments.items()}))
+        raise Reached
+
+    monkeypatch.setattr(module, name, reached)
+    with pytest.raises(Reached):
+        run([command, *line.split()])
+    with pytest.raises(Reached):
+        (function if inner else reached)(*paths, **required)
+    assert calls[0] == calls[1]

@@ -11,6 +11,10 @@ import pytest
 
 import trtkit
 from tests.support.machine import H100
+from trtkit.core.reasons import InFloat, Reason
+from trtkit.graph.passes import PASSES
+from trtkit.pipeline.storage.tuned_plan import read_plan
+from trtkit.tuning.journal import Journal
 
 FIXTURES = Path(__file__).parent / "fixtures"
 GATE = "returned to float to meet the gate"
@@ -244,3 +248,51 @@ def test_a_dump_is_compared_on_its_own_inputs():
 def test_a_written_model_keeps_the_users_nodes_behind_its_own():
     [row] = [row for row in trtkit.compare("gelu.fp16.onnx", "dump").tensors if row.name == "gelu"]
     assert row.op_type == "Gelu" and row.node in ("argument_node", "erf_node", "gate_node", "twice_node", "gelu_node")
+
+
+@pytest.mark.parametrize(
+    ("sentence", "reason"),
+    [
+        (GATE, Reason.GATE),
+        (RETRY, Reason.GATE_RETRY),
+        ("returned to float, since INT8+FP8 lost too much accuracy", Reason.ACCURACY),
+        ("`trtkit tune` chose float", Reason.TUNED),
+        ("the gate compares nothing that depends on it", Reason.UNCOMPARED),
+        ("the cache has no range for it", Reason.UNCACHED),
+        ("no range is given for it", Reason.UNRANGED),
+        ("--layer-precision fp32", Reason.OPTION),
+        ("no --layer-precision asks for INT8", Reason.PLACEMENT),
+    ],
+)
+def test_a_stored_sentence_becomes_a_reason_that_reads_the_same(sentence, reason):
+    migrated = InFloat.migrated(sentence)
+    assert (migrated.reason, str(migrated)) == (reason, sentence)
+
+
+def test_a_record_gains_its_reasons(run):
+    assert run("inspect int8.plan").result["record"]["int8"]["reasons"] == {"depthwise_node": "gate"}
+
+
+def test_a_tuned_plans_passes_are_known_by_id():
+    assert {"layernorm", "gelu", "attention-masks"} <= set(read_plan("bert.plan.tuned").passes)
+    assert {"layernorm", "gelu", "attention-masks"} <= {each.id for each in PASSES}
+
+
+def test_a_trial_without_a_pass_keeps_its_engine():
+    folder = Path("tuned.plan.tuning")
+    stored = json.loads((folder / "trials.json").read_text())
+    # As 0.2 would have stored its last trial, had that left out a pass.
+    [change], names = stored["trials"][-1]["choice"]["changes"], []
+    for edit in ({}, {"kind": "skip", "names": ["Focus layers"]}):
+        change |= edit
+        identity = json.dumps(["int8", [[change["kind"], change["names"]]]], indent=2) + "\n"
+        names.append(hashlib.sha256(identity.encode()).hexdigest()[:16] + ".engine")
+    engine = (folder / names[0]).rename(folder / names[1]).read_bytes()
+    (folder / "trials.json").write_text(json.dumps(stored).replace(*names))
+
+    for _ in range(2):  # the first run stops before it writes anything
+        journal = Journal(folder, stored["key"])
+        choice = journal.trials[-1].choice
+        assert choice.names("skip") == ["focus-layers"] and journal.engine(choice) == engine
+    savings = [each.saving for trial in journal.trials for each in trial.proposals]
+    assert savings and savings == [each["hope"] for trial in stored["trials"] for each in trial["proposals"]]

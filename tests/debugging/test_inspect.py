@@ -6,7 +6,7 @@ import pytest
 import trtkit
 from tests.support import models
 from trtkit.core.shapes import ShapeRange, TensorSpec
-from trtkit.debugging.inspection import EngineContents, EngineInfo, EngineLayer, ModelTensor, describe_layer
+from trtkit.debugging.inspection import EngineContents, EngineInspection, EngineLayer, ModelTensor, describe_layer
 from trtkit.report.inspect import show_inspection
 from trtkit.report.text import console
 from trtkit.runtime.cuda.driver import why_no_gpu
@@ -125,7 +125,9 @@ def test_the_contents_of_an_engine_are_shown(tmp_path):
         context_memory=3 << 20,
     )
     with (tmp_path / "out").open("w") as file:
-        show_inspection(console(file), EngineInfo(tmp_path, 1, Header("tensorrt", None, None), None, contents, None))
+        show_inspection(
+            console(file), EngineInspection(tmp_path, 1, Header("tensorrt", None, None), None, contents, None)
+        )
     shown = " ".join((tmp_path / "out").read_text().split())
     assert "input x float32 ?x3 1x3..2x3..4x3 output y float16 ?" in shown
     assert "conv + relu CaskConvolution Int8" in shown

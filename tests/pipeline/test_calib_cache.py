@@ -250,3 +250,9 @@ def test_an_option_that_the_cache_overrides_is_named(build):
     assert "options have changed (--keep-float)" in build(*IMAGES).err
     COMPANION.unlink()
     assert "overrides the option --method max: it holds finished ranges" in build(*IMAGES).err
+
+
+def test_a_default_that_was_asked_for_is_named_when_the_cache_overrides_it(build):
+    build(*IMAGES)
+    assert "overrides" not in build().err
+    assert "overrides the option --method auto: it was made with --method max" in build("--method", "auto").err

@@ -132,3 +132,10 @@ def test_samples_that_are_too_few_to_decide(tmp_path, caplog, count, check, doub
     data = normal(count, 16) + 9 * np.eye(16, dtype=np.float32)[np.arange(count) % 10]
     quantize(tmp_path, proto, data, check, method="max")
     assert doubt in caplog.text if doubt else "too few" not in caplog.text
+
+
+@pytest.mark.parametrize(("given", "samples"), [(None, 50), (32, 32), (33, 33)])
+def test_a_given_number_of_samples_holds_under_max_drop(tmp_path, given, samples):
+    check = trtkit.Check(max_drop=1, check_samples=given)
+    spec = BuildSpec(models.save(one_layer(), tmp_path / "m.onnx"), None, MAX, normal(150, 16, 8, 8), check=check)
+    assert len(split_data(spec, prepare(spec), True, None).check) == samples

@@ -33,7 +33,7 @@ def python_names():
         yield name
         if inspect.isfunction(item):
             yield from _parameters(name, item)
-            yield from _attributes(f"{name}()", _hints(item).get("return"))
+            yield from _attributes(f"{name}()", hints(item).get("return"))
             continue
         yield from (f"{name} is a {base.__name__}" for base in item.__mro__[1:] if issubclass(item, Exception))
         yield from _parameters(name, item.__init__)
@@ -45,7 +45,7 @@ def python_names():
                     yield from _parameters(f"{name}.{member}", value)
 
 
-def _hints(item):
+def hints(item):
     return typing.get_type_hints(item, localns={name: getattr(trtkit, name) for name in trtkit.__all__})
 
 
@@ -61,7 +61,7 @@ def _attributes(path, kind):
     for inner in typing.get_args(kind):
         yield from _attributes(path, inner)
     if dataclasses.is_dataclass(kind):
-        for name, hint in _hints(kind).items():
+        for name, hint in hints(kind).items():
             if not name.startswith("_"):
                 yield f"{path}.{name}"
                 yield from _attributes(f"{path}.{name}", hint)

@@ -94,3 +94,9 @@ def test_a_plan_that_does_not_fit_is_refused(tuned, cli):
     assert "later trtkit" in refusal("later.npz") and "absent" in refusal("absent")
     models.save(models.cnn(gain=2), "model.onnx")
     assert "another model" in refusal(tuned["plan"])
+
+
+def test_a_plan_for_other_inputs_is_refused_though_the_default_is_asked_for(tune, cli):
+    assert tune("--budget", "0", "--io-type", "fp16").code == 0
+    done = cli("build", "model.onnx", "--plan", "model.trt.tuned", "--io-type", "model")
+    assert done.code == 2 and "tuned without --io-type model" in " ".join(done.err.split())

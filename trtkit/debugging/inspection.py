@@ -39,7 +39,7 @@ class ModelTensor:
 
 
 @dataclass(frozen=True)
-class ModelInfo:
+class ModelInspection:
     """A model as `build` sees it, with its constants folded and its local functions inlined.
 
     `weights` counts stored values by type, `activations` computed tensors, and `quantized` DequantizeLinear nodes by
@@ -83,7 +83,7 @@ class EngineContents:
 
 
 @dataclass(frozen=True)
-class EngineInfo:
+class EngineInspection:
     """An engine file. `contents` is None where the engine does not load, and `not_loaded` then says why."""
 
     kind: Literal["engine"] = field(default="engine", init=False)
@@ -96,7 +96,7 @@ class EngineInfo:
 
 
 @dataclass(frozen=True)
-class CacheInfo:
+class CacheInspection:
     """A calibration cache. `ranges` holds the largest magnitude that INT8 can represent, by tensor."""
 
     kind: Literal["cache"] = field(default="cache", init=False)
@@ -107,7 +107,7 @@ class CacheInfo:
 
 def inspect(
     path: PathLike, *, options: BuilderOptions | None = None, weights: PathLike | None = None
-) -> ModelInfo | EngineInfo | CacheInfo:
+) -> ModelInspection | EngineInspection | CacheInspection:
     """Describe an ONNX or Caffe model, an engine or a calibration cache. It says what it can without a GPU.
 
     Of `options`, only `backend`, `device` and `plugins` matter. `weights` is for a Caffe model.
@@ -121,13 +121,13 @@ def inspect(
         raise InputError(f"--weights is for a Caffe network, and {path} is not one.")
     if kind == "cache":
         stored = cache.read(path)
-        return CacheInfo(path, stored.header, stored.ranges)
+        return CacheInspection(path, stored.header, stored.ranges)
     if is_engine(path):
         return _engine(path, options)
     return _model(path, weights, options)
 
 
-def _model(path: Path, weights: PathLike | None, options: BuilderOptions) -> ModelInfo:
+def _model(path: Path, weights: PathLike | None, options: BuilderOptions) -> ModelInspection:
     model = load_model(path, weights)
     nodes = list(model.graph.all_nodes())
     stored: Counter[str] = Counter()
@@ -140,7 +140,7 @@ def _model(path: Path, weights: PathLike | None, options: BuilderOptions) -> Mod
             parser, rejected = str(backend), parser_problems(backend, source, options)
     except UnsupportedError as error:
         not_parsed = str(error)
-    return ModelInfo(
+    return ModelInspection(
         path=path,
         producer=" ".join(filter(None, (model.producer_name, model.producer_version))) or None,
         opsets={domain or "ai.onnx": version for domain, version in model.opset_imports.items()},
@@ -172,15 +172,15 @@ def _tensor(value: ir.Value) -> ModelTensor:
     return ModelTensor(name_of(value), _type_name(value.dtype) if value.dtype else None, shape)
 
 
-def _engine(path: Path, options: BuilderOptions) -> EngineInfo:
+def _engine(path: Path, options: BuilderOptions) -> EngineInspection:
     content = files.read_bytes(path)
     header, _ = split_header(content, str(path))
     record = read_record(path, hashlib.sha256(content).hexdigest())
     try:
-        return EngineInfo(path, len(content), header, record, _contents(path, options), None)
+        return EngineInspection(path, len(content), header, record, _contents(path, options), None)
     except TrtkitError as error:
         # An engine that will not load is the one whose header and record are most wanted.
-        return EngineInfo(path, len(content), header, record, None, str(error))
+        return EngineInspection(path, len(content), header, record, None, str(error))
 
 
 def _contents(path: Path, options: BuilderOptions) -> EngineContents:

@@ -7,16 +7,16 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from trtkit.core.shapes import show
-from trtkit.debugging.inspection import CacheInfo, EngineContents, EngineInfo, ModelInfo, ModelTensor
+from trtkit.debugging.inspection import CacheInspection, EngineContents, EngineInspection, ModelInspection, ModelTensor
 from trtkit.report.build import show_record
 from trtkit.report.text import print_prose, printable, size
 from trtkit.runtime.backend import describe
 
 
-def show_inspection(console: Console, info: ModelInfo | EngineInfo | CacheInfo) -> None:
-    if isinstance(info, ModelInfo):
+def show_inspection(console: Console, info: ModelInspection | EngineInspection | CacheInspection) -> None:
+    if isinstance(info, ModelInspection):
         _show_model(console, info)
-    elif isinstance(info, EngineInfo):
+    elif isinstance(info, EngineInspection):
         _show_engine(console, info)
     else:
         print_prose(console, f"{info.path}: a calibration cache, {info.header}, with {len(info.ranges):,} tensors")
@@ -41,7 +41,7 @@ def _model_row(role: str, tensor: ModelTensor) -> tuple[str, ...]:
     return role, tensor.name, tensor.dtype or "?", shape
 
 
-def _show_model(console: Console, info: ModelInfo) -> None:
+def _show_model(console: Console, info: ModelInspection) -> None:
     opsets = ", ".join(f"{domain} {version}" for domain, version in info.opsets.items())
     print_prose(console, f"{info.path}: a model{f' from {info.producer}' if info.producer else ''}, opset {opsets}")
     rows = [_model_row("input", t) for t in info.inputs] + [_model_row("output", t) for t in info.outputs]
@@ -61,7 +61,7 @@ def _show_model(console: Console, info: ModelInfo) -> None:
             print_prose(console, f"  {problem}")
 
 
-def _show_engine(console: Console, info: EngineInfo) -> None:
+def _show_engine(console: Console, info: EngineInspection) -> None:
     header = info.header
     maker = describe(header.backend, header.version or "8 or older") if header.backend else "an unknown TensorRT"
     print_prose(console, f"{info.path}: an engine of {size(info.size)}, whose header suggests {maker}")

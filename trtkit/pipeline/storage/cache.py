@@ -59,7 +59,7 @@ class CachedCalibration:
 
 @dataclass(frozen=True)
 class _Companion:
-    """The archive's JSON. `cache` is the hash of the text that it belongs to, and `replaces` that of the text which was there before."""
+    """The archive's JSON. `cache` is the hash of its own text, and `replaces` that of the one before."""
 
     provenance: Provenance
     recipe: StoredRecipe | None
