@@ -261,10 +261,9 @@ def run_quantize(spec: BuildSpec, portable: bool = False) -> QuantizeResult:
     from trtkit.pipeline.compile import built_formats
     from trtkit.pipeline.optimize import optimize
     from trtkit.pipeline.prepare import prepare
-    from trtkit.pipeline.write import save_cache
+    from trtkit.pipeline.write import findings, save_cache
     from trtkit.quantization.dialect import PORTABLE, TYPED
     from trtkit.quantization.formats import label_of
-    from trtkit.quantization.sparsity import count_sparse
 
     if spec.precision.label == "FP32":
         spec = replace(spec, precision=replace(spec.precision, int8=True))
@@ -284,16 +283,6 @@ def run_quantize(spec: BuildSpec, portable: bool = False) -> QuantizeResult:
     save_model(candidate.typed, spec.destination)
     save_cache(spec, candidate)
     warn_of_accuracy(spec.check, candidate.timing_only, verdict.accuracy, verdict.summaries)
-    return QuantizeResult(
-        spec.destination,
-        label_of(built_formats(candidate.typed, candidate.recipe.plan)),
-        candidate.timing_only,
-        workload.data.description if candidate.check_data is not None else "none",
-        verdict.summaries.get("int8"),
-        candidate.fp32_nodes,
-        verdict.accuracy,
-        dict(workload.rewrites),
-        fp8=verdict.summaries.get("fp8"),
-        int4=verdict.summaries.get("int4"),
-        sparsity=count_sparse(candidate.typed) if spec.precision.sparsity else None,
-    )
+    found, formats = findings(spec, verdict, candidate.typed), built_formats(candidate.typed, candidate.recipe.plan)
+    found["data"] = found["data"] or "none"
+    return QuantizeResult(spec.destination, label_of(formats), **found)

@@ -4,7 +4,6 @@ import functools
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import fields
 from pathlib import Path
 from typing import Any, get_args
 
@@ -85,8 +84,12 @@ def option_group(keyword: str, make: Callable[..., object], options: Sequence[An
     return decorate
 
 
+def choice(literal: object) -> click.Choice[str]:
+    return click.Choice(get_args(literal), case_sensitive=False)
+
+
 def _choice(kind: type, name: str) -> click.Choice[str]:
-    return click.Choice(get_args(next(item.type for item in fields(kind) if item.name == name)), case_sensitive=False)
+    return choice(kind.__annotations__[name])
 
 
 def _flag(*names: str, help: str) -> Any:
@@ -118,9 +121,7 @@ _PRECISION = [
     _flag("--fp16", help="Run in FP16 where the values fit. With --int8, this is the fast choice."),
     _flag("--bf16", help="Run in BF16."),
     _flag("--sparsity", help="Let TensorRT use weights that already have the 2:4 pattern."),
-    click.option(
-        "--method", type=click.Choice(get_args(Method), case_sensitive=False), help="How ranges are chosen [auto]."
-    ),
+    click.option("--method", type=choice(Method), help="How ranges are chosen [auto]."),
     click.option("--percentile", type=float, help="For --method percentile [99.99]."),
     click.option("--calibrator", type=_choice(Precision, "calibrator"), help="trtkit's, or TensorRT's [explicit]."),
     click.option("--calibrate-on", type=_choice(Precision, "calibrate_on"), help="Where to calibrate [auto]."),
@@ -167,11 +168,7 @@ weights_option = click.option("--weights", type=FILE, help="A Caffe model's weig
 plugin_option = click.option("--plugin", "plugins", type=FILE, multiple=True, help="A plugin library or Python file.")
 
 _RUNTIME = [
-    click.option(
-        "--backend",
-        type=click.Choice(get_args(BackendName), case_sensitive=False),
-        help="Which TensorRT to use [auto].",
-    ),
+    click.option("--backend", type=choice(BackendName), help="Which TensorRT to use [auto]."),
     click.option("--device", type=int, help="The GPU's index [0]."),
     plugin_option,
 ]

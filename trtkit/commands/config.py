@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from trtkit.commands.build_arguments import PARAMETERS, to_spec
+from trtkit.commands.data_options import PICTURE_OPTIONS
 from trtkit.commands.named_paths import WithPath
 from trtkit.core import files
 from trtkit.core.errors import GateError, InputError, TrtkitError
@@ -39,15 +40,12 @@ OptionValues = dict[str, Any]
 
 _KEYS = {parameter.opts[-1].removeprefix("--"): parameter for parameter in PARAMETERS.values()}
 _SECTIONS = ("format", "version", "defaults", "builds")
-_PICTURE = (
-    "preprocess", "resize", "mean", "std", "bgr", "no_scale", "pad_value", "pad_position", "interpolation", "layout",
-)  # fmt: skip
 # Choosing one of two alternatives sets aside what a lower level said about the other.
 _DISPLACES = {
     "images": ("data", "text", "tokenizer", "range"),
-    "data": ("images", "text", "tokenizer", "range", *_PICTURE),
-    "text": ("images", "data", "range", *_PICTURE),
-    "range": ("images", "data", "text", "tokenizer", *_PICTURE),
+    "data": ("images", "text", "tokenizer", "range", *PICTURE_OPTIONS),
+    "text": ("images", "data", "range", *PICTURE_OPTIONS),
+    "range": ("images", "data", "text", "tokenizer", *PICTURE_OPTIONS),
     "fp16": ("bf16",),
     "bf16": ("fp16",),
 }

@@ -4,10 +4,11 @@ import functools
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import click
 
+from trtkit.commands.build_options import choice, option_group
 from trtkit.commands.named_paths import FileOrName, NamedFolder, NamedValue, PresetOrFile
 from trtkit.core.errors import InputError
 from trtkit.core.values import parse_values
@@ -25,11 +26,6 @@ from trtkit.spec.data import (
 )
 from trtkit.spec.options import flag
 from trtkit.spec.transforms import TransformFile
-
-
-def _choice(kind: Any) -> Any:
-    return click.Choice(get_args(kind), case_sensitive=False)
-
 
 _PATH = click.Path(path_type=Path)
 _OPTIONS: dict[str, dict[str, Any]] = {
@@ -59,7 +55,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "type": PresetOrFile(),
         "help": "A preset for --images, or your own function from a picture to a tensor.  [default: yolo]",
     },
-    "resize": {"type": _choice(Resize), "help": "How a picture is fitted to the input."},
+    "resize": {"type": choice(Resize), "help": "How a picture is fitted to the input."},
     "mean": {"metavar": "R,G,B", "help": "Subtracted from the 0-to-1 values."},
     "std": {"metavar": "R,G,B", "help": "Divides them after that."},
     "bgr": {
@@ -68,26 +64,18 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     },
     "no_scale": {"is_flag": True, "help": "Keep values from 0 to 255; --mean and --std are then on that scale."},
     "pad_value": {"type": int, "metavar": "0..255", "help": "The grey of a letterbox's padding.  [default: 114]"},
-    "pad_position": {"type": _choice(PadPosition), "help": "Where the picture sits in a letterbox."},
-    "interpolation": {"type": _choice(Interpolation), "help": "The resizing filter.  [default: bilinear]"},
-    "layout": {"type": _choice(Layout), "help": "Where the channels are, if the shape does not tell."},
+    "pad_position": {"type": choice(PadPosition), "help": "Where the picture sits in a letterbox."},
+    "interpolation": {"type": choice(Interpolation), "help": "The resizing filter.  [default: bilinear]"},
+    "layout": {"type": choice(Layout), "help": "Where the channels are, if the shape does not tell."},
 }
 _SOURCES = ("images", "data", "text")
 _ANY_SOURCE = (*_SOURCES, "tokenizer", "feed", "samples", "seed", "range")
+PICTURE_OPTIONS = [name for name in _OPTIONS if name not in _ANY_SOURCE]
 
-
-def data_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Add the options, and hand the command `data`, which is None if none of them was given."""
-
-    @functools.wraps(command)
-    def with_data(*args: Any, **values: Any) -> Any:
-        data = to_data({name: values.pop(name) for name in _OPTIONS})
-        return command(*args, data=data, **values)
-
-    decorated: Callable[..., Any] = with_data
-    for name, settings in reversed(_OPTIONS.items()):
-        decorated = click.option(flag(name), name, **settings)(decorated)
-    return decorated
+# The command gets `data`, which is None if none of them was given.
+data_options = option_group(
+    "data", lambda **values: to_data(values), [click.option(flag(name), name, **own) for name, own in _OPTIONS.items()]
+)
 
 
 def validation_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -99,11 +87,10 @@ def validation_options(command: Callable[..., Any]) -> Callable[..., Any]:
     ) -> Any:
         if val_images and val_data:
             raise InputError("--val-images and --val-data are both given. Choose one.")
-        picture = [name for name in _OPTIONS if name not in _ANY_SOURCE]
         validation = to_data({"data": val_data, "feed": values["feed"]}) if val_data else None
         if val_images:
-            validation = to_data({"images": val_images, **{name: values[name] for name in (*picture, "feed")}})
-            values |= {} if values["images"] else dict.fromkeys(picture)
+            validation = to_data({"images": val_images, **{name: values[name] for name in (*PICTURE_OPTIONS, "feed")}})
+            values |= {} if values["images"] else dict.fromkeys(PICTURE_OPTIONS)
         return command(*args, validation=validation, **values)
 
     purpose = "that only check, and never calibrate [some of the data is set aside]."

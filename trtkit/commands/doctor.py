@@ -1,18 +1,12 @@
-from typing import get_args
-
 import click
 
+from trtkit.commands.build_options import choice
 from trtkit.commands.output import Output, output_options
 from trtkit.spec.options import BackendName
 
 
 @click.command()
-@click.option(
-    "--backend",
-    type=click.Choice(get_args(BackendName), case_sensitive=False),
-    default="auto",
-    help="Which TensorRT to try.",
-)
+@click.option("--backend", type=choice(BackendName), default="auto", help="Which TensorRT to try.")
 @click.option("--device", type=int, default=0, help="The GPU's index [0].")
 @click.option("--test", is_flag=True, help="Also build and run a small model of each kind, in about two minutes.")
 @output_options

@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
 import click
 
@@ -15,8 +15,6 @@ from trtkit.commands.build_options import (
 from trtkit.commands.data_options import data_options
 from trtkit.commands.output import Output, output_options
 from trtkit.core.errors import InputError
-from trtkit.spec.data import Data
-from trtkit.spec.options import BuilderOptions, Check, Precision
 
 
 @click.command()
@@ -50,21 +48,7 @@ from trtkit.spec.options import BuilderOptions, Check, Precision
 @weights_option
 @output_options
 def command(
-    source: Path,
-    output: Path,
-    tensors: tuple[str, ...],
-    formats: tuple[str, ...],
-    summary_only: bool,
-    tensor_file: tuple[str, ...],
-    runtime: Literal["tensorrt", "onnxruntime"],
-    like: Path | None,
-    precision: Precision,
-    data: Data,
-    shapes: tuple[str, ...],
-    check: Check,
-    options: BuilderOptions,
-    weights: Path | None,
-    out: Output,
+    formats: tuple[str, ...], summary_only: bool, tensor_file: tuple[str, ...], out: Output, **arguments: Any
 ) -> None:
     """Run an engine or a model once, and write the tensors inside it."""
     from trtkit.debugging.dumping.api import dump_tensors
@@ -73,19 +57,5 @@ def command(
     if summary_only and formats:
         raise InputError("--summary-only writes no tensors, so --format has no use. Choose one.")
     names = [name.strip().lower() for text in formats for name in text.split(",")]
-    result = dump_tensors(
-        source,
-        output,
-        tensors=tensors,
-        formats=() if summary_only else names or ["npy"],
-        assigned=dict(parse_pair(text, "--tensor-file", "NAME:FILE") for text in tensor_file),
-        runtime=runtime,
-        precision=precision,
-        like=like,
-        data=data,
-        shapes=shapes,
-        check=check,
-        options=options,
-        weights=weights,
-    )
-    out.show(result, show_dump)
+    assigned = dict(parse_pair(text, "--tensor-file", "NAME:FILE") for text in tensor_file)
+    out.show(dump_tensors(**arguments, formats=() if summary_only else names or ["npy"], assigned=assigned), show_dump)

@@ -1,10 +1,10 @@
 from pathlib import Path
+from typing import Any
 
 import click
 
 from trtkit.commands.build_options import FILE, runtime_options
 from trtkit.commands.output import Output, output_options
-from trtkit.spec.options import BuilderOptions
 
 
 @click.command()
@@ -15,15 +15,7 @@ from trtkit.spec.options import BuilderOptions
 @click.option("--force", is_flag=True, help="Replace files that hold something else.")
 @runtime_options
 @output_options
-def command(
-    engine: Path,
-    triton: Path | None,
-    name: str | None,
-    deepstream: Path | None,
-    force: bool,
-    options: BuilderOptions,
-    out: Output,
-) -> None:
+def command(out: Output, **arguments: Any) -> None:
     """Write what Triton or DeepStream needs to serve an engine.
 
     An engine that trtkit built needs no GPU for this.
@@ -31,4 +23,4 @@ def command(
     from trtkit.deployment.api import export
     from trtkit.report.export import show_export
 
-    out.show(export(engine, triton=triton, deepstream=deepstream, name=name, options=options, force=force), show_export)
+    out.show(export(**arguments), show_export)

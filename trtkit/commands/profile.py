@@ -4,7 +4,14 @@ from typing import Any
 
 import click
 
-from trtkit.commands.build_options import FILE, Callback, builder_options, precision_options, weights_option
+from trtkit.commands.build_options import (
+    FILE,
+    Callback,
+    builder_options,
+    option_group,
+    precision_options,
+    weights_option,
+)
 from trtkit.commands.data_options import data_options
 from trtkit.commands.output import MARKDOWN_HELP, Output, output_options
 from trtkit.core.errors import GateError, InputError
@@ -12,19 +19,20 @@ from trtkit.core.messages import Lines
 
 log = logging.getLogger(__name__)
 
-_TIMING: dict[str, tuple[str, dict[str, Any]]] = {
-    "cuda_graph": ("--cuda-graph/--no-cuda-graph", {"help": "Launch each query as a CUDA graph [on]."}),
-    "transfers": ("--transfers/--no-transfers", {"help": "Copy the inputs and outputs for each query [off]."}),
-    "streams": ("--streams", {"type": int, "help": "Contexts that run at once [1]."}),
-    "warmup": ("--warmup", {"type": float, "metavar": "MS", "help": "Run untimed for this long first [200]."}),
-    "iterations": ("--iterations", {"type": int, "help": "Queries to time on each stream [at least 10]."}),
-    "duration": (
-        "--duration",
-        {"type": float, "metavar": "SECONDS", "help": "The least time [3; 0 with --iterations]."},
-    ),
-    "profile": ("--profile", {"type": int, "help": "The optimization profile [the first that covers --shape]."}),
-    "runtime_cache": ("--runtime-cache", {"type": FILE, "help": "RTX: reuse and extend compiled kernels."}),
-}
+_timing_options = option_group(
+    "timing",
+    dict,
+    [
+        click.option("--cuda-graph/--no-cuda-graph", default=None, help="Launch each query as a CUDA graph [on]."),
+        click.option("--transfers/--no-transfers", default=None, help="Copy each query's inputs and outputs [off]."),
+        click.option("--streams", type=int, help="Contexts that run at once [1]."),
+        click.option("--warmup", type=float, metavar="MS", help="Run untimed for this long first [200]."),
+        click.option("--iterations", type=int, help="Queries to time on each stream [at least 10]."),
+        click.option("--duration", type=float, metavar="SECONDS", help="The least time [3; 0 with --iterations]."),
+        click.option("--profile", type=int, help="The optimization profile [the first that covers --shape]."),
+        click.option("--runtime-cache", type=FILE, help="RTX: reuse and extend compiled kernels."),
+    ],
+)
 _EXPORTS = {
     "json": ("--save", "Write the profile as JSON, to open later or to use as a baseline."),
     "html": ("--html", "Write a page with charts and a sortable table."),
@@ -34,12 +42,6 @@ _EXPORTS = {
     "trtexec-profile": ("--export-profile", "Write layer times as trtexec's --exportProfile does."),
     "trtexec-times": ("--export-times", "Write each query's times as trtexec's --exportTimes does."),
 }
-
-
-def _timing_options(function: Callback) -> Callback:
-    for name, (flags, settings) in reversed(_TIMING.items()):
-        function = click.option(flags, name, default=None, **settings)(function)
-    return function
 
 
 def _export_options(function: Callback) -> Callback:
@@ -72,16 +74,7 @@ def _export_options(function: Callback) -> Callback:
 @builder_options
 @weights_option
 @output_options
-def command(
-    sources: tuple[Path, ...],
-    merge: bool,
-    sort: str,
-    top: int,
-    group_by: str | None,
-    depth: int,
-    out: Output,
-    **rest: Any,
-) -> None:
+def command(sources: tuple[Path, ...], merge: bool, out: Output, **rest: Any) -> None:
     """Show where an engine's time goes, and gate it against a baseline.
 
     A model is built first, with the precision and builder options. Saved profiles, trtkit's or trtexec's, need no GPU.
@@ -93,8 +86,8 @@ def command(
     from trtkit.report.profile import show_profiles
     from trtkit.report.profile_files import FOR_ONE, render, write_report
 
-    view = View(sort, top, group_by, depth)
-    timing = Timing(**{name: value for name in _TIMING if (value := rest.pop(name)) is not None})
+    view = View(*map(rest.pop, ("sort", "top", "group_by", "depth")))
+    timing = Timing(**rest.pop("timing"))
     exports = {kind: path for kind, (flag, _) in _EXPORTS.items() if (path := rest.pop(flag[2:].replace("-", "_")))}
     # Saving over the baseline would let the next run pass a gate that this one missed.
     require_outputs([*exports.values(), timing.runtime_cache], [sources, rest])

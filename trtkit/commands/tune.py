@@ -51,24 +51,21 @@ def command(budget: float, html: Path | None, out: Output, **values: Any) -> Non
     # The options for calibration need a format to apply to.
     spec = to_spec(given if given.keys() & QUANTIZED else given | {"int8": True})
 
-    from trtkit.core.record import record_path
     from trtkit.execution.outputs import require_outputs
     from trtkit.pipeline.preflight.requirements import inputs_of
-    from trtkit.pipeline.storage.tuned_plan import plan_path
     from trtkit.report.tune import show_tuning
     from trtkit.report.tune_html import tuning_page
-    from trtkit.tuning.api import run_tune
-    from trtkit.tuning.journal import index_path, journal_folder
+    from trtkit.tuning.api import run_tune, tuning_files
     from trtkit.tuning.results import TuneResult, TuningInterrupted
 
-    engine, caches = spec.destination, [*spec.cache_files, spec.options.timing_cache]
-    written = [engine, record_path(engine), plan_path(engine), index_path(journal_folder(engine))]
-    require_outputs([html], [*inputs_of(spec), *written, *caches])
+    require_outputs([html], [*inputs_of(spec), *tuning_files(spec), *spec.cache_files, spec.options.timing_cache])
 
     def finished(result: "TuneResult") -> "TuneResult":
         if result.plan:
             options = options_to_repeat({name: context.meta[_TYPED][name] for name in given}, result)
-            result = replace(result, command=build_command(options), config=config_entry(engine.stem, options))
+            result = replace(
+                result, command=build_command(options), config=config_entry(spec.destination.stem, options)
+            )
         if html:
             files.write(html, tuning_page(result))
         return result

@@ -5,6 +5,8 @@ import os
 from dataclasses import replace
 from typing import Any
 
+import onnx_ir as ir
+
 from trtkit import __version__
 from trtkit.calibrators.cache import TextCache, render
 from trtkit.core import files
@@ -27,7 +29,7 @@ from trtkit.pipeline.storage.recipes import for_original, pack_recipe
 from trtkit.pipeline.storage.tuned_plan import ARCHIVE, TunedPlan, split_key
 from trtkit.quantization.sparsity import count_sparse
 from trtkit.spec.build import BuildSpec
-from trtkit.spec.options import changed
+from trtkit.spec.options import QUANTIZED, changed
 
 
 def write_files(
@@ -49,31 +51,38 @@ def write_files(
         model=str(spec.model.resolve()),
         target=target,
         precision=built.precision,
-        timing_only=candidate.timing_only,
-        data=workload.data.description if candidate.check_data is not None else None,
         profiles=tuple({name: str(ranges) for name, ranges in profile.items()} for profile in workload.profiles),
-        int8=verdict.summaries.get("int8"),
-        fp8=verdict.summaries.get("fp8"),
-        int4=verdict.summaries.get("int4"),
-        sparsity=count_sparse(built.model) if spec.precision.sparsity else None,
-        fp32_nodes=candidate.fp32_nodes,
-        accuracy=verdict.accuracy,
         plugins=tuple(settings["options"]["plugins"]),
         debug_tensors=built.debug_tensors,
         dla_core=spec.options.dla_core,
         model_files=tuple(os.path.relpath(path, spec.model.parent).replace(os.sep, "/") for path in weight_files),
         settings=settings,
         key=key | candidate_key(spec, candidate) | written,
-        rewrites=dict(workload.rewrites),
         origins=origins_of(built.model).nodes,
         latency=latency,
         inputs=built.tensors.inputs,
         outputs=built.tensors.outputs,
         shape_tensors=built.tensors.shape_tensors,
         independence=prove_independence(workload.original, workload.profiles),
+        **findings(spec, verdict, built.model),
     )
     write_engine(spec.destination, built.engine, record)
     return record
+
+
+def findings(spec: BuildSpec, verdict: Verdict, model: ir.Model) -> dict[str, Any]:
+    """Return the fields that an engine's record and the result of `quantize` share."""
+    candidate = verdict.candidate
+    return {
+        **dict.fromkeys(QUANTIZED),
+        **verdict.summaries,
+        "timing_only": candidate.timing_only,
+        "data": candidate.workload.data.description if candidate.check_data is not None else None,
+        "sparsity": count_sparse(model) if spec.precision.sparsity else None,
+        "fp32_nodes": candidate.fp32_nodes,
+        "accuracy": verdict.accuracy,
+        "rewrites": dict(candidate.workload.rewrites),
+    }
 
 
 def save_cache(spec: BuildSpec, candidate: Candidate, native_text: str | None = None) -> None:

@@ -126,6 +126,12 @@ def run_tune(spec: BuildSpec, budget: float) -> TuneResult:
     return done
 
 
+def tuning_files(spec: BuildSpec) -> list[Path]:
+    """Return the files that tuning writes, besides the caches and the engines in its folder."""
+    engine = spec.destination
+    return [engine, record_path(engine), plan_path(engine), index_path(journal_folder(engine))]
+
+
 def _require_tunable(spec: BuildSpec, budget: float) -> None:
     files.read_bytes(spec.model, 1)
     if not 0 <= budget < math.inf:
@@ -149,8 +155,8 @@ def _choose_tensorrt(spec: BuildSpec) -> tuple[Backend, Target]:
 
 def _candidates(spec: BuildSpec, backend: Backend, target: Target, half: str) -> Candidates:
     """Prepare the model and open the journal. All that can be wrong with the request shows here, before a build."""
-    engine, folder = spec.destination, journal_folder(spec.destination)
-    require_outputs([engine, record_path(engine), plan_path(engine), index_path(folder)], inputs_of(spec))
+    folder = journal_folder(spec.destination)
+    require_outputs(tuning_files(spec), inputs_of(spec))
     if isinstance(spec.data, Iterator):
         spec = replace(spec, data=list(spec.data))
     if isinstance(spec.validation, Iterator):

@@ -103,15 +103,9 @@ def _tell_overridden(path: PathLike, then: Provenance | None, now: Provenance, p
     for name, value in given(precision).items():
         was = before.get(name, getattr(Precision, name, None)) if then else None
         if name in ("method", "percentile") and value != was:
-            made = f"it was made with {flag(name)} {was}"
-            log.warning(
-                "%s overrides the option %s %s: %s. To calibrate with that, give %s.",
-                path,
-                flag(name),
-                value,
-                made if then else "it holds finished ranges",
-                "--images or --data" if then else "another --calib-cache",
-            )
+            made = f"it was made with {flag(name)} {was}" if then else "it holds finished ranges"
+            remedy = f"To calibrate with that, give {'--images or --data' if then else 'another --calib-cache'}"
+            log.warning("%s overrides the option %s %s: %s. %s.", path, flag(name), value, made, remedy)
     # Layers stay in float, and given ranges stay, though the option that chose them is no longer there.
     for name in ("keep_float", "keep_fp32", "layer_precision", "tensor_ranges"):
         if dropped := [each for each in before.get(name, ()) if each not in asked.get(name, ())]:
