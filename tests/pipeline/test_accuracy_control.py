@@ -174,7 +174,7 @@ def test_max_drop_in_a_config_and_a_rebuild_when_the_labels_change(cli, workdir)
     assert "near chance" in done.err and "class order" in done.err and "worst layers" not in done.err
 
 
-def test_a_detector_is_mended_for_its_scores_though_its_error_is_small(tmp_path):
+def test_a_detector_gets_float_layers_for_its_scores_though_its_error_is_small(tmp_path):
     """The coordinates, which INT8 leaves alone, are nearly all of the head's norm."""
     centres = np.indices((8, 8)).reshape(2, 64) * 80.0 + 40
     boxes = np.vstack([centres, np.full((2, 64), 60.0)])[np.newaxis]

@@ -21,7 +21,7 @@ from trtkit.deployment.interface import open_interface
 from trtkit.deployment.triton import triton_config, triton_obstacles
 from trtkit.execution.outputs import require_outputs
 from trtkit.runtime.inference.header import split_header
-from trtkit.spec.build import BuildSpec
+from trtkit.spec.build import built_with
 from trtkit.spec.data import ImageFolder, Preprocess
 from trtkit.spec.options import BuilderOptions, is_python
 
@@ -108,9 +108,9 @@ def export(
 
 def _preprocessing(engine: Path, record: Record | None) -> Preprocess:
     """Return what turns a picture into the engine's own input."""
-    spec = BuildSpec.recorded(record) if record else None
-    data = spec.data if spec else None
-    if not (spec and isinstance(data, ImageFolder) and isinstance(data.preprocess, Preprocess)):
+    spec = built_with(record)
+    data = spec.data
+    if not (isinstance(data, ImageFolder) and isinstance(data.preprocess, Preprocess)):
         raise InputError(
             f"No record of {engine} says how a picture becomes its input, and nvinfer must be told. "
             "Build it with --images and the picture options, such as --preprocess imagenet."
@@ -126,10 +126,6 @@ def _relative(path: PathLike, config: PathLike) -> str:
     return Path(os.path.relpath(Path(path).resolve(), Path(config).resolve().parent)).as_posix()
 
 
-def _is_version_compatible(record: Record | None) -> bool:
-    return bool(record and record.settings.get("options", {}).get("version_compatible"))
-
-
 def _obstacles(record: Record | None, plugins: Sequence[str], folder: Path | None, nvinfer: bool) -> Iterator[str]:
     """Yield each reason, apart from its inputs and outputs, why the engine would not be served, with its remedy."""
     if record and record.timing_only:
@@ -141,7 +137,7 @@ def _obstacles(record: Record | None, plugins: Sequence[str], folder: Path | Non
         )
     if nvinfer and len(libraries := [plugin for plugin in plugins if not is_python(plugin)]) > 1:
         yield f"nvinfer loads one library, and the engine has {listing(libraries)}. Link them, and build again."
-    if nvinfer and _is_version_compatible(record):
+    if nvinfer and built_with(record).options.version_compatible:
         yield "nvinfer does not load a version-compatible engine. Build it without --version-compatible."
     versions = [int(path.name) for path in folder.glob("*/") if path.name.isdecimal()] if folder else []
     if (latest := max(versions, default=1)) > 1:
@@ -155,5 +151,5 @@ def _triton_flags(record: Record | None, plugins: Sequence[str]) -> Iterator[str
     """Yield the flags that the server must be started with, since a model's configuration cannot say it."""
     if plugins:
         yield f"Start Triton with --backend-config={shlex.quote('tensorrt,plugins=' + ';'.join(plugins))}."
-    if _is_version_compatible(record):
+    if built_with(record).options.version_compatible:
         yield "Start Triton with --backend-config=tensorrt,version-compatible=true."

@@ -17,6 +17,7 @@ from trtkit.execution.runnable import recorded_model
 from trtkit.graph.batching.proof import prove_independence
 from trtkit.graph.edit import input_specs, tensors
 from trtkit.graph.sizes import from_data
+from trtkit.spec.build import built_with
 
 
 class SourceModel:
@@ -66,8 +67,7 @@ class SourceModel:
 
     def _as_in_model(self, spec: TensorSpec, shape: Dims) -> Dims:
         """Return an input's shape as the model has it. An engine that takes bytes has a picture's channels last."""
-        settings = self._record.settings if self._record else {}
-        in_bytes = settings.get("precision", {}).get("input_type") == "uint8"
-        is_picture = spec.name not in (settings.get("data") or {}).get("feed", {})
-        moved = in_bytes and is_picture and spec.shape[-1] != shape[-1]
+        built = built_with(self._record)
+        is_picture = spec.name not in getattr(built.data, "feed", ())
+        moved = built.precision.input_type == "uint8" and is_picture and spec.shape[-1] != shape[-1]
         return (*shape[:-3], shape[-1], *shape[-3:-1]) if moved else shape

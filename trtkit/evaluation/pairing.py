@@ -2,19 +2,18 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 
 from trtkit.core.errors import InputError
 from trtkit.core.names import listing
 from trtkit.core.record import Record
-from trtkit.core.serialization import restore
 from trtkit.core.threads import thread_count
 from trtkit.data.images.uint8_input import accept_bytes, as_bytes
 from trtkit.execution.loader import Side, require_same_inputs
 from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.execution.runner import Renamed, Runner
 from trtkit.graph.widening import note_io_types, widen
+from trtkit.spec.build import built_with
 from trtkit.spec.data import Data, ImageFolder, Preprocess, resolve
 
 log = logging.getLogger(__name__)
@@ -25,17 +24,11 @@ _ALONE = "or evaluate each alone"
 
 def with_recorded_preprocessing(data: Data, record: Record | None) -> Data:
     """Give pictures with no settings of their own those of the engine's build, or warn where they differ."""
-    try:
-        built = restore(Preprocess, record.settings["data"]["preprocess"]) if record else None
-    except (InputError, KeyError, TypeError, ValueError):
-        built = None
-    if not isinstance(data, ImageFolder) or not isinstance(data.preprocess, Preprocess):
+    source = built_with(record).data
+    if not (isinstance(source, ImageFolder) and isinstance(data, ImageFolder)) or callable(data.preprocess):
         return data
-    if built is None:
-        with suppress(KeyError, TypeError):
-            own = record.settings["data"]["transform"] if record else None
-            if own:
-                log.warning("The engine was built with your own preprocessing (%s). Give the same here.", own)
+    if not isinstance(built := source.preprocess, Preprocess):
+        log.warning("The engine was built with your own preprocessing (%s). Give the same here.", built)
         return data
     if data.preprocess == Preprocess() != built:
         log.info("The pictures are preprocessed as they were for the engine's build.")
@@ -59,9 +52,7 @@ def share_data(sides: Sequence[Side], data: Data) -> tuple[list[Side], Data]:
             note_io_types(reference.model)
             widen(reference.model)
     shared = [side if side.model is None else Side.of_model(side.name, side.model) for side in sides]
-    built_so = any(
-        side.record and side.record.settings.get("precision", {}).get("input_type") == "uint8" for side in sides
-    )
+    built_so = any(built_with(side.record).precision.input_type == "uint8" for side in sides)
     mixed = len(set(map(_takes_bytes, sides))) > 1
     for place, side in enumerate(shared):
         if mixed and side.model is not None and not _takes_bytes(side) and isinstance(data, ImageFolder):

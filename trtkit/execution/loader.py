@@ -16,10 +16,11 @@ from trtkit.data import batching
 from trtkit.data.dataset import Dataset
 from trtkit.data.freezing import without_frozen
 from trtkit.execution.engine_runner import DebugRunner, EngineRunner
-from trtkit.execution.runnable import frozen_in, load_runnable
+from trtkit.execution.runnable import load_runnable
 from trtkit.execution.runner import Runner
 from trtkit.graph.edit import input_specs
 from trtkit.graph.load import is_caffe
+from trtkit.spec.build import built_with
 from trtkit.spec.data import Data
 from trtkit.spec.options import BuilderOptions
 
@@ -56,11 +57,10 @@ class Loader:
         """Return a loader that freezes models as the engines among `paths` were, by default at the same sizes."""
         if weights is not None and not any(map(is_caffe, paths)):
             raise InputError("--weights only applies to a Caffe network, and none is given. Leave it out.")
-        for record in filter(None, map(read_record, paths)):
-            options = replace(options, freeze={**frozen_in(record), **options.freeze})
-            sizes = record.settings.get("shapes", [])
-            if not shapes and without_frozen(sizes, options.freeze) != list(sizes):
-                shapes = sizes
+        for built in map(built_with, filter(None, map(read_record, paths))):
+            options = replace(options, freeze={**built.options.freeze, **options.freeze})
+            if not shapes and without_frozen(built.shapes, options.freeze) != list(built.shapes):
+                shapes = built.shapes
         return cls(weights, shapes, options, stack)
 
     @property

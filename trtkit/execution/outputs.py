@@ -13,6 +13,7 @@ from trtkit.core.files import PathLike
 from trtkit.core.record import companion_path, read_record, record_path
 from trtkit.core.serialization import read_json
 from trtkit.data.finding import ARRAY_SUFFIXES, IMAGE_SUFFIXES, find_arrays, find_files, find_pictures
+from trtkit.spec.build import built_with
 from trtkit.spec.data import DataFiles, ImageFolder, TextFile, path_of, tokenizer_file
 
 # What is read from a folder of labels or from a dump. A report that is kept beside those may be written again.
@@ -95,7 +96,7 @@ def _behind_file(path: Path) -> Iterator[PathLike]:
     elif kind == "cache":
         yield companion_path(path)
     elif record := read_record(path):
-        yield from (record_path(path), record.model, record.settings.get("weights") or record.model, *record.plugins)
+        yield from (record_path(path), record.model, built_with(record).weights or record.model, *record.plugins)
         yield from (Path(record.model).parent / name for name in record.model_files)
 
 

@@ -13,10 +13,11 @@ from trtkit.core.files import PathLike
 from trtkit.core.names import listing
 from trtkit.core.record import Record
 from trtkit.core.shapes import Shapes
-from trtkit.core.values import Values, tidy_values
+from trtkit.core.values import Values
 from trtkit.data.freezing import freeze
 from trtkit.graph.load import load_model
 from trtkit.plugins.equivalents import substitute
+from trtkit.spec.build import built_with
 
 log = logging.getLogger(__name__)
 
@@ -36,19 +37,12 @@ def load_runnable(
     return substitute(model, plugins)
 
 
-def frozen_in(record: Record | None) -> Values:
-    """Return the inputs that an engine has as constants."""
-    return tidy_values(record.settings.get("options", {}).get("freeze", {}), "--freeze") if record else {}
-
-
 def recorded_model(record: Record | None, plugins: Sequence[PathLike]) -> ir.Model | None:
     """Load the model that an engine was built from, if it is still there and has not changed."""
     with suppress(InputError):
         if record:
-            weights = record.settings.get("weights")
-            beside = [Path(record.model).parent / name for name in record.model_files]
-            if files.digest_all([record.model, *([weights] if weights else beside)]) == record.key.get("model"):
-                return load_runnable(
-                    record.model, weights, record.settings.get("shapes", ()), plugins, frozen_in(record)
-                )
+            built, beside = built_with(record), [Path(record.model).parent / name for name in record.model_files]
+            sources = [record.model, *([built.weights] if built.weights else beside)]
+            if files.digest_all(sources) == record.key.get("model"):
+                return load_runnable(record.model, built.weights, built.shapes, plugins, built.options.freeze)
     return None

@@ -27,7 +27,7 @@ from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.execution.runnable import load_runnable, recorded_model
 from trtkit.graph.edit import name_of
 from trtkit.quantization.formats import BF16, FP16, Format
-from trtkit.runtime.inference.debug_engine import marks_unfused
+from trtkit.spec.build import built_with
 from trtkit.spec.options import BuilderOptions
 
 log = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ def _model(side: TracedSide, model: ir.Model, globs: Sequence[str]) -> TracedSid
 def _engine(side: TracedSide, options: BuilderOptions) -> TracedSide:
     assert side.runner is not None
     record = side.record
-    if record and not record.debug_tensors and not marks_unfused(record):
+    if record and not record.debug_tensors and not built_with(record).options.debug_unfused:
         log.info("%s has no debug tensors, so only its outputs are compared. %s to see inside.", side.name, HOW_TO_MARK)
     return replace(
         side,

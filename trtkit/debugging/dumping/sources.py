@@ -24,8 +24,7 @@ from trtkit.graph.edit import input_specs, name_of
 from trtkit.graph.load import load_model
 from trtkit.pipeline.prepare import prepare
 from trtkit.runtime.cuda.driver import why_no_gpu
-from trtkit.runtime.inference.debug_engine import marks_unfused
-from trtkit.spec.build import BuildSpec
+from trtkit.spec.build import BuildSpec, built_with
 from trtkit.spec.options import BuilderOptions
 
 
@@ -51,8 +50,8 @@ def open_engine(
 ) -> DumpSource:
     """Open an existing engine, and fail if it has no marked tensor for a glob."""
     record = read_record(path)
-    unfused = record is None or marks_unfused(record)
-    extra_outputs = bool(record and record.settings.get("options", {}).get("extra_outputs"))
+    built = built_with(record)
+    unfused, extra_outputs = record is None or built.options.debug_unfused, bool(built.options.extra_outputs)
     if record and not unfused and not extra_outputs and (model or not globs):
         # The record tells, with no need of a GPU.
         outputs = [name_of(value) for value in model.graph.outputs] if model else []
@@ -70,7 +69,7 @@ def open_engine(
     if record is None or model is None:
         return opened
     skipped = _absent(model, record, "not marked when the engine was built")
-    return replace(opened, model_path=record.model, weights=record.settings.get("weights"), skipped=skipped)
+    return replace(opened, model_path=record.model, weights=built.weights, skipped=skipped)
 
 
 def _require_marked(path: Path, globs: Sequence[str], known: Sequence[str], marked: bool) -> None:
@@ -87,7 +86,7 @@ def _absent(model: ir.Model, record: Record, unmarked: str) -> dict[str, str]:
     """Return, for each of the model's tensors, the reason to give if the engine does not report it."""
     names, skipped = selection.computed_tensors(model)
     marked = {name.removesuffix(selection.RESCALED) for name in record.debug_tensors}
-    why = "fused, or renamed by TensorRT" if marks_unfused(record) else unmarked
+    why = "fused, or renamed by TensorRT" if built_with(record).options.debug_unfused else unmarked
     return {name: "marked, but TensorRT did not report it" if name in marked else why for name in names} | skipped
 
 

@@ -7,22 +7,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from trtkit.core.files import PathLike
-from trtkit.core.record import Record
 from trtkit.core.shapes import Dims
 from trtkit.runtime.cuda.device import Bytes
 from trtkit.runtime.dtypes import numpy_type
 from trtkit.runtime.inference.debug_listener import copy_tensor, listen
 from trtkit.runtime.inference.execution import Execution
 from trtkit.runtime.inference.loading import load_engine
+from trtkit.spec.build import built_with
 from trtkit.spec.options import BuilderOptions
 
 Sink = Callable[[str, np.dtype[Any], Dims, Callable[[], Bytes]], None]
 """Takes a tensor's name, type and shape, and a function that copies its bytes, valid until the sink returns."""
-
-
-def marks_unfused(record: Record) -> bool:
-    """Return whether the engine was built with `--debug-unfused`."""
-    return bool(record.settings.get("options", {}).get("debug_unfused"))
 
 
 class DebugEngine:
@@ -51,7 +46,7 @@ class DebugEngine:
             execution.choose_profile(feed)
             execution.bind(feed)
             if self.loaded.backend.can.debug_listener:
-                unfused = record is None or marks_unfused(record)
+                unfused = record is None or built_with(record).options.debug_unfused
                 self._listener = listen(execution.context, execution.guard.wrap(process, on_failure=False), unfused)
             execution.upload()
             with execution.guard.watching():
