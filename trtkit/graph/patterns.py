@@ -60,3 +60,14 @@ def size_along(value: ir.Value | None, axis: int) -> int | None:
         return None
     size = value.shape[axis]
     return size if isinstance(size, int) else None
+
+
+def scaling(value: ir.Value | None) -> tuple[ir.Node, ir.Value, float] | None:
+    """Return the node that makes a tensor for one reader by scaling another, with that other and the factor."""
+    node = made_by(value, "Mul", "Div")
+    if node is None or len(readers(node.outputs[0])) != 1:
+        return None
+    for source, other in either_order(node):
+        if (number := scalar(other)) and (node.op_type == "Mul" or other is node.inputs[1]):
+            return node, source, number if node.op_type == "Mul" else 1 / number
+    return None

@@ -126,3 +126,31 @@ def test_a_constant_that_reaches_an_output_is_no_mask():
 
 def test_an_fp32_model_is_left_alone():
     assert narrowed(attention(SPELLINGS["multiplied"], LOWEST), reduced=False).count == 0
+
+
+def test_a_hidden_row_is_cleared_by_the_scale_of_the_scores():
+    body = f"{SEEN}  bias = Where (seen, zero, fill)  scaled = Mul (scores, half)  masked = Add (scaled, bias)"
+    nodes = {node.output[0]: node for node in narrowed(attention(body, LOWEST)).model.graph.node}
+    assert nodes[nodes[nodes["y"].input[0]].input[0]].input[0] == "scores"
+
+
+@pytest.mark.parametrize(
+    ("heads", "end", "after"),
+    [
+        (1, "y = Add (shift, projected)", "Where"),
+        (1, "y = Identity (projected)", "Where"),
+        (2, "y = Add (shift, projected)", "Mul"),
+    ],
+)
+def test_empty_rows_are_cleared_after_the_projection_if_the_heads_share_their_mask(heads, end, after):
+    text = f"""(float[N, 2, L, 4] x, bool[N, {heads}, L, L] mask) => (float[N, L, 8] y) {{
+        k = Transpose <perm = [0, 1, 3, 2]> (x)  scores = MatMul (x, k)
+        bias = Where (mask, zero, fill)  masked = Add (scores, bias)  {GUARD}  context = MatMul (safe, x)
+        turned = Transpose <perm = [0, 2, 1, 3]> (context)  merged = Reshape (turned, shape)
+        projected = MatMul (merged, w)  {end}
+    }}"""
+    proto = models.model(text, zero=0.0, fill=-np.inf, shape=[0, 0, 8], w=weight(8, 8), shift=weight(8))
+    mask = normal(3, heads, 3, 3) > 0.5
+    assert not mask.any(-1).all()
+    got = rewritten(narrow_masks, proto, {"x": normal(3, 2, 3, 4), "mask": mask})
+    assert [node.op_type for node in got.model.graph.node if node.name.endswith("live_rows")] == [after]

@@ -95,6 +95,23 @@ OPTIMIZED = [
         nought=0.0,
     ),
     case(
+        "attention masks",
+        "float[N, 2, L, 4] x, bool[N, 1, L, L] mask",
+        """k = Transpose <perm = [0, 1, 3, 2]> (x)  s = MatMul (x, k)  bias = Where (mask, zero, fill)
+        masked = Add (s, bias)  p = Softmax <axis = -1> (masked)  nan = IsNaN (p)  safe = Where (nan, zero, p)
+        context = MatMul (safe, x)  turned = Transpose <perm = [0, 2, 1, 3]> (context)  merged = Reshape (turned, rows)
+        projected = MatMul (merged, w)  y = Add (projected, gain)""",
+        fill=-np.inf,
+        rows=[0, 0, 8],
+    ),
+    case(
+        "attention masks",
+        MASKED,
+        f"""{SCORES}  s = MatMul (q, k)  scaled = Div (s, two)  seen = Greater (mask, i0)
+        masked = Where (seen, scaled, fill)  y = Softmax <axis = -1> (masked)""",
+        fill=LOWEST,
+    ),
+    case(
         "attention scales",
         ROWS,
         f"""{SCORES}  a = Mul (q, half)  b = Div (k, two)  s = MatMul (a, b)  p = Softmax <axis = -1> (s)

@@ -6,7 +6,7 @@ hidden altogether keeps the answer that the model gives it:
 
 - A constant so large that it swallows the scores leaves equal weights, so such a row's scores are multiplied by zero.
 - A smaller one shifts the whole row, which changes nothing.
-- Minus infinity gives NaN, and zeros behind torch's guard. The guard would stop fusion, so the result is multiplied.
+- Minus infinity gives NaN, and zeros behind torch's guard. The guard would stop fusion, so the result is cleared.
 
 A Where on the scores would be simpler, and makes MiniLM 20% slower on an H200 with TensorRT 8.6.
 """
@@ -21,6 +21,7 @@ import onnx_ir as ir
 from trtkit.graph.edit import constant
 from trtkit.graph.ops import FLOAT
 from trtkit.graph.opsets import opset_of
+from trtkit.graph.passes.attention_scales import MAX_FACTOR
 from trtkit.graph.passes.mask_levels import (
     ENDLESS,
     HUGE,
@@ -32,7 +33,7 @@ from trtkit.graph.passes.mask_levels import (
     masked_nodes,
 )
 from trtkit.graph.passes.rewriter import Rewriter
-from trtkit.graph.patterns import made_by, only_reader, readers, scalar
+from trtkit.graph.patterns import either_order, made_by, only_reader, readers, scalar, scaling
 
 LARGEST = float(np.finfo(np.float32).max)
 # Up to here, adding the constant rounds a score no more than FP16 would. Between this and SWALLOWING, the answer for a
@@ -63,6 +64,9 @@ class _Masks:
         self._rewriter, self._known = rewriter, rewriter.known
         self._splitter = cache(lambda unit: Splitter(rewriter, unit))
         self._masking: ir.Node  # the last node of the mask in hand, which the new ones stand for
+        guards = {node for softmax in rewriter.nodes("Softmax") for node in _guard_of(softmax)}
+        self._tests_for_nan = not guards.issuperset(rewriter.nodes("IsNaN"))
+        self._scaled: dict[tuple[ir.Value, float], ir.Value] = {}
         self._rows: dict[tuple[ir.Value, int], tuple[ir.Value, ir.Value, dict[int, ir.Value | None]]] = {}
 
     def rewrite(self, softmax: ir.Node) -> None:
@@ -80,18 +84,30 @@ class _Masks:
             raise NoMaskError
         if not rewriter.may_remove([*masked_nodes(logits), *guard]):
             raise NoMaskError
+        endless = split.reach * (unit or LARGEST) > LARGEST
+        if endless and not guard and self._tests_for_nan:  # which an empty row would no longer give
+            raise NoMaskError
         scores, live, self._masking = split.rest, None, _maker(logits)
         if split.level is not None:
             if len(self._known.shape(split.level) or ()) < -axis:
                 raise NoMaskError
             if unit >= SWALLOWING and (visible := self._within(split.level, axis, 0)):
-                scores = rewriter.add("Mul", [scores, visible], [self._masking], "visible_rows")
-            if guard and split.reach * (unit or LARGEST) > LARGEST:
+                scores = self._times(scores, visible)
+            if guard and endless:
                 live = self._within(split.level, axis, min(int(LARGEST / (unit or LARGEST)), ENDLESS // 2))
             bias = self._of_rows(split.level, axis)[1]
             reader.replace_input_with(0, rewriter.add("Add", [scores, bias], [self._masking], "masked"))
         if guard:
             self._replace_guard(softmax, guard, live, axis)
+
+    def _times(self, scores: ir.Value, visible: ir.Value) -> ir.Value:
+        """Multiply the scores by each row's 1 or 0. That joins their scale, since each step costs the fused kernel."""
+        if (found := scaling(scores)) and self._rewriter.may_remove(found[:1]) and 1 / MAX_FACTOR <= found[2] <= 1:
+            node, product, factor = found
+            if (visible, factor) not in self._scaled:
+                self._scaled[visible, factor] = self._add("Mul", visible, np.float32(factor))
+            return self._rewriter.add("Mul", [product, self._scaled[visible, factor]], [node], "visible_rows")
+        return self._rewriter.add("Mul", [scores, visible], [self._masking], "visible_rows")
 
     def _masked_at(self, softmax: ir.Node, reshapes: bool) -> tuple[ir.Node, int, float]:
         """Return the first node after the masks, the Softmax's axis from the end, and the factor in between."""
@@ -143,9 +159,34 @@ class _Masks:
             guarded.replace_all_uses_with(weights)
         elif product and axis == -1 and product.inputs[1] is not guarded and self._is_matrix(product.inputs[1]):
             product.replace_input_with(0, weights)
-            self._rewriter.follow(product.outputs[0], "Mul", [live], guard, "live_rows")
+            if not self._clear_after_projection(product, live, guard):
+                self._rewriter.follow(product.outputs[0], "Mul", [live], guard, "live_rows")
         else:
             self._rewriter.replace(guarded, self._rewriter.add("Mul", [weights, live], guard, "live_rows"))
+
+    def _clear_after_projection(self, context: ir.Node, live: ir.Value, guard: list[ir.Node]) -> bool:
+        """Give the empty rows the output projection's bias, if the heads are merged for that alone and share a mask.
+
+        INT8 attention then ends in the projection's Q node. A Mul in between costs DistilBERT 13% on an H100.
+        """
+        known, rewriter = self._known, self._rewriter
+        turn = only_reader(context.outputs[0], "Transpose")
+        merge = turn and only_reader(turn.outputs[0], "Reshape")
+        projection = merge and only_reader(merge.outputs[0], "MatMul")
+        if not (turn and merge and projection) or list(turn.attributes.get_ints("perm", ())) != [0, 2, 1, 3]:
+            return False
+        heads, merged, rows = (known.shape(value) or () for value in (turn.outputs[0], merge.outputs[0], live))
+        weight = constant(projection.inputs[1])
+        if weight is None or weight.ndim != 2 or merged[:-1] != heads[:2] or len(rows) != 4 or rows[1] != 1:
+            return False
+        add = only_reader(projection.outputs[0], "Add")
+        bias = next((each for _, each in (either_order(add) if add else ()) if _is_row(each)), None)
+        last = add if add and bias else projection
+        if not rewriter.may_remove([context, turn, merge, projection], last.outputs[0]):
+            return False
+        by_token = self._add("Cast", self._add("Squeeze", live, np.array([1], np.int64)), to=ir.DataType.BOOL)
+        rewriter.follow(last.outputs[0], "Where", [by_token, bias or np.float32(0)], guard, "live_rows", position=1)
+        return True
 
     def _is_matrix(self, value: ir.Value | None) -> bool:
         return len(self._known.shape(value) or ()) > 1
@@ -167,6 +208,10 @@ class _Masks:
                 return
             for index, level in enumerate([splitter.level(value)[0] for value in node.inputs]):
                 node.replace_input_with(index, level)
+
+
+def _is_row(value: ir.Value) -> bool:
+    return (array := constant(value)) is not None and array.ndim == 1
 
 
 def _maker(value: ir.Value) -> ir.Node:

@@ -57,15 +57,21 @@ class Rewriter(Editor):
         return result
 
     def follow(
-        self, value: ir.Value, op_type: str, others: Sequence[Operand], replaces: Sequence[ir.Node], role: str
+        self,
+        value: ir.Value,
+        op_type: str,
+        others: Sequence[Operand],
+        replaces: Sequence[ir.Node],
+        role: str,
+        position: int = 0,
     ) -> ir.Value:
-        """Put a node between a tensor and its readers. Its result takes the tensor's name."""
-        result = self.add(op_type, [None, *others], replaces, role)
+        """Put a node between a tensor, its operand at `position`, and its readers. Its result takes the name."""
+        result = self.add(op_type, [*others[:position], None, *others[position:]], replaces, role)
         self.replace(value, result)
         value.name = self.name(f"{name_of(result)}/before_{role}")
         node = result.producer()
         assert node is not None
-        node.replace_input_with(0, value)
+        node.replace_input_with(position, value)
         return result
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
