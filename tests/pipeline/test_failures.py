@@ -14,6 +14,7 @@ import trtkit
 from tests.support import models
 from tests.support.builds import IMAGES, INPUTS, listed
 from trtkit.core.record import read_record
+from trtkit.pipeline import profile_sizes
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
@@ -127,7 +128,8 @@ def test_tensorrts_log_goes_to_pythons(caplog):
     assert {(each.name, each.levelname) for each in caplog.records} == {("trtkit.tensorrt", "ERROR")}
 
 
-def test_a_builder_that_gives_up_is_exit_1(cli):
+def test_a_builder_that_gives_up_is_exit_1(cli, monkeypatch):
+    monkeypatch.setattr(profile_sizes, "_contradiction", lambda *_: None)  # which would refuse these sizes first
     proto = models.model("(float[N, 4] a, float[M, 4] b) => (float[N, 4] y) { y = Add (a, b) }")
     done = cli("build", models.save(proto, "two.onnx"), "--shape", "a:2x4", "--shape", "b:3x4")
     assert done.code == 1

@@ -96,7 +96,7 @@ def _time(bench: Bench, timing: Timing) -> tuple[Timeline, bool]:
     """Time the queries, and return the times and whether they ran as a CUDA graph."""
     seconds = timing.warmup / 1e3 + timing.least_seconds if timing.least_seconds else None
     try:
-        with progress.track("Timing the engine", timing.iterations, seconds=seconds) as advance:
+        with progress.track("Timing the engine", 1 if seconds else timing.iterations, seconds=seconds) as advance:
             return time_queries(
                 bench,
                 streams=timing.streams,
@@ -105,7 +105,7 @@ def _time(bench: Bench, timing: Timing) -> tuple[Timeline, bool]:
                 warmup_ms=timing.warmup,
                 iterations=timing.least_iterations,
                 seconds=timing.least_seconds,
-                advance=advance,
+                advance=(lambda _: None) if seconds else advance,
             ), timing.cuda_graph
     except CaptureError as error:
         log.warning("The engine cannot run as a CUDA graph (%s), so it is timed without one.", str(error))

@@ -148,6 +148,7 @@ def time_queries(
                 done += 1
                 if counted and not done % PROGRESS_QUERIES:
                     advance(PROGRESS_QUERIES)
+        advance(done % PROGRESS_QUERIES)
         while queues[0].flying:
             for queue in queues:
                 queue.collect()
