@@ -121,6 +121,20 @@ def test_agreement_holds_the_boxes_of_each_form_of_detector(form):
     assert "0.7, under --min-agreement 0.9" in missed(wrong, trtkit.Check(min_agreement=0.9))
 
 
+@pytest.mark.parametrize(
+    "columns",
+    [[6, 0, 1, 2, 3, 5, 4], [6, 0, 1, 2, 3, 4, 5], [6, 5, 4, 0, 1, 2, 3], [0, 1, 2, 3, 5, 4], [5, 4, 0, 1, 2, 3]],
+    ids=["yolov7", "yolo-nas", "ssd", "class before score", "paddle"],
+)
+def test_agreement_holds_final_boxes_whose_number_varies(columns):
+    """Three of the ten pictures lose one of their two boxes."""
+    tables = np.dstack([final(2), np.zeros((COUNT, 2))])[..., columns]
+    feed, want = {"images": np.zeros((1, 3, SIDE, SIDE))}, [{"out": table} for table in tables]
+    evaluator = prepared.evaluator(feed, want, {"out": (-1, len(columns))}, with_tasks=True)
+    accuracy = prepared.outcome(evaluator, *({"out": table[:1]} for table in tables[:3]), *want[3:]).accuracy
+    assert (accuracy.agreement_kind, accuracy.agreement) == ("boxes", 34 / 37)
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_of_detector_can_be_built_under_min_agreement(tmp_path, photos, form):
     model, check = lookup.model(tmp_path / "m.onnx", **FORMS[form]()), trtkit.Check(min_agreement=0.99)
