@@ -11,6 +11,7 @@ import pytest
 
 import trtkit
 from tests.support import models
+from trtkit.data.arrays import feeds
 from trtkit.runtime.inference.header import MAX_PREFIX
 
 
@@ -46,9 +47,11 @@ def test_a_model_file_past_what_protobuf_reads(cli, model):
 
 
 @pytest.mark.parametrize(
-    ("rows", "message"), [(1, "over 200,000 items"), (1 << 35, "over the limit of 64 GiB. Give fewer samples")]
+    ("rows", "message"), [(1, "over 2,000 items"), (1 << 35, "over the limit of 64 GiB. Give fewer samples")]
 )
-def test_data_that_never_ends(tmp_path, rows, message):
+def test_data_that_never_ends(tmp_path, monkeypatch, rows, message):
+    assert feeds.MAX_FEEDS == 200_000  # as the docs say. Reaching it takes too long
+    monkeypatch.setattr(feeds, "MAX_FEEDS", 2_000)
     model = models.save(models.model("(float[N, 1] x) => (float[N, 1] y) { y = Relu (x) }"), tmp_path / "relu.onnx")
     batch = np.broadcast_to(np.float32(1), (rows, 1))  # takes no memory
     with pytest.raises(trtkit.InputError, match=message):

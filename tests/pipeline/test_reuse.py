@@ -350,7 +350,8 @@ def test_a_kill_at_any_moment(small, caplog):
     new, states = snapshot(finished), set()
     assert all(old[name] != new[name] for name in ("model.trt", "model.cache", "saved.onnx"))
 
-    for folder in killed:
+    # Most kills come before anything is written, and leave the same files.
+    for folder in {frozenset(snapshot(each).items()): each for each in killed}.values():
         left, record = snapshot(folder), read_record(folder / "model.trt")
         assert is_whole(left["model.trt"])
         assert all(left[name] in (old[name], new[name]) for name in ("model.cache", "saved.onnx"))

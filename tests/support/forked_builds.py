@@ -5,9 +5,11 @@ It kills the nth build at its nth moment, until one runs out of moments.
 `race FOLDER` builds from images0 to images3 at once.
 """
 
+import importlib
 import itertools
 import multiprocessing
 import os
+import pkgutil
 import shutil
 import signal
 import sys
@@ -16,7 +18,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-import trtkit
+import trtkit.pipeline
 from tests.support.progress import watching
 
 OPTIONS = trtkit.BuilderOptions(backend="rtx", optimization_level=0, target_gpus=["8.9"])
@@ -83,7 +85,14 @@ def racing(folder, index, start):
     assert len(meetings) == 3
 
 
+def import_everything():
+    """trtkit imports its steps on first use, which each fork would do again."""
+    for module in pkgutil.walk_packages(trtkit.pipeline.__path__, "trtkit.pipeline."):
+        importlib.import_module(module.name)
+
+
 def main(mode, folder):
+    import_everything()
     forks = multiprocessing.get_context("fork")
     if mode == "race":
         start = forks.Barrier(4)
