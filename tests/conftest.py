@@ -10,6 +10,7 @@ import pytest
 from tests.support import models, pictures
 from tests.support.machine import StandInMachine
 from tests.support.machine.cuda import Driver
+from tests.support.quick import slow_tests
 from trtkit.runtime.backend import load_backend
 from trtkit.runtime.cuda.driver import why_no_gpu
 from trtkit.runtime.target import target_of, usable_gpu
@@ -23,6 +24,15 @@ def shared():
     if not folder:
         pytest.skip("TRTKIT_TEST_DATA does not name the folder of test data")
     return Path(folder)
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m and xdist read the marks
+def pytest_collection_modifyitems(items):
+    for item in slow_tests(items):
+        item.add_marker("slow")
+    for item in items:
+        if item.get_closest_marker("gpu"):  # one at a time, since each would disturb the others' timing and memory
+            item.add_marker(pytest.mark.xdist_group("gpu"))
 
 
 def pytest_runtest_setup(item):
