@@ -12,14 +12,15 @@ from trtkit.graph.inference import infer_types
 from trtkit.graph.normal_form import normalize
 from trtkit.graph.origins import origins_of
 from trtkit.graph.passes import Pass
+from trtkit.graph.passes.rewriter import Setting
 
 
-def rewritten(rewrite, proto, feed, *, kept=(), opset=17, tolerance=1e-5, reduced=True):
+def rewritten(rewrite, proto, feed, *, kept=(), opset=17, tolerance=1e-5, reduced=True, **setting):
     """Gives the `count`, the `model`, its `ops` and its `origins`, once onnxruntime has given the same answers."""
     model = ir.from_proto(proto)
     normalize(model)
     infer_types(model)
-    model, count = Pass("test", "test", rewrite).apply(model, kept, opset, reduced)
+    model, count = Pass("test", "test", rewrite).apply(model, Setting(kept, opset, reduced, **setting))
     result = ir.to_proto(model)
     onnx.checker.check_model(result, full_check=True)
     got, want = models.run(result, feed), models.run(proto, feed)

@@ -18,6 +18,8 @@ from trtkit.graph.attention import find_attention
 from trtkit.graph.edit import name_of, tensors
 from trtkit.graph.inference import is_standard
 from trtkit.graph.layers import WeightedLayer, before_layers, find_layers, is_weighted
+from trtkit.graph.passes import Pass
+from trtkit.graph.passes.rewriter import Setting
 from trtkit.plugins.equivalents import substitute
 from trtkit.spec.data import Data
 from trtkit.spec.options import BuilderOptions
@@ -30,7 +32,8 @@ class Workload:
     """A model to build: the `original`, and as `model` after the optimizer's `rewrites`. `digest` hashes its `files`.
 
     The original is in FP32, and has only operators that TensorRT can build. `half_nodes` are those that its file has in
-    half precision, and `removed_nodes` those of its file that it lacks.
+    half precision, and `removed_nodes` those of its file that it lacks. The `late_passes` are still to run, in
+    that `setting`, once the model has its precision.
     """
 
     original: ir.Model
@@ -44,6 +47,8 @@ class Workload:
     rewrites: Mapping[str, int] = field(default_factory=dict)
     half_nodes: Mapping[str, ir.DataType] = field(default_factory=dict)
     removed_nodes: Sequence[str] = ()
+    late_passes: Sequence[Pass] = ()
+    setting: Setting = field(default_factory=Setting)
 
     @property
     def data(self) -> Dataset:

@@ -35,6 +35,14 @@ class Attention:
         products = (self.scores, self.context)
         return [(node, index, value) for node in products for index, value in enumerate(node.inputs) if value]
 
+    @property
+    def masking(self) -> list[ir.Node]:
+        """The nodes between the first product and the Softmax, in order."""
+        nodes = [self.scores]
+        while (later := readers(nodes[-1].outputs[0])[0]) is not self.softmax:
+            nodes.append(later)
+        return nodes[1:]
+
     def path_to_result(self) -> list[ir.Value]:
         """The tensors from the second product to the one in which the heads are side by side again."""
         path = [self.context.outputs[0]]

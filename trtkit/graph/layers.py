@@ -13,6 +13,7 @@ from trtkit.graph.edit import name_of, operand
 from trtkit.graph.origins import origins_of
 
 WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+MOST_DEPTHWISE_TAPS = 25  # TensorRT 8.6 runs EfficientNet's 5 x 5 layers in FP16, and ConvNeXt's 7 x 7 in FP32
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,11 @@ def is_weighted(node: ir.Node) -> bool:
     """Return whether a node is a convolution or a matrix product with a stored weight."""
     weight = operand(node, 1)
     return node.domain == "" and node.op_type in WEIGHTED and weight is not None and weight.const_value is not None
+
+
+def is_large_depthwise(shape: Dims, groups: int) -> bool:
+    """Return whether a convolution with such weights is depthwise, with a window that TensorRT has no kernel for."""
+    return len(shape) == 4 and shape[:2] == (groups, 1) and groups > 1 and math.prod(shape[2:]) > MOST_DEPTHWISE_TAPS
 
 
 def before_layers(model: ir.Model) -> set[ir.Node]:

@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import onnx_ir as ir
 
+from trtkit.core.arrays import Array
 from trtkit.graph.edit import constant, operand
+from trtkit.graph.symbolic.operands import Shape
 
 
 def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
@@ -71,3 +74,17 @@ def scaling(value: ir.Value | None) -> tuple[ir.Node, ir.Value, float] | None:
         if (number := scalar(other)) and (node.op_type == "Mul" or other is node.inputs[1]):
             return node, source, number if node.op_type == "Mul" else 1 / number
     return None
+
+
+def constant_shape(old: Shape, new: Shape | None) -> Array | None:
+    """Return the constant with which a Reshape gives a tensor a new shape, if there is one.
+
+    0 or -1 stands for each size that varies. Never both, which fails on an empty tensor.
+    """
+    if not new or 0 in new:
+        return None
+    varying = [axis for axis, size in enumerate(new) if not isinstance(size, int)]
+    copied = all(old[axis : axis + 1] == new[axis : axis + 1] for axis in varying)
+    if not copied and len(varying) > 1:
+        return None
+    return np.array([(0 if copied else -1) if axis in varying else size for axis, size in enumerate(new)], np.int64)

@@ -17,6 +17,7 @@ from trtkit.quantization.existing import is_timing_only, mark_timing_only
 from trtkit.quantization.formats import FORMATS, Format
 from trtkit.quantization.recipe import Recipe
 from trtkit.quantization.rewrite import portable_model, typed_model
+from trtkit.quantization.smoothing import rescaled_name
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,11 @@ class Candidate:
         return self._finished(portable_model(self.workload.model, self.recipe))
 
     def _finished(self, model: ir.Model) -> ir.Model:
+        plan, setting = self.recipe.plan, self.workload.setting
+        kept = {*setting.kept, *map(rescaled_name, setting.kept)}
+        setting = replace(setting, kept=kept, half=plan.half is not None, fp32_nodes=plan.fp32_nodes)
+        for each in self.workload.late_passes:
+            model = each.apply(model, setting)[0]
         if self.timing_only:
             mark_timing_only(model)
         return for_every_parser(model)

@@ -90,7 +90,8 @@ def _typings(options: BuilderOptions, candidate: Candidate, backend: Backend) ->
 def _compile(spec: BuildSpec, candidate: Candidate, backend: Backend, weak: bool) -> Built:
     workload, plan, options = candidate.workload, candidate.recipe.plan, spec.options
     model = candidate.portable() if weak else candidate.typed
-    plan = _without_unsafe_pins(model, plan, backend)
+    if (safe := _without_unsafe_pins(model, plan, backend)) is not plan:
+        plan, model = safe, replace(candidate, recipe=replace(candidate.recipe, plan=safe)).portable()
     formats = built_formats(model, plan, weak)
     native = _native_calibration(spec, candidate, backend) if plan.implicit else None
     debugged = _debug_tensors(workload.model, options)

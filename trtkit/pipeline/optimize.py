@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import onnx_ir as ir
@@ -16,6 +16,7 @@ from trtkit.execution.workload import Workload
 from trtkit.graph.edit import tensors
 from trtkit.graph.opsets import upgrade
 from trtkit.graph.passes import LEAST_OPSET, PASSES, Pass
+from trtkit.graph.passes.rewriter import Setting
 from trtkit.pipeline.storage.tuned_plan import read_plan
 from trtkit.quantization.dialect import Dialect
 from trtkit.spec.build import BuildSpec
@@ -23,6 +24,13 @@ from trtkit.spec.build import BuildSpec
 log = logging.getLogger(__name__)
 
 SAMPLES = 2  # one would hide a rewrite that mixes up the batch
+
+
+@dataclass(frozen=True)
+class _Rewritten:
+    by: Pass
+    model: ir.Model
+    count: int
 
 
 def optimize(spec: BuildSpec, workload: Workload, dialect: Dialect, passes: Sequence[Pass] = PASSES) -> Workload:
@@ -33,28 +41,34 @@ def optimize(spec: BuildSpec, workload: Workload, dialect: Dialect, passes: Sequ
     if spec.plan:
         chosen = read_plan(spec.plan).passes
         passes = [each for each in passes if each.id in chosen]
+    else:
+        passes = [each for each in passes if each.needs in (None, *dialect.forms)]
     try:
         start = upgrade(workload.model, LEAST_OPSET)
     except InputError as error:
         log.info("The model is not optimized. %s", error)
         return workload
     kept = {*_named_tensors(spec, workload.model), *workload.checked}
-    reduced = spec.precision.label != "FP32" or bool(workload.half_nodes)
-
-    def apply(each: Pass, model: ir.Model) -> tuple[ir.Model, int]:
-        return each.apply(model, kept, dialect.opset, reduced)
-
-    model, rewrites = _run(passes, start, apply, lambda _: None)
-    if not rewrites:
+    half = bool(spec.precision.half or workload.half_nodes)
+    setting = Setting(kept, dialect.opset, reduced=half or spec.precision.label != "FP32", half=half)
+    done = _run(passes, start, setting, lambda _: None)
+    if not done:
         return workload
     check = _output_check(spec, workload)
     # Only if something has gone wrong is each pass worth a run of its own.
-    if check.fault(model):
+    if check.fault(done[-1].model):
         if fault := check.fault(start):
             log.warning("The model is not optimized, since moving it to opset %d %s.", LEAST_OPSET, fault)
             return workload
-        model, rewrites = _run(passes, start, apply, check.fault)
-    return replace(workload, model=model, rewrites={**workload.rewrites, **rewrites}) if rewrites else workload
+        if not (done := _run(passes, start, setting, check.fault)):
+            return workload
+    return replace(
+        workload,
+        model=next((step.model for step in reversed(done) if not step.by.late), start),
+        rewrites={**workload.rewrites, **{step.by.name: step.count for step in done}},
+        late_passes=[step.by for step in done if step.by.late],
+        setting=setting,
+    )
 
 
 def passes_of(workload: Workload) -> list[Pass]:
@@ -71,23 +85,21 @@ def _named_tensors(spec: BuildSpec, model: ir.Model) -> list[str]:
 
 
 def _run(
-    passes: Sequence[Pass],
-    model: ir.Model,
-    apply: Callable[[Pass, ir.Model], tuple[ir.Model, int]],
-    fault_of: Callable[[ir.Model], str | None],
-) -> tuple[ir.Model, dict[str, int]]:
-    rewrites = {}
+    passes: Sequence[Pass], model: ir.Model, setting: Setting, fault_of: Callable[[ir.Model], str | None]
+) -> list[_Rewritten]:
+    """Run each pass on the result of the last. The late ones run too, so that the same check covers them."""
+    done = []
     for each in progress.each("Optimizing the graph", passes):
         try:
-            rewritten, count = apply(each, model)
+            rewritten, count = each.apply(model, setting)
         except Exception as error:  # on a graph that it cannot handle, a library may raise anything
             log.warning("The rewrite of %s is dropped, since it failed: %s", each.name, error)
             continue
         if count and (fault := fault_of(rewritten)):
             log.warning("The rewrite of %s is dropped, since it %s.", each.name, fault)
         elif count:
-            model, rewrites[each.name] = rewritten, count
-    return model, rewrites
+            done.append(_Rewritten(each, model := rewritten, count))
+    return done
 
 
 def _output_check(spec: BuildSpec, workload: Workload) -> OutputCheck:

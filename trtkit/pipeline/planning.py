@@ -17,12 +17,19 @@ from trtkit.graph.edit import name_of
 from trtkit.graph.layers import find_layers, is_weighted
 from trtkit.graph.ops import QDQ, floats, subgraphs
 from trtkit.graph.origins import origins_of
+from trtkit.graph.passes.grouped_depthwise import group_depthwise
 from trtkit.graph.sizes import settling_options
 from trtkit.quantization.dialect import Dialect
 from trtkit.quantization.existing import is_quantized
 from trtkit.quantization.formats import FORMATS, FP8, FP16, INT8, Format, label_of
 from trtkit.quantization.half_plan import nodes_for_fp32
-from trtkit.quantization.placement import not_worth_it, unfusable_attention, without_fp8_kernel
+from trtkit.quantization.placement import (
+    not_worth_it,
+    quicker_in_half,
+    unfusable_attention,
+    unfusable_in_fp8,
+    without_fp8_kernel,
+)
 from trtkit.quantization.plan import Plan
 from trtkit.quantization.selection import plan_layers, select
 from trtkit.search.calibration import observe
@@ -69,6 +76,9 @@ def _passed_over(workload: Workload, format: Format) -> dict[str, str]:
     if format is FP8:
         # A patch embedding counts as the convolution that it was: pixels lose too much to FP8's four significant bits.
         reasons |= without_fp8_kernel([*find_layers(workload.original)[0].values(), *workload.layers.values()])
+        reasons |= unfusable_in_fp8(workload.model)
+    if any(each.rewrite is group_depthwise for each in workload.late_passes):
+        reasons |= quicker_in_half(workload.layers.values())
     return reasons | unfusable_attention(format, workload.attention_keys)
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from trtkit.graph.passes import Form
 from trtkit.graph.passes.gelu import GELU_OPSET
 from trtkit.graph.passes.normalizations import RMS_OPSET
 from trtkit.runtime.backend import Backend
@@ -11,15 +12,18 @@ from trtkit.runtime.backend import Backend
 class Dialect:
     """One form of graph. `opset` is the newest whose operators trtkit may bring in.
 
-    With `int8_attention`, attention in a graph with Q/DQ pairs fuses only if it is quantized too.
+    With `int8_attention`, attention in a graph with Q/DQ pairs fuses only if it is quantized too. `forms` are
+    those that the optimizer's passes may need.
     """
 
     opset: int
     int8_attention: bool
+    forms: tuple[Form, ...] = ()
 
 
 # TensorRT 8.6 runs float attention unfused and in TF32 there, which takes six times as long as its INT8 kernel.
-PORTABLE = Dialect(opset=17, int8_attention=True)
+# It fuses Swin's attention only with the scale on the scores, where the guide of TensorRT 11 wants that on Q or K.
+PORTABLE = Dialect(opset=17, int8_attention=True, forms=("scaled scores",))
 # What every TensorRT from 10 on reads.
 TYPED = Dialect(opset=GELU_OPSET, int8_attention=False)
 

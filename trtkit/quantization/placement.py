@@ -8,7 +8,7 @@ import onnx_ir as ir
 from trtkit.core.shapes import Dims
 from trtkit.graph.attention import find_attention
 from trtkit.graph.edit import name_of
-from trtkit.graph.layers import WeightedLayer, before_layers, find_layers
+from trtkit.graph.layers import WeightedLayer, before_layers, find_layers, is_large_depthwise
 from trtkit.graph.origins import origins_of
 from trtkit.graph.patterns import readers
 from trtkit.quantization.formats import FP8, INT8, Format
@@ -112,15 +112,31 @@ def not_worth_it(
     return reasons if sum(work[name] for name in reasons) <= MOST_PASSED_OVER * sum(work.values()) else {}
 
 
+def quicker_in_half(layers: Iterable[WeightedLayer]) -> dict[str, str]:
+    """Return the large depthwise convolutions, which the optimizer groups for half precision's tensor cores."""
+    large = (layer for layer in layers if layer.op_type == "Conv" and is_large_depthwise(layer.shape, layer.groups))
+    return {layer.origin: "a large depthwise kernel is quicker in half precision" for layer in large}
+
+
 def without_fp8_kernel(layers: Iterable[WeightedLayer]) -> dict[str, str]:
     """Return the convolutions that NVIDIA's own quantizer keeps out of FP8."""
     reasons = {}
     for layer in layers:
         if layer.op_type == "ConvTranspose":
             reasons[layer.origin] = "FP8 is not for transposed convolutions"
+        elif layer.groups > 1:
+            reasons[layer.origin] = "FP8 is not for grouped convolutions"
         elif layer.is_convolution and (min(layer.shape[:2]) < FP8_FEWEST_CHANNELS or layer.taps > FP8_MOST_TAPS):
             reasons[layer.origin] = "FP8 is for convolutions of over 16 channels and up to 32 taps"
     return reasons
+
+
+def unfusable_in_fp8(model: ir.Model) -> dict[str, str]:
+    """Return the attention blocks that have more than a scale and then an Add between the product and the Softmax."""
+    reason, fused = "FP8 attention fuses only with one scale and one added mask", ("", "*", "+", "*+")
+    signs = {"Mul": "*", "Div": "*", "Add": "+", "Cast": "", "Identity": "", "Reshape": ""}
+    steps = {block.name: (signs.get(node.op_type, "?") for node in block.masking) for block in find_attention(model)}
+    return {name: reason for name, each in steps.items() if "".join(each) not in fused}
 
 
 def unfusable_attention(format: Format, keys: Mapping[str, Dims]) -> dict[str, str]:

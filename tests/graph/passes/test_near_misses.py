@@ -18,6 +18,7 @@ from trtkit.graph.normal_form import normalize
 from trtkit.graph.passes import PASSES
 from trtkit.graph.passes.mask_levels import HUGE
 from trtkit.graph.passes.masks import SHIFTING
+from trtkit.graph.passes.rewriter import Setting
 
 SCALES = (0.001, 1, 30_000)
 SIZES = ({"N": 1, "L": 4}, {"N": 2, "L": 6}, {"N": 3, "L": 8}, {"N": 2, "L": 3})
@@ -163,6 +164,51 @@ OPTIMIZED = [
         """moved = Transpose <perm = [0, 2, 1, 3]> (x)  shares = Softmax <axis = 1> (moved)
         y = Conv <strides = [1, 1], pads = [0, 0, 0, 0]> (shares, bins)""",
         bins=np.arange(4.0).reshape(1, 4, 1, 1),
+    ),
+    case(
+        "constant nodes",
+        ROWS,
+        "padded = Pad (x, pads)  y = Slice (padded, i0, end, i1, step)",
+        pads=[0] * 6,
+        step=[1],
+    ),
+    case(
+        "rolls and merges",
+        "float[N, 16, 16] x",
+        """map = Reshape (x, grid)  a = Slice (map, i1, end, i2)  b = Slice (map, i0, start, across, step)
+        rolled = Concat <axis = 2> (a, b)  cut = Reshape (rolled, windows)
+        turned = Transpose <perm = [0, 1, 3, 2, 4, 5]> (cut)  y = Reshape (turned, tokens)""",
+        **{"grid": [0, 4, 4, 16], "windows": [-1, 2, 2, 2, 2, 16], "tokens": [-1, 4, 16]},
+        **{"start": [1], "across": [2], "step": [1]},
+    ),
+    case(
+        "products with unread rows",
+        ROWS,
+        """q = MatMul (x, w)  split = Reshape (q, heads)  a = Transpose <perm = [0, 2, 1, 3]> (split)
+        other = Reshape (x, same)  k = Transpose <perm = [0, 2, 3, 1]> (other)  s = MatMul (a, k)
+        p = Softmax <axis = -1> (s)  most = ReduceMax <axes = [3], keepdims = 1> (p)
+        back = Transpose <perm = [0, 2, 1, 3]> (most)  y = Gather <axis = 1> (back, first)""",
+        **{"heads": [0, 0, 2, 4], "same": [0, 0, 2, 4], "first": 0},
+    ),
+    case(
+        "products with unread rows",
+        "float[N, 8, 8] x",
+        """h = MatMul (x, w)  sum = Add (h, x)  unit = LayerNormalization <axis = -1> (sum, gain)
+        a, b = Split <axis = 2> (unit)  both = Concat <axis = 2> (b, a)  y = Slice (both, last, end, i1, step)""",
+        last=[-2],
+        step=[1],
+    ),
+    case(
+        "flattened products",
+        "float[N, L, 8, 8] x",
+        "h = MatMul (x, w)  b = Add (h, gain)  e = Erf (b)  g = Mul (b, e)  o = MatMul (g, v)  y = Add (o, x)",
+        v=weight(8, 8, seed=1),
+    ),
+    case(
+        "grouped depthwise layers",
+        "float[N, 16, L, 2] x",
+        "y = Conv <group = 16, pads = [3, 3, 3, 3], strides = [1, 1], dilations = [1, 1]> (x, kernel)",
+        kernel=weight(16, 1, 7, 7),
     ),
 ]
 LOWERED = [
@@ -370,7 +416,7 @@ def check(proto, apply):
 @pytest.mark.parametrize(("name", "proto"), OPTIMIZED)
 def test_the_optimizer(name, proto):
     (each,) = (each for each in PASSES if each.name == name)
-    check(proto, lambda model: each.apply(model, (), 23, reduced=name == "attention masks"))
+    check(proto, lambda model: each.apply(model, Setting((), 23, reduced=name == "attention masks", half=True)))
 
 
 @pytest.mark.parametrize(("name", "proto"), LOWERED)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, S
 from dataclasses import dataclass, field
 
 from trtkit.graph.batching.facts import NO_RULE, USES_BATCH_SIZE, Step, Unproven
+from trtkit.graph.ops import ELEMENTWISE
 from trtkit.graph.symbolic.shapes import END, slices
 
 Labels = Sequence[Hashable]
@@ -51,12 +52,7 @@ def _along(step: Step, axes: Iterable[int] = ()) -> Axes:
     return Axes([labels], [labels] * len(step.node.outputs), set(axes))
 
 
-@_rule(
-    "Abs Acos Acosh Add And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast Ceil Celu "
-    "Clip Cos Cosh Div Elu Equal Erf Exp Floor Gelu Greater GreaterOrEqual HardSigmoid HardSwish Identity IsInf IsNaN "
-    "LeakyRelu Less LessOrEqual Log Max Mean Min Mish Mod Mul Neg Not Or PRelu Pow Reciprocal Relu Round Selu Shrink "
-    "Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Sum Swish Tan Tanh ThresholdedRelu Where Xor"
-)
+@_rule(" ".join(ELEMENTWISE))
 def _elementwise(step: Step) -> Axes:
     if "axis" in step.node.attributes:  # the broadcasting of opset 6
         raise Unproven(NO_RULE)

@@ -25,7 +25,7 @@ from trtkit.graph.lowerings.sequences import RESOLVED_OPERATORS, resolve_sequenc
 from trtkit.graph.lowerings.settled_nodes import fold_settled, makes_axes
 from trtkit.graph.normal_form import normalize
 from trtkit.graph.passes import Pass
-from trtkit.graph.passes.rewriter import Rewriter
+from trtkit.graph.passes.rewriter import Rewriter, Setting
 from trtkit.graph.settled import Settled
 from trtkit.graph.symbolic.analysis import Axis
 
@@ -60,7 +60,7 @@ class Lowering:
                     fixed.update(settled.relied_on)
             return count
 
-        result, count = Pass(self.name, self.name, rewrite).apply(model, (), 0)
+        result, count = Pass(self.name, self.name, rewrite).apply(model, Setting())
         if count:
             fix_sizes(result, fixed)
             normalize(result)

@@ -1,7 +1,8 @@
 """The optimizer: rewrites that keep a model's answers and make its engine faster, one in each file."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
@@ -11,18 +12,25 @@ from trtkit.graph.opsets import upgrade
 from trtkit.graph.origins import Origins, set_origins
 from trtkit.graph.passes.attention_scales import move_attention_scales
 from trtkit.graph.passes.box_distributions import weigh_bins_in_place
+from trtkit.graph.passes.flat_products import flatten_products
 from trtkit.graph.passes.fold_constants import fold_constants
 from trtkit.graph.passes.gelu import GELU_OPSET, fuse_gelus
+from trtkit.graph.passes.grouped_depthwise import group_depthwise
 from trtkit.graph.passes.masks import narrow_masks
 from trtkit.graph.passes.normalizations import RMS_OPSET, fuse_layer_norms, fuse_rms_norms
 from trtkit.graph.passes.patch_embedding import patches_as_matmul
-from trtkit.graph.passes.rewriter import Rewriter
+from trtkit.graph.passes.rewriter import Rewriter, Setting
+from trtkit.graph.passes.row_moves import gather_moved_rows
 from trtkit.graph.passes.space_to_depth import stack_by_transpose
 from trtkit.graph.passes.split_convolutions import split_convolutions
 from trtkit.graph.passes.split_projections import split_projections
+from trtkit.graph.passes.unread_rows import skip_unread_rows
 
 LEAST_OPSET = 13  # the passes read and write operators in the form that they have from here on
 _SINCE = {"LayerNormalization": 17, "Gelu": GELU_OPSET, "RMSNormalization": RMS_OPSET}
+
+Form = Literal["scaled scores"]
+"""A form of graph that only some TensorRTs make fast."""
 
 
 @dataclass(frozen=True)
@@ -31,17 +39,22 @@ class Pass:
 
     Tuned plans store the `id`, so it never changes. `rewrite` edits the model and counts what it rewrote, and `name` is
     what the report calls those. A pass goes `either_way` if it can also make an engine slower, so that `tune` tries
-    the model without it.
+    the model without it. One that `needs` a form is only for a TensorRT that makes that form fast.
+
+    A `late` pass rewrites the model that TensorRT is given, with its Q/DQ pairs and casts. So calibration and its
+    caches never see the tensors that it reshapes or cuts.
     """
 
     id: str
     name: str
     rewrite: Callable[[Rewriter], int]
     either_way: bool = False
+    needs: Form | None = None
+    late: bool = False
 
-    def apply(self, model: ir.Model, kept: Collection[str], opset: int, reduced: bool = False) -> tuple[ir.Model, int]:
-        """Return a rewritten copy and the count, or the model itself if the pass finds nothing. See `Rewriter`."""
-        rewriter = Rewriter(model.clone(), kept, opset, reduced)
+    def apply(self, model: ir.Model, setting: Setting) -> tuple[ir.Model, int]:
+        """Return a rewritten copy and the count, or the model itself if the pass finds nothing."""
+        rewriter = Rewriter(model.clone(), setting)
         if not (count := self.rewrite(rewriter)):
             return model, 0
         result = rewriter.model
@@ -62,10 +75,14 @@ PASSES = (
     Pass("rmsnorm", "RMSNorm", fuse_rms_norms),
     Pass("gelu", "GELU", fuse_gelus),
     Pass("attention-masks", "attention masks", narrow_masks),
-    Pass("attention-scales", "attention scales", move_attention_scales),
+    Pass("attention-scales", "attention scales", move_attention_scales, either_way=True, needs="scaled scores"),
     Pass("split-projections", "split projections", split_projections, either_way=True),
     Pass("patch-embeddings", "patch embeddings", patches_as_matmul, either_way=True),
     Pass("focus-layers", "Focus layers", stack_by_transpose, either_way=True),
     Pass("split-convolutions", "split convolutions", split_convolutions, either_way=True),
     Pass("dfl-tails", "DFL tails", weigh_bins_in_place),
+    Pass("row-moves", "rolls and merges", gather_moved_rows, either_way=True),
+    Pass("unread-rows", "products with unread rows", skip_unread_rows, either_way=True, late=True),
+    Pass("flat-products", "flattened products", flatten_products, either_way=True, late=True),
+    Pass("grouped-depthwise", "grouped depthwise layers", group_depthwise, either_way=True, late=True),
 )

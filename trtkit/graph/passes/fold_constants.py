@@ -2,14 +2,14 @@
 
 import math
 
-import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from trtkit.graph.edit import is_used, name_of
+from trtkit.graph.edit import is_used, name_of, operand
 from trtkit.graph.layers import is_weighted
 from trtkit.graph.ops import QDQ, is_random
 from trtkit.graph.passes.rewriter import Rewriter
+from trtkit.graph.patterns import constant_shape
 from trtkit.graph.symbolic.analysis import Analysis, is_static
 
 MAX_STORED = 1 << 22  # elements of a new constant: three times the shift mask of Swin-L at 384 pixels
@@ -38,21 +38,11 @@ def _simplify(rewriter: Rewriter, node: ir.Node) -> None:
     if node.op_type == "CastLike" and (dtype := known.dtype(node.inputs[1])):
         node.op_type, node.attributes["to"] = "Cast", ir.AttrInt64("to", dtype)
         node.resize_inputs(1)
-    elif node.op_type == "Reshape" and not known.is_fixed(node.inputs[1]) and (shape := _constant_shape(node, known)):
-        node.replace_input_with(1, rewriter.constant(f"{node.name}/shape", np.array(shape, np.int64)))
-        node.attributes.pop("allowzero", None)
-
-
-def _constant_shape(reshape: ir.Node, known: Analysis) -> list[int] | None:
-    """Return a shape in which 0 or -1 stands for each size that varies. Not both, which fails on an empty tensor."""
-    old, new = known.shape(reshape.inputs[0]) or (), known.shape(reshape.outputs[0])
-    if new is None or 0 in new:
-        return None
-    varying = [axis for axis, size in enumerate(new) if not isinstance(size, int)]
-    copied = all(old[axis : axis + 1] == new[axis : axis + 1] for axis in varying)
-    if not copied and len(varying) > 1:
-        return None
-    return [(0 if copied else -1) if axis in varying else size for axis, size in enumerate(new)]
+    elif node.op_type == "Reshape" and not known.is_fixed(node.inputs[1]):
+        shape = constant_shape(known.shape(node.inputs[0]) or (), known.shape(node.outputs[0]))
+        if shape is not None:
+            node.replace_input_with(1, rewriter.constant(f"{node.name}/shape", shape))
+            node.attributes.pop("allowzero", None)
 
 
 def _changes_nothing(node: ir.Node, known: Analysis) -> bool:
@@ -60,6 +50,11 @@ def _changes_nothing(node: ir.Node, known: Analysis) -> bool:
         return not (is_random(node) or is_used(node, 1))
     if node.op_type == "Cast":
         return known.dtype(node.inputs[0]) == node.attributes["to"].as_int()
+    if node.op_type == "Pad":
+        return (pads := known.value(operand(node, 1))) is not None and not pads.any()
+    if node.op_type == "Slice":
+        forwards = operand(node, 4) is None or ((steps := known.value(node.inputs[4])) is not None and min(steps) > 0)
+        return forwards and (shape := known.shape(node.inputs[0])) is not None and shape == known.shape(node.outputs[0])
     if node.op_type in ("Expand", "Reshape") or (node.op_type == "Concat" and len(node.inputs) == 1):
         return (shape := known.shape(node.inputs[0])) is not None and shape == known.shape(node.outputs[0])
     return False

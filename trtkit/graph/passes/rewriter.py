@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from copy import deepcopy
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,18 +15,34 @@ from trtkit.graph.symbolic.analysis import Analysis
 Operand = ir.Value | np.ndarray[Any, Any] | np.generic | None
 
 
+@dataclass(frozen=True)
+class Setting:
+    """What a pass must know of the build.
+
+    The `kept` tensors must survive, and no operator may be newer than `opset`. Only a model that is `reduced` in
+    precision may get a rewrite that is nearly exact. With `half`, all but the `fp32_nodes` run in half precision.
+    """
+
+    kept: Collection[str] = ()
+    opset: int = 17
+    reduced: bool = False
+    half: bool = False
+    fp32_nodes: Collection[str] = ()
+
+
 class Rewriter(Editor):
     """Adds nodes to a model and redirects readers to them. What is then unused is removed after the pass.
 
-    The `kept` tensors must survive, and no operator may be newer than `opset`. `known` has what is proved of the
-    tensors at every shape that the model declares. Only a model that is `reduced` in precision may get a rewrite
-    that is nearly exact.
+    `known` has what is proved of the tensors at every shape that the model declares.
     """
 
-    def __init__(self, model: ir.Model, kept: Collection[str], opset: int, reduced: bool = False) -> None:
+    def __init__(self, model: ir.Model, setting: Setting) -> None:
         super().__init__(model)
-        self.kept, self.opset, self.reduced, self.known = kept, opset, reduced, Analysis(model)
-        self.origins = deepcopy(origins_of(model))
+        self.kept, self.opset, self.reduced, self._setting = setting.kept, setting.opset, setting.reduced, setting
+        self.known, self.origins = Analysis(model), deepcopy(origins_of(model))
+
+    def is_half(self, node: ir.Node) -> bool:
+        return self._setting.half and node.name not in self._setting.fp32_nodes
 
     def nodes(self, *op_types: str) -> list[ir.Node]:
         """The main graph's standard nodes of these types, as they are now."""
@@ -46,15 +63,27 @@ class Rewriter(Editor):
     ) -> ir.Value:
         """A node that does some of the work of those it `replaces`. It is named after the first, and its `role`."""
         name = self.name(f"{replaces[0].name}/{role}")
-        operands = [
-            given if isinstance(given, ir.Value | None) else self.constant(f"{name}/{index}", given)
-            for index, given in enumerate(inputs)
-        ]
         result = ir.Value(name=name)
-        self.model.graph.append(ir.node(op_type, operands, attributes, outputs=[result], name=name))
+        self.model.graph.append(ir.node(op_type, self._values(name, inputs), attributes, outputs=[result], name=name))
         originals = (original for node in replaces for original in self.origins.of_node(name_of(node)))
         self.origins.nodes[name] = tuple(dict.fromkeys(originals))
         return result
+
+    def redo(self, node: ir.Node, inputs: Sequence[Operand], role: str) -> Sequence[ir.Value]:
+        """Add a node's operator on other operands. The new node takes its name, and the results are named anew."""
+        name = name_of(node)
+        node.name = self.name(f"{name}/replaced")
+        self.origins.nodes[node.name] = self.origins.of_node(name)
+        results = [ir.Value(name=self.name(f"{value.name}/{role}")) for value in node.outputs]
+        operands = self._values(f"{name}/{role}", inputs)
+        self.model.graph.append(ir.node(node.op_type, operands, dict(node.attributes), outputs=results, name=name))
+        return results
+
+    def _values(self, name: str, inputs: Sequence[Operand]) -> list[ir.Value | None]:
+        return [
+            given if isinstance(given, ir.Value | None) else self.constant(f"{name}/{index}", given)
+            for index, given in enumerate(inputs)
+        ]
 
     def follow(
         self,

@@ -18,6 +18,7 @@ from trtkit.graph.ops import EVERYDAY, subgraphs
 from trtkit.graph.origins import origins_of
 from trtkit.graph.passes import Pass
 from trtkit.graph.passes.fold_constants import fold_constants
+from trtkit.graph.passes.rewriter import Setting
 from trtkit.graph.patterns import integers, made_by
 from trtkit.graph.save import serialized
 from trtkit.graph.sizes import deciding_inputs, inputs_that_size, settling_options
@@ -78,7 +79,7 @@ def require_supported(workload: Workload, backend: Backend) -> None:
 
 def _folded(model: ir.Model) -> ir.Model:
     try:
-        return Pass("constant-nodes", "constant nodes", fold_constants).apply(model, (), 0)[0]
+        return Pass("constant-nodes", "constant nodes", fold_constants).apply(model, Setting())[0]
     except Exception:  # on a graph that it cannot handle, the library may raise anything
         return model
 
