@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -14,6 +14,17 @@ from trtkit.evaluation.metric import Agreement, Loss, Metric
 from trtkit.evaluation.sample import Case, Sample
 
 FEW = 8  # near-ties flip under any rounding, so fewer decisions than this prove nothing
+
+Unread = tuple[str, Array, Array]
+"""An output's name, with values of the model and the same of the reference. The first axis counts alike things."""
+
+
+@dataclass(frozen=True)
+class Pair:
+    """The label of both samples of the pair `number`: how alike they are, on any scale."""
+
+    number: int
+    score: float
 
 
 @dataclass(frozen=True)
@@ -85,6 +96,8 @@ class Task(ABC):
     outputs: tuple[str, ...]
     description: str
     evident: bool = False  # it shows in the values or the name, and is no mere guess from a shape
+    # The values leave no other reading, as a Softmax's do. Else its metric excuses nothing until it is confirmed.
+    certain: bool = False
     classes: int | None = None  # how many the outputs can name, if that is known
     with_labels: Metric | None = None
     without_labels: Sequence[Metric] = ()  # the main one first
@@ -98,6 +111,13 @@ class Task(ABC):
     @abstractmethod
     def read(self, outputs: Arrays, sample: Sample) -> Any:
         """Return the sample's answer, from the outputs for its batch."""
+
+    def unread(self, got: Arrays, want: Arrays, sample: Sample, confirmed: bool) -> Iterator[Unread]:
+        """Yield the sample's values that the main metric does not speak for, which a gate holds by their error.
+
+        A task is `confirmed` if the user or the labels name it. One that is neither that nor `certain` is not asked.
+        """
+        return iter(())
 
     def search_loss(self, cases: Sequence[Case]) -> Loss | None:
         """Return the loss that a search on these samples should follow, or None if the outputs' error will do."""

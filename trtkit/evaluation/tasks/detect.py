@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from trtkit.evaluation.boxes.precision import AveragePrecision
 from trtkit.evaluation.boxes.recognition import find_layout
 from trtkit.evaluation.metric import Agreement, Loss
 from trtkit.evaluation.sample import Case, Sample
-from trtkit.evaluation.task import FEW, ClassNames, Output, Task, View
+from trtkit.evaluation.task import FEW, ClassNames, Output, Task, Unread, View
 
 # As COCO's benchmark is usually run.
 MIN_SCORE, MAX_CANDIDATES, MAX_OVERLAP, MAX_BOXES = 0.001, 3000, 0.65, 100
@@ -77,7 +78,7 @@ class Detect(Task):
 
     kind = "detect"
     ragged = True
-    evident = True
+    evident = certain = True
     has_boxes = True
     floor = 0.75
     evidence = FEW
@@ -109,6 +110,26 @@ class Detect(Task):
         if sample.placement:
             boxes = onto_picture(boxes, sample.placement, self.layout.normalized)
         return boxes.suppressed(MAX_OVERLAP, MAX_BOXES) if self.layout.needs_nms else boxes[:MAX_BOXES]
+
+    def unread(self, got: Arrays, want: Arrays, sample: Sample, confirmed: bool) -> Iterator[Unread]:
+        """Yield the columns beside the boxes and scores, such as keypoints or the weights of masks."""
+        layout, table = self.layout, replace(self.layout.boxes, start=0, stop=None)
+        rest = np.ones(table.width, bool)
+        for columns in (layout.boxes, layout.scores, layout.objectness, layout.labels, layout.picture):
+            if columns and columns.output == table.output:
+                rest[columns.start : columns.stop] = False
+        if not rest.any() or layout.picture:
+            return
+        ours, theirs = (table.of(sample.part(each[table.output]))[:, rest] for each in (got, want))
+        if layout.labels is None:  # each candidate keeps its place
+            yield table.output, ours[np.newaxis], theirs[np.newaxis]
+            return
+        first, second = layout.candidates(got, sample), layout.candidates(want, sample)
+        sure = np.flatnonzero(second.scores >= CONFIDENT)
+        same = overlap(second.corners[sure], first.corners) * (second.classes[sure, None] == first.classes)
+        if same.size:
+            found = same.max(1) >= SAME_BOX  # a box that is lost counts in the metric
+            yield table.output, ours[same.argmax(1)[found]], theirs[sure[found]]
 
     def search_loss(self, cases: Sequence[Case]) -> Loss | None:
         """Return the box loss, if the candidates keep their places and some are boxes in these samples."""
