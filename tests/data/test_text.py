@@ -76,19 +76,19 @@ def test_a_tab_parts_a_pair():
 )
 def test_a_table_gives_its_columns_of_text(name, content, expected):
     Path(name).write_text(content)
-    assert list(read_texts(Path(name)).values()) == expected
+    assert list(read_texts(Path(name)).rows.values()) == expected
 
 
 @pytest.mark.parametrize("label", ["1E+00", "1,234.5", "NaN", "n/a", "#DIV/0!", "-"])
 def test_a_label_that_is_missing_or_spelt_otherwise_makes_no_pairs(label):
     Path("texts.tsv").write_text(f"sentence\tlabel\nred\t{label}\ngreen\t0\n")
-    assert list(read_texts(Path("texts.tsv")).values()) == [["red"], ["green"]]
+    assert list(read_texts(Path("texts.tsv")).rows.values()) == [["red"], ["green"]]
 
 
 @pytest.mark.parametrize(("content", "warns"), [("a;b\nc;d\n", True), ("a\nb\nc, d\n", False)])
 def test_a_tsv_that_another_separator_may_part_is_named(caplog, content, warns):
     Path("pairs.tsv").write_text(content)
-    assert list(read_texts(Path("pairs.tsv")).values()) == [[line] for line in content.splitlines()]
+    assert list(read_texts(Path("pairs.tsv")).rows.values()) == [[line] for line in content.splitlines()]
     assert ("has no tabs" in caplog.text) == warns
 
 

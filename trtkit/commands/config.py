@@ -46,6 +46,9 @@ _DISPLACES = {
     "data": ("images", "text", "tokenizer", "range", *PICTURE_OPTIONS),
     "text": ("images", "data", "range", *PICTURE_OPTIONS),
     "range": ("images", "data", "text", "tokenizer", *PICTURE_OPTIONS),
+    "val_images": ("val_data", "val_text"),
+    "val_data": ("val_images", "val_text"),
+    "val_text": ("val_images", "val_data"),
     "fp16": ("bf16",),
     "bf16": ("fp16",),
 }

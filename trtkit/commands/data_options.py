@@ -41,7 +41,11 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "help": "A .npy, .npz or raw .bin file, a folder of them, Polygraphy JSON, or a script with load_data(). "
         "With none of this, --images and --text, the data is random.",
     },
-    "text": {"type": _PATH, "metavar": "FILE", "help": "A text on each line, for a model that takes tokens."},
+    "text": {
+        "type": _PATH,
+        "metavar": "FILE",
+        "help": "For a model that takes tokens: a text on each line, or a .csv, .tsv or .jsonl of texts or pairs.",
+    },
     "tokenizer": {"type": FileOrName(), "help": "For --text: a tokenizer.json, or a model on the Hugging Face hub."},
     "feed": {
         "type": NamedValue(),
@@ -83,18 +87,23 @@ def validation_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(command)
     def with_validation(
-        *args: Any, val_images: Sequence[tuple[str, Path]], val_data: Path | None, **values: Any
+        *args: Any, val_images: Sequence[tuple[str, Path]], val_data: Path | None, val_text: Path | None, **values: Any
     ) -> Any:
-        if val_images and val_data:
-            raise InputError("--val-images and --val-data are both given. Choose one.")
-        validation = to_data({"data": val_data, "feed": values["feed"]}) if val_data else None
-        if val_images:
-            validation = to_data({"images": val_images, **{name: values[name] for name in (*PICTURE_OPTIONS, "feed")}})
-            values |= {} if values["images"] else dict.fromkeys(PICTURE_OPTIONS)
+        sources = {"images": val_images, "data": val_data, "text": val_text}
+        if len(given := [name for name in _SOURCES if sources[name]]) > 1:
+            raise InputError(f"--val-{given[0]} and --val-{given[1]} are both given. Choose one.")
+        if val_text and not values["tokenizer"]:
+            raise InputError("--val-text needs --tokenizer. Give both.")
+        validation = None
+        for name in given:
+            shared = {"images": PICTURE_OPTIONS, "data": [], "text": ["tokenizer"]}[name]
+            validation = to_data({name: sources[name], **{each: values[each] for each in (*shared, "feed")}})
+            values |= {} if values[name] else dict.fromkeys(shared)
         return command(*args, validation=validation, **values)
 
     purpose = "that only check, and never calibrate [some of the data is set aside]."
-    decorated = click.option("--val-data", type=_PATH, metavar="PATH", help=f"Arrays {purpose}")(with_validation)
+    decorated = click.option("--val-text", type=_PATH, metavar="FILE", help=f"Texts {purpose}")(with_validation)
+    decorated = click.option("--val-data", type=_PATH, metavar="PATH", help=f"Arrays {purpose}")(decorated)
     return click.option("--val-images", type=NamedFolder(), multiple=True, help=f"Pictures {purpose}")(decorated)
 
 

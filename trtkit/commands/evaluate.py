@@ -42,7 +42,8 @@ def command(
 ) -> None:
     """Measure accuracy in the task's own terms, such as mAP or top-1.
 
-    A model is simulated on the CPU. It is scored against --labels, a --reference, or both, on --images or --data.
+    A model is simulated on the CPU. It is scored against --labels, a --reference, or both, on --images, --data
+    or --text.
     """
     from trtkit.evaluation.api import evaluate
     from trtkit.evaluation.labels.places import inputs_behind_yaml

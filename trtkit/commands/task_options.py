@@ -23,8 +23,8 @@ task_options = option_group(
             "--labels",
             type=click.Path(path_type=Path),
             metavar="PATH",
-            help="YOLO text files or their YAML, COCO's JSON, a table of file name and class, a .npy of classes, "
-            "a folder of masks, or the pictures' folder if its subfolders are the classes.",
+            help="YOLO text files or their YAML, COCO's JSON, a table or a .npy of classes, findings or scores, "
+            "a folder of masks, the pictures' folder if its subfolders are the classes, or the table of --text.",
         ),
         click.option(
             "--metric",

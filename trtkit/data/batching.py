@@ -8,6 +8,8 @@ import onnx_ir as ir
 
 from trtkit.core.shapes import Dims, ShapeProfile, Shapes, TensorSpec, given_shapes, tied_ranges
 from trtkit.data.dataset import Batch, Dataset, batch_inputs, open_dataset
+from trtkit.data.text.pairs import Pairs
+from trtkit.graph.edit import output_shapes
 from trtkit.graph.indices import index_limits
 from trtkit.spec.data import Data
 
@@ -21,8 +23,15 @@ def wanted_shapes(
     return wanted | {name: ranges.opt for name, ranges in tied_ranges(inputs, given).items()}
 
 
-def open_data(data: Data, inputs: Sequence[TensorSpec], shapes: Mapping[str, Dims], model: ir.Model | None) -> Dataset:
-    return open_dataset(data, inputs, shapes, index_limits=index_limits(model) if model else {})
+def open_data(
+    data: Data,
+    inputs: Sequence[TensorSpec],
+    shapes: Mapping[str, Dims],
+    model: ir.Model | None,
+    pairs: Pairs | None = None,
+) -> Dataset:
+    pairs = pairs or Pairs.of(output_shapes(model) if model else {})
+    return open_dataset(data, inputs, shapes, index_limits=index_limits(model) if model else {}, pairs=pairs)
 
 
 def batches(dataset: Dataset, shapes: Mapping[str, Dims], size: int = 1) -> Iterator[Batch]:

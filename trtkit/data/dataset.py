@@ -28,6 +28,7 @@ from trtkit.data.noise import Noise
 from trtkit.data.samples import Placement, Samples, allocate, fixed_batch
 from trtkit.data.samples import batch_inputs as batch_inputs
 from trtkit.data.text.lines import Lines
+from trtkit.data.text.pairs import Pairs
 from trtkit.spec.data import (
     Data,
     DataFiles,
@@ -75,6 +76,8 @@ class Dataset:
     transformed: bool = False
     path: Path | None = None
     mask: str | None = None  # the input that is 0 where trtkit itself has padded a sample
+    of_texts: bool = False
+    paired: bool = False  # samples 2N and 2N + 1 are the two texts of a pair, which no draw parts
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -93,7 +96,7 @@ class Dataset:
 
     def split(self, count: int, seed: int = 0) -> tuple["Dataset", "Dataset"]:
         """Return a seeded draw of `count` samples, and the rest. A fixed batch size rounds it up to whole batches."""
-        step = fixed_batch(self.inputs) or 1
+        step = math.lcm(fixed_batch(self.inputs) or 1, 1 + self.paired)
         # A short last batch is drawn only with everything else, so that the draw is never smaller than asked.
         total = len(self) // step
         wanted = math.ceil(max(count, 0) / step)
@@ -201,6 +204,7 @@ def open_dataset(
     *,
     index_limits: Mapping[str, int] = MappingProxyType({}),
     largest: Mapping[str, Dims] = MappingProxyType({}),
+    pairs: Pairs = Pairs.TOGETHER,
 ) -> Dataset:
     """Bind data to a model's inputs. An iterable or a script is run to its end here, once.
 
@@ -212,7 +216,7 @@ def open_dataset(
     rest = [spec for spec in inputs if spec.name not in fed]
     if not rest and not isinstance(data, RandomData):
         raise InputError("--feed gives every input its value, which leaves none for the data.")
-    dataset = _open(data, rest, shapes, index_limits, largest)
+    dataset = _open(data, rest, shapes, index_limits, largest, pairs)
     if fed:
         samples = WithFedInputs(dataset._samples, fed, inputs, shapes)
         origin = f"{dataset._origin}, with --feed for {listing(fed)}"
@@ -221,7 +225,7 @@ def open_dataset(
         return dataset
     if data.samples > len(dataset):
         log.warning("--samples asks for %d, but the data has only %d. Using them all.", data.samples, len(dataset))
-    if isinstance(data, DataFiles):
+    if isinstance(data, DataFiles) or dataset.paired:
         return dataset.split(data.samples, data.seed)[0]
     return dataset.subset(draw(len(dataset), data.samples, data.seed))
 
@@ -232,17 +236,20 @@ def _open(
     shapes: Mapping[str, Dims],
     index_limits: Mapping[str, int],
     largest: Mapping[str, Dims],
+    pairs: Pairs,
 ) -> Dataset:
     """Return all of a source's samples."""
     if isinstance(data, TextFile):
-        lines = Lines(data, inputs, shapes, largest, index_limits)
+        lines = Lines(data, inputs, shapes, largest, index_limits, pairs)
         return Dataset(
             inputs,
             lines,
             range(len(lines)),
-            f"lines from {data.path}: {lines.describe()}",
+            lines.describe(data.path),
             path=Path(data.path),
             mask=lines.mask,
+            of_texts=True,
+            paired=lines.paired,
         )
     if isinstance(data, RandomData):
         noise = Noise(data, inputs, shapes, index_limits)

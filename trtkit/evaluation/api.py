@@ -78,7 +78,7 @@ def evaluate(
         if reference is not None:
             sides.append((replace(loader, weights=None) if is_caffe(paths[0]) else loader).open(paths[1]))
         sides, data = share_data(sides, data)
-        dataset, wanted = loader.data(sides, data, None)
+        dataset, wanted = loader.data(sides, data, None, task)
         result = _score(sides, dataset, wanted, task, mask, max_drop)
     warn_about(result.tasks, result.metrics, dataset.default_preset)
     if max_drop is not None and (doubt := undecided_drop(result.tasks, result.samples, max_drop)):

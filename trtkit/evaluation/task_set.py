@@ -9,6 +9,8 @@ from typing import Any
 from trtkit.core.errors import InputError
 from trtkit.core.names import listing
 from trtkit.data.dataset import Dataset
+from trtkit.evaluation.labels.classes import aligned
+from trtkit.evaluation.labels.columns import Wanted
 from trtkit.evaluation.labels.labels import Labels
 from trtkit.evaluation.labels.matching import SampleFiles
 from trtkit.evaluation.labels.reading import find_reader
@@ -68,8 +70,9 @@ class TaskSet:
             user[UserTask(metric, outputs)] = "given"
         if options.labels is None:
             return cls({**user, **find_tasks(seen, given_kinds(options))}, found_mask)
-        path, samples = Path(options.labels), SampleFiles(data.source_names(), data.path)
-        kind, read = find_reader(path, samples)
+        path, samples = Path(options.labels), SampleFiles(data.source_names(), data.path, data.of_texts)
+        lone = any(each.is_float and each.parts[0].size == 1 and not each.padded for each in seen)
+        kind, read = find_reader(path, samples, Wanted(set(given_kinds(options).values()), lone, data.paired))
         tasks = find_tasks(seen, given_kinds(options), kind)
         labelled = _labelled_task(tasks, kind, path)
         if labelled is None and not user:
@@ -83,7 +86,7 @@ class TaskSet:
             log.warning(
                 "The labels are placed as if your preprocessing stretches each picture, with no crop or padding."
             )
-        return cls({**user, **tasks}, found_mask, read(path, samples, labelled), labelled)
+        return cls({**user, **tasks}, found_mask, aligned(read(path, samples, labelled), labelled, cases), labelled)
 
     def without_labels(self) -> "TaskSet":
         """Return the tasks without the labels and the user's metric, for samples that those may not know."""

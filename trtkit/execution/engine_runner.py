@@ -35,7 +35,8 @@ class EngineRunner(Runner):
             source, backend=options.backend, device=options.device, plugins=options.plugins, cuda_graph=False
         )
         self.inputs, self.profiles = self._engine.inputs, self._engine.profiles
-        self.outputs = [spec.name for spec in self._engine.outputs]
+        self.output_shapes = {spec.name: spec.shape for spec in self._engine.outputs}
+        self.outputs = list(self.output_shapes)
 
     def run(self, feed: Arrays) -> dict[str, Array]:
         return self._engine.infer(feed)
@@ -54,7 +55,8 @@ class DebugRunner(Runner):
         self._wanted = wanted
         loaded = self._engine.loaded
         self.inputs, self.profiles, self.record = loaded.inputs, loaded.profiles, loaded.record
-        self.outputs = [spec.name for spec in loaded.outputs]
+        self.output_shapes = {spec.name: spec.shape for spec in loaded.outputs}
+        self.outputs = list(self.output_shapes)
         self.heard: set[str] = set()
 
     def run(self, feed: Arrays) -> dict[str, Array]:

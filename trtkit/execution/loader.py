@@ -1,8 +1,8 @@
 """Opening models and engines to run them side by side, on the same data."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -15,14 +15,16 @@ from trtkit.core.shapes import Dims, ShapeProfile, Shapes, TensorSpec, show
 from trtkit.data import batching
 from trtkit.data.dataset import Dataset
 from trtkit.data.freezing import without_frozen
+from trtkit.data.text.pairs import Pairs
 from trtkit.execution.engine_runner import DebugRunner, EngineRunner
 from trtkit.execution.runnable import load_runnable
 from trtkit.execution.runner import Runner
-from trtkit.graph.edit import input_specs
+from trtkit.graph.edit import input_specs, output_shapes
 from trtkit.graph.load import is_caffe
 from trtkit.spec.build import built_with
 from trtkit.spec.data import Data
 from trtkit.spec.options import BuilderOptions
+from trtkit.spec.tasks import TaskOptions
 
 
 @dataclass
@@ -35,10 +37,11 @@ class Side:
     runner: Runner | None = None
     profiles: Sequence[ShapeProfile] = ()
     record: Record | None = None
+    output_shapes: Mapping[str, Dims] = field(default_factory=dict)
 
     @classmethod
     def of_model(cls, name: str, model: ir.Model) -> "Side":
-        return cls(name, input_specs(model), model)
+        return cls(name, input_specs(model), model, output_shapes=output_shapes(model))
 
 
 @dataclass(frozen=True)
@@ -79,14 +82,16 @@ class Loader:
             return Side.of_model(str(path), self.model(path))
         runner = DebugRunner(path, inner, self.options) if inner else EngineRunner(path, self.options)
         self.stack.enter_context(runner)
-        return Side(str(path), runner.inputs, None, runner, runner.profiles, read_record(path))
+        return Side(str(path), runner.inputs, None, runner, runner.profiles, read_record(path), runner.output_shapes)
 
-    def data(self, sides: Sequence[Side], data: Data, model: ir.Model | None) -> tuple[Dataset, dict[str, Dims]]:
+    def data(
+        self, sides: Sequence[Side], data: Data, model: ir.Model | None, task: TaskOptions = TaskOptions()
+    ) -> tuple[Dataset, dict[str, Dims]]:
         """Open data that suits all the sides, and return it with its shapes. The `model` bounds random indices."""
         # An engine's inputs are the stricter: they have ranges, and may be static where the model's are not.
         strict = max(sides, key=lambda side: (bool(side.profiles), -sum(spec.shape.count(-1) for spec in side.inputs)))
         wanted = batching.wanted_shapes(strict.inputs, self.data_shapes, strict.profiles)
-        return batching.open_data(data, strict.inputs, wanted, model), wanted
+        return batching.open_data(data, strict.inputs, wanted, model, Pairs.of(sides[-1].output_shapes, task)), wanted
 
 
 def takes_same_data(first: TensorSpec, second: TensorSpec) -> bool:

@@ -60,6 +60,14 @@ def spec_of(value: ir.Value) -> TensorSpec:
     return TensorSpec(name_of(value), value.dtype.numpy().name, shape, symbols)
 
 
+def output_shapes(model: ir.Model) -> dict[str, tuple[int, ...]]:
+    """Return the outputs' shapes, with -1 for an unknown size. One of unknown rank has no axes."""
+    return {
+        name_of(value): tuple(size if isinstance(size, int) else -1 for size in value.shape or ())
+        for value in model.graph.outputs
+    }
+
+
 def input_specs(model: ir.Model) -> list[TensorSpec]:
     """Return the model's inputs, each with the half type that its file has, if it was widened."""
     halves = json.loads(model.metadata_props.get(IO_TYPES, "{}"))

@@ -17,11 +17,12 @@ from trtkit.data.dataset import Dataset, open_dataset
 from trtkit.data.fixed_values import fixed_arrays
 from trtkit.data.freezing import freeze
 from trtkit.data.images.uint8_input import accept_bytes, as_bytes
+from trtkit.data.text.pairs import Pairs
 from trtkit.execution.equivalence import OutputCheck, seeded_feed
 from trtkit.execution.onnx_runner import CannotRun, OnnxRunner
 from trtkit.execution.workload import Workload
 from trtkit.graph.dimensions import forget_names
-from trtkit.graph.edit import input_specs, name_of, tensors
+from trtkit.graph.edit import input_specs, name_of, output_shapes, tensors
 from trtkit.graph.indices import index_limits
 from trtkit.graph.load import load_model, model_files
 from trtkit.graph.lowerings import Lowering, lowerings
@@ -76,7 +77,8 @@ def prepare(spec: BuildSpec, backend: Backend | None = None) -> Workload:
     @cache
     def open_data() -> Dataset:
         inputs, limits = input_specs(ready.model), index_limits(ready.model)
-        return open_dataset(data, inputs, shapes, index_limits=limits, largest=largest)
+        pairs = Pairs.of(output_shapes(ready.model), spec.task)
+        return open_dataset(data, inputs, shapes, index_limits=limits, largest=largest, pairs=pairs)
 
     workload = Workload(model, model, profiles, data, spec.options, sources, digest, open_data, half_nodes=halves)
     # With no engine to build and no --shape, the profile is only a default, which the written model must outlive.

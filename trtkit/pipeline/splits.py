@@ -8,9 +8,11 @@ from trtkit.core.reasons import FOR_A_GATE, Reason
 from trtkit.core.results import Split
 from trtkit.data.dataset import Dataset, open_dataset
 from trtkit.data.images.uint8_input import as_bytes
+from trtkit.data.text.pairs import Pairs
 from trtkit.evaluation.tasks.classify import is_class_scores
 from trtkit.execution.workload import Workload
-from trtkit.graph.edit import input_specs, name_of
+from trtkit.graph.edit import input_specs, output_shapes
+from trtkit.graph.indices import index_limits
 from trtkit.pipeline.preflight.samples import require_fitting, require_variety, without_copies
 from trtkit.pipeline.storage.cache import CachedCalibration
 from trtkit.pipeline.storage.tuned_plan import TunedPlan, split_key
@@ -111,14 +113,18 @@ def _with_validation(spec: BuildSpec, workload: Workload, fitted: bool, cached: 
     """Let all of the data calibrate, and the validation data select and test."""
     source = as_bytes(spec.validation) if spec.precision.input_type == "uint8" else spec.validation
     shapes = {name: ranges.opt for name, ranges in workload.profiles[0].items()}
-    given = open_dataset(source, input_specs(workload.model), shapes)
+    largest, model = {name: ranges.max for name, ranges in workload.profiles[0].items()}, workload.model
+    pairs = Pairs.of(output_shapes(model), spec.task)
+    given = open_dataset(
+        source, input_specs(model), shapes, index_limits=index_limits(model), largest=largest, pairs=pairs
+    )
     _announce(workload, given, "Validation data")
     require_fitting(workload, given, spec.check.gated)
     fresh = without_copies(given, workload.data) if fitted and spec.has_real_data else given
     if not len(fresh) and spec.check.gated:
         raise InputError(
             "The validation samples are those that calibrate, so they cannot judge a gate. Give others, or leave out "
-            "--val-images and --val-data to have some set aside."
+            "--val-images, --val-data or --val-text to have some set aside."
         )
     # With no other data, these at least show how large the values get. They never give ranges.
     calibration = workload.data if spec.has_real_data or (fitted and not cached) else given
@@ -138,8 +144,7 @@ def _split_unfitted(spec: BuildSpec, calibration: Dataset, data: Dataset, used_f
 
 def _announce(workload: Workload, data: Dataset, title: str) -> None:
     log.info("%s: %s", title, data.description)
-    outputs = [(name_of(value), value.shape or ()) for value in workload.model.graph.outputs]
-    sizes = [(name, tuple(size if isinstance(size, int) else -1 for size in shape)) for name, shape in outputs]
+    sizes = output_shapes(workload.model).items()
     if data.default_preset and any(is_class_scores(name, shape) for name, shape in sizes):
         log.warning(
             "This looks like a classifier, but the images get the default preset, yolo. The check cannot see wrong "

@@ -52,7 +52,7 @@ class BuildSpec:
         object.__setattr__(self, "shapes", tuple(as_texts(self.shapes)))
         require_task_options(self.task)
         if isinstance(self.validation, RandomData):
-            raise InputError("Random data cannot be the validation data. Give pictures or arrays.")
+            raise InputError("Random data cannot be the validation data. Give pictures, arrays or texts.")
 
     @property
     def destination(self) -> Path:

@@ -167,7 +167,7 @@ class DataFiles:
 
 @dataclass(frozen=True)
 class TextFile:
-    """A text on each line, or two with a tab between them.
+    """A text on each line, or a table (.csv, .tsv, JSON Lines) with one column of texts or two, and any labels.
 
     `tokenizer` is a `tokenizer.json` or `vocab.txt`, a folder with one, or a model's name on the Hugging Face hub.
     """

@@ -9,9 +9,11 @@ import numpy as np
 
 from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
+from trtkit.core.files import PathLike
 from trtkit.core.names import listing
 from trtkit.core.shapes import Dims, TensorSpec, show
 from trtkit.data.samples import is_mask
+from trtkit.data.text.pairs import Pairs
 from trtkit.data.text.reading import read_texts
 from trtkit.data.text.tokenizer import Tokenizer
 from trtkit.spec.data import TextFile
@@ -22,7 +24,10 @@ DEFAULT_LENGTH = 512  # where neither the model nor --shape gives one: the most 
 
 
 class Lines:
-    """Texts as samples. Each is padded to the length in `shapes` or, if longer, padded or cut to that in `largest`."""
+    """Texts as samples. Each is padded to the length in `shapes` or, if longer, padded or cut to that in `largest`.
+
+    With `paired`, samples 2N and 2N + 1 are the two texts of a pair.
+    """
 
     def __init__(
         self,
@@ -31,13 +36,19 @@ class Lines:
         shapes: Mapping[str, Dims],
         largest: Mapping[str, Dims],
         index_limits: Mapping[str, int],
+        pairs: Pairs,
     ) -> None:
         self._roles = _roles(inputs)
         self.mask = next((name for name, role in self._roles.items() if role == "mask"), None)
         self._ranks = {spec.name: len(spec.shape) for spec in inputs}
         self._file = Path(data.path).name
-        rows = read_texts(Path(data.path))
-        self._numbers, self._texts = list(rows), [tuple(row) if len(row) > 1 else row[0] for row in rows.values()]
+        table = read_texts(Path(data.path))
+        apart = pairs is Pairs.APART or (pairs is Pairs.APART_IF_SCORED and table.labels.width > 0)
+        self.paired = apart and len(next(iter(table.rows.values()))) > 1
+        self._numbers = [number for number in table.rows for _ in range(1 + self.paired)]
+        self._texts: list[str | tuple[str, ...]] = []
+        for row in table.rows.values():
+            self._texts += row if self.paired or len(row) == 1 else [tuple(row)]
         self._tokenizer = Tokenizer(data.tokenizer)
         ids = next(spec for spec in inputs if self._roles[spec.name] == "ids")
         encoded = list(map(self._tokenizer.encode, self._texts))
@@ -58,7 +69,7 @@ class Lines:
         return len(self._texts)
 
     def label(self, index: int) -> str:
-        return f"{self._file}, line {self._numbers[index]}"
+        return f"{self._file}, line {self._numbers[index]}" + (f", text {index % 2 + 1}" if self.paired else "")
 
     def shapes(self, index: int) -> Mapping[str, Dims]:
         return {name: (1, self._lengths[index])[-rank:] for name, rank in self._ranks.items()}
@@ -78,10 +89,15 @@ class Lines:
         if role == "padding":
             out[...] = np.arange(length) >= len(encoded)
 
-    def describe(self) -> str:
+    def describe(self, path: PathLike) -> str:
         kind = "pairs of texts" if isinstance(self._texts[0], tuple) else "texts"
+        origin = (
+            f"texts from {path}: {len(self) // 2} pairs, read apart and"
+            if self.paired
+            else f"lines from {path}: {kind}"
+        )
         lengths = " or ".join(map(str, sorted(set(self._lengths))))
-        return f"{kind} padded to {lengths} tokens" + (f", {self._cut} of them cut" if self._cut else "")
+        return f"{origin} padded to {lengths} tokens" + (f", {self._cut} of them cut" if self._cut else "")
 
 
 def _roles(inputs: Sequence[TensorSpec]) -> dict[str, str]:

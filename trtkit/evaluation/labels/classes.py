@@ -1,72 +1,112 @@
-"""A class for each sample, from an array or from the pictures' folders."""
+"""A class for each sample: the order of their names, their numbers, and the pictures' folders as classes."""
 
 import logging
-from collections.abc import Mapping, Sequence
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from trtkit.core.errors import InputError
-from trtkit.core.files import DAMAGED_ARRAY
 from trtkit.core.names import listing
-from trtkit.core.shapes import show
 from trtkit.evaluation.labels.labels import Labels, require_class
 from trtkit.evaluation.labels.matching import SampleFiles
+from trtkit.evaluation.sample import Case
 from trtkit.evaluation.task import Task
 
 log = logging.getLogger(__name__)
+
+WITH_BACKGROUND = 1001  # TensorFlow's ImageNet models, whose class 0 is the background
+SHIFTED_CLASSES = 3  # a model may take one class for its neighbour, but hardly this many, all on the same side
+SHIFTED_ODDS = 4  # answers that are off by one for each that is not: neighbours in a list of classes are often alike
 
 
 def class_labels(description: str, classes: Mapping[int, int], names: Sequence[str] = ()) -> Labels:
     """Return labels that give each sample its class. `classes` is by the sample's index."""
     return Labels(
-        description, lambda sample: [classes[sample.index]] if sample.index in classes else None, dict(enumerate(names))
+        description,
+        lambda sample: [classes[sample.index]] if sample.index in classes else None,
+        dict(enumerate(names)),
+        classes,
     )
 
 
-def require_names(names: Sequence[str], task: Task | None, source: Path) -> None:
-    """Check that classes which are numbered in sorted order are as many as the model's."""
-    classes = task.classes if task else None
-    if classes and len(names) > classes:
+def spelling(name: str) -> str:
+    """Return what all the ways of typing a class's name have in common."""
+    return " ".join(_composed(name).casefold().split())
+
+
+def _composed(name: str) -> str:
+    """Return a name with its accents on their letters, from which macOS parts them."""
+    return unicodedata.normalize("NFC", name)
+
+
+def class_order(names: Iterable[str], task: Task | None = None, source: Path | None = None) -> list[str]:
+    """Return the classes in Python's sorted order, as torchvision and scikit-learn number them: capitals come first.
+
+    A name that is typed in several ways counts once, in its commonest spelling.
+    """
+    commonest = {spelling(name): name for name, _ in reversed(Counter(names).most_common())}
+    return _fitting(commonest.values(), task, source)
+
+
+def _fitting(names: Iterable[str], task: Task | None, source: Path | None) -> list[str]:
+    """Return the names in order, or fail if they are more than the model's classes."""
+    ordered, count = sorted(names, key=_composed), task.classes if task else None
+    if count and len(ordered) > count:
         raise InputError(
-            f"{source} has {len(names)} classes and the model {classes}, so in sorted order '{names[classes]}' is "
-            "beyond the model's. Check that these labels are for this model."
+            f"{source} has {len(ordered)} classes and the model {count}, so in sorted order '{ordered[count]}' is "
+            f"beyond the model's. They are {listing(ordered)}. Check that these labels are for this model."
         )
-    if classes and len(names) < classes:
+    return ordered
+
+
+def checked_classes(
+    numbers: Mapping[int, int], task: Task | None, where: Callable[[int], str]
+) -> tuple[dict[int, int], str]:
+    """Return the numbers as the model's classes, and words for the description if they count from 1.
+
+    They do if they have no 0, and end just one beyond the model's. `where` names the place of a key.
+    """
+    count = task.classes if task else None
+    first = int(min(numbers.values(), default=0) >= 1 and max(numbers.values()) == count)
+    classes = {key: require_class(number - first, count, where(key)) for key, number in numbers.items()}
+    return classes, ", which count from 1" if first else ""
+
+
+def aligned(labels: Labels, task: Task | None, cases: Sequence[Case]) -> Labels:
+    """Return a classifier's labels, moved by one class if the reference's answers in `cases` show them off by one."""
+    if task is None or not task.classes or not labels.classes:
+        return labels
+    known = [(case, sample) for case in cases for sample in case.samples if sample.index in labels.classes]
+    answers = [(labels.classes[sample.index], task.read(case.want, sample)[:1]) for case, sample in known]
+    right, used = sum([label] == answer for label, answer in answers), set(labels.classes.values())
+    # The first samples are often of one class. That will do where the model has just one more than the labels.
+    one_spare = (
+        task.classes == WITH_BACKGROUND or max(len(used), len(labels.names)) == task.classes - 1 >= SHIFTED_CLASSES
+    )
+    for shift in (1, -1):
+        hits = [label for label, answer in answers if [label + shift] == answer]
+        fits = min(used) + shift >= 0 and max(used) + shift < task.classes
+        clear = 2 * len(hits) > len(answers) and len(hits) >= SHIFTED_ODDS * max(right, 1)
+        if fits and clear and (one_spare or len(set(hits)) >= SHIFTED_CLASSES):
+            rule = "each plus 1, as the model has a class before them" if shift > 0 else "which count from 1"
+            moved = class_labels(
+                f"{labels.description}, {rule}", {key: each + shift for key, each in labels.classes.items()}
+            )
+            return replace(moved, names={index + shift: name for index, name in labels.names.items()})
+    if 0 < len(labels.names) < task.classes:
         log.warning(
-            "%s names %d classes, which are numbered in sorted order, but the model has %d. If its numbers are other "
-            "ones, give a table of file name and class number.",
-            *(source, len(names), classes),
+            "The labels name %d classes, which are numbered in sorted order, but the model has %d. If its numbers are "
+            "other ones, give a table with the class numbers.",
+            *(len(labels.names), task.classes),
         )
-
-
-def read_array(path: Path, samples: SampleFiles, task: Task | None) -> Labels:
-    """Read a .npy of classes in the order of the samples, which for files is that of their names."""
-    try:
-        array = np.asarray(np.load(path))
-    except (OSError, *DAMAGED_ARRAY) as error:
-        raise InputError(f"{path} is not a .npy file of numbers: {error}") from error
-    if array.dtype.kind not in "biuf":
-        raise InputError(f"{path} holds {array.dtype}, not numbers. Save the class of each sample as a whole number.")
-    if array.ndim == 2 and min(array.shape) > 1 and np.isin(array, (0, 1)).all() and (array.sum(1) == 1).all():
-        array = array.argmax(1)
-    if array.size != len(samples.names):
-        raise InputError(
-            f"{path} is {show(array.shape)}, and there are {len(samples.names)} samples. Give one class for each."
-        )
-    classes = {}
-    for index, value in enumerate(array.ravel().tolist()):
-        if not float(value).is_integer():
-            raise InputError(f"Item {index} of {path} is {value}, which is no class. Save whole numbers.")
-        classes[index] = require_class(int(value), task.classes if task else None, f"Item {index} of {path}")
-    return class_labels(f"classes from {path}", classes)
+    return labels
 
 
 def read_subfolders(path: Path, samples: SampleFiles, task: Task | None) -> Labels:
     """Take the pictures' subfolders as classes. An empty one counts, which keeps the others' numbers right."""
-    names = sorted(
-        each.name for each in path.iterdir() if each.is_dir() and not each.name.startswith((".", "__MACOSX"))
-    )
+    names = [each.name for each in path.iterdir() if each.is_dir() and not each.name.startswith((".", "__MACOSX"))]
     folders = {index: name.partition("/")[0] for index, name in enumerate(samples.names) if "/" in name}
     if not folders:
         raise InputError(f"{path} has no subfolders of pictures to take as classes, and no label files beside them.")
@@ -74,11 +114,10 @@ def read_subfolders(path: Path, samples: SampleFiles, task: Task | None) -> Labe
     count = task.classes if task else None
     numbered = all(name.isdecimal() for name in names)
     if numbered and count and len(names) < count:
-        classes = {
-            index: require_class(int(name), count, f"The folder {path / name}") for index, name in folders.items()
-        }
-        return class_labels(f"the subfolders of {path}, whose names are the classes", classes)
-    require_names(names, task, path)
+        numbers = {index: int(name) for index, name in folders.items()}
+        classes, rule = checked_classes(numbers, task, lambda index: f"The folder {path / folders[index]}")
+        return class_labels(f"the subfolders of {path}, whose names are the classes{rule}", classes)
+    names = _fitting(names, task, path)
     if numbered and names != sorted(names, key=int):
         log.warning("The classes are in sorted order, as torchvision has them: %s.", listing(names, 4))
     places = {name: index for index, name in enumerate(names)}

@@ -1,6 +1,6 @@
 """What every kind of labels comes to."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,11 +10,20 @@ from trtkit.evaluation.sample import Sample
 
 @dataclass(frozen=True)
 class Labels:
-    """A source of labels. `of` gives a sample's as its task's answers are, or None. `names` are the classes'."""
+    """A source of labels. `of` gives a sample's as its task's answers are, or None. `names` are the classes'.
+
+    A classifier's labels also have all their `classes`, by the sample's index.
+    """
 
     description: str
     of: Callable[[Sample], Any]
     names: Mapping[int, str] = field(default_factory=dict)
+    classes: Mapping[int, int] = field(default_factory=dict)
+
+
+def indexed_labels(description: str, values: Mapping[int, Any], names: Sequence[str] = ()) -> Labels:
+    """Return labels that give each sample its value, by the sample's index."""
+    return Labels(description, lambda sample: values.get(sample.index), dict(enumerate(names)))
 
 
 def require_class(index: int, classes: int | None, where: str) -> int:

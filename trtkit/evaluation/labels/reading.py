@@ -1,12 +1,15 @@
 """Telling what kind of labels a path holds."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from trtkit.core import files
 from trtkit.core.errors import InputError
 from trtkit.data.finding import IMAGE_SUFFIXES, find_files
-from trtkit.evaluation.labels import classes, coco, masks, table, yolo
+from trtkit.evaluation.labels import arrays, classes, coco, masks, table, texts, yolo
+from trtkit.evaluation.labels.columns import Columns, Wanted
 from trtkit.evaluation.labels.labels import Labels
 from trtkit.evaluation.labels.matching import SampleFiles
 from trtkit.evaluation.task import Task
@@ -18,22 +21,28 @@ _BY_SUFFIX: dict[str, tuple[str, Reader]] = {
     ".json": ("detect", coco.read_json_labels),
     ".yaml": ("detect", yolo.read_yaml),
     ".yml": ("detect", yolo.read_yaml),
-    ".npy": ("classify", classes.read_array),
 }
 _FORMS = (
-    "--labels takes a folder of YOLO text files or of masks, Ultralytics' YAML, COCO's JSON, a table of file name and "
-    "class as text, a .npy of classes, or the pictures' own folder when its subfolders are the classes."
+    "--labels takes a folder of YOLO text files or of masks, Ultralytics' YAML, COCO's JSON, a table as .csv, .tsv or "
+    ".jsonl, a .npy of classes, or the pictures' own folder when its subfolders are the classes."
 )
 
 
-def find_reader(path: Path, samples: SampleFiles) -> tuple[str, Reader]:
+def find_reader(path: Path, samples: SampleFiles, wanted: Wanted) -> tuple[str, Reader]:
     """Return the kind of task that the labels are for, and the function that reads them."""
     if not path.exists():
         raise InputError(f"Cannot read the labels {path}: there is no such file or folder.")
     if not path.is_dir():
         if path.suffix.lower() in (".xls", ".xlsx", ".xml", ".npz", *IMAGE_SUFFIXES):
             raise InputError(f"{path} cannot be read as labels. {_FORMS}")
-        return _BY_SUFFIX.get(path.suffix.lower(), ("classify", table.read_table))
+        if path.suffix.lower() == ".npy":
+            array = arrays.LabelArray(path, samples, wanted)
+            return array.kind, lambda path, samples, task: array.read(task)
+        if samples.texts:
+            return _of_columns(texts.read_text_labels(path, samples.texts, samples), wanted)
+        if path.suffix.lower() in _BY_SUFFIX and not _holds_rows(path):
+            return _BY_SUFFIX[path.suffix.lower()]
+        return _of_columns(table.read_table(path, samples), wanted)
     if yolo.has_labels(path, samples):
         return "detect", yolo.read_folder
     if path.resolve() == samples.folder:
@@ -47,3 +56,16 @@ def find_reader(path: Path, samples: SampleFiles) -> tuple[str, Reader]:
         find_files(path, (".txt",))
         return "detect", yolo.read_folder  # which says that the names differ
     raise InputError(f"{path} holds no labels. {_FORMS}")
+
+
+def _of_columns(columns: Columns, wanted: Wanted) -> tuple[str, Reader]:
+    kind = columns.kind(wanted)
+    return kind, lambda path, samples, task: columns.read(kind, task)
+
+
+def _holds_rows(path: Path) -> bool:
+    """Return whether a .json begins as a list of flat objects or as JSON Lines does, and not as COCO's."""
+    start = files.read_bytes(path, 1 << 16).decode(errors="ignore")
+    return (
+        path.suffix.lower() == ".json" and '"bbox"' not in start and bool(re.match(r"\W*?\{[^{}]*\}[\s,]*[{\]]", start))
+    )

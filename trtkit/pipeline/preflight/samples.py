@@ -74,7 +74,9 @@ def without_copies(data: Dataset, *others: Dataset) -> Dataset:
                 advance(1)
 
         known = {digest for other in others for digest in digests(other)}
-        fresh = data.subset(index for index, digest in enumerate(digests(data)) if digest not in known)
+        step = 1 + data.paired  # a pair with one such text goes whole
+        copies = {index // step for index, digest in enumerate(digests(data)) if digest in known}
+        fresh = data.subset(index for index in range(len(data)) if index // step not in copies)
     if 0 < len(fresh) < len(data):
         log.info("%d samples are left out of the check, as they are copies of others.", len(data) - len(fresh))
     return fresh
