@@ -29,3 +29,17 @@ def test_quantized_weights_stay_quantized():
     }"""
     got = rewritten(fold_constants, models.model(text, w=weight(16, 16), scale=0.01), FEED, tolerance=0.02)
     assert got.ops["QuantizeLinear"] == got.ops["DequantizeLinear"] == 1
+
+
+def test_keys_as_torchs_default_exporter_turns_them_are_one_transpose():
+    text = """(float[N, L, 8] x) => (float[N, 2, 4, L] y) {
+        length = Shape <start = 1, end = 2> (x)  places = Slice (table, zero, length)  placed = Add (x, places)
+        batch = Shape <end = 1> (x)  heads = Concat <axis = 0> (batch, length, rest, four)
+        cut = Reshape (placed, heads)
+        keys = Transpose <perm = [0, 2, 1, 3]> (cut)  stack = Concat <axis = 0> (rest, length, four)
+        merged = Reshape (keys, stack)  turned = Transpose <perm = [0, 2, 1]> (merged)
+        lead = Shape <end = 2> (keys)  back = Concat <axis = 0> (lead, four, length)  y = Reshape (turned, back)
+    }"""
+    proto = models.model(text, table=weight(9, 8), zero=[0], rest=[-1], four=[4])
+    got = rewritten(fold_constants, proto, {"x": normal(3, 5, 8)})
+    assert got.ops == {"Shape": 1, "Slice": 1, "Add": 1, "Reshape": 1, "Transpose": 2}

@@ -173,6 +173,22 @@ OPTIMIZED = [
         step=[1],
     ),
     case(
+        "constant nodes",
+        "float[N, 2, L, 4] x",
+        """shape = Shape (x)  matrix = Slice (shape, i2, end)  stack = Concat <axis = 0> (rest, matrix)
+        merged = Reshape (x, stack)  turned = Transpose <perm = [0, 2, 1]> (merged)  lead = Slice (shape, i0, i2)
+        rows = Gather (shape, tokens)  back = Concat <axis = 0> (lead, i4, rows)  y = Reshape (turned, back)""",
+        rest=[-1],
+        tokens=[2],
+    ),
+    case(
+        "constant nodes",
+        ROWS,
+        """length = Shape <start = 1, end = 2> (x)  places = Slice (w, i0, length, i0)  placed = Add (x, places)
+        lead = Shape <end = 2> (x)  heads = Concat <axis = 0> (lead, rest, i4)  y = Reshape (placed, heads)""",
+        rest=[-1],
+    ),
+    case(
         "rolls and merges",
         "float[N, 16, 16] x",
         """map = Reshape (x, grid)  a = Slice (map, i1, end, i2)  b = Slice (map, i0, start, across, step)

@@ -9,7 +9,7 @@ from trtkit.graph.edit import is_used, name_of, operand
 from trtkit.graph.layers import is_weighted
 from trtkit.graph.ops import QDQ, is_random
 from trtkit.graph.passes.rewriter import Rewriter
-from trtkit.graph.patterns import constant_shape
+from trtkit.graph.patterns import constant_shape, made_by
 from trtkit.graph.symbolic.analysis import Analysis, is_static
 
 MAX_STORED = 1 << 22  # elements of a new constant: three times the shift mask of Swin-L at 384 pixels
@@ -38,11 +38,29 @@ def _simplify(rewriter: Rewriter, node: ir.Node) -> None:
     if node.op_type == "CastLike" and (dtype := known.dtype(node.inputs[1])):
         node.op_type, node.attributes["to"] = "Cast", ir.AttrInt64("to", dtype)
         node.resize_inputs(1)
+    elif node.op_type == "Reshape" and (source := _transposed_in_pieces(rewriter, node)):
+        rank = len(known.shape(source) or ())
+        node.op_type = "Transpose"
+        node.attributes.clear()
+        node.attributes["perm"] = ir.AttrInt64s("perm", [*range(rank - 2), rank - 1, rank - 2])
+        node.resize_inputs(1)
+        node.replace_input_with(0, source)
     elif node.op_type == "Reshape" and not known.is_fixed(node.inputs[1]):
         shape = constant_shape(known.shape(node.inputs[0]) or (), known.shape(node.outputs[0]))
         if shape is not None:
             node.replace_input_with(1, rewriter.constant(f"{node.name}/shape", shape))
             node.attributes.pop("allowzero", None)
+
+
+def _transposed_in_pieces(rewriter: Rewriter, reshape: ir.Node) -> ir.Value | None:
+    """Return the tensor whose last two axes a Reshape ends up swapping, as torch's default exporter writes keys."""
+    known, turn = rewriter.known, made_by(reshape.inputs[0], "Transpose")
+    merge = turn and made_by(turn.inputs[0], "Reshape")
+    if not (turn and merge) or list(turn.attributes.get_ints("perm", ())) != [0, 2, 1]:
+        return None
+    source, merged = known.shape(merge.inputs[0]) or (), known.shape(merge.outputs[0]) or ()
+    swapped = len(source) > 2 and known.shape(reshape.outputs[0]) == (*source[:-2], source[-1], source[-2])
+    return merge.inputs[0] if swapped and merged[1:] == source[-2:] and rewriter.may_remove([merge, turn]) else None
 
 
 def _changes_nothing(node: ir.Node, known: Analysis) -> bool:

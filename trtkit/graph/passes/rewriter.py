@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtkit.graph.edit import Editor, name_of, replace_output
+from trtkit.graph.layers import WEIGHTED
 from trtkit.graph.origins import origins_of
 from trtkit.graph.symbolic.analysis import Analysis
 
@@ -40,6 +41,7 @@ class Rewriter(Editor):
         super().__init__(model)
         self.kept, self.opset, self.reduced, self._setting = setting.kept, setting.opset, setting.reduced, setting
         self.known, self.origins = Analysis(model), deepcopy(origins_of(model))
+        self._places = {node: place for place, node in enumerate(model.graph)}
 
     def is_half(self, node: ir.Node) -> bool:
         return self._setting.half and node.name not in self._setting.fp32_nodes
@@ -65,7 +67,9 @@ class Rewriter(Editor):
         name = self.name(f"{replaces[0].name}/{role}")
         result = ir.Value(name=name)
         self.model.graph.append(ir.node(op_type, self._values(name, inputs), attributes, outputs=[result], name=name))
-        originals = (original for node in replaces for original in self.origins.of_node(name_of(node)))
+        # A layer goes by its first original. Of other nodes' originals, the last is the one that made the result.
+        ordered = replaces if op_type in WEIGHTED else sorted(replaces, key=lambda node: self._places.get(node, -1))
+        originals = (original for node in ordered for original in self.origins.of_node(name_of(node)))
         self.origins.nodes[name] = tuple(dict.fromkeys(originals))
         return result
 

@@ -56,6 +56,7 @@ class Algebra:
         self._bounds: dict[Size, Bounds] = {}
         self._symbols: dict[Hashable, Size] = {}
         self._broadcast: dict[Size, frozenset[Size]] = {}
+        self._capped: dict[Size, Size] = {}  # the size behind each minimum of a size and a number over 1
         self._sources: dict[Size, set[Size]] = {}
 
     def symbol(self, low: float = 0, high: float = math.inf, key: Hashable = None) -> Size:
@@ -109,7 +110,11 @@ class Algebra:
         if high <= 0 or low >= 0:
             return a if high <= 0 else b
         least, most = map(min, self.bounds(a), self.bounds(b))
-        return self.symbol(least, most, ("minimum", frozenset((a, b))))
+        result = self.symbol(least, most, ("minimum", frozenset((a, b))))
+        for size, cap in ((a, b), (b, a)):
+            if isinstance(cap, int) and cap > 1:
+                self._capped[result] = size
+        return result
 
     def maximum(self, a: Size, b: Size) -> Size:
         return tidy(-self.minimum(tidy(-a), tidy(-b)))
@@ -147,6 +152,8 @@ class Algebra:
     def broadcast(self, sizes: Iterable[Size]) -> Size:
         """Return the size that these broadcast to, wherever they can be broadcast at all."""
         members = frozenset(each for size in sizes if size != 1 for each in self._broadcast.get(size, [size]))
+        # A table of positions that is cut to a sequence's length broadcasts with it only where it is long enough.
+        members = frozenset(each for each in members if isinstance(each, int) or self._capped.get(each) not in members)
         if len(numbers := sorted(each for each in members if isinstance(each, int))) > 1:
             raise ShapeError(f"it cannot broadcast the sizes {numbers[0]} and {numbers[1]}")
         if numbers or len(members) <= 1:
