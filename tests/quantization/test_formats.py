@@ -201,3 +201,44 @@ def test_fp8_sees_the_peak_and_the_nan_of_any_sample(tmp_path, spot):
     data[spot, 0, 0] = np.nan
     with pytest.raises(trtkit.InputError, match="NaN"):
         quantize(tmp_path, perceptron(), data, validation=DATA + 1, format="fp8")
+
+
+def attention(scores):
+    text = f"""(float[N, 8, 16] x, bool[N, 8, 8] seen) => (float[N, 8, 16] y) {{
+        q = MatMul (x, w)  k = Transpose <perm = [0, 2, 1]> (x)  {scores}  p = Softmax (s)  y = MatMul (p, x)
+    }}"""
+    data = [{"x": normal(16, 8, 16), "seen": normal(16, 8, 8, seed=1) > 0}]
+    return models.model(text, w=weight(16, 16), half=0.5, low=-100.0, places=weight(8, 8)), data
+
+
+@pytest.mark.parametrize(
+    ("scores", "fused"),
+    [
+        ("raw = MatMul (q, k)  scaled = Mul (raw, half)  s = Add (scaled, places)", 1),
+        ("raw = MatMul (q, k)  s = Where (seen, raw, low)", 0),
+        ("raw = MatMul (q, k)  placed = Add (raw, places)  s = Add (placed, half)", 0),
+    ],
+)
+def test_fp8_attention_takes_one_scale_and_one_add(tmp_path, scores, fused):
+    assert quantize(tmp_path, *attention(scores), format="fp8").result.fp8.attention == fused
+
+
+def test_fp8_passes_over_grouped_convolutions(tmp_path):
+    text = "(float[N, 64, 4, 4] x) => (float[N, 64, 4, 4] y) { a = Conv <group = 2> (x, w0)  y = Conv (a, w1) }"
+    proto = models.model(text, w0=weight(64, 32, 1, 1), w1=weight(64, 64, 1, 1))
+    assert "grouped" in quantize(tmp_path, proto, normal(16, 64, 4, 4), format="fp8").result.fp8.float_nodes["a_node"]
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_the_scale_moves_only_for_8_6_and_one_cache_serves_both_forms(tmp_path, first):
+    proto, data = attention("a = Mul (q, half)  b = Mul (k, half)  s = MatMul (a, b)")
+    path, layers = models.save(proto, tmp_path / "model.onnx"), {"p_node": "int8"}
+    precision = trtkit.Precision(int8=True, method="max", layer_precision=layers, calib_cache=tmp_path / "cache")
+    steps = {}
+    for portable, given in ((first, data), (not first, None)):
+        done = trtkit.quantize(path, tmp_path / "q.onnx", precision=precision, data=given, portable=portable)
+        assert ("attention scales" in done.rewrites) == portable
+        graph = onnx.load(done.model).graph
+        scales = {each.name: onnx.numpy_helper.to_array(each) for each in graph.initializer}
+        steps[portable] = [scales[f"{name}/scale"] for name in ("qk" if portable else "ab")]
+    np.testing.assert_allclose(steps[True], np.multiply(steps[False], 2))

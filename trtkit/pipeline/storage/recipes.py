@@ -15,9 +15,11 @@ from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
 from trtkit.core.names import listing
 from trtkit.execution.workload import Workload
-from trtkit.graph.edit import tensors
+from trtkit.graph.attention import find_attention
+from trtkit.graph.edit import name_of, tensors
 from trtkit.graph.layers import WeightedLayer, find_layers
 from trtkit.graph.origins import origins_of
+from trtkit.graph.patterns import scaling
 from trtkit.pipeline.storage.archive import StoredRecipe, numbered
 from trtkit.quantization.formats import FORMATS, FP8
 from trtkit.quantization.plan import Plan
@@ -82,7 +84,23 @@ def for_optimized(recipe: Recipe, workload: Workload) -> Recipe:
     smoothing = {
         name: each for name, each in recipe.smoothing.items() if name in known and any(smoothed_readers(known[name]))
     }
-    return replace(recipe, smoothing=smoothing, weights=weights, biases=biases, scales=scales)
+    ranges = {**_across_scales(recipe.ranges, workload), **recipe.ranges}
+    return replace(recipe, ranges=ranges, smoothing=smoothing, weights=weights, biases=biases, scales=scales)
+
+
+def _across_scales(ranges: Mapping[str, float], workload: Workload) -> dict[str, float]:
+    """Derive the ranges of attention's queries and keys on the other side of their factor, which a pass may move."""
+    products = [
+        node for model in (workload.original, workload.model) for node in model.graph if node.op_type == "MatMul"
+    ]
+    derived = {}
+    for value in (value for node in products for value in node.inputs if value is not None):
+        if found := scaling(value):
+            scaled, source, factor = name_of(value), name_of(found[1]), abs(found[2])
+            derived |= {scaled: ranges[source] * factor} if source in ranges else {}
+            derived |= {source: ranges[scaled] / factor} if scaled in ranges else {}
+    operands = {name_of(value) for block in find_attention(workload.model) for _, _, value in block.operands}
+    return {name: limit for name, limit in derived.items() if name in operands}
 
 
 def for_original(recipe: Recipe, workload: Workload) -> Recipe:
