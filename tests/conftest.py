@@ -26,6 +26,13 @@ def shared():
     return Path(folder)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _apart_from_the_users_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRTKIT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.hookimpl(tryfirst=True)  # before -m and xdist read the marks
 def pytest_collection_modifyitems(items):
     for item in slow_tests(items):
@@ -66,6 +73,7 @@ def no_gpu(monkeypatch):
 def machine(no_gpu, monkeypatch):
     """A simulated machine with an RTX 4090 and TensorRT-RTX, until `machine.install` chooses others."""
     pytest.importorskip("tensorrt_rtx")
+    monkeypatch.setenv("TRTKIT_CACHE_DIR", str(Path(os.environ["TRTKIT_CACHE_DIR"], os.urandom(8).hex())))
     stand_in = StandInMachine(monkeypatch).install()
     yield stand_in
     stand_in.close()

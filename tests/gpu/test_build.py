@@ -1,13 +1,18 @@
+import logging
+from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
 import trtkit
 from tests.support import models, pictures
 from trtkit.calibrators import cache as caches
+from trtkit.core.shapes import ShapeRange
 from trtkit.runtime.backend import load_backend
+from trtkit.runtime.building.compile import Job, compile_engine
 from trtkit.runtime.cuda.driver import gpus
 
 pytestmark = pytest.mark.gpu
@@ -85,6 +90,32 @@ def test_the_timing_cache_is_written_and_taken_back(half, tmp_path, caplog):
     assert "is no timing cache" not in caplog.text
     assert cache.stat().st_mtime_ns > before.st_mtime_ns
     assert cache.stat().st_size >= before.st_size
+
+
+def test_timings_are_kept_by_default_and_combined(tmp_path, monkeypatch, caplog):
+    """It needs an otherwise idle GPU."""
+    if not load_backend().can.timing_cache:
+        pytest.skip("this TensorRT keeps no timings")
+    monkeypatch.setenv("TRTKIT_CACHE_DIR", str(tmp_path))
+    caplog.set_level(logging.INFO, "trtkit.runtime")
+    weights = numpy_helper.from_array(np.ones((8, 8, 3, 3), np.float32), "w")
+    proto = models.model("(float[N, 8, 8, 8] x) => (float[N, 8, 6, 6] y) { y = Conv (x, w) }")
+    proto.graph.initializer.append(weights)
+
+    def build(batch, meanwhile=lambda: None):
+        profile = {"x": ShapeRange(*[(batch, 8, 8, 8)] * 3)}
+        options = trtkit.BuilderOptions(optimization_level=1)
+        job = Job(proto.SerializeToString(), [profile], options, prepare=lambda *_: nullcontext(meanwhile()))
+        assert compile_engine(load_backend(), job).serialized
+        assert "not kept" not in caplog.text
+        (cache,) = tmp_path.glob("timing/*.cache")
+        return cache.stat().st_size
+
+    inner = []
+    both = build(1, lambda: inner.append(build(2)))
+    assert both > inner[0] > 0
+    assert build(2) == pytest.approx(both, abs=(both - inner[0]) / 2)  # nothing was left to time
+    assert not [each.message for each in caplog.records if each.levelno >= logging.ERROR]
 
 
 def test_int8_with_fp16_from_the_command_line(project, cli):

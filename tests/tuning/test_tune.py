@@ -153,8 +153,24 @@ def test_builds_share_a_timing_cache_and_the_level_is_tried_last(tune, gpu):
     gpu.latency = lambda engine: 50 - 20 * bool(int8_layers(engine.model)) - engine.config.builder_optimization_level
     done = tune("--json", level=())
     assert list(verdicts(done).items())[-1] == ("INT8, optimization level 5", "winner")
-    assert Path(done.json["result"]["timing_cache"]).read_bytes() == b"timings"
+    assert b"stem_node" in Path(done.json["result"]["timing_cache"]).read_bytes()
+    assert ["stem_node" in engine.timed for engine in gpu.engines] == [True, *[False] * (len(gpu.engines) - 2), True]
+    assert "--timing-cache" not in done.json["result"]["command"]
     assert read_record("model.trt").settings["options"]["optimization_level"] == 5
+
+
+def test_tuning_starts_from_the_timings_of_an_earlier_build(tune, gpu, cli):
+    level = ("--optimization-level", "1")
+    assert cli("build", "model.onnx", "-o", "other.trt", "--shape", "input:4x3x16x16", *level).code == 0
+    assert tune("--budget", "0", level=level).code == 0
+    assert ["stem_node" in engine.timed for engine in gpu.engines] == [True, False]
+
+
+def test_builds_share_their_timings_where_the_default_cache_cannot_keep_them(tune, gpu, monkeypatch):
+    monkeypatch.setenv("TRTKIT_CACHE_DIR", "model.onnx")
+    result = tune("--json", level=("--optimization-level", "1")).json["result"]
+    assert Path(result["timing_cache"]).parent.name == "model.trt.tuning" and "--timing-cache" in result["command"]
+    assert ["stem_node" in engine.timed for engine in gpu.engines[:2]] == [True, False]
 
 
 def test_like_layers_that_the_profiles_show_to_be_slower_in_int8_return_to_float_together(tune, gpu):

@@ -199,7 +199,7 @@ builder_options = option_group(
         click.option("--optimization-level", type=int, help="0 builds quickest, 5 searches longest [3]."),
         click.option("--max-aux-streams", type=int, metavar="N", help="Let branches run on this many more streams."),
         click.option("--tf32/--no-tf32", default=None, help="Let FP32 layers use TF32 [on]."),
-        click.option("--timing-cache", type=FILE, help="Reuse and extend kernel timings."),
+        click.option("--timing-cache", type=FILE, help="Keep kernel timings here, not in your cache folder."),
         _flag("--version-compatible", help="Let later TensorRTs load the engine."),
         click.option(
             "--hardware-compatibility",

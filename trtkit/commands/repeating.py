@@ -29,7 +29,9 @@ def options_to_repeat(typed: Mapping[str, Any], result: "TuneResult") -> Typed:
     options |= {name: typed[name] for name in PARAMETERS if name in typed and name not in _NOT_REPEATED}
     if result.default_gate:
         options["max_drop"] = f"{result.gate.max_drop:g}"
-    if result.timing_cache:
+    from trtkit.runtime.building.timing_cache import cache_folder
+
+    if result.timing_cache and result.timing_cache.parent != cache_folder():  # which a build finds by itself
         options["timing_cache"] = str(result.timing_cache)
     return options
 

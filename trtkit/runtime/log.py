@@ -23,6 +23,7 @@ _LEVELS = {
     "INFO": logging.INFO,
     "VERBOSE": logging.DEBUG,
 }
+_HARMLESS = "The timing cache will not be used!"  # 8.6.0 says so of Myelin's part, and reuses the other timings
 _collectors: dict[object, list[str]] = {}
 _quiet: set[object] = set()
 _lock = threading.Lock()
@@ -39,6 +40,8 @@ def _logger(base: type) -> Any:
     class Logger(base):  # type: ignore[misc]
         def log(self, severity: Any, message: str) -> None:
             level = _LEVELS.get(severity.name, logging.INFO)
+            if _HARMLESS in message:
+                level = min(level, logging.INFO)
             if level >= logging.ERROR:
                 with _lock:
                     for errors in _collectors.values():

@@ -12,7 +12,7 @@ from trtkit.core import files
 from trtkit.core.errors import GateError, InputError, TrtkitError, UnsupportedError
 from trtkit.core.files import PathLike
 from trtkit.core.messages import without_repeats
-from trtkit.core.record import Target, record_path
+from trtkit.core.record import Record, Target, record_path
 from trtkit.core.serialization import to_json
 from trtkit.core.shapes import Shapes
 from trtkit.execution.outputs import require_outputs
@@ -26,10 +26,11 @@ from trtkit.pipeline.storage.tuned_plan import plan_path
 from trtkit.pipeline.validate import Validator
 from trtkit.quantization.selection import select
 from trtkit.runtime.backend import Backend
+from trtkit.runtime.building.timing_cache import default_cache, keeps_timings
 from trtkit.runtime.cuda.processes import other_processes
 from trtkit.runtime.target import usable_gpu, why_no_engines
 from trtkit.search.fastest import Search
-from trtkit.spec.build import BuildSpec
+from trtkit.spec.build import BuildSpec, built_with
 from trtkit.spec.data import Data
 from trtkit.spec.options import BuilderOptions, Check, Precision, changed, flag
 from trtkit.spec.tasks import TaskOptions
@@ -93,12 +94,12 @@ def run_tune(spec: BuildSpec, budget: float) -> TuneResult:
         search = Search(trials, lambda: deadline - time.perf_counter(), candidates.journal.trials)
 
         def result(stopped: str) -> TuneResult:
-            record, cache = trials.record, spec.options.timing_cache
+            record = trials.record
             return TuneResult(
                 engine=spec.destination if record else None,
                 record=record,
                 plan=plan_path(spec.destination) if record else None,
-                timing_cache=Path(cache) if cache else None,
+                timing_cache=_timing_cache(spec, backend, record),
                 gate=spec.check,
                 default_gate=default_gate,
                 candidates=rows_of(search),
@@ -163,7 +164,9 @@ def _candidates(spec: BuildSpec, backend: Backend, target: Target, half: str) ->
         spec = replace(spec, validation=list(spec.validation))
     if backend.can.timing_cache and spec.options.timing_cache is None:
         cache = folder / f"timing-{_digest([target.backend, target.version, target.gpu])[:8]}.cache"
-        spec = replace(spec, options=replace(spec.options, timing_cache=cache))
+        # The builds must share their timings, also where the default cache would not keep them.
+        if cache.is_file() or not keeps_timings(spec.options.device):
+            spec = replace(spec, options=replace(spec.options, timing_cache=cache))
     workload = prepare(spec_of(spec, half), backend)
     require_writable(spec, workload.files)
     require_buildable(workload, backend)
@@ -173,6 +176,14 @@ def _candidates(spec: BuildSpec, backend: Backend, target: Target, half: str) ->
     # Nothing shows that the user's code gives the same data, or the same verdicts, again.
     key = None if inputs["data"] is None or spec.judged_by_code else _digest([inputs, shaping_options(spec)])
     return Candidates(spec, backend, target, Journal(folder, key, afresh=spec.force), half, workload)
+
+
+def _timing_cache(spec: BuildSpec, backend: Backend, record: Record | None) -> Path | None:
+    """Return the file that has the winner's timings."""
+    if spec.options.timing_cache:
+        return Path(spec.options.timing_cache)
+    cache = record and default_cache(backend, built_with(record).options, spec.precision.sparsity)
+    return cache if cache and cache.is_file() else None
 
 
 def _digest(value: object) -> str:

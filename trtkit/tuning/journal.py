@@ -1,4 +1,4 @@
-"""`ENGINE.tuning`, the folder from which a later run goes on: trials, engines, calibrations and a timing cache."""
+"""`ENGINE.tuning`, the folder from which a later run goes on: trials, engines and calibrations."""
 
 import hashlib
 import logging

@@ -1,7 +1,5 @@
 """TensorRT's parser and builder. The real TensorRT-RTX does the work, and what it lacks is kept here."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -104,7 +102,7 @@ class PluginRegistry:
 
 
 class IBuilderConfig(_Wrapper):
-    flag_names = profiles = int8_calibrator = calibration_profile = None
+    flag_names = profiles = int8_calibrator = calibration_profile = timing_cache = None
     default_device_type = DLA_core = hardware_compatibility_level = None
 
     def set_flag(self, flag):
@@ -125,13 +123,26 @@ class IBuilderConfig(_Wrapper):
         return True
 
     def create_timing_cache(self, content):
-        return SimpleNamespace(serialize=lambda: b"timings") if content in (b"", b"timings") else None
+        header, *entries = content.decode(errors="replace").split("\n")
+        return TimingCache(entries) if header in ("", "timings") else None
 
     def set_timing_cache(self, cache, ignore_mismatch):
+        self.timing_cache = cache
         return True
 
-    def get_timing_cache(self):
-        return self.create_timing_cache(b"")
+
+class TimingCache:
+    """Its entries are the names of the nodes that have been built with it."""
+
+    def __init__(self, entries):
+        self.entries = set(entries)
+
+    def combine(self, input_cache, ignore_mismatch):
+        self.entries |= input_cache.entries
+        return True
+
+    def serialize(self):
+        return "\n".join(["timings", *sorted(self.entries)]).encode()
 
 
 class Builder(_Wrapper):
@@ -162,6 +173,9 @@ class Builder(_Wrapper):
         trt.machine.engines.append(engine)
         if not _passes(trt.machine.build_hooks, self.logger, engine):
             return None
+        known = config.timing_cache.entries if config.timing_cache else set()
+        engine.timed = {name for name, _ in engine.times} - known
+        known |= engine.timed
         if config.int8_calibrator:
             self._calibrate(engine, config)
         if (plan := self.real.build_serialized_network(network.real, config.real)) is None:

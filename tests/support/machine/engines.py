@@ -41,6 +41,8 @@ class BuiltEngine:
     builder: Any
     calibration_cache: bytes | None = None
     calibration_batches: list = field(default_factory=list)
+    # The nodes that were not in the timing cache.
+    timed: set = field(default_factory=set)
     # None if the build failed.
     plan: bytes | None = None
 

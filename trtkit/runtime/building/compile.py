@@ -13,6 +13,7 @@ from trtkit.core.shapes import ShapeProfile, TensorSpec
 from trtkit.runtime.backend import Backend
 from trtkit.runtime.building.configure import configure, drop_missing_libraries, pin_to_fp32
 from trtkit.runtime.building.phases import BuildPhases
+from trtkit.runtime.building.timing_cache import timing_cache
 from trtkit.runtime.callbacks import Guard, implement
 from trtkit.runtime.cuda.contexts import open_device
 from trtkit.runtime.dtypes import known_dims, spec_of
@@ -93,8 +94,7 @@ def compile_engine(backend: Backend, job: Job) -> Compiled:
                 config.set_flag(getattr(backend.trt.BuilderFlag, flag))
             pin_to_fp32(backend, network, config, job.weak_typing.fp32_nodes, job.weak_typing.nodes)
         marked = _mark_debug(backend, network, job)
-        if job.options.timing_cache:
-            stack.enter_context(_timing_cache(config, Path(job.options.timing_cache)))
+        stack.enter_context(timing_cache(backend, config, job.options, job.sparse_weights))
         if job.prepare:
             stack.enter_context(job.prepare(builder, network, config))
         return Compiled(_build(backend, builder, network, config), marked, _tensors_of(network))
@@ -213,19 +213,6 @@ def _mark_debug(backend: Backend, network: Any, job: Job) -> tuple[str, ...]:
                 network.mark_output(tensor)
             marked.append(tensor.name)
     return tuple(marked)
-
-
-@contextmanager
-def _timing_cache(config: Any, path: Path) -> Iterator[None]:
-    """Load a timing cache for the build inside the block, and write it back afterwards."""
-    stored = files.read_bytes(path) if path.exists() else b""
-    cache = config.create_timing_cache(stored)
-    usable = cache is not None and config.set_timing_cache(cache, False)
-    if not usable:
-        log.warning("%s is no timing cache of this TensorRT and GPU. It is neither used nor replaced.", path)
-    yield
-    if usable:
-        files.write(path, bytes(config.get_timing_cache().serialize()))
 
 
 def _build(backend: Backend, builder: Any, network: Any, config: Any) -> bytes:
