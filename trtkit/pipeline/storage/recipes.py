@@ -90,10 +90,8 @@ def for_optimized(recipe: Recipe, workload: Workload) -> Recipe:
 
 def _across_scales(ranges: Mapping[str, float], workload: Workload) -> dict[str, float]:
     """Derive the ranges of attention's queries and keys on the other side of their factor, which a pass may move."""
-    products = [
-        node for model in (workload.original, workload.model) for node in model.graph if node.op_type == "MatMul"
-    ]
-    derived = {}
+    products = [node for node in (*workload.original.graph, *workload.model.graph) if node.op_type == "MatMul"]
+    derived: dict[str, float] = {}
     for value in (value for node in products for value in node.inputs if value is not None):
         if found := scaling(value):
             scaled, source, factor = name_of(value), name_of(found[1]), abs(found[2])
