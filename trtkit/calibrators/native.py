@@ -128,7 +128,7 @@ class Calibrator:
         """Turn INT8 on and calibrate the build inside the block. Dynamic shapes need the build's first `profile`.
 
         TensorRT takes a failing source for the end of the data, and builds anyway. The error is raised when the block
-        ends, so save the plan after it.
+        ends, so save the engine after it.
         """
         shapes = optimum_shapes(network, profile)
         cache = dataset = None

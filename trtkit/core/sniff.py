@@ -11,7 +11,7 @@ Kind = Literal[
     "torch", "zip", "archive", "safetensors", "tensorflow", "numpy", "image", "text", "unknown",
 ]  # fmt: skip
 
-# A plan's first bytes, and the backend that writes them.
+# An engine's first bytes, and the backend that writes them.
 PLANS = {b"ptrt": "tensorrt", b"ftrt": "tensorrt", b"vtrt": "rtx"}
 _HEAD = 1 << 16  # bytes to read: room for a prototxt's comments ahead of its first layer
 _MAGIC: dict[Kind, tuple[bytes, ...]] = {
@@ -93,7 +93,7 @@ def explain(path: PathLike) -> str:
 
 
 def _has_prefixed_plan(path: PathLike, length: int) -> bool:
-    """Return whether a plan follows the length and that much JSON that Ultralytics writes first."""
+    """Return whether an engine follows the length and that much JSON that Ultralytics writes first."""
     with Path(path).open("rb") as file:
         file.seek(4 + length)
         return file.read(4) in PLANS

@@ -217,7 +217,7 @@ def _build_and_run(machine: Machine, backend: Backend, options: BuilderOptions) 
             with suppress(TrtkitError):
                 target = target_of(backend, replace(options, target_gpus=["current"]))
                 options = replace(options, target_gpus=["current"])
-        plan = compile_engine(backend, Job(_probe(), [], options)).serialized
+        serialized = compile_engine(backend, Job(_probe(), [], options)).serialized
     except Exception as error:
         yield Finding("Build engines", False, describe_error(error), reinstall)
         return
@@ -233,7 +233,7 @@ def _build_and_run(machine: Machine, backend: Backend, options: BuilderOptions) 
         yield Finding("Run engines", False, f"{detail} Builds are checked by simulation.", commands)
     else:
         try:
-            with Engine(plan, backend=options.backend, device=options.device) as engine:
+            with Engine(serialized, backend=options.backend, device=options.device) as engine:
                 _require_right_answer(engine.infer({"x": np.ones((2, 4), np.float32)})["y"].tolist())
         except Exception as error:
             yield Finding("Run engines", False, describe_error(error), reinstall)

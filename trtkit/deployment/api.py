@@ -60,7 +60,7 @@ def export(
     content = files.read_bytes(engine)
     if not is_engine(engine):
         raise InputError(sniff.explain(engine) if sniff.kind(engine) != "unknown" else f"{engine} is not an engine.")
-    header, plan = split_header(content, str(engine))
+    header, serialized = split_header(content, str(engine))
     record = read_record(engine, hashlib.sha256(content).hexdigest())
     name = engine.stem if name is None else name
     if triton is not None and not re.fullmatch(r"\w[\w.+-]{0,99}", name):
@@ -80,7 +80,7 @@ def export(
         if obstacles:
             raise InputError(Lines(obstacles))
         if folder:
-            written[folder / "1" / "model.plan"] = plan
+            written[folder / "1" / "model.plan"] = serialized
             written[folder / "config.pbtxt"] = triton_config(name, interface).encode()
         if deepstream is not None and preprocess and record:
             library = _relative(plugins[0], deepstream) if plugins else None

@@ -36,13 +36,13 @@ def require_inputs_kept(outputs: Iterable[PathLike | None], inputs: Iterable[obj
     paths = list(filter(None, outputs))
     named = {_source_of(item) for each in inputs for item in _named_in(each, text_is_path=isinstance(each, str))}
     # An engine's record counts even if it has none: a file of that name would be taken for it.
-    records = [record_path(path) for path, _ in named if paths and _is_plan(path)]
+    records = [record_path(path) for path, _ in named if paths and _may_be_engine(path)]
     files.require_distinct(paths, [*(path for path, _ in named), *records])
     if existing := [path for path in paths if os.path.isfile(path)]:  # noqa: PTH113
         files.require_distinct(existing, (file for path, kind in named for file in _behind(path, kind)))
 
 
-def _is_plan(path: Path) -> bool:
+def _may_be_engine(path: Path) -> bool:
     with suppress(InputError, OSError):
         return path.is_file() and sniff.kind(path) in ("engine", "unknown")
     return False

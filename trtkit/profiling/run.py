@@ -97,7 +97,7 @@ def _kind(source: Source) -> str:
         return "model"
     if kind == "json":
         return "saved"
-    if kind in ("engine", "unknown"):  # a later TensorRT may change a plan's first bytes
+    if kind in ("engine", "unknown"):  # a later TensorRT may change an engine's first bytes
         return "engine"
     if kind in ("text", "html", "empty"):
         raise InputError(f"{source} is not an engine, a model or a profile saved as JSON. Check the path.")

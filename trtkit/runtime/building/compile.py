@@ -1,4 +1,4 @@
-"""From an ONNX model to a plan: the one place that drives TensorRT's parser and builder."""
+"""From an ONNX model to an engine: the one place that drives TensorRT's parser and builder."""
 
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -242,13 +242,13 @@ def _build(backend: Backend, builder: Any, network: Any, config: Any) -> bytes:
             methods |= {"phase_start": guard.wrap(phases.phase_start), "phase_finish": guard.wrap(phases.phase_finish)}
             monitor = implement(backend.trt.IProgressMonitor, methods)
             config.progress_monitor = monitor
-        plan = builder.build_serialized_network(network, config)
-        if plan is None and drop_missing_libraries(backend, config, errors):
+        serialized = builder.build_serialized_network(network, config)
+        if serialized is None and drop_missing_libraries(backend, config, errors):
             guard.check()
             errors.clear()
-            plan = builder.build_serialized_network(network, config)
-    if plan is None:
+            serialized = builder.build_serialized_network(network, config)
+    if serialized is None:
         found = not any("nvinfer_lean" in error for error in errors)
         backend.require(found, "its lean runtime, which --version-compatible needs", "Install tensorrt-lean to match")
         raise TrtkitError(f"{backend} could not build the engine: {cause(errors)}.")
-    return bytes(plan)
+    return bytes(serialized)

@@ -24,7 +24,7 @@ def require_options(backend: Backend, options: BuilderOptions) -> None:
     if options.timing_cache:
         backend.require(can.timing_cache, "--timing-cache", "It times no kernels while building, so leave that out")
     if options.version_compatible:
-        # RTX has the flag, but not the lean runtime that goes into the plan.
+        # RTX has the flag, but not the lean runtime that goes into the engine.
         present = hasattr(trt.BuilderFlag, "VERSION_COMPATIBLE") and backend.name != "rtx"
         backend.require(present, "--version-compatible")
     if options.hardware_compatibility != "none":

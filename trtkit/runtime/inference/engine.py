@@ -14,7 +14,7 @@ from trtkit.spec.options import BackendName
 
 
 class Engine:
-    """An engine on a GPU, from a file or from the bytes of a plan.
+    """An engine on a GPU, from a file or from its bytes.
 
     It runs in the GPU's primary context, so it can be used beside torch. Calls from several threads take turns, unless
     each has its own `context`. With `cuda_graph`, a call whose shapes and addresses have come before is replayed as a

@@ -13,7 +13,7 @@ MAX_NESTING = 32  # far inside Python's recursion limit, so that the metadata ca
 
 @dataclass(frozen=True)
 class Header:
-    """What a plan's first bytes suggest. Its layout is undocumented, so these are hints, and None when unknown."""
+    """What an engine's first bytes suggest. Its layout is undocumented, so these are hints, and None when unknown."""
 
     backend: str | None
     version: str | None
@@ -21,7 +21,7 @@ class Header:
 
 
 def split_header(content: bytes, origin: str) -> tuple[Header, bytes]:
-    """Split a file into header and plan. The length and JSON that Ultralytics puts in front become `metadata`."""
+    """Split a file into header and engine. The length and JSON that Ultralytics puts in front become `metadata`."""
     metadata = None
     if content[:4] not in PLANS and content[4:5] == b"{":
         length = int.from_bytes(content[:4], "little")

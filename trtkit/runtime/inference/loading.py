@@ -1,4 +1,4 @@
-"""Deserializing a plan, and explaining why one will not load."""
+"""Deserializing an engine, and explaining why one will not load."""
 
 import hashlib
 import logging
@@ -61,11 +61,11 @@ class LoadedEngine:
 def load_engine(
     source: PathLike | bytes, backend: str = "auto", device: int = 0, plugins: Sequence[PathLike] = ()
 ) -> LoadedEngine:
-    """Deserialize a plan on a GPU. With `auto`, the backend is the one that built it, if that is installed."""
+    """Deserialize an engine on a GPU. With `auto`, the backend is the one that built it, if that is installed."""
     origin = "The engine" if isinstance(source, bytes) else str(source)
     content = source if isinstance(source, bytes) else files.read_bytes(source)
     record = None if isinstance(source, bytes) else read_record(source, hashlib.sha256(content).hexdigest())
-    header, plan = split_header(content, origin)
+    header, serialized = split_header(content, origin)
     # Only a file that is recognisably something else is refused: a later TensorRT may change its first bytes.
     if not (header.backend or record or isinstance(source, bytes)) and sniff.kind(source) != "unknown":
         raise InputError(sniff.explain(source))
@@ -81,10 +81,10 @@ def load_engine(
             runtime = chosen.trt.Runtime(logger_of(chosen))
         except TypeError as error:  # what the bindings raise for a null runtime
             raise not_started(chosen, errors) from error
-        runtime.engine_host_code_allowed = True  # a version-compatible plan carries its own runtime
+        runtime.engine_host_code_allowed = True  # a version-compatible engine carries its own runtime
         if record and record.dla_core is not None:
             runtime.DLA_core = record.dla_core
-        engine = runtime.deserialize_cuda_engine(plan)
+        engine = runtime.deserialize_cuda_engine(serialized)
         if engine is None and needs_newer_driver(errors):
             raise UnsupportedError(driver_problem(chosen) or str(not_started(chosen, errors)))
         if engine is None:
