@@ -19,6 +19,7 @@ from trtkit.execution.outputs import require_outputs
 from trtkit.pipeline import splits
 from trtkit.pipeline.advice import advise
 from trtkit.pipeline.compile import require_buildable
+from trtkit.pipeline.default_gate import with_gate
 from trtkit.pipeline.preflight.requirements import choose_tensorrt, inputs_of, require_writable
 from trtkit.pipeline.prepare import prepare
 from trtkit.pipeline.reuse import inputs_key, shaping_options
@@ -35,7 +36,6 @@ from trtkit.spec.options import BuilderOptions, Check, Precision, changed, flag
 from trtkit.spec.tasks import TaskOptions
 from trtkit.tuning.bases import FP32, bases_of, spec_of
 from trtkit.tuning.candidates import Candidates
-from trtkit.tuning.default_gate import with_gate
 from trtkit.tuning.journal import Journal, index_path, journal_folder
 from trtkit.tuning.results import TuneResult, TuningInterrupted
 from trtkit.tuning.trials import EngineTrials

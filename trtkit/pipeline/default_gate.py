@@ -1,4 +1,4 @@
-"""The gate that `tune` takes when it is given none."""
+"""Choosing a gate for a spec that has none, by its tasks. `tune` always needs one."""
 
 import logging
 from dataclasses import replace
