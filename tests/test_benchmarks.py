@@ -68,4 +68,4 @@ def test_a_tuned_engine_is_timed_again_beside_the_others(workdir, machine, monke
     tuning.main()
     ratios = {name: row["ratio"] for name, row in json.loads(Path("out/small/latency.json").read_text()).items()}
     assert ratios == pytest.approx({"tuned": 1, "rebuilt": 1, "flags": 0.6, "fp16": 0.6, "int8": 0.75}, rel=0.02)
-    assert caplog.text.count("Using the ranges, repairs and float layers of") == 2
+    assert caplog.text.count("Using the ranges, corrections and float layers of") == 2

@@ -14,7 +14,7 @@ import trtkit
 from tests.support import models
 from tests.support.builds import IMAGES, INPUTS, listed
 from trtkit.core.record import read_record
-from trtkit.pipeline import profile_sizes
+from trtkit.pipeline.preflight import profile_sizes
 
 pytestmark = pytest.mark.usefixtures("workdir")
 

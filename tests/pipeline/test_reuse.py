@@ -390,9 +390,9 @@ def test_four_builds_at_once(small, caplog):
     assert "ranges only" not in caplog.text
 
 
-@pytest.mark.parametrize(("gate", "reason"), [("--max-error", ""), ("--max-drop", "the check or its gates changed")])
+@pytest.mark.parametrize(("gate", "reason"), [("--max-error", None), ("--max-drop", "the check or its gates changed")])
 def test_asking_for_32_samples_rebuilds_only_where_that_is_not_the_default(again, gate, reason):
     command = "build", "model.onnx", "--fp16", "--images", "images", gate, 0.5
     again(*command)
     assert again(*command, "--check-samples", 32) == reason
-    assert again(*command, "--check-samples", 32) == ""
+    assert again(*command, "--check-samples", 32) is None

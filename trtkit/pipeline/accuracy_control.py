@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 # Each layer's sensitivity takes a simulation of its own, so few samples measure it, and half as many in a model of
 # over LARGE_MODEL multiply-adds per sample.
 RANKING_SAMPLES, LARGE_MODEL = 8, 1e10
-WORST_SHOWN = 5  # layers, as many as a message lists
+WORST_SHOWN = 5  # layers, enough for a message
 
 ATTEMPTS = 4  # choices of layers that the test samples may refuse. With each, their figure says less
 TIGHTER = 0.75  # of a refused choice's loss, so that the next one differs by more than the noise
