@@ -5,6 +5,7 @@ import pytest
 
 import trtkit
 from tests.support import encoders, models
+from tests.support.rewriting import CLASSIFIER, CONVNEXT, WEIGHTS
 
 pytestmark = pytest.mark.gpu
 
@@ -45,3 +46,29 @@ def test_an_engine_with_fp16_ends(tmp_path, precision):
         assert engine.inputs[0].dtype == engine.outputs[0].dtype == "float16"
         got = engine.infer({"input": pictures.astype(np.float16)})["logits"]
     assert models.error(got, models.run(source, {"input": pictures})["logits"]) < 0.03
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize(("text", "shape"), [(CONVNEXT, (32, 8, 8)), (CLASSIFIER, (8, 32))], ids=["map", "tokens"])
+def test_the_late_passes_keep_an_engines_answers(tmp_path, text, shape, int8):
+    source, data = models.save(models.model(text, **WEIGHTS), tmp_path / "model.onnx"), models.normal(16, *shape)
+    precision, options = trtkit.Precision(int8=int8, fp16=True), trtkit.BuilderOptions(optimization_level=0)
+    record = trtkit.build(source, precision=precision, data=[data], shapes={"x": (4, *shape)}, options=options).record
+    assert record.rewrites and record.accuracy.ran_on == "engine" and record.accuracy.error < (0.1 if int8 else 0.01)
+
+
+@pytest.mark.parametrize(("fill", "guard"), [(-1e30, "Identity (p)"), (-np.inf, "Where (nan, zero, p)")])
+def test_a_row_that_a_mask_hides_altogether_keeps_its_answer(tmp_path, fill, guard):
+    text = f"""(float[2, 2, 16, 32] x, int64[2, 1, 1, 16] mask) => (float[2, 16, 64] y) {{
+        k = Transpose <perm = [0, 1, 3, 2]> (x)  s = MatMul (x, k)  scaled = Mul (s, scale)  seen = Cast <to = 9> (mask)
+        bias = Where (seen, zero, fill)  masked = Add (scaled, bias)  p = Softmax (masked)  nan = IsNaN (p)
+        safe = {guard}  context = MatMul (safe, x)  turned = Transpose <perm = [0, 2, 1, 3]> (context)
+        merged = Reshape (turned, rows)  projected = MatMul (merged, w)  y = Add (projected, shift)
+    }}"""
+    weights = {"w": models.weight(64, 64), "shift": models.weight(64), "rows": [0, 0, 64]}
+    source = models.save(models.model(text, zero=0.0, scale=0.125, fill=fill, **weights), tmp_path / "model.onnx")
+    feed = {"x": models.normal(2, 2, 16, 32), "mask": (np.arange(32) < 9).reshape(2, 1, 1, 16).astype(np.int64)}
+    record = trtkit.build(source, precision=trtkit.Precision(fp16=True), data=[feed]).record
+    assert record.rewrites["attention masks"] == 1 and not record.fp32_nodes
+    with trtkit.Engine(tmp_path / "model.trt") as engine:
+        assert models.error(engine.infer(feed)["y"][1], models.run(source, feed)["y"][1]) < 0.01

@@ -6,18 +6,9 @@ import pytest
 
 import trtkit
 from tests.support import models
-from tests.support.models import normal, weight
+from tests.support.models import normal
+from tests.support.rewriting import CLASSIFIER, CONVNEXT, WEIGHTS
 
-CONVNEXT = """(float[N, 32, 8, 8] x) => (float[N, 8, 8, 32] y) {
-    mixed = Conv <group = 32, pads = [3, 3, 3, 3]> (x, kernel)  last = Transpose <perm = [0, 2, 3, 1]> (mixed)
-    h = MatMul (last, w0)  b = Add (h, bias)  a = Relu (b)  y = MatMul (a, w1)
-}"""
-CLASSIFIER = """(float[N, 8, 32] x) => (float[N, 32] y) {
-    q = MatMul (x, w0)  k = MatMul (x, w2)  kt = Transpose <perm = [0, 2, 1]> (k)  s = MatMul (q, kt)  p = Softmax (s)
-    context = MatMul (p, k)  out = MatMul (context, w1)  y = Gather <axis = 1> (out, first)
-}"""
-WEIGHTS = {"kernel": weight(32, 1, 7, 7), "w0": weight(32, 64) / 4, "w1": weight(64, 32), "bias": weight(64)}
-WEIGHTS |= {"w2": weight(32, 64, seed=1) / 4, "first": 0}
 INT8 = {"int8": True, "method": "max"}
 
 
