@@ -86,7 +86,9 @@ class FormatSummary:
     `share` is its part of the weighted layers' multiply-adds; TensorRT's calibrator tells none. `reasons` has the
     weighted layers that are left in float, and `float_nodes` the same in words. `worst_layers` has the output error
     that each layer causes alone; it is measured only after a collapse or a missed gate. `repairs` names the corrections
-    that calibration made, and `attention` counts the attention blocks in the format.
+    that calibration made, and `attention` counts the attention blocks in the format. Where an INT8 engine could be
+    inspected, `engine_share` is the part that it runs in INT8 kernels, and `unknown_share` the part that may run in
+    them, but whose kernels TensorRT does not show.
     """
 
     method: str
@@ -99,6 +101,8 @@ class FormatSummary:
     worst_layers: dict[str, float] = field(default_factory=dict)
     attention: int = 0
     reasons: dict[str, Reason] = field(default_factory=dict)
+    engine_share: float | None = None
+    unknown_share: float | None = None
 
     def __post_init__(self) -> None:
         if not self.reasons:  # the records of trtkit 0.1 and 0.2 have only the words

@@ -20,6 +20,7 @@ from trtkit.graph.origins import origins_of
 from trtkit.graph.save import save_model
 from trtkit.pipeline.candidate import Candidate, Verdict
 from trtkit.pipeline.compile import Built
+from trtkit.pipeline.int8_kernels import with_engine_share
 from trtkit.pipeline.optimize import passes_of
 from trtkit.pipeline.recheck import candidate_key
 from trtkit.pipeline.reuse import outputs_key
@@ -45,6 +46,9 @@ def write_files(
         del written["calib_cache"]
     settings = spec.settings()
     weight_files = () if spec.weights else workload.files[1:]
+    found = findings(spec, verdict, built.model)
+    if found["int8"]:
+        found["int8"] = with_engine_share(found["int8"], candidate, built, target)
     record = Record(
         plan_sha256=hashlib.sha256(built.engine).hexdigest(),
         trtkit=__version__,
@@ -64,7 +68,7 @@ def write_files(
         outputs=built.tensors.outputs,
         shape_tensors=built.tensors.shape_tensors,
         independence=prove_independence(workload.original, workload.profiles),
-        **findings(spec, verdict, built.model),
+        **found,
     )
     write_engine(spec.destination, built.engine, record)
     return record

@@ -11,6 +11,7 @@ from trtkit.core.results import summaries_of
 from trtkit.core.shapes import show
 from trtkit.profiler import LayerTime
 from trtkit.profiling.results import Layer
+from trtkit.runtime.inference.inspector import ONNX_LAYER
 
 # The inspector spells types in several ways: "Half", "FP16", or a sentence such as "Row major linear FP32".
 _TYPES = {
@@ -27,8 +28,6 @@ _TYPES = {
     "BOOL": "bool",
 }
 _NOT_ARITHMETIC = ("UINT8", "INT32", "INT64", "BOOL")
-# Entries are set apart by a control character or by nothing, and a node's name may hold brackets.
-_ONNX_LAYER = re.compile(r"\[ONNX Layer: (.*?)\](?=[\x1e\x1f]|\s*\[ONNX Layer: |\s*$)", re.DOTALL)
 _FOREIGN = re.compile(r"\{ForeignNode\[(.*)\]\}", re.DOTALL)
 _PROFILE_SUFFIX = re.compile(r" \[profile \d+\]")
 # trtkit's casts are named after a tensor. Only those of an exporter's tensors are sure not to be the user's nodes.
@@ -82,7 +81,7 @@ def is_opaque(layer: Layer) -> bool:
 
 def _describe(layer: Layer, entry: Mapping[str, Any]) -> Layer:
     inputs, outputs = (_tensors(entry.get(side)) for side in ("Inputs", "Outputs"))
-    told = _own(_ONNX_LAYER.findall(str(entry.get("Metadata", ""))))
+    told = _own(ONNX_LAYER.findall(str(entry.get("Metadata", ""))))
     tactic = entry.get("TacticName") or entry.get("TacticValue")
     layer = replace(
         layer,

@@ -93,6 +93,8 @@ def _quantized_rows(summaries: Mapping[str, FormatSummary]) -> Rows:
             layers = f"{each.layers} layer{'' if each.layers == 1 else 's'}, {each.share:.1%} of the multiply-adds"
             blocks = f", and {each.attention} attention block{'' if each.attention == 1 else 's'}"
             yield name.upper(), layers + (blocks if each.attention else "")
+        if each.engine_share is not None:
+            yield "Kernels", _kernels(each.engine_share, each.unknown_share or 0)
     first, *others = summaries.values()  # the formats were calibrated together
     samples = f"{first.samples} samples of " if first.samples and first.source != "cache" else ""
     repairs = f", with {listing(first.repairs)}" if first.repairs else ""
@@ -101,6 +103,13 @@ def _quantized_rows(summaries: Mapping[str, FormatSummary]) -> Rows:
     yield from _by_reason("Float" if others else f"Not {next(iter(summaries)).upper()}", first.float_nodes)
     if first.worst_layers:
         yield "Worst", listing(f"{name} (error {error:.3g} alone)" for name, error in first.worst_layers.items())
+
+
+def _kernels(shown: float, unknown: float) -> str:
+    if unknown and not shown:
+        return f"unknown for {unknown:.1%} of the multiply-adds: TensorRT does not show which of them it runs in INT8"
+    hidden = f"; unknown for another {unknown:.1%}, whose kernels it does not show" if unknown else ""
+    return f"TensorRT runs {shown:.1%} of the multiply-adds in INT8{hidden}"
 
 
 def _by_reason(label: str, nodes: Mapping[str, str]) -> Rows:
