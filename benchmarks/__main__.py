@@ -1,45 +1,122 @@
-"""The latency and accuracy of trtkit's engines, beside TensorRT's flags alone and ModelOpt's model.
+"""The zoo: the latency, accuracy and build time of trtkit's engines, beside TensorRT's flags alone.
 
-Each step keeps its result in the folder, and a later run goes on from there. So calibration can be done on a machine
-with no GPU, and the builds can be spread over several runs.
+Each step keeps its result in the folder, and a later run goes on from there. With no GPU it only calibrates.
 """
 
 import argparse
 import json
+import math
 import sys
 import time
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
+import trtkit
 from benchmarks import engines
+from benchmarks.jobs import run_jobs
 from benchmarks.measure import Row, print_table
-from benchmarks.suite import SUITE, open_case
-from benchmarks.workload import add_suite_arguments
+from benchmarks.zoo import ZOO, Case, open_case
+from trtkit.core import files
 from trtkit.runtime.target import why_no_engines
-from trtkit.spec.options import BuilderOptions
 
 
-def main() -> None:
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("it must be at least 1")
+    return int(text)
+
+
+def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    add_suite_arguments(parser, "resnet50.onnx, vit.onnx, minilm.onnx and yolov8s.onnx", Path("build/benchmark"))
-    parser.add_argument("--only", nargs="+", choices=SUITE, default=list(SUITE), help="these models, in this order")
-    parser.add_argument("--engines", nargs="+", choices=engines.NAMES, default=engines.NAMES, help="only these engines")
-    parser.add_argument("--minutes", type=float, default=float("inf"), help="start no build after this long")
+    add = parser.add_argument
+    add("data", type=Path, help="a folder with images/, coco/ and text/, as docs/benchmarks.md describes")
+    add("models", type=Path, nargs="+", help="folders with the models, as NAME.onnx")
+    add("--only", nargs="+", choices=ZOO, help="these models, in this order; by default all that are found")
+    add("--engines", nargs="+", choices=engines.NAMES, help="these engines; modelopt and tuned only on request")
+    add("--samples", type=count, help="calibrate on so many; give the same in every run")
+    add("--scored", type=count, help="score on so many")
+    add("--calibrate", action="store_true", help="only calibrate, also where there is a GPU")
+    add("--jobs", type=count, default=1, help="build so many at once, which disturbs the choice of kernels")
+    add("--minutes", type=float, default=math.inf, help="then stop the builds, and time what was built")
+    add("--rounds", type=count, default=5, help="of timing, each about 0.4 s for an engine")
+    add("--json", type=Path, help="write the rows here too")
+    add("--peer-python", default=sys.executable, help="a Python that has ModelOpt")
+    add("--folder", type=Path, default=Path("build/benchmark"), help="for every step's result")
     given = parser.parse_args()
-    deadline, no_engines = time.monotonic() + 60 * given.minutes, why_no_engines(BuilderOptions())
-    for name in given.only:
-        case = open_case(name, given.models, given.calibration, given.evaluation, given.folder / name)
-        wanted = [each for each in SUITE[name].engines if each in given.engines]
-        stored = case.folder / "latency.json"
-        rows: dict[str, Row] = json.loads(stored.read_text()) if stored.exists() else {}
-        if any("ms" not in rows.get(each, {}) for each in wanted):
-            case.prepare(given.peer_python if "modelopt" in wanted else None)
-            if not no_engines and (measured := engines.compare(case, wanted, deadline)):
-                stored.write_text(json.dumps(rows := measured, indent=1))
+    paths = ((name, folder / f"{name}.onnx") for name in given.only or ZOO for folder in reversed(given.models))
+    given.found = {name: path for name, path in paths if path.is_file()}
+    if not given.found or given.found.keys() < set(given.only or ()):
+        missing = (f"{name}.onnx" for name in given.only or ZOO if name not in given.found)
+        parser.error(f"no folder of models has {', '.join(missing)}")
+    return given
+
+
+def _wanted(case: Case, chosen: Sequence[str] | None) -> list[str]:
+    one_picture = isinstance(case.calibration, trtkit.ImageFolder) and not case.entry.feed
+    offered = (*case.entry.engines, "tuned", *["modelopt"] * one_picture)
+    return [name for name in chosen or case.entry.engines if name in offered]
+
+
+def _calibrate(steps: Sequence[tuple[Case, str]], given: argparse.Namespace, deadline: float) -> bool:
+    """Calibrate for the INT8 engines, and return whether none failed."""
+    jobs = {
+        case.folder / f"{name}.calibration.log": partial(engines.calibrate, case, name, given.peer_python)
+        for case, name in steps
+        if name.startswith("int8") or name == "modelopt"
+    }
+    return not any(dict(run_jobs(jobs, given.jobs, deadline)).values())
+
+
+def _build(steps: Sequence[tuple[Case, str]], given: argparse.Namespace, deadline: float) -> None:
+    left = {case.folder / f"{name}.log": (case, name) for case, name in steps if not engines.is_done(case, name)}
+    work = partial(engines.build_and_score, peer_python=given.peer_python, jobs=min(given.jobs, len(left)))
+    for log, failure in run_jobs({log: partial(work, *step) for log, step in left.items()}, given.jobs, deadline):
+        if failure:
+            engines.write_row(*left[log], engines.read_row(*left[log]) | {"failed": failure})
+
+
+def _timed_rows(cases: Mapping[str, Case], given: argparse.Namespace) -> Iterator[Row]:
+    """Time all of a model's engines again if one of them is new, and print and yield its rows."""
+    for model, case in cases.items():
+        built, trouble = [name for name in engines.NAMES if engines.is_built(case, name)], {}
+        if any("ms" not in engines.read_row(case, name) for name in built):
+            try:
+                engines.time_in_turns(case, built, given.rounds)
+            except trtkit.TrtkitError as error:
+                trouble = {"failed": f"the model's engines are not timed: {error}"}
+        rows = {name: row | trouble for name in engines.NAMES if (row := engines.read_row(case, name))}
+        rows |= {name: {"stopped": "at the deadline"} for name in _wanted(case, given.engines) if name not in rows}
         if rows:
-            print_table(name, rows)
-    if no_engines:
-        print(f"No engines are built: {no_engines}. Take {given.folder} to a GPU and run this again.", file=sys.stderr)
+            print_table(f"{model}, batch {case.entry.batch}", rows)
+        if any(row.get("jobs", 1) != 1 for row in rows.values()):
+            print("\nEngines with `jobs` over 1 were built several at once, which disturbs the choice of kernels.")
+        for name, row in rows.items():
+            yield {"model": model, "engine": name, "batch": case.entry.batch, **row}
+
+
+def main() -> int:
+    given = _arguments()
+    deadline = time.monotonic() + 60 * given.minutes
+    try:
+        cases = {
+            name: open_case(ZOO[name], path, given.data, given.folder / name, given.samples, given.scored)
+            for name, path in given.found.items()
+        }
+    except OSError as error:
+        sys.exit(f"The data cannot be prepared: {error}")
+    steps = [(case, name) for case in cases.values() for name in _wanted(case, given.engines)]
+    if reason := "--calibrate is given" if given.calibrate else why_no_engines(trtkit.BuilderOptions()):
+        print(f"No engines are built: {reason}. Take {given.folder} to a GPU and run this again.", file=sys.stderr)
+        return int(not _calibrate(steps, given, deadline))
+    _build(steps, given, deadline)
+    rows = []
+    for row in _timed_rows(cases, given):
+        rows.append(row)
+        if given.json:
+            files.write(given.json, json.dumps(rows, indent=1))
+    return int(any("failed" in row for row in rows))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -5,22 +5,27 @@ Each step keeps its result in the folder, and a later run goes on from there. No
 
 import argparse
 import json
+import re
+import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy as np
 import onnx
 
-from benchmarks import quantizers, sentences
+from benchmarks import quantizers
 from benchmarks.measure import TRTKIT, Row, print_table, run_command
-from benchmarks.workload import Array, Workload, add_suite_arguments, scores, simulate
+from benchmarks.workload import Array, Workload, scores, simulate
+from trtkit.data.text.tokenizer import Tokenizer
 from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.graph.load import load_model
 
 FORMATS = {"vit": ("fp8", "int4"), "minilm": ("fp8", "int4"), "gpt2": ("fp8", "int4"), "resnet50": ("fp8",)}
 STYLES = {"vit": "vit", "resnet50": "imagenet"}
-TOKENIZERS = {"minilm": sentences.TOKENIZER, "gpt2": "openai-community/gpt2"}
+TOKENIZERS = {"minilm": "sentence-transformers/all-MiniLM-L6-v2", "gpt2": "openai-community/gpt2"}
+LENGTH, BATCH, CALIBRATION, EVALUATION = 64, 8, 200, 400
 # ModelOpt's INT4 search runs the model on all its images once for each layer, and then keeps 64 rows of them.
 PEER_INT4_IMAGES = 8
 SCORED_SENTENCES = 64  # of a language model, whose answers are as wide as its vocabulary
@@ -44,20 +49,38 @@ class Pictures:
         return row
 
 
+def tokenize(tokenizer_name: str) -> dict[str, Array]:
+    """Return sentences of Python's own help topics, padded to one length."""
+    text = " ".join(" ".join(topics.values()).split())
+    sentences = sorted(set(re.findall(r"(?<=\. )[A-Z][a-z]* [^.=>|+]{20,250}\.", text)))
+    chosen = np.random.default_rng(0).choice(sentences, CALIBRATION + EVALUATION, replace=False).tolist()
+    tokenizer = Tokenizer(tokenizer_name)
+    tokens = {name: np.zeros((len(chosen), LENGTH), np.int64) for name in ("attention_mask", "token_type_ids")}
+    tokens["input_ids"] = np.full((len(chosen), LENGTH), tokenizer.padding_id, np.int64)
+    for row, sentence in enumerate(chosen):
+        ids = tokenizer.encode(sentence, LENGTH).ids
+        tokens["input_ids"][row, : len(ids)], tokens["attention_mask"][row, : len(ids)] = ids, 1
+    return tokens
+
+
 class Text:
     def __init__(self, model: Path, tokenizer: str, folder: Path) -> None:
         self.model, inputs = model, [value.name or "" for value in load_model(model).graph.inputs]
-        parts = sentences.calibration_and_evaluation(folder / "tokens.npz", tokenizer, sentences.LENGTH)
-        calibration, self.tokens = ({name: part[name] for name in inputs} for part in parts)
+        tokens = tokenize(tokenizer)
+        calibration = {name: tokens[name][:CALIBRATION] for name in inputs}
+        self.tokens = {name: tokens[name][CALIBRATION:] for name in inputs}
         np.savez(data := folder / "calibration.npz", **calibration)  # type: ignore[arg-type]
-        shapes = [f"--shape={name}:{sentences.BATCH}x{sentences.LENGTH}" for name in inputs]
+        shapes = [f"--shape={name}:{BATCH}x{LENGTH}" for name in inputs]
         self.flags = [f"--data={data}", "--mask=attention_mask", *shapes]
-        self.is_encoder = tokenizer == sentences.TOKENIZER
+        self.is_encoder = tokenizer == TOKENIZERS["minilm"]
 
     def _answers(self, model: Path) -> Array:
         run = OnnxRunner(load_model(model)).run
-        if self.is_encoder:
-            return sentences.embed(run, self.tokens)
+        if self.is_encoder:  # unit vectors, from the mean over the positions that are not padding
+            feeds = ({k: ids[at : at + BATCH] for k, ids in self.tokens.items()} for at in range(0, EVALUATION, BATCH))
+            states = np.concatenate([next(iter(run(feed).values())) for feed in feeds]).astype(np.float64)
+            pooled = np.where(self.tokens["attention_mask"][..., None], states, 0).sum(1)
+            return np.asarray(pooled / np.linalg.norm(pooled, axis=1, keepdims=True))
         feed = {name: array[:SCORED_SENTENCES] for name, array in self.tokens.items()}
         return np.asarray(next(iter(run(feed).values()))[feed["attention_mask"] != 0])
 
@@ -104,7 +127,11 @@ def _once(stored: Path, step: Callable[[], Row]) -> Row:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.formats", description=__doc__)
-    add_suite_arguments(parser, "vit.onnx, minilm.onnx, gpt2.onnx and resnet50.onnx", Path("build/benchmark/formats"))
+    parser.add_argument("models", type=Path, help="a folder with vit.onnx, minilm.onnx, gpt2.onnx and resnet50.onnx")
+    parser.add_argument("calibration", type=Path, help="the images to calibrate on")
+    parser.add_argument("evaluation", type=Path, help="other images, to score on")
+    parser.add_argument("--peer-python", default=sys.executable, help="a Python that has ModelOpt")
+    parser.add_argument("--folder", type=Path, default=Path("build/benchmark/formats"), help="for every step's result")
     parser.add_argument("--only", nargs="+", choices=FORMATS, default=list(FORMATS), help="these models")
     parser.add_argument("--formats", nargs="+", choices=FORMATS["vit"], default=FORMATS["vit"])
     parser.add_argument("--tools", nargs="+", choices=("trtkit", "modelopt"), default=["trtkit"])

@@ -1,8 +1,7 @@
 """A model with its images, and the score of any other way of computing it."""
 
 import argparse
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -22,23 +21,20 @@ STYLES: dict[str, dict[str, Any]] = {
     "imagenet": {"preprocess": "imagenet"},
     "vit": {"preprocess": "imagenet", "mean": (0.5,) * 3, "std": (0.5,) * 3},
     "stretch": {"resize": "stretch"},
+    "crop": {"resize": "crop"},
     "yolo": {"preprocess": "yolo"},
+    "yolox": {"preprocess": "yolox"},
 }
+
+
+def preprocess(style: str) -> trtkit.Preprocess:
+    return trtkit.Preprocess(**{key.replace("preprocess", "preset"): value for key, value in STYLES[style].items()})
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, help="a float ONNX model with one NCHW picture input")
     parser.add_argument("calibration", type=Path, help="the images to calibrate on")
     parser.add_argument("--style", choices=STYLES, default="imagenet", help="the preprocessing")
-
-
-def add_suite_arguments(parser: argparse.ArgumentParser, models: str, folder: Path) -> None:
-    """For a benchmark of several `models` that keeps each step's result in a `folder`."""
-    parser.add_argument("models", type=Path, help=f"a folder with {models}")
-    parser.add_argument("calibration", type=Path, help="the images to calibrate on")
-    parser.add_argument("evaluation", type=Path, help="other images, to score on")
-    parser.add_argument("--peer-python", default=sys.executable, help="a Python that has ModelOpt")
-    parser.add_argument("--folder", type=Path, default=folder, help="for every step's result")
 
 
 def simulate(model: Path) -> Callable[[Array], Array]:
@@ -78,19 +74,14 @@ class Workload:
         return [f"--images={self.calibration}", *(f"--{key}={text}" for key, text in texts.items())]
 
     def images(self, folder: Path) -> trtkit.ImageFolder:
-        settings = {key.replace("preprocess", "preset"): value for key, value in STYLES[self.style].items()}
-        return trtkit.ImageFolder(folder, preprocess=trtkit.Preprocess(**settings))
+        return trtkit.ImageFolder(folder, preprocess(self.style))
 
-    def dataset(self, folder: Path, spec: TensorSpec | None = None) -> Dataset:
-        spec = spec or self.input
-        return open_dataset(self.images(folder), [spec], {spec.name: tuple(map(abs, spec.shape))})
+    def dataset(self, folder: Path) -> Dataset:
+        return open_dataset(self.images(folder), [self.input], {self.input.name: self.shape(1)})
 
-    def answers(self, run: Callable[[Array], Array], spec: TensorSpec | None = None) -> Array:
-        def parts() -> Iterator[Array]:
-            for batch in self.dataset(self.evaluation, spec).batches(8):
-                yield run(batch.feed[self.input.name])[: batch.count]
-
-        return np.concatenate(list(parts())).astype(np.float64)
+    def answers(self, run: Callable[[Array], Array]) -> Array:
+        batches = self.dataset(self.evaluation).batches(8)
+        return np.concatenate([run(each.feed[self.input.name])[: each.count] for each in batches]).astype(np.float64)
 
     @cached_property
     def reference(self) -> Array:
