@@ -103,7 +103,7 @@ def photos(tmp_path):
 def test_each_form_of_detector_is_found_unasked_and_read_onto_the_picture(tmp_path, photos, form):
     model = lookup.model(tmp_path / "m.onnx", **FORMS[form]())
     unlabelled = evaluate(model, photos, model)
-    assert [(task.chosen, task.judged) for task in unlabelled.tasks if task.kind == "detect"] == [("detected", 20)]
+    assert [(task.chosen, task.judged) for task in unlabelled.tasks] == [("detected", 20)]
     labelled = evaluate(model, photos, labels=tmp_path / "labels")
     assert lookup.values(labelled) == pytest.approx({"map": 1, "map50": 1})
 
@@ -233,14 +233,15 @@ def test_the_yaml_leads_to_the_labels_and_names_the_classes(tmp_path, photos, ca
     assert "<dog>" not in trtkit.evaluation_page(result)
 
 
-@pytest.mark.parametrize(("last", "expected"), [("toothbrush", 1), ("comb", 0)])
-def test_cocos_80_classes_suit_a_model_with_its_91_ids(tmp_path, photos, last, expected):
+@pytest.mark.parametrize(("last", "rule"), [("toothbrush", "become COCO's category ids"), ("comb", "shifted by +1")])
+def test_cocos_80_classes_suit_a_model_with_its_91_ids(tmp_path, photos, last, rule):
     outputs = detr(softmax=True)
     logits = np.full((COUNT, 100, 92), -12.0)
     logits[..., [1, 2, 3, 91]] = outputs["logits"]
     model = lookup.model(tmp_path / "m.onnx", **outputs | {"logits": logits})
     (tmp_path / "data.yaml").write_text(json.dumps({"val": "images", "names": ["person", *"x" * 78, last]}))
-    assert evaluate(model, photos, labels=tmp_path / "data.yaml").metrics["map"].value == pytest.approx(expected)
+    result = evaluate(model, photos, labels=tmp_path / "data.yaml")
+    assert result.metrics["map"].value == pytest.approx(1) and rule in result.labels
 
 
 def random_pictures(count):
@@ -293,3 +294,59 @@ def test_yolox_nano_on_cocos_own_json(shared):
     photos = trtkit.ImageFolder(shared / "coco-json/val2017", trtkit.Preprocess("yolox"), samples=16)
     result = evaluate(shared / "models/yolox_nano.onnx", photos, labels=shared / "coco-json/instances_val2017.json")
     assert "raw YOLOX" in result.tasks[0].description and result.metrics["map"].value > 0.25
+
+
+@pytest.mark.parametrize(("objects", "classes"), [(150, 3), (150, 1), (400, 1)])
+def test_a_perfect_detector_of_a_crowded_picture_scores_1(tmp_path, objects, classes):
+    boxes = np.array([(3 * (n % 20) + 2, 3 * (n // 20) + 2, 2, 2) for n in range(500)])
+    kinds = np.arange(500) % classes
+    scores = np.eye(classes)[kinds] * np.where(np.arange(500) < objects, 0.9, 1e-4)[:, None]
+    model = lookup.model(tmp_path / "m.onnx", out=np.hstack([boxes, scores]).T[None])
+    (tmp_path / "labels").mkdir()
+    np.savetxt(tmp_path / "labels/000.txt", np.column_stack([kinds, boxes / SIDE])[:objects], "%g")
+    result = evaluate(model, lookup.pictures(tmp_path / "images", 1), labels=tmp_path / "labels")
+    assert result.metrics["map"].value == pytest.approx(1)
+
+
+def test_a_candidates_second_class_counts_too(tmp_path, photos):
+    outputs = yolov8()
+    outputs[:, 4:, :4] += 0.05 * np.roll(outputs[:, 4:, :4], 1, axis=1)
+    outputs[0, 4:, 0] = outputs[0, 4:, 2] = 0.4, 0.41, 0
+    result = evaluate(lookup.model(tmp_path / "m.onnx", out=outputs), photos, labels=tmp_path / "labels")
+    assert result.metrics["map"].value == pytest.approx(1)
+
+
+@pytest.mark.parametrize(("factor", "kept", "collapsed"), [(1, 1, False), (0.4, 0.7, False), (0.2, 0, True)])
+def test_scores_that_shrink_keep_the_map_and_lose_boxes(tmp_path, photos, factor, kept, collapsed):
+    faint = yolov8() * np.array([1] * 4 + [factor] * CLASSES)[:, None]
+    model, reference = (lookup.model(tmp_path / f"{n}.onnx", out=each) for n, each in enumerate((faint, yolov8())))
+    result = evaluate(model, photos, reference)
+    assert lookup.values(result) == pytest.approx({"map": 1, "map50": 1, "boxes_kept": kept})
+    assert result.tasks[0].collapsed == collapsed
+
+
+@pytest.mark.parametrize(("form", "offset"), [("yolov8", -1), ("yolov10", -1), ("yolov8", 1), ("yolov10", 1)])
+def test_classes_that_are_all_off_by_one_are_shifted(tmp_path, photos, form, offset):
+    table = FORMS[form]()["output0"]
+    if offset < 0:
+        for path in (tmp_path / "labels").iterdir():
+            np.savetxt(path, np.loadtxt(path) + np.eye(5)[0], "%g")
+    elif form == "yolov8":
+        table = np.insert(table, 4, 0, axis=1)
+    else:
+        table[:, :2, 5] += 1
+    result = evaluate(lookup.model(tmp_path / "m.onnx", out=table), photos, labels=tmp_path / "labels")
+    assert result.metrics["map"].value == pytest.approx(1) and f"shifted by {offset:+}" in result.labels
+
+
+def test_the_yaml_gives_no_picture_the_label_of_its_namesake_in_another_split(tmp_path, photos):
+    (tmp_path / "labels").rename(tmp_path / "val")
+    (tmp_path / "labels").mkdir()
+    (tmp_path / "val").rename(tmp_path / "labels/val")
+    (tmp_path / "data.yaml").write_text("val: images/val\n")
+    lookup.pictures(tmp_path / "images/val", COUNT, PICTURE)
+    model, labels = lookup.model(tmp_path / "m.onnx", out=yolov8()), tmp_path / "data.yaml"
+    copied, others = lookup.pictures(tmp_path / "copy", COUNT, PICTURE), lookup.pictures(tmp_path / "images/new", COUNT)
+    assert evaluate(model, copied, labels=labels).metrics["map"].value == pytest.approx(1)
+    with pytest.raises(trtkit.InputError, match="leads to no labels"):
+        evaluate(model, others, labels=labels)

@@ -68,7 +68,7 @@ def find_tasks(outputs: Sequence[Output], kinds: Mapping[str, str], implied: str
         if not any(task.kind == kind for task in (*named, *chosen)):
             raise _misfit(f"--task {kind}", kind, rest or outputs)
         chosen = {task: "given" if task.kind == kind else how for task, how in chosen.items()}
-    elif implied and not any(task.kind == implied for task in named):
+    elif implied and not any(task.is_a(implied) for task in (*named, *chosen)):
         chosen = _insist(implied, rest, chosen)
     order = [output.name for output in outputs]
     return dict(sorted({**named, **chosen}.items(), key=lambda item: order.index(item[0].outputs[0])))

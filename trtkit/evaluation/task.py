@@ -65,11 +65,15 @@ class Output:
 
 @dataclass(frozen=True)
 class View:
-    """An answer as a report shows it. Boxes are corners from 0 to 1, with captions. A `mask` holds classes."""
+    """An answer as a report shows it. Boxes are corners from 0 to 1, with captions. A `mask` holds classes.
+
+    A rotated box has x and y for each of its four corners. `lines` have them for both ends, and may be mere points.
+    """
 
     text: str = ""
     boxes: Sequence[tuple[Sequence[float], str]] = ()
     mask: Array | None = None
+    lines: Sequence[Sequence[float]] = ()
 
 
 class ClassNames(dict[int, str]):
@@ -107,6 +111,11 @@ class Task(ABC):
     @abstractmethod
     def find(cls, output: Output, others: Sequence[Output], given: bool) -> "Task | None":
         """Return the task if `output` looks like it, with any `others` it needs. If `given`, it only has to fit."""
+
+    @classmethod
+    def is_a(cls, kind: str) -> bool:
+        """Return whether the task is of this kind or extends it, and so takes its labels."""
+        return any(vars(each).get("kind") == kind for each in cls.__mro__)
 
     @abstractmethod
     def read(self, outputs: Arrays, sample: Sample) -> Any:

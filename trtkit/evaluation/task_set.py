@@ -13,6 +13,7 @@ from trtkit.evaluation.labels.classes import aligned
 from trtkit.evaluation.labels.columns import Wanted
 from trtkit.evaluation.labels.labels import Labels
 from trtkit.evaluation.labels.matching import SampleFiles
+from trtkit.evaluation.labels.objects import with_models_classes
 from trtkit.evaluation.labels.reading import find_reader
 from trtkit.evaluation.recognition import Chosen, find_tasks, seen_outputs
 from trtkit.evaluation.sample import Case, Sample, find_mask
@@ -86,7 +87,12 @@ class TaskSet:
             log.warning(
                 "The labels are placed as if your preprocessing stretches each picture, with no crop or padding."
             )
-        return cls({**user, **tasks}, found_mask, aligned(read(path, samples, labelled), labelled, cases), labelled)
+        return cls(
+            {**user, **tasks},
+            found_mask,
+            aligned(with_models_classes(read(path, samples, labelled), labelled, cases), labelled, cases),
+            labelled,
+        )
 
     def without_labels(self) -> "TaskSet":
         """Return the tasks without the labels and the user's metric, for samples that those may not know."""
@@ -107,7 +113,7 @@ class TaskSet:
 
 
 def _labelled_task(tasks: Mapping[Task, str], kind: str, path: Path) -> Task | None:
-    suited = sorted((task for task in tasks if task.kind == kind), key=lambda task: tasks[task] != "given")
+    suited = sorted((task for task in tasks if task.is_a(kind)), key=lambda task: tasks[task] != "given")
     if len(suited) > 1 and tasks[suited[0]] == tasks[suited[1]]:
         log.warning(
             "%s is taken as the labels of '%s'. If they are for %s, name that output in --task OUTPUT:%s.",

@@ -24,7 +24,9 @@ _STYLE = """
 .sides { display: flex; flex-wrap: wrap; gap: 8px; }
 figure { width: 400px; max-width: 100%; margin: 0; }
 svg { width: 100%; height: auto; background: var(--panel); }
-svg rect { fill: none; stroke: currentColor; stroke-width: 2; }
+svg rect, svg polygon { fill: none; stroke: currentColor; stroke-width: 2; }
+svg line { stroke: currentColor; stroke-width: 2; stroke-linecap: round; }
+svg circle { fill: #fff; stroke: currentColor; }
 svg text { fill: #fff; stroke: #000; stroke-width: 3; paint-order: stroke; font-size: 13px; }
 .label { color: #3fb950; }
 .reference { color: #4493f8; }
@@ -115,9 +117,18 @@ def _drawing(picture: Image.Image | None, view: View, side: str | None = None) -
         for layer, form in layers
         if layer
     ]
+    for line in view.lines:
+        x1, y1, x2, y2 = (np.array(line) * (width, height, width, height)).round(1).tolist()
+        parts.append(
+            tag("circle", cx=x1, cy=y1, r=2) if (x1, y1) == (x2, y2) else tag("line", x1=x1, y1=y1, x2=x2, y2=y2)
+        )
     for corners, caption in view.boxes:
-        left, top, right, bottom = (np.clip(corners, 0, 1) * (width, height, width, height)).round(1).tolist()
-        parts.append(tag("rect", x=left, y=top, width=round(right - left, 1), height=round(bottom - top, 1)))
+        points = np.reshape(corners, (-1, 2)) * (width, height)
+        (left, top), (right, bottom) = np.clip([points.min(0), points.max(0)], 0, (width, height)).round(1).tolist()
+        if len(points) == 2:
+            parts.append(tag("rect", x=left, y=top, width=round(right - left, 1), height=round(bottom - top, 1)))
+        else:
+            parts.append(tag("polygon", points=" ".join(f"{x:.1f},{y:.1f}" for x, y in points)))
         parts.append(tag("text", caption, x=left + 3, y=top + 14))
     return tag("svg", *parts, viewBox=f"0 0 {width} {height}", role="img", aria_label=view.text, class_=side)
 

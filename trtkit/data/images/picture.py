@@ -2,12 +2,13 @@
 
 import io
 import os
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import IO
 
 import numpy as np
-from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from trtkit.core import sniff
 from trtkit.core.errors import InputError
@@ -86,6 +87,15 @@ def open_picture(path: Path, mode: str | None) -> Image.Image:
         raise InputError(
             f"Cannot read the picture {path}: {str(error).strip().rstrip('.')}. Remove or replace it."
         ) from error
+
+
+def exif_orientation(path: Path) -> int:
+    """Return the tag by which `open_picture` turns a picture. It is 1 for none, and for a file that cannot be read."""
+    with suppress(OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError), path.open("rb") as file:
+        # A PNG would be decoded whole in search of a tag behind its pixels, where hardly any program puts one.
+        tag = Image.Image.getexif(_identify(file)).get(ExifTags.Base.Orientation)
+        return tag if isinstance(tag, int) and 1 <= tag <= 8 else 1
+    return 1
 
 
 def place(size: Size, canvas: Size, settings: Preprocess, path: Path | None = None) -> Placement:

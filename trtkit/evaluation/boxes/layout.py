@@ -12,6 +12,7 @@ from trtkit.evaluation.boxes.geometry import Boxes, to_corners
 from trtkit.evaluation.sample import Sample
 
 STRIDES = ((8, 16, 32), (8, 16, 32, 64), (16, 32), (4, 8, 16, 32))
+MAX_CANDIDATES = 30_000  # that go into NMS, as in Ultralytics
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Layout:
 
     With `strides`, the boxes are offsets and logarithms on a grid, as YOLOX leaves them. `picture` has the row of the
     batch that each box is in, where all share one table. `normalized` coordinates are fractions of the input.
+    `extras` are the columns of each box's keypoints, mask or angle.
     """
 
     boxes: Columns
@@ -50,16 +52,17 @@ class Layout:
     activation: Literal["sigmoid", "softmax"] | None = None
     background: Literal["first", "last"] | None = None
     needs_nms: bool = True
+    extras: Columns | None = None
 
     @property
     def outputs(self) -> tuple[str, ...]:
-        names = [columns.output for columns in (self.boxes, self.scores, self.labels) if columns]
+        names = [columns.output for columns in (self.boxes, self.scores, self.labels, self.extras) if columns]
         return tuple(dict.fromkeys(names + ([self.count] if self.count else [])))
 
     def __str__(self) -> str:
         form = "centres and sizes" if self.centred else "corners"
         parts = [
-            f"candidates of {self.classes} classes" if self.classes else "final boxes",
+            f"candidates of {self.classes} class{'es' * (self.classes > 1)}" if self.classes else "final boxes",
             "raw YOLOX offsets" if self.strides else f"{form} {'from 0 to 1' if self.normalized else 'in pixels'}",
             self.objectness and "objectness",
             self.activation,
@@ -68,29 +71,46 @@ class Layout:
         ]
         return ", ".join(part for part in parts if isinstance(part, str))
 
-    def read(self, outputs: Arrays, sample: Sample) -> Boxes:
-        """Return the boxes in the input's coordinates. Without NMS, one query may get several classes."""
-        return self.candidates(outputs, sample, by_class=self.activation == "sigmoid" and not self.needs_nms)
+    def rows(self, columns: Columns, outputs: Arrays, sample: Sample) -> Array:
+        """Return the sample's rows of some columns."""
+        array = outputs[columns.output]
+        if self.picture:
+            return np.asarray(columns.of(array)[self.picture.of(array)[:, 0] == sample.row], np.float32)
+        rows = columns.of(sample.part(array))
+        return rows[: max(0, int(sample.part(outputs[self.count]).item()))] if self.count else rows
 
-    def candidates(self, outputs: Arrays, sample: Sample, by_class: bool = False) -> Boxes:
-        """Return each candidate with its best class or, `by_class`, the best pairs of a candidate and a class."""
+    def candidates(self, outputs: Arrays, sample: Sample, min_score: float | None = None) -> Boxes:
+        """Return each candidate with its best class or, given `min_score`, with every class that reaches that.
+
+        The coordinates are the input's pixels.
+        """
 
         def table(columns: Columns) -> Array:
-            array = outputs[columns.output]
-            if self.picture:
-                return np.asarray(columns.of(array)[self.picture.of(array)[:, 0] == sample.row], np.float32)
-            return columns.of(sample.part(array))
+            return self.rows(columns, outputs, sample)
 
+        extras = table(self.extras) if self.extras else None
         with np.errstate(all="ignore"):
-            corners = self._corners(table(self.boxes).astype(np.float64), sample)
+            corners = self._corners(table(self.boxes).astype(np.float64), sample) * np.tile(self.unit(sample), 2)
             scores = self._probabilities(table(self.scores))
-            if by_class:
-                rows, classes = np.divmod(np.argsort(-scores.ravel(), kind="stable")[: len(scores)], scores.shape[1])
-                return Boxes(corners[rows], classes, scores[rows, classes])
-            best = scores.max(1) * (table(self.objectness)[:, 0] if self.objectness else 1)
-            classes = np.nan_to_num(table(self.labels)[:, 0], nan=-1).astype(int) if self.labels else scores.argmax(1)
-        boxes = Boxes(corners, classes, best)
-        return boxes[: max(0, int(sample.part(outputs[self.count]).item()))] if self.count else boxes
+            weights = table(self.objectness)[:, 0] if self.objectness else np.ones(len(scores), np.float32)
+            best = scores.max(1) * weights
+            if self.labels:
+                return Boxes(corners, np.nan_to_num(table(self.labels)[:, 0], nan=-1).astype(int), best, None, extras)
+            if min_score is None:
+                return Boxes(corners, scores.argmax(1), best, None, extras)
+            rows = np.flatnonzero(best >= min_score)
+            pairs = (scores[rows] * weights[rows, np.newaxis]).ravel()
+        found = np.flatnonzero(pairs >= min_score)
+        # With no NMS to follow, there are as many boxes as queries.
+        limit = MAX_CANDIDATES if self.needs_nms else len(scores)
+        if len(found) > limit:
+            found = np.sort(found[np.argpartition(-pairs[found], limit)[:limit]])
+        rows, classes = rows[found // scores.shape[1]], found % scores.shape[1]
+        return Boxes(corners[rows], classes, pairs[found], None, None if extras is None else extras[rows])
+
+    def unit(self, sample: Sample) -> Size:
+        """Return how many of the input's pixels make 1 in x and in y."""
+        return sample.placement.canvas if self.normalized and sample.placement else (1, 1)
 
     def _corners(self, boxes: Array, sample: Sample) -> Array:
         if self.strides:

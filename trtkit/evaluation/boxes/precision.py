@@ -2,17 +2,17 @@
 
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from pycocotools import mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from trtkit.core.arrays import Array
-from trtkit.evaluation.boxes.geometry import Boxes
+from trtkit.evaluation.boxes.geometry import Boxes, Similarity, box_overlap, compare
 from trtkit.evaluation.metric import Metric, Total
 
 OVERLAPS = 10  # COCO's thresholds, from 0.5 to 0.95
@@ -30,56 +30,94 @@ class Matches:
     wanted: Array
 
 
+@dataclass(frozen=True)
+class Criterion:
+    """What makes a box right for the figure `name`. A wanted box that is `ignored` may be found or not.
+
+    A picture has at most `limit` boxes of a class, as in COCO, unless more than that are wanted.
+    """
+
+    name: str = "map"
+    similarity: Similarity = box_overlap
+    ignored: Callable[[Boxes], Array] = lambda want: np.zeros(len(want), bool)
+    limit: int = 100
+
+
 class AveragePrecision(Metric):
-    """The wanted boxes are those with a score of at least `truth_from`."""
+    """The mAP by each criterion, the main one first. The wanted boxes have a score of at least `truth_from`."""
 
-    def __init__(self, truth_from: float = 0) -> None:
-        self._truth_from = truth_from
+    def __init__(self, *criteria: Criterion, truth_from: float = 0) -> None:
+        self._criteria, self._truth_from = criteria or (Criterion(),), truth_from
 
-    def measure(self, got: Boxes, want: Boxes) -> Matches:
+    def measure(self, got: Boxes, want: Boxes) -> list[Matches]:
         # A box with no area, such as one in a letterbox's padding, does not even match itself.
         got, want = got[got.have_area], want[want.have_area & (want.scores >= self._truth_from)]
-        crowd = np.zeros(len(want), bool) if want.crowd is None else want.crowd
-        classes, scores = got.classes.astype(np.int32), got.scores.astype(np.float32)
-        return Matches(classes, scores, _match(got, want, crowd), want.classes[~crowd].astype(np.int32))
+        return [_matches(got.best(-math.inf, len(got)), want, criterion) for criterion in self._criteria]
 
-    def total(self, kept: Sequence[Matches]) -> Total:
-        if not self.judged(kept):
-            return lambda counts: {"map": math.nan, "map50": math.nan}
-        curves = _Curves(kept)
+    def total(self, kept: Sequence[Sequence[Matches]]) -> Total:
+        columns = [[each[place] for each in kept] for place in range(len(self._criteria))]
+        curves = [_Curves(column) if any(len(each.wanted) for each in column) else None for column in columns]
 
         def figures(counts: Array) -> dict[str, float]:
-            precision, wanted = curves.average(counts)
-            by_overlap = precision[:, wanted > 0].mean(1) if wanted.any() else np.full(OVERLAPS, np.nan)
-            return {"map": float(by_overlap.mean()), "map50": float(by_overlap[0])}
+            found: dict[str, float] = {}
+            for criterion, curve in zip(self._criteria, curves, strict=True):
+                precision, wanted = curve.average(counts) if curve else (np.zeros(0), np.zeros(0))
+                by_overlap = precision[:, wanted > 0].mean(1) if wanted.any() else np.full(OVERLAPS, np.nan)
+                found |= {criterion.name: float(by_overlap.mean()), f"{criterion.name}50": float(by_overlap[0])}
+            return found
 
         return figures
 
-    def judged(self, kept: Sequence[Matches]) -> int:
-        return sum(len(each.wanted) for each in kept)
+    def judged(self, kept: Sequence[Sequence[Matches]]) -> int:
+        return sum(len(each[0].wanted) for each in kept)
 
-    def by_class(self, kept: Sequence[Matches]) -> dict[int, tuple[float, int]]:
+    def by_class(self, kept: Sequence[Sequence[Matches]]) -> dict[int, tuple[float, int]]:
         if not self.judged(kept):
             return {}
-        curves = _Curves(kept)
+        curves = _Curves([each[0] for each in kept])
         precision, wanted = curves.average(np.ones(len(kept)))
         figures = zip(precision.mean(0).tolist(), wanted.astype(int).tolist(), strict=True)
         return dict(zip(curves.classes.tolist(), figures, strict=True))
 
 
-def _match(got: Boxes, want: Boxes, crowd: Array) -> Array:
-    states = np.full((OVERLAPS, len(got)), _WRONG, np.int8)
-    if not len(got) or not len(want):
-        return states
-    ours, theirs = (np.hstack([each[:, :2], each[:, 2:] - each[:, :2]]) for each in (got.corners, want.corners))
-    # Most boxes are near no wanted one, and COCOeval would take far longer to say so.
-    near = (mask.iou(ours, theirs, crowd.tolist()) >= 0.5) & (got.classes[:, np.newaxis] == want.classes)
+def _matches(got: Boxes, want: Boxes, criterion: Criterion) -> Matches:
+    """Match a picture's boxes, which are in order."""
+    crowd = np.zeros(len(want), bool) if want.crowd is None else want.crowd
+    ignored = crowd | criterion.ignored(want)
+    counted = np.ones(len(got), bool)
+    for index in np.unique(got.classes):
+        if (want.classes[~ignored] == index).sum() <= criterion.limit:
+            counted[np.flatnonzero(got.classes == index)[criterion.limit :]] = False
+    got = got[counted]
+    states = _match(compare(got, want, criterion.similarity), crowd, ignored)
+    wanted = want.classes[~ignored].astype(np.int32)
+    return Matches(got.classes.astype(np.int32), got.scores.astype(np.float32), states, wanted)
+
+
+class _Matcher(COCOeval):  # type: ignore[misc]
+    """pycocotools' matching on a table of similarities. An annotation's id is its row or column, from 1."""
+
+    def __init__(self, similarities: Array, found: COCO, wanted: COCO) -> None:
+        super().__init__(wanted, found, "bbox")
+        self._similarities = similarities
+        # What it ignores, without taking it for a crowd, is what has an area out of range.
+        self.params.areaRng, self.params.maxDets = [[1, 1]], [len(similarities)]
+
+    def computeIoU(self, image: int, group: int) -> Any:
+        rows, columns = ([each["id"] - 1 for each in side[image, group]] for side in (self._dts, self._gts))
+        return self._similarities[np.ix_(rows, columns)]
+
+
+def _match(similarities: Array, crowd: Array, ignored: Array) -> Array:
+    states = np.full((OVERLAPS, len(similarities)), _WRONG, np.int8)
+    near = similarities >= 0.5
     if not near.any():
         return states
+    # COCOeval tries every pair in Python. So it gets only boxes that are near others, with a category for each cluster.
+    rows, columns = _clusters(near)
     with redirect_stdout(io.StringIO()):
-        found = _annotations(ours, got, np.zeros(len(got), bool), near.any(1))
-        scoring = COCOeval(_annotations(theirs, want, crowd, near.any(0)), found, "bbox")
-        scoring.params.areaRng = [[0, math.inf]]
+        neither = np.zeros(len(rows), bool)
+        scoring = _Matcher(similarities, _annotations(rows, neither, neither), _annotations(columns, crowd, ignored))
         scoring.evaluate()
     for result in filter(None, scoring.evalImgs):
         right = np.where(result["dtMatches"] > 0, _RIGHT, _WRONG)
@@ -87,20 +125,28 @@ def _match(got: Boxes, want: Boxes, crowd: Array) -> Array:
     return states
 
 
-def _annotations(sized: Array, boxes: Boxes, crowd: Array, chosen: Array) -> COCO:
+def _clusters(near: Array) -> tuple[Array, Array]:
+    """Return a number for each row and column, which those that are linked share. It is 0 for one with no link."""
+    columns, before = np.arange(1, near.shape[1] + 1), None
+    while before is None or (columns != before).any():
+        rows = (near * columns).max(1)
+        before, columns = columns, (near * rows[:, np.newaxis]).max(0)
+    return rows, columns
+
+
+def _annotations(clusters: Array, crowd: Array, ignored: Array) -> COCO:
     annotations = [
         {
             "id": index + 1,
             "image_id": 0,
-            "category_id": int(boxes.classes[index]),
-            "bbox": sized[index].tolist(),
-            "area": 1,
-            "score": float(boxes.scores[index]),
+            "category_id": int(clusters[index]),
+            "area": int(not ignored[index]),
+            "score": -index,
             "iscrowd": int(crowd[index]),
         }
-        for index in np.flatnonzero(chosen).tolist()
+        for index in np.flatnonzero(clusters).tolist()
     ]
-    categories = [{"id": each} for each in set(boxes.classes[chosen].tolist())]
+    categories = [{"id": each} for each in set(clusters.tolist()) - {0}]
     coco = COCO()
     coco.dataset = {"images": [{"id": 0}], "categories": categories, "annotations": annotations}
     coco.createIndex()

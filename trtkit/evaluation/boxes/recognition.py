@@ -1,8 +1,8 @@
 """Finding a detector's layout from the shapes and values of its outputs."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -21,6 +21,7 @@ LARGEST_FRACTION = 2  # boxes from 0 to 1 may overhang the picture, but those in
 LARGEST_OFFSET = 6  # in cells, or as a logarithm: e to the 6th is 400 cells, more than any grid has across
 MOSTLY_ORDERED = 0.9  # of boxes; corners are in order but for a few, and a centre is often beyond its box's size
 OFF_CENTRE = 0.25  # how far from the middle the median candidate may lie, since a grid covers the picture evenly
+MOST_VALUES = 1 << 24  # of an output are looked at, which is two dozen pictures' worth of YOLOv8's head
 # The columns of the boxes, the score, the class and the picture in a table of final boxes, with the table's width.
 _FINAL = (
     (7, 1, 6, 5, 0),  # YOLOv7
@@ -32,17 +33,85 @@ _FINAL = (
 )
 
 
+@dataclass(frozen=True)
+class Beside:
+    """Columns that may hold more about each box, and the `layout` of a detector that has them as its extras.
+
+    The `values` have a row for each of the `boxes`, which are centres and sizes, and for each of their `scores`.
+    """
+
+    layout: Layout
+    values: Array
+    boxes: Array
+    scores: Array
+
+
+class Head:
+    """A detector's outputs as a few samples show them, for the tasks that read more than its boxes."""
+
+    def __init__(self, layout: Layout, output: Output, others: Sequence[Output], given: bool) -> None:
+        self._layout, self._output, self._others, self._given = layout, output, others, given
+        table = _rows(output, replace(layout.boxes, start=0, stop=None))
+        self._real = np.isfinite(table).all(1) & (table != table[:, :1]).any(1)  # others only fill the table
+        self._table = table[self._real]
+
+    @classmethod
+    def find(cls, output: Output, others: Sequence[Output], given: bool) -> "Head | None":
+        layout = find_layout(output, others, given)
+        plain = layout and not (layout.strides or layout.picture or layout.boxes.start)
+        return cls(layout, output, others, given) if layout and plain else None
+
+    def extras(self, suits: Callable[[Array, str | None], bool]) -> Iterator[Beside]:
+        """Yield each way to read the table's last columns, the most first, or another output, as the extras.
+
+        `suits` is a first test of their values. It also gets the name of an output that is all extras.
+        """
+        layout, table = self._layout, self._layout.boxes
+        starts = range(4, 5)
+        if layout.scores.output == table.output:
+            last = max(each.stop or table.width for each in (layout.scores, layout.labels or table))
+            starts = range(5 if layout.classes else last, last + 1)
+        for start in starts:
+            if start < table.width and suits(self._table[:, start:], None):
+                head = layout.classes and layout.scores.output == table.output
+                if found := _head(self._output, self._given, start) if head else layout:
+                    yield self._beside(found, replace(table, start=start, stop=None), self._table[:, start:])
+        counts = [part.size // table.width for part in self._output.parts]
+        for other in self._others:
+            if other.is_float and other.name not in layout.outputs and counts[0] in other.shape[:2] and counts[0]:
+                columns = Columns(other.name, other.parts[0].size // counts[0])
+                if [part.size for part in other.parts] == [count * columns.width for count in counts]:
+                    values = self._rows_of(columns)
+                    if len(values) == len(self._table) and suits(values, other.name):
+                        yield self._beside(layout, columns, values)
+
+    def _rows_of(self, columns: Columns) -> Array:
+        (output,) = (each for each in (self._output, *self._others) if each.name == columns.output)
+        rows = np.concatenate([columns.of(part) for part in _first_parts(output, self._output)])
+        return rows[self._real] if len(rows) == len(self._real) else rows
+
+    def _beside(self, layout: Layout, columns: Columns, values: Array) -> Beside:
+        boxes, scores = self._table[:, :4], self._rows_of(layout.objectness or layout.scores).max(1)
+        if not layout.centred:
+            boxes = np.hstack([(boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]])
+        return Beside(replace(layout, extras=columns), values, boxes, scores)
+
+
 def find_layout(output: Output, others: Sequence[Output], given: bool) -> Layout | None:
     """Return the layout whose boxes are in `output`. A detector that is `given` needs less evidence."""
     if not output.is_float or output.padded or len(output.shape) < 2:
         return None
-    return _separate(output, others, given) or _final(output) or _head(output, given)
+    return _separate(output, others, given) or _final(output, given) or _head(output, given)
+
+
+def _first_parts(output: Output, by_size_of: Output) -> Sequence[Array]:
+    return output.parts[: 1 + MOST_VALUES // max(by_size_of.parts[0].size, 1)]
 
 
 def _rows(output: Output, columns: Columns) -> Array:
     if any(part.size % columns.width for part in output.parts):
         return np.full((1, columns.width), np.nan)[:, columns.start : columns.stop]
-    return np.concatenate([columns.of(part) for part in output.parts])
+    return np.concatenate([columns.of(part) for part in _first_parts(output, output)])
 
 
 def _tables(output: Output) -> list[Columns]:
@@ -55,7 +124,7 @@ def _tables(output: Output) -> list[Columns]:
     return sorted((table for table in tables if table.width), key=lambda table: table.width)
 
 
-def _are_fractions(values: Array) -> bool:
+def are_fractions(values: Array) -> bool:
     return bool(((values >= 0) & (values <= LARGEST_SCORE)).all())
 
 
@@ -74,7 +143,7 @@ def _with_coordinates(layout: Layout, boxes: Array) -> Layout | None:
     return replace(layout, centred=not ordered, normalized=bool(np.quantile(np.abs(boxes), 0.95) <= LARGEST_FRACTION))
 
 
-def _final(output: Output) -> Layout | None:
+def _final(output: Output, given: bool) -> Layout | None:
     """Recognize one table of final boxes, with a whole number for the class of each."""
     table = next((each for each in _tables(output) if not each.transposed and each.width >= 6), None)
     if table is None:
@@ -89,18 +158,17 @@ def _final(output: Output) -> Layout | None:
         if width not in (None, table.width) or (picture is not None and not (flat and _are_whole(rows[:, picture]))):
             continue
         real = rows[(rows[:, label] >= 0) & (rows[:, score] != 0) & (rows[:, score] != -1)]
-        if not (_are_whole(rows[:, label]) and _are_fractions(real[:, score])) or are_probabilities(rows):
+        if not (_are_whole(rows[:, label]) and are_fractions(real[:, score])) or are_probabilities(rows):
             continue
         # With no box to go by, only the usual width speaks for a detector.
-        if not len(real) and (table.width != (width or 6) or rows.clip(0).any()):
+        if not len(real) and ((table.width != (width or 6) and not given) or rows.clip(0).any()):
             continue
-        # A head's score may also be always 0, or always 1.
-        if (
-            width is None
-            and _are_fractions(rows[:, 4:])
-            and (table.width > 6 or _is_grid(output.canvas, output.shape[-2]))
-        ):
-            continue
+        # A head's score may also be always 0, or always 1. But only final boxes come best first.
+        if width is None and are_fractions(rows[:, 4:6]):
+            if _is_grid(output.canvas, output.shape[-2]):
+                continue
+            if table.width > 6 and are_fractions(rows[:, 4:]) and not _are_ranked(output, column(score)):
+                continue
         layout = Layout(column(boxes, 4), column(score), labels=column(label), needs_nms=False)
         layout = replace(layout, picture=None if picture is None else column(picture))
         if found := _with_coordinates(layout, real[:, boxes : boxes + 4]):
@@ -108,14 +176,22 @@ def _final(output: Output) -> Layout | None:
     return None
 
 
-def _head(output: Output, given: bool) -> Layout | None:
-    """Recognize one table of candidates: a box, perhaps an objectness, scores, and perhaps masks or keypoints."""
+def _are_ranked(output: Output, scores: Columns) -> bool:
+    return all((np.diff(scores.of(part)[:, 0]) <= 0).all() for part in output.parts)
+
+
+def _head(output: Output, given: bool, stop: int | None = None) -> Layout | None:
+    """Recognize one table of candidates: a box, perhaps an objectness, scores, and perhaps masks or keypoints.
+
+    The scores end at `stop`, or else with the last column that is from 0 to 1.
+    """
     for table in _tables(output) if len(output.shape) == 3 else ():
         rows, candidates = _rows(output, table), math.prod(output.shape) // table.width
-        if table.width < 5 or not (given or candidates >= max(table.width, FEWEST_CANDIDATES) or candidates in QUERIES):
+        usual = candidates in QUERIES or _is_grid(output.canvas, candidates)
+        if table.width < 5 or not (given or usual or candidates >= max(table.width, FEWEST_CANDIDATES)):
             continue
         rows = rows[np.isfinite(rows).all(1)]
-        fractions = ((rows[:, 4:] >= 0) & (rows[:, 4:] <= LARGEST_SCORE)).all(0)
+        fractions = ((rows[:, 4:stop] >= 0) & (rows[:, 4:stop] <= LARGEST_SCORE)).all(0)
         count = int(np.append(fractions, False).argmin())
         if not len(rows) or not count or are_probabilities(rows) or are_probabilities(rows.T):
             continue
@@ -187,7 +263,7 @@ def _separate(output: Output, others: Sequence[Output], given: bool) -> Layout |
     values = {each.name: _rows(each, Columns(each.name, 1))[:, 0] for each in single}
     label_first = sorted(single, key=lambda each: (each.is_float, not each.is_named("label|class|cls")))
     label = next((each for each in label_first if _are_whole(values[each.name]) and not each.is_named("score")), None)
-    score = next((each for each in single if each is not label and _are_fractions(np.abs(values[each.name]))), None)
+    score = next((each for each in single if each is not label and are_fractions(np.abs(values[each.name]))), None)
     scores = replace(table, start=4) if table.width == 5 else score and Columns(score.name, 1)
     if label and scores:
         taken = (label, score)
@@ -219,7 +295,7 @@ def _with_class_scores(boxes: Columns, candidates: int, output: Output) -> Layou
         return None
     # Most candidates are no object, so such a class wins most often.
     commonest = int(np.bincount(rows.argmax(1)).argmax())
-    if _are_fractions(rows):
+    if are_fractions(rows):
         layout = Layout(boxes, table, table.width, needs_nms=candidates not in QUERIES)
         if not are_probabilities(rows):
             return layout

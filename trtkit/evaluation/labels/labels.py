@@ -18,6 +18,8 @@ class Labels:
     description: str
     of: Callable[[Sample], Any]
     names: Mapping[int, str] = field(default_factory=dict)
+    # Of objects and pixels: gives the labels with a number added to each class, and checks those against the model's.
+    shifted: "Callable[[int], Labels] | None" = field(default=None, kw_only=True)
     classes: Mapping[int, int] = field(default_factory=dict)
 
 

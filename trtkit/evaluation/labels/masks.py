@@ -1,6 +1,7 @@
 """A folder of pictures whose pixels are classes."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from trtkit.data.finding import IMAGE_SUFFIXES, find_files
 from trtkit.data.images.picture import open_picture
 from trtkit.evaluation.labels.labels import Labels, require_class
 from trtkit.evaluation.labels.matching import SampleFiles
+from trtkit.evaluation.labels.orientation import Orientations
 from trtkit.evaluation.labels.yolo import own_split
 from trtkit.evaluation.sample import Sample
 from trtkit.evaluation.task import Task
@@ -33,15 +35,21 @@ def read_masks(path: Path, samples: SampleFiles, task: Task | None) -> Labels:
     some = list(paths.values())
     binary = classes in (2, None) and all(np.isin(_pixels(some[i]), (0, 255)).all() for i in draw(len(some), 32, 0))
 
-    def mask(sample: Sample) -> ClassMap | None:
+    orientations = Orientations(folder, samples, paths, lambda index: open_picture(paths[index], None).size)
+
+    def mask(sample: Sample, offset: int, limit: int | None) -> ClassMap | None:
         if sample.index not in paths:
             return None
         pixels = _pixels(paths[sample.index])
         pixels[pixels == IGNORED] = 1 if binary else IGNORED if (classes or 0) > IGNORED else -1
-        require_class(int(pixels.max(initial=0)), classes, f"The mask {paths[sample.index]}")
-        return ClassMap(pixels)
+        pixels[pixels >= 0] += offset  # where they count from 1, as in ADE20K, 0 is left out
+        require_class(int(pixels.max(initial=0)), limit, f"The mask {paths[sample.index]}")
+        return ClassMap(orientations.of(sample, (pixels.shape[1], pixels.shape[0])).pixels(pixels))
 
-    return Labels(f"{len(paths):,} masks from {folder}", mask)
+    def shifted(offset: int, limit: int | None = classes) -> Labels:
+        return Labels(f"{len(paths):,} masks from {folder}", lambda sample: mask(sample, offset, limit))
+
+    return replace(shifted(0, None), shifted=shifted)
 
 
 def _pixels(path: Path) -> Array:

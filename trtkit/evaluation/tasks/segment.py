@@ -8,20 +8,26 @@ import numpy as np
 
 from trtkit.core.arrays import Array, Arrays
 from trtkit.data.samples import Placement
+from trtkit.evaluation.grids import DRAWN_SIDE, WHOLE, at_most, neighbours, positions
 from trtkit.evaluation.metric import Metric, Total
 from trtkit.evaluation.sample import Sample
 from trtkit.evaluation.task import ClassNames, Output, Task, View
 from trtkit.evaluation.vectors import EMBEDDING_NAMES, are_probabilities, winners
 
 _OUTSIDE = -2  # of what the model saw; -1 is a pixel with no class
+_SCORES_AT_ONCE = 1 << 20  # bounds the memory that enlarging takes
 
 
 @dataclass(frozen=True)
 class ClassMap:
-    """Classes that cover the input in which the picture has its `placement`, or with none the picture itself."""
+    """Classes that cover the input in which the picture has its `placement`, or with none the picture itself.
+
+    They are the winners of the `scores`, if there are any, which have the classes along their last axis.
+    """
 
     pixels: Array
     placement: Placement | None = None
+    scores: Array | None = None
 
     @property
     def picture_shape(self) -> tuple[int, int]:
@@ -31,21 +37,42 @@ class ClassMap:
             height, width = height * at.resized[1] / at.canvas[1], width * at.resized[0] / at.canvas[0]
         return max(1, round(height)), max(1, round(width))
 
-    def over_picture(self, shape: tuple[int, int]) -> Array:
-        """Return the nearest class at each point of a grid over the picture, without a letterbox's padding."""
-        at = self.placement or Placement((1, 1), (1, 1), (1, 1))
-        picks = []
-        for points, size, axis in zip(shape, self.pixels.shape, (1, 0), strict=True):
-            on_canvas = (np.arange(points) + 0.5) / points * at.resized[axis] + at.corner[axis]
-            picks.append(np.floor(on_canvas / at.canvas[axis] * size).astype(np.intp).clip(-1, size) + 1)
-        return np.asarray(np.pad(self.pixels, 1, constant_values=_OUTSIDE).take(picks[0], 0).take(picks[1], 1))
+    def over_picture(self, shape: tuple[int, int], enlarged: bool = True) -> Array:
+        """Return the class at each point of a grid over the picture, without a letterbox's padding.
+
+        It is the winner of the scores as they are `enlarged` bilinearly, as in mmsegmentation, or else the nearest.
+        """
+        places = positions(self.placement or WHOLE, shape, self.pixels.shape)
+        sides = list(zip(places, self.pixels.shape, strict=True))
+        rows, columns = (np.floor(each).astype(np.intp).clip(-1, size) + 1 for each, size in sides)
+        found: Array = np.pad(self.pixels, 1, constant_values=_OUTSIDE).take(rows, 0).take(columns, 1)
+        if self.scores is None or not enlarged:
+            return found
+        (top, bottom, down), (left, right, across) = (neighbours(each, size) for each, size in sides)
+        # A class that wins in all four cells around a point wins there too, so only the borders take any work.
+        mixed = np.zeros(shape, bool)
+        for row in (top, bottom):
+            for column in (left, right):
+                mixed |= self.pixels.take(row, 0).take(column, 1) != found
+        points = np.argwhere(mixed & (found != _OUTSIDE))
+        for part in np.array_split(points, 1 + len(points) * self.scores.shape[2] // _SCORES_AT_ONCE):
+            y, x = part.T
+            with np.errstate(all="ignore"):
+                upper, lower = (
+                    self.scores[row, left[x]] * (1 - across[x, None]) + self.scores[row, right[x]] * across[x, None]
+                    for row in (top[y], bottom[y])
+                )
+                best = winners(upper * (1 - down[y, None]) + lower * down[y, None], 1)
+            found[y, x] = np.where(best < 0, found[y, x], best)  # an infinite score leaves no number
+        return found
 
 
 class MeanIou(Metric):
     """The mean IoU of the classes that either side has. A sample keeps those, their intersections and unions."""
 
     def measure(self, got: ClassMap, want: ClassMap) -> Array | None:
-        ours, theirs = (each.over_picture(want.picture_shape) for each in (got, want))
+        # A reference has the model's own cells, which are then compared one by one.
+        ours, theirs = (each.over_picture(want.picture_shape, want.placement is None) for each in (got, want))
         known = (theirs >= 0) & (ours != _OUTSIDE)
         if not known.any():
             return None
@@ -119,15 +146,15 @@ class Segment(Task):
         if self._threshold is not None:
             part = np.concatenate([np.full_like(part, self._threshold), part], self._axis)
         pixels = winners(part, self._axis) if self.classes else part.take(0, self._axis)
-        return ClassMap(pixels.reshape(pixels.shape[-2:]).astype(np.int32), sample.placement)
+        shape = pixels.shape[-2:]
+        scores = np.moveaxis(part, self._axis, -1).reshape(*shape, -1) if self.classes else None
+        return ClassMap(pixels.reshape(shape).astype(np.int32), sample.placement, scores)
 
     def chance(self) -> float:
         return max(0.1, 1 / self.classes) if self.classes else 0.1
 
     def view(self, answer: ClassMap, names: ClassNames) -> View:
-        shape = answer.picture_shape
-        step = math.ceil(max(shape) / 480)
-        mask = answer.over_picture((math.ceil(shape[0] / step), math.ceil(shape[1] / step)))
+        mask = answer.over_picture(at_most(answer.picture_shape, DRAWN_SIDE))
         areas = np.bincount(mask[mask >= 0])
         largest = [index for index in np.argsort(-areas)[:3].tolist() if areas[index]]
         return View(", ".join(f"{names[index]} ({areas[index] / mask.size:.0%})" for index in largest), mask=mask)

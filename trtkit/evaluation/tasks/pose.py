@@ -1,0 +1,139 @@
+"""Boxes with keypoints."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from pycocotools.cocoeval import Params
+
+from trtkit.core.arrays import Array, Arrays
+from trtkit.data.samples import Placement, Size
+from trtkit.evaluation.boxes.annotation import Annotation
+from trtkit.evaluation.boxes.geometry import CONFIDENT, Boxes, onto_picture
+from trtkit.evaluation.boxes.layout import Layout
+from trtkit.evaluation.boxes.precision import Criterion
+from trtkit.evaluation.boxes.recognition import LARGEST_FRACTION, Beside, Head, are_fractions
+from trtkit.evaluation.grids import WHOLE
+from trtkit.evaluation.sample import Sample
+from trtkit.evaluation.task import Output, Task, Unread, View
+from trtkit.evaluation.tasks.detect import Detect
+
+COCO_SIGMAS = Params("keypoints").kpt_oks_sigmas
+FILLED = 0.53  # the share of its box that an object is taken to fill where no area is given, as in Ultralytics
+VISIBLE = 0.5
+FOLLOWS = 0.7  # the correlation from which a column moves with the boxes: they then explain half its variance
+_LIMBS = (  # between COCO's keypoints
+    *((15, 13), (13, 11), (16, 14), (14, 12), (11, 12), (5, 11), (6, 12), (5, 6), (5, 7), (6, 8), (7, 9), (8, 10)),
+    *((1, 2), (0, 1), (0, 2), (1, 3), (2, 4), (3, 5), (4, 6)),
+)
+
+
+@dataclass(frozen=True)
+class Keypoints:
+    """Each box's `points` and its area, in fractions of a picture of `size`. Only those that are `visible` count."""
+
+    points: Array
+    visible: Array
+    areas: Array
+    sigmas: Array
+    size: Size
+
+    def __getitem__(self, chosen: Array | slice) -> "Keypoints":
+        return Keypoints(self.points[chosen], self.visible[chosen], self.areas[chosen], self.sigmas, self.size)
+
+
+def keypoint_similarity(got: Boxes, want: Boxes) -> Array:
+    """Return each pair's object keypoint similarity, as pycocotools defines it."""
+    ours, theirs = got.extras, want.extras
+    blank = ~theirs.visible.any(1)
+    # An object with no keypoints takes any that lie within its own size of it.
+    low, high = want.corners[:, np.newaxis, :2], want.corners[:, np.newaxis, 2:]
+    targets = np.where(blank[:, None, None], ours.points.clip(2 * low - high, 2 * high - low), theirs.points)
+    squares = np.square((ours.points - targets) * theirs.size).sum(2)
+    areas = theirs.areas[:, np.newaxis] * np.prod(theirs.size) + np.spacing(1)
+    counted = theirs.visible | blank[:, np.newaxis]
+    closeness = np.exp(-squares / (2 * areas * np.square(2 * theirs.sigmas)))
+    return np.asarray(np.where(counted, closeness, 0).sum(1) / counted.sum(1))
+
+
+class Pose(Detect):
+    """Each of the `points` is x and y, and perhaps a visibility."""
+
+    kind = "pose"
+    shapes = "boxes with keypoints"
+    gated = ("map",)
+    criteria = Criterion("keypoint_map", keypoint_similarity, lambda want: ~want.extras.visible.any(1), 20), Criterion()
+
+    def __init__(self, layout: Layout, outputs: Sequence[Output], points: int, step: int) -> None:
+        super().__init__(layout, outputs, f"{points} keypoint{'s' * (points > 1)}")
+        self.points, self._step = points, step
+
+    @classmethod
+    def find(cls, output: Output, others: Sequence[Output], given: bool) -> Task | None:
+        if (head := Head.find(output, others, given)) is None:
+            return None
+        # Scores are near 0 for most candidates, and coordinates are not.
+        found = list(head.extras(lambda values, name: values.shape[1] > 1 and _are_spread(values[:, :2], given)))
+        ways = [(each, step) for each in found for step in (3, 2) if each.values.shape[1] % step == 0]
+        evident = [(each, step) for each, step in ways if _are_keypoints(each, step)]
+        for each, step in evident or (ways if given else ()):
+            return cls(each.layout, (output, *others), each.values.shape[1] // step, step)
+        return None
+
+    def placed(self, boxes: Boxes, outputs: Arrays, sample: Sample) -> Boxes:
+        boxes, placement = super().placed(boxes, outputs, sample), sample.placement or WHOLE
+        table = boxes.extras.reshape(len(boxes), self.points, self._step)
+        visible = (table[..., 2:] >= VISIBLE).all(2)
+        visible |= ~visible.any(1, keepdims=True)
+        points = onto_picture(table[..., :2] * self.layout.unit(sample), placement)
+        # Against the reference there is no benchmark to follow, so other keypoints are held as tightly as a person's.
+        sigmas = COCO_SIGMAS if self.points == len(COCO_SIGMAS) else np.median(COCO_SIGMAS)
+        return replace(boxes, extras=Keypoints(points, visible, _areas(boxes), sigmas, placement.size))
+
+    def label(self, annotations: Sequence[Annotation], placement: Placement) -> Boxes:
+        boxes = super().label(annotations, placement)
+        table, areas = np.zeros((len(boxes), self.points, 3)), _areas(boxes)
+        # Ultralytics' tolerances, unless the labels have their own.
+        sigmas = COCO_SIGMAS if self.points == len(COCO_SIGMAS) else np.array(1 / self.points)
+        for row, each in enumerate(annotations):
+            table[row] = 0 if each.keypoints is None else each.keypoints
+            areas[row] = each.area or areas[row]
+            sigmas = sigmas if each.sigmas is None else each.sigmas
+        return replace(boxes, extras=Keypoints(table[..., :2], table[..., 2] > 0, areas, sigmas, placement.size))
+
+    def unread(self, got: Arrays, want: Arrays, sample: Sample, confirmed: bool) -> Iterator[Unread]:
+        """Yield the keypoints too: the similarity reads no visibility, and hardly feels one point among many."""
+        yield from super().unread(got, want, sample, confirmed)
+        yield self.confident_extras(got, want, sample)
+
+    def drawn(self, view: View, shown: Boxes) -> View:
+        pairs = [*(_LIMBS if self.points == len(COCO_SIGMAS) else ()), *((each, each) for each in range(self.points))]
+        points = shown.extras.points
+        visible = shown.extras.visible & np.isfinite(points).all(2)
+        lines = [line for pair in pairs for line in points[visible[:, pair].all(1)][:, pair].reshape(-1, 4).tolist()]
+        return replace(view, lines=lines)
+
+
+def _areas(boxes: Boxes) -> Array:
+    return np.asarray(FILLED * (boxes.corners[:, 2:] - boxes.corners[:, :2]).prod(1))
+
+
+def _are_spread(points: Array, given: bool) -> bool:
+    """Return whether two columns can be a point's coordinates, and are not scores, which are mostly near 0."""
+    return not are_fractions(points) or bool((points.mean(0) > 0.1).all() if len(points) else given)
+
+
+def _are_keypoints(beside: Beside, step: int) -> bool:
+    """Return whether the columns are points that move with the boxes, or are pixels with a visibility or in a box."""
+    if not len(beside.values):
+        return False
+    table = beside.values.reshape(len(beside.values), -1, step)
+    points, centres, sizes = table[..., :2], beside.boxes[:, np.newaxis, :2], beside.boxes[:, np.newaxis, 2:]
+    ours, theirs = points - points.mean(0), centres - centres.mean(0)
+    if ((ours * theirs).mean(0) > FOLLOWS * ours.std(0) * theirs.std(0)).all():
+        return True
+    sure = beside.scores >= min(CONFIDENT, beside.scores.max())
+    if beside.layout.normalized or not (points[sure].mean(0) > LARGEST_FRACTION).all():
+        return False
+    near = (np.abs(points - centres) <= sizes)[sure].mean(0) > 0.5
+    return are_fractions(table[..., 2]) if step == 3 else bool(near.all())
