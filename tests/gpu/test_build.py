@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from onnx import numpy_helper
 
 import trtkit
 from tests.support import models, pictures
@@ -98,9 +97,7 @@ def test_timings_are_kept_by_default_and_combined(tmp_path, monkeypatch, caplog)
         pytest.skip("this TensorRT keeps no timings")
     monkeypatch.setenv("TRTKIT_CACHE_DIR", str(tmp_path))
     caplog.set_level(logging.INFO, "trtkit.runtime")
-    weights = numpy_helper.from_array(np.ones((8, 8, 3, 3), np.float32), "w")
-    proto = models.model("(float[N, 8, 8, 8] x) => (float[N, 8, 6, 6] y) { y = Conv (x, w) }")
-    proto.graph.initializer.append(weights)
+    proto = models.model("(float[N, 8, 8, 8] x) => (float[N, 8, 6, 6] y) { y = Conv (x, w) }", w=np.ones((8, 8, 3, 3)))
 
     def build(batch, meanwhile=lambda: None):
         profile = {"x": ShapeRange(*[(batch, 8, 8, 8)] * 3)}
