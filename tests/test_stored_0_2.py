@@ -140,10 +140,11 @@ def test_a_record_is_shown(cli, engine, lines):
         f"{' '.join(CACHES['gated'])} -o int8.plan --calib-cache gated.cache",
     ],
 )
-def test_only_a_new_release_makes_the_engine_of_a_record_stale(run, gpu, line):
-    result = run(f"build {line}").result
-    expected = (True, None) if trtkit.__version__ == "0.2.0" else (False, "trtkit changed")
-    assert (result["reused"], result["rebuilt_because"]) == expected
+def test_only_the_new_release_makes_the_engine_of_a_record_stale(run, gpu, line, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("trtkit.pipeline.reuse.__version__", "0.2.0")
+        assert run(f"build {line}").result["reused"]
+    assert run(f"build {line}").result["rebuilt_because"] == "trtkit changed"
 
 
 @pytest.mark.parametrize("with_data", [True, False])
@@ -199,7 +200,6 @@ def test_a_tuned_plan_gives_the_same_model_without_calibrating(run, gpu, name, l
     assert record["accuracy"]["held_out"] and record["accuracy"]["error"] == pytest.approx(error, rel=0.03)
 
 
-@pytest.mark.skipif(trtkit.__version__ != "0.2.0", reason="a new release measures again")
 def test_a_tuning_folder_is_resumed_with_no_trial_repeated(run, gpu):
     # The stand-in runs only engines that it has built, so these are built again and given the stored bytes.
     run(f"tune {TUNE} -o again.plan")

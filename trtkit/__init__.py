@@ -4,7 +4,7 @@ The names in `__init__.pyi` are the public API; every module path is private. Th
 trtkit imports neither TensorRT, CUDA nor onnx.
 """
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 def __getattr__(name: str) -> object:

@@ -43,6 +43,8 @@ from trtkit.tuning.verdicts import conclusion_of, rows_of
 
 log = logging.getLogger(__name__)
 
+TRIALS_SINCE = "0.2.0"  # the first release whose trials still hold. Each was built, checked and timed, so they go on
+
 # Of the budget, what is kept for timing the finalists: as long as their rounds take, but no more than a tenth.
 FINAL_SECONDS, FINAL_SHARE = 10, 0.1
 
@@ -169,7 +171,7 @@ def _candidates(spec: BuildSpec, backend: Backend, target: Target, half: str) ->
     require_buildable(workload, backend)
     select(workload.original, spec.precision, workload.removed_nodes)
     spec = with_gate(spec, workload)
-    inputs = inputs_key(spec, target, workload.digest)
+    inputs = inputs_key(spec, target, workload.digest) | {"trtkit": TRIALS_SINCE}
     # Nothing shows that the user's code gives the same data, or the same verdicts, again.
     key = None if inputs["data"] is None or spec.judged_by_code else _digest([inputs, shaping_options(spec)])
     return Candidates(spec, backend, target, Journal(folder, key, afresh=spec.force), half, workload)
