@@ -30,7 +30,6 @@ from .pipeline.matrix import Matrix as Matrix
 from .plugins.max_pool import MaxPoolPlugin as MaxPoolPlugin
 from .profiler import Profiler as Profiler
 from .profiling.results import Profile as Profile
-from .profiling.results import Timing as Timing
 from .profiling.run import profile as profile
 from .report.compare_html import comparison_page as comparison_page
 from .report.evaluate_html import evaluation_page as evaluation_page
@@ -39,6 +38,7 @@ from .runtime.inference.engine import Engine as Engine
 from .runtime.inference.gpu_tensor import GpuTensor as GpuTensor
 from .runtime.plugins.base import Plugin as Plugin
 from .runtime.plugins.base import PluginTensor as PluginTensor
+from .runtime.timing.loop import Timing as Timing
 from .spec.data import DataFiles as DataFiles
 from .spec.data import ImageFolder as ImageFolder
 from .spec.data import Preprocess as Preprocess

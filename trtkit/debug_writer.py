@@ -23,7 +23,7 @@ from trtkit.data.tensor_files.folder import file_stem, older_dump, write_inputs
 from trtkit.data.tensor_files.summary import FILE_KEYS, FORMAT, INPUTS, SUMMARY, VERSION, DumpedTensor, describe
 from trtkit.runtime.callbacks import Guard
 from trtkit.runtime.dtypes import numpy_type
-from trtkit.runtime.inference.debug_listener import copy_tensor, listen, make_listener
+from trtkit.runtime.inference.debug_tensors import copy_tensor, listen, make_listener
 
 HOW_TO_MARK = "Build it again with `trtkit build --debug-tensor GLOB` or `--debug-unfused`"
 _ASSIGNED: dict[str, FileFormat] = {".npy": "npy", ".str": "text", ".txt": "text"}

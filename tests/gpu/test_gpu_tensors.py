@@ -1,7 +1,6 @@
 """GPU tensors, streams and CUDA graphs in `Engine.infer`, with other libraries' own tensors."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -75,10 +74,13 @@ def test_graphs_follow_addresses_and_shapes_and_results_stay(plan, gpuarray):
 @pytest.mark.parametrize("as_on_rtx", [False, True])
 def test_each_graph_keeps_its_own_addresses(plan, gpuarray, monkeypatch, as_on_rtx):
     if as_on_rtx:
-        detect = backend._detect
-        monkeypatch.setattr(
-            backend, "_detect", lambda trt, rtx: replace(detect(trt, rtx), graphs_share_a_context=False)
-        )
+
+        class AsOnRtx(backend.Capabilities):
+            def __init__(self, trt, rtx):
+                super().__init__(trt, rtx)
+                self.graphs_share_a_context = False
+
+        monkeypatch.setattr(backend, "Capabilities", AsOnRtx)
     tensors = [gpuarray.to_gpu(sample(2)) for _ in range(16)]
     with trtkit.Engine(plan) as engine:
         for seed, tensor in enumerate([each for each in tensors for _ in range(3)] + tensors + tensors[-1:] * 2):

@@ -73,10 +73,11 @@ def test_streams_and_transfers(machine, engine, caplog):
     assert machine.driver.live == {}
 
 
-def test_a_long_run_keeps_a_bounded_sample(engine):
-    settings = {"streams": 1, "graph": True, "transfers": False, "warmup_ms": 0, "iterations": 1, "seconds": 0.3}
+def test_a_long_run_keeps_a_bounded_sample(engine, monkeypatch):
+    monkeypatch.setattr("trtkit.runtime.timing.loop.MAX_ROWS", 64)
+    timing = trtkit.Timing(warmup=0, iterations=1, duration=0.3)
     with closing(load_engine(engine.path)) as loaded, loaded.device.active():
-        timeline = time_queries(Bench(loaded, 0, {"input": models.normal(1, 3, 4, 4)}), **settings, max_rows=64)
+        timeline = time_queries(Bench(loaded, 0, {"input": models.normal(1, 3, 4, 4)}), timing)
     assert timeline.queries == pytest.approx(300 / engine.latency_ms, abs=6)
     assert 32 <= len(timeline.rows) <= 64
 

@@ -80,11 +80,12 @@ def command(sources: tuple[Path, ...], merge: bool, out: Output, **rest: Any) ->
     A model is built first, with the precision and builder options. Saved profiles, trtkit's or trtexec's, need no GPU.
     """
     from trtkit.execution.outputs import require_outputs
-    from trtkit.profiling.results import Profile, Timing
+    from trtkit.profiling.results import Profile
     from trtkit.profiling.run import profile
     from trtkit.profiling.views import View
     from trtkit.report.profile import show_profiles
     from trtkit.report.profile_files import FOR_ONE, render, write_report
+    from trtkit.runtime.timing.loop import Timing
 
     view = View(*map(rest.pop, ("sort", "top", "group_by", "depth")))
     timing = Timing(**rest.pop("timing"))

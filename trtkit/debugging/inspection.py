@@ -22,7 +22,7 @@ from trtkit.graph.save import serialized
 from trtkit.graph.weights import initializers
 from trtkit.runtime.backend import load_backend, requested
 from trtkit.runtime.building.compile import parser_problems
-from trtkit.runtime.inference.context import context_memory
+from trtkit.runtime.inference.execution import context_memory
 from trtkit.runtime.inference.header import Header, split_header
 from trtkit.runtime.inference.inspector import layer_information
 from trtkit.runtime.inference.loading import load_engine

@@ -18,7 +18,7 @@ from trtkit.graph.parser_forms import for_every_parser
 from trtkit.graph.save import serialized
 from trtkit.runtime.backend import load_backend
 from trtkit.runtime.building.compile import Job, compile_engine
-from trtkit.runtime.inference.debug_engine import DebugEngine
+from trtkit.runtime.inference.debug_tensors import DebugEngine
 from trtkit.runtime.inference.engine import Engine
 from trtkit.runtime.target import for_this_gpu
 from trtkit.spec.options import BuilderOptions

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,13 +16,13 @@ from trtkit.execution.workload import Workload
 from trtkit.runtime.inference.loading import load_engine
 from trtkit.runtime.target import usable_gpu
 from trtkit.runtime.timing.bench import Bench, CaptureError, runtime_config
-from trtkit.runtime.timing.loop import time_queries
+from trtkit.runtime.timing.loop import Timing, time_queries
 from trtkit.spec.build import BuildSpec
 
 log = logging.getLogger(__name__)
 
 # Brief, since every build pays for it and `tune` does for each round. `trtkit profile` times for 3 seconds.
-WARMUP_MS, SECONDS, ITERATIONS = 100, 0.25, 5
+BRIEF = Timing(warmup=100, duration=0.25, iterations=5)
 
 
 def time_briefly(spec: BuildSpec, workload: Workload, target: Target, serialized: bytes) -> BuildLatency | None:
@@ -61,7 +62,4 @@ def brief_latency(bench: Bench) -> BuildLatency:
 
 
 def _median_ms(bench: Bench, graph: bool) -> float:
-    timeline = time_queries(
-        bench, streams=1, graph=graph, transfers=False, warmup_ms=WARMUP_MS, iterations=ITERATIONS, seconds=SECONDS
-    )
-    return float(np.median(timeline["compute_ms"]))
+    return float(np.median(time_queries(bench, replace(BRIEF, cuda_graph=graph))["compute_ms"]))

@@ -16,12 +16,12 @@ from trtkit.profiler import Profiler
 from trtkit.profiling.findings import with_findings
 from trtkit.profiling.join import join
 from trtkit.profiling.latency import summarize
-from trtkit.profiling.results import Profile, Setup, Timing
+from trtkit.profiling.results import Profile, Setup
 from trtkit.runtime.cuda.driver import cuda_version
 from trtkit.runtime.inference.inspector import layer_information, names_in
 from trtkit.runtime.inference.loading import LoadedEngine, load_engine
 from trtkit.runtime.timing.bench import Bench, CaptureError, profiled_launcher, runtime_config, shape_values
-from trtkit.runtime.timing.loop import Timeline, time_queries
+from trtkit.runtime.timing.loop import Timeline, Timing, time_queries
 from trtkit.spec.data import Data
 from trtkit.spec.options import BuilderOptions
 
@@ -97,16 +97,7 @@ def _time(bench: Bench, timing: Timing) -> tuple[Timeline, bool]:
     seconds = timing.warmup / 1e3 + timing.least_seconds if timing.least_seconds else None
     try:
         with progress.track("Timing the engine", 1 if seconds else timing.iterations, seconds=seconds) as advance:
-            return time_queries(
-                bench,
-                streams=timing.streams,
-                graph=timing.cuda_graph,
-                transfers=timing.transfers,
-                warmup_ms=timing.warmup,
-                iterations=timing.least_iterations,
-                seconds=timing.least_seconds,
-                advance=(lambda _: None) if seconds else advance,
-            ), timing.cuda_graph
+            return time_queries(bench, timing, (lambda _: None) if seconds else advance), timing.cuda_graph
     except CaptureError as error:
         log.warning("The engine cannot run as a CUDA graph (%s), so it is timed without one.", str(error))
     return _time(bench, replace(timing, cuda_graph=False))

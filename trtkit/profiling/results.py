@@ -1,49 +1,9 @@
-"""What is asked of a profile and what it holds. These are stored in saved profiles, so a new field needs a default."""
+"""What a profile holds. These are stored in saved profiles, so a new field needs a default."""
 
-import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from trtkit.core.errors import InputError
-from trtkit.core.files import PathLike
 from trtkit.profiler import LayerTime
-from trtkit.spec.options import flag
-
-MAX_STREAMS = 64  # each has a context and its memory, and one thread feeds them all
-
-
-@dataclass(frozen=True, kw_only=True)
-class Timing:
-    """How an engine is timed. Each field is the command-line option of the same name.
-
-    `warmup` is in milliseconds and `duration` in seconds, as in trtexec. With neither `iterations` nor `duration` a
-    run has at least 10 iterations and 3 seconds. `profile` defaults to the first that covers the shapes.
-    """
-
-    cuda_graph: bool = True
-    transfers: bool = False
-    streams: int = 1
-    warmup: float = 200
-    iterations: int | None = None
-    duration: float | None = None
-    profile: int | None = None
-    runtime_cache: PathLike | None = None
-
-    def __post_init__(self) -> None:
-        for name, least in (("streams", 1), ("warmup", 0), ("iterations", 1), ("duration", 0), ("profile", 0)):
-            value = getattr(self, name)
-            if value is not None and not least <= value < math.inf:
-                raise InputError(f"{flag(name)} must be a number from {least} up, not {value}.")
-        if self.streams > MAX_STREAMS:
-            raise InputError(f"--streams must be at most {MAX_STREAMS}, not {self.streams}.")
-
-    @property
-    def least_iterations(self) -> int:
-        return self.iterations or 10
-
-    @property
-    def least_seconds(self) -> float:
-        return self.duration if self.duration is not None else 0 if self.iterations else 3
 
 
 @dataclass(frozen=True)

@@ -20,9 +20,10 @@ from trtkit.profiling.latency import BLOCKS, cautions
 from trtkit.profiling.measure import measure
 from trtkit.profiling.merge import merge
 from trtkit.profiling.regression import compare, enforce
-from trtkit.profiling.results import Profile, Timing
+from trtkit.profiling.results import Profile
 from trtkit.profiling.saved import read_layer_info, read_profile
 from trtkit.runtime.cuda.driver import require_gpu
+from trtkit.runtime.timing.loop import Timing
 from trtkit.spec.data import Data
 from trtkit.spec.options import BuilderOptions, Precision, changed, flag
 

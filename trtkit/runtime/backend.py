@@ -3,7 +3,7 @@
 import importlib
 import importlib.util
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from trtkit.core.errors import InputError, UnsupportedError
@@ -12,29 +12,35 @@ _MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
 _INSTALL = {"tensorrt": "pip install tensorrt", "rtx": "pip install tensorrt-rtx"}
 
 
-@dataclass(frozen=True)
 class Capabilities:
     """What a TensorRT can do. Code outside this package asks this, and never the version."""
 
-    strong_typing: bool
-    prefers_flags: bool
-    precision_flags: bool
-    explicit_batch_flag: bool
-    native_calibrator: bool
-    bf16: bool
-    fp8: bool
-    int4: bool
-    debug_listener: bool
-    unfused_debug_tensors: bool
-    progress_monitor: bool
-    python_plugins: bool
-    timing_cache: bool
-    runtime_cache: bool
-    graphs_share_a_context: bool
-    target_gpus: bool
-    builds_without_gpu: bool
-    dla: bool
-    rms_normalization: bool
+    def __init__(self, trt: Any, rtx: bool) -> None:
+        self.strong_typing = hasattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED")
+        # Flags are the usual way until 10.12, whose release notes deprecate them. Before it the parser was still
+        # learning strong typing: onnx-tensorrt's changelog adds it for mixed-precision BatchNormalization in 10.7.
+        self.prefers_flags = not rtx and tuple(map(int, trt.__version__.split(".")[:2])) < (10, 12)
+        self.precision_flags = hasattr(trt.BuilderFlag, "FP16")
+        self.explicit_batch_flag = not self.strong_typing
+        self.native_calibrator = hasattr(trt, "IInt8EntropyCalibrator2")
+        self.bf16 = hasattr(trt.DataType, "BF16")
+        # TensorRT 8.6 has the type already, but on an H100 a single FP8 product had an error of 0.79.
+        self.fp8 = self.strong_typing and hasattr(trt.DataType, "FP8")
+        self.int4 = hasattr(trt.DataType, "INT4")
+        self.debug_listener = hasattr(trt, "IDebugListener")
+        self.unfused_debug_tensors = hasattr(trt.INetworkDefinition, "mark_unfused_tensors_as_debug_tensors")
+        self.progress_monitor = hasattr(trt, "IProgressMonitor")
+        # RTX has the classes and calls for the next two, but aborts on a Python plugin and keeps no timings.
+        self.python_plugins = hasattr(trt, "IPluginV3") and not rtx
+        self.timing_cache = not rtx
+        self.runtime_cache = hasattr(trt, "IRuntimeCache")
+        # RTX's guide advises one execution context for each CUDA graph.
+        self.graphs_share_a_context = not rtx
+        self.target_gpus = hasattr(trt.IBuilderConfig, "set_compute_capability")
+        self.builds_without_gpu = rtx
+        self.dla = hasattr(trt.IBuilderConfig, "DLA_core") and not rtx
+        # The parser took this operator no later than the network got a layer for the other one of its opset.
+        self.rms_normalization = hasattr(trt, "IRotaryEmbeddingLayer")
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,7 @@ class Backend:
 
     name: str
     version: str
-    can: Capabilities
+    can: Capabilities = field(compare=False)  # which follows from `trt`
     trt: Any
 
     def __str__(self) -> str:
@@ -88,47 +94,12 @@ def load_backend(name: str = "auto") -> Backend:
         name = present[0]
     elif name not in present:
         raise UnsupportedError(f"The backend '{name}' is not installed. Run `{_INSTALL[name]}`.")
-    return _load(name)
-
-
-def _load(name: str) -> Backend:
     try:
         trt = importlib.import_module(_MODULES[name])
-        return Backend(name, trt.__version__, _detect(trt, rtx=name == "rtx"), trt)
+        return Backend(name, trt.__version__, Capabilities(trt, rtx=name == "rtx"), trt)
     except Exception as error:
         # RTX is no fallback here: its engines would not load where this user's TensorRT engines go.
         other = ", or pass --backend rtx to use TensorRT-RTX" if name == "tensorrt" else ""
         raise UnsupportedError(
             f"{_MODULES[name]} is installed but does not load: {error}. Reinstall it with `{_INSTALL[name]}`{other}."
         ) from error
-
-
-def _detect(trt: Any, rtx: bool) -> Capabilities:
-    strong_typing = hasattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED")
-    return Capabilities(
-        strong_typing=strong_typing,
-        # Flags are the usual way until 10.12, whose release notes deprecate them. Before it the parser was still
-        # learning strong typing: onnx-tensorrt's changelog adds it for mixed-precision BatchNormalization in 10.7.
-        prefers_flags=not rtx and tuple(map(int, trt.__version__.split(".")[:2])) < (10, 12),
-        precision_flags=hasattr(trt.BuilderFlag, "FP16"),
-        explicit_batch_flag=not strong_typing,
-        native_calibrator=hasattr(trt, "IInt8EntropyCalibrator2"),
-        bf16=hasattr(trt.DataType, "BF16"),
-        # TensorRT 8.6 has the type already, but on an H100 a single FP8 product had an error of 0.79.
-        fp8=strong_typing and hasattr(trt.DataType, "FP8"),
-        int4=hasattr(trt.DataType, "INT4"),
-        debug_listener=hasattr(trt, "IDebugListener"),
-        unfused_debug_tensors=hasattr(trt.INetworkDefinition, "mark_unfused_tensors_as_debug_tensors"),
-        progress_monitor=hasattr(trt, "IProgressMonitor"),
-        # RTX has the classes and calls for the next two, but aborts on a Python plugin and keeps no timings.
-        python_plugins=hasattr(trt, "IPluginV3") and not rtx,
-        timing_cache=not rtx,
-        runtime_cache=hasattr(trt, "IRuntimeCache"),
-        # RTX's guide advises one execution context for each CUDA graph.
-        graphs_share_a_context=not rtx,
-        target_gpus=hasattr(trt.IBuilderConfig, "set_compute_capability"),
-        builds_without_gpu=rtx,
-        dla=hasattr(trt.IBuilderConfig, "DLA_core") and not rtx,
-        # The parser took this operator no later than the network got a layer for the other one of its opset.
-        rms_normalization=hasattr(trt, "IRotaryEmbeddingLayer"),
-    )

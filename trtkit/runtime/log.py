@@ -1,4 +1,7 @@
-"""TensorRT's log, passed to Python's `logging` as `trtkit.tensorrt`, whose level is the severity threshold."""
+"""TensorRT's log, passed to Python's `logging` as `trtkit.tensorrt`, whose level is the severity threshold.
+
+Its errors are collected too, and quoted as plain text in trtkit's own.
+"""
 
 import functools
 import logging
@@ -11,7 +14,6 @@ from typing import Any
 from trtkit.core.errors import UnsupportedError
 from trtkit.runtime.backend import Backend
 from trtkit.runtime.cuda.machine import driver_cuda, too_old
-from trtkit.runtime.error_text import plain_reason
 
 log = logging.getLogger("trtkit.tensorrt")
 
@@ -26,6 +28,20 @@ _LEVELS = {
 _collectors: dict[object, list[str]] = {}
 _quiet: set[object] = set()
 _lock = threading.Lock()
+
+_NOISE = re.compile(
+    "|".join(
+        (
+            r"\[\w+\.cpp::catchCudaError.*",  # what RTX adds to any error where there is no GPU
+            r"\[\w+\.(?:cpp|h)::\w+::\d+\] ",
+            r"\.? ?In \w+ at /\S+?:\d+",
+            r"(?:I\w+::\w+: )?Error Code \d+: ",
+            r"Invalid Node - \S+ ",
+        )
+    )
+)
+# The parser prints the C++ condition that failed, and then a sentence.
+_ASSERTION = re.compile(r'(?:Assertion failed: |^\().* && "(?P<quoted>.*)"|Assertion failed: .*?[^:]: (?P<plain>.*)')
 
 
 def logger_of(backend: Backend) -> Any:
@@ -81,3 +97,11 @@ def not_started(backend: Backend, errors: list[str]) -> UnsupportedError:
     if needs_newer_driver(errors) and (cuda := driver_cuda()):
         return UnsupportedError(f"{backend} could not start. {too_old(cuda, [backend.package])}")
     return UnsupportedError(f"{backend} could not start: {cause(errors)}. Run `trtkit doctor`.")
+
+
+def plain_reason(text: str) -> str:
+    """Return an error message without its source locations, error codes and C++ conditions."""
+    text = _NOISE.sub("", " ".join(text.split()))
+    text = _ASSERTION.sub(lambda match: match["quoted"] or match["plain"], text).strip()
+    text = re.sub(r"^(?:API Usage|Internal) Error \((.*)\)$", r"\1", text)
+    return text.rstrip(".! ")

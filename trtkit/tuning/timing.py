@@ -9,7 +9,7 @@ from trtkit.graph.origins import origins_of
 from trtkit.pipeline.latency import benched, brief_latency
 from trtkit.profiling.join import is_opaque, is_reformat, join
 from trtkit.profiling.measure import time_layers
-from trtkit.profiling.results import Timing
+from trtkit.runtime.timing.loop import Timing
 from trtkit.search.fastest import Trial
 
 _PROFILING = Timing(iterations=20)  # enough for each layer's median, which only decides what is tried

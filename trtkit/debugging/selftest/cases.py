@@ -21,10 +21,10 @@ from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.graph.load import load_model
 from trtkit.pipeline import compile
 from trtkit.plugins import max_pool
-from trtkit.profiling.results import Timing
 from trtkit.profiling.run import profile
 from trtkit.runtime.backend import load_backend
 from trtkit.runtime.target import for_this_gpu, why_no_engines
+from trtkit.runtime.timing.loop import Timing
 from trtkit.spec.data import DataFiles
 from trtkit.spec.options import BuilderOptions, Check, Precision
 

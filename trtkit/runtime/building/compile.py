@@ -16,8 +16,7 @@ from trtkit.runtime.building.phases import BuildPhases
 from trtkit.runtime.callbacks import Guard, implement
 from trtkit.runtime.cuda.contexts import open_device
 from trtkit.runtime.dtypes import known_dims, spec_of
-from trtkit.runtime.error_text import plain_reason
-from trtkit.runtime.log import cause, collect_errors, logger_of, not_started
+from trtkit.runtime.log import cause, collect_errors, logger_of, not_started, plain_reason
 from trtkit.runtime.plugins.registry import load_plugins
 from trtkit.spec.options import BuilderOptions
 

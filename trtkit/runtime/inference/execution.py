@@ -14,7 +14,6 @@ from trtkit.core.shapes import Dims, TensorSpec, show
 from trtkit.runtime.callbacks import Guard, implement
 from trtkit.runtime.cuda.device import Bytes, Device
 from trtkit.runtime.dtypes import PACKED
-from trtkit.runtime.inference.context import create_context
 from trtkit.runtime.inference.loading import LoadedEngine
 from trtkit.runtime.log import cause, collect_errors
 
@@ -60,14 +59,12 @@ class Binding:
 
 
 class Execution:
-    """One context. An inference is `bind`, `upload`, `enqueue`, `download` and `results`. Only the last waits."""
+    """One context. An inference is `bind`, `upload`, `enqueue` and `download`, none of which waits for the GPU."""
 
-    def __init__(self, engine: LoadedEngine, profile: int = 0, runtime_config: Any = None) -> None:
-        if not 0 <= profile < len(engine.profiles):
-            raise InputError(f"The engine has no profile {profile}: it has {len(engine.profiles)}, counted from 0.")
+    def __init__(self, engine: LoadedEngine, runtime_config: Any = None) -> None:
         for spec in (*engine.inputs, *engine.outputs):
             _require_plain_layout(engine, spec)
-        self.engine, self.device, self.profile = engine, engine.device, profile
+        self.engine, self.device, self.profile = engine, engine.device, 0
         self.context, self._scratch = create_context(engine, runtime_config)
         self.stream = self.device.create_stream()
         self.guard = Guard()
@@ -83,12 +80,6 @@ class Execution:
                 "notify_shape": self.guard.wrap(self._notify_shape),
             },
         )
-        if profile:
-            try:
-                self.use_profile(profile)
-            except TrtkitError:
-                self.close()
-                raise
 
     def _binding(self, spec: TensorSpec) -> Binding:
         on_host = self.engine.native.get_tensor_location(spec.name).name == "HOST"
@@ -198,13 +189,6 @@ class Execution:
             if binding.nbytes and not binding.on_host:
                 self.device.download(binding.host(), binding.pointer, stream or self.stream)
 
-    def results(self) -> dict[str, NDArray[Any]]:
-        self.device.synchronize(self.stream)
-        return {
-            name: binding.host().copy() if binding.nbytes else np.empty(binding.shape, binding.dtype)
-            for name, binding in self.outputs.items()
-        }
-
     def close(self) -> None:
         if self.context is None:
             return
@@ -239,3 +223,43 @@ def require_convertible(name: str, array: NDArray[Any], dtype: np.dtype[Any]) ->
         fits = array.dtype.kind == "f" or "float" in array.dtype.name
     if not fits:
         raise InputError(f"Input '{name}' is {array.dtype}, with values that the engine's {dtype} would misread.")
+
+
+def context_memory(engine: LoadedEngine) -> int:
+    """Return the bytes that each execution context needs for activations and scratch space."""
+    name = "device_memory_size_v2" if hasattr(engine.native, "device_memory_size_v2") else "device_memory_size"
+    with engine.device.active():
+        return int(getattr(engine.native, name))
+
+
+def eager_config(engine: LoadedEngine) -> Any:
+    """Return RTX's settings for running specialized kernels from the first call, or None on other backends.
+
+    By default a fallback kernel runs while the right one compiles (see the docstring of RTX's
+    DynamicShapesKernelSpecializationStrategy). A check would judge that kernel, and a CUDA graph keep it for good.
+    """
+    if engine.backend.can.runtime_cache:
+        jit = engine.native.create_runtime_config()
+        strategies = engine.backend.trt.DynamicShapesKernelSpecializationStrategy
+        jit.dynamic_shapes_kernel_specialization_strategy = strategies.EAGER
+        return jit
+    return None
+
+
+def create_context(engine: LoadedEngine, jit: Any = None) -> tuple[Any, int]:
+    """Create a context. Return it with the memory that the caller must free after it, or 0 if it has its own."""
+    jit, scratch = jit or eager_config(engine), 0
+    with collect_errors() as errors:
+        context = engine.native.create_execution_context(*([jit] if jit else []))
+        # Only this refusal tells that an engine was built with BuilderFlag.REQUIRE_USER_ALLOCATION.
+        if engine.backend.can.runtime_cache and context is None and any("USER_MANAGED" in error for error in errors):
+            errors.clear()
+            strategies = engine.backend.trt.ExecutionContextAllocationStrategy
+            jit.set_execution_context_allocation_strategy(strategies.USER_MANAGED)
+            if (context := engine.native.create_execution_context(jit)) is not None:
+                scratch = engine.device.allocate(size := context_memory(engine))
+                context.set_device_memory(scratch, size)
+            jit.set_execution_context_allocation_strategy(strategies.STATIC)  # the settings may be used again
+    if context is None:
+        raise TrtkitError(f"{engine.backend} cannot run this engine on {engine.gpu}: {cause(errors)}.")
+    return context, scratch

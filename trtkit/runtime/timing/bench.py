@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 from trtkit.core import files
 from trtkit.core.errors import InputError, TrtkitError
 from trtkit.core.files import PathLike
-from trtkit.runtime.inference.context import eager_config
-from trtkit.runtime.inference.execution import Execution
+from trtkit.runtime.inference.execution import Execution, eager_config
 from trtkit.runtime.inference.loading import LoadedEngine
 
 log = logging.getLogger(__name__)
@@ -38,12 +37,10 @@ class Bench:
     def execution(self, first: bool = True) -> Iterator[Execution]:
         """Yield a context with its inputs on the GPU. `first` says that no other is open."""
         with ExitStack() as stack:
-            engine = self.engine
-            if not first:
-                engine = engine.for_another_context()
-                stack.callback(engine.close)
-            execution = Execution(engine, self.profile, self.config)
-            stack.callback(execution.close)
+            engine = self.engine if first else stack.enter_context(closing(self.engine.for_another_context()))
+            execution = stack.enter_context(closing(Execution(engine, self.config)))
+            if self.profile:
+                execution.use_profile(self.profile)
             execution.bind(self.feed)
             execution.upload()
             execution.device.synchronize(execution.stream)

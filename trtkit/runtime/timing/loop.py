@@ -1,5 +1,6 @@
 """The timing loop: inferences queued ahead of the GPU, each between two CUDA events."""
 
+import math
 import time
 from array import array
 from collections import deque
@@ -10,8 +11,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from trtkit.core.errors import InputError
+from trtkit.core.files import PathLike
 from trtkit.runtime.inference.execution import Execution
 from trtkit.runtime.timing.bench import Bench, launcher
+from trtkit.spec.options import flag
 
 COLUMNS = (
     "stream",
@@ -22,6 +26,41 @@ COLUMNS = (
 )  # fmt: skip
 MAX_ROWS = 1 << 18  # 18 MiB of rows, which still leaves over 1,000 of them beyond the 99th percentile
 PROGRESS_QUERIES = 100  # between reports of progress, so that logging does not disturb the timing
+MAX_STREAMS = 64  # each has a context and its memory, and one thread feeds them all
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    """How an engine is timed. Each field is the command-line option of the same name.
+
+    `warmup` is in milliseconds and `duration` in seconds, as in trtexec. With neither `iterations` nor `duration` a
+    run has at least 10 iterations and 3 seconds. `profile` defaults to the first that covers the shapes.
+    """
+
+    cuda_graph: bool = True
+    transfers: bool = False
+    streams: int = 1
+    warmup: float = 200
+    iterations: int | None = None
+    duration: float | None = None
+    profile: int | None = None
+    runtime_cache: PathLike | None = None
+
+    def __post_init__(self) -> None:
+        for name, least in (("streams", 1), ("warmup", 0), ("iterations", 1), ("duration", 0), ("profile", 0)):
+            value = getattr(self, name)
+            if value is not None and not least <= value < math.inf:
+                raise InputError(f"{flag(name)} must be a number from {least} up, not {value}.")
+        if self.streams > MAX_STREAMS:
+            raise InputError(f"--streams must be at most {MAX_STREAMS}, not {self.streams}.")
+
+    @property
+    def least_iterations(self) -> int:
+        return self.iterations or 10
+
+    @property
+    def least_seconds(self) -> float:
+        return self.duration if self.duration is not None else 0 if self.iterations else 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,10 +76,9 @@ class Timeline:
 
 
 class _Rows:
-    """Collects the queries' rows, and drops every other one whenever there are more than `limit`."""
+    """Collects the queries' rows, and drops every other one whenever there are more than MAX_ROWS."""
 
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
+    def __init__(self) -> None:
         self.values = array("d")
         self.queries, self.stride = 0, 1
         self.start, self.end = float("inf"), 0.0
@@ -49,7 +87,7 @@ class _Rows:
         self.start, self.end = min(self.start, row[3]), max(self.end, row[7] + row[8])
         if self.queries % self.stride == 0:
             self.values.extend(row)
-            if len(self.values) > self.limit * len(COLUMNS):
+            if len(self.values) > MAX_ROWS * len(COLUMNS):
                 self.values, self.stride = array("d", self._table()[::2].tobytes()), self.stride * 2
         self.queries += 1
 
@@ -63,16 +101,14 @@ class _Rows:
 class _Queue:
     """One context's queries in flight. Transfers have streams of their own, and overlap other queries' compute."""
 
-    def __init__(
-        self, stack: ExitStack, index: int, execution: Execution, graph: bool, transfers: bool, rows: _Rows
-    ) -> None:
+    def __init__(self, stack: ExitStack, index: int, execution: Execution, timing: Timing, rows: _Rows) -> None:
         self.index, self.execution, self.device, self.rows = index, execution, execution.device, rows
         execution.shorten_markers()
-        self.launch = stack.enter_context(launcher(execution, graph))
-        self.copy_streams = [self.device.owned_stream(stack) for _ in range(2 if transfers else 0)]
+        self.launch = stack.enter_context(launcher(execution, timing.cuda_graph))
+        self.copy_streams = [self.device.owned_stream(stack) for _ in range(2 if timing.transfers else 0)]
         # Deep enough that the GPU never waits for Python. Without a graph a query is hundreds of launches, and more
         # than two would fill the driver's queue, whose wait would count as enqueue time.
-        depth, events = 4 if graph else 2, 6 if transfers else 2
+        depth, events = 4 if timing.cuda_graph else 2, 6 if timing.transfers else 2
         self.idle = [[self.device.owned_event(stack) for _ in range(events)] for _ in range(depth)]
         self.flying: deque[tuple[list[int], float, float, bool]] = deque()
         self.origin, self.zero = 0, 0.0
@@ -114,24 +150,13 @@ class _Queue:
         return self.device.elapsed_ms(self.origin, start), self.device.elapsed_ms(start, end)
 
 
-def time_queries(
-    bench: Bench,
-    *,
-    streams: int,
-    graph: bool,
-    transfers: bool,
-    warmup_ms: float,
-    iterations: int,
-    seconds: float,
-    max_rows: int = MAX_ROWS,
-    advance: Callable[[int], None] = lambda _: None,
-) -> Timeline:
-    """Warm up, then time at least `iterations` queries on each stream, for at least `seconds`."""
-    device, rows = bench.engine.device, _Rows(max_rows)
+def time_queries(bench: Bench, timing: Timing, advance: Callable[[int], None] = lambda _: None) -> Timeline:
+    """Warm up, then time queries on each stream until they are both as many and as long as `timing` asks."""
+    device, rows = bench.engine.device, _Rows()
     with ExitStack() as stack:
         queues = [
-            _Queue(stack, index, stack.enter_context(bench.execution(first=not index)), graph, transfers, rows)
-            for index in range(streams)
+            _Queue(stack, index, stack.enter_context(bench.execution(first=not index)), timing, rows)
+            for index in range(timing.streams)
         ]
         origin = device.owned_event(stack)
         device.record(origin, queues[0].execution.stream)
@@ -139,8 +164,9 @@ def time_queries(
         zero = time.perf_counter()
         for queue in queues:
             queue.origin, queue.zero = origin, zero
+        warmup = False, int(timing.warmup > 0), timing.warmup / 1e3
         # The timed queries follow the warm-up with no pause in which the GPU could idle.
-        for counted, least, length in ((False, int(warmup_ms > 0), warmup_ms / 1e3), (True, iterations, seconds)):
+        for counted, least, length in (warmup, (True, timing.least_iterations, timing.least_seconds)):
             done, deadline = 0, time.perf_counter() + length
             while done < least or time.perf_counter() < deadline:
                 for queue in queues:
