@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -87,7 +87,7 @@ class Profiler:
         self.name = name
         self._warmup = warmup
         self._places = _places(layers)
-        self._times: dict[Key, _Times] = {}
+        self._times: dict[Key, _Times] = defaultdict(_Times)
         self._whole = _Times()
         self._guard = Guard()
         self._adapter: Any = None
@@ -129,12 +129,7 @@ class Profiler:
             self._seen[layer_name] += 1
         self._sum += ms
         if not self._warmup:
-            self._of((layer_name, index)).add(ms)
-
-    def _of(self, key: Key) -> _Times:
-        if key not in self._times:
-            self._times[key] = _Times()
-        return self._times[key]
+            self._times[layer_name, index].add(ms)
 
     @contextmanager
     def iteration(self) -> Iterator[None]:
@@ -175,7 +170,7 @@ class Profiler:
             merged._information = merged._information or part._information
             merged._whole.absorb(part._whole)
             for key, times in part._times.items():
-                merged._of(key).absorb(times)
+                merged._times[key].absorb(times)
         return merged
 
     def __str__(self) -> str:

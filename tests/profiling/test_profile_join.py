@@ -88,7 +88,7 @@ def test_a_foreign_node_lists_its_nodes_and_claims_no_precision():
     layer = one("{ForeignNode[/a/Add.../d/Add]}", LayerType="Myelin", Outputs=[output], Metadata=metadata)
     assert (len(layer.nodes), layer.precision) == (4, None)
     assert "/a/Add, /b/Add, /c/Add and 1 more" in with_findings(Profile("test", layers=(layer,))).findings[0]
-    assert groups([layer], "module")[0].name == "(several)"
+    assert groups([layer], "module") == [("(several)", [layer])]
 
 
 def test_nodes_that_the_optimizer_made_go_by_the_users_names():
@@ -118,6 +118,6 @@ def test_sorting_and_grouping():
     layers = joined(recording("resnet50.explicit")).layers
     shown, rest = View("order", top=3).rows(layers)
     assert shown == [layer for layer in layers if layer.total_ms > max(other.total_ms for other in rest)]
-    assert {group.name for group in groups(layers, "precision")} == {"INT8", "FP16", "FP32", "reformat"}
-    assert {group.name: group.layers for group in groups(layers, "module", 2)}["layer1/layer1.0"] == 4
-    assert sum(group.share for group in groups(layers, "type")) == pytest.approx(1)
+    assert dict(groups(layers, "precision")).keys() == {"INT8", "FP16", "FP32", "reformat"}
+    assert len(dict(groups(layers, "module", 2))["layer1/layer1.0"]) == 4
+    assert sum(layer.share for _, group in groups(layers, "type") for layer in group) == pytest.approx(1)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from trtkit.core.names import listing
 from trtkit.profiling.join import brief_name, is_opaque, is_reformat
-from trtkit.profiling.results import Layer, Profile
+from trtkit.profiling.results import Layer, Profile, share_of
 
 # Shares of the layers' time. They only choose what is said.
 WORTH_MENTION = 0.01  # removing less would gain too little to act on
@@ -29,22 +29,18 @@ def with_findings(profile: Profile) -> Profile:
     return replace(profile, findings=tuple(found))
 
 
-def _share(layers: Sequence[Layer]) -> float:
-    return sum(layer.share for layer in layers)
-
-
 def _called(layer: Layer) -> str:
     return layer.nodes[0] if layer.nodes else layer.name
 
 
 def _reformats(layers: Sequence[Layer]) -> Iterator[str]:
     reformats = [layer for layer in layers if is_reformat(layer)]
-    if _share(reformats) < WORTH_MENTION:
+    if share_of(reformats) < WORTH_MENTION:
         return
     worst = reformats[0]
     what = f", from {worst.inputs[0]} to {worst.outputs[0]}" if worst.inputs and worst.outputs else ""
     yield (
-        f"Reformats, which only change a tensor's type or layout, take {_share(reformats):.1%} of the time. "
+        f"Reformats, which only change a tensor's type or layout, take {share_of(reformats):.1%} of the time. "
         f"The largest is '{brief_name(worst.name)}' ({worst.share:.1%}){what}. They sit at the engine's inputs and "
         "outputs and wherever the precision changes, so narrower inputs and fewer changes of precision shrink them."
     )
@@ -58,19 +54,19 @@ def _precisions(layers: Sequence[Layer], built: str) -> Iterator[str]:
     elif present & {"FP16", "BF16"}:
         goal, slower = "half precision", {"FP32"}
     else:
-        if _share([layer for layer in working if layer.precision == "FP32"]) > MAJORITY:
+        if share_of([layer for layer in working if layer.precision == "FP32"]) > MAJORITY:
             yield "The engine computes in FP32. Try building it with --fp16, or with --int8 --fp16."
         return
     left = [layer for layer in working if layer.precision in slower]
-    if _share(left) >= WORTH_MENTION:
+    if share_of(left) >= WORTH_MENTION:
         named = [
             f"{_called(layer)} ({layer.precision}, {layer.share:.1%}{f': {layer.reason}' if layer.reason else ''})"
             for layer in left
         ]
-        yield f"Layers that are not in {goal} take {_share(left):.1%} of the time: {listing(named, MOST_NAMED)}."
+        yield f"Layers that are not in {goal} take {share_of(left):.1%} of the time: {listing(named, MOST_NAMED)}."
     convolutions = [layer for layer in working if any(word in (layer.type or "") for word in ("Conv", "correlation"))]
-    if not quantized and _share(convolutions) > MAJORITY:
-        yield f"Convolutions take {_share(convolutions):.1%} of the time, and none is INT8. Try --int8 --fp16."
+    if not quantized and share_of(convolutions) > MAJORITY:
+        yield f"Convolutions take {share_of(convolutions):.1%} of the time, and none is INT8. Try --int8 --fp16."
 
 
 def _opaque(layers: Sequence[Layer]) -> Iterator[str]:

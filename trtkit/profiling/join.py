@@ -3,7 +3,7 @@
 import re
 from collections import deque
 from collections.abc import Iterable, Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 from trtkit.core.record import Record
@@ -49,8 +49,7 @@ def join(
             described.setdefault(plain_name(str(entry.get("Name"))), deque()).append(entry)
     layers = []
     for row in times:
-        layer = Layer(**{item.name: getattr(row, item.name) for item in fields(LayerTime)})
-        layer = replace(layer, type=_type_from_name(row.name), nodes=_nodes_from_name(row.name))
+        layer = Layer(**vars(row), type=_type_from_name(row.name), nodes=_nodes_from_name(row.name))
         if entries := described.get(plain_name(row.name)):
             layer = _describe(layer, entries.popleft() if len(entries) > 1 else entries[0])
         if record:

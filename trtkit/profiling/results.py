@@ -1,5 +1,6 @@
 """What a profile holds. These are stored in saved profiles, so a new field needs a default."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +18,10 @@ class Layer(LayerTime):
     tactic: str | None = None
     nodes: tuple[str, ...] = ()
     reason: str | None = None
+
+
+def share_of(layers: Iterable[Layer]) -> float:
+    return sum(layer.share for layer in layers)
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,9 @@
 import logging
 import math
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -63,20 +64,36 @@ def profile(
     if not sources:
         raise InputError("There is nothing to profile. Give an engine, a model or a saved profile.")
     data = list(data) if isinstance(data, Iterator) else data  # it is read more than once
-    request = _Request(data, shapes, precision, options, read_layer_info(layer_info) if layer_info else None, weights)
-    request.require_used([_kind(item) for item in (*sources, *([] if baseline is None else [baseline]))], timing)
+    information = read_layer_info(layer_info) if layer_info else None
+    kinds = {_kind(item) for item in (*sources, *([] if baseline is None else [baseline]))}
+    _require_used(
+        kinds,
+        for_builds=[*changed(precision), *changed(options), *["weights"] * bool(weights)],
+        for_runs=[*changed(timing), *["shape"] * bool(shapes), *["data"] * (data is not None)],
+        layer_info=bool(information),
+    )
     for item in (*sources, baseline):
         if isinstance(item, str | os.PathLike):
             files.protect(item)  # from the build of a model among them
+
+    def opened(item: Source) -> Callable[[Timing], Profile]:
+        """Read a saved profile or build a model, and return what gives its profile at a timing."""
+        if isinstance(item, Profile | Profiler) or _kind(item) == "saved":
+            saved = _saved(item, information)
+            return lambda _: saved
+        if _kind(item) == "engine":
+            return partial(measure, Path(item), data=data, shapes=shapes, options=options)
+        engine = _build(Path(item), precision, options, data=data, shapes=shapes, weights=weights)
+        return partial(measure, engine, data=data, shapes=(), options=options)
+
     # The baseline comes first, so that a bad file is found before minutes of building.
-    old = None if baseline is None else request.open(baseline)
-    new = [request.open(item) for item in sources]
-    can_repeat = any(isinstance(item, _Engine) for item in (old, *new))
-    for retries_left in range(RETRIES, -1, -1):
-        parts = [request.profile(item, timing) for item in new]
+    old = None if baseline is None else opened(baseline)
+    new = [opened(item) for item in sources]
+    for retries_left in range(RETRIES if kinds != {"saved"} else 0, -1, -1):
+        parts = [each(timing) for each in new]
         result = parts[0] if len(parts) == 1 else merge(parts, allow_mismatch)
-        found = None if old is None else compare(request.profile(old, timing), result, max_slowdown, allow_mismatch)
-        if found is None or found.verdict != "undecided" or not can_repeat or not retries_left:
+        found = None if old is None else compare(old(timing), result, max_slowdown, allow_mismatch)
+        if found is None or found.verdict != "undecided" or not retries_left:
             break
         log.info("Noise hides whether the gate is met, so the run is repeated for twice as long.")
         iterations = timing.iterations and max(timing.iterations * 2, BLOCKS)
@@ -105,64 +122,29 @@ def _kind(source: Source) -> str:
     raise InputError(sniff.explain(source))
 
 
-@dataclass(frozen=True)
-class _Engine:
-    path: Path
-    shapes: Shapes
+def _require_used(kinds: set[str], for_builds: Sequence[str], for_runs: Sequence[str], layer_info: bool) -> None:
+    """Refuse an option that would change nothing for these sources, since the user would believe that it had."""
+    if "model" not in kinds and (unused := [name for name in for_builds if name not in _RUNTIME_OPTIONS]):
+        raise InputError(f"{flag(unused[0])} only applies when a model is built. Give the model, or leave it out.")
+    if kinds == {"saved"} and for_runs:
+        raise InputError(f"{flag(for_runs[0])} cannot change a saved profile. Give the engine, or leave it out.")
+    if layer_info and "saved" not in kinds:
+        raise InputError("--layer-info only applies to trtexec's saved profiles. Leave it out.")
 
 
-@dataclass(frozen=True)
-class _Request:
-    data: Data
-    shapes: Shapes
-    precision: Precision
-    options: BuilderOptions
-    information: dict[str, Any] | None
-    weights: PathLike | None
+def _saved(source: Source, information: dict[str, Any] | None) -> Profile:
+    if not isinstance(source, Profiler):
+        return source if isinstance(source, Profile) else read_profile(Path(source), information)
+    if not source.layers():
+        raise InputError(f"The profiler '{source.name}' has seen no inference since its warm-up.")
+    layers = tuple(join(source.layers(), information or source._information))
+    return with_findings(Profile(source.name, layers=layers, total=source.total()))
 
-    def require_used(self, kinds: Sequence[str], timing: Timing) -> None:
-        """Refuse an option that would change nothing, since the user would believe that it had."""
-        if "model" not in kinds:
-            for name in (*changed(self.precision), *changed(self.options), *["weights"] * bool(self.weights)):
-                if name not in _RUNTIME_OPTIONS:
-                    raise InputError(
-                        f"{flag(name)} only applies when a model is built. Give the model, or leave it out."
-                    )
-        if set(kinds) == {"saved"}:
-            if given := [*changed(timing), *["shape"] * bool(self.shapes), *["data"] * (self.data is not None)]:
-                raise InputError(f"{flag(given[0])} cannot change a saved profile. Give the engine, or leave it out.")
-        elif self.information and "saved" not in kinds:
-            raise InputError("--layer-info only applies to trtexec's saved profiles. Leave it out.")
 
-    def open(self, source: Source) -> Profile | _Engine:
-        if isinstance(source, Profile):
-            return source
-        if isinstance(source, Profiler):
-            if not source.layers():
-                raise InputError(f"The profiler '{source.name}' has seen no inference since its warm-up.")
-            layers = tuple(join(source.layers(), self.information or source._information))
-            return with_findings(Profile(source.name, layers=layers, total=source.total()))
-        path, kind = Path(source), _kind(source)
-        if kind == "saved":
-            return read_profile(path, self.information)
-        return _Engine(path, self.shapes) if kind == "engine" else _Engine(self._build(path), ())
-
-    def _build(self, model: Path) -> Path:
-        require_gpu(self.options.device, "Profiling")
-        # A name of its own: MODEL.trt may be an engine that the user built with other options.
-        output = model.with_suffix(f".{self.precision.label.lower().replace('+', '-')}.profile.trt")
-        options = replace(self.options, measure_latency=False)
-        built = build(
-            model,
-            output,
-            precision=self.precision,
-            data=self.data,
-            shapes=self.shapes,
-            options=options,
-            weights=self.weights,
-        )
-        log.info("%s %s", "Reusing" if built.reused else "Built", built.engine)
-        return built.engine
-
-    def profile(self, item: Profile | _Engine, timing: Timing) -> Profile:
-        return item if isinstance(item, Profile) else measure(item.path, timing, self.data, item.shapes, self.options)
+def _build(model: Path, precision: Precision, options: BuilderOptions, **inputs: Any) -> Path:
+    require_gpu(options.device, "Profiling")
+    # A name of its own: MODEL.trt may be an engine that the user built with other options.
+    output = model.with_suffix(f".{precision.label.lower().replace('+', '-')}.profile.trt")
+    built = build(model, output, precision=precision, options=replace(options, measure_latency=False), **inputs)
+    log.info("%s %s", "Reusing" if built.reused else "Built", built.engine)
+    return built.engine

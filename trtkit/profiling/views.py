@@ -35,25 +35,13 @@ class View:
         return shown, [layers[index] for index in ranked[cut:]]
 
 
-@dataclass(frozen=True)
-class Group:
-    name: str
-    layers: int
-    total_ms: float
-    share: float
-
-
-def groups(layers: Sequence[Layer], by: str, depth: int = 1) -> list[Group]:
-    """Sum the layers by `type`, `precision` or `module`, the costliest first."""
+def groups(layers: Sequence[Layer], by: str, depth: int = 1) -> list[tuple[str, list[Layer]]]:
+    """Return the name and the layers of each `type`, `precision` or `module`, the costliest first."""
     members: dict[str, list[Layer]] = {}
     for layer in layers:
         name = _module(layer, depth) if by == "module" else layer.type if by == "type" else precision_of(layer)
         members.setdefault(name or "unknown", []).append(layer)
-    found = [
-        Group(name, len(rows), sum(row.total_ms for row in rows), sum(row.share for row in rows))
-        for name, rows in members.items()
-    ]
-    return sorted(found, key=lambda group: -group.total_ms)
+    return sorted(members.items(), key=lambda group: -sum(layer.total_ms for layer in group[1]))
 
 
 def precision_of(layer: Layer) -> str:

@@ -9,7 +9,7 @@ from trtkit.core.names import listing
 from trtkit.core.shapes import show
 from trtkit.debugging.comparison.results import Comparison, Remedy, Suspect, TensorDifference
 from trtkit.debugging.dumping.selection import RESCALED
-from trtkit.report.text import print_line, print_prose, print_rows, printable
+from trtkit.report.text import Number, number, print_line, print_prose, print_rows, printable
 
 
 def show_comparison(console: Console, result: Comparison) -> None:
@@ -18,7 +18,7 @@ def show_comparison(console: Console, result: Comparison) -> None:
     print_rows(console, headings, ((_row(row), "bold red" if row.name == wrong else None) for row in result.tensors))
     if result.suspects:
         console.print("\nThe largest sources of error")
-        rows = ([_number(s.added_error), _number(s.output_error), source_of(s), s.tensor] for s in result.suspects[:5])
+        rows = ([*errors_of(suspect), source_of(suspect), suspect.tensor] for suspect in result.suspects[:5])
         print_rows(console, ("Adds", "At outputs", "Source", "Tensor"), ((row, None) for row in rows))
     console.print()
     for label, value in facts_of(result).items():
@@ -29,19 +29,19 @@ def show_comparison(console: Console, result: Comparison) -> None:
         (print_line if line.startswith(" ") else print_prose)(console, line)  # a remedy is there to be copied
 
 
-def _number(value: float | None) -> str:
-    return "" if value is None else f"{value:.3g}"
-
-
 def _row(row: TensorDifference) -> list[str]:
     channel = "" if row.worst_channel is None else f"{row.worst_channel}: {row.worst_channel_error:.3g}"
-    cosine = "" if row.cosine is None else f"{row.cosine:.5f}"
-    numbers = map(_number, (row.error, row.added_error, row.largest_difference))
-    return [*numbers, cosine, channel, both(row.nan), both(row.inf), printable(row.op_type or ""), row.name]
+    errors = (number(value, ".3g") for value in (row.error, row.added_error, row.largest_difference))
+    counts = both(row.nan), both(row.inf)
+    return [*errors, number(row.cosine, ".5f"), channel, *counts, printable(row.op_type or ""), row.name]
 
 
-def both(counts: tuple[int, int]) -> str:
-    return f"{counts[0]} / {counts[1]}" if any(counts) else "0"
+def both(counts: tuple[int, int]) -> Number:
+    return Number(f"{counts[0]} / {counts[1]}" if any(counts) else "0", max(counts))
+
+
+def errors_of(suspect: Suspect) -> tuple[Number, Number]:
+    return number(suspect.added_error, ".3g"), number(suspect.output_error, ".3g")
 
 
 def source_of(suspect: Suspect) -> str:

@@ -16,8 +16,9 @@ from trtkit.data.images.picture import open_picture
 from trtkit.evaluation.results import ClassLoss, Evaluation, SampleLoss
 from trtkit.evaluation.task import View
 from trtkit.report.evaluate import FIGURE_HEADINGS, facts_of, gate_verdict, ranking
-from trtkit.report.page import Html, cell, facts, number, page, table, tag
+from trtkit.report.page import Html, cell, facts, page, table, tag
 from trtkit.report.scores import describe, figure_cells, shown
+from trtkit.report.text import number
 
 _STYLE = """
 .samples { display: flex; flex-wrap: wrap; gap: 0 32px; }

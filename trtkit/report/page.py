@@ -6,7 +6,7 @@ import html
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
 
-from trtkit.report.text import printable
+from trtkit.report.text import Number, printable
 
 
 class Html(str):
@@ -33,27 +33,35 @@ def cell(*children: object, **attributes: object) -> Html:
     return tag("td", *children, **attributes)
 
 
-def number(value: float | None, form: str) -> Html:
-    """Return a cell that shows `format(value, form)` and sorts by the value."""
-    return cell("" if value is None else format(value, form), class_="number", data_sort=value)
+def _as_cell(item: object) -> Html:
+    if isinstance(item, Number):
+        return cell(item, class_="number", data_sort=item.value)
+    return item if isinstance(item, Html) else cell(item)
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[Html]], total: Sequence[Html] = (), **named: object) -> Html:
-    """Return a table of `cell` and `number` rows. A click on a heading sorts them, and the `total` row stays last."""
-    rows = list(rows)
+def table(
+    headings: Sequence[str], cells: Iterable[Iterable[object]], total: Iterable[object] = (), **named: object
+) -> Html:
+    """Return a table of texts, numbers and `cell`s. A click on a heading sorts the rows, and `total` stays last."""
+    *rows, last = ([*map(_as_cell, row)] for row in (*cells, total))
     numeric = [item.startswith('<td class="number"') for item in rows[0]] if rows else [False] * len(headings)
     head = (
         tag("th", tag("button", heading, type="button"), class_="number" if right else None)
         for heading, right in zip(headings, numeric, strict=True)
     )
     parts = tag("thead", tag("tr", *head)), tag("tbody", *(tag("tr", *row) for row in rows))
-    return tag("div", tag("table", *parts, tag("tfoot", tag("tr", *total)) if total else None, **named), class_="wide")
+    return tag("div", tag("table", *parts, tag("tfoot", tag("tr", *last)) if last else None, **named), class_="wide")
 
 
 def facts(values: Mapping[str, object]) -> Html:
     """Return a list of labelled values, without those that are None."""
     pairs = (tag("div", tag("dt", label), tag("dd", value)) for label, value in values.items() if value is not None)
     return tag("dl", *pairs)
+
+
+def svg(parts: Iterable[Html], width: int, height: int, label: str) -> Html:
+    """Return a picture that scales with the page. `label` is for screen readers."""
+    return tag("svg", *parts, viewBox=f"0 0 {width} {height}", role="img", aria_label=label)
 
 
 def asset(name: str) -> str:

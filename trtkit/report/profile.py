@@ -10,8 +10,18 @@ from rich.text import Text
 
 from trtkit.profiling.results import Profile
 from trtkit.profiling.views import View
-from trtkit.report.profile_tables import TEXT_COLUMNS, PlainTable, change_table, layer_table, overview_table
-from trtkit.report.profile_text import label, layers_caption, shorten, summary, verdict
+from trtkit.report.profile_content import (
+    TEXT_COLUMNS,
+    PlainTable,
+    change_table,
+    label,
+    layer_table,
+    layers_caption,
+    overview_table,
+    shorten,
+    summary,
+    verdict,
+)
 from trtkit.report.text import printable
 
 # The columns that a narrow terminal does without, each with the room for names that is worth more than it.

@@ -1,28 +1,25 @@
 """Profiles as one self-contained HTML page."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from trtkit.profiler import LayerTime
 from trtkit.profiling.latency import cautions
-from trtkit.profiling.results import Layer, Profile, Regression
+from trtkit.profiling.results import Layer, LayerChange, Profile, share_of
 from trtkit.profiling.views import View, groups, precision_of
-from trtkit.report.page import Html, asset, cell, facts, number, page, table, tag
-from trtkit.report.profile_text import change_name, change_note, label, layers_caption, summary, verdict
+from trtkit.report.page import Html, asset, cell, facts, page, table, tag
+from trtkit.report.profile_content import (
+    NODES_COLUMN,
+    Row,
+    change_row,
+    label,
+    layer_row,
+    layers_caption,
+    summary,
+    time_cells,
+    verdict,
+)
+from trtkit.report.text import number
 
 CHART_ROWS = 15
-_HEADINGS = (
-    "#",
-    "ONNX nodes or layer",
-    "Precision",
-    "Type",
-    "Output",
-    "Calls",
-    "Total",
-    "Mean",
-    "Median",
-    "P95",
-    "Share",
-)
 
 
 def to_html(profiles: Sequence[Profile], view: View) -> str:
@@ -43,20 +40,21 @@ def _section(profile: Profile, view: View) -> Iterator[Html]:
         yield _charts(profile, view)
     if found and found.changes:
         yield tag("h3", "Changes from the baseline, in ms for one iteration")
-        yield _changes(found)
+        changes = [*map(_change, found.changes)]
+        yield table([*changes[0]], (row.values() for row in changes), class_="changes")
     if profile.layers and profile.total:
         yield tag("h3", "Layers")
         yield tag("p", layers_caption(profile), " Click a heading to sort, or a layer for its detail.", class_="faint")
         places = {id(layer): place for place, layer in enumerate(profile.layers, 1)}
-        rows = (_row(places[id(layer)], layer) for layer in View(view.sort, top=0).rows(profile.layers)[0])
-        total = [cell(), cell("Total"), cell(), cell(), cell(), *_times(profile.total)]
-        yield table(_HEADINGS, rows, total, class_="layers")
+        rows = [_layer(places[id(layer)], layer) for layer in View(view.sort, top=0).rows(profile.layers)[0]]
+        total = dict.fromkeys(rows[0], "") | {NODES_COLUMN: "Total"} | time_cells(profile.total)
+        yield table([*total], (row.values() for row in rows), total.values(), class_="layers")
 
 
 def _charts(profile: Profile, view: View) -> Html:
     def grouped(by: str, limit: int) -> Html:
         found = groups(profile.layers, by, view.depth)[:limit]
-        bars = [(group.name, group.name, group.share, group.name if by == "precision" else "") for group in found]
+        bars = [(name, name, share_of(layers), name if by == "precision" else "") for name, layers in found]
         return _chart(f"Time by {by}", bars)
 
     costliest = View(top=CHART_ROWS).rows(profile.layers)[0]
@@ -75,17 +73,14 @@ def _chart(title: str, bars: Sequence[tuple[str, str, float, str]]) -> Html:
     return tag("figure", tag("h3", title), tag("div", *parts, class_="chart"))
 
 
-def _named(nodes: Sequence[str], name: str, details: dict[str, str | None]) -> Html:
+def _cells(row: Row, details: Mapping[str, str | None]) -> dict[str, str]:
+    """Return a row's cells by heading. The first opens to show the `details`."""
     lines = (tag("div", tag("b", f"{key}: "), value) for key, value in details.items() if value)
-    return cell(tag("details", tag("summary", label(nodes, name, 90)), *lines), class_="name")
+    named = cell(tag("details", tag("summary", label(row.nodes, row.name, 90)), *lines), class_="name")
+    return {NODES_COLUMN: named, **row.cells}
 
 
-def _times(row: LayerTime) -> list[Html]:
-    times = (number(ms, ".4f") for ms in (row.mean_ms, row.median_ms, row.p95_ms))
-    return [number(row.invocations, "d"), number(row.total_ms, ".2f"), *times, number(row.share, ".1%")]
-
-
-def _row(place: int, layer: Layer) -> list[Html]:
+def _layer(place: int, layer: Layer) -> dict[str, str]:
     details = {
         "Layer": layer.name,
         "Nodes": ", ".join(layer.nodes),
@@ -95,22 +90,8 @@ def _row(place: int, layer: Layer) -> list[Html]:
         "Kept at this precision": layer.reason,
     }
     precision = cell(tag("span", class_="dot", data_precision=precision_of(layer)), precision_of(layer))
-    output = cell(next(iter(layer.outputs), ""))
-    named = _named(layer.nodes, layer.name, details)
-    return [number(place, "d"), named, precision, cell(layer.type), output, *_times(layer)]
+    return {"#": number(place, "d"), **_cells(layer_row(layer), details), "Precision": precision}
 
 
-def _changes(found: Regression) -> Html:
-    rows = []
-    for change in found.changes:
-        details: dict[str, str | None] = {
-            "Baseline": ", ".join(change.baseline_layers),
-            "Now": ", ".join(change.layers),
-        }
-        times = (
-            number(change.baseline_ms, ".4f"),
-            number(change.ms, ".4f"),
-            number(change.ms - change.baseline_ms, "+.4f"),
-        )
-        rows.append([_named(change.nodes, change_name(change), details), *times, cell(change_note(change))])
-    return table(("ONNX nodes or layer", "Baseline", "Now", "Change", "Note"), rows, class_="changes")
+def _change(change: LayerChange) -> dict[str, str]:
+    return _cells(change_row(change), {"Baseline": ", ".join(change.baseline_layers), "Now": ", ".join(change.layers)})

@@ -85,6 +85,22 @@ def print_rows(console: Console, headings: Sequence[str], rows: Iterable[tuple[S
             print_wrapped(console, "  ", pairs, "  ", style)
 
 
+class Number(str):
+    """The text of a figure, with the `value` by which a page sorts it."""
+
+    value: object
+
+    def __new__(cls, text: str, value: object) -> "Number":
+        self = super().__new__(cls, text)
+        self.value = value
+        return self
+
+
+def number(value: float | None, form: str) -> Number:
+    """Return `format(value, form)`, which is empty for None."""
+    return Number("" if value is None else format(value, form), value)
+
+
 def size(count: float) -> str:
     """Format a number of bytes, as in `1.5 MiB`."""
     for unit in ("B", "KiB", "MiB"):

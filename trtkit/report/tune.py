@@ -5,7 +5,7 @@ from rich.console import Console
 from trtkit.core.results import Accuracy
 from trtkit.evaluation.gates import gated_tasks
 from trtkit.report.build import show_record
-from trtkit.report.text import print_line, print_prose, print_rows, size
+from trtkit.report.text import number, print_line, print_prose, print_rows, size
 from trtkit.spec.build import built_with
 from trtkit.spec.options import Check, flag
 from trtkit.tuning.results import TunedCandidate, TuneResult
@@ -76,15 +76,12 @@ def headings_of(result: TuneResult) -> list[str]:
 
 
 def cells_of(row: TunedCandidate, gate: Check) -> list[str]:
-    def shown(value: float | None, form: str) -> str:
-        return "" if value is None else format(value, form)
-
     accuracy = row.accuracy
     return [
-        shown(row.latency_ms, "#.4g"),
-        *[shown(loss_of(accuracy, gate)[1] if accuracy else None, ".4f")] * _shows_loss(gate),
-        shown(accuracy.error if accuracy else None, ".3g"),
+        number(row.latency_ms, "#.4g"),
+        *[number(loss_of(accuracy, gate)[1] if accuracy else None, ".4f")] * _shows_loss(gate),
+        number(accuracy.error if accuracy else None, ".3g"),
         size(row.size) if row.size else "",
-        shown(row.seconds if row.size else None, ".0f"),
+        number(row.seconds if row.size else None, ".0f"),
         VERDICTS.get(row.verdict, row.verdict),
     ]

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from trtkit.core.arrays import Array
-from trtkit.report.page import Html, cell, facts, number, page, table, tag
+from trtkit.report.page import Html, cell, facts, page, svg, table, tag
+from trtkit.report.text import Number, number
 from trtkit.report.tune import VERDICTS, cells_of, gate_of, headings_of, loss_name, loss_of, note_of
 from trtkit.tuning.results import TunedCandidate, TuneResult
 
@@ -50,17 +51,14 @@ def tuning_page(result: TuneResult) -> str:
     return page("Tuning", *body, style=_STYLE)
 
 
-def _row(index: int, row: TunedCandidate, result: TuneResult) -> list[Html]:
+def _row(index: int, row: TunedCandidate, result: TuneResult) -> list[object]:
     *figures, size, seconds, verdict = cells_of(row, result.gate)
-    return [
-        number(index, "d"),
-        cell(row.name, class_="name"),
-        *(cell(text, class_="number", data_sort=text or None) for text in figures),
-        cell(size, class_="number", data_sort=row.size),
-        cell(seconds, class_="number", data_sort=seconds or None),
-        cell(verdict, class_=row.verdict),
-        cell(row.reason),
-    ]
+    numbers = (
+        *(Number(text, text or None) for text in figures),
+        Number(size, row.size),
+        Number(seconds, seconds or None),
+    )
+    return [number(index, "d"), cell(row.name, class_="name"), *numbers, cell(verdict, class_=row.verdict), row.reason]
 
 
 def _plot(result: TuneResult) -> Html | None:
@@ -97,7 +95,7 @@ def _plot(result: TuneResult) -> Html | None:
         title = tag("title", f"{row.name}: {ms:.4g} ms, {VERDICTS.get(row.verdict, row.verdict)}")
         dot = tag("circle", title, cx=x(ms), cy=y(loss), r=8 if row.verdict == "winner" else 5)
         parts.append(tag("g", dot, tag("text", index, x=x(ms) + 9, y=y(loss) - 7), class_=row.verdict))
-    return tag("svg", *parts, viewBox=f"0 0 900 {_BOTTOM + 44}", role="img", aria_label="Accuracy against latency")
+    return svg(parts, 900, _BOTTOM + 44, "Accuracy against latency")
 
 
 def _ticks(values: Sequence[float]) -> Array:
