@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from trtkit.core.names import listing
 from trtkit.core.record import Record, is_engine, read_record
 from trtkit.data.images.uint8_input import as_bytes
 from trtkit.deployment.deepstream import nvinfer_config, nvinfer_obstacles
-from trtkit.deployment.interface import open_interface
+from trtkit.deployment.interface import Interface
 from trtkit.deployment.triton import triton_config, triton_obstacles
 from trtkit.execution.outputs import require_outputs
 from trtkit.runtime.inference.header import split_header
@@ -74,7 +75,8 @@ def export(
 
     written: dict[Path, bytes] = {}
     differences: list[str] = []
-    with open_interface(engine, record, options) as interface:
+    with ExitStack() as stack:
+        interface = Interface(engine, record, options, stack)
         obstacles += triton_obstacles(interface) if folder else ()
         obstacles += nvinfer_obstacles(interface) if preprocess else ()
         if obstacles:

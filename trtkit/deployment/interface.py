@@ -1,68 +1,112 @@
-"""What a server must know of an engine: from the engine itself where it loads, and else from its record."""
+"""What a server must know of an engine: from the engine itself where it loads, and else from its record and model."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from dataclasses import astuple, replace
+from functools import cached_property
 from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
 
 from trtkit.core.errors import TrtkitError
 from trtkit.core.record import Independence, Record
-from trtkit.core.shapes import Dims, ShapeProfile, ShapeRange, TensorSpec, across_profiles, parse_shape
-from trtkit.deployment.source_model import SourceModel
+from trtkit.core.shapes import Dims, ShapeRange, TensorSpec, across_profiles, parse_shape
+from trtkit.data.samples import dtype_of
+from trtkit.execution.onnx_runner import OnnxRunner
+from trtkit.execution.runnable import recorded_model
+from trtkit.graph.batching.proof import prove_independence
+from trtkit.graph.edit import input_specs, tensors
+from trtkit.graph.sizes import from_data
 from trtkit.runtime.inference.execution import Execution
 from trtkit.runtime.inference.loading import LoadedEngine, load_engine
+from trtkit.spec.build import built_with
 from trtkit.spec.options import BuilderOptions
 
 
-@dataclass(frozen=True)
 class Interface:
-    """An engine's inputs and outputs, with what is proven of its batch.
+    """An engine's inputs and outputs, with what is proven of its batch. `stack` closes the engine.
 
-    `output_shapes` gives the outputs' shapes for those of the inputs, with -1 for a size that may depend on the data,
-    or None if neither the engine nor its model runs here.
+    The model that the record names is loaded only if it is needed, and counts only if it has not changed.
     """
 
-    inputs: tuple[TensorSpec, ...]
-    outputs: tuple[TensorSpec, ...]
-    profiles: tuple[ShapeProfile, ...]
-    shape_tensors: tuple[str, ...]
-    independence: Independence
-    output_shapes: Callable[[Mapping[str, Dims]], Mapping[str, Dims] | None]
-    dla_core: int | None
+    def __init__(self, path: Path, record: Record | None, options: BuilderOptions, stack: ExitStack) -> None:
+        self._record, self._plugins, self.dla_core = record, options.plugins, record.dla_core if record else None
+        self._engine: LoadedEngine | None = None
+        try:
+            engine = stack.enter_context(closing(load_engine(path, options.backend, options.device, options.plugins)))
+        except TrtkitError as error:
+            if record is None or not record.inputs:
+                raise type(error)(
+                    f"{error} Only an engine that this release of trtkit has built can be exported without loading it."
+                ) from error
+            inputs, self.outputs, self.shape_tensors = record.inputs, record.outputs, record.shape_tensors
+            self.profiles = tuple(
+                {name: _stored_range(text) for name, text in each.items()} for each in record.profiles
+            )
+        else:
+            self._engine, inputs, self.outputs, self.profiles = engine, engine.inputs, engine.outputs, engine.profiles
+            self.shape_tensors = tuple(spec.name for spec in (*inputs, *self.outputs) if engine.holds_shape(spec.name))
+        # Each open axis that has only one size in the profiles is fixed.
+        smallest = (replace(spec, shape=self.profiles[0][spec.name].min) for spec in inputs)
+        self.inputs = tuple(across_profiles(spec, self.profiles) for spec in smallest)
+        self.independence = self._independence()
 
+    @cached_property
+    def _model(self) -> ir.Model | None:
+        return recorded_model(self._record, self._plugins)
 
-@contextmanager
-def open_interface(path: Path, record: Record | None, options: BuilderOptions) -> Iterator[Interface]:
-    model, core = SourceModel(record, options.plugins), record.dla_core if record else None
-    try:
-        engine = load_engine(path, options.backend, options.device, options.plugins)
-    except TrtkitError as error:
-        if record is None or not record.inputs:
-            raise type(error)(
-                f"{error} Only an engine that this release of trtkit has built can be exported without loading it."
-            ) from error
-    else:
-        with closing(engine):
-            outputs, profiles = engine.outputs, engine.profiles
-            shapes = tuple(spec.name for spec in (*engine.inputs, *outputs) if engine.holds_shape(spec.name))
-            inputs, independence = _narrowed(engine.inputs, profiles), model.independence(outputs, profiles)
-            yield Interface(inputs, outputs, profiles, shapes, independence, partial(_output_shapes, engine), core)
-        return
-    outputs = record.outputs
-    profiles = tuple({name: _stored_range(text) for name, text in each.items()} for each in record.profiles)
-    inputs, independence = _narrowed(record.inputs, profiles), model.independence(outputs, profiles)
-    yield Interface(inputs, outputs, profiles, record.shape_tensors, independence, model.output_shapes, core)
+    def _independence(self) -> Independence:
+        """Return what the build proved about the batch or, if its record is too old, what the model proves now."""
+        if self._record and self._record.independence:
+            return self._record.independence
+        if (model := self._model) is None:
+            lack = f"{self._record.model} is gone or has changed" if self._record else "the engine has no record"
+            return Independence(False, f"nothing shows that samples are independent: {lack}, so build it again")
+        known = tensors(model)
+        if absent := [spec.name for spec in self.outputs if spec.name not in known]:
+            return Independence(False, f"the model has no tensor '{absent[0]}'")
+        model.graph.outputs.clear()
+        model.graph.outputs.extend(known[spec.name] for spec in self.outputs)  # with those of --extra-output
+        ranges = [
+            {
+                spec.name: ShapeRange(*(self._as_in_model(spec, shape) for shape in astuple(profile[spec.name])))
+                for spec in input_specs(model)
+            }
+            for profile in self.profiles
+        ]
+        return prove_independence(model, ranges)
+
+    def output_shapes(self, shapes: Mapping[str, Dims]) -> dict[str, Dims] | None:
+        """Return the outputs' shapes for those of the inputs, or None if neither the engine nor its model runs here.
+
+        The model runs on zeros. A size that may depend on the data stays -1.
+        """
+        if self._engine:
+            return _output_shapes(self._engine, shapes)
+        if self._record is None or (model := self._model) is None:
+            return None
+        by_data = {value.name for value in from_data(model)[1]}
+        found = {spec.name: spec.shape for spec in self._record.outputs}
+        wanted = [name for name, shape in found.items() if -1 in shape and name not in by_data]
+        specs = input_specs(model)
+        feed = {spec.name: np.zeros(self._as_in_model(spec, shapes[spec.name]), dtype_of(spec)) for spec in specs}
+        try:
+            return found | {name: array.shape for name, array in OnnxRunner(model, wanted).run(feed).items()}
+        except TrtkitError:
+            return None
+
+    def _as_in_model(self, spec: TensorSpec, shape: Dims) -> Dims:
+        """Return an input's shape as the model has it. An engine that takes bytes has a picture's channels last."""
+        built = built_with(self._record)
+        is_picture = spec.name not in getattr(built.data, "feed", ())
+        moved = built.precision.input_type == "uint8" and is_picture and spec.shape[-1] != shape[-1]
+        return (*shape[:-3], shape[-1], *shape[-3:-1]) if moved else shape
 
 
 def _stored_range(text: str) -> ShapeRange:
     scalar = ShapeRange((), (), ())
     return scalar if text == str(scalar) else parse_shape(text)[1]
-
-
-def _narrowed(inputs: tuple[TensorSpec, ...], profiles: tuple[ShapeProfile, ...]) -> tuple[TensorSpec, ...]:
-    """Return the inputs with each open axis fixed that has only one size in the profiles."""
-    return tuple(across_profiles(replace(spec, shape=profiles[0][spec.name].min), profiles) for spec in inputs)
 
 
 def _output_shapes(engine: LoadedEngine, shapes: Mapping[str, Dims]) -> dict[str, Dims]:
