@@ -19,7 +19,7 @@ from trtkit.data.tensor_files.polygraphy_json import write_results
 from trtkit.debugging.comparison import difference, naming
 from trtkit.debugging.comparison.blame import blame
 from trtkit.debugging.comparison.feeds import MAX_SAMPLES, Feed, choose_feeds, graph_feed
-from trtkit.debugging.comparison.remedies import Tried, try_remedies
+from trtkit.debugging.comparison.remedies import with_remedies
 from trtkit.debugging.comparison.results import Comparison, Histograms, Suspect, TensorDifference
 from trtkit.debugging.comparison.sides import TracedSide, open_side
 from trtkit.debugging.comparison.tracing import Run, Trace, trace
@@ -32,6 +32,8 @@ from trtkit.spec.options import BuilderOptions, Check
 
 HISTOGRAMS = 4
 LARGE_ERROR = 0.1  # at the outputs: worth a remedy even if no one source stands out
+Known = Mapping[str, ir.Value]
+"""The graph's tensors by name, which are none if neither side leads to a graph."""
 
 
 @files.protecting()
@@ -62,7 +64,8 @@ def compare(
         # Given twice, a results file has its first runner compared with its last.
         sides = [open_side(paths[0], globs, loader, 0), open_side(paths[1], globs, loader, -1)]
         graph = loader.model(Path(model)) if model else _graph_of(sides)
-        _restore_names(sides, graph)
+        known = tensors_of(graph) if graph else {}
+        _restore_names(sides, known)
         description, samples, feeds = choose_feeds(sides, data, loader, graph)
         rows: dict[str, TensorDifference] = {}
         saved: list[list[Arrays]] = [[], []]
@@ -77,9 +80,9 @@ def compare(
                 renamed = renamed if index else naming.renamed_outputs(sides, values)
                 values = [_renamed(own, new, made) for own, new in zip(values, ({}, renamed), strict=True)]
                 unchecked |= {} if globs else naming.unchecked_outputs(sides, values, renamed, graph)
-                names = _shared(sides, values, feed.arrays, globs, graph)
-                run = Run(sides, values, graph_feed(graph, feed.arrays), _measure(names, values, rows, graph))
-                if worst is None or _badness(run, graph) > _badness(worst, graph):
+                names = _shared(sides, values, feed.arrays, globs, known)
+                run = Run(sides, values, graph_feed(graph, feed.arrays), _measure(names, values, rows, known), graph)
+                if worst is None or _badness(run) > _badness(worst):
                     worst, label = run, feed.label
                 for side, runs in enumerate(saved if save_results else ()):
                     runs.append({name: values[side][name] for name in names} | dict(feed.arrays))
@@ -88,17 +91,13 @@ def compare(
                 advance(feed.samples or 1)
     assert worst is not None
     with progress.track("Tracing the error", 2) as advance:
-        traced = trace(worst, graph)
+        traced = trace(worst)
         advance(1)
-        first_wrong, suspects = blame(worst, traced, graph)
+        first_wrong, suspects = blame(worst, traced)
     error = max(row.error for row in rows.values())
     if max_error is not None:
         first_wrong = first_wrong or next(iter(suspects), None) if error > max_error else None
     origins = origins_of(graph) if graph else Origins()
-    tried = Tried()
-    if first_wrong or (max_error is None and max(worst.output_errors(graph), default=0) > LARGE_ERROR):
-        blamed = list(dict.fromkeys(filter(None, (first_wrong, *suspects))))
-        tried = try_remedies(worst, graph, blamed, kept, renamed)
     alone = [tuple(name for name in values if name not in rows and name not in worst.feed) for values in worst.values]
     result = Comparison(
         reference=sides[0].name,
@@ -111,15 +110,15 @@ def compare(
         first_wrong=first_wrong and naming.in_users_names(first_wrong, origins),
         measured=traced.measured,
         suspects=tuple(naming.in_users_names(suspect, origins) for suspect in suspects),
-        tensors=_annotate(rows, traced, graph),
+        tensors=_annotate(rows, traced, known, origins),
         only_in_reference=() if globs else alone[0],
         only_in_other=() if globs else alone[1],
-        remedies=tried.remedies,
-        remedies_tried=tried.count,
-        untried_because=tried.untried_because,
         unchecked_outputs=unchecked,
         _histograms=_histograms(worst, [first_wrong, *suspects]),
     )
+    if first_wrong or (max_error is None and max(worst.output_errors, default=0) > LARGE_ERROR):
+        blamed = list(dict.fromkeys(filter(None, (first_wrong, *suspects))))
+        result = with_remedies(result, worst, blamed, kept, renamed)
     if save_results:
         write_results(
             save_results, [(f"reference: {result.reference}", saved[0]), (f"other: {result.other}", saved[1])]
@@ -149,18 +148,18 @@ def _graph_of(sides: Sequence[TracedSide]) -> ir.Model | None:
     return next((model for side in sides if (model := side.model or side.origin()) is not None), None)
 
 
-def _restore_names(sides: Sequence[TracedSide], graph: ir.Model | None) -> None:
+def _restore_names(sides: Sequence[TracedSide], known: Known) -> None:
     for side, opposite in zip(sides, reversed(sides), strict=True):
         for dump in side.recorded:
             if isinstance(dump, DumpFolder):
-                dump.recognize(tensors_of(graph) if graph else next(iter(opposite.recorded), ()))
+                dump.recognize(known or next(iter(opposite.recorded), ()))
 
 
 def _shared(
-    sides: Sequence[TracedSide], values: Sequence[Arrays], feed: Arrays, globs: Sequence[str], graph: ir.Model | None
+    sides: Sequence[TracedSide], values: Sequence[Arrays], feed: Arrays, globs: Sequence[str], known: Known
 ) -> list[str]:
     """Return the tensors to compare in the graph's order, and then those that it lacks in the reference's."""
-    ordered = dict.fromkeys([*(tensors_of(graph) if graph else ()), *values[0]])
+    ordered = dict.fromkeys([*known, *values[0]])
     names = [name for name in ordered if name in values[0] and name in values[1] and name not in feed]
     if globs:
         return select(globs, names, "--tensor", "tensor that both sides have")
@@ -173,10 +172,10 @@ def _shared(
 
 
 def _measure(
-    names: Sequence[str], values: Sequence[Arrays], rows: dict[str, TensorDifference], graph: ir.Model | None
+    names: Sequence[str], values: Sequence[Arrays], rows: dict[str, TensorDifference], known: Known
 ) -> dict[str, float]:
     """Return the errors on one feed. `rows` keeps each tensor's worst."""
-    errors, known = {}, tensors_of(graph) if graph else {}
+    errors = {}
     for name in names:
         want, got = values[0][name], values[1][name]
         errors[name] = difference.error_of(got, want)
@@ -187,15 +186,14 @@ def _measure(
     return errors
 
 
-def _badness(run: Run, graph: ir.Model | None) -> tuple[float, float]:
-    return max(run.output_errors(graph), default=0.0), max(run.errors.values())
+def _badness(run: Run) -> tuple[float, float]:
+    return max(run.output_errors, default=0.0), max(run.errors.values())
 
 
 def _annotate(
-    rows: Mapping[str, TensorDifference], traced: Trace, graph: ir.Model | None
+    rows: Mapping[str, TensorDifference], traced: Trace, known: Known, origins: Origins
 ) -> tuple[TensorDifference, ...]:
-    nodes = {name: value.producer() for name, value in tensors_of(graph).items()} if graph else {}
-    origins = origins_of(graph) if graph else Origins()
+    nodes = {name: value.producer() for name, value in known.items()}
     added = {step.suspect.tensor: step.suspect.added_error for step in traced.steps if step.suspect.cause == "node"}
     return tuple(
         replace(

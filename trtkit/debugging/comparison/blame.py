@@ -24,7 +24,7 @@ HARMFUL = 0.01  # an error at the outputs that is beyond the rounding of one INT
 SUSPECTS = 10  # each costs a run of the model
 
 
-def blame(run: Run, trace: Trace, model: ir.Model | None) -> tuple[Suspect | None, list[Suspect]]:
+def blame(run: Run, trace: Trace) -> tuple[Suspect | None, list[Suspect]]:
     """Return the first source that stands out, if one does, and the largest sources, the worst first.
 
     In reduced precision every node adds something, and a large error may be harmless, if a normalisation undoes
@@ -32,13 +32,13 @@ def blame(run: Run, trace: Trace, model: ir.Model | None) -> tuple[Suspect | Non
     """
     steps = [step for step in trace.steps if step.suspect.added_error > FP32_NOISE]
     largest = sorted(steps, key=lambda step: -step.suspect.added_error)[:SUSPECTS]
-    if not trace.measured or model is None:
+    if not trace.measured or run.graph is None:
         return _first_jump(steps, run), [step.suspect for step in largest]
     levels = zip(trace.steps, _noise_levels(trace.steps), strict=True)
     outliers = [step for step, noise in levels if step.suspect.added_error > FAR_ABOVE * noise][:SUSPECTS]
     chosen = [step for step in steps if any(step is other for other in (*largest, *outliers))]
-    suspects = _with_effects(chosen, run, model)
-    total = max(run.output_errors(model) or [suspect.output_error or 0.0 for suspect in suspects], default=0.0)
+    suspects = _with_effects(chosen, run, run.graph)
+    total = max(run.output_errors or [suspect.output_error or 0.0 for suspect in suspects], default=0.0)
     ranked = sorted(suspects, key=lambda suspect: (-(suspect.output_error or 0), -suspect.added_error))
     wrong: list[Suspect] = []
     harmless: list[Suspect] = []

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
 import onnx_ir as ir
@@ -41,8 +42,7 @@ def choose_feeds(
         require_same_inputs(live[0], live[1], _SAME_OPTIONS)
     recordings = [side for side in sides if not side.runner]
     if recordings:
-        description, recorded = _recorded(recordings, inputs, live, data, loader.data_shapes, model)
-        held = list(recorded)
+        description, held = _recorded(recordings, inputs, live, data, loader.data_shapes, model)
         return description, sum(feed.samples or 1 for feed in held), iter(held)
     dataset, wanted = loader.data(live, data, model)
     if getattr(data, "samples", None) is None:
@@ -72,7 +72,7 @@ def _recorded(
     data: Data,
     shapes: Shapes,
     model: ir.Model | None,
-) -> tuple[str, Iterator[Feed]]:
+) -> tuple[str, list[Feed]]:
     count = min(len(side.recorded) for side in sides)
     known = [(side, found) for side in sides if (found := _inputs_of(side, inputs))]
     if len(known) == 2 and not all(map(_same, known[0][1], known[1][1])):
@@ -92,22 +92,20 @@ def _recorded(
                 raise InputError(
                     f"{side.name} was made from other data than this. Leave out the data options to use its own."
                 )
-        return f"the inputs recorded in {side.name}", (
-            _feed(index, count, given[index], inputs) for index in range(count)
-        )
+        return f"the inputs recorded in {side.name}", [_feed(run, count, given[run], inputs) for run in range(count)]
     if data is None or not inputs:
         if live:
             raise InputError(f"{sides[0].name} does not hold the inputs that it was made from. Give them with --data.")
-        return "not recorded", (_feed(index, count, {}, ()) for index in range(count))
+        return "not recorded", [_feed(run, count, {}, ()) for run in range(count)]
     wanted = batching.wanted_shapes(inputs, shapes)
     dataset = batching.open_data(data, inputs, wanted, model)
     # The recording does not say how its samples were batched, but its tensors' first axis likely does.
     first = next(iter(sides[0].recorded[0].values()), np.empty(()))
     size = min(len(first) if first.ndim else 1, len(dataset) // count)
-    batches = [batch for batch, _ in zip(batching.batches(dataset, wanted, size), range(count), strict=False)]
+    batches = list(islice(batching.batches(dataset, wanted, size), count))
     if len(batches) < count:
         raise InputError(f"{sides[0].name} has {count} runs, and the data only {len(batches)}. Give the same data.")
-    return dataset.description, (Feed(listing(batch.labels, 3), batch.feed, batch.count) for batch in batches)
+    return dataset.description, [Feed(listing(batch.labels, 3), batch.feed, batch.count) for batch in batches]
 
 
 def _inputs_of(side: TracedSide, inputs: Sequence[TensorSpec]) -> list[Arrays]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 
 import numpy as np
@@ -14,7 +14,7 @@ from trtkit.core.errors import TrtkitError
 from trtkit.core.results import Accuracy
 from trtkit.data.dataset import Batch
 from trtkit.debugging.comparison.feeds import Feed
-from trtkit.debugging.comparison.results import Remedy, Suspect
+from trtkit.debugging.comparison.results import Comparison, Remedy, Suspect
 from trtkit.debugging.comparison.simulation import Adjustment, Simulation
 from trtkit.debugging.comparison.tracing import Run
 from trtkit.evaluation.evaluator import Evaluator, Reference
@@ -36,30 +36,23 @@ CLIPPED = 0.9999  # the quantile of a range that clips, as --method percentile h
 NEW_RANGE = 1.25  # a range within this factor of a known one rounds much alike, and is not tried
 
 
-@dataclass(frozen=True)
-class Tried:
-    remedies: tuple[Remedy, ...] = ()
-    count: int = 0
-    untried_because: str | None = None
-
-
-def try_remedies(
-    run: Run, graph: ir.Model | None, suspects: Sequence[Suspect], feeds: Sequence[Feed], renamed: Mapping[str, str]
-) -> Tried:
+def with_remedies(
+    result: Comparison, run: Run, suspects: Sequence[Suspect], feeds: Sequence[Feed], renamed: Mapping[str, str]
+) -> Comparison:
     """Simulate the remedies for each of the first `suspects`, and then the best for each together."""
-    other = run.sides[1]
+    graph, other = run.graph, run.sides[1]
     if graph is None or graph is other.model or is_quantized(graph):
-        return Tried(untried_because="the float model is not at hand")
+        return replace(result, untried_because="the float model is not at hand")
     if any(value.name not in run.feed for value in graph.graph.inputs):
-        return Tried(untried_because="the float model's inputs are not at hand")
+        return replace(result, untried_because="the float model's inputs are not at hand")
     if other.model is None and not (other.pairs or other.half):
-        return Tried(untried_because=f"{other.name} does not tell how it was quantized")
+        return replace(result, untried_because=f"{other.name} does not tell how it was quantized")
     try:
         simulation, scorer = Simulation(graph, other), _Scorer(graph, feeds, renamed)
         options = [list(_adjustments(suspect, simulation, run, scorer)) for suspect in suspects[:SUSPECTS]]
         before = scorer.measure(simulation.model)
-        if other.model is None and before.accuracy.error < max(run.output_errors(graph), default=0) / 2:
-            return Tried(untried_because=f"the fault of {other.name} does not show in simulation")
+        if other.model is None and before.accuracy.error < max(run.output_errors, default=0) / 2:
+            return replace(result, untried_because=f"the fault of {other.name} does not show in simulation")
         adjustments, results = dict.fromkeys(chain(*options)), {}
         with progress.track("Trying remedies", len(adjustments) + 1, at_most=True) as advance:
             for adjustment in adjustments:
@@ -73,9 +66,10 @@ def try_remedies(
                 count, combined = count + 1, scorer.measure(simulation.adjusted(together))
                 results |= {together: combined} if combined.loss < HELPS * best else {}
     except TrtkitError as error:
-        return Tried(untried_because=f"the simulation failed: {str(error).rstrip('.')}")
+        return replace(result, untried_because=f"the simulation failed: {str(error).rstrip('.')}")
     helping = sorted((each for each in results if _helps(before, results[each])), key=lambda each: results[each].loss)
-    return Tried(tuple(_remedy(adjustment, simulation, before, results[adjustment]) for adjustment in helping), count)
+    remedies = tuple(_remedy(adjustment, simulation, before, results[adjustment]) for adjustment in helping)
+    return replace(result, remedies=remedies, remedies_tried=count)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +21,7 @@ from trtkit.data.tensor_files.polygraphy_json import read_results
 from trtkit.data.tensor_files.summary import SUMMARY
 from trtkit.debug_writer import HOW_TO_MARK
 from trtkit.debugging.dumping import selection
-from trtkit.debugging.dumping.pairs import Pair, find_pairs
+from trtkit.debugging.dumping.pairs import Grid, Pair, find_pairs
 from trtkit.execution.loader import Loader, Side
 from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.execution.runnable import load_runnable, recorded_model
@@ -48,6 +48,18 @@ class TracedSide(Side):
     outputs: Sequence[str] = ()
     half: Format | None = None
     fp32_nodes: Callable[[ir.Model], Collection[str]] = lambda _: ()
+
+    @cached_property
+    def _pairs_on(self) -> dict[str, list[Pair]]:
+        found: dict[str, list[Pair]] = {}
+        for pair in self.pairs:
+            found.setdefault(pair.tensor, []).append(pair)
+        return found
+
+    def grid_into(self, node: ir.Node, tensor: str) -> Grid | None:
+        """Return the grid of the pair through which a node gets a tensor, if there is one."""
+        names = {node.name, node.outputs[0].name}
+        return next((pair.grid for pair in self._pairs_on.get(tensor, ()) if names & {*pair.readers}), None)
 
     def tensors(self, index: int, feed: Arrays) -> Arrays:
         """Return what the side makes of the nth feed."""

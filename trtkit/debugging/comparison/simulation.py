@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtkit.debugging.comparison.sides import TracedSide
-from trtkit.debugging.dumping.pairs import Pair, origin
+from trtkit.debugging.dumping.pairs import origin
 from trtkit.execution.half_simulation import simulate_half
 from trtkit.graph.edit import Editor, constant, name_of, operand
 from trtkit.graph.layers import WEIGHTED, is_weighted
@@ -146,20 +146,15 @@ def _rebuilt(original: ir.Model, side: TracedSide) -> ir.Model:
     if any(pair.grid.format == FP8.name for pair in side.pairs):
         model = upgrade(model, FP8.opset)
     editor = Editor(model)
-    by_tensor: dict[str, list[Pair]] = {}
-    for known in side.pairs:
-        by_tensor.setdefault(known.tensor, []).append(known)
     for node in list(model.graph):
         for index, value in enumerate(node.inputs):
-            pairs = by_tensor.get(name_of(origin(value)), ()) if value is not None and value.dtype else ()
-            pair = next((each for each in pairs if {node.name, node.outputs[0].name} & set(each.readers)), None)
-            if pair and value is not None and value.dtype:
-                format = FORMATS[pair.grid.format]
-                zero = np.array(-128 - pair.grid.low if format is INT8 else 0, format.dtype.numpy())
-                grid = editor.constant("scale", np.float32(pair.grid.scale)), editor.constant("zero", zero)
+            if value is not None and value.dtype and (grid := side.grid_into(node, name_of(origin(value)))):
+                format = FORMATS[grid.format]
+                zero = np.array(-128 - grid.low if format is INT8 else 0, format.dtype.numpy())
+                operands = editor.constant("scale", np.float32(grid.scale)), editor.constant("zero", zero)
                 wide = editor.insert(node, "Cast", [value], "wide", FLOAT, to=FLOAT)
-                rounded = editor.insert(node, "QuantizeLinear", [wide, *grid], "quantize", format.dtype)
-                rounded = editor.insert(node, "DequantizeLinear", [rounded, *grid], "dequantize", FLOAT)
+                rounded = editor.insert(node, "QuantizeLinear", [wide, *operands], "quantize", format.dtype)
+                rounded = editor.insert(node, "DequantizeLinear", [rounded, *operands], "dequantize", FLOAT)
                 node.replace_input_with(
                     index, editor.insert(node, "Cast", [rounded], "narrow", value.dtype, to=value.dtype)
                 )

@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,7 +15,7 @@ from trtkit.debugging.comparison.difference import gap, norm, without_masks
 from trtkit.debugging.comparison.experiments import Edge, reads, replay
 from trtkit.debugging.comparison.results import Suspect
 from trtkit.debugging.comparison.sides import TracedSide
-from trtkit.debugging.dumping.pairs import Grid, Pair, origin
+from trtkit.debugging.dumping.pairs import Grid, origin
 from trtkit.graph.edit import name_of, tensors
 
 log = logging.getLogger(__name__)
@@ -32,12 +31,14 @@ class Run:
     values: Sequence[Arrays]
     feed: Arrays
     errors: Mapping[str, float]
+    graph: ir.Model | None
 
     def value(self, side: int, name: str) -> Array:
         return self.feed[name] if name in self.feed else self.values[side][name]
 
-    def output_errors(self, model: ir.Model | None) -> list[float]:
-        names = map(name_of, model.graph.outputs if model else ())
+    @property
+    def output_errors(self) -> list[float]:
+        names = map(name_of, self.graph.graph.outputs if self.graph else ())
         return [self.errors[name] for name in names if name in self.errors]
 
 
@@ -61,8 +62,8 @@ class Trace:
     inherited: dict[str, float] = field(default_factory=dict)
 
 
-def trace(run: Run, model: ir.Model | None) -> Trace:
-    if model is None or not run.errors.keys() & tensors(model).keys():
+def trace(run: Run) -> Trace:
+    if (model := run.graph) is None or not run.errors.keys() & tensors(model).keys():
         return _by_order(run)
     known = tensors(model)
     edges = _quantized_edges(run, model)
@@ -83,7 +84,7 @@ def trace(run: Run, model: ir.Model | None) -> Trace:
     except TrtkitError as error:
         log.warning("The nodes cannot be run one by one, so the blame is only inferred: %s", error)
         replays = []
-    result = Trace(bool(replays), inherited={name: inherited[name] for name in run.errors if name in inherited})
+    result = Trace(bool(replays), inherited=inherited)
     readers, steps = {node for node, _ in edges}, set(names)
     for name, value in known.items():
         node = value.producer()
@@ -131,21 +132,12 @@ def _ancestry(value: ir.Value, compared: Collection[str]) -> tuple[set[str], tup
 
 def _quantized_edges(run: Run, model: ir.Model) -> dict[Edge, tuple[str, Grids]]:
     """Return the model's edges that either side quantizes, with the tensor on each and both sides' grids."""
-    pairs: dict[tuple[int, str], list[Pair]] = defaultdict(list)
-    for side in (0, 1):
-        for pair in run.sides[side].pairs:
-            pairs[side, pair.tensor].append(pair)
-
-    def grid(side: int, tensor: str, node: ir.Node) -> Grid | None:
-        names = {node.name, node.outputs[0].name}
-        return next((pair.grid for pair in pairs[side, tensor] if names.intersection(pair.readers)), None)
-
     edges = {}
     for node in model.graph:
         for index, value in enumerate(node.inputs):
             tensor = None if value is None else origin(value).name
             if tensor is not None and (tensor in run.errors or tensor in run.feed):
-                grids = grid(0, tensor, node), grid(1, tensor, node)
+                grids = run.sides[0].grid_into(node, tensor), run.sides[1].grid_into(node, tensor)
                 if any(grids):
                     edges[name_of(node), index] = tensor, grids
     return edges

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from trtkit.builder import run_build, run_quantize
 from trtkit.core.errors import InputError, UnsupportedError
 from trtkit.core.files import PathLike
-from trtkit.core.record import Record, read_record
+from trtkit.core.record import read_record
 from trtkit.core.shapes import ShapeProfile, TensorSpec
 from trtkit.debug_writer import HOW_TO_MARK
 from trtkit.debugging.dumping import selection
@@ -62,14 +62,8 @@ def open_engine(
         marked = [*sorted(runner.heard), *(name for name in runner.outputs if record and name in record.debug_tensors)]
         _require_marked(path, globs, [*marked, *runner.outputs], bool(marked) or extra_outputs)
 
-    changes_fusion = record is None or bool(record.debug_tensors) or extra_outputs
-    precision = record.precision if record else None
-    opened = DumpSource(runner.inputs, runner, precision, runner.profiles, changes_fusion=changes_fusion, verify=verify)
-    opened = replace(opened, marked=record.debug_tensors if record else ())
-    if record is None or model is None:
-        return opened
-    skipped = _absent(model, record, "not marked when the engine was built")
-    return replace(opened, model_path=record.model, weights=built.weights, skipped=skipped)
+    opened = _engine_source(runner, model, "not marked when the engine was built")
+    return replace(opened, changes_fusion=opened.changes_fusion or extra_outputs, verify=verify)
 
 
 def _require_marked(path: Path, globs: Sequence[str], known: Sequence[str], marked: bool) -> None:
@@ -82,12 +76,21 @@ def _require_marked(path: Path, globs: Sequence[str], known: Sequence[str], mark
         raise InputError(f"{error} {HOW_TO_MARK} to mark others.") from None
 
 
-def _absent(model: ir.Model, record: Record, unmarked: str) -> dict[str, str]:
-    """Return, for each of the model's tensors, the reason to give if the engine does not report it."""
+def _engine_source(runner: DebugRunner, model: ir.Model | None, unmarked: str) -> DumpSource:
+    """Describe an engine by its record. `unmarked` is the reason to give for the model's tensors that have no mark."""
+    if (record := runner.record) is None:
+        return DumpSource(runner.inputs, runner, None, runner.profiles, changes_fusion=True)
+    built, marks = built_with(record), record.debug_tensors
+    source = DumpSource(
+        runner.inputs, runner, record.precision, runner.profiles, changes_fusion=bool(marks), marked=marks
+    )
+    if model is None:
+        return source
     names, skipped = selection.computed_tensors(model)
-    marked = {name.removesuffix(selection.RESCALED) for name in record.debug_tensors}
-    why = "fused, or renamed by TensorRT" if built_with(record).options.debug_unfused else unmarked
-    return {name: "marked, but TensorRT did not report it" if name in marked else why for name in names} | skipped
+    marked = {name.removesuffix(selection.RESCALED) for name in marks}
+    why = "fused, or renamed by TensorRT" if built.options.debug_unfused else unmarked
+    absent = {name: "marked, but TensorRT did not report it" if name in marked else why for name in names}
+    return replace(source, model_path=record.model, weights=built.weights, skipped=absent | skipped)
 
 
 def simulate(spec: BuildSpec, model: ir.Model, globs: Sequence[str], kept: Sequence[str], scratch: Path) -> DumpSource:
@@ -130,15 +133,6 @@ def build_debug_engine(
     runner = stack.enter_context(
         DebugRunner(built.engine, lambda name: name in kept or selection.matches(name, globs), options)
     )
-    return DumpSource(
-        runner.inputs,
-        runner,
-        built.record.precision,
-        runner.profiles,
-        model_path=spec.model,
-        weights=spec.weights,
-        pairs=find_pairs(load_model(scratch / "model.onnx")),
-        skipped=_absent(model, built.record, "a shape, a constant, or not in the network"),
-        changes_fusion=bool(built.record.debug_tensors),
-        marked=built.record.debug_tensors,
-    )
+    source = _engine_source(runner, model, "a shape, a constant, or not in the network")
+    pairs = find_pairs(load_model(scratch / "model.onnx"))
+    return replace(source, model_path=spec.model, weights=spec.weights, pairs=pairs)

@@ -32,6 +32,7 @@ Found = tuple[Outcome, str]
 
 BATCH = 4
 FP16, INT8 = Precision(fp16=True), Precision(int8=True, fp16=True, method="max", calibrate_on="cpu")
+NATIVE = Precision(int8=True, calibrator="native", method="max")
 # Several times the errors that rounding alone gives these models. A wrong kernel gives about 1.
 FP16_ERROR, BF16_ERROR, INT8_ERROR = 0.01, 0.05, 0.2
 
@@ -51,13 +52,18 @@ class SelfTest:
         warnings.setLevel(logging.WARNING)
         compile.log.addHandler(warnings)
         try:
-            outcome, detail = CASES[name](self)
+            outcome, detail = self._obstacle(name) or CASES[name](self)
         except Exception as error:  # on a TensorRT that trtkit has never met, anything may be raised
             outcome, detail = "failed", describe_error(error)
         finally:
             compile.log.removeHandler(warnings)
         detail = " ".join([detail, *(record.getMessage() for record in warnings.buffer)])
         return CaseResult(name, outcome, detail, round(time.monotonic() - start, 1))
+
+    def _obstacle(self, name: str) -> Found | None:
+        if name in _CAPABILITIES and not getattr(self.backend.can, _CAPABILITIES[name]):
+            return "absent", f"{self.backend} does not have it."
+        return ("not tried", "It needs a GPU that runs engines.") if name in _ONLY_ON_A_GPU and not self.runs else None
 
     def check_engine(
         self, name: str, model: onnx.ModelProto, precision: Precision, limit: float, **options: Any
@@ -68,11 +74,6 @@ class SelfTest:
             return "builds", f"Built in {record.precision}, and not run."
         return _judged(record.accuracy.error, limit, f"In {record.precision}, the engine's error is")
 
-    def bf16(self) -> Found:
-        if not self.backend.can.bf16:
-            return self._absent()
-        return self.check_engine("bf16", models.network(), Precision(bf16=True), BF16_ERROR)
-
     def int8(self, name: str, model: onnx.ModelProto) -> Found:
         return self.check_engine(name, model, INT8, INT8_ERROR, optimization_level=None)  # the kernels of production
 
@@ -81,8 +82,6 @@ class SelfTest:
         return self.check_engine("operators", model, Precision(), FP16_ERROR)
 
     def gpu_calibration(self) -> Found:
-        if not self.runs:
-            return "not tried", "It needs a GPU that runs engines."
         source, scales = self._save("calibrated", models.network()), []
         for where in ("cpu", "gpu"):
             precision, written = replace(INT8, fp16=False, calibrate_on=where), self.folder / f"{where}.onnx"
@@ -92,8 +91,6 @@ class SelfTest:
         return _within(np.array(scales[1]), np.array(scales[0]), FP16_ERROR, "The ranges differ from the CPU's by")
 
     def profiler(self) -> Found:
-        if not self.runs:
-            return "not tried", "It needs a GPU that runs engines."
         engine, options = self._build("fp16", models.network(), FP16).engine, self.options
         timing, where = Timing(iterations=20, warmup=20), BuilderOptions(backend=options.backend, device=options.device)
         result = profile(engine, timing=timing, options=where)
@@ -118,20 +115,9 @@ class SelfTest:
         way = "heard by the listener" if runner.heard else "dumped as an output, for want of a listener,"
         return _within(dumped["inner"], expected, FP16_ERROR, f"The tensor {way} is off by")
 
-    def native_calibrator(self) -> Found:
-        if not self.backend.can.native_calibrator:
-            return self._absent()
-        precision = Precision(int8=True, calibrator="native", method="max")
-        return self.check_engine("native", models.network(), precision, INT8_ERROR)
-
     def python_plugin(self) -> Found:
-        if not self.backend.can.python_plugins:
-            return self._absent()
         model = models.network("trt.plugins.MaxPoolPlugin")
         return self.check_engine("plugin", model, FP16, FP16_ERROR, plugins=[max_pool.__file__])
-
-    def _absent(self) -> Found:
-        return "absent", f"{self.backend} does not have it."
 
     def _save(self, name: str, model: onnx.ModelProto) -> Path:
         onnx.save(model, path := self.folder / f"{name}.onnx")
@@ -162,7 +148,7 @@ def _judged(error: float, limit: float, words: str) -> Found:
 
 CASES: dict[str, Callable[[SelfTest], Found]] = {
     "FP16": lambda test: test.check_engine("fp16", models.network(), FP16, FP16_ERROR),
-    "BF16": SelfTest.bf16,
+    "BF16": lambda test: test.check_engine("bf16", models.network(), Precision(bf16=True), BF16_ERROR),
     "INT8": lambda test: test.int8("int8", models.network()),
     "Attention": lambda test: test.check_engine("attention", models.attention(), FP16, FP16_ERROR),
     "Attention with INT8": lambda test: test.int8("int8-attention", models.attention()),
@@ -170,6 +156,8 @@ CASES: dict[str, Callable[[SelfTest], Found]] = {
     "Calibration on the GPU": SelfTest.gpu_calibration,
     "Profiler": SelfTest.profiler,
     "Debug listener": SelfTest.debug_listener,
-    "Native calibrator": SelfTest.native_calibrator,
+    "Native calibrator": lambda test: test.check_engine("native", models.network(), NATIVE, INT8_ERROR),
     "Python plugins": SelfTest.python_plugin,
 }
+_CAPABILITIES = {"BF16": "bf16", "Native calibrator": "native_calibrator", "Python plugins": "python_plugins"}
+_ONLY_ON_A_GPU = ("Calibration on the GPU", "Profiler")
