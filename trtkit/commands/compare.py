@@ -1,5 +1,5 @@
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -7,8 +7,6 @@ from trtkit.commands.build_options import FILE, model_options, shape_option, wei
 from trtkit.commands.data_options import data_options
 from trtkit.commands.output import Output, output_options
 from trtkit.core import files
-from trtkit.spec.data import Data
-from trtkit.spec.options import BuilderOptions
 
 
 @click.command()
@@ -24,20 +22,7 @@ from trtkit.spec.options import BuilderOptions
 @weights_option
 @model_options
 @output_options
-def command(
-    reference: Path,
-    other: Path,
-    tensors: tuple[str, ...],
-    max_error: float | None,
-    model: Path | None,
-    html: Path | None,
-    save_results: Path | None,
-    data: Data,
-    shapes: tuple[str, ...],
-    weights: Path | None,
-    options: BuilderOptions,
-    out: Output,
-) -> None:
+def command(reference: Path, other: Path, html: Path | None, out: Output, **arguments: Any) -> None:
     """Find the first tensor of B that goes wrong, against the reference A.
 
     Each is a model, an engine, a dump folder of trtkit or trtexec, or Polygraphy's results JSON.
@@ -48,23 +33,11 @@ def command(
     from trtkit.report.compare import show_comparison
     from trtkit.report.compare_html import comparison_page
 
-    require_outputs([html, save_results], [reference, other, model, weights, data, options])
-    run = partial(
-        compare,
-        reference,
-        other,
-        data=data,
-        shapes=shapes,
-        tensors=tensors,
-        max_error=max_error,
-        model=model,
-        save_results=save_results,
-        options=options,
-        weights=weights,
-    )
+    inputs = [arguments[name] for name in ("model", "weights", "data", "options")]
+    require_outputs([html, arguments["save_results"]], [reference, other, *inputs])
 
     def save(result: Comparison) -> None:
         if html:
             files.write(html, comparison_page(result))
 
-    out.show_gated(run, show_comparison, save)
+    out.show_gated(lambda: compare(reference, other, **arguments), show_comparison, save)

@@ -30,7 +30,7 @@ from trtkit.commands.task_options import task_options
 @weights_option
 @click.option("--portable", is_flag=True, help="Write Q/DQ in FP32 at an opset that TensorRT 8.6 parses.")
 @output_options
-def command(portable: bool, out: Output, **arguments: Any) -> None:
+def command(out: Output, **arguments: Any) -> None:
     """Write a reduced-precision ONNX model, INT8 by default. It needs no TensorRT.
 
     \b
@@ -40,4 +40,4 @@ def command(portable: bool, out: Output, **arguments: Any) -> None:
     from trtkit.builder import quantize
     from trtkit.report.build import show_quantize
 
-    out.show(quantize(**arguments, portable=portable), show_quantize)
+    out.show(quantize(**arguments), show_quantize)

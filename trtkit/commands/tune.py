@@ -1,4 +1,12 @@
-from dataclasses import replace
+"""`tune`, with the `build` command and the trtkit.toml entry that make the tuned engine again."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+from collections.abc import Mapping
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,16 +17,20 @@ from trtkit.commands.build_arguments import PARAMETERS, to_spec
 from trtkit.commands.build_options import FILE
 from trtkit.commands.help import SectionedCommand
 from trtkit.commands.output import Output, output_options
-from trtkit.commands.repeating import build_command, config_entry, options_to_repeat
 from trtkit.core import files
 from trtkit.core.errors import GateError
-from trtkit.spec.options import QUANTIZED
+from trtkit.spec.options import QUANTIZED, Precision
 
 if TYPE_CHECKING:
     from trtkit.tuning.results import TuneResult
 
 _ONLY_FOR_BUILD = ("plan", "force", "save_onnx", "calibrator", "debug_tensors", "debug_unfused", "measure_latency")
 _TYPED = "trtkit.typed"
+Typed = dict[str, Any]
+"""Options by parameter name, as they are typed: a text, a list of texts, or a switch's value."""
+
+# The plan has the precision.
+_NOT_REPEATED = {*(item.name for item in fields(Precision)), "tensor_range", "range_file", "force"}
 
 
 class _Command(SectionedCommand):
@@ -62,9 +74,9 @@ def command(budget: float, html: Path | None, out: Output, **values: Any) -> Non
 
     def finished(result: "TuneResult") -> "TuneResult":
         if result.plan:
-            options = options_to_repeat({name: context.meta[_TYPED][name] for name in given}, result)
+            options = _options_to_repeat({name: context.meta[_TYPED][name] for name in given}, result)
             result = replace(
-                result, command=build_command(options), config=config_entry(spec.destination.stem, options)
+                result, command=_build_command(options), config=_config_entry(spec.destination.stem, options)
             )
         if html:
             files.write(html, tuning_page(result))
@@ -79,3 +91,39 @@ def command(budget: float, html: Path | None, out: Output, **values: Any) -> Non
                 out.show(error.result, show_tuning)
         raise
     out.show(finished(result), show_tuning)
+
+
+def _options_to_repeat(typed: Mapping[str, Any], result: "TuneResult") -> Typed:
+    options = {"model": typed["model"], "output": str(result.engine), "plan": str(result.plan)}
+    options |= {name: typed[name] for name in PARAMETERS if name in typed and name not in _NOT_REPEATED}
+    if result.default_gate:
+        options["max_drop"] = f"{result.gate.max_drop:g}"
+    if result.timing_cache:
+        options["timing_cache"] = str(result.timing_cache)
+    return options
+
+
+def _build_command(options: Typed) -> str:
+    words = ["trtkit", "build"]
+    for name, value in options.items():
+        parameter = PARAMETERS[name]
+        if isinstance(parameter, click.Argument):
+            words.append(f"./{value}" if value.startswith("-") else value)
+        elif isinstance(value, bool):
+            words.append(parameter.opts[0] if value else parameter.secondary_opts[0])
+        else:
+            for text in value if isinstance(value, list) else [value]:
+                words += [parameter.opts[0], text]
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
+def _config_entry(name: str, options: Typed) -> str:
+    """Return the build's table, for a trtkit.toml in the working directory."""
+    name = re.sub(r"[^A-Za-z0-9_-]+", "-", name).strip("-")[:100] or "tuned"
+    lines = [f"[builds.{name}]"]
+    for parameter, value in ((PARAMETERS[key], value) for key, value in options.items()):
+        plain_number = parameter.type in (click.INT, click.FLOAT) and re.fullmatch(r"(0|[1-9]\d*)(\.\d+)?", value)
+        # JSON writes strings, switches and lists as TOML does.
+        text = value if plain_number else json.dumps(value, ensure_ascii=False).replace("\x7f", r"\u007f")
+        lines.append(f"{parameter.opts[-1].removeprefix('--')} = {text}")
+    return "\n".join(lines) + "\n"
