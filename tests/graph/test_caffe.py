@@ -8,8 +8,7 @@ import pytest
 
 from tests.support import models
 from trtkit.core.errors import InputError
-from trtkit.graph import caffe
-from trtkit.graph.caffe.network import CONVERTERS
+from trtkit.graph.caffe import network
 
 SHAPE = (2, 4, 9, 8)
 
@@ -56,7 +55,7 @@ def write(folder, layers, weights=None, shape=SHAPE):
 
 
 def convert(path, weights=None, shapes=()):
-    proto = ir.to_proto(caffe.convert(path, weights, shapes))
+    proto = ir.to_proto(network.convert(path, weights, shapes))
     onnx.checker.check_model(proto, full_check=True)
     return proto
 
@@ -253,7 +252,7 @@ def test_every_layer_builds_on_rtx(tmp_path):
     for index, (text, arrays) in enumerate(ALL_CASES.values()):
         layers += re.sub(r'(name|bottom|top): "(?!data")', rf'\1: "{index}/', text)
         weights |= {f"{index}/{name}": value for name, value in arrays.items()}
-    assert set(re.findall(r'" type: "(\w+)"', layers)) == set(CONVERTERS)
+    assert set(re.findall(r'" type: "(\w+)"', layers)) == set(network.CONVERTERS)
     assert_builds(convert(write(tmp_path, layers, weights)))
 
 

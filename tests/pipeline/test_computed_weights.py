@@ -83,7 +83,7 @@ def test_a_glob_may_name_a_node_that_is_gone():
 def test_a_cache_from_before_such_layers_were_quantized_leaves_them_in_float(monkeypatch):
     proto = two_layers(WEIGHTS["weight normalization"])
     with monkeypatch.context() as before:
-        before.setattr("trtkit.graph.lowerings.has_computed_weight", lambda _: False)
+        before.setattr("trtkit.graph.lowerings.folding.has_computed_weight", lambda _: False)
         before.setattr("trtkit.pipeline.optimize.optimize", lambda spec, workload, dialect: workload)
         quantize(Path(), proto, X, method="max", calib_cache="model.cache")
     got = quantize(Path(), proto, None, method="max", calib_cache="model.cache")

@@ -11,19 +11,15 @@ _UNKNOWN = {"", "?", "*", "-1", "none", "null", "unk", "unknown", "dyn", "dynami
 
 
 def forget_unknown_names(model: ir.Model) -> None:
-    names = {str(size) for value in model.graph.inputs for size in value.shape or () if _is_named(size)}
-    forget_names(model, {name for name in names if name.strip().lower() in _UNKNOWN})
-
-
-def _is_named(size: int | ir.SymbolicDim) -> bool:
-    return isinstance(size, ir.SymbolicDim) and size.value is not None
+    names = {size.value for value in model.graph.inputs for size in value.shape or () if not isinstance(size, int)}
+    forget_names(model, {name for name in names if name is not None and name.strip().lower() in _UNKNOWN})
 
 
 def forget_names(model: ir.Model, names: Collection[str]) -> None:
     """Remove these names from the model, in place. Their dimensions stay dynamic, and are tied to no other."""
     for value in all_values(model) if names else ():
         if value.shape is not None:
-            value.shape = ir.Shape([None if _is_named(size) and str(size) in names else size for size in value.shape])
+            value.shape = ir.Shape([None if getattr(size, "value", None) in names else size for size in value.shape])
 
 
 def fix_sizes(model: ir.Model, sizes: Mapping[tuple[str, int], int]) -> None:

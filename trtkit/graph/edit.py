@@ -1,7 +1,7 @@
 """Small building blocks for graph passes."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from trtkit.core.names import UniqueNames
 from trtkit.core.shapes import TensorSpec
 from trtkit.graph.ops import subgraphs
 
+Stored = ir.Tensor | ir.LazyTensor | ir.PackedTensor
 IO_TYPES = "trtkit.io_types"  # in a widened model's metadata: the types that its inputs and outputs had
 
 
@@ -36,6 +37,34 @@ def is_used(node: ir.Node, index: int) -> bool:
 def constant(value: ir.Value | None) -> Array | None:
     """Return a value's content if it is an initializer, and otherwise None."""
     return None if value is None or value.const_value is None else value.const_value.numpy()
+
+
+def source_of(value: ir.Value | None, *op_types: str) -> ir.Value | None:
+    """Follow a tensor back through the first operands of standard nodes of these types, and return where that ends."""
+    while value is not None and (node := value.producer()) and not node.domain and node.op_type in op_types:
+        value = node.inputs[0]
+    return value
+
+
+def with_inner(node: ir.Node) -> list[ir.Node]:
+    """Return a node, and then those in its branches or its loop's body."""
+    return [node, *(inner for graph in subgraphs(node) for inner in graph.all_nodes())]
+
+
+def all_operands(node: ir.Node) -> list[ir.Value]:
+    """Return a node's operands, with those that its branches or its loop's body read."""
+    return [value for each in with_inner(node) for value in each.inputs if value is not None]
+
+
+def upstream(starts: Iterable[ir.Value | None], through: Callable[[ir.Node], bool]) -> Iterator[ir.Value]:
+    """Yield these tensors and all that they are computed from, going only `through` some nodes."""
+    seen = {value for value in starts if value is not None}
+    waiting = list(seen)
+    while waiting:
+        yield (value := waiting.pop())
+        if (node := value.producer()) and through(node):
+            waiting += (fresh := set(all_operands(node)) - seen)
+            seen |= fresh
 
 
 def all_values(model: ir.Model) -> Iterator[ir.Value]:
@@ -74,10 +103,11 @@ class Editor:
         self.model = model
         self.name = UniqueNames({v.name for v in all_values(model)} | {node.name for node in model.graph.all_nodes()})
 
-    def constant(self, name: str, array: Array | np.generic, graph: ir.Graph | None = None) -> ir.Value:
+    def constant(self, name: str, data: Array | np.generic | Stored, graph: ir.Graph | None = None) -> ir.Value:
         """Add an initializer to a graph, by default the main one."""
         # ir.tensor would test the array against protocols, which takes longer than all the rest.
-        tensor = ir.Tensor(np.asarray(array), name=self.name(name))
+        tensor = data if isinstance(data, Stored) else ir.Tensor(np.asarray(data))
+        tensor.name = self.name(name)
         value = ir.val(tensor.name, const_value=tensor)
         (self.model.graph if graph is None else graph).register_initializer(value)
         return value
@@ -122,7 +152,7 @@ def cast_after(value: ir.Value, dtype: ir.DataType, name: str, editor: Editor) -
 
 def remove_node(node: ir.Node) -> None:
     """Remove a node, and disconnect its subgraphs, so that what only they read becomes unused too."""
-    for inner in [inner for graph in subgraphs(node) for inner in graph.all_nodes()]:
+    for inner in with_inner(node)[1:]:
         inner.resize_inputs(0)
     assert node.graph is not None
     node.graph.remove(node, safe=True)

@@ -27,7 +27,7 @@ def load_model(path: PathLike, weights: PathLike | None = None, shapes: Shapes =
     """Load an ONNX model, or a Caffe network with its `weights` and reshaped to `shapes`, in normal form."""
     path = Path(path)
     if is_caffe(path):
-        from trtkit.graph.caffe import convert
+        from trtkit.graph.caffe.network import convert
 
         model: ir.Model = convert(path, None if weights is None else Path(weights), shapes)
         normalize(model)
@@ -52,7 +52,7 @@ def model_files(path: PathLike, weights: PathLike | None = None) -> list[Path]:
     """Return the model's own file, then every file that holds its weights."""
     path = Path(path)
     if is_caffe(path):
-        from trtkit.graph.caffe import find_weights
+        from trtkit.graph.caffe.reading import find_weights
 
         data = find_weights(path) if weights is None else Path(weights)
         return [path, data] if data else [path]

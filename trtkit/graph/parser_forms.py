@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from trtkit.graph.edit import Editor, cast_after, constant, name_of, operand, replace_output
+from trtkit.graph.edit import Editor, cast_after, constant, name_of, operand, replace_output, source_of
 from trtkit.graph.ops import FLOAT, HALF_TYPES
 from trtkit.graph.opsets import opset_of
 from trtkit.graph.origins import origins_of, set_origins
@@ -19,6 +19,7 @@ from trtkit.graph.patterns import made_by
 
 Operand = ir.Value | np.ndarray[Any, Any] | np.generic | float | None
 
+_LAYOUT = ("Cast", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 _STATES = {"GRU": (5,), "LSTM": (5, 6), "RNN": (5,)}
 # Keys' cubic kernel with a = -0.75: the weights of the four pixels around a point, as polynomials in its fraction.
 _CUBIC = {-1: (-0.75, 1.5, -0.75, 0), 0: (1.25, -2.25, 0, 1), 1: (-1.25, 1.5, 0.75, 0), 2: (0.75, -0.75, 0, 0)}
@@ -52,7 +53,7 @@ def parsed_only_in_fp32(node: ir.Node, half: ir.DataType) -> bool:
     return op == "Mean"  # the bytes of an FP32 1/n are stored in a constant of the half type, silently
 
 
-def _rules(node: ir.Node, opset: int) -> Iterator[Callable[["_NodeEditor"], None]]:
+def _rules(node: ir.Node, opset: int) -> Iterator[Callable[["_NodeEditor"], object]]:
     op, attributes, data = node.op_type, node.attributes, operand(node, 0)
     if node.domain or data is None:
         return
@@ -60,7 +61,7 @@ def _rules(node: ir.Node, opset: int) -> Iterator[Callable[["_NodeEditor"], None
     if op == "GridSample" and attributes.get_string("mode") == "linear":
         # Only "bilinear" and "bicubic" are known, still so in 10.15, and any other mode is silently read as nearest.
         # The default means linear to the parser and to every opset.
-        yield lambda edit: edit.drop_attribute("mode")
+        yield lambda _: attributes.pop("mode")
     elif op == "GridSample" and attributes.get_string("mode") == "cubic":
         yield from (_NodeEditor.widen, _cubic_from_nearest)
     elif op == "ReduceLogSumExp" and data.dtype in (FLOAT, *HALF_TYPES) and not _reduces_nothing(node):
@@ -68,12 +69,12 @@ def _rules(node: ir.Node, opset: int) -> Iterator[Callable[["_NodeEditor"], None
     elif op == "GroupNormalization" and opset >= 21 and data.shape is not None:
         yield _group_norm_from_instance_norm
     elif op == "ScatterND" and attributes.get_string("reduction") == "none":
-        yield lambda edit: edit.drop_attribute("reduction")  # refused with any value, until 10.9 by the changelog
+        yield lambda _: attributes.pop("reduction")  # refused with any value, until 10.9 by the changelog
     elif op == "Gemm" and half and any(attributes.get_float(name, 1.0) != 1 for name in ("alpha", "beta")):
         yield _gemm_without_factors
     elif half and any(operand(node, index) is None for index in _STATES.get(op, ())):
         yield _zero_states
-    elif op in _STATES and not half and _is_widened(data):
+    elif op in _STATES and not half and (source := source_of(data, *_LAYOUT)) and source.dtype in HALF_TYPES:
         # TensorRT-RTX 1.7 moves the Cast into the loop, and fails on its shape. It does not move it past this.
         yield lambda edit: edit.node.replace_input_with(0, edit.add("Max", *[edit.node.inputs[0]] * 2))
     elif half and parsed_only_in_fp32(node, half):
@@ -101,9 +102,6 @@ class _NodeEditor:
         self.node.resize_inputs(len(inputs))
         for index, value in enumerate(self._values(inputs)):
             self.node.replace_input_with(index, value)
-
-    def drop_attribute(self, attribute: str) -> None:
-        self.node.attributes.pop(attribute, None)
 
     def widen(self) -> None:
         """Make the node compute in FP32, between casts."""
@@ -201,9 +199,7 @@ def _group_norm_from_instance_norm(edit: _NodeEditor) -> None:
 def _gemm_without_factors(edit: _NodeEditor) -> None:
     """Move alpha and beta into Muls. The importer makes them FP32, and strong typing cannot mix that with a half."""
     add, node = edit.add, edit.node
-    alpha, beta = (node.attributes.get_float(name, 1.0) for name in ("alpha", "beta"))
-    edit.drop_attribute("alpha")
-    edit.drop_attribute("beta")
+    alpha, beta = (node.attributes.pop(name).as_float() if name in node.attributes else 1 for name in ("alpha", "beta"))
     if beta != 1 and operand(node, 2) is not None:
         node.replace_input_with(2, add("Mul", node.inputs[2], beta))
     if alpha == 1:
@@ -231,9 +227,3 @@ def _zero_states(edit: _NodeEditor) -> None:
     node.resize_inputs(max(_STATES[node.op_type]) + 1)
     for index in _STATES[node.op_type]:
         node.replace_input_with(index, node.inputs[index] or zeros)
-
-
-def _is_widened(value: ir.Value | None) -> bool:
-    while node := made_by(value, "Cast", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"):
-        value = node.inputs[0]
-    return value is not None and value.dtype in HALF_TYPES

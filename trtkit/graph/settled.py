@@ -1,6 +1,7 @@
 """The sizes and values that are proved to be the same throughout the optimization profiles."""
 
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -55,7 +56,7 @@ class Settled:
         if rank is None:
             return None
         asked = [axis for axis in range(rank) if axes is None or axis in axes or axis - rank in axes]
-        sizes = {axis: self._size(tensor, axis) for axis in asked}
+        sizes = {axis: self._prove(partial(Analysis.size, tensor=tensor, axis=axis)) for axis in asked}
         return tuple(-1 if (size := sizes.get(axis)) is None else size for axis in range(rank))
 
     def same_size(self, one: ir.Value, axis: int, other: ir.Value, its_axis: int) -> bool:
@@ -66,9 +67,6 @@ class Settled:
             return True if shape and its_shape and shape[axis] == its_shape[its_axis] else None
 
         return bool(self._prove(is_same))
-
-    def _size(self, tensor: ir.Value | None, axis: int) -> int | None:
-        return self._prove(lambda analysis: analysis.size(tensor, axis))
 
     def _prove(self, question: Callable[[Analysis], Answer | None]) -> Answer | None:
         if (answer := self._ask(question, (), False)) is not None:

@@ -1,11 +1,10 @@
 """Which tensors owe their values, or even their sizes, to the data, and which only to constants and shapes."""
 
 import math
-from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from trtkit.graph.edit import name_of
+from trtkit.graph.edit import all_operands, name_of, upstream
 from trtkit.graph.inference import is_standard
 from trtkit.graph.ops import is_random, subgraphs
 
@@ -30,18 +29,12 @@ def sizing_operands(node: ir.Node) -> list[ir.Value]:
     return [value for index, value in enumerate(node.inputs) if index in positions and value is not None]
 
 
-def all_operands(node: ir.Node) -> Iterator[ir.Value]:
-    """Yield a node's operands, with those that its branches or its loop's body read."""
-    for each in (node, *(inner for graph in subgraphs(node) for inner in graph.all_nodes())):
-        yield from (value for value in each.inputs if value is not None)
-
-
 def from_data(model: ir.Model) -> tuple[set[ir.Value], set[ir.Value]]:
     """Return the main graph's tensors whose values depend on the inputs' values, and those whose sizes may too."""
     values, sizes = set(model.graph.inputs), set[ir.Value]()
     for node in model.graph:
-        operands = list(all_operands(node))
-        opaque = node.op_type in _SIZED_BY_DATA or subgraphs(node) or not (is_standard(node) or _is_fused(node))
+        operands, is_known = all_operands(node), is_standard(node) or node.domain == "com.microsoft"
+        opaque = node.op_type in _SIZED_BY_DATA or subgraphs(node) or not is_known
         if sizes.intersection(operands) or values.intersection(operands if opaque else sizing_operands(node)):
             sizes.update(node.outputs)
             values.update(node.outputs)
@@ -50,19 +43,10 @@ def from_data(model: ir.Model) -> tuple[set[ir.Value], set[ir.Value]]:
     return values, sizes
 
 
-def _is_fused(node: ir.Node) -> bool:
-    return node.domain == "com.microsoft"
-
-
 def deciding_inputs(tensor: ir.Value | None) -> list[ir.Value]:
     """Return the model's inputs whose values, and not only whose shapes, go into a tensor."""
-    seen, waiting = {tensor}, [tensor]
-    while waiting:
-        node = value.producer() if (value := waiting.pop()) is not None else None
-        if node is not None and node.op_type not in ("Shape", "Size"):
-            waiting += (fresh := set(all_operands(node)) - seen)
-            seen |= fresh
-    return sorted((value for value in seen if value is not None and value.is_graph_input()), key=name_of)
+    sources = upstream([tensor], lambda node: node.op_type not in ("Shape", "Size"))
+    return sorted((value for value in sources if value.is_graph_input()), key=name_of)
 
 
 def is_setting(value: ir.Value) -> bool:

@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from trtkit.core.arrays import Array
-from trtkit.graph.edit import Editor, name_of
+from trtkit.graph.edit import Editor, Stored, name_of
 
 LARGE_MODEL = 768 << 20  # bytes of FP32 weights (200 million), past which each further copy costs most of a GB
 SMALL_TENSOR = 256  # elements, well above the scales, pads and sizes whose values shape inference reads
@@ -17,13 +17,10 @@ SMALL_TENSOR = 256  # elements, well above the scales, pads and sizes whose valu
 class ExternalWeight(ir.LazyTensor):
     """A tensor that is read from an external data file, or computed from one, each time that it is needed."""
 
-    def __init__(self, read: Callable[[], ir.TensorProtocol], dtype: ir.DataType, shape: Sequence[int]) -> None:
-        super().__init__(read, dtype, ir.Shape(shape))
-
 
 def as_external(tensor: ir.TensorProtocol) -> ExternalWeight:
     """Mark a tensor so that what is derived from it is not kept in memory."""
-    return ExternalWeight(lambda: tensor, tensor.dtype, tensor.shape.numpy())
+    return ExternalWeight(lambda: tensor, tensor.dtype, ir.Shape(tensor.shape.numpy()))
 
 
 def data_files(model: ir.Model) -> frozenset[Path]:
@@ -40,14 +37,14 @@ def derive(
     change: Callable[[Array], Array],
     dtype: ir.DataType | None = None,
     shape: Sequence[int] | None = None,
-) -> ir.TensorProtocol:
+) -> Stored:
     """Apply `change` to a tensor, which gives this type and shape. External weights stay external."""
 
-    def read() -> ir.TensorProtocol:
+    def read() -> ir.Tensor:
         return ir.Tensor(np.asarray(change(tensor.numpy()), order="C"))
 
     if isinstance(tensor, ExternalWeight):
-        return ExternalWeight(read, dtype or tensor.dtype, tensor.shape.numpy() if shape is None else shape)
+        return ExternalWeight(read, dtype or tensor.dtype, ir.Shape(tensor.shape.numpy() if shape is None else shape))
     return read()
 
 
@@ -66,12 +63,8 @@ class WeightMaker:
         """Add the weight that `change` makes of `source`. It must keep the type, and the shape of a big one."""
         assert source is not None and source.const_value is not None
         tensor = source.const_value
-        if self._is_lazy and is_big(tensor) and len(tensor.shape) > 1 and min(tensor.shape.numpy()[:2]) > 1:
-            lazy = derive(as_external(tensor), change)
-            value = ir.val(self._editor.name(name), const_value=lazy)
-            self._editor.model.graph.register_initializer(value)
-            return value
-        return self._editor.constant(name, change(tensor.numpy()))
+        lazy = self._is_lazy and is_big(tensor) and len(tensor.shape) > 1 and min(tensor.shape.numpy()[:2]) > 1
+        return self._editor.constant(name, derive(as_external(tensor), change) if lazy else change(tensor.numpy()))
 
 
 def initializers(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol]]:

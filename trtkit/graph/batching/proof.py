@@ -1,6 +1,6 @@
 """Following the batch from a model's inputs to its outputs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -12,9 +12,8 @@ from trtkit.graph.batching.carrying import carry
 from trtkit.graph.batching.facts import NO_RULE, USES_BATCH_SIZE, USES_POSITION, Fact, Index, Step, Unproven
 from trtkit.graph.batching.indexing import INDEX_TYPES, index_of, is_lookup, look_up
 from trtkit.graph.batching.reshaping import RESHAPING
-from trtkit.graph.edit import input_specs, name_of
+from trtkit.graph.edit import input_specs, name_of, upstream
 from trtkit.graph.opsets import opset_of
-from trtkit.graph.sizes import all_operands
 from trtkit.graph.symbolic.algebra import Size, exact_quotient
 from trtkit.graph.symbolic.analysis import Analysis
 
@@ -83,7 +82,8 @@ class _Proof:
                 raise _Ended(f"the first axis of '{value.name}' is not the batch")
 
     def _follow(self, graph: ir.Graph) -> list[Fact]:
-        for node in _needed(graph):
+        needed = {value.producer() for value in upstream(graph.outputs, lambda node: node.graph is graph)}
+        for node in filter(needed.__contains__, graph):
             try:
                 operands = {at: self._fact(value) for at, value in enumerate(node.inputs) if value is not None}
                 step = Step(node, self._known, operands, opset_of(self._model), self._batch)
@@ -139,16 +139,6 @@ class _Proof:
                 Fact(tuple(a if a == b else step.algebra.symbol() for a, b in pairs), first.axis, first.outer)
             )
         return results
-
-
-def _needed(graph: ir.Graph) -> Iterator[ir.Node]:
-    """Return the nodes that the outputs depend on, in order."""
-    values, nodes = set(graph.outputs), []
-    for node in reversed(graph):
-        if values.intersection(node.outputs):
-            nodes.append(node)
-            values.update(all_operands(node))
-    return reversed(nodes)
 
 
 def _results(step: Step, known: Analysis) -> list[Fact]:

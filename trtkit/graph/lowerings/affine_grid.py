@@ -5,12 +5,11 @@ import onnx_ir as ir
 
 from trtkit.graph.lowerings.expansion import Expansion
 from trtkit.graph.ops import FLOAT
-from trtkit.graph.settled import Settled
 
 
-def expand_affine_grid(op: Expansion, node: ir.Node, settled: Settled) -> bool:
+def expand_affine_grid(op: Expansion, node: ir.Node) -> bool:
     matrix, size = node.inputs
-    if (rank := (settled.shape(size) or (-1,))[0] - 2) < 0:
+    if (rank := (op.settled.shape(size) or (-1,))[0] - 2) < 0:
         return False
     one = np.float32(1)
     # The columns are for the width first, and the last is the shift.

@@ -10,7 +10,6 @@ import onnx_ir as ir
 from trtkit.graph.edit import constant, operand
 from trtkit.graph.lowerings.expansion import Expansion
 from trtkit.graph.ops import FLOAT
-from trtkit.graph.settled import Settled
 
 _MODES = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric")
 _IN_NUMPY: dict[str, Callable[..., Any]] = {
@@ -26,15 +25,15 @@ def is_antialiased(node: ir.Node) -> bool:
     return node.op_type == "Resize" and not node.domain and bool(node.attributes.get_int("antialias", 0))
 
 
-def expand_antialiasing(op: Expansion, node: ir.Node, settled: Settled) -> bool:
+def expand_antialiasing(op: Expansion, node: ir.Node) -> bool:
     source, attributes = node.inputs[0], node.attributes
     if attributes.get_string("mode", "nearest") == "nearest":
         del attributes["antialias"]  # which means nothing there
         return True
-    shape = settled.shape(source, [])
+    shape = op.settled.shape(source, [])
     if shape is None or attributes.get_string("coordinate_transformation_mode", "half_pixel") not in _MODES:
         return False
-    if (changes := _resized_axes(op, settled, len(shape))) is None:
+    if (changes := _resized_axes(op, len(shape))) is None:
         return False
     result: Any = source if (weight := constant(source)) is None else weight
     letters, dtype = string.ascii_lowercase[: len(shape)], op.dtype.numpy()
@@ -50,19 +49,19 @@ def expand_antialiasing(op: Expansion, node: ir.Node, settled: Settled) -> bool:
     return op.finish(op.tensor(result))
 
 
-def _resized_axes(op: Expansion, settled: Settled, rank: int) -> dict[int, tuple[Size, Size, float | None]] | None:
+def _resized_axes(op: Expansion, rank: int) -> dict[int, tuple[Size, Size, float | None]] | None:
     """Return each axis that may be resized, with its size before and after, and the scale unless it is their ratio."""
     node, source, sizes = op.node, op.node.inputs[0], operand(op.node, 3)
     assert source is not None
     axes = [axis % rank for axis in node.attributes.get_ints("axes", range(rank))]
-    scales = _scales(node, settled, axes)
+    scales = _scales(op, node, axes)
     if scales is None:
         return None
     found = {}
     for index, (axis, scale) in enumerate(zip(axes, scales, strict=True)):
-        if scale == 1 or (scale is None and settled.same_size(source, axis, node.outputs[0], axis)):
+        if scale == 1 or (scale is None and op.settled.same_size(source, axis, node.outputs[0], axis)):
             continue
-        old, new = ((settled.shape(each, [axis]) or [-1] * rank)[axis] for each in (source, node.outputs[0]))
+        old, new = ((op.settled.shape(each, [axis]) or [-1] * rank)[axis] for each in (source, node.outputs[0]))
         before: Size = old if old >= 0 else op.size(source, axis)
         after: Size = new
         if new < 0 and scale is None:
@@ -73,15 +72,15 @@ def _resized_axes(op: Expansion, settled: Settled, rank: int) -> dict[int, tuple
     return found
 
 
-def _scales(node: ir.Node, settled: Settled, axes: list[int]) -> list[float | None] | None:
+def _scales(op: Expansion, node: ir.Node, axes: list[int]) -> list[float | None] | None:
     """Return each axis's scale, which is None where the sizes tell it, or None for all if they may vary."""
     if operand(node, 3) is None:
-        scales = settled.value(operand(node, 2))
+        scales = op.settled.value(operand(node, 2))
         return None if scales is None else scales.tolist()
     policy = node.attributes.get_string("keep_aspect_ratio_policy", "stretch")
     if policy == "stretch":
         return [None] * len(axes)
-    sizes, shape = settled.value(node.inputs[3]), settled.shape(node.inputs[0], axes)
+    sizes, shape = op.settled.value(node.inputs[3]), op.settled.shape(node.inputs[0], axes)
     if sizes is None or shape is None or min(shape[axis] for axis in axes) <= 0:
         return None
     ratios = [size / shape[axis] for axis, size in zip(axes, sizes.tolist(), strict=True)]

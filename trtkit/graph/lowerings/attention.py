@@ -11,21 +11,20 @@ import onnx_ir as ir
 
 from trtkit.graph.edit import is_used, operand
 from trtkit.graph.lowerings.expansion import Expansion
-from trtkit.graph.settled import Settled
 
 BOOL = ir.DataType.BOOL
 
 
-def expand_attention(op: Expansion, node: ir.Node, settled: Settled) -> bool:
+def expand_attention(op: Expansion, node: ir.Node) -> bool:
     query, key, value, mask, past_key, past_value, lengths = (operand(node, index) for index in range(7))
     assert query is not None and key is not None and value is not None
     attributes = node.attributes
-    if (shape := settled.shape(query, [-1])) is None:
+    if (shape := op.settled.shape(query, [-1])) is None:
         return False
     if packed := len(shape) == 3:
         heads, key_heads = attributes.get_int("q_num_heads", 1), attributes.get_int("kv_num_heads", 1)
     else:
-        heads, key_heads = ((settled.shape(each, [1]) or (-1, -1))[1] for each in (query, key))
+        heads, key_heads = ((op.settled.shape(each, [1]) or (-1, -1))[1] for each in (query, key))
     if min(heads, key_heads, shape[-1]) < 0:
         return False
     if packed:
@@ -43,7 +42,7 @@ def expand_attention(op: Expansion, node: ir.Node, settled: Settled) -> bool:
     stages.append(scores)
     allowed, biases = _visible(op, query, key, past_key, lengths), list[ir.Value]()
     if mask is not None:
-        (allowed if op.rewriter.known.dtype(mask) == BOOL else biases).append(_padded(op, mask, present[0], settled))
+        (allowed if op.rewriter.known.dtype(mask) == BOOL else biases).append(_padded(op, mask, present[0]))
     if allowed:
         biases.append(additive_mask(op, reduce(partial(op, "And"), allowed)))
     bias, live = reduce(partial(op, "Add"), biases) if biases else None, None
@@ -107,11 +106,11 @@ def _visible(
     return allowed
 
 
-def _padded(op: Expansion, mask: ir.Value, keys: ir.Value, settled: Settled) -> ir.Value:
+def _padded(op: Expansion, mask: ir.Value, keys: ir.Value) -> ir.Value:
     """Pad a mask that is shorter than the keys, so that it hides the rest."""
-    if settled.same_size(mask, -1, keys, -2):
+    if op.settled.same_size(mask, -1, keys, -2):
         return mask
-    shape, length = settled.shape(mask, [-1]), (settled.shape(keys, [-2]) or [-1] * 2)[-2]
+    shape, length = op.settled.shape(mask, [-1]), (op.settled.shape(keys, [-2]) or [-1] * 2)[-2]
     if not shape or min(shape[-1], length) < 0:
         return mask
     pads = [0] * (2 * len(shape) - 1) + [length - shape[-1]]

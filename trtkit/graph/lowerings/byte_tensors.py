@@ -10,7 +10,6 @@ from trtkit.graph.edit import cast_after, constant, name_of, replace_output
 from trtkit.graph.lowerings.antialiasing import is_antialiased
 from trtkit.graph.lowerings.expansion import Expansion
 from trtkit.graph.ops import FLOAT, MOVING
-from trtkit.graph.settled import Settled
 
 UINT8, INT32 = ir.DataType.UINT8, ir.DataType.INT32
 _FLOATS = (FLOAT, ir.DataType.FLOAT16)
@@ -38,7 +37,7 @@ def has_inner_bytes(node: ir.Node) -> bool:
     return not (quantized or (node.op_type == "Cast" and (enters or leaves)))
 
 
-def widen_bytes(op: Expansion, node: ir.Node, settled: Settled) -> bool:
+def widen_bytes(op: Expansion, node: ir.Node) -> bool:
     """Make a node compute in float. Its result is cast back, and the next such node reads ahead of that Cast."""
     inputs = [_as_float(op, value) if value is not None and value.dtype == UINT8 else value for value in node.inputs]
     attributes, source = dict(node.attributes), node.inputs[0]

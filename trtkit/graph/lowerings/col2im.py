@@ -8,12 +8,11 @@ import onnx_ir as ir
 
 from trtkit.core.arrays import Array
 from trtkit.graph.lowerings.expansion import Expansion
-from trtkit.graph.settled import Settled
 
 
-def expand_col2im(op: Expansion, node: ir.Node, settled: Settled) -> bool:
+def expand_col2im(op: Expansion, node: ir.Node) -> bool:
     columns, size_operand, block_operand = node.inputs
-    block, shape = settled.value(block_operand), settled.shape(columns, [1])
+    block, shape = op.settled.value(block_operand), op.settled.shape(columns, [1])
     if block is None or len(block) > 3 or shape is None or shape[1] < 0:
         return False
     rank, taps = len(block), math.prod(block.tolist())
@@ -21,7 +20,7 @@ def expand_col2im(op: Expansion, node: ir.Node, settled: Settled) -> bool:
     before, after = np.reshape(node.attributes.get_ints("pads", [0] * 2 * rank), (2, rank))
     # The number of blocks along each axis is (size + slack) // stride.
     slack = before + after - dilations * (block - 1) - 1 + strides
-    fixed = settled.value(size_operand)
+    fixed = op.settled.value(size_operand)
     size = op.tensor(size_operand if fixed is None else fixed)
     counts = (
         op("Div", op("Add", size, slack.tolist()), strides.tolist()) if fixed is None else (fixed + slack) // strides

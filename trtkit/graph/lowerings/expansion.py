@@ -11,6 +11,7 @@ from trtkit.graph.layers import is_weighted
 from trtkit.graph.ops import FLOAT
 from trtkit.graph.opsets import opset_of
 from trtkit.graph.passes.rewriter import Rewriter
+from trtkit.graph.settled import Settled
 
 Operand = ir.Value | np.ndarray[Any, Any] | np.generic | float | Sequence[int] | None
 """A Python float becomes a constant of the node's float type, and an int or a list of them one of INT64."""
@@ -21,9 +22,9 @@ Results = Sequence[ir.Value | None] | None
 class Expansion:
     """Replaces one node. Calling it adds a node ahead of that one, and `finish` then removes it."""
 
-    def __init__(self, rewriter: Rewriter, node: ir.Node) -> None:
+    def __init__(self, rewriter: Rewriter, node: ir.Node, settled: Settled) -> None:
         assert node.graph is not None
-        self.rewriter, self.node, self.graph = rewriter, node, node.graph
+        self.rewriter, self.node, self.graph, self.settled = rewriter, node, node.graph, settled
         self.dtype = _float_type(node)
         self._added: list[ir.Node] = []
 

@@ -7,7 +7,6 @@ from trtkit.graph.inference import is_standard
 from trtkit.graph.lowerings.expansion import Expansion
 from trtkit.graph.ops import subgraphs
 from trtkit.graph.opsets import opset_of
-from trtkit.graph.settled import Settled
 
 
 def has_definition(node: ir.Node) -> bool:
@@ -19,7 +18,7 @@ def has_definition(node: ir.Node) -> bool:
     return bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
 
 
-def expand_definition(op: Expansion, node: ir.Node, settled: Settled) -> bool:
+def expand_definition(op: Expansion, node: ir.Node) -> bool:
     if (body := _body(node, opset_of(op.rewriter.model))) is None or any(map(subgraphs, body)):
         return False
     values: dict[ir.Value | None, ir.Value | None] = dict(zip(body.inputs, node.inputs, strict=False))

@@ -1,7 +1,6 @@
 """Lowers the attention operators that onnxruntime's optimizer writes to standard ones."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -9,10 +8,9 @@ import onnx_ir as ir
 from trtkit.graph.edit import constant, operand
 from trtkit.graph.lowerings.attention import additive_mask, merge_heads, positions, scaled_scores, split_heads
 from trtkit.graph.lowerings.expansion import Expansion, Results
-from trtkit.graph.settled import Settled
 
 
-def packed_attention(op: Expansion, settled: Settled) -> Results:
+def packed_attention(op: Expansion) -> Results:
     """Expand Attention, which has its own projections, and one tensor for the cache of keys and values."""
     node, attributes = op.node, op.node.attributes
     weight, past = constant(node.inputs[1]), operand(node, 4)
@@ -22,16 +20,16 @@ def packed_attention(op: Expansion, settled: Settled) -> Results:
     projected = op.several("Split", [op.sum(2, start=op("MatMul", *node.inputs[:2])), widths], 3, axis=2)
     qkv = [split_heads(op, each, attributes["num_heads"].as_int()) for each in projected]
     cache = [] if past is None else [op("Gather", past, index) for index in (0, 1)]
-    if (results := _attend(op, settled, qkv, cache, widths[0], mask=3, bias=5)) is None:
+    if (results := _attend(op, qkv, cache, widths[0], mask=3, bias=5)) is None:
         return None
     return [results[0], op("Concat", *(op("Unsqueeze", each, [0]) for each in results[1:]), axis=0)]
 
 
-def multi_head_attention(op: Expansion, settled: Settled) -> Results:
+def multi_head_attention(op: Expansion) -> Results:
     """Expand MultiHeadAttention. In cross-attention, keys and values come with heads split and the bias added."""
     node = op.node
     qkv = [each for each in node.inputs[:3] if each is not None]
-    shapes = [settled.shape(each, [-1]) or () for each in qkv]
+    shapes = [op.settled.shape(each, [-1]) or () for each in qkv]
     if [len(shape) for shape in shapes] not in ([3, 3, 3], [3, 4, 4]) or any(node.inputs[8:]):
         return None
     if min(shape[-1] for shape in shapes) < 0:
@@ -43,18 +41,10 @@ def multi_head_attention(op: Expansion, settled: Settled) -> Results:
                 qkv[index] = op("Add", qkv[index], op("Slice", bias, [start], [start := start + shape[2]]))
             qkv[index] = split_heads(op, qkv[index], node.attributes["num_heads"].as_int())
     cache = [each for each in node.inputs[6:8] if each is not None]
-    return _attend(op, settled, qkv, cache, shapes[0][2], mask=4, bias=5)
+    return _attend(op, qkv, cache, shapes[0][2], mask=4, bias=5)
 
 
-def _attend(
-    op: Expansion,
-    settled: Settled,
-    qkv: Sequence[ir.Value],
-    cache: Sequence[ir.Value],
-    width: int,
-    mask: int,
-    bias: int,
-) -> Results:
+def _attend(op: Expansion, qkv: list[ir.Value], cache: list[ir.Value], width: int, mask: int, bias: int) -> Results:
     """Return the result, keys and values. `width` is the queries' over all heads; `mask` and `bias` index inputs."""
     attributes, given = op.node.attributes, operand(op.node, mask)
     query, key, value = qkv
@@ -65,7 +55,7 @@ def _attend(
     scale = attributes.get_float("scale") or math.sqrt(attributes["num_heads"].as_int() / width)
     scores = op.sum(bias, start=scaled_scores(op, query, key, scale))
     if given is not None:
-        rank, wide = len(settled.shape(given, []) or ()), op("Cast", given, to=ir.DataType.INT64)
+        rank, wide = len(op.settled.shape(given, []) or ()), op("Cast", given, to=ir.DataType.INT64)
         if rank == 1:
             visible = op("Less", positions(op, key), op("Reshape", wide, [-1, 1, 1, 1]))
         elif rank in (2, 3):
@@ -81,10 +71,10 @@ def _attend(
     return [merge_heads(op, op("MatMul", weights, value)), key, value]
 
 
-def rotary_embedding(op: Expansion, settled: Settled) -> Results:
+def rotary_embedding(op: Expansion) -> Results:
     x, places, cosines, sines = op.node.inputs
     attributes = op.node.attributes
-    shape, table, given = settled.shape(x, [-1]), settled.shape(cosines, [1]), settled.shape(places, [])
+    shape, table, given = op.settled.shape(x, [-1]), op.settled.shape(cosines, [1]), op.settled.shape(places, [])
     if x is None or not (shape and table) or given is None or min(shape[-1], table[1]) < 0:
         return None
     if packed := len(shape) == 3:

@@ -9,7 +9,6 @@ import onnx_ir as ir
 from trtkit.graph.edit import constant, is_used, operand
 from trtkit.graph.lowerings.expansion import Expansion, Results
 from trtkit.graph.lowerings.fused_attention import multi_head_attention, packed_attention, rotary_embedding
-from trtkit.graph.settled import Settled
 
 DOMAIN = "com.microsoft"
 
@@ -25,8 +24,8 @@ def is_fused(node: ir.Node) -> bool:
     return node.op_type in _RULES and (node.domain == DOMAIN or node.op_type == "SimplifiedLayerNormalization")
 
 
-def expand_fused(op: Expansion, node: ir.Node, settled: Settled) -> bool:
-    results = _RULES[node.op_type](op, settled)
+def expand_fused(op: Expansion, node: ir.Node) -> bool:
+    results = _RULES[node.op_type](op)
     if results is None or any(
         is_used(node, i) and (*results, *[None] * 4)[i] is None for i in range(len(node.outputs))
     ):
@@ -47,7 +46,7 @@ def _swish(op: Expansion, x: ir.Value, alpha: float = 1.0) -> ir.Value:
     return op("Mul", x, op("Sigmoid", x if alpha == 1 else op("Mul", x, alpha)))
 
 
-def _split_gelu(op: Expansion, _: Settled) -> Results:
+def _split_gelu(op: Expansion) -> Results:
     if (bias := constant(op.node.inputs[1])) is None:
         return None
     kept, gate = op.several("Split", [op.sum(0, 1), [bias.size // 2] * 2], 2, axis=-1)
@@ -70,13 +69,13 @@ def _rms_norm(op: Expansion, x: ir.Value, scale: int, epsilon: float) -> ir.Valu
     return op("Mul", op("Div", x, root), op.node.inputs[scale])
 
 
-def _skip_norm(op: Expansion, _: Settled) -> Results:
+def _skip_norm(op: Expansion) -> Results:
     simplified = "Simplified" in op.node.op_type
     total = op.sum(0, 3 if simplified else 4, 1)
     return [_rms_norm(op, total, 2, 1e-12) if simplified else _layer_norm(op, total, 2), None, None, total]
 
 
-def _embeddings(op: Expansion, _: Settled) -> Results:
+def _embeddings(op: Expansion) -> Results:
     ids, types, words, places, kinds, _scale, _shift, mask, given_places = (operand(op.node, i) for i in range(9))
     assert ids is not None
     order = op("Range", 0, op.size(ids, 1), 1) if given_places is None else given_places
@@ -87,7 +86,7 @@ def _embeddings(op: Expansion, _: Settled) -> Results:
     return [_layer_norm(op, total, 5), lengths, total]
 
 
-def _group_norm(op: Expansion, _: Settled) -> Results:
+def _group_norm(op: Expansion) -> Results:
     x, scale, shift = op.node.inputs
     attributes = op.node.attributes
     groups, last = attributes["groups"].as_int(), attributes.get_int("channels_last", 1)
@@ -101,7 +100,7 @@ def _group_norm(op: Expansion, _: Settled) -> Results:
     return [op("Transpose", y, perm=[0, 2, 3, 1]) if last else y]
 
 
-def _activated(op: Expansion, _: Settled) -> Results:
+def _activated(op: Expansion) -> Results:
     """Expand FusedConv or FusedGemm."""
     node, attributes = op.node, op.node.attributes
     own = {name: each for name, each in attributes.items() if not name.startswith("activation")}
@@ -116,12 +115,12 @@ def _activated(op: Expansion, _: Settled) -> Results:
     return [op(name, y, **dict(zip(keys, numbers, strict=False)), **given)]
 
 
-def _matmul(op: Expansion, settled: Settled) -> Results:
+def _matmul(op: Expansion) -> Results:
     operands, attributes = [], op.node.attributes
     for value, side in zip(op.node.inputs, "AB", strict=True):
         swap, rotate = attributes.get_int(f"trans{side}", 0), attributes.get_int(f"transBatch{side}", 0)
         if swap or rotate:
-            if (shape := settled.shape(value, [])) is None:
+            if (shape := op.settled.shape(value, [])) is None:
                 return None
             order = [*range(1, len(shape) - 1), 0, len(shape) - 1] if rotate else list(range(len(shape)))
             value = op("Transpose", value, perm=[*order[:-2], *order[-2:][::-1]] if swap else order)
@@ -130,29 +129,29 @@ def _matmul(op: Expansion, settled: Settled) -> Results:
     return [product if alpha == 1 else op("Mul", product, alpha)]
 
 
-def _standard(op: Expansion, _: Settled) -> Results:
+def _standard(op: Expansion) -> Results:
     return [op(op.node.op_type, *op.node.inputs, **op.node.attributes)]
 
 
-_RULES: dict[str, Callable[[Expansion, Settled], Results]] = {
+_RULES: dict[str, Callable[[Expansion], Results]] = {
     "Attention": packed_attention,
-    "BiasAdd": lambda op, _: [op.sum(0, 1, 2)],
-    "BiasGelu": lambda op, _: [_gelu(op, op.sum(0, 1))],
+    "BiasAdd": lambda op: [op.sum(0, 1, 2)],
+    "BiasGelu": lambda op: [_gelu(op, op.sum(0, 1))],
     "BiasSplitGelu": _split_gelu,
     "DequantizeLinear": _standard,
     "EmbedLayerNormalization": _embeddings,
-    "FastGelu": lambda op, _: [_gelu(op, op.sum(0, 1), approximate=True)],
+    "FastGelu": lambda op: [_gelu(op, op.sum(0, 1), approximate=True)],
     "FusedConv": _activated,
     "FusedGemm": _activated,
     "FusedMatMul": _matmul,
-    "Gelu": lambda op, _: [_gelu(op, op.sum(0))],
-    "GemmFastGelu": lambda op, _: [_gelu(op, op.sum(2, start=op("MatMul", *op.node.inputs[:2])), approximate=True)],
+    "Gelu": lambda op: [_gelu(op, op.sum(0))],
+    "GemmFastGelu": lambda op: [_gelu(op, op.sum(2, start=op("MatMul", *op.node.inputs[:2])), approximate=True)],
     "GroupNorm": _group_norm,
     "MultiHeadAttention": multi_head_attention,
     "QuantizeLinear": _standard,
-    "QuickGelu": lambda op, _: [_swish(op, op.sum(0), op.node.attributes.get_float("alpha", 1.702))],
+    "QuickGelu": lambda op: [_swish(op, op.sum(0), op.node.attributes.get_float("alpha", 1.702))],
     "RotaryEmbedding": rotary_embedding,
-    "SimplifiedLayerNormalization": lambda op, _: [_rms_norm(op, op.sum(0), 1, 1e-5)],
+    "SimplifiedLayerNormalization": lambda op: [_rms_norm(op, op.sum(0), 1, 1e-5)],
     "SkipLayerNormalization": _skip_norm,
     "SkipSimplifiedLayerNormalization": _skip_norm,
     "TransposeMatMul": _matmul,

@@ -26,8 +26,8 @@ def is_long_sort(node: ir.Node) -> bool:
     return count is None or count.item() > MAX_K
 
 
-def shorten_sort(op: Expansion, node: ir.Node, settled: Settled) -> bool:
-    source, given = node.inputs
+def shorten_sort(op: Expansion, node: ir.Node) -> bool:
+    (source, given), settled = node.inputs, op.settled
     if (shape := settled.shape(source, [])) is None or not node.attributes.get_int("sorted", 1):
         return False
     axis, largest = node.attributes.get_int("axis", -1) % len(shape), node.attributes.get_int("largest", 1)
