@@ -9,6 +9,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from io import BufferedReader
 from pathlib import Path
 from tokenize import TokenError
 from typing import IO
@@ -24,16 +25,16 @@ _commands: list[None] = []  # one for each `protecting` block that is open
 
 
 @contextmanager
-def _reading(path: PathLike) -> Iterator[IO[bytes]]:
+def reading(path: PathLike) -> Iterator[BufferedReader]:
     try:
         with Path(path).open("rb") as file:
             yield file
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
 
 
 def read_bytes(path: PathLike, limit: int = -1) -> bytes:
-    with _reading(path) as file:
+    with reading(path) as file:
         return file.read(limit)
 
 
@@ -51,7 +52,7 @@ def read_text(path: PathLike) -> str:
 def digest(path: PathLike) -> str:
     """Return the SHA-256 of a file."""
     total = hashlib.sha256()
-    with _reading(path) as file:
+    with reading(path) as file:
         while block := file.read(1 << 20):
             total.update(block)
     return total.hexdigest()

@@ -20,12 +20,19 @@ _neighbours: set[str] = set()  # the modules and packages that scripts have impo
 
 
 @contextmanager
-def users_code() -> Iterator[None]:
-    """Count every file that Python opens for reading on this thread as an input, which no output may replace."""
+def users_code(failure: str | None = None) -> Iterator[None]:
+    """Count every file that Python opens for reading on this thread as an input, which no output may replace.
+
+    With a `failure`, whatever the code raises becomes a TrtkitError that starts with those words.
+    """
     _listen()
     before, _thread.watched = getattr(_thread, "watched", False), True
     try:
         yield
+    except (Exception, SystemExit) as error:
+        if failure is None:
+            raise
+        raise TrtkitError(f"{failure}: {type(error).__name__}: {error}") from error
     finally:
         _thread.watched = before
 
@@ -79,8 +86,5 @@ def _forget_neighbours(folder: Path) -> None:
 def run_script(path: Path, module: str, title: str) -> dict[str, Any]:
     """Run a file as `module`, and return the names that it defines. `title` says what the file is."""
     _forget_neighbours(path.resolve().parent)
-    try:
-        with beside(path), users_code():
-            return runpy.run_path(str(path), run_name=module)
-    except (Exception, SystemExit) as error:
-        raise TrtkitError(f"{title} {path} failed: {type(error).__name__}: {error}") from error
+    with beside(path), users_code(f"{title} {path} failed"):
+        return runpy.run_path(str(path), run_name=module)

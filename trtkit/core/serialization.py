@@ -1,6 +1,7 @@
 """Typed values to and from JSON."""
 
 import dataclasses
+import hashlib
 import json
 import math
 from collections.abc import Mapping
@@ -30,6 +31,11 @@ def plain(value: Any) -> Any:
 
 def to_json(value: Any) -> str:
     return json.dumps(plain(value), indent=2) + "\n"
+
+
+def digest_of(value: Any) -> str:
+    """Return the SHA-256 of a value's JSON."""
+    return hashlib.sha256(to_json(value).encode()).hexdigest()
 
 
 def read_json(path: PathLike) -> Any:

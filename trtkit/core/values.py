@@ -1,6 +1,5 @@
 """The values of `--freeze` and `--feed`: a number, numbers, or a `.npy` file. Nothing here needs numpy."""
 
-import hashlib
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,7 +9,7 @@ from typing import Any
 from trtkit.core import files
 from trtkit.core.errors import InputError
 from trtkit.core.names import split_name
-from trtkit.core.serialization import to_json
+from trtkit.core.serialization import digest_of
 
 Values = Mapping[str, Any]
 """By input: a number, numbers in a sequence or an array, or the path of a `.npy` file."""
@@ -73,4 +72,4 @@ def with_absolute_paths(values: Values) -> dict[str, Any]:
 def values_key(values: Values) -> str | None:
     """Return a hash, in which a file counts by its content, or None if there are no values."""
     identity = [[name, files.digest(each) if isinstance(each, Path) else each] for name, each in sorted(values.items())]
-    return hashlib.sha256(to_json(identity).encode()).hexdigest() if values else None
+    return digest_of(identity) if values else None

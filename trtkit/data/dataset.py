@@ -2,11 +2,12 @@
 
 import logging
 import math
-import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from itertools import groupby
+from os import PathLike
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -39,6 +40,7 @@ from trtkit.spec.data import (
     TextFile,
     draw,
     is_default,
+    path_of,
 )
 
 log = logging.getLogger(__name__)
@@ -147,17 +149,9 @@ class Dataset:
         return {name: (rows, *shape[1:]) if name in batched else shape for name, shape in shapes.items()}
 
     def _groups(self, size: int) -> Iterator[list[int]]:
-        group: list[int] = []
-        previous = None
-        for index in self._indices:
-            kind = self._samples.kind(index)
-            if group and (kind is None or kind != previous or len(group) == size):
-                yield group
-                group = []
-            group.append(index)
-            previous = kind
-        if group:
-            yield group
+        for kind, alike in groupby(self._indices, self._samples.kind):
+            run, step = list(alike), 1 if kind is None else size
+            yield from (run[start : start + step] for start in range(0, len(run), step))
 
     def _start(self, group: list[int], pool: ThreadPoolExecutor) -> tuple[Batch, list[Future[None]]]:
         batched = self._batched(group[0])
@@ -234,47 +228,31 @@ def _open(
     largest: Mapping[str, Dims],
 ) -> Dataset:
     """Return all of a source's samples."""
+
+    def of(samples: Samples, origin: str, **about: Any) -> Dataset:
+        path = path_of(data)
+        return Dataset(inputs, samples, range(len(samples)), origin, path=None if path is None else Path(path), **about)
+
     if isinstance(data, TextFile):
         lines = Lines(data, inputs, shapes, largest, index_limits)
-        return Dataset(
-            inputs,
-            lines,
-            range(len(lines)),
-            f"lines from {data.path}: {lines.describe()}",
-            path=Path(data.path),
-            mask=lines.mask,
-        )
+        return of(lines, f"lines from {data.path}: {lines.describe()}", mask=lines.mask)
     if isinstance(data, RandomData):
         noise = Noise(data, inputs, shapes, index_limits)
         bounds = ", ".join(f"{name} {low:g} to {high:g}" for name, (low, high) in noise.bounds.items())
-        return Dataset(inputs, noise, range(len(noise)), f"random samples (seed {data.seed}): {bounds}", synthetic=True)
+        return of(noise, f"random samples (seed {data.seed}): {bounds}", synthetic=True)
     if isinstance(data, ImageFolder):
         pictures = PairedPictures(data, inputs, shapes)
         given = data.preprocess if isinstance(data.preprocess, Preprocess) else None
         way = f"preset {given.preset or 'yolo (the default)'}" if given else "your own preprocessing"
-        return Dataset(
-            inputs,
-            pictures,
-            range(len(pictures)),
-            f"images from {' and '.join(map(str, data.folders.values()))}, {way}: {pictures.describe()}",
-            default_preset=given is not None and is_default(given),
-            transformed=given is None,
-            path=Path(next(iter(data.folders.values()))),
-        )
-    if isinstance(data, str | bytes | os.PathLike) or not (isinstance(data, DataFiles) or _is_iterable(data)):
-        raise InputError(f"data must be ImageFolder(path), DataFiles(path), RandomData() or an iterable, not {data!r}.")
+        origin = f"images from {' and '.join(map(str, data.folders.values()))}, {way}: {pictures.describe()}"
+        return of(pictures, origin, default_preset=given is not None and is_default(given), transformed=given is None)
     spool = Spool()
     if isinstance(data, DataFiles):
         origin, items = str(data.path), feeds.from_path(Path(data.path), spool, inputs, shapes)
+    elif (isinstance(data, Iterable) or hasattr(data, "__getitem__")) and not isinstance(data, str | bytes | PathLike):
+        origin, items = "the iterable", feeds.from_iterable(data, "data", spool, inputs)
     else:
-        origin = "the iterable"
-        items = feeds.from_iterable([data] if isinstance(data, Mapping | np.ndarray) else data, "data", spool, inputs)
-    arrays = ArraySamples(items, inputs, spool)
-    if not len(arrays):
+        raise InputError(f"data must be ImageFolder(path), DataFiles(path), RandomData() or an iterable, not {data!r}.")
+    if not len(arrays := ArraySamples(items, inputs, spool)):
         raise InputError(f"There are no samples in {origin}.")
-    path = Path(data.path) if isinstance(data, DataFiles) else None
-    return Dataset(inputs, arrays, range(len(arrays)), f"samples from {origin}", path=path)
-
-
-def _is_iterable(data: object) -> bool:
-    return isinstance(data, Iterable) or hasattr(data, "__getitem__")
+    return of(arrays, f"samples from {origin}")

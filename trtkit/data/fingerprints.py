@@ -1,6 +1,5 @@
 """Hashes that tell whether a source still gives the same samples. Nothing here needs numpy or Pillow."""
 
-import hashlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 from trtkit.core import files
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
-from trtkit.core.serialization import to_json
+from trtkit.core.serialization import digest_of
 from trtkit.core.values import values_key
 from trtkit.data.finding import find_arrays, find_pictures
 from trtkit.spec.data import Data, DataFiles, ImageFolder, Preprocess, RandomData, TextFile, resolve, tokenizer_file
@@ -31,7 +30,7 @@ def fingerprint(data: Data) -> str | None:
     else:
         return None
     identity += [values_key(data.feed)] if data.feed else []
-    return hashlib.sha256(to_json([type(data).__name__, data.samples, data.seed, identity]).encode()).hexdigest()
+    return digest_of([type(data).__name__, data.samples, data.seed, identity])
 
 
 def _identify_pictures(name: str, folder: PathLike) -> list[object]:

@@ -15,7 +15,7 @@ from trtkit.core import files, sniff
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
 from trtkit.core.record import Record, Target
-from trtkit.core.serialization import plain, to_json
+from trtkit.core.serialization import digest_of, plain
 from trtkit.core.values import values_key
 from trtkit.data.finding import ARRAY_SUFFIXES, IMAGE_SUFFIXES, find_files
 from trtkit.data.fingerprints import fingerprint
@@ -144,7 +144,7 @@ def judging_key(spec: BuildSpec) -> str | None:
         identity += [files.digest(path), function] if path and path.is_file() else ["a function"]
     if task.labels is not None:
         identity += _labels(Path(task.labels), spec.labelled_data)
-    return hashlib.sha256(to_json(identity).encode()).hexdigest()
+    return digest_of(identity)
 
 
 def _labels(path: Path, data: Data) -> list[object]:

@@ -1,6 +1,5 @@
 """`trtkit.tune`: the fastest engine that meets a gate, by measurement."""
 
-import hashlib
 import logging
 import math
 import time
@@ -13,7 +12,7 @@ from trtkit.core.errors import GateError, InputError, TrtkitError, UnsupportedEr
 from trtkit.core.files import PathLike
 from trtkit.core.messages import without_repeats
 from trtkit.core.record import Target, record_path
-from trtkit.core.serialization import to_json
+from trtkit.core.serialization import digest_of
 from trtkit.core.shapes import Shapes
 from trtkit.execution.outputs import require_outputs
 from trtkit.pipeline import splits
@@ -164,7 +163,7 @@ def _candidates(spec: BuildSpec, backend: Backend, target: Target, half: str) ->
     if isinstance(spec.validation, Iterator):
         spec = replace(spec, validation=list(spec.validation))
     if backend.can.timing_cache and spec.options.timing_cache is None:
-        cache = folder / f"timing-{_digest([target.backend, target.version, target.gpu])[:8]}.cache"
+        cache = folder / f"timing-{digest_of([target.backend, target.version, target.gpu])[:8]}.cache"
         spec = replace(spec, options=replace(spec.options, timing_cache=cache))
     workload = prepare(spec_of(spec, half), backend)
     require_writable(spec, workload.files)
@@ -173,12 +172,8 @@ def _candidates(spec: BuildSpec, backend: Backend, target: Target, half: str) ->
     spec = with_gate(spec, workload)
     inputs = inputs_key(spec, target, workload.digest) | {"trtkit": TRIALS_SINCE}
     # Nothing shows that the user's code gives the same data, or the same verdicts, again.
-    key = None if inputs["data"] is None or spec.judged_by_code else _digest([inputs, shaping_options(spec)])
+    key = None if inputs["data"] is None or spec.judged_by_code else digest_of([inputs, shaping_options(spec)])
     return Candidates(spec, backend, target, Journal(folder, key, afresh=spec.force), half, workload)
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(to_json(value).encode()).hexdigest()
 
 
 def _report_other_work(device: int) -> bool:

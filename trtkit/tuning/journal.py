@@ -1,6 +1,5 @@
 """`ENGINE.tuning`, the folder from which a later run goes on: trials, engines, calibrations and a timing cache."""
 
-import hashlib
 import logging
 import os
 import re
@@ -11,7 +10,7 @@ from typing import Any
 
 from trtkit.core import files, scratch
 from trtkit.core.errors import InputError
-from trtkit.core.serialization import plain, read_json, restore, to_json
+from trtkit.core.serialization import digest_of, plain, read_json, restore, to_json
 from trtkit.pipeline.storage.tuned_plan import migrated_pass_id
 from trtkit.runtime.building.compile import NetworkTensors
 from trtkit.search.fastest import Choice, Trial
@@ -113,7 +112,7 @@ class Journal:
         return self._path(base, ".tuned")
 
     def _path(self, identity: object, suffix: str) -> Path:
-        return self.folder / (hashlib.sha256(to_json(identity).encode()).hexdigest()[:16] + suffix)
+        return self.folder / (digest_of(identity)[:16] + suffix)
 
     def register(self, path: Path) -> None:
         """Note the hash of a file in the folder, so that a later run may use it."""

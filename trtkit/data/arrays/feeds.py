@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
@@ -13,7 +13,7 @@ import numpy as np
 
 from trtkit.core import progress, sniff
 from trtkit.core.arrays import Array
-from trtkit.core.errors import InputError, TrtkitError
+from trtkit.core.errors import InputError
 from trtkit.core.scripts import beside, run_script, users_code
 from trtkit.core.shapes import Dims, TensorSpec, show
 from trtkit.data.arrays.storage import DiskArray, Spool, open_arrays
@@ -23,12 +23,11 @@ from trtkit.data.tensor_files.polygraphy_json import read_inputs
 
 DiskFeed = DiskArray | Mapping[str, DiskArray | None]
 """None stands for an array that no input takes."""
+Feeds = Iterator[tuple[str, DiskFeed]]
 MAX_FEEDS = 200_000  # stops an endless iterable, and is four times ImageNet's validation set
 
 
-def from_path(
-    path: Path, spool: Spool, inputs: Sequence[TensorSpec], shapes: Mapping[str, Dims]
-) -> Iterator[tuple[str, DiskFeed]]:
+def from_path(path: Path, spool: Spool, inputs: Sequence[TensorSpec], shapes: Mapping[str, Dims]) -> Feeds:
     """Yield each feed in a file, a folder or a script, with its label."""
     suffix = path.suffix.lower() if path.is_file() else ""
     if suffix == ".py":
@@ -51,9 +50,7 @@ def from_path(
                 yield label, open_arrays(file, spool, [spec.name for spec in inputs])
 
 
-def _raw_by_name(
-    folder: Path, inputs: Sequence[TensorSpec], shapes: Mapping[str, Dims]
-) -> Iterator[tuple[str, DiskFeed]]:
+def _raw_by_name(folder: Path, inputs: Sequence[TensorSpec], shapes: Mapping[str, Dims]) -> Feeds:
     """Yield a feed for each folder. A file is named after its input, with any character in place of punctuation."""
 
     def key(name: str) -> str:
@@ -93,47 +90,35 @@ def _open_raw(path: Path, spec: TensorSpec, inputs: Sequence[TensorSpec], shapes
     return DiskArray(path, 0, dtype, (size // needed, *sample))
 
 
-def from_iterable(
-    items: Iterable[Any], origin: str, spool: Spool, inputs: Sequence[TensorSpec]
-) -> Iterator[tuple[str, DiskFeed]]:
-    """Yield each item of the user's iterable as a feed, with its label."""
-    with progress.track("Reading the data", _length_of(items)) as advance:
-        for feed in _feeds_of(items, origin, spool, inputs):
-            yield feed
+def from_iterable(items: Any, origin: str, spool: Spool, inputs: Sequence[TensorSpec]) -> Feeds:
+    """Yield each item of the user's iterable as a feed, with its label. A lone feed counts as a list of one."""
+    items = [items] if isinstance(items, Mapping | np.ndarray) else items
+    iterator, end, length = None, object(), None
+    with suppress(Exception):  # a generator has none, and a DataLoader asks the user's data set
+        length = len(items)
+    with progress.track("Reading the data", length) as advance:
+        for number in count():
+            label = f"{origin} item {number}"
+            with users_code(f"The data source failed at {label}"):
+                iterator = iter(items) if iterator is None else iterator
+                if (item := next(iterator, end)) is end:
+                    return
+            if number == MAX_FEEDS:
+                raise InputError(
+                    f"{origin} has over {MAX_FEEDS:,} items. If it never ends, cut it with itertools.islice."
+                )
+            yield label, _spooled(_without_labels(item, inputs), label, spool, [spec.name for spec in inputs])
             advance(1)
 
 
-def _length_of(items: Any) -> int | None:
-    with suppress(Exception):  # a generator has none, and a DataLoader asks the user's data set
-        return len(items)
-    return None
-
-
-def _feeds_of(
-    items: Iterable[Any], origin: str, spool: Spool, inputs: Sequence[TensorSpec]
-) -> Iterator[tuple[str, DiskFeed]]:
-    iterator, names = None, {spec.name for spec in inputs}
-    for number in count():
-        label = f"{origin} item {number}"
-        try:
-            with users_code():
-                iterator = iter(items) if iterator is None else iterator
-                item = next(iterator)
-        except StopIteration:
-            return
-        except (Exception, SystemExit) as error:
-            raise TrtkitError(f"The data source failed at {label}: {type(error).__name__}: {error}") from error
-        if number == MAX_FEEDS:
-            raise InputError(f"{origin} has over {MAX_FEEDS:,} items. If it never ends, cut it with itertools.islice.")
-        item = _without_labels(item, inputs)
-        if isinstance(item, Mapping):
-            feed: dict[str, DiskArray | None] = dict.fromkeys(map(str, item))
-            for name, value in item.items():
-                if str(name) in names or list(feed) == ["arr_0"]:
-                    feed[str(name)] = spool.keep(as_numbers(value, f"'{name}' in {label}"))
-            yield label, feed
-        else:
-            yield label, spool.keep(as_numbers(item, label))
+def _spooled(item: Any, label: str, spool: Spool, names: Sequence[str]) -> DiskFeed:
+    if not isinstance(item, Mapping):
+        return spool.keep(as_numbers(item, label))
+    feed: dict[str, DiskArray | None] = dict.fromkeys(map(str, item))
+    for name, value in item.items():
+        if str(name) in names or list(feed) == ["arr_0"]:
+            feed[str(name)] = spool.keep(as_numbers(value, f"'{name}' in {label}"))
+    return feed
 
 
 def _without_labels(item: Any, inputs: Sequence[TensorSpec]) -> Any:
@@ -165,16 +150,11 @@ def as_numbers(value: Any, label: str) -> Array:
     return array
 
 
-def _from_script(path: Path, spool: Spool, inputs: Sequence[TensorSpec]) -> Iterator[tuple[str, DiskFeed]]:
+def _from_script(path: Path, spool: Spool, inputs: Sequence[TensorSpec]) -> Feeds:
     load_data = run_script(path, "trtkit_data", "The data script").get("load_data")
     with beside(path):
-        try:
-            with users_code():
-                items = load_data() if callable(load_data) else None
-        except (Exception, SystemExit) as error:
-            raise TrtkitError(f"The data script {path} failed: {type(error).__name__}: {error}") from error
+        with users_code(f"The data script {path} failed"):
+            items = load_data() if callable(load_data) else None
         if items is None:
             raise InputError(f"{path} needs a function load_data() that yields {{input name: array}}.")
-        yield from from_iterable(
-            [items] if isinstance(items, Mapping | np.ndarray) else items, path.name, spool, inputs
-        )
+        yield from from_iterable(items, path.name, spool, inputs)

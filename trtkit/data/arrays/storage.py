@@ -4,7 +4,7 @@ import io
 import math
 import weakref
 import zipfile
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ import numpy as np
 from trtkit.core import scratch
 from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError, TrtkitError
-from trtkit.core.files import DAMAGED_ARRAY
+from trtkit.core.files import DAMAGED_ARRAY, reading
 from trtkit.core.shapes import Dims
 
 MAX_SPOOL_BYTES = 64 << 30  # so that an endless iterable of large arrays stops filling the disk
@@ -33,12 +33,9 @@ class DiskArray:
 
     def read(self, item: int, out: Array, pieces: int = 1) -> None:
         """Fill the contiguous `out` with that many equal pieces, from the nth."""
-        try:
-            with self.path.open("rb") as file:
-                file.seek(self.offset + item * out.nbytes // pieces)
-                size = file.readinto(out.reshape(-1).view(np.uint8).data)
-        except OSError as error:
-            raise InputError(f"Cannot read {self.path}: {error.strerror}.") from error
+        with reading(self.path) as file:
+            file.seek(self.offset + item * out.nbytes // pieces)
+            size = file.readinto(out.reshape(-1).view(np.uint8).data)
         if size != out.nbytes:
             raise InputError(f"{self.path} changed while it was being read. Run the command again.")
 
@@ -51,8 +48,11 @@ class Spool:
         self._size = 0
 
     def keep(self, array: Array) -> DiskArray:
-        # The bytes are copied only once they are known to be within the limit.
-        return self.append(_in_c_order(array), array.dtype, array.shape)
+        """Store an array a few rows at a time, so that no second copy is held, and only if it is within the limit."""
+        rows = np.atleast_1d(array)
+        step = max(1, _BLOCK_BYTES * len(rows) // max(1, rows.nbytes))
+        blocks = (rows[start : start + step].tobytes() for start in range(0, len(rows), step))
+        return self.append(blocks, array.dtype, array.shape)
 
     def require_room(self, size: int) -> None:
         if self._size + size > MAX_SPOOL_BYTES:
@@ -74,17 +74,10 @@ class Spool:
         return DiskArray(self._path, offset, dtype, shape)
 
 
-def _in_c_order(array: Array) -> Iterator[bytes]:
-    """Yield an array's bytes a few rows at a time, so that no second copy is held in memory."""
-    rows = np.atleast_1d(array)
-    step = max(1, _BLOCK_BYTES * len(rows) // max(1, rows.nbytes))
-    return (rows[start : start + step].tobytes() for start in range(0, len(rows), step))
-
-
 def open_arrays(path: Path, spool: Spool, names: Collection[str]) -> DiskArray | dict[str, DiskArray | None]:
     """Open the array in a `.npy` file, or the arrays in a `.npz` file. Any not among `names` is left unread."""
     try:
-        with path.open("rb") as file:
+        with reading(path) as file:
             is_zip = file.read(2) == b"PK"
             file.seek(0)
             if is_zip:
@@ -92,8 +85,6 @@ def open_arrays(path: Path, spool: Spool, names: Collection[str]) -> DiskArray |
                     return _open_npz(archive, spool, names)
             header = _read_header(file, path.stat().st_size, "it")
             return _reordered(DiskArray(path, file.tell(), header.dtype, header.shape), header, spool)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
     except DAMAGED_ARRAY as error:
         raise InputError(f"Cannot use {path}: {error}. Write it with numpy.save or numpy.savez.") from error
 

@@ -1,7 +1,7 @@
 """A folder of pictures as the samples of one input."""
 
 import logging
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -44,8 +44,8 @@ class Pictures(PictureFiles):
             )
         shape = known_shape(spec, shapes)
         self.settings = replace(resolve(preprocess), layout=find_layout(spec.name, shape, preprocess.layout))
-        self._shapes = {spec.name: (1, *shape[1:]) if len(shape) == 4 else shape}
-        self._rank = len(shape)
+        self.batched = len(shape) == 4
+        self.shape = (1, *shape[1:]) if self.batched else shape
         self._planar = self.settings.layout == "nchw"
         self._channels = shape[-3 if self._planar else -1]
         if self._bytes and (preprocess.mean or preprocess.std):
@@ -56,14 +56,8 @@ class Pictures(PictureFiles):
             self._offset = np.array(offset, np.float32).reshape(-1, 1, 1)
         super().__init__(source)
 
-    def shapes(self, index: int) -> Mapping[str, Dims]:
-        return self._shapes
-
-    def kind(self, index: int) -> Hashable | None:
-        return 0 if self._rank == 4 else None
-
-    def fill(self, index: int, name: str, out: Array) -> Placement:
-        planes = out[0] if self._rank == 4 else out
+    def fill(self, index: int, out: Array) -> Placement:
+        planes = out[0] if self.batched else out
         planes = planes if self._planar else planes.transpose(2, 0, 1)
         _, height, width = planes.shape
         picture = open_picture(self._paths[index], "RGB" if self._channels == 3 else "L")

@@ -47,14 +47,14 @@ class PairedPictures:
         return self._first.label(next(iter(self._indices.values()))[index])
 
     def shapes(self, index: int) -> Mapping[str, Dims]:
-        return {name: pictures.shapes(index)[name] for name, pictures in self._pictures.items()}
+        return {name: pictures.shape for name, pictures in self._pictures.items()}
 
     def kind(self, index: int) -> Hashable | None:
-        return None if any(pictures.kind(index) is None for pictures in self._pictures.values()) else 0
+        return 0 if all(pictures.batched for pictures in self._pictures.values()) else None
 
     def fill(self, index: int, name: str, out: Array) -> Placement | None:
         """Write one input's picture. Only the first input's has a placement, since labels are about that."""
-        placement = self._pictures[name].fill(self._indices[name][index], name, out)
+        placement = self._pictures[name].fill(self._indices[name][index], out)
         return placement if self._pictures[name] is self._first else None
 
     def describe(self) -> str:

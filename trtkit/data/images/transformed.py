@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError, TrtkitError
 from trtkit.core.names import suggest
 from trtkit.core.scripts import users_code
-from trtkit.core.shapes import Dims, TensorSpec, show
+from trtkit.core.shapes import TensorSpec, show
 from trtkit.data.arrays.feeds import as_numbers
 from trtkit.data.images.folder import PictureFiles
 from trtkit.data.images.picture import open_picture
@@ -32,26 +32,20 @@ class TransformedPictures(PictureFiles):
         super().__init__(source)
         self._transform, self._spec = transform, spec
         # Three axes may be one picture, with its channels first.
-        self._batched = bool(batch_inputs([spec])) and (len(spec.shape) != 3 or spec.shape[0] != 3)
+        self.batched = bool(batch_inputs([spec])) and (len(spec.shape) != 3 or spec.shape[0] != 3)
         first = self._tensor(0)
-        self._shape = first.shape
+        self.shape = first.shape
         if not np.array_equal(first, self._tensor(0), equal_nan=is_float(first.dtype)):
             log.warning("The preprocessing is random, so no result will repeat. Give the one for evaluation.")
         if first.dtype == np.uint8 and is_float(dtype_of(spec)):
             log.warning("The preprocessing gives uint8 for '%s'. It is used with no normalisation.", spec.name)
 
-    def shapes(self, index: int) -> Mapping[str, Dims]:
-        return {self._spec.name: self._shape}
-
-    def kind(self, index: int) -> Hashable | None:
-        return 0 if self._batched else None
-
-    def fill(self, index: int, name: str, out: Array) -> None:
+    def fill(self, index: int, out: Array) -> None:
         """Write the function's tensor. There is no placement, since only the function knows where the picture went."""
         array, label = self._tensor(index), self.label(index)
-        if array.shape != self._shape:
+        if array.shape != self.shape:
             raise InputError(
-                f"The preprocessing gives {show(array.shape)} for {label}, and {show(self._shape)} for "
+                f"The preprocessing gives {show(array.shape)} for {label}, and {show(self.shape)} for "
                 f"{self.label(0)}. Make it resize every picture to one size."
             )
         values = repeat_to(array, out.shape, label)
@@ -77,7 +71,7 @@ class TransformedPictures(PictureFiles):
                 raise InputError(f"The preprocessing gives nothing for '{spec.name}'. {suggest(spec.name, result)}")
             result = result[spec.name] if isinstance(result, Mapping) else result
             given = as_numbers(result, f"the preprocessing of {label}").copy()  # it may use its buffer again
-        wanted = (1, *spec.shape[1:]) if self._batched else spec.shape
+        wanted = (1, *spec.shape[1:]) if self.batched else spec.shape
         array = given[np.newaxis] if given.ndim == len(wanted) - 1 else given
         if array.ndim != len(wanted) or any(a not in (-1, b) for a, b in zip(wanted, array.shape, strict=True)):
             raise InputError(

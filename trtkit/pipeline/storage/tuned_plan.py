@@ -1,6 +1,5 @@
 """The file of `--plan`: all that `tune` decided, from which `build` makes the same engine with no search."""
 
-import hashlib
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,7 +11,7 @@ from trtkit.core.files import PathLike
 from trtkit.core.names import listing
 from trtkit.core.record import Target
 from trtkit.core.results import RangeSource, Split
-from trtkit.core.serialization import to_json
+from trtkit.core.serialization import digest_of
 from trtkit.data.fingerprints import fingerprint
 from trtkit.pipeline.storage.archive import Archive, StoredRecipe, migrated_recipe, numbered
 from trtkit.spec.build import BuildSpec
@@ -87,7 +86,7 @@ def split_key(spec: BuildSpec) -> str:
     check = spec.check_key
     gates = sorted({"max_error", "min_agreement", "max_drop"} & check.keys())
     deciding = [gates, check.get("check_samples")] if spec.validation is None else None
-    return hashlib.sha256(to_json([fingerprint(spec.data), deciding]).encode()).hexdigest()
+    return digest_of([fingerprint(spec.data), deciding])
 
 
 def with_plan(spec: BuildSpec) -> BuildSpec:
