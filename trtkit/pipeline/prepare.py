@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import cache
 
 import onnx
@@ -12,7 +12,7 @@ from trtkit.core import files, names
 from trtkit.core.arrays import Arrays
 from trtkit.core.errors import InputError, TrtkitError
 from trtkit.core.names import listing
-from trtkit.core.shapes import Dims, ShapeProfile, ShapeRange, named_sizes, resolve_profiles
+from trtkit.core.shapes import ShapeProfile, ShapeRange, named_sizes, resolve_profiles
 from trtkit.data.dataset import Dataset, open_dataset
 from trtkit.data.fixed_values import fixed_arrays
 from trtkit.data.freezing import freeze
@@ -142,10 +142,7 @@ def checked_upgrade(model: ir.Model, opset: int) -> ir.Model:
 
 
 def _channels_last(ranges: ShapeRange) -> ShapeRange:
-    def moved(shape: Dims) -> Dims:
-        return (*shape[:-3], *shape[-2:], shape[-3])
-
-    return ShapeRange(moved(ranges.min), moved(ranges.opt), moved(ranges.max))
+    return ShapeRange(*((*shape[:-3], *shape[-2:], shape[-3]) for shape in astuple(ranges)))
 
 
 def _add_outputs(model: ir.Model, globs: Sequence[str]) -> None:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from trtkit.core.arrays import Array, peak
 from trtkit.graph.edit import Editor, cast_after, constant, name_of, replace_output
 from trtkit.graph.inference import infer_types
-from trtkit.graph.normal_form import drop_unused_weights, set_weight
+from trtkit.graph.normal_form import drop_unused_weights
 from trtkit.graph.ops import FLOAT, MOVING, QDQ, floats, subgraphs
 from trtkit.graph.opsets import opset_of, upgrade
 from trtkit.graph.weights import derive
@@ -147,11 +147,9 @@ class _Retyper:
 
     def _weight(self, value: ir.Value, rounding: Rounding) -> ir.Value:
         if (value, rounding) not in self.weights:
-            assert value.const_value is not None and value.graph is not None
-            converted = ir.Value(name=self.editor.name(f"{value.name}_{self.suffix}"))
-            set_weight(converted, derive(value.const_value, rounding, self.half))
-            value.graph.register_initializer(converted)
-            self.weights[value, rounding] = converted
+            assert value.const_value is not None
+            converted = derive(value.const_value, rounding, self.half)
+            self.weights[value, rounding] = self.editor.constant(f"{value.name}_{self.suffix}", converted, value.graph)
         return self.weights[value, rounding]
 
     def _narrow(self, array: Array) -> Array:

@@ -8,8 +8,9 @@ from trtkit.graph.ops import MOVING, floats
 from trtkit.graph.patterns import size_along
 from trtkit.graph.sizes import sizing_operands
 
-_COORDINATES = {"GridSample": 1, "MaxRoiPool": 1, "RoiAlign": 1, "Resize": 1}
-_INDICES = dict.fromkeys(("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"), 1)
+# Their second operand holds coordinates or indices.
+_SAMPLERS = ("GridSample", "MaxRoiPool", "RoiAlign", "Resize")
+_INDEXERS = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
 # Pooling and Relu belong to the layers that predict an offset, which is small and loses little.
 _ARITHMETIC = MOVING - {"GlobalMaxPool", "MaxPool", "Relu", "TopK"} | {
     "Abs", "Add", "AffineGrid", "Atan", "Cast", "Ceil", "Clip", "Cos", "Div", "Floor", "Log", "Mod", "Mul", "Neg",
@@ -26,9 +27,8 @@ def coordinate_nodes(nodes: Sequence[ir.Node]) -> Iterator[ir.Node]:
             yield node
             places.update(floats(node.inputs) or node.inputs)
         places.update(value for value in sizing_operands(node) if not floats([value]))
-        position = (_COORDINATES | _INDICES).get(node.op_type)
-        if position is not None and position < len(node.inputs) and node.inputs[position] is not None:
-            places.add(node.inputs[position])
+        if node.op_type in (*_SAMPLERS, *_INDEXERS):
+            places.update(node.inputs[1:2])
 
 
 def _is_transform(node: ir.Node) -> bool:

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from trtkit.core.arrays import peak
 from trtkit.data.samples import is_mask
-from trtkit.graph.edit import constant, name_of, operand
+from trtkit.graph.edit import constant, name_of, operand, source_of, with_inner
 from trtkit.graph.inference import is_standard
 from trtkit.graph.ops import MOVING, QDQ, floats, subgraphs
 from trtkit.graph.opsets import opset_of
@@ -56,7 +56,7 @@ def nodes_for_fp32(
         ((node, "not selected") for node in candidates - chosen),
         ((node, why) for node in candidates if (why := obstacle(node, half, opset))),
         # TensorRT-RTX fails to build a Scan with casts in its body.
-        ((inner, "inside a Scan") for node in nodes if node.op_type == "Scan" for inner in _with_inner(node)),
+        ((inner, "inside a Scan") for node in nodes if node.op_type == "Scan" for inner in with_inner(node)),
         ((node, f"constant of size {size:.3g}") for node, size in huge_constants(model, largest).items()),
         _variances(nodes, fixed),
         _epsilons(nodes, fixed, smallest),
@@ -83,13 +83,9 @@ def _computes_floats(node: ir.Node) -> bool:
     return bool(floats([*node.inputs, *node.outputs]))
 
 
-def _with_inner(node: ir.Node) -> list[ir.Node]:
-    return [node, *(inner for graph in subgraphs(node) for inner in graph.all_nodes())]
-
-
 def _named(nodes: Sequence[ir.Node], names: Collection[str]) -> set[ir.Node]:
     wanted = set(names)
-    return {inner for node in nodes if node.name in wanted for inner in _with_inner(node)}
+    return {inner for node in nodes if node.name in wanted for inner in with_inner(node)}
 
 
 def _independent_of_floats(model: ir.Model) -> tuple[set[ir.Value], set[ir.Value]]:
@@ -120,9 +116,7 @@ def _independent_of_floats(model: ir.Model) -> tuple[set[ir.Value], set[ir.Value
 
 def _casts_mask(node: ir.Node) -> bool:
     """Return whether a node reads an input that holds only ones and zeros, and so counts nothing."""
-    source = operand(node, 0)
-    while step := made_by(source, "Cast", "Expand", "Reshape", "Slice", "Squeeze", "Unsqueeze"):
-        source = step.inputs[0]
+    source = source_of(operand(node, 0), "Cast", "Expand", "Reshape", "Slice", "Squeeze", "Unsqueeze")
     return source is not None and source.is_graph_input() and (is_mask(name_of(source)) or _ends_in_softmax(node))
 
 
@@ -157,7 +151,7 @@ def _out_of_range(nodes: Sequence[ir.Node], sizes: Mapping[ir.Value, float], lea
     for node in nodes:
         seen = [sizes[value] for value in floats([*node.inputs, *node.outputs]) if value in sizes]
         if (size := max(seen, default=0.0)) > most:
-            yield from ((inner, f"values reach {size:.3g}") for inner in _with_inner(node))
+            yield from ((inner, f"values reach {size:.3g}") for inner in with_inner(node))
         elif faint := [size for size in seen if 0 < size < least]:
             yield node, f"values stay below {min(faint):.3g}"
 
@@ -176,9 +170,8 @@ def _variances(nodes: Sequence[ir.Node], fixed: set[ir.Value]) -> Findings:
         elif _is_square(node) and any(user.op_type in _SUMS for user in _users(node)):
             starts.append(node)
             # Subtracting the mean cancels the leading digits, so it belongs with the square.
-            centred = _producer(operand(node, 0))
-            mean = _producer(operand(centred, 1)) if centred is not None and centred.op_type == "Sub" else None
-            if centred is not None and mean is not None and mean.op_type in _SUMS:
+            centred = made_by(source_of(operand(node, 0), "Cast"), "Sub")
+            if centred and (mean := made_by(source_of(operand(centred, 1), "Cast"), *_SUMS)):
                 yield from ((part, "normalization") for part in (mean, centred))
     yield from ((node, "normalization") for node in _up_to_division(nodes, starts, fixed))
 
@@ -194,11 +187,6 @@ def _users(node: ir.Node) -> list[ir.Node]:
     """Return the nodes that read a node's result, directly or through a Cast."""
     direct = node.successors()
     return [*direct, *(user for cast in direct if cast.op_type == "Cast" for user in cast.successors())]
-
-
-def _producer(value: ir.Value | None) -> ir.Node | None:
-    node = None if value is None else value.producer()
-    return _producer(node.inputs[0]) if node is not None and node.op_type == "Cast" else node
 
 
 def _epsilons(nodes: Sequence[ir.Node], fixed: set[ir.Value], smallest: float) -> Findings:

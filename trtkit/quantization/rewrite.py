@@ -122,7 +122,7 @@ def _stored(
     name, summed = f"{layer.name}/weight", 1 - layer.axis
     packed = ir.Tensor(weights.astype(format.dtype.numpy())).tobytes()
     tensor = ir.PackedTensor(np.frombuffer(packed, np.uint8), format.dtype, shape=layer.shape)
-    editor.model.graph.register_initializer(stored := ir.val(editor.name(name), const_value=tensor))
+    stored = editor.constant(name, tensor)
     inputs = [stored, editor.constant(f"{name}/scale", np.ascontiguousarray(np.moveaxis(scales, 1, summed)))]
     return editor.insert(
         node, "DequantizeLinear", inputs, f"{name}/dequantize", FLOAT, axis=summed, block_size=format.block

@@ -5,11 +5,10 @@ import onnx_ir as ir
 
 from trtkit.core.arrays import Array
 from trtkit.core.results import Sparsity
-from trtkit.graph.edit import constant, name_of
+from trtkit.graph.edit import constant, name_of, source_of
 from trtkit.graph.layers import WEIGHTED
 from trtkit.graph.ops import QDQ
 from trtkit.graph.origins import origins_of
-from trtkit.graph.patterns import made_by
 
 
 def has_pattern(weight: Array, summed: int) -> bool:
@@ -26,10 +25,7 @@ def count_sparse(model: ir.Model) -> Sparsity:
     for node in model.graph.all_nodes():
         if node.domain or node.op_type not in WEIGHTED:
             continue
-        source = node.inputs[1]
-        while step := made_by(source, *QDQ, "Cast"):
-            source = step.inputs[0]
-        if (weight := constant(source)) is not None and weight.ndim > 1:
+        if (weight := constant(source_of(node.inputs[1], *QDQ, "Cast"))) is not None and weight.ndim > 1:
             is_by_output = node.op_type == "Conv" or node.attributes.get_int("transB") == 1
             summed = 1 if is_by_output else -2 if node.op_type == "MatMul" else 0
             name = origins.of_node(name_of(node))[0]

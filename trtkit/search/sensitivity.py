@@ -23,16 +23,6 @@ PRUNING_RUNS = 8  # spent on dropping layers that were not needed, in groups if 
 CHEAP_WORK, CHEAP_NODES = 1e9, 1000  # a model under both is quick to run and to open, so a warning affords more runs
 
 
-def alone(simulator: Simulator, recipe: Recipe) -> Measure:
-    def measure(group: Layers) -> tuple[float, float]:
-        others = recipe.plan.quantized.keys() - set(group)
-        model = apply_recipe(simulator.workload.model, recipe.with_float(others), weight_pairs=False)
-        outcome = simulator.simulate(model)
-        return outcome.loss, outcome.accuracy.error
-
-    return measure
-
-
 def worst_first(layers: Layers, measure: Measure, runs: float) -> Iterator[tuple[str, float | None, float]]:
     """Yield layers with the output error and the loss that each causes if quantized alone, the worst first.
 
@@ -67,16 +57,17 @@ def _runs_to_find_one(recipe: Recipe) -> int:
 
 def _ranked(simulator: Simulator, recipe: Recipe, runs: float) -> Iterator[tuple[str, float | None, float]]:
     """Yield `worst_first`. Its runs are an activity only while the next layer is being looked for."""
-    layers, measure, made = list(recipe.plan.quantized), alone(simulator, recipe), 0
+    layers, made = list(recipe.plan.quantized), 0
     most = min(2 * math.ceil(runs / 2), max(2 * len(layers) - 2, 1))
 
-    def counted(group: Layers) -> tuple[float, float]:
+    def alone(group: Layers) -> tuple[float, float]:
         nonlocal made
-        result, made = measure(group), made + 1
+        model = apply_recipe(simulator.workload.model, recipe.with_float({*layers} - {*group}), weight_pairs=False)
+        outcome, made = simulator.simulate(model), made + 1
         advance(1)
-        return result
+        return outcome.loss, outcome.accuracy.error
 
-    ranked = worst_first(layers, counted, runs)
+    ranked = worst_first(layers, alone, runs)
     for _ in layers:
         with progress.track("Measuring the layers' sensitivity", most - made, at_most=True) as advance:
             found = next(ranked)

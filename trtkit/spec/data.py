@@ -6,12 +6,12 @@ import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
 from trtkit.core.values import Values, tidy_values, with_absolute_paths
-from trtkit.spec.options import flag
+from trtkit.spec.options import flag, tidy_fields
 from trtkit.spec.transforms import TransformFile
 
 Preset = Literal["yolo", "imagenet", "yolox"]
@@ -21,14 +21,6 @@ Interpolation = Literal["nearest", "bilinear", "bicubic", "area", "lanczos"]
 Layout = Literal["nchw", "nhwc"]
 
 TOKENIZER_FILES = ("tokenizer.json", "vocab.txt")
-
-_CHOICES = {
-    "preset": Preset,
-    "resize": Resize,
-    "pad_position": PadPosition,
-    "interpolation": Interpolation,
-    "layout": Layout,
-}
 
 
 @dataclass(frozen=True)
@@ -51,10 +43,7 @@ class Preprocess:
     layout: Layout | None = None
 
     def __post_init__(self) -> None:
-        for name, kind in _CHOICES.items():
-            if (value := getattr(self, name)) not in (None, *get_args(kind)):
-                option = flag("preprocess" if name == "preset" else name)
-                raise InputError(f"{option} must be one of {', '.join(get_args(kind))}, not {value!r}.")
+        tidy_fields(self)
         if self.preset == "yolox":
             object.__setattr__(self, "bgr", True)
             object.__setattr__(self, "scale", False)
@@ -111,17 +100,19 @@ def resolve(settings: Preprocess) -> Preprocess:
     )
 
 
-def _check_source(source: "Source") -> None:
-    object.__setattr__(source, "feed", tidy_values(source.feed, "--feed"))
-    samples, seed = source.samples, source.seed
-    if samples is not None and not (isinstance(samples, int) and 1 <= samples <= 10_000_000):
-        raise InputError(f"--samples must be a whole number from 1 to 10,000,000, not {samples!r}.")
-    if not isinstance(seed, int) or seed < 0:
-        raise InputError(f"--seed must be a whole number of at least 0, not {seed!r}.")
+class _Source:
+    """Checks the fields that every source has."""
+
+    def __post_init__(self: Any) -> None:
+        object.__setattr__(self, "feed", tidy_values(self.feed, "--feed"))
+        if self.samples is not None and not (isinstance(self.samples, int) and 1 <= self.samples <= 10_000_000):
+            raise InputError(f"--samples must be a whole number from 1 to 10,000,000, not {self.samples!r}.")
+        if not isinstance(self.seed, int) or self.seed < 0:
+            raise InputError(f"--seed must be a whole number of at least 0, not {self.seed!r}.")
 
 
 @dataclass(frozen=True)
-class ImageFolder:
+class ImageFolder(_Source):
     """The pictures under a folder, or those that a text file lists; with `samples`, a seeded draw of that many.
 
     `preprocess` may be any function from a Pillow picture to a tensor, such as a transform of torchvision's.
@@ -141,7 +132,7 @@ class ImageFolder:
         return self.path if isinstance(self.path, Mapping) else {"": self.path}
 
     def __post_init__(self) -> None:
-        _check_source(self)
+        super().__post_init__()
         if not self.folders or ("" in self.folders and len(self.folders) > 1):
             raise InputError("--images takes one folder, or NAME=DIR for each input.")
         if isinstance(self.preprocess, type) or not (
@@ -153,7 +144,7 @@ class ImageFolder:
 
 
 @dataclass(frozen=True)
-class DataFiles:
+class DataFiles(_Source):
     """A `.npy`, `.npz` or raw `.bin` file, a folder of them, Polygraphy's JSON, or a script with `load_data()`."""
 
     path: PathLike
@@ -161,12 +152,9 @@ class DataFiles:
     seed: int = 0
     feed: Values = field(default_factory=dict, hash=False)
 
-    def __post_init__(self) -> None:
-        _check_source(self)
-
 
 @dataclass(frozen=True)
-class TextFile:
+class TextFile(_Source):
     """A text on each line, or two with a tab between them.
 
     `tokenizer` is a `tokenizer.json` or `vocab.txt`, a folder with one, or a model's name on the Hugging Face hub.
@@ -178,12 +166,9 @@ class TextFile:
     seed: int = 0
     feed: Values = field(default_factory=dict, hash=False)
 
-    def __post_init__(self) -> None:
-        _check_source(self)
-
 
 @dataclass(frozen=True)
-class RandomData:
+class RandomData(_Source):
     """Seeded noise, good for timing only. `ranges` holds the lowest and highest value by input name."""
 
     samples: int | None = None
@@ -192,7 +177,7 @@ class RandomData:
     feed: Values = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
-        _check_source(self)
+        super().__post_init__()
         for name, bounds in self.ranges.items():
             if len(bounds) != 2 or not all(map(math.isfinite, bounds)) or bounds[0] > bounds[1]:
                 raise InputError(f"--range for '{name}' needs two finite numbers, the lower first, not {bounds}.")

@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
+from types import NoneType
 from typing import Any, Literal, get_args, get_origin
 
 from trtkit.core.errors import InputError
@@ -26,6 +27,7 @@ _FLAGS = {
     "target_gpus": "--target-gpu",
     "extra_outputs": "--extra-output",
     "debug_tensors": "--debug-tensor",
+    "preset": "--preprocess",
     "tf32": "--no-tf32",
     "layer_detail": "--no-layer-detail",
     "optimize": "--no-optimize",
@@ -76,12 +78,13 @@ def is_python(plugin: PathLike) -> bool:
     return Path(plugin).suffix.lower() == ".py"
 
 
-def _tidy(options: Any) -> None:
+def tidy_fields(options: Any) -> None:
     """Check the fields that have fixed choices, and freeze the lists. A lone string counts as a list of one."""
     for item in fields(options):
         value = getattr(options, item.name)
-        if get_origin(item.type) is Literal and value not in get_args(item.type):
-            raise InputError(f"{flag(item.name)} must be one of {', '.join(get_args(item.type))}, not {value!r}.")
+        kind = get_args(item.type)[0] if NoneType in get_args(item.type) and value is not None else item.type
+        if get_origin(kind) is Literal and value not in get_args(kind):
+            raise InputError(f"{flag(item.name)} must be one of {', '.join(get_args(kind))}, not {value!r}.")
         if get_origin(item.type) is Sequence:
             lone = isinstance(value, str | os.PathLike)
             object.__setattr__(options, item.name, (value,) if lone else tuple(value))
@@ -117,7 +120,7 @@ class Precision(_Options):
     sparsity: bool = False
 
     def __post_init__(self) -> None:
-        _tidy(self)
+        tidy_fields(self)
         _within("percentile", self.percentile, 50, 100)
         for glob, kind in self.layer_precision.items():
             if kind not in get_args(Kind):
@@ -177,7 +180,7 @@ class Check(_Options):
     max_drop: float | None = None
 
     def __post_init__(self) -> None:
-        _tidy(self)
+        tidy_fields(self)
         _within("max_error", self.max_error, 0)
         _within("max_drop", self.max_drop, 0)
         _within("min_agreement", self.min_agreement, 0, 1)
@@ -218,7 +221,7 @@ class BuilderOptions(_Options):
     max_aux_streams: int | None = None
 
     def __post_init__(self) -> None:
-        _tidy(self)
+        tidy_fields(self)
         object.__setattr__(self, "freeze", tidy_values(self.freeze, "--freeze"))
         _within("device", self.device, 0)
         _within("workspace", self.workspace, 0, MAX_WORKSPACE)

@@ -100,16 +100,13 @@ class _Probe:
         return shapes if len({shapes[name][0] for name in names}) > 1 or _contradiction(self._model, alone) else alone
 
     def _scaled(self, shapes: Shapes, factor: float) -> Shapes:
-        def scaled(declared: int, size: int, is_batch: bool) -> int:
-            return size if declared >= 0 or is_batch else max(1, int(size * factor))
-
-        return {
-            spec.name: tuple(
-                scaled(declared, size, axis == 0 < len(spec.shape) - 1)
-                for axis, (declared, size) in enumerate(zip(spec.shape, shapes[spec.name], strict=True))
-            )
-            for spec in self._inputs
-        }
+        """Return the shapes with each dynamic size scaled, except that of a batch."""
+        scaled = {}
+        for spec in self._inputs:
+            axes = [axis for axis, size in enumerate(spec.shape) if size < 0 and (axis or len(spec.shape) == 1)]
+            sizes = enumerate(shapes[spec.name])
+            scaled[spec.name] = tuple(max(1, int(size * factor)) if axis in axes else size for axis, size in sizes)
+        return scaled
 
     def _first_tensors(self, shapes: Shapes) -> list[str]:
         """Return the last results of as many nodes as are cheap to run."""

@@ -70,7 +70,7 @@ def without_copies(data: Dataset, *others: Dataset) -> Dataset:
 
         def digests(source: Dataset) -> Iterator[bytes]:
             for arrays in _samples(source):
-                yield _digest(arrays)
+                yield b"".join(hashlib.sha256(array.tobytes()).digest() for array in arrays)
                 advance(1)
 
         known = {digest for other in others for digest in digests(other)}
@@ -85,10 +85,6 @@ def _samples(data: Dataset) -> Iterator[list[Array]]:
     for batch in data.batches(1):
         for row in range(batch.count):
             yield [each[row] if name in batched and not batch.whole else each for name, each in batch.feed.items()]
-
-
-def _digest(arrays: list[Array]) -> bytes:
-    return b"".join(hashlib.sha256(array.tobytes()).digest() for array in arrays)
 
 
 def _are_alike(first: Array, second: Array) -> bool:
