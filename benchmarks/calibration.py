@@ -12,8 +12,7 @@ from benchmarks.measure import Row, print_table
 from benchmarks.workload import Workload, add_arguments
 from trtkit import Precision
 from trtkit.calibrators.methods import choose_range
-from trtkit.calibrators.observe import observe_tensors
-from trtkit.calibrators.observe_gpu import count_on_gpu, exposing
+from trtkit.calibrators.observe import count_on_gpu, exposing, observe_tensors
 from trtkit.execution.workload import Workload as Measured
 from trtkit.pipeline.calibrate import calibrate
 from trtkit.pipeline.planning import plan_precision

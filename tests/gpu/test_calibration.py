@@ -9,8 +9,7 @@ from tests.support import models
 from tests.support.quantizing import quantize
 from trtkit.calibrators.histogram import Histogram
 from trtkit.calibrators.methods import choose_range
-from trtkit.calibrators.observe import observe_tensors
-from trtkit.calibrators.observe_gpu import count_on_gpu, exposing
+from trtkit.calibrators.observe import count_on_gpu, exposing, observe_tensors
 from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.pipeline.prepare import prepare
 from trtkit.spec.build import BuildSpec

@@ -12,8 +12,7 @@ from tests.support.models import normal, weight
 from tests.support.quantizing import correlated, perceptron, quantize
 from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.quantization.formats import FP8, INT4, power_of_two_above
-from trtkit.search.gptq import FeedbackRounder
-from trtkit.search.weight_scales import fit_channels
+from trtkit.search.gptq import FeedbackRounder, fit_channels
 
 DATA, FRESH = correlated(64), {"x": correlated(32, seed=1)}
 

@@ -10,8 +10,8 @@ import pytest
 from tests.support import encoders, models
 from tests.support.machine import RTX_2080
 from trtkit.graph.layers import find_layers, side_share
+from trtkit.tuning.cut_outs import longest_repeat
 from trtkit.tuning.proposals import costly_regions
-from trtkit.tuning.repeats import longest_repeat
 from trtkit.tuning.timing import Step
 
 LAUNCH = Step((), 9)

@@ -22,8 +22,7 @@ from trtkit.core.threads import thread_count, thread_pool
 from trtkit.data.arrays import feeds
 from trtkit.data.arrays.binding import ArraySamples
 from trtkit.data.arrays.storage import Spool
-from trtkit.data.feeding import WithFedInputs
-from trtkit.data.fixed_values import fixed_arrays
+from trtkit.data.fixed_values import WithFedInputs, fixed_arrays
 from trtkit.data.images.pairing import PairedPictures
 from trtkit.data.noise import Noise
 from trtkit.data.samples import Placement, Samples, allocate, fixed_batch

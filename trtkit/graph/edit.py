@@ -14,7 +14,7 @@ from trtkit.core.names import UniqueNames
 from trtkit.core.shapes import TensorSpec
 from trtkit.graph.ops import subgraphs
 
-Stored = ir.Tensor | ir.LazyTensor | ir.PackedTensor
+Constant = Array | np.generic | ir.TensorProtocol
 IO_TYPES = "trtkit.io_types"  # in a widened model's metadata: the types that its inputs and outputs had
 
 
@@ -103,10 +103,10 @@ class Editor:
         self.model = model
         self.name = UniqueNames({v.name for v in all_values(model)} | {node.name for node in model.graph.all_nodes()})
 
-    def constant(self, name: str, data: Array | np.generic | Stored, graph: ir.Graph | None = None) -> ir.Value:
+    def constant(self, name: str, data: Constant, graph: ir.Graph | None = None) -> ir.Value:
         """Add an initializer to a graph, by default the main one."""
         # ir.tensor would test the array against protocols, which takes longer than all the rest.
-        tensor = data if isinstance(data, Stored) else ir.Tensor(np.asarray(data))
+        tensor = ir.Tensor(np.asarray(data)) if isinstance(data, np.ndarray | np.generic) else data
         tensor.name = self.name(name)
         value = ir.val(tensor.name, const_value=tensor)
         (self.model.graph if graph is None else graph).register_initializer(value)

@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from trtkit.core.arrays import Array
-from trtkit.graph.edit import Editor, Stored, name_of
+from trtkit.graph.edit import Editor, name_of
 
 LARGE_MODEL = 768 << 20  # bytes of FP32 weights (200 million), past which each further copy costs most of a GB
 SMALL_TENSOR = 256  # elements, well above the scales, pads and sizes whose values shape inference reads
@@ -37,10 +37,10 @@ def derive(
     change: Callable[[Array], Array],
     dtype: ir.DataType | None = None,
     shape: Sequence[int] | None = None,
-) -> Stored:
+) -> ir.TensorProtocol:
     """Apply `change` to a tensor, which gives this type and shape. External weights stay external."""
 
-    def read() -> ir.Tensor:
+    def read() -> ir.TensorProtocol:
         return ir.Tensor(np.asarray(change(tensor.numpy()), order="C"))
 
     if isinstance(tensor, ExternalWeight):

@@ -11,7 +11,9 @@ from trtkit.graph.inference import infer_types
 from trtkit.graph.normal_form import drop_unused_weights
 from trtkit.graph.ops import FLOAT, MOVING, QDQ, floats, subgraphs
 from trtkit.graph.opsets import opset_of, upgrade
+from trtkit.graph.patterns import made_by
 from trtkit.graph.weights import derive
+from trtkit.graph.widening import take_io_types
 from trtkit.quantization.formats import Format
 from trtkit.quantization.half_types import ANY_INPUT, half_inputs, half_outputs, obstacle
 
@@ -179,3 +181,39 @@ class _Retyper:
         nearest = self._nearest_scale(scale)
         short = nearest.astype(np.float32) < np.minimum(scale, np.float32(self.largest))
         return np.asarray(nearest.view(np.uint16) + short, np.uint16).view(self.half.numpy())
+
+
+def convert_io(model: ir.Model, all_fp16: bool) -> None:
+    """Retype the inputs and outputs in place: for `--io-type fp16`, and for a model that was stored in half precision.
+
+    Where the graph already casts at its edge, that Cast goes; elsewhere one is added.
+    """
+    graph, stored = model.graph, take_io_types(model)
+    ends = floats([*graph.inputs, *graph.outputs])
+    types = {
+        value: ir.DataType.FLOAT16 if all_fp16 else stored[name_of(value)]
+        for value in ends
+        if all_fp16 or value.name in stored
+    }
+    if not types:
+        return
+    editor = Editor(model)
+    for value in [value for value in graph.inputs if value in types]:
+        uses = [use for use in value.uses() if use.node.op_type not in ("Cast", "Shape", "Size")]
+        value.type = ir.TensorType(types[value])
+        for cast in [node for node in value.consumers() if node.op_type == "Cast"]:
+            if cast.outputs[0].dtype == value.dtype and not cast.outputs[0].is_graph_output() and cast.graph is graph:
+                cast.outputs[0].replace_all_uses_with(value)
+                graph.remove(cast, safe=True)
+        widened = cast_after(value, FLOAT, f"{value.name}_fp32", editor) if uses else None
+        for node, index in uses:
+            node.replace_input_with(index, widened)
+    for value in [value for value in dict.fromkeys(floats(graph.outputs)) if value in types]:
+        name, last = name_of(value), made_by(value, "Cast")
+        half = last.inputs[0] if last else None
+        if half is None or half.dtype != types[value] or half.is_graph_output() or not half.producer():
+            half = cast_after(value, types[value], f"{name}_fp16", editor)
+        value.name, half.name = editor.name(f"{name}_fp32"), name
+        replace_output(value, half)
+        if last and not value.uses():
+            graph.remove(last, safe=True)

@@ -14,8 +14,7 @@ from trtkit.graph.ops import FLOAT
 from trtkit.graph.opsets import upgrade
 from trtkit.graph.weights import WeightMaker
 from trtkit.quantization.formats import MIN_SCALE, Format
-from trtkit.quantization.half_conversion import convert_half
-from trtkit.quantization.half_io import convert_io
+from trtkit.quantization.half_conversion import convert_half, convert_io
 from trtkit.quantization.placement import place
 from trtkit.quantization.plan import Plan
 from trtkit.quantization.recipe import Recipe

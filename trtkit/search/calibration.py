@@ -10,8 +10,7 @@ import onnx_ir as ir
 from trtkit.calibrators.histogram import Histogram
 from trtkit.calibrators.methods import choose_range, with_headroom
 from trtkit.calibrators.moments import Moments, measure_moments
-from trtkit.calibrators.observe import Observed, observe_tensors
-from trtkit.calibrators.observe_gpu import count_on_gpu, exposing
+from trtkit.calibrators.observe import Observed, count_on_gpu, exposing, observe_tensors
 from trtkit.core import progress
 from trtkit.core.arrays import Array, peak
 from trtkit.core.errors import TrtkitError, UnsupportedError

@@ -1,4 +1,7 @@
-"""GPTQ: rounding each layer's weights so that their errors cancel at its output."""
+"""GPTQ: rounding each layer's weights so that their errors cancel at its output.
+
+FP8's and INT4's scales are first fitted to the weights, with each error counted by the variance of its input.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,13 +18,15 @@ from trtkit.quantization.formats import FP8, INT8, Format
 from trtkit.quantization.recipe import Recipe
 from trtkit.quantization.rewrite import bias_slot, stays_sparse
 from trtkit.search.smoothing import column_factors, smoothed_nodes
-from trtkit.search.weight_scales import fit_blocks, fit_channels
 
 # What is added to a column's variance: a share of its own, and of a typical one. A wide block's covariance is known
 # less well, and a column that was quiet in the samples must not take the errors of all the others.
 DAMPING, COARSE_DAMPING = (0.05, 1e-3), (0.5, 0.5)
 _STRIP = 24  # columns rounded one by one before their errors are passed on in a single product
 _PART = 4 << 20  # weights rounded at a time, each of which is then held in several forms
+_NARROWINGS = (1.0, 0.94, 0.88, 0.82)  # of a block's scale
+_SHIFTS = np.arange(32, 64, dtype=np.float32) / 32  # of a channel's scale: six bits, which BF16 holds too
+_MANTISSA_BITS = 9
 
 
 def with_gptq(
@@ -120,3 +125,34 @@ def _reordered(columns: Array, order: Array) -> Array:
     """Put each block's columns in its own order. Whole rows move, which is far quicker than `take_along_axis`."""
     groups, blocks = np.arange(order.shape[0])[:, None, None], np.arange(order.shape[1])[:, None]
     return np.ascontiguousarray(columns[groups, blocks, order])
+
+
+def fit_blocks(matrix: Array, scales: Array, variances: Array, format: Format) -> Array:
+    """Narrow the `scales`, outputs x blocks. With so few levels, it pays to clip a block's largest weight."""
+    units = matrix.reshape(*scales.shape, -1) / scales[..., None]
+    importance = (np.maximum(variances[: matrix.shape[1]], 0) + np.float32(1e-30)).reshape(-1, format.block)
+    losses = []
+    for narrowing in _NARROWINGS:
+        wanted = units / narrowing
+        wanted -= np.rint(wanted).clip(format.lowest, format.largest)
+        losses.append(np.einsum("obi,obi,bi->ob", wanted, wanted, importance) * narrowing**2)
+    return np.asarray(scales * np.array(_NARROWINGS, np.float32)[np.argmin(losses, axis=0)])
+
+
+def fit_channels(matrix: Array, scales: Array, variances: Array, format: Format) -> Array:
+    """Return the scale within an octave that puts each channel's largest weights nearest to a float grid.
+
+    `matrix` is outputs x columns, and `scales` has a power of two for each output. A weight's relative error then
+    depends on its mantissa alone, so one histogram of the mantissas tells the loss of every scale.
+    """
+    bins = 1 << _MANTISSA_BITS
+    variances = np.maximum(variances[: matrix.shape[1]], 0)
+    importance = np.square(matrix / scales[:, None]) * (variances + variances.mean() / 2 + 1e-30)
+    places = (matrix.view(np.int32) >> (23 - _MANTISSA_BITS) & (bins - 1)) + bins * np.arange(len(matrix))[:, None]
+    histograms = np.bincount(places.ravel(), importance.ravel(), bins * len(matrix)).reshape(-1, bins)
+    shifted = (1 + (np.arange(bins)[:, None] + 0.5) / bins) / _SHIFTS
+    losses = histograms @ np.square(format.round(shifted).astype(np.float64) / shifted - 1)
+    choices = scales[:, None] * _SHIFTS
+    with np.errstate(over="ignore"):
+        losses[:, 1:][(choices.astype(np.float16) != choices)[:, 1:]] = np.inf
+    return np.asarray(scales * _SHIFTS[losses.argmin(1)])

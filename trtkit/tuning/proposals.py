@@ -14,7 +14,7 @@ from trtkit.quantization.dialect import Dialect
 from trtkit.quantization.smoothing import attention_by_result, find_folds, smoothed_readers
 from trtkit.search.fastest import NOISE, Change
 from trtkit.spec.build import BuildSpec
-from trtkit.tuning.repeats import role_of
+from trtkit.tuning.cut_outs import role_of
 from trtkit.tuning.timing import Step
 
 HIGHEST_LEVEL = 5

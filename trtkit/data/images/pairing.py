@@ -9,8 +9,7 @@ from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
 from trtkit.core.names import listing, suggest
 from trtkit.core.shapes import Dims, TensorSpec, show
-from trtkit.data.images.folder import PictureFiles, Pictures
-from trtkit.data.images.transformed import TransformedPictures
+from trtkit.data.images.folder import PictureFiles, Pictures, TransformedPictures
 from trtkit.data.samples import Placement, is_mask
 from trtkit.spec.data import ImageFolder, Preprocess
 

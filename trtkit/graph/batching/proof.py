@@ -1,15 +1,24 @@
 """Following the batch from a model's inputs to its outputs."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
 
 from trtkit.core.record import Independence
 from trtkit.core.shapes import ShapeProfile
-from trtkit.graph.batching.axes import RULES
-from trtkit.graph.batching.carrying import carry
-from trtkit.graph.batching.facts import NO_RULE, USES_BATCH_SIZE, USES_POSITION, Fact, Index, Step, Unproven
+from trtkit.graph.batching.axes import RULES, Axes
+from trtkit.graph.batching.facts import (
+    ACROSS_SAMPLES,
+    ALONG_THE_BATCH,
+    NO_RULE,
+    USES_BATCH_SIZE,
+    USES_POSITION,
+    Fact,
+    Index,
+    Step,
+    Unproven,
+)
 from trtkit.graph.batching.indexing import INDEX_TYPES, index_of, is_lookup, look_up
 from trtkit.graph.batching.reshaping import RESHAPING
 from trtkit.graph.edit import input_specs, name_of, upstream
@@ -151,7 +160,7 @@ def _results(step: Step, known: Analysis) -> list[Fact]:
     if is_lookup(step):
         results = [look_up(step)]
     else:
-        results = [RESHAPING[op](step)] if op in RESHAPING else carry(step, RULES[op](step))
+        results = [RESHAPING[op](step)] if op in RESHAPING else _carry(step, RULES[op](step))
         results = [replace(fact, index=index_of(step, at)) for at, fact in enumerate(results)]
     for fact in results:
         _require_whole_samples(step, fact)
@@ -168,3 +177,53 @@ def _require_whole_samples(step: Step, fact: Fact) -> None:
     sizes = [size if axis != fact.axis else exact_quotient(size, step.batch) for axis, size in enumerate(fact.shape)]
     if any(size is None for size in sizes) or step.has_batch([*sizes, fact.outer]):
         raise Unproven(USES_BATCH_SIZE)
+
+
+def _carry(step: Step, axes: Axes) -> list[Fact]:
+    """Carry the batch axis through a node whose axes have labels. Return the facts of the outputs that have them."""
+    places: dict[Hashable, list[tuple[Fact, int]]] = {}
+    batched: dict[Hashable, Fact] = {}
+    for position, fact in step.operands.items():
+        if position < len(axes.inputs):
+            for axis, label in zip(range(fact.rank), axes.inputs[position], strict=True):
+                places.setdefault(label, []).append((fact, axis))
+                if axis == fact.axis:
+                    batched[label] = fact
+        elif fact.axis is not None:
+            raise Unproven(ACROSS_SAMPLES)
+    if len(batched) > 1:
+        raise Unproven(ACROSS_SAMPLES)
+    for label, leader in batched.items():
+        if label in axes.along or any(label not in labels for labels in axes.outputs):
+            raise Unproven(ALONG_THE_BATCH)
+        for fact, axis in places[label]:
+            _require_aligned(fact, axis, leader, axes.broadcasts)
+
+    uniform = {label for label, held in places.items() if all(_is_uniform(*each) for each in held)} - set(axes.along)
+    # A plugin's sizes, and those that ONNX's inference drops.
+    sizes = {**axes.sizes, **{label: fact.shape[fact.axis or 0] for label, fact in batched.items()}}
+    results = []
+    for output, labels in zip(step.node.outputs, axes.outputs, strict=False):
+        inferred = step.known.shape(output) or [step.algebra.symbol() for _ in labels]
+        shape = tuple(sizes.get(label, size) for label, size in zip(labels, inferred, strict=True))
+        if batched:
+            [(label, leader)] = batched.items()
+            results.append(Fact(shape, list(labels).index(label), leader.outer))
+        else:
+            results.append(Fact(shape, uniform=frozenset(at for at, each in enumerate(labels) if each in uniform)))
+    return results
+
+
+def _is_uniform(fact: Fact, axis: int) -> bool:
+    return axis in fact.uniform or fact.shape[axis] == 1
+
+
+def _require_aligned(fact: Fact, axis: int, leader: Fact, broadcasts: bool) -> None:
+    """Fail unless an axis that goes with the leader's batch axis has the same samples in order, or is uniform."""
+    assert leader.axis is not None
+    same_size = fact.shape[axis] == leader.shape[leader.axis]
+    if fact.axis is not None:
+        if not (fact.axis == axis and same_size and fact.outer == leader.outer):
+            raise Unproven(ACROSS_SAMPLES)
+    elif not (_is_uniform(fact, axis) if same_size else broadcasts and fact.shape[axis] == 1):
+        raise Unproven(USES_POSITION)

@@ -7,8 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from trtkit.graph.edit import constant, is_used, operand
+from trtkit.graph.lowerings.attention import multi_head_attention, packed_attention, rotary_embedding
 from trtkit.graph.lowerings.expansion import Expansion, Results
-from trtkit.graph.lowerings.fused_attention import multi_head_attention, packed_attention, rotary_embedding
 
 DOMAIN = "com.microsoft"
 
