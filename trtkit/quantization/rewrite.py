@@ -14,8 +14,7 @@ from trtkit.graph.ops import FLOAT
 from trtkit.graph.opsets import upgrade
 from trtkit.graph.weights import WeightMaker
 from trtkit.quantization.formats import MIN_SCALE, Format
-from trtkit.quantization.half_conversion import convert_half
-from trtkit.quantization.half_io import convert_io
+from trtkit.quantization.half_conversion import convert_half, convert_io
 from trtkit.quantization.placement import place
 from trtkit.quantization.plan import Plan
 from trtkit.quantization.recipe import Recipe
@@ -122,7 +121,7 @@ def _stored(
     name, summed = f"{layer.name}/weight", 1 - layer.axis
     packed = ir.Tensor(weights.astype(format.dtype.numpy())).tobytes()
     tensor = ir.PackedTensor(np.frombuffer(packed, np.uint8), format.dtype, shape=layer.shape)
-    editor.model.graph.register_initializer(stored := ir.val(editor.name(name), const_value=tensor))
+    stored = editor.constant(name, tensor)
     inputs = [stored, editor.constant(f"{name}/scale", np.ascontiguousarray(np.moveaxis(scales, 1, summed)))]
     return editor.insert(
         node, "DequantizeLinear", inputs, f"{name}/dequantize", FLOAT, axis=summed, block_size=format.block

@@ -1,6 +1,5 @@
 """`trtkit.tune`: the fastest engine that meets a gate, by measurement."""
 
-import hashlib
 import logging
 import math
 import time
@@ -13,7 +12,7 @@ from trtkit.core.errors import GateError, InputError, TrtkitError, UnsupportedEr
 from trtkit.core.files import PathLike
 from trtkit.core.messages import without_repeats
 from trtkit.core.record import Record, Target, record_path
-from trtkit.core.serialization import to_json
+from trtkit.core.serialization import digest_of
 from trtkit.core.shapes import Shapes
 from trtkit.execution.outputs import require_outputs
 from trtkit.pipeline import splits
@@ -43,6 +42,8 @@ from trtkit.tuning.trials import EngineTrials
 from trtkit.tuning.verdicts import conclusion_of, rows_of
 
 log = logging.getLogger(__name__)
+
+TRIALS_SINCE = "0.2.0"  # the first release whose trials still hold. Each was built, checked and timed, so they go on
 
 # Of the budget, what is kept for timing the finalists: as long as their rounds take, but no more than a tenth.
 FINAL_SECONDS, FINAL_SHARE = 10, 0.1
@@ -163,7 +164,7 @@ def _candidates(spec: BuildSpec, backend: Backend, target: Target, half: str) ->
     if isinstance(spec.validation, Iterator):
         spec = replace(spec, validation=list(spec.validation))
     if backend.can.timing_cache and spec.options.timing_cache is None:
-        cache = folder / f"timing-{_digest([target.backend, target.version, target.gpu])[:8]}.cache"
+        cache = folder / f"timing-{digest_of([target.backend, target.version, target.gpu])[:8]}.cache"
         # The builds must share their timings, also where the default cache would not keep them.
         if cache.is_file() or not keeps_timings(spec.options.device):
             spec = replace(spec, options=replace(spec.options, timing_cache=cache))
@@ -172,9 +173,9 @@ def _candidates(spec: BuildSpec, backend: Backend, target: Target, half: str) ->
     require_buildable(workload, backend)
     select(workload.original, spec.precision, workload.removed_nodes)
     spec = with_gate(spec, workload)
-    inputs = inputs_key(spec, target, workload.digest)
+    inputs = inputs_key(spec, target, workload.digest) | {"trtkit": TRIALS_SINCE}
     # Nothing shows that the user's code gives the same data, or the same verdicts, again.
-    key = None if inputs["data"] is None or spec.judged_by_code else _digest([inputs, shaping_options(spec)])
+    key = None if inputs["data"] is None or spec.judged_by_code else digest_of([inputs, shaping_options(spec)])
     return Candidates(spec, backend, target, Journal(folder, key, afresh=spec.force), half, workload)
 
 
@@ -184,10 +185,6 @@ def _timing_cache(spec: BuildSpec, backend: Backend, record: Record | None) -> P
         return Path(spec.options.timing_cache)
     cache = record and default_cache(backend, built_with(record).options, spec.precision.sparsity)
     return cache if cache and cache.is_file() else None
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(to_json(value).encode()).hexdigest()
 
 
 def _report_other_work(device: int) -> bool:
