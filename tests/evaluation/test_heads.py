@@ -219,6 +219,23 @@ def test_cocos_json_has_each_kind_and_the_report_draws_it(tmp_path, photos, kind
     assert drawn in trtkit.evaluation_page(evaluate(bad, photos, good, labels=labels))
 
 
+@pytest.mark.parametrize("kind", ["pose", "rotated"])
+def test_a_score_may_end_each_line(tmp_path, photos, kind):
+    model, labels = lookup.model(tmp_path / "m.onnx", **head(kind)), yolo_labels(tmp_path / "labels", kind)
+    plain = lookup.values(evaluate(model, photos, labels=labels))
+    for path in labels.iterdir():
+        path.write_text(path.read_text().replace("\n", " 0.87\n"))
+    assert lookup.values(evaluate(model, photos, labels=labels)) == plain
+
+
+@pytest.mark.parametrize("kind", MAIN)
+def test_a_line_that_has_lost_a_number_is_named(tmp_path, photos, kind):
+    path = yolo_labels(tmp_path / "labels", kind) / "004.txt"
+    np.savetxt(path, np.delete(np.loadtxt(path), 2, axis=1), "%g")
+    with pytest.raises(trtkit.InputError, match=r"004.txt, line 1: cannot read"):
+        evaluate(lookup.model(tmp_path / "m.onnx", **head(kind)), photos, labels=path.parent)
+
+
 def test_labels_of_boxes_alone_score_the_boxes(tmp_path, photos):
     document = coco_document("pose")
     for each in document["annotations"]:

@@ -37,23 +37,27 @@ _FINAL = (
 class Beside:
     """Columns that may hold more about each box, and the `layout` of a detector that has them as its extras.
 
-    The `values` have a row for each of the `boxes`, which are centres and sizes, and for each of their `scores`.
+    The `values` have a row for each of the head's boxes, and for each of their `scores`.
     """
 
     layout: Layout
     values: Array
-    boxes: Array
     scores: Array
 
 
 class Head:
-    """A detector's outputs as a few samples show them, for the tasks that read more than its boxes."""
+    """A detector's outputs as a few samples show them, for the tasks that read more than its boxes.
+
+    `boxes` are the centres and sizes of those in all the samples.
+    """
 
     def __init__(self, layout: Layout, output: Output, others: Sequence[Output], given: bool) -> None:
         self._layout, self._output, self._others, self._given = layout, output, others, given
         table = _rows(output, replace(layout.boxes, start=0, stop=None))
         self._real = np.isfinite(table).all(1) & (table != table[:, :1]).any(1)  # others only fill the table
         self._table = table[self._real]
+        low, high = self._table[:, :2], self._table[:, 2:4]
+        self.boxes = np.hstack([low, high] if layout.centred else [(low + high) / 2, high - low])
 
     @classmethod
     def find(cls, output: Output, others: Sequence[Output], given: bool) -> "Head | None":
@@ -91,10 +95,8 @@ class Head:
         return rows[self._real] if len(rows) == len(self._real) else rows
 
     def _beside(self, layout: Layout, columns: Columns, values: Array) -> Beside:
-        boxes, scores = self._table[:, :4], self._rows_of(layout.objectness or layout.scores).max(1)
-        if not layout.centred:
-            boxes = np.hstack([(boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]])
-        return Beside(replace(layout, extras=columns), values, boxes, scores)
+        scores = self._rows_of(layout.objectness or layout.scores).max(1)
+        return Beside(replace(layout, extras=columns), values, scores)
 
 
 def find_layout(output: Output, others: Sequence[Output], given: bool) -> Layout | None:

@@ -4,7 +4,7 @@ import filecmp
 import logging
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -26,12 +26,15 @@ from trtkit.evaluation.labels.labels import Labels, require_class, whole_number
 from trtkit.evaluation.labels.matching import SampleFiles
 from trtkit.evaluation.labels.objects import object_labels
 from trtkit.evaluation.task import Task
+from trtkit.evaluation.tasks.instances import Instances
 from trtkit.evaluation.tasks.pose import Pose
+from trtkit.evaluation.tasks.rotated import Rotated
 
 log = logging.getLogger(__name__)
 
 _FORM = "A line is CLASS X Y WIDTH HEIGHT, with the box's centre and size from 0 to 1."
-_POSE_FORM = " X Y, or X Y VISIBILITY, follow for each of the model's {} keypoints; --task detect scores boxes alone."
+_OUTLINE_FORM = "Or it is CLASS and then X Y for each corner of an outline."
+_POSE_FORM = "X Y, or X Y VISIBILITY, follow for each of the model's {} keypoints; --task detect scores boxes alone."
 _HEADER = re.compile(r"\W*(class|cls|label|categ|id)\w*(\W+c?x\w*|\W+cent\w+)(\W+\w+){3,}\W*", re.IGNORECASE)
 
 
@@ -96,17 +99,9 @@ def _read_file(path: Path, task: Task | None, settings: _Settings, used: dict[in
         title = number <= header and not (len(cells) >= 5 and whole_number(cells[0]) is not None)
         if cells and not title:
             where = f"{path}, line {number}"
-            index, found = whole_number(cells[0]), None
-            with suppress(ValueError):
-                numbers = np.array(cells[1:], np.float64)
-                if index is not None and np.isfinite(numbers).all():
-                    if isinstance(task, Pose) and len(numbers) > 5:
-                        found = _posed(index, numbers, task.points)
-                    else:
-                        found = _object(index, numbers, settings.keypoints)
-            if found is None:
-                form = _POSE_FORM.format(task.points) if isinstance(task, Pose) else ""
-                raise InputError(f"{where}: cannot read '{line[:80]}'. {_FORM}{form}")
+            if (found := _parse(cells, task, settings.keypoints)) is None:
+                more = _POSE_FORM.format(task.points) if isinstance(task, Pose) else _OUTLINE_FORM
+                raise InputError(f"{where}: cannot read '{line[:80]}'. {_FORM} {more}")
             used.setdefault(require_class(found.index, None, where), where)
             objects.append(replace(found, sigmas=settings.sigmas))
     return objects
@@ -118,6 +113,22 @@ def _cells(line: str) -> list[str]:
     if len(cells) < 5 or any("," in cell and "." in cell for cell in cells):
         cells = re.findall(r"[^\s;|,\"']+", line)
     return [cell.replace(",", ".") for cell in cells if cell]
+
+
+def _parse(cells: Sequence[str], task: Task | None, keypoints: bool) -> Annotation | None:
+    try:
+        index, numbers = whole_number(cells[0]), np.array(cells[1:], np.float64)
+    except ValueError:
+        return None
+    if index is None or not np.isfinite(numbers).all():
+        return None
+    if isinstance(task, Pose) and len(numbers) > 5:
+        return _posed(index, numbers, task.points)
+    if isinstance(task, Rotated) and len(numbers) == 9:  # a score follows the corners
+        return _object(index, numbers[:8], False)
+    odd = len(numbers) >= 7 and len(numbers) % 2 == 1 and not np.isin(numbers[6::3], (0, 1, 2)).all()
+    # Without the visibilities of keypoints, that is an outline which has lost a number or gained one.
+    return None if odd and isinstance(task, Instances | Rotated) else _object(index, numbers, keypoints)
 
 
 def _object(index: int, numbers: Array, keypoints: bool) -> Annotation | None:

@@ -82,7 +82,8 @@ class BoxLoss(Loss):
             ours, theirs = (self._task.layout.candidates(each, sample) for each in (got, case.want))
             scores = np.nan_to_num(theirs.scores.astype(np.float64))
             errors = np.square(np.nan_to_num(ours.scores) - scores).sum()
-            seen = scores > FAINT
+            seen = np.flatnonzero(scores > FAINT)
+            seen = seen[np.argsort(-scores[seen], kind="stable")[:MAX_CONFIDENT]]
             with np.errstate(all="ignore"):
                 ours = self._task.placed(ours[seen], got, sample)
                 theirs = self._task.placed(theirs[seen], case.want, sample)

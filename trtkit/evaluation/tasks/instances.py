@@ -20,6 +20,7 @@ from trtkit.evaluation.grids import DRAWN_SIDE, WHOLE, at_most, neighbours, posi
 from trtkit.evaluation.sample import Sample
 from trtkit.evaluation.task import Output, Task, Unread, View
 from trtkit.evaluation.tasks.detect import Detect
+from trtkit.evaluation.vectors import LARGEST_LOGIT
 
 # Masks are compared at the picture's own size, as in COCO, up to twice that of COCO's pictures or the input's own.
 LONGEST_SIDE = 1280
@@ -77,7 +78,8 @@ class _Predicted(Masks):
         return [slice(first[0], second[-1] + 1) if len(first) else slice(0, 0) for first, second in parts]
 
     def logits(self, number: int, cells: Sequence[slice]) -> Array:
-        return np.asarray(np.einsum("p,pyx->yx", self._boxes.extras[number], self._prototypes[:, cells[0], cells[1]]))
+        logits = np.einsum("p,pyx->yx", self._boxes.extras[number], self._prototypes[:, cells[0], cells[1]])
+        return np.asarray(np.nan_to_num(logits, nan=-LARGEST_LOGIT, posinf=LARGEST_LOGIT, neginf=-LARGEST_LOGIT))
 
     def _encode(self, number: int) -> Any:
         window = self.window(number)
@@ -189,12 +191,13 @@ class Instances(Detect):
             yield self._prototypes, sample.part(got[self._prototypes]), sample.part(want[self._prototypes])
 
     def drawn(self, view: View, shown: Boxes) -> View:
-        """Colour each mask by its class, the surest on top."""
+        """Colour each mask by its class, the smallest on top."""
         shape = at_most(shown.extras.masks.shape, DRAWN_SIDE)
         classes = np.zeros(shape, np.int32)
-        for row in np.flatnonzero(~shown.extras.blank)[::-1]:
-            with np.errstate(all="ignore"):
-                classes[resized(decoded(shown.extras.encoded(row)), shape) > 0] = shown.classes[row] + 1
+        for row in sorted(
+            np.flatnonzero(~shown.extras.blank), key=lambda row: -int(rle.area(shown.extras.encoded(row)))
+        ):
+            classes[resized(decoded(shown.extras.encoded(row)), shape) > 0] = shown.classes[row] + 1
         return replace(view, mask=classes)
 
 

@@ -72,10 +72,17 @@ class Pose(Detect):
     def find(cls, output: Output, others: Sequence[Output], given: bool) -> Task | None:
         if (head := Head.find(output, others, given)) is None:
             return None
-        # Scores are near 0 for most candidates, and coordinates are not.
-        found = list(head.extras(lambda values, name: values.shape[1] > 1 and _are_spread(values[:, :2], given)))
+
+        def suits(values: Array, name: str | None) -> bool:
+            """Return whether the first two columns can be a point. From 0 to 1 they are likelier scores."""
+            first = values[:, np.newaxis, :2]
+            return first.shape[2] == 2 and (
+                not are_fractions(first) or _follow(first, head.boxes) or (given and not len(first))
+            )
+
+        found = list(head.extras(suits))
         ways = [(each, step) for each in found for step in (3, 2) if each.values.shape[1] % step == 0]
-        evident = [(each, step) for each, step in ways if _are_keypoints(each, step)]
+        evident = [(each, step) for each, step in ways if _are_keypoints(each, head.boxes, step)]
         for each, step in evident or (ways if given else ()):
             return cls(each.layout, (output, *others), each.values.shape[1] // step, step)
         return None
@@ -118,22 +125,23 @@ def _areas(boxes: Boxes) -> Array:
     return np.asarray(FILLED * (boxes.corners[:, 2:] - boxes.corners[:, :2]).prod(1))
 
 
-def _are_spread(points: Array, given: bool) -> bool:
-    """Return whether two columns can be a point's coordinates, and are not scores, which are mostly near 0."""
-    return not are_fractions(points) or bool((points.mean(0) > 0.1).all() if len(points) else given)
-
-
-def _are_keypoints(beside: Beside, step: int) -> bool:
-    """Return whether the columns are points that move with the boxes, or are pixels with a visibility or in a box."""
-    if not len(beside.values):
+def _follow(points: Array, boxes: Array) -> bool:
+    """Return whether each of the boxes' points moves with them."""
+    if not len(points):
         return False
-    table = beside.values.reshape(len(beside.values), -1, step)
-    points, centres, sizes = table[..., :2], beside.boxes[:, np.newaxis, :2], beside.boxes[:, np.newaxis, 2:]
-    ours, theirs = points - points.mean(0), centres - centres.mean(0)
-    if ((ours * theirs).mean(0) > FOLLOWS * ours.std(0) * theirs.std(0)).all():
+    ours, theirs = (each - each.mean(0, np.float64) for each in (points, boxes[:, np.newaxis, :2]))
+    return bool(((ours * theirs).mean(0) > FOLLOWS * ours.std(0) * theirs.std(0)).all())
+
+
+def _are_keypoints(beside: Beside, boxes: Array, step: int) -> bool:
+    """Return whether the columns are points that move with the boxes, or are pixels with a visibility or in a box."""
+    if not len(boxes):
+        return False
+    table = beside.values.reshape(len(boxes), -1, step)
+    points, sure = table[..., :2], beside.scores >= min(CONFIDENT, beside.scores.max())
+    if _follow(points, boxes):
         return True
-    sure = beside.scores >= min(CONFIDENT, beside.scores.max())
     if beside.layout.normalized or not (points[sure].mean(0) > LARGEST_FRACTION).all():
         return False
-    near = (np.abs(points - centres) <= sizes)[sure].mean(0) > 0.5
+    near = (np.abs(points[sure] - boxes[sure, np.newaxis, :2]) <= boxes[sure, np.newaxis, 2:]).mean(0) > 0.5
     return are_fractions(table[..., 2]) if step == 3 else bool(near.all())
