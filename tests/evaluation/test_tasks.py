@@ -108,3 +108,57 @@ def test_a_nan_is_wrong_in_the_model_and_compares_nothing_in_the_reference(compa
     assert values(compare(got, want, "logits")) == {"agreement": 0.9} and "003.png" in caplog.text
     with pytest.raises(trtkit.GateError, match="no value"):
         compare(want * np.nan, want * np.nan, "logits", max_drop=0.5)
+
+
+def test_f1_counts_the_findings_that_are_lost_and_those_that_are_new(compare):
+    want = np.where(np.arange(60).reshape(10, 6) % 3 == 0, 0.9, 0.1)
+    got = want.copy()
+    got[:5, 0], got[0, 1] = 0.4, 0.6
+    result = compare(got, want, "probs")
+    assert values(result) == pytest.approx({"f1": 2 * 15 / (16 + 20)}) and result.tasks[0].kind == "multilabel"
+    assert (result.worst_classes[0].index, result.worst_classes[0].value) == (0, pytest.approx(2 / 3))
+    assert values(compare(got - 0.5, want - 0.5, "logits", tasks="multilabel")) == pytest.approx(values(result))
+
+
+def test_spearman_gives_ties_their_mean_rank(compare):
+    want, got = np.arange(8.0)[:, None], np.array([0.0, 0, 5, 3, 7, 8, 9, 90])[:, None]
+    expected = np.corrcoef([0.5, 0.5, 3, 2, 4, 5, 6, 7], np.arange(8))[0, 1]
+    assert values(compare(got, want, "logits")) == pytest.approx({"spearman": expected})
+    assert values(compare(0 * got, want, "logits")) == {"spearman": 0}
+
+
+def test_spearman_within_each_list_of_candidates(compare):
+    want = np.tile(np.arange(5.0), (4, 1))
+    got = np.vstack([want[:3] ** 2, -want[3]])
+    assert values(compare(got, want, tasks="rank")) == pytest.approx({"spearman": 0.5})
+
+
+def test_a_waveform_has_a_signal_to_noise_ratio(compare):
+    want = np.sin(np.arange(4 * 4096).reshape(4, 1, 4096) / 9)
+    assert values(compare(1.01 * want, want)) == pytest.approx({"snr": 40}, abs=0.01)
+    assert compare(np.tanh(normal(4, 1, 1, 16384)), np.tanh(normal(4, 1, 1, 16384))).tasks[0].kind == "signal"
+    with pytest.raises(trtkit.GateError, match="collapse"):
+        compare(want / 2, want, max_drop=1)
+
+
+def test_a_sentence_embedder_is_judged_on_the_mean_of_its_real_tokens(tmp_path):
+    text = """(int64[N, 3] ids, int64[N, 3] attention_mask) => (float[N, 3, 64] last_hidden_state) {
+        last_hidden_state = Gather (table, ids)
+    }"""
+    table = normal(3, 64)
+    model, reference = (
+        models.save(models.model(text, table=each), tmp_path / f"{n}.onnx")
+        for n, each in enumerate((table[[1, 2, 1]], table))
+    )
+    ids = np.array([[1, 2, 0]])
+    assert values(evaluate(model, [{"ids": ids, "attention_mask": np.sign(ids)}], reference))[
+        "cosine"
+    ] == pytest.approx(1)
+
+
+def test_a_perfect_score_on_few_samples_has_a_wide_interval_and_two_classes_no_top_5(tmp_path):
+    classes = np.arange(8) % 2
+    np.save(tmp_path / "labels.npy", classes)
+    model = lookup.model(tmp_path / "m.onnx", logits=lookup.scores(classes, 2))
+    metrics = evaluate(model, lookup.pictures(tmp_path / "images", 8), labels=tmp_path / "labels.npy").metrics
+    assert list(metrics) == ["top1"] and (metrics["top1"].low, metrics["top1"].high) == (1 - 3 / 8, 1)

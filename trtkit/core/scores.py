@@ -1,6 +1,6 @@
 """Accuracy in a task's own terms. These are stored in the engine's record, so a new field needs a default."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -17,13 +17,27 @@ class Figure:
 
 
 @dataclass(frozen=True)
+class Deviation:
+    """The error of values that no metric speaks for, over how much they vary between samples.
+
+    `value` is that of them all. `worst` is that of the slice with the index `worst_at`, if one stands out.
+    """
+
+    output: str
+    value: float
+    worst: float = 0.0
+    worst_at: str | None = None
+
+
+@dataclass(frozen=True)
 class TaskScore:
     """The score of one task: how its `outputs` were read, and how they did.
 
     `kind` is a value of `--task`, or `metric` for the user's own. `chosen` is `given`, `detected` or `unsure`. `metric`
     names the main figure, which is scored against labels if `labelled`, and `drop` is how much worse it is than the
     reference's, with a 95% interval from `drop_low` to `drop_high`. `judged` counts what that figure rests on: samples,
-    boxes or positions. `near_chance` is about the reference, or the model where it stands alone.
+    boxes or positions. `near_chance` is about the reference, or the model where it stands alone. `other_drops` are
+    those of further figures that `--max-drop` holds, and `deviations` hold the values that no figure speaks for.
     """
 
     kind: str
@@ -39,3 +53,5 @@ class TaskScore:
     near_chance: bool = False
     drop_low: float | None = None
     drop_high: float | None = None
+    other_drops: dict[str, float] = field(default_factory=dict)
+    deviations: tuple[Deviation, ...] = ()

@@ -27,6 +27,7 @@ from trtkit.evaluation.task_set import FIRST_SAMPLES, TaskSet
 from trtkit.evaluation.user_metric import UserMetric, load_metric
 from trtkit.evaluation.worst import DetailedScorecard
 from trtkit.execution.loader import Loader, Side
+from trtkit.execution.noise import own_noise
 from trtkit.execution.runnable import recorded_model
 from trtkit.graph.load import is_caffe
 from trtkit.spec.data import Data, RandomData
@@ -130,6 +131,9 @@ def _score(
 ) -> Evaluation:
     other = sides[1] if len(sides) > 1 else None
     runners = open_runners(sides)
+    graph = sides[-1].model or sides[0].model
+    if noise := other and own_noise(graph, on_engine=any(side.model is None for side in sides)):
+        log.warning("%s", noise)
     model, original = runners[0], runners[-1]
     reference = Reference(original, partial(batching.batches, dataset, shapes), len(dataset), dataset.inputs)
     with progress.track("Evaluating", len(dataset)) as advance:
@@ -139,7 +143,7 @@ def _score(
             _require_alike(tasks, model.run(first[0].batch.feed), first[0].want)
         reference = replace(reference, held=first) if other else replace(reference, runner=None)
         card = DetailedScorecard(tasks, has_reference=other is not None)
-        Evaluator(reference, {}, tasks).tally(model, advance, card)
+        Evaluator(reference, {}, tasks, model=graph).tally(model, advance, card)
     for side, names in zip(sides, card.with_nan, strict=False):
         if names:
             log.warning("%s gives NaN for %d of the samples: %s.", side.name, len(names), listing(names, 4))

@@ -16,8 +16,10 @@ from trtkit.core.names import listing
 from trtkit.data.dataset import Batch, Dataset, batch_inputs
 from trtkit.evaluation.corners import corner_shapes, label_of, simulated_corners
 from trtkit.evaluation.evaluator import Evaluator, Outcome, Reference
+from trtkit.evaluation.recognition import seen_outputs
 from trtkit.evaluation.sample import Case, require_mask_fits
 from trtkit.evaluation.task_set import FIRST_SAMPLES, TaskSet
+from trtkit.evaluation.tasks.tensor import Tensor
 from trtkit.execution.engine_runner import EngineRunner, float_engine
 from trtkit.execution.runner import Runner
 from trtkit.execution.workload import Workload
@@ -53,23 +55,28 @@ class Simulator(Evaluator):
         if isinstance(task, TaskOptions):
             task = _find_tasks(workload, data, check.mask, task, reference.held, workload.checked)
         shapes = reference.shapes(workload.model, workload.checked)
-        simulator = cls(reference, shapes, task, corners, error_intervals=check.max_error is not None)
+        simulator = cls(
+            reference, shapes, task, corners, model=workload.model, error_intervals=check.max_error is not None
+        )
         simulator.workload = workload
         return simulator
 
     @classmethod
-    def for_search(cls, workload: Workload, data: Dataset, mask: str | None) -> "Simulator":
-        """Measure only the errors and the loss, on a few samples that are all held."""
-        runner = workload.runner(workload.model, workload.checked, len(data))
+    def for_search(
+        cls, workload: Workload, data: Dataset, mask: str | None, tasks: TaskSet | None = None
+    ) -> "Simulator":
+        """Measure only the errors, the loss and any `tasks`, on a few samples that are all held."""
+        runner = workload.runner(workload.model, [*workload.checked, *_read_by(tasks)], len(data))
         reference = _reference(workload, runner, data, mask).holding(math.inf)
         require_mask_fits(mask, reference.held[0], workload.checked)
-        simulator = cls(reference, reference.shapes(workload.model, workload.checked), None, for_search=True)
+        shapes = reference.shapes(workload.model, workload.checked)
+        simulator = cls(reference, shapes, tasks, model=workload.model, for_search=True)
         simulator.workload = workload
         return simulator
 
     def simulate(self, model: ir.Model, title: str = "Simulating", intervals: bool = False) -> Outcome:
         """Open a model in onnxruntime and `evaluate` it."""
-        read = (name for task in (self.tasks.chosen if self.tasks else ()) for name in task.outputs)
+        read = _read_by(self.tasks)
         with progress.track(title, self.steps) as advance:
             tally = self.tally(self.workload.runner(model, [*self.shapes, *read], self.reference.count), advance)
         return self._outcome(tally, "simulation", intervals)
@@ -88,7 +95,13 @@ def engine_evaluator(workload: Workload, data: Dataset, check: Check, task: Task
         unseen = (each for each in corner_shapes(workload) if label_of(each) not in seen)
         corners = [start.case(Batch(data.feed(each), 0, [])) for each in unseen]
         shapes = reference.shapes(workload.model, outputs)
-        yield Evaluator(reference, shapes, tasks, corners, error_intervals=check.max_error is not None)
+        yield Evaluator(
+            reference, shapes, tasks, corners, model=workload.model, error_intervals=check.max_error is not None
+        )
+
+
+def _read_by(tasks: TaskSet | None) -> list[str]:
+    return [name for task in (tasks.chosen if tasks else ()) for name in task.outputs]
 
 
 def _reference(workload: Workload, runner: Runner, data: Dataset, mask: str | None) -> Reference:
@@ -122,7 +135,12 @@ def _find_tasks(
     beyond = {task: how for task, how in tasks.chosen.items() if not set(task.outputs) <= set(compared)}
     if beyond and set(beyond.values()) == {"unsure"} and options == TaskOptions():
         return tasks_of(compared)
-    return replace(tasks, chosen={task: how for task, how in tasks.chosen.items() if beyond.get(task) != "unsure"})
+    unsure = [task for task, how in beyond.items() if how == "unsure"]
+    chosen = {task: how for task, how in tasks.chosen.items() if task not in unsure}
+    # Such an output, like the masks of the boxes that NMS keeps, is held by the tensors that it is picked from.
+    sources = workload.picked_from([task.outputs[0] for task in unsure]) & set(compared).difference(outputs)
+    chosen |= {Tensor(output): "unsure" for output in seen_outputs(first, sorted(sources))}
+    return replace(tasks, chosen=chosen)
 
 
 def _float_runner(workload: Workload) -> Runner:

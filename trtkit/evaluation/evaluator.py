@@ -16,7 +16,9 @@ from trtkit.core.shapes import Dims, TensorSpec
 from trtkit.core.threads import map_ahead
 from trtkit.data.dataset import Batch
 from trtkit.evaluation.corners import label_of
+from trtkit.evaluation.gates import scaled
 from trtkit.evaluation.recognition import find_agreements, find_losses, find_tasks, seen_outputs
+from trtkit.evaluation.row_order import RowOrder
 from trtkit.evaluation.sample import Case
 from trtkit.evaluation.scorecard import Scorecard
 from trtkit.evaluation.tally import Tally
@@ -88,8 +90,11 @@ class Evaluator:
 
     The tensors in `shapes` get errors, and the `tasks` their metrics. `corners` are single feeds at the ends of the
     profiles. With `error_intervals` each sample's error is kept. `for_search` leaves out the agreements, and follows
-    the losses of the tasks that it detects even if it is given none.
+    the losses of the tasks that it detects even if it is given none. The reference's `model` shows which rows a TopK
+    has put in order.
     """
+
+    follows_deviations = False  # its loss counts them too, for a search whose gate they miss
 
     def __init__(
         self,
@@ -98,12 +103,14 @@ class Evaluator:
         tasks: TaskSet | None,
         corners: Sequence[Case] = (),
         *,
+        model: ir.Model | None = None,
         error_intervals: bool = False,
         for_search: bool = False,
     ) -> None:
         self.reference, self.shapes, self.tasks, self.corners = reference, shapes, tasks, corners
         self._error_intervals = error_intervals
         held, chosen = reference.held, tasks.chosen if tasks else {}
+        self._order = RowOrder.of(model, [*shapes, *(name for task in chosen for name in task.outputs)])
         detected = find_tasks(seen_outputs(held, shapes), {}) if shapes else {}
         self._agreements = find_agreements(held[0], shapes, chosen, detected) if shapes and not for_search else []
         self._losses = find_losses(held, shapes, chosen, detected) if shapes and (tasks or for_search) else []
@@ -133,7 +140,7 @@ class Evaluator:
     def tally(self, runner: Runner, advance: progress.Advance, scorecard: Scorecard | None = None) -> Tally:
         """Run every sample and corner, and add up the results. The tasks' scores go to `scorecard`, if one is given."""
         scorecard = scorecard or (Scorecard(self.tasks) if self.tasks else None)
-        tally = Tally(self.shapes, self._agreements, self._losses, scorecard, self._error_intervals)
+        tally = Tally(self.shapes, self._agreements, self._losses, scorecard, self._error_intervals, self._order)
 
         def run(item: tuple[Case, Sequence[Expected]]) -> tuple[Case, Sequence[Expected], Arrays]:
             return *item, runner.run(item[0].batch.feed)
@@ -164,7 +171,9 @@ class Evaluator:
         if ran_on == "engine":
             shapes = {label_of(case.batch.feed) for case in (*self.reference.held, *self.corners)}
             accuracy = replace(accuracy, shapes=tuple(sorted(shapes)))
-        return Outcome(accuracy, tally.loss(), tally.box_loss(), tally.decided())
+        deviations = (each for task in accuracy.tasks if self.follows_deviations for each in task.deviations)
+        loss = tally.loss() + sum(scaled(each) ** 2 for each in deviations)
+        return Outcome(accuracy, loss, tally.box_loss(), tally.decided())
 
 
 def _count(cases: Iterable[Case]) -> int:

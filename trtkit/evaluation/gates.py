@@ -6,12 +6,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from trtkit.core.errors import InputError
 from trtkit.core.names import listing
 from trtkit.core.results import Accuracy, OutputError
-from trtkit.core.scores import Figure, TaskScore
+from trtkit.core.scores import Deviation, Figure, TaskScore
 from trtkit.evaluation.advice import task_class
-from trtkit.evaluation.error import COLLAPSE_ERROR
 from trtkit.spec.options import Check
 
 ROUNDING = 1e-12  # one sample in a hundred is a drop of 0.01, whatever the subtraction's rounding makes of it
+
+# The deviation that a gate of one point allows. It grows with the root of the gate, as an error does with its variance.
+POINT_DEVIATION = 0.2
+SLICE_EXCESS = 2  # times that, for one slice
+LEAST_DROP = 0.0025  # a gate of no changed decision is still no gate of no rounding
+COLLAPSE_DEVIATION = 0.9  # one answer for every input scores 1, or 0.94 on as few as 8 samples
 
 
 def missed(accuracy: Accuracy, check: Check) -> str | None:
@@ -37,7 +42,13 @@ def missed(accuracy: Accuracy, check: Check) -> str | None:
         return f"{subject} is {accuracy.agreement:.4g}, under --min-agreement {check.min_agreement:g}"
     if check.max_drop is not None and (reason := missed_drop(accuracy.tasks, accuracy.metrics, check.max_drop)):
         return reason
-    return _collapse_beside(accuracy, check)
+    return _collapse(accuracy) or missed_deviation(accuracy, check)
+
+
+def missed_deviation(accuracy: Accuracy, check: Check) -> str | None:
+    """Return how the values that no metric speaks for miss the gates, if they do. `--max-error` has its own limit."""
+    drops = [check.max_drop, None if check.min_agreement is None else 1 - check.min_agreement]
+    return _deviates(accuracy.tasks, min((drop for drop in drops if drop is not None), default=math.inf))
 
 
 def where_checked(accuracy: Accuracy) -> str:
@@ -54,43 +65,65 @@ def unfounded(accuracy: Accuracy) -> str | None:
     return None
 
 
-def _held_by_decisions(accuracy: Accuracy, check: Check) -> set[str]:
-    """Return the outputs that a gate holds in the terms of their task."""
-    held = {each.name for each in accuracy.outputs if check.min_agreement is not None and each.agreement is not None}
-    tasks = gated_tasks(accuracy.tasks) if check.max_drop is not None else ()
-    held.update(name for task in tasks for name in task.outputs)
-    compared = {output.name for output in accuracy.outputs}
-    # What goes into NMS or the like is held with what comes of it.
-    inner = compared.difference(*(task.outputs for task in accuracy.tasks))
-    return held | inner if held - compared else held
+def has_collapsed(deviation: Deviation) -> bool:
+    return max(deviation.value, deviation.worst) > COLLAPSE_DEVIATION
 
 
-def _collapse_beside(accuracy: Accuracy, check: Check) -> str | None:
-    """Describe a collapse where the gates' own figures do not look, if there is one."""
-    held = _held_by_decisions(accuracy, check)
-    if accuracy.collapsed_at and check.max_error is None:
+def scaled(deviation: Deviation) -> float:
+    """Return the whole's deviation or, if that is nearer its limit, the worst slice's on the same scale."""
+    return max(deviation.value, deviation.worst / SLICE_EXCESS)
+
+
+def describe_deviation(deviation: Deviation) -> str:
+    text = f"the error of '{deviation.output}' is {deviation.value:.3g} times its variation between samples"
+    return text + (f", and {deviation.worst:.3g} times in the slice {deviation.worst_at}" if deviation.worst_at else "")
+
+
+def deviation_limit(drop: float) -> float:
+    """Return the deviation that a gate of this drop allows the values which no metric speaks for."""
+    return min(POINT_DEVIATION * math.sqrt(max(drop, LEAST_DROP) / 0.01), COLLAPSE_DEVIATION)
+
+
+def _deviates(tasks: Sequence[TaskScore], drop: float) -> str | None:
+    """Describe values that no metric speaks for and that are further off than a gate of this drop allows, if any."""
+    whole = deviation_limit(drop)
+    one_slice = min(SLICE_EXCESS * whole, COLLAPSE_DEVIATION)
+    for task, each in ((score, found) for score in tasks for found in score.deviations):
+        if math.isinf(each.value):
+            return f"'{each.output}' has NaN, infinity, or a shape or values that the reference's lacks"
+        if has_collapsed(each):
+            return f"{describe_deviation(each)}, which is a collapse"
+        if each.value > whole or each.worst > one_slice:
+            limit = f"{whole:.2g}" if each.value > whole else f"{one_slice:.2g} in a slice"
+            kind = task_class(task)
+            guess = task.chosen == "detected" and not (task.labelled or kind.has_boxes or kind.held_whole)
+            excuse = f", unless --task {task.kind} confirms that guess" if guess else " where no metric speaks"
+            return f"{describe_deviation(each)}; the gate allows {limit}{excuse}"
+    return None
+
+
+def _collapsed_task(tasks: Sequence[TaskScore]) -> str | None:
+    collapsed = (f"'{task.outputs[0]}' has collapsed" for task in tasks if task.collapsed)
+    return _deviates(tasks, math.inf) or next(collapsed, None)
+
+
+def _collapse(accuracy: Accuracy) -> str | None:
+    """Describe the collapse, if there is one. It passes no gate."""
+    if not accuracy.collapsed:
+        return None
+    if accuracy.collapsed_at:
         return f"the error is {accuracy.error:.4g} at {accuracy.collapsed_at}"
-    for task in accuracy.tasks:
-        # The error of a detector's head is that of its coordinates, and says nothing of its scores.
-        if task.collapsed and held.isdisjoint(task.outputs) and (check.max_error is None or task_class(task).has_boxes):
-            return f"'{task.outputs[0]}' has collapsed"
-    by_error = accuracy.collapsed and not any(task.collapsed or task.kind == "metric" for task in accuracy.tasks)
-    if by_error and check.max_error is None and accuracy.error > COLLAPSE_ERROR:
-        return f"the error is {accuracy.error:.4g}, which is a collapse unless --task says what the outputs mean"
-    dropped = held if check.max_drop is not None else set()
-    lost = [output for output in accuracy.outputs if output.lost_channels and output.name not in dropped]
-    return f"'{lost[0].name}' has lost {lost[0].lost_channels} of its channels" if lost else None
-
-
-def loosely_held(accuracy: Accuracy, check: Check) -> list[str]:
-    """Return the outputs of which the gates ask only that they do not collapse."""
-    held = _held_by_decisions(accuracy, check)
-    loose = check.gated and check.max_error is None
-    return [output.name for output in accuracy.outputs if loose and output.name not in held]
+    if lost := next((output for output in accuracy.outputs if output.lost_channels), None):
+        return f"'{lost.name}' has lost {lost.lost_channels} of its channels"
+    signs = f"the error is {accuracy.error:.4g}"
+    signs += "" if accuracy.agreement is None else f" and the agreement {accuracy.agreement:.3g}"
+    return _collapsed_task(accuracy.tasks) or f"{signs}, which is a collapse unless --task says what the outputs mean"
 
 
 def undecided(accuracy: Accuracy, check: Check) -> str | None:
     """Return a sentence, if a 95% interval has a gate inside it and no other gate is clearly missed."""
+    if accuracy.collapsed or missed_deviation(accuracy, check):
+        return None
     intervals = list(_drop_intervals(accuracy.tasks, check.max_drop))
     for output in accuracy.outputs:
         if check.max_error is not None and accuracy.samples == 1:
@@ -103,7 +136,11 @@ def undecided(accuracy: Accuracy, check: Check) -> str | None:
 
 
 def undecided_drop(tasks: Sequence[TaskScore], samples: int, max_drop: float) -> str | None:
-    return _doubt(samples, list(_drop_intervals(tasks, max_drop)))
+    return (
+        None
+        if _collapsed_task(tasks) or _deviates(tasks, max_drop)
+        else _doubt(samples, list(_drop_intervals(tasks, max_drop)))
+    )
 
 
 _Interval = tuple[str, float, float, float]  # what it is of, its ends, and the most that the gate allows
@@ -142,8 +179,7 @@ def gated_tasks(tasks: Sequence[TaskScore]) -> Sequence[TaskScore]:
 
 def missed_drop(tasks: Sequence[TaskScore], metrics: Mapping[str, Figure], max_drop: float) -> str | None:
     """Return how `--max-drop` is missed, if it is. A gate that compared nothing has not passed."""
-    gated = gated_tasks(tasks)
-    for task in gated:
+    for task in gated_tasks(tasks):
         figure = metrics.get(task.metric or "", Figure(None))
         if task.drop is None or figure.value is None:
             return f"{task.metric} has no value {'' if figure.value is None else 'for the reference '}to compare"
@@ -151,11 +187,9 @@ def missed_drop(tasks: Sequence[TaskScore], metrics: Mapping[str, Figure], max_d
             return (
                 f"the reference's own {task.metric} is near chance, at {figure.reference:.3g}, so it has little to lose"
             )
-        if task.drop > max_drop + ROUNDING:
-            against = "" if figure.reference is None else f" against {figure.reference:.4g}"
-            return (
-                f"{task.metric} is {figure.value:.4g}{against}, a drop of {task.drop:.4g}, over --max-drop {max_drop:g}"
-            )
-    # The error of an output that means nothing known is on another scale than points, but it may not collapse.
-    collapsed = [task for task in tasks if task.collapsed and task not in gated and gated[0].kind != "metric"]
-    return f"'{collapsed[0].outputs[0]}' has collapsed" if collapsed else None
+        for name, drop in {str(task.metric): task.drop, **task.other_drops}.items():
+            if drop > max_drop + ROUNDING:
+                value, reference = metrics[name].value, metrics[name].reference
+                against = "" if reference is None else f" against {reference:.4g}"
+                return f"{name} is {value:.4g}{against}, a drop of {drop:.4g}, over --max-drop {max_drop:g}"
+    return _collapsed_task(tasks) or _deviates(tasks, max_drop)

@@ -11,6 +11,7 @@ from trtkit.core.scores import Figure
 from trtkit.evaluation.metric import Metric
 
 RESAMPLES = 500  # each end of a 95% interval then has a dozen resamples beyond it
+UNSEEN = 3  # the rule of three: what N decisions did not show may still happen to 3 in N, at 95%
 
 
 def figures_of(
@@ -32,10 +33,11 @@ def figures_of(
         other = theirs(counts) if theirs else references
         for name, value in ours(counts).items():
             drawn[name].append(value - other[name] if name in references else value)
-    return {name: _figure(value, references.get(name), drawn[name]) for name, value in values.items()}
+    unseen = UNSEEN / max(metric.judged(kept), 1) if metric.counts_hits else 0
+    return {name: _figure(value, references.get(name), drawn[name], unseen) for name, value in values.items()}
 
 
-def _figure(value: float, reference: float | None, drawn: Sequence[float]) -> Figure:
+def _figure(value: float, reference: float | None, drawn: Sequence[float], unseen: float) -> Figure:
     if math.isnan(value):
         return Figure(None, reference)
     finite = [each for each in drawn if math.isfinite(each)]
@@ -44,4 +46,6 @@ def _figure(value: float, reference: float | None, drawn: Sequence[float]) -> Fi
     low, middle, high = np.quantile(finite, (0.025, 0.5, 0.975)).tolist()
     # A resample lacks some rare classes, which shifts a mean over classes. So only the spread is taken from it.
     centre = value - (reference or 0)
+    if high - low < 1e-9 and 0 <= value <= 1 + 1e-9:  # resampling finds no fault that the samples lack
+        return Figure(value, reference, centre - min(unseen, value), centre + min(unseen, max(1 - value, 0)))
     return Figure(value, reference, centre + (low - middle), centre + (high - middle))

@@ -26,6 +26,7 @@ class Metric(ABC):
     higher_is_better = True
     perfect: float | None = 1.0
     limit: int | None = None
+    counts_hits = True  # a figure from 0 to 1 is a share of decisions, so a few samples may all be right by luck
 
     @abstractmethod
     def measure(self, got: Any, want: Any) -> Any:

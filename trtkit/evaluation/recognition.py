@@ -10,6 +10,7 @@ from trtkit.evaluation.sample import Case
 from trtkit.evaluation.task import Output, Task
 from trtkit.evaluation.tasks import TASKS
 from trtkit.evaluation.tasks.classify import TopClassAgreement, TopClassLoss, find_class_scores
+from trtkit.evaluation.tasks.tensor import Tensor
 
 Chosen = Mapping[Task, str]
 """Tasks, each with how it was chosen: `given`, `detected` or `unsure`."""
@@ -89,7 +90,8 @@ def _claim(kind: str, outputs: Sequence[Output], given: bool) -> tuple[list[Task
 
 
 def _detect(outputs: Sequence[Output]) -> Chosen:
-    chosen: dict[Task, str] = {}
+    chosen: dict[Task, str] = {Tensor(output): "unsure" for output in outputs if output.is_cache}
+    outputs = [output for output in outputs if not output.is_cache]
     for kind in TASKS:
         if TASKS[kind].has_boxes or TASKS[kind].beside_boxes or not any(task.has_boxes for task in chosen):
             tasks, outputs = _claim(kind, outputs, given=False)
@@ -102,7 +104,8 @@ def _insist(kind: str, outputs: Sequence[Output], detected: Chosen) -> Chosen:
     if kind != "tensor" and any(task.kind == kind for task in detected):
         return detected
     unsure = {task.outputs[0] for task, how in detected.items() if how == "unsure" and kind != "tensor"}
-    for candidates in ([output for output in outputs if output.name in unsure], outputs):
+    fitting = [output for output in outputs if kind == "tensor" or not output.is_cache]
+    for candidates in ([output for output in fitting if output.name in unsure], fitting):
         if tasks := _claim(kind, candidates, given=True)[0]:
             taken = {name for task in tasks for name in task.outputs}
             return {**dict.fromkeys(tasks, "detected"), **_detect([each for each in outputs if each.name not in taken])}

@@ -117,7 +117,9 @@ def find_mask(given: str | None, feed: Arrays) -> str | None:
 def _placement_of(feed: Arrays) -> Placement | None:
     """Return the placement of an array that looks like a picture, which fills its input."""
     shape = next((array.shape for array in feed.values() if array.ndim == 4), None)
-    if shape is None:
+    # Beside token ids, four axes with more channels than a picture has are a decoder's keys or values.
+    tokens = any(array.dtype.kind == "i" and array.ndim == 2 for array in feed.values())
+    if shape is None or (tokens and not {shape[1], shape[3]} & {1, 3}):
         return None
     height, width = shape[1:3] if shape[3] in (1, 3) and shape[1] not in (1, 3) else shape[2:]
     return Placement((width, height), (width, height), (width, height))

@@ -10,11 +10,14 @@ import numpy as np
 
 from trtkit.core.arrays import Arrays
 from trtkit.core.scores import Figure, TaskScore
+from trtkit.evaluation.deviation import DeviationSums
+from trtkit.evaluation.gates import has_collapsed
 from trtkit.evaluation.intervals import figures_of
 from trtkit.evaluation.metric import Metric
-from trtkit.evaluation.sample import Case
+from trtkit.evaluation.sample import Case, Sample
 from trtkit.evaluation.task import FEW, Task
 from trtkit.evaluation.task_set import Expected, TaskSet
+from trtkit.evaluation.user_metric import UserTask
 
 # A weak model may change many answers and be right as often. Enough labels that show so overrule a collapse.
 ENOUGH_LABELS, KEPT_SCORE = 100, 0.95
@@ -40,18 +43,32 @@ class Scorecard:
     def __init__(self, tasks: TaskSet, has_reference: bool = True) -> None:
         self.tasks = tasks
         self.scores: dict[Task, list[Scores]] = defaultdict(list)
+        self._deviations: dict[Task, dict[int, DeviationSums]] = defaultdict(dict)
         for task in tasks.chosen:
             if task.with_labels and (task is tasks.labelled or task.kind == "metric"):
                 self.scores[task].append(Scores(task.with_labels, labelled=True))
             if has_reference and task.without_labels:
                 self.scores[task] += [Scores(metric, labelled=False) for metric in task.without_labels]
 
-    def add(self, case: Case, expected: Iterable[Expected], got: Arrays) -> None:
-        """Score a batch. An output of the wrong shape is as wrong as one of NaN."""
+    def add(self, case: Case, expected: Iterable[Expected], got: Arrays, matched: Arrays) -> None:
+        """Score a batch, which is also given with its rows `matched` to the reference's.
+
+        An output of the wrong shape is as wrong as one of NaN.
+        """
         wrong = (name for name, want in case.want.items() if name in got and got[name].shape != want.shape)
-        readable = {**got, **{name: np.full(case.want[name].shape, np.nan, np.float32) for name in wrong}}
+        readable = {**matched, **{name: np.full(case.want[name].shape, np.nan, np.float32) for name in wrong}}
         for each in expected:
-            self._add_sample(each, got if each.task.ragged else readable)
+            task, outputs = each.task, matched if each.task.ragged else readable
+            self._add_sample(each, got if task.has_boxes or task.kind == "metric" else outputs)
+            if case.want and task.kind != "metric":
+                self._add_unread(task, outputs, case.want, each.sample)
+
+    def _add_unread(self, task: Task, got: Arrays, want: Arrays, sample: Sample) -> None:
+        confirmed = self.tasks.confirms(task)
+        speaks = confirmed or task.certain
+        values = task.unread(got, want, sample, confirmed) if speaks else task.everything(got, want, sample)
+        for place, (name, ours, theirs) in enumerate(values):
+            self._deviations[task].setdefault(place, DeviationSums(name)).add(ours, theirs)
 
     def _add_sample(self, expected: Expected, outputs: Arrays) -> tuple[Any, Any]:
         """Score a sample from the outputs for its batch. Returns the answer, and what the main metric kept of it."""
@@ -73,7 +90,7 @@ class Scorecard:
             name
             for task, scores in self.scores.items()
             if task.kind != "tensor"
-            and (task.evident or self.tasks.chosen[task] == "given" or task is self.tasks.labelled)
+            and (task.evident or self.tasks.confirms(task))
             and any(each.metric.judged(each.kept) >= task.evidence for each in _unlabelled(scores)[:1])
             for name in task.outputs
         )
@@ -90,21 +107,31 @@ class Scorecard:
                 continue
             figures = [scores.figures(intervals) for scores in self.scores[task]]
             prefix = f"{task.outputs[0]}:" if several and task.kind != "metric" else ""
-            before = len(metrics)
-            for name, figure in (item for each in figures for item in each.items()):
-                clash = f"metric:{name}" if task.kind == "metric" else f"{prefix}{name}_vs_reference"
-                metrics[clash if prefix + name in metrics else prefix + name] = figure
-            verdicts[task] = _verdict(
-                replace(verdicts[task], metric=list(metrics)[before]), task, self.scores[task], figures
-            )
+            before, drops = len(metrics), dict[str, tuple[str, float | None]]()
+            for scores, found in zip(self.scores[task], figures, strict=True):
+                for name, figure in found.items():
+                    clash = f"metric:{name}" if task.kind == "metric" else f"{prefix}{name}_vs_reference"
+                    metrics[key := clash if prefix + name in metrics else prefix + name] = figure
+                    if name in task.gated and figure.value is not None:
+                        drops.setdefault(name, (key, scores.metric.drop(figure.value, figure.reference)))
+            others = {key: drop for key, drop in drops.values() if drop is not None}
+            named = replace(verdicts[task], metric=list(metrics)[before], other_drops=others)
+            verdicts[task] = self._with_deviations(_verdict(named, task, self.scores[task], figures), task)
         return {task: verdicts[task] for task in self.tasks.chosen}, metrics
+
+    def _with_deviations(self, verdict: TaskScore, task: Task) -> TaskScore:
+        """Add the task's deviations. The user's metric speaks for the outputs that it reads, short of a collapse."""
+        read = {name for each in self.scores if isinstance(each, UserTask) for name in each.with_labels.read}
+        found = [sums.summary() for sums in self._deviations[task].values()]
+        held = tuple(each for each in found if each.output not in read or has_collapsed(each))
+        return replace(verdict, deviations=held, collapsed=verdict.collapsed or any(map(has_collapsed, held)))
 
 
 def _unlabelled(scores: list[Scores]) -> list[Scores]:
     return [each for each in scores if not each.labelled]
 
 
-def _drops(task: Task, scores: Scores, figure: Figure) -> tuple[float | None, float | None]:
+def _drops(scores: Scores, figure: Figure) -> tuple[float | None, float | None]:
     """Return the 95% interval of the drop."""
     if figure.low is None or figure.high is None:
         return None, None
@@ -112,9 +139,7 @@ def _drops(task: Task, scores: Scores, figure: Figure) -> tuple[float | None, fl
     if ends[0] is None or ends[1] is None:
         return None, None
     low, high = sorted((ends[0], ends[1]))
-    # Resampling finds no fault that the samples lack. One that N decisions did not show may still hit 3 in N.
-    unseen = 3 / max(scores.metric.judged(scores.kept), 1) if task.evidence > 1 and high - low < 1e-9 else 0
-    return low, high + unseen
+    return low, high
 
 
 def _verdict(named: TaskScore, task: Task, scores: list[Scores], figures: list[dict[str, Figure]]) -> TaskScore:
@@ -123,7 +148,7 @@ def _verdict(named: TaskScore, task: Task, scores: list[Scores], figures: list[d
     unlabelled = [(each, found) for each, found in zip(scores, figures, strict=True) if not each.labelled]
     values = {name: math.nan if f.value is None else f.value for _, found in unlabelled for name, f in found.items()}
     baseline = figure.value if figure.reference is None else figure.reference
-    drop_low, drop_high = _drops(task, main, figure)
+    drop_low, drop_high = _drops(main, figure)
     enough = any(first.metric.judged(first.kept) >= task.evidence for first, _ in unlabelled[:1])
     labelled = main.labelled and task.kind != "metric"
     near_chance = main.labelled and judged >= FEW and baseline is not None and baseline < task.chance()

@@ -9,8 +9,10 @@ from trtkit.core.arrays import Arrays
 from trtkit.core.results import Accuracy, OutputError
 from trtkit.core.shapes import Dims
 from trtkit.evaluation.error import COLLAPSE_ERROR, RelativeError, channel_axis
+from trtkit.evaluation.gates import has_collapsed
 from trtkit.evaluation.intervals import figures_of
 from trtkit.evaluation.metric import Agreement, Loss, Ratio
+from trtkit.evaluation.row_order import RowOrder
 from trtkit.evaluation.sample import Case
 from trtkit.evaluation.scorecard import Scorecard
 from trtkit.evaluation.task import FEW, Task
@@ -32,9 +34,10 @@ class Tally:
         losses: Sequence[Loss],
         scorecard: Scorecard | None,
         error_intervals: bool,
+        order: RowOrder,
     ) -> None:
         self._shapes, self._agreements, self._losses, self._scorecard = shapes, agreements, losses, scorecard
-        self._error_intervals, self._samples = error_intervals, 0
+        self._error_intervals, self._order, self._samples = error_intervals, order, 0
         self._errors: dict[str, RelativeError] = {}
         self._sums: dict[Ratio, tuple[float, float]] = dict.fromkeys([*agreements, *losses], (0, 0))
         self._corners: dict[str, dict[str, RelativeError]] = defaultdict(dict)
@@ -45,20 +48,22 @@ class Tally:
     def add(self, case: Case, expected: Iterable[Expected], got: Arrays) -> None:
         """Count one batch. `got` has the model's outputs for it."""
         self._samples += case.batch.count
-        self._add_errors(self._errors, case, got)
+        matched = self._order.matched(got, case.want) if case.want else got
+        self._add_errors(self._errors, case, matched)
         for sample in case.samples if self._error_intervals else ():
             for name in self._shapes:
-                if part := Error().measure(sample.unpadded(got[name]), sample.unpadded(case.want[name])):
+                if part := Error().measure(sample.unpadded(matched[name]), sample.unpadded(case.want[name])):
                     self._by_sample[name].append(part)
-        self._add_ratios(self._losses, case, got)
+        self._add_ratios(self._losses, case, matched)
         if self._scorecard:
             case = replace(case, mask=self._scorecard.tasks.mask)  # which may be one that the user did not name
-            self._scorecard.add(case, expected, got)
-        self._add_ratios(self._agreements, case, got)
+            self._scorecard.add(case, expected, got, matched)
+        for agreement in self._agreements:
+            self._add_ratios([agreement], case, got if agreement.kind == "boxes" else matched)
 
     def add_corner(self, label: str, case: Case, got: Arrays) -> None:
         """Count a feed at an end of a profile, of which only the errors matter."""
-        self._add_errors(self._corners[label], case, got)
+        self._add_errors(self._corners[label], case, self._order.matched(got, case.want))
 
     def _add_errors(self, errors: dict[str, RelativeError], case: Case, got: Arrays) -> None:
         for name, shape in self._shapes.items():
@@ -96,7 +101,8 @@ class Tally:
         """Return the figures. Whether the samples were `held_out` is for the caller to fill in."""
         scores, metrics = self._scorecard.summary(intervals) if self._scorecard else ({}, {})
         tasks = tuple(
-            replace(each, collapsed=False) if self._is_slight(task) else each for task, each in scores.items()
+            replace(each, collapsed=any(map(has_collapsed, each.deviations))) if self._is_slight(task) else each
+            for task, each in scores.items()
         )
         # Tensors that go into NMS or the like are judged with the outputs that come of it, where those have a task.
         inner = self._errors.keys() - self._task_of.keys()
@@ -104,7 +110,8 @@ class Tally:
         outputs = [self._output(name, agreements.get(name), intervals) for name in self._errors]
         decided = self.decided() | inner if self.decided() - self._errors.keys() else self.decided()
         collapsed = any(task.collapsed for task in tasks) or any(
-            math.isinf(each.error) or (each.name not in decided and _looks_collapsed(each, agreements.get(each.name)))
+            math.isinf(each.error)
+            or (each.name not in decided and self._looks_collapsed(each, agreements.get(each.name)))
             for each in outputs
         )
         broken = [label for label, errors in self._corners.items() if self._breaks_at(errors)]
@@ -152,8 +159,9 @@ class Tally:
         worst = max((errors[output.name].value for errors in self._corners.values()), default=0)
         return replace(output, error=worst, low=None, high=None) if worst > output.error else output
 
-
-def _looks_collapsed(output: OutputError, agreement: Agreement | None) -> bool:
-    """Return whether an output that no task's figure judges has collapsed."""
-    disagrees = agreement is not None and output.decisions >= FEW and (output.agreement or 0) < agreement.floor
-    return output.error > COLLAPSE_ERROR or output.lost_channels > 0 or (disagrees and output.error > SLIGHT_ERROR)
+    def _looks_collapsed(self, output: OutputError, agreement: Agreement | None) -> bool:
+        """Return whether an output that no task's figure judges has collapsed."""
+        disagrees = agreement is not None and output.decisions >= FEW and (output.agreement or 0) < agreement.floor
+        # The largest value of an embedding or a regression decides nothing.
+        disagrees &= (task := self._task_of.get(output.name)) is None or task.kind == "classify" or task.has_boxes
+        return output.error > COLLAPSE_ERROR or output.lost_channels > 0 or (disagrees and output.error > SLIGHT_ERROR)

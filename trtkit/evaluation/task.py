@@ -55,6 +55,11 @@ class Output:
     def is_named(self, pattern: str) -> bool:
         return bool(re.search(pattern, self.name.lower()))
 
+    @property
+    def is_cache(self) -> bool:
+        """Whether it is named as a decoder's keys and values are, which only the next step reads."""
+        return self.is_named("(?<![a-z])(presents?|past|kv|[kv]?v?cache)(?![a-z])")
+
     def vectors(self, axis: int = -1, limit: int = 1 << 20) -> Array:
         """Return rows along an axis from all over the parts, about `limit` numbers in all. None has a NaN."""
         width = self.shape[axis]
@@ -90,6 +95,7 @@ class Task(ABC):
     has_boxes: ClassVar[bool] = False  # its error is that of coordinates, and says nothing of its scores
     # It can be detected beside a detector, whose other outputs are mostly masks' prototypes or its raw levels.
     beside_boxes: ClassVar[bool] = False
+    held_whole: ClassVar[bool] = False  # its metric is a mean error, which one ruined slice hardly moves
     floor: ClassVar[float]  # the main figure without labels under which it has collapsed
     evidence: ClassVar[int] = 1  # how many samples, boxes or positions it takes to show that
     # The default --max-drop without labels. Every changed answer then counts as a loss, though many turn right.
@@ -105,6 +111,7 @@ class Task(ABC):
     classes: int | None = None  # how many the outputs can name, if that is known
     with_labels: Metric | None = None
     without_labels: Sequence[Metric] = ()  # the main one first
+    gated: Sequence[str] = ()  # further figures whose drop --max-drop holds
     agreement: Agreement | None = None
 
     @classmethod
@@ -126,7 +133,13 @@ class Task(ABC):
 
         A task is `confirmed` if the user or the labels name it. One that is neither that nor `certain` is not asked.
         """
-        return iter(())
+        return self.everything(got, want, sample) if self.held_whole else iter(())
+
+    def everything(self, got: Arrays, want: Arrays, sample: Sample) -> Iterator[Unread]:
+        """Yield all the sample's values in the task's outputs."""
+        for name in self.outputs:
+            ours, theirs = (np.atleast_2d(sample.unpadded(each[name])) for each in (got, want))
+            yield (name, ours, theirs) if len(theirs) == 1 else (name, ours[np.newaxis], theirs[np.newaxis])
 
     def search_loss(self, cases: Sequence[Case]) -> Loss | None:
         """Return the loss that a search on these samples should follow, or None if the outputs' error will do."""

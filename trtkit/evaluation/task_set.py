@@ -18,6 +18,7 @@ from trtkit.evaluation.labels.reading import find_reader
 from trtkit.evaluation.recognition import Chosen, find_tasks, seen_outputs
 from trtkit.evaluation.sample import Case, Sample, find_mask
 from trtkit.evaluation.task import Task
+from trtkit.evaluation.tasks.embed import Embed
 from trtkit.evaluation.user_metric import UserMetric, UserTask, load_metric
 from trtkit.spec.tasks import TaskOptions, given_kinds
 
@@ -94,6 +95,10 @@ class TaskSet:
             labelled,
         )
 
+    def confirms(self, task: Task) -> bool:
+        """Return whether the user or the labels name this task."""
+        return self.chosen[task] == "given" or task is self.labelled
+
     def without_labels(self) -> "TaskSet":
         """Return the tasks without the labels and the user's metric, for samples that those may not know."""
         return TaskSet({task: how for task, how in self.chosen.items() if task.kind != "metric"}, self.mask)
@@ -113,8 +118,11 @@ class TaskSet:
 
 
 def _labelled_task(tasks: Mapping[Task, str], kind: str, path: Path) -> Task | None:
-    suited = sorted((task for task in tasks if task.is_a(kind)), key=lambda task: tasks[task] != "given")
-    if len(suited) > 1 and tasks[suited[0]] == tasks[suited[1]]:
+    def place(task: Task) -> tuple[bool, bool]:
+        return tasks[task] != "given", isinstance(task, Embed) and task.by_token  # a model's own pooling goes first
+
+    suited = sorted((task for task in tasks if task.is_a(kind) and task.with_labels), key=place)
+    if len(suited) > 1 and place(suited[0]) == place(suited[1]):
         log.warning(
             "%s is taken as the labels of '%s'. If they are for %s, name that output in --task OUTPUT:%s.",
             *(path, suited[0].outputs[0], listing(f"'{task.outputs[0]}'" for task in suited[1:]), kind),

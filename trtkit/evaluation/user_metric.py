@@ -15,7 +15,7 @@ from trtkit.core.scripts import run_script, users_code
 from trtkit.evaluation.boxes.geometry import Boxes
 from trtkit.evaluation.metric import Metric, Total
 from trtkit.evaluation.sample import Sample
-from trtkit.evaluation.task import Output, Task
+from trtkit.evaluation.task import Output, Pair, Task
 from trtkit.evaluation.tasks.segment import ClassMap
 from trtkit.spec.tasks import TaskOptions, metric_file
 
@@ -23,11 +23,31 @@ _ARGUMENTS = ("reference", "label", "inputs", "name")
 Answer = tuple[Sample, Arrays]
 
 
+class _Watched(dict[str, Array]):
+    """Outputs by name, which note in `read` those that are looked at."""
+
+    def __init__(self, outputs: Arrays, read: set[str]) -> None:
+        super().__init__(_copied(outputs))
+        self._read = read
+
+    def __getitem__(self, name: str) -> Array:
+        self._read.add(name)
+        return super().__getitem__(name)
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("get", "items", "values", "pop", "copy"):  # each may reach any of them
+            self._read.update(self)
+        return super().__getattribute__(name)
+
+
 class UserMetric(Metric):
-    """The mean over the samples. `needs` has the arguments that the function cannot do without."""
+    """The mean over the samples. `needs` has the arguments that the function cannot do without.
+
+    `read` has the outputs that it has looked at.
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
+        self._function, self.read = function, set[str]()
         name = getattr(function, "__name__", "")
         self.name = name if name.isidentifier() else "metric"
         self.higher_is_better = bool(getattr(function, "higher_is_better", True))
@@ -58,7 +78,7 @@ class UserMetric(Metric):
         arguments = {name: _copied(known[argument]) for name, argument in self._arguments.items()}
         try:
             with users_code():
-                result = self._function(_copied(outputs), **arguments)
+                result = self._function(_Watched(outputs, self.read), **arguments)
         except (Exception, SystemExit) as error:
             raise TrtkitError(
                 f"The metric {self.name} failed on {sample.name}: {type(error).__name__}: {error}"
@@ -116,9 +136,13 @@ def _copied(value: Any) -> Any:
 
 
 def _plain(label: Any) -> Any:
-    """Return a class as a number, boxes as rows of the class and the corners, and a mask as its pixels."""
+    """Return a class or score as a number, findings as a list, boxes as rows of class and corners, a mask as pixels."""
     if isinstance(label, Boxes):
         return np.column_stack([label.classes, label.corners])
+    if isinstance(label, Pair | float):
+        return label.score if isinstance(label, Pair) else label
+    if isinstance(label, frozenset):
+        return sorted(label)
     return label.pixels.copy() if isinstance(label, ClassMap) else label and label[0]
 
 

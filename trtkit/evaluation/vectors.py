@@ -35,7 +35,7 @@ def meaning(output: Output, axis: int, few_are_classes: bool) -> Literal["scores
     rows = output.vectors(axis)
     if are_probabilities(rows):
         return "scores"
-    if not output.is_named("logit") and (output.is_named(EMBEDDING_NAMES) or _have_unit_length(rows)):
+    if not output.is_named("logit") and (output.is_named(EMBEDDING_NAMES) or have_unit_length(rows)):
         return "embedding"
     if output.is_named(REGRESSION_NAMES):
         return None
@@ -51,7 +51,8 @@ def meaning(output: Output, axis: int, few_are_classes: bool) -> Literal["scores
     return "embedding" if width == ROUND_WIDTH else None
 
 
-def _have_unit_length(rows: Array) -> bool:
+def have_unit_length(rows: Array) -> bool:
+    """Return whether each row has been normalized."""
     return rows.size > 0 and bool(np.allclose(np.linalg.norm(rows, axis=1), 1, atol=0.01))
 
 

@@ -31,8 +31,8 @@ class DetailedScorecard(Scorecard):
         self._worst: dict[Task, list[tuple[float, SampleLoss]]] = defaultdict(list)
         self._names = ClassNames(tasks.labels.names if tasks.labels else {})
 
-    def add(self, case: Case, expected: Iterable[Expected], got: Arrays) -> None:
-        super().add(case, expected, got)
+    def add(self, case: Case, expected: Iterable[Expected], got: Arrays, matched: Arrays) -> None:
+        super().add(case, expected, got, matched)
         for names, outputs in zip(self.with_nan, (got, case.want), strict=True):
             names += [each.name for each in case.samples if _has_nan(each, outputs)]
 

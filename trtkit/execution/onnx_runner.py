@@ -16,6 +16,7 @@ from trtkit.core.errors import InputError, TrtkitError, UnsupportedError
 from trtkit.core.names import suggest
 from trtkit.core.threads import thread_count
 from trtkit.execution.half_simulation import simulate_half
+from trtkit.execution.noise import fix_noise
 from trtkit.execution.runner import Runner
 from trtkit.execution.stages import StagedSession
 from trtkit.graph.edit import all_values, name_of, remove_node, tensors
@@ -95,8 +96,9 @@ def _is_rounding(value: ir.Value) -> bool:
 
 
 def _part(model: ir.Model, outputs: Sequence[str]) -> ir.Model:
-    """Return a copy with only what the outputs need, and without declared shapes, which may be stale."""
+    """Return a copy with only what the outputs need, and without declared shapes, which may be stale, or noise."""
     model = model.clone()
+    fix_noise(model)
     graph = model.graph
     known = {**graph.initializers, **tensors(model)}
     graph.outputs.clear()

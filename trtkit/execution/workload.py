@@ -98,6 +98,15 @@ class Workload:
         numbers = [value for value in entering if value.dtype is None or value.dtype.is_floating_point()]
         return list(dict.fromkeys(outputs + [name_of(value) for value in numbers or entering]))
 
+    def picked_from(self, names: Sequence[str]) -> set[str]:
+        """Return the tensors whose values reach these `unchecked` ones, and do not only steer a choice on the way."""
+        found = set(names)
+        for node in reversed(self.model.graph):
+            reached = [value for value in node.outputs if value.name in found and value.name in self.unchecked]
+            if reached and (not _is_choice(node) or (node.op_type == "TopK" and node.outputs[0] in reached)):
+                found.update(value.name for value in node.inputs if value is not None and value.name)
+        return found
+
     @property
     def reference(self) -> ir.Model:
         """The model that a simulation is compared with, so that the check also holds the optimizer's rewrites."""

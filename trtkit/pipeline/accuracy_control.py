@@ -9,10 +9,10 @@ from itertools import islice
 
 from trtkit.core import progress
 from trtkit.core.reasons import Reason
-from trtkit.core.results import Split
+from trtkit.core.results import Accuracy, Split
 from trtkit.evaluation.check import Simulator
 from trtkit.evaluation.evaluator import Outcome
-from trtkit.evaluation.gates import missed, unfounded
+from trtkit.evaluation.gates import missed, missed_deviation, unfounded
 from trtkit.pipeline.calibrate import recalibrate
 from trtkit.pipeline.candidate import Candidate, Verdict
 from trtkit.pipeline.validate import FAULTY, Validator, simulate
@@ -73,7 +73,7 @@ def after_narrow_miss(spec: BuildSpec, simulated: Verdict, on_engine: Verdict, v
         return None
     assert candidate.splits is not None
     simulator = validator.simulator(candidate.splits.test)
-    search = _LayerSearch.of(spec, candidate, simulator)
+    search = _LayerSearch.of(spec, candidate, simulator, after)
     most = TIGHTER * min(before.error / after.error, 1) ** 2 * search.outcome([]).loss
     layers = fewest(search.ranking, lambda each: search.outcome(each).loss <= most, search.allowed)
     # Where --min-int8-share allows less than that margin, it may still be enough.
@@ -113,8 +113,13 @@ class _LayerSearch:
         self._outcomes: dict[frozenset[str], Outcome] = {}
 
     @classmethod
-    def of(cls, spec: BuildSpec, candidate: Candidate, checked: Simulator) -> "_LayerSearch":
-        """Start from the candidate as it is, with the tasks of the simulator that `checked` it."""
+    def of(
+        cls, spec: BuildSpec, candidate: Candidate, checked: Simulator, refused: Accuracy | None = None
+    ) -> "_LayerSearch":
+        """Start from the candidate as it is, with the tasks of the simulator that `checked` it.
+
+        If a gate `refused` it for values that no metric speaks for, the layers are ranked by those too.
+        """
         workload, splits, tasks = candidate.workload, candidate.splits, checked.tasks
         assert splits is not None and splits.selection is not None
         data, work = splits.selection, sum(workload.work.values())
@@ -123,7 +128,10 @@ class _LayerSearch:
             data = data.split(samples_to_search(work))[0]
         simulator = Simulator.for_check(workload, data, spec.check, tasks)
         ranking = data.split(RANKING_SAMPLES // 2 if work > LARGE_MODEL else RANKING_SAMPLES)[0]
-        return cls(spec, candidate, simulator, Simulator.for_search(workload, ranking, spec.check.mask), {})
+        deviates = bool(refused and missed_deviation(refused, spec.check))
+        ranker = Simulator.for_search(workload, ranking, spec.check.mask, tasks if deviates else None)
+        simulator.follows_deviations = ranker.follows_deviations = deviates
+        return cls(spec, candidate, simulator, ranker, {})
 
     def outcome(self, layers: Layers) -> Outcome:
         """Simulate the candidate with these layers in float."""
@@ -170,8 +178,8 @@ class _LayerSearch:
 def _meet_gate(spec: BuildSpec, verdict: Verdict, simulator: Simulator) -> Verdict:
     """Return the fewest layers to float that hold the gate. If none do, the `verdict` gains the worst layers."""
     candidate, check, splits = verdict.candidate, spec.check, verdict.candidate.splits
-    assert splits is not None and splits.test is not None
-    search = _LayerSearch.of(spec, candidate, simulator)
+    assert splits is not None and splits.test is not None and verdict.accuracy is not None
+    search = _LayerSearch.of(spec, candidate, simulator, verdict.accuracy)
 
     def holds(layers: Layers, most: float = math.inf) -> bool:
         outcome = search.outcome(layers)

@@ -8,7 +8,7 @@ from trtkit.core.reasons import Reason
 from trtkit.core.record import Record
 from trtkit.core.results import Accuracy, FormatSummary, Split, summaries_of
 from trtkit.evaluation.advice import warn_of_chance
-from trtkit.evaluation.gates import loosely_held, undecided, unfounded
+from trtkit.evaluation.gates import describe_deviation, has_collapsed, undecided, unfounded
 from trtkit.pipeline.storage.tuned_plan import read_plan
 from trtkit.runtime.backend import Backend, requested
 from trtkit.runtime.cuda.driver import find_gpu
@@ -77,10 +77,6 @@ def warn_of_accuracy(
         _warn_of_collapse(accuracy, first)
     if doubt := undecided(accuracy, check):
         log.warning("%s Give more data, or raise --check-samples.", doubt)
-    if loose := loosely_held(accuracy, check):
-        log.warning(
-            "Of %s the gate asks only that it does not collapse. Add --max-error, or name its --task.", listing(loose)
-        )
     if Split.SELECTION in accuracy.used_for and check.gated:
         log.warning(
             "The samples that judge the gate had a say in which layers are float, so the figures may flatter. "
@@ -97,6 +93,7 @@ def _warn_of_collapse(accuracy: Accuracy, summary: FormatSummary | None) -> None
         figure = accuracy.metrics.get(f"{task.metric}_vs_reference") or accuracy.metrics.get(task.metric or "")
         if task.collapsed and task.kind not in ("classify", "tensor") and figure and figure.value is not None:
             signs.append(f"{task.metric} against the float model is {figure.value:.3g}")
+        signs += [describe_deviation(each) for each in task.deviations if has_collapsed(each)]
     signs += [f"'{each.name}' lost {each.lost_channels} channels" for each in accuracy.outputs if each.lost_channels]
     worst = f" The worst layers are {listing(summary.worst_layers)}." if summary and summary.worst_layers else ""
     if summary is None:

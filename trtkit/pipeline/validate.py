@@ -13,6 +13,7 @@ from trtkit.evaluation.corners import beyond_simulation
 from trtkit.evaluation.evaluator import Evaluator
 from trtkit.evaluation.gates import missed, undecided, unfounded, where_checked
 from trtkit.execution.engine_runner import EngineRunner
+from trtkit.execution.noise import own_noise, random_nodes
 from trtkit.execution.onnx_runner import CannotRun
 from trtkit.execution.workload import Workload
 from trtkit.pipeline.candidate import Candidate, Verdict
@@ -58,6 +59,9 @@ class Validator(ExitStack):
                 raise
             log.warning("Accuracy is not checked: %s", error)
             return simulated
+        if not check.gated and (noise := own_noise(self._workload.original, on_engine=True)):
+            log.warning("Accuracy is not checked on the engine. %s", noise)
+            return simulated
         before = simulated.accuracy
         if accuracy.collapsed and before and not before.collapsed and FAULTY * before.error < accuracy.error:
             log.warning(
@@ -74,6 +78,8 @@ def checks_on_engine(spec: BuildSpec, candidate: Candidate, target: Target | Non
         return False
     if candidate.recipe.plan.implicit or spec.check.check_on != "auto":
         return candidate.recipe.plan.implicit or spec.check.check_on == "engine"
+    if random_nodes(candidate.workload.model) and candidate.workload.checked:
+        return False  # only a simulation can give both sides the same random numbers
     # Past NMS, a plugin or not, the slightest change reorders the outputs. What goes into it compares better.
     return not (candidate.workload.unchecked and candidate.workload.checked)
 
@@ -124,6 +130,8 @@ def _note_limits(candidate: Candidate, data: Dataset) -> None:
     if workload.unchecked:
         stop = "the first plugin" if workload.beyond_cpu else "the final NMS, TopK or ArgMax"
         log.info("The simulation stops at %s, and compares %s.", stop, listing(workload.checked))
+    if noise := own_noise(workload.original, on_engine=False):
+        log.warning("%s", noise)
     if large := beyond_simulation(workload, data):
         log.warning(
             "%s is too large to simulate, so an overflow there would go unseen. On a GPU, the check runs there too.",
@@ -143,6 +151,8 @@ def require_gates(check: Check, verdict: Verdict) -> None:
         return
     if unfounded(accuracy):
         remedy = "Give data that the model can take: --images, --data, or --range for random data."
+    elif noise := own_noise(verdict.candidate.workload.original, accuracy.ran_on == "engine"):
+        remedy = noise
     elif any(task.near_chance for task in accuracy.tasks):
         remedy = "Check the preprocessing and the labels' class order."
     elif verdict.worst_layers and accuracy.ran_on == "simulation":

@@ -10,7 +10,7 @@ from trtkit.core.names import listing
 from trtkit.core.record import Record
 from trtkit.core.results import Accuracy, FormatSummary, Split, summaries_of
 from trtkit.evaluation.gates import where_checked
-from trtkit.report.scores import describe, figure_cells
+from trtkit.report.scores import describe, describe_held, figure_cells
 from trtkit.report.text import print_line, print_wrapped, size
 
 Rows = Iterator[tuple[str, str]]
@@ -143,6 +143,8 @@ def _accuracy_rows(accuracy: Accuracy, calibrated: bool) -> Rows:
         yield "", text + (f", {output.lost_channels} channels lost" if output.lost_channels else "")
     if accuracy.agreement is not None:
         yield "", f"{accuracy.agreement_kind} agreement {accuracy.agreement:.1%}"
+    if held := describe_held(accuracy.tasks):
+        yield "", held
     for task in accuracy.tasks:
         yield "Task", describe(task)
     for name, figure in accuracy.metrics.items():

@@ -5,7 +5,7 @@ from rich.console import Console
 from trtkit.core.names import listing
 from trtkit.evaluation.gates import gated_tasks
 from trtkit.evaluation.results import Evaluation, SampleLoss
-from trtkit.report.scores import describe, figure_cells, shown
+from trtkit.report.scores import describe, describe_held, figure_cells, shown
 from trtkit.report.text import print_line, print_prose, print_rows, print_wrapped
 
 SHOWN = 5  # of each task's classes and samples; the JSON and the page have more
@@ -56,6 +56,7 @@ def facts_of(result: Evaluation) -> dict[str, str]:
         "Data": result.data,
         "Labels": result.labels,
         "Padding": result.mask and f"left out where {result.mask} is 0",
+        "Deviation": describe_held(result.tasks),
     }
     return {label: value for label, value in facts.items() if value}
 
@@ -68,5 +69,7 @@ def gate_verdict(result: Evaluation) -> str:
     assert result.max_drop is not None
     if result.missed:
         return f"The gate is missed: {result.missed}."
-    names = listing(str(task.metric) for task in gated_tasks(result.tasks))
+    names = listing(
+        dict.fromkeys(str(name) for task in gated_tasks(result.tasks) for name in (task.metric, *task.other_drops))
+    )
     return f"The gate is met: {names} lost no more than --max-drop {result.max_drop:g}."

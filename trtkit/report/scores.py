@@ -1,7 +1,10 @@
 """Tasks and their figures in words."""
 
+from collections.abc import Sequence
+
 from trtkit.core.names import listing
 from trtkit.core.scores import Figure, TaskScore
+from trtkit.evaluation.gates import describe_deviation, scaled
 
 
 def describe(task: TaskScore) -> str:
@@ -13,6 +16,13 @@ def describe(task: TaskScore) -> str:
     elif task.chosen == "detected":
         text += ", detected"
     return text if task.metric else f"{text}. It is not judged, as there is no --reference"
+
+
+def describe_held(tasks: Sequence[TaskScore]) -> str | None:
+    """Describe the furthest off of the values that no metric speaks for, if there are any."""
+    found = [each for task in tasks for each in task.deviations]
+    worst = max(found, key=scaled, default=None)
+    return describe_deviation(worst) if worst else None
 
 
 def shown(value: float | None) -> str:

@@ -11,7 +11,21 @@ from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
 from trtkit.core.names import suggest
 
-KINDS = ("classify", "detect", "pose", "instances", "rotated", "segment", "embed", "sequence", "image", "tensor")
+KINDS = (
+    "classify",
+    "detect",
+    "pose",
+    "instances",
+    "rotated",
+    "segment",
+    "embed",
+    "sequence",
+    "image",
+    "multilabel",
+    "rank",
+    "signal",
+    "tensor",
+)
 
 
 @dataclass(frozen=True, kw_only=True)

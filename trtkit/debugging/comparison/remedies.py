@@ -97,7 +97,7 @@ class _Scorer:
         ]
         reference = Reference(runner, lambda: self.batches, sum(counts), input_specs(graph)).holding(math.inf)
         tasks = TaskSet(find_tasks(seen_outputs(reference.held, runner.outputs), {}))
-        self._evaluator = Evaluator(reference, reference.shapes(graph, runner.outputs), tasks)
+        self._evaluator = Evaluator(reference, reference.shapes(graph, runner.outputs), tasks, model=graph)
 
     def measure(self, model: ir.Model) -> _Result:
         runner = Renamed(OnnxRunner(model, list(self._names.values())), self._names)

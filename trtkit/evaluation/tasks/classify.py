@@ -11,8 +11,8 @@ from trtkit.core.arrays import Array, Arrays
 from trtkit.core.shapes import Dims
 from trtkit.evaluation.metric import Agreement, Loss, Mean
 from trtkit.evaluation.sample import Case, Sample
-from trtkit.evaluation.task import FEW, ClassNames, Output, Task, View
-from trtkit.evaluation.vectors import REGRESSION_NAMES, SCORE_NAMES, meaning, rival_logits
+from trtkit.evaluation.task import FEW, ClassNames, Output, Task, Unread, View
+from trtkit.evaluation.vectors import REGRESSION_NAMES, SCORE_NAMES, are_probabilities, meaning, rival_logits
 
 Ranking = Sequence[int]
 """The likeliest classes, the best first. A label is a ranking of one, and scores with a NaN give none."""
@@ -48,11 +48,18 @@ class Classify(Task):
     evidence = FEW
     without_labels = (TopClasses(agreement=1),)
 
-    def __init__(self, output: str, classes: int | None, threshold: float | None = None, evident: bool = True) -> None:
-        self.evident = evident
+    def __init__(
+        self,
+        output: str,
+        classes: int | None,
+        threshold: float | None = None,
+        evident: bool = True,
+        certain: bool = False,
+    ) -> None:
+        self.evident, self.certain = evident, certain or classes is None
         self.outputs, self.classes, self._threshold = (output,), classes, threshold
         self.description = f"{classes:,} classes" if classes else "the class itself"
-        self.with_labels = TopClasses(top1=1, top5=5) if classes else TopClasses(top1=1)
+        self.with_labels = TopClasses(top1=1, top5=5) if classes and classes > 5 else TopClasses(top1=1)
 
     @classmethod
     def find(cls, output: Output, others: Sequence[Output], given: bool) -> Task | None:
@@ -67,7 +74,8 @@ class Classify(Task):
         batched = shape[0] == 1 and not output.padded
         scores = batched and meaning(output, shape.index(size), few_are_classes=True) == "scores"
         evident = scores and meaning(output, shape.index(size), few_are_classes=False) == "scores"
-        return cls(output.name, size, evident=evident) if given or scores else None
+        certain = scores and are_probabilities(output.vectors(shape.index(size)))
+        return cls(output.name, size, evident=evident, certain=certain) if given or scores else None
 
     def read(self, outputs: Arrays, sample: Sample) -> Ranking:
         scores: Array = sample.part(outputs[self.outputs[0]]).ravel()
@@ -79,6 +87,12 @@ class Classify(Task):
             return [1, 0] if scores[0] > self._threshold else [0, 1]
         ranking: list[int] = np.argsort(-scores, kind="stable")[:5].tolist()
         return ranking
+
+    def unread(self, got: Arrays, want: Arrays, sample: Sample, confirmed: bool) -> Iterator[Unread]:
+        """Yield the sum of the probabilities, which shows a class that is ruined but wins as often."""
+        for name, *both in self.everything(got, want, sample) if self.classes and not confirmed else ():
+            ours, theirs = ((np.exp(each) if both[1].max() <= 0 else each).sum(keepdims=True) for each in both)
+            yield name, ours, theirs
 
     def chance(self) -> float:
         return 0.1 + 0.9 / self.classes if self.classes else 0.1

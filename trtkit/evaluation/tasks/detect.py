@@ -186,7 +186,7 @@ class Detect(Task):
         return [each.similarity for each in self.criteria]
 
     def unread(self, got: Arrays, want: Arrays, sample: Sample, confirmed: bool) -> Iterator[Unread]:
-        """Yield the columns beside the boxes and scores. Of extras that a metric reads, only confident boxes' count."""
+        """Yield the confident boxes' columns that the layout does not read. Nobody uses those of the background."""
         layout, table = self.layout, replace(self.layout.boxes, start=0, stop=None)
         rest = np.ones(table.width, bool)
         for columns in (layout.boxes, layout.scores, layout.objectness, layout.labels, layout.picture, layout.extras):
@@ -195,11 +195,8 @@ class Detect(Task):
         if not rest.any():
             return
         ours, theirs = (layout.rows(table, each, sample)[:, rest] for each in (got, want))
-        if layout.labels is None:  # each candidate keeps its place
-            yield table.output, ours[np.newaxis], theirs[np.newaxis]
-        else:
-            rows, places = self._confident_pairs(got, want, sample)
-            yield table.output, ours[rows], theirs[places]
+        rows, places = self._confident_pairs(got, want, sample)
+        yield table.output, ours[rows], theirs[places]
 
     def confident_extras(self, got: Arrays, want: Arrays, sample: Sample) -> Unread:
         """Return the extras of the reference's confident boxes, and of the model's that answer to them."""

@@ -19,6 +19,7 @@ class Psnr(Mean):
 
     names = ("psnr",)
     perfect = None
+    counts_hits = False
 
     def __init__(self, span: float) -> None:
         self._span = span
@@ -40,6 +41,7 @@ class Psnr(Mean):
 
 class Image(Task):
     kind = "image"
+    held_whole = True
     floor = 20.0
     default_drop = 0.01
 

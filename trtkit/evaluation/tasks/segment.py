@@ -108,9 +108,15 @@ class Segment(Task):
     without_labels = (MeanIou(),)
 
     def __init__(
-        self, output: str, classes: int | None, axis: int = 1, threshold: float | None = None, evident: bool = True
+        self,
+        output: str,
+        classes: int | None,
+        axis: int = 1,
+        threshold: float | None = None,
+        evident: bool = True,
+        certain: bool = False,
     ) -> None:
-        self.evident = evident
+        self.evident, self.certain = evident, certain or classes is None
         self.outputs, self.classes, self._axis, self._threshold = (output,), classes, axis, threshold
         self.description = f"{classes:,} classes at each pixel" if classes else "a class at each pixel"
 
@@ -138,8 +144,11 @@ class Segment(Task):
             return cls(output.name, 2, axis, 0.5 if unit else 0) if given or named or decided else None
         # Three channels are likelier a picture, and a round number of them features.
         logits = channels != 3 and channels % 16 != 0 and bool((values < 0).any())
-        evident = named or are_probabilities(values)
-        return cls(output.name, channels, axis, evident=evident) if given or evident or logits else None
+        certain = are_probabilities(values)
+        evident = named or certain
+        return (
+            cls(output.name, channels, axis, evident=evident, certain=certain) if given or evident or logits else None
+        )
 
     def read(self, outputs: Arrays, sample: Sample) -> ClassMap:
         part = sample.part(outputs[self.outputs[0]])

@@ -10,7 +10,7 @@ from trtkit.core.arrays import Array, Arrays
 from trtkit.evaluation.metric import Agreement, Loss, Mean
 from trtkit.evaluation.sample import Case, Sample
 from trtkit.evaluation.task import FEW, ClassNames, Output, Task, View
-from trtkit.evaluation.vectors import meaning, rival_logits, winners
+from trtkit.evaluation.vectors import WIDEST_EMBEDDING, are_probabilities, meaning, rival_logits, winners
 
 
 class PositionAgreement(Mean):
@@ -76,11 +76,13 @@ class Tokens(Task):
     ragged = True
     evident = True
     picks_a_class = True
+    gated = ("reading",)  # nearly all positions are blank, so losing letters hardly moves the agreement
     floor = 0.7
     evidence = FEW
     default_drop = 0.03
 
-    def __init__(self, output: str, classes: int | None, blank: int | None) -> None:
+    def __init__(self, output: str, classes: int | None, blank: int | None, certain: bool = True) -> None:
+        self.certain = certain
         self.outputs, self.classes, self._blank = (output,), classes, blank
         self.without_labels = [PositionAgreement(), *([] if blank is None else [Reading(blank)])]
         self.agreement = TokenAgreement(self)
@@ -98,9 +100,11 @@ class Tokens(Task):
         by_position = len(shape) == 3 and not output.is_map
         if not (given or (by_position and meaning(output, -1, few_are_classes=output.padded) == "scores")):
             return None
-        tokens = output.vectors().argmax(1)
+        rows = output.vectors()
+        tokens = rows.argmax(1)
         blank = next((index for index in (0, shape[-1] - 1) if 3 * (tokens == index).sum() > len(tokens)), None)
-        return cls(output.name, shape[-1], blank)
+        vocabulary = shape[-1] > WIDEST_EMBEDDING and output.is_named("logit")
+        return cls(output.name, shape[-1], blank, certain=vocabulary or are_probabilities(rows))
 
     def read(self, outputs: Arrays, sample: Sample) -> Array:
         part = sample.unpadded(outputs[self.outputs[0]])

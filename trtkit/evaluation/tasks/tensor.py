@@ -16,7 +16,8 @@ class Error(Mean):
 
     names = ("error",)
     higher_is_better = False
-    perfect = 0.0
+    perfect: float | None = 0.0
+    counts_hits = False
 
     def measure(self, got: Array, want: Array) -> tuple[float, float] | None:
         difference, reference = squares(got, want, None)[:2, 0].tolist()
@@ -31,6 +32,7 @@ class Tensor(Task):
     kind = "tensor"
     beside_boxes = True
     ragged = True
+    held_whole = True
     without_labels = (Error(),)
 
     def __init__(self, output: Output) -> None:
