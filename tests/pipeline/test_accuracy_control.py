@@ -133,12 +133,15 @@ def test_max_drop_holds_the_users_own_metric(tmp_path):
     def within(outputs, reference):
         return (np.abs(outputs["y"] - reference["y"]) < 0.5).mean()
 
-    path = models.save(uneven_depthwise(), tmp_path / "m.onnx")
+    path = models.save(uneven_depthwise(decades=1.1), tmp_path / "m.onnx")
     options = {"precision": MAX, "data": DATA, "task": trtkit.TaskOptions(metric=within)}
     result = trtkit.quantize(path, tmp_path / "q.onnx", check=trtkit.Check(max_drop=0.01), **options)
     assert list(result.int8.float_nodes) == ["depthwise_node"] and result.accuracy.metrics["within"].value > 0.99
     loose = trtkit.quantize(path, tmp_path / "q.onnx", check=trtkit.Check(max_drop=0.99), **options)
     assert not loose.int8.float_nodes
+    models.save(uneven_depthwise(), path)
+    collapsing = trtkit.quantize(path, tmp_path / "q.onnx", check=trtkit.Check(max_drop=0.99), **options)
+    assert list(collapsing.int8.float_nodes) == ["depthwise_node"]
 
 
 def test_a_second_look_at_the_samples_that_judge_is_told(tmp_path, caplog):

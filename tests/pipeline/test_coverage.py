@@ -49,7 +49,7 @@ def test_agreement_holds_every_head(tmp_path, second, width):
     assert got.result.accuracy.agreement == min(output.agreement for output in got.result.accuracy.outputs)
 
 
-def test_an_output_that_the_gate_cannot_hold_is_named_and_may_not_collapse(tmp_path, caplog):
+def test_an_output_with_no_agreement_is_held_by_its_error(tmp_path):
     proto = models.model(
         """(float[N, 32] x) => (float[N, 10] logits, float[N, 4] offsets) {
             logits = MatMul (x, w0)  scaled = Mul (x, gains)  offsets = MatMul (scaled, w1)
@@ -59,7 +59,8 @@ def test_an_output_that_the_gate_cannot_hold_is_named_and_may_not_collapse(tmp_p
         w1=weight(32, 4) / np.logspace(-3, 3, 32)[:, None],
     )
     result = quantize(tmp_path, proto, DATA, {"min_agreement": 0.8}, method="max").result
-    assert list(result.int8.float_nodes) == ["offsets_node"] and "Of offsets the gate asks only" in caplog.text
+    assert list(result.int8.float_nodes) == ["offsets_node"]
+    assert result.accuracy.tasks[1].deviations[0].value < 0.05
 
 
 @pytest.mark.parametrize("bounds", [(-1, 1), (-0.01, 1), (0, 0)], ids=["all NaN", "some NaN", "minus infinity"])

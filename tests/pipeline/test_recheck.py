@@ -36,7 +36,7 @@ def set_limit(workdir, monkeypatch):
         Path("limit.txt").write_text(str(limit))
         monkeypatch.setenv("LIMIT", str(limit))
 
-    models.save(uneven_depthwise(), "m.onnx")
+    models.save(uneven_depthwise(decades=1.1), "m.onnx")
     np.save("data.npy", normal(48, 16, 8, 8))
     write(0.5)
     write_metric()

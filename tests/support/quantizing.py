@@ -38,9 +38,9 @@ def error_on(quantized, feed):
     return max(models.error(got[name], want[name]) for name in want)
 
 
-def uneven_depthwise():
-    """`spread` gives its channels gains from 0.01 to 100, which `depthwise` undoes."""
-    gains = np.logspace(-2, 2, 16)
+def uneven_depthwise(decades=2):
+    """`spread` gives its channels gains from 0.01 to 100, which `depthwise` undoes. 1.1 `decades` are no collapse."""
+    gains = np.logspace(-decades, decades, 16)
     return models.model(
         """(float[N, 16, 8, 8] x) => (float[N, 16, 8, 8] y) {
             first = Conv <pads = [1, 1, 1, 1]> (x, w0)

@@ -13,6 +13,8 @@ from trtkit.spec.options import Check
 ROUNDING = 1e-12  # one sample in a hundred is a drop of 0.01, whatever the subtraction's rounding makes of it
 
 # The deviation that a gate of one point allows. It grows with the root of the gate, as an error does with its variance.
+# INT8 gave 0.08 for MiniLM, 0.09 for ResNet-18 and up to 0.07 for YOLOv8n's keypoints and mask weights. It gave 0.27
+# for FastestDet and 0.37 for EfficientNet-B0, which changed 3 answers in 100. Half the size gives 0.5 or more.
 POINT_DEVIATION = 0.2
 SLICE_EXCESS = 2  # times that, for one slice
 LEAST_DROP = 0.0025  # a gate of no changed decision is still no gate of no rounding
