@@ -1,6 +1,7 @@
 import contextlib
 import io
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -350,3 +351,18 @@ def test_the_yaml_gives_no_picture_the_label_of_its_namesake_in_another_split(tm
     assert evaluate(model, copied, labels=labels).metrics["map"].value == pytest.approx(1)
     with pytest.raises(trtkit.InputError, match="leads to no labels"):
         evaluate(model, others, labels=labels)
+
+
+def test_a_listed_picture_with_no_file_does_not_take_that_of_another_split(tmp_path, photos):
+    shutil.move(tmp_path / "labels", tmp_path / "train")
+    for split in ("train", "val"):
+        shutil.copytree(tmp_path / "train", tmp_path / "set/labels" / split)
+        lookup.pictures(tmp_path / "set/images" / split, COUNT, PICTURE)
+    (tmp_path / "set/labels/val/003.txt").unlink()
+    (tmp_path / "set/val.txt").write_text("".join(f"./images/val/{n:03}.png\n" for n in range(COUNT)))
+    (tmp_path / "set/data.yaml").write_text("val: val.txt\n")
+    model, listed = (
+        lookup.model(tmp_path / "m.onnx", out=yolov8()),
+        trtkit.ImageFolder(tmp_path / "set/val.txt", lookup.PLAIN),
+    )
+    assert evaluate(model, listed, labels=tmp_path / "set/data.yaml").tasks[0].judged == 2 * (COUNT - 1)

@@ -451,3 +451,33 @@ def test_each_kind_can_be_built_under_the_gates(tmp_path, photos, kind):
 def test_yolov8_on_cocos_own_json(shared, name, labels, metric):
     photos, labels = trtkit.ImageFolder(shared / "coco-json/val2017", samples=12), f"coco-json/{labels}_val2017.json"
     assert evaluate(shared / f"models/yolov8n-{name}.onnx", photos, labels=shared / labels).metrics[metric].value > 0.25
+
+
+@pytest.mark.parametrize("form", ["raw", "final"])
+@pytest.mark.parametrize(("points", "column"), [(17, 2), (68, 30)], ids=["a visibility", "one x among many"])
+def test_keypoints_that_the_similarity_hardly_reads_are_held_too(tmp_path, photos, form, points, column):
+    outputs = head("pose", form, points=points)
+    good = lookup.model(tmp_path / "good.onnx", **outputs)
+    (outputs["output0"][:, 7 + column] if form == "raw" else outputs["output0"][..., 6 + column])[...] = 0
+    with pytest.raises(trtkit.GateError):
+        evaluate(lookup.model(tmp_path / "bad.onnx", **outputs), photos, good, max_drop=0.01)
+
+
+def test_the_gate_holds_the_boxes_beside_the_keypoints(tmp_path, photos):
+    outputs = head("pose")
+    good = lookup.model(tmp_path / "good.onnx", **outputs)
+    outputs["output0"][:, 2] *= 1.08
+    with pytest.raises(trtkit.GateError, match=r"\bmap") as caught:
+        evaluate(lookup.model(tmp_path / "bad.onnx", **outputs), photos, good, max_drop=0.01)
+    assert caught.value.result.metrics["keypoint_map"].value == pytest.approx(1)
+
+
+@pytest.mark.parametrize("kind", ["pose", "instances"])
+def test_labels_of_boxes_alone_excuse_no_ruined_extras(tmp_path, photos, kind):
+    labels = yolo_labels(tmp_path / "labels", "pose")
+    for path in labels.iterdir():
+        np.savetxt(path, np.loadtxt(path)[:, :5], "%g")
+    good, bad = (lookup.model(tmp_path / f"{n}.onnx", **each) for n, each in enumerate((head(kind), ruined(kind))))
+    assert evaluate(good, photos, good, max_drop=0.01, labels=labels).missed is None
+    with pytest.raises(trtkit.GateError):
+        evaluate(bad, photos, good, max_drop=0.01, labels=labels)
