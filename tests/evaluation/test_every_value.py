@@ -132,6 +132,18 @@ def test_constant_and_rare_values_raise_no_alarm():
     assert missed(judge(want)(got), POINT) is None
 
 
+def test_rounding_on_samples_that_are_much_alike_is_no_collapse():
+    want = 5 + normal(1, 12) + 0.02 * normal(SAMPLES, 12, seed=1)
+    accuracy = judge({"y": want})({"y": want + 0.05 * normal(1, 12, seed=2)})
+    assert not accuracy.collapsed and missed(accuracy, trtkit.Check(max_error=0.02)) is None
+    assert "variation" in missed(accuracy, trtkit.Check(max_drop=0.02))
+
+
+def test_a_dead_channel_may_underflow():
+    want = {"features": normal(SAMPLES, 64) * np.where(np.arange(64) == 7, 1e-9, 1)}
+    assert missed(judge(want)(rounded(want)), POINT) is None
+
+
 def test_lost_letters_miss_the_gate_though_the_blanks_agree():
     letters = np.zeros((SAMPLES, 100), int)
     letters[:, ::10] = np.arange(1, 11)

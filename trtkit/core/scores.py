@@ -27,6 +27,7 @@ class Deviation:
     value: float
     worst: float = 0.0
     worst_at: str | None = None
+    collapsed: bool = False
 
 
 @dataclass(frozen=True)

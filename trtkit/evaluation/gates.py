@@ -18,7 +18,7 @@ ROUNDING = 1e-12  # one sample in a hundred is a drop of 0.01, whatever the subt
 POINT_DEVIATION = 0.2
 SLICE_EXCESS = 2  # times that, for one slice
 LEAST_DROP = 0.0025  # a gate of no changed decision is still no gate of no rounding
-COLLAPSE_DEVIATION = 0.9  # one answer for every input scores 1, or 0.94 on as few as 8 samples
+MOST_DEVIATION = 0.9  # for any gate of decisions, since one answer for every input has about 1
 
 
 def missed(accuracy: Accuracy, check: Check) -> str | None:
@@ -50,7 +50,8 @@ def missed(accuracy: Accuracy, check: Check) -> str | None:
 def missed_deviation(accuracy: Accuracy, check: Check) -> str | None:
     """Return how the values that no metric speaks for miss the gates, if they do. `--max-error` has its own limit."""
     drops = [check.max_drop, None if check.min_agreement is None else 1 - check.min_agreement]
-    return _deviates(accuracy.tasks, min((drop for drop in drops if drop is not None), default=math.inf))
+    given = [drop for drop in drops if drop is not None]
+    return _deviates(accuracy.tasks, min(given)) if given else None
 
 
 def where_checked(accuracy: Accuracy) -> str:
@@ -67,10 +68,6 @@ def unfounded(accuracy: Accuracy) -> str | None:
     return None
 
 
-def has_collapsed(deviation: Deviation) -> bool:
-    return max(deviation.value, deviation.worst) > COLLAPSE_DEVIATION
-
-
 def scaled(deviation: Deviation) -> float:
     """Return the whole's deviation or, if that is nearer its limit, the worst slice's on the same scale."""
     return max(deviation.value, deviation.worst / SLICE_EXCESS)
@@ -83,18 +80,14 @@ def describe_deviation(deviation: Deviation) -> str:
 
 def deviation_limit(drop: float) -> float:
     """Return the deviation that a gate of this drop allows the values which no metric speaks for."""
-    return min(POINT_DEVIATION * math.sqrt(max(drop, LEAST_DROP) / 0.01), COLLAPSE_DEVIATION)
+    return min(POINT_DEVIATION * math.sqrt(max(drop, LEAST_DROP) / 0.01), MOST_DEVIATION)
 
 
 def _deviates(tasks: Sequence[TaskScore], drop: float) -> str | None:
     """Describe values that no metric speaks for and that are further off than a gate of this drop allows, if any."""
     whole = deviation_limit(drop)
-    one_slice = min(SLICE_EXCESS * whole, COLLAPSE_DEVIATION)
+    one_slice = min(SLICE_EXCESS * whole, MOST_DEVIATION)
     for task, each in ((score, found) for score in tasks for found in score.deviations):
-        if math.isinf(each.value):
-            return f"'{each.output}' has NaN, infinity, or a shape or values that the reference's lacks"
-        if has_collapsed(each):
-            return f"{describe_deviation(each)}, which is a collapse"
         if each.value > whole or each.worst > one_slice:
             limit = f"{whole:.2g}" if each.value > whole else f"{one_slice:.2g} in a slice"
             kind = task_class(task)
@@ -105,8 +98,11 @@ def _deviates(tasks: Sequence[TaskScore], drop: float) -> str | None:
 
 
 def _collapsed_task(tasks: Sequence[TaskScore]) -> str | None:
-    collapsed = (f"'{task.outputs[0]}' has collapsed" for task in tasks if task.collapsed)
-    return _deviates(tasks, math.inf) or next(collapsed, None)
+    for each in (each for task in tasks for each in task.deviations if each.collapsed):
+        if math.isinf(each.value):
+            return f"'{each.output}' has NaN, infinity, or a shape or values that the reference's lacks"
+        return f"{describe_deviation(each)}, which is a collapse"
+    return next((f"'{task.outputs[0]}' has collapsed" for task in tasks if task.collapsed), None)
 
 
 def _collapse(accuracy: Accuracy) -> str | None:

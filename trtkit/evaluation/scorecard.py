@@ -11,7 +11,6 @@ import numpy as np
 from trtkit.core.arrays import Arrays
 from trtkit.core.scores import Figure, TaskScore
 from trtkit.evaluation.deviation import DeviationSums
-from trtkit.evaluation.gates import has_collapsed
 from trtkit.evaluation.intervals import figures_of
 from trtkit.evaluation.metric import Metric
 from trtkit.evaluation.sample import Case, Sample
@@ -123,8 +122,8 @@ class Scorecard:
         """Add the task's deviations. The user's metric speaks for the outputs that it reads, short of a collapse."""
         read = {name for each in self.scores if isinstance(each, UserTask) for name in each.with_labels.read}
         found = [sums.summary() for sums in self._deviations[task].values()]
-        held = tuple(each for each in found if each.output not in read or has_collapsed(each))
-        return replace(verdict, deviations=held, collapsed=verdict.collapsed or any(map(has_collapsed, held)))
+        held = tuple(each for each in found if each.output not in read or each.collapsed)
+        return replace(verdict, deviations=held, collapsed=verdict.collapsed or any(each.collapsed for each in held))
 
 
 def _unlabelled(scores: list[Scores]) -> list[Scores]:

@@ -9,7 +9,6 @@ from trtkit.core.arrays import Arrays
 from trtkit.core.results import Accuracy, OutputError
 from trtkit.core.shapes import Dims
 from trtkit.evaluation.error import COLLAPSE_ERROR, RelativeError, channel_axis
-from trtkit.evaluation.gates import has_collapsed
 from trtkit.evaluation.intervals import figures_of
 from trtkit.evaluation.metric import Agreement, Loss, Ratio
 from trtkit.evaluation.row_order import RowOrder
@@ -101,7 +100,7 @@ class Tally:
         """Return the figures. Whether the samples were `held_out` is for the caller to fill in."""
         scores, metrics = self._scorecard.summary(intervals) if self._scorecard else ({}, {})
         tasks = tuple(
-            replace(each, collapsed=any(map(has_collapsed, each.deviations))) if self._is_slight(task) else each
+            replace(each, collapsed=any(d.collapsed for d in each.deviations)) if self._is_slight(task) else each
             for task, each in scores.items()
         )
         # Tensors that go into NMS or the like are judged with the outputs that come of it, where those have a task.

@@ -8,7 +8,7 @@ from trtkit.core.reasons import Reason
 from trtkit.core.record import Record
 from trtkit.core.results import Accuracy, FormatSummary, Split, summaries_of
 from trtkit.evaluation.advice import warn_of_chance
-from trtkit.evaluation.gates import describe_deviation, has_collapsed, undecided, unfounded
+from trtkit.evaluation.gates import describe_deviation, undecided, unfounded
 from trtkit.pipeline.storage.tuned_plan import read_plan
 from trtkit.runtime.backend import Backend, requested
 from trtkit.runtime.cuda.driver import find_gpu
@@ -93,7 +93,7 @@ def _warn_of_collapse(accuracy: Accuracy, summary: FormatSummary | None) -> None
         figure = accuracy.metrics.get(f"{task.metric}_vs_reference") or accuracy.metrics.get(task.metric or "")
         if task.collapsed and task.kind not in ("classify", "tensor") and figure and figure.value is not None:
             signs.append(f"{task.metric} against the float model is {figure.value:.3g}")
-        signs += [describe_deviation(each) for each in task.deviations if has_collapsed(each)]
+        signs += [describe_deviation(each) for each in task.deviations if each.collapsed]
     signs += [f"'{each.name}' lost {each.lost_channels} channels" for each in accuracy.outputs if each.lost_channels]
     worst = f" The worst layers are {listing(summary.worst_layers)}." if summary and summary.worst_layers else ""
     if summary is None:
