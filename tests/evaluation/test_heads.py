@@ -463,6 +463,14 @@ def test_keypoints_that_the_similarity_hardly_reads_are_held_too(tmp_path, photo
         evaluate(lookup.model(tmp_path / "bad.onnx", **outputs), photos, good, max_drop=0.01)
 
 
+def test_an_error_in_the_prototypes_that_changes_no_mask_misses_no_gate(tmp_path, photos):
+    labels, outputs = yolo_labels(tmp_path / "labels", "pose"), head("instances")
+    good = lookup.model(tmp_path / "good.onnx", **outputs)
+    outputs["output1"][:, 2:] *= -1
+    other = lookup.model(tmp_path / "other.onnx", **outputs)
+    assert evaluate(other, photos, good, max_drop=0.01, labels=labels).tasks[0].metric == "map"
+
+
 def test_the_gate_holds_the_boxes_beside_the_keypoints(tmp_path, photos):
     outputs = head("pose")
     good = lookup.model(tmp_path / "good.onnx", **outputs)

@@ -195,17 +195,10 @@ class Detect(Task):
         if not rest.any():
             return
         ours, theirs = (layout.rows(table, each, sample)[:, rest] for each in (got, want))
-        rows, places = self._confident_pairs(got, want, sample)
+        rows, places = self.confident_pairs(got, want, sample)
         yield table.output, ours[rows], theirs[places]
 
-    def confident_extras(self, got: Arrays, want: Arrays, sample: Sample) -> Unread:
-        """Return the extras of the reference's confident boxes, and of the model's that answer to them."""
-        assert self.layout.extras
-        rows, places = self._confident_pairs(got, want, sample)
-        ours, theirs = (self.layout.rows(self.layout.extras, each, sample) for each in (got, want))
-        return self.layout.extras.output, ours[rows], theirs[places]
-
-    def _confident_pairs(self, got: Arrays, want: Arrays, sample: Sample) -> tuple[Array, Array]:
+    def confident_pairs(self, got: Arrays, want: Arrays, sample: Sample) -> tuple[Array, Array]:
         """Return the model's and the reference's rows for its confident boxes. A lost box counts in the metric."""
         ours, theirs = self.layout.candidates(got, sample), self.layout.candidates(want, sample)
         sure = np.flatnonzero(theirs.scores >= CONFIDENT)

@@ -19,7 +19,7 @@ from trtkit.evaluation.boxes.recognition import Head, are_fractions
 from trtkit.evaluation.grids import DRAWN_SIDE, WHOLE, at_most, neighbours, positions, resized
 from trtkit.evaluation.sample import Sample
 from trtkit.evaluation.task import Output, Task, Unread, View
-from trtkit.evaluation.tasks.detect import Detect
+from trtkit.evaluation.tasks.detect import MAX_BOXES, Detect
 from trtkit.evaluation.vectors import LARGEST_LOGIT
 
 # Masks are compared at the picture's own size, as in COCO, up to twice that of COCO's pictures or the input's own.
@@ -128,16 +128,20 @@ def mask_overlap(got: Boxes, want: Boxes) -> Array:
     return overlaps
 
 
-def _soft_overlap(got: Boxes, want: Boxes) -> Array:
-    """Return each pair's overlap of probabilities within the wanted box, on the prototypes' own grid."""
-    overlaps = np.ones(len(got))
-    for row, number in enumerate(want.extras.numbers if got is not want else ()):
+def _probabilities(got: Boxes, want: Boxes) -> Iterator[tuple[Array, Array]]:
+    """Yield each pair's probabilities within the wanted box, on the prototypes' own grid."""
+    for row, number in enumerate(want.extras.numbers):
         cells = want.extras.masks.cells(want.extras.masks.window(number))
-        ours, theirs = (
-            1 + np.tanh(each.masks.logits(each.numbers[row], cells) / 2) for each in (got.extras, want.extras)
-        )
-        overlaps[row] = (np.minimum(ours, theirs).sum() + 1) / (np.maximum(ours, theirs).sum() + 1)
-    return overlaps
+        ours, theirs = (each.masks.logits(each.numbers[row], cells) for each in (got.extras, want.extras))
+        yield (1 + np.tanh(ours / 2)) / 2, (1 + np.tanh(theirs / 2)) / 2
+
+
+def _soft_overlap(got: Boxes, want: Boxes) -> Array:
+    if got is want:
+        return np.ones(len(got))
+    return np.array(
+        [(np.minimum(*pair).sum() + 1) / (np.maximum(*pair).sum() + 1) for pair in _probabilities(got, want)]
+    )
 
 
 class Instances(Detect):
@@ -185,10 +189,20 @@ class Instances(Detect):
         return _soft_overlap, box_overlap
 
     def unread(self, got: Arrays, want: Arrays, sample: Sample, confirmed: bool) -> Iterator[Unread]:
+        """Yield the confident boxes' masks if the labels have none. Most of the prototypes' error is in no mask."""
         yield from super().unread(got, want, sample, confirmed)
-        if not self._reads_extras:
-            yield self.confident_extras(got, want, sample)
-            yield self._prototypes, sample.part(got[self._prototypes]), sample.part(want[self._prototypes])
+        if self._reads_extras:
+            return
+        if got[self._prototypes].shape != want[self._prototypes].shape:
+            yield self._prototypes, got[self._prototypes], want[self._prototypes]
+            return
+        ours, theirs = (
+            self.placed(self.layout.candidates(each, sample)[rows[:MAX_BOXES]], each, sample)
+            for each, rows in zip((got, want), self.confident_pairs(got, want, sample), strict=True)
+        )
+        pixels = [np.stack(pair).reshape(2, -1) for pair in _probabilities(ours, theirs)]
+        first, second = np.hstack([np.zeros((2, 0)), *pixels])[..., np.newaxis]
+        yield self._prototypes, first, second
 
     def drawn(self, view: View, shown: Boxes) -> View:
         """Colour each mask by its class, the smallest on top."""

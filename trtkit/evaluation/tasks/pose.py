@@ -111,7 +111,10 @@ class Pose(Detect):
     def unread(self, got: Arrays, want: Arrays, sample: Sample, confirmed: bool) -> Iterator[Unread]:
         """Yield the keypoints too: the similarity reads no visibility, and hardly feels one point among many."""
         yield from super().unread(got, want, sample, confirmed)
-        yield self.confident_extras(got, want, sample)
+        assert self.layout.extras
+        rows, places = self.confident_pairs(got, want, sample)
+        ours, theirs = (self.layout.rows(self.layout.extras, each, sample) for each in (got, want))
+        yield self.layout.extras.output, ours[rows], theirs[places]
 
     def drawn(self, view: View, shown: Boxes) -> View:
         pairs = [*(_LIMBS if self.points == len(COCO_SIGMAS) else ()), *((each, each) for each in range(self.points))]
