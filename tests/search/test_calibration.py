@@ -62,7 +62,7 @@ def test_a_collapse_of_entropy_is_noticed_and_a_safer_range_taken(tmp_path):
 def test_auto_is_no_worse_than_entropy_on_unseen_samples(tmp_path, seed):
     data, unseen = (normal(48, 3, 16, 16, seed=2 * seed + offset) ** 3 for offset in (0, 1))
     auto, entropy = (
-        error_on(quantize(tmp_path, models.cnn(), data, method=method), {"input": unseen})
+        error_on(quantize(tmp_path, models.cnn(), data, UNMENDED, method=method), {"input": unseen})
         for method in ("auto", "entropy")
     )
     assert auto < entropy
