@@ -102,6 +102,8 @@ def write_encoder():
     words, random = [f"w{index}" for index in range(40)], np.random.default_rng(0)
     Path("encoder/vocab.txt").write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", *words]))
     Path("lines.txt").write_text("\n".join(" ".join(random.choice(words, 5 + index)) for index in range(24)))
+    pairs = (f"{' '.join(words[:8])}\t{' '.join(words[index : index + 8])}\t{4 - index / 2}\n" for index in range(8))
+    Path("dev.tsv").write_text("".join(pairs))
 
 
 def test_yolo(follow, gpu):

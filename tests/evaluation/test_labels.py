@@ -1,3 +1,6 @@
+import json
+import unicodedata
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -5,6 +8,7 @@ from PIL import Image
 import trtkit
 from tests.evaluation import lookup
 from tests.evaluation.lookup import evaluate
+from trtkit.evaluation.labels.matching import SampleFiles
 
 NAMES = [f"photo {letter}.png" for letter in "abcdefghij"]
 TRUE = [0, 1, 2, 0, 1, 2, 0, 1, 2, 0]
@@ -111,6 +115,122 @@ def test_subfolders_are_the_classes_in_sorted_order(tmp_path):
     assert [(each.name, each.answers) for each in result.worst_samples] == [
         ("cat/more/1.png", {"label": "cat", "model": "bee"})
     ]
+
+
+def test_class_names_get_one_order_from_every_source(tmp_path):
+    names = ["Normal", "covid", "fracture", "édème"]
+    files = [f"{unicodedata.normalize('NFD', name)}/{index}.png" for name in names for index in range(3)]
+    photos = lookup.pictures(tmp_path / "images", files)
+    model = lookup.model(tmp_path / "m.onnx", logits=lookup.scores(np.repeat(range(4), 3), 4))
+    rows = [(f"{name}/{index}.png", name if index else name.swapcase()) for name in names for index in range(3)]
+    (tmp_path / "y.csv").write_text("".join(f"{file},{name}\n" for file, name in rows), "utf-8")
+    records = [{"file_name": file, "label": name} for file, name in rows]
+    (tmp_path / "y.jsonl").write_text("\n".join(map(json.dumps, records)))
+    (tmp_path / "y.json").write_text(json.dumps(records, indent=2))
+    for labels in ("images", "y.csv", "y.jsonl", "y.json"):
+        assert evaluate(model, photos, labels=tmp_path / labels).metrics["top1"].value == 1
+
+
+@pytest.mark.parametrize(
+    ("samples", "labels", "expected"),
+    [
+        (["images/val/1.png", "images/val/2.png"], ["labels/val/1.txt", "labels/train/2.txt"], {0: 0}),
+        (["valid/images/1.png"], ["train/labels/1.txt", "valid/labels/1.txt"], {0: 1}),
+        (["cat/1.png", "dog/1.png", "dog/2.png"], ["cat/1.png", "dog/1.png", "cat/2.png"], {0: 0, 1: 1}),
+        (["day/1.png", "day/2.png"], ["day/1.png", "night/2.png", "dusk/2.png"], {0: 0}),
+        (["new/1.png", "new/2.png"], ["C:\\old\\1.png", "C:\\older\\2.PNG"], {0: 0, 1: 1}),
+        (["val/1.png", "val/2.png"], ["val2017/1.png", "2.png"], {0: 0, 1: 1}),
+    ],
+)
+def test_a_label_belongs_only_to_its_own_picture(tmp_path, samples, labels, expected):
+    assert SampleFiles(samples, tmp_path).match(labels, tmp_path) == expected
+
+
+def test_the_labels_of_another_split_are_refused(tmp_path):
+    with pytest.raises(trtkit.InputError, match=r"it has train/1\.png, and they are val/1\.png"):
+        SampleFiles(["val/1.png"], tmp_path).match(["train/1.png"], tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("labels", "answers", "classes", "expected", "rule"),
+    [
+        ([65] * 20, [66] * 19 + [3], 1001, 0.95, "each plus 1"),
+        ([65] * 20, [65] * 19 + [66], 1001, 0.95, None),
+        ([0, 1, 2, 5] * 5, [1, 2, 3, 6] * 5, 10, 1, "each plus 1"),
+        ([1, 2, 3, 6] * 5, [0, 1, 2, 5] * 5, 10, 1, "count from 1"),
+        ([1, 2, 3, 3], [0, 1, 2, 0], 3, 0.75, "count from 1"),
+        ([0] * 20, [1] * 20, 2, 0, None),
+        ([4] * 20, [5] * 20, 10, 0, None),
+        ([0, 1, 2, 3] * 5, [1, 2, 3, 3] * 5, 4, 0.25, None),
+    ],
+)
+def test_classes_that_are_all_off_by_one(tmp_path, labels, answers, classes, expected, rule):
+    np.save(tmp_path / "y.npy", labels)
+    model = lookup.model(tmp_path / "m.onnx", logits=lookup.scores(answers, classes))
+    result = evaluate(model, lookup.pictures(tmp_path / "images", len(labels)), labels=tmp_path / "y.npy")
+    assert result.metrics["top1"].value == expected
+    assert rule in result.labels if rule else result.labels.endswith("y.npy")
+
+
+def test_subfolders_follow_a_background_class(tmp_path, caplog):
+    photos = lookup.pictures(tmp_path / "images", [f"{name}/{index:02}.png" for name in "abc" for index in range(16)])
+    model = lookup.model(tmp_path / "m.onnx", logits=lookup.scores([*np.repeat([1, 2, 3], 16)[:-1], 2], 4))
+    result = evaluate(model, photos, labels=photos.path)
+    assert [each.answers for each in result.worst_samples] == [{"label": "c", "model": "b"}] and not caplog.text
+
+
+FOUND = np.array([[1, 0, 1], [1, 0, 0], [0, 1, 1], [0, 0, 0]])
+
+
+@pytest.mark.parametrize(
+    ("head", "cells", "tasks"),
+    [
+        ("", ["Edema|Mass", "edema", "Mass|Lung nodule", "No Finding"], ()),
+        ("file,tags", ['"Edema, Mass"', "Edema", '"Lung nodule, Mass"', ""], "multilabel"),
+        ("", ["edema mass", "edema", "lung mass", "none"], "multilabel"),
+        ("", ["\"['Edema', 'Mass']\"", "['Edema']", "\"['Lung', 'Mass']\"", "[]"], ()),
+        ("", ["0 2", "0", "1 2", ""], "multilabel"),
+        ("", ['"2,0"', "0", '"1,2"', ""], "multilabel"),
+        ("", ['"[1, 0, 1]"', '"[1, 0, 0]"', '"[0, 1, 1]"', '"[0, 0, 0]"'], ()),
+        ("file,age,Mass,Edema,Lung", ["40,1,0,1", "51,1.0,,0", "62,0,1,1", "73,0,0,0"], ()),
+        ("", ["Edema\n000.png,Mass", "Edema", "Lung\n002.png,Mass", ""], "multilabel"),
+        (None, FOUND, ()),
+    ],
+)
+def test_findings_as_people_list_them(tmp_path, head, cells, tasks):
+    labels = tmp_path / ("y.npy" if head is None else "y.csv")
+    if head is None:
+        np.save(labels, cells)
+    else:
+        labels.write_text("\n".join([head, *(f"00{index}.png,{cell}" for index, cell in enumerate(cells))]))
+    model = lookup.model(tmp_path / "m.onnx", findings=0.1 + 0.8 * FOUND)
+    assert evaluate(model, lookup.pictures(tmp_path / "images", 4), labels=labels, tasks=tasks).metrics["f1"].value == 1
+
+
+@pytest.fixture
+def spearman(tmp_path):
+    model = lookup.model(tmp_path / "m.onnx", age=np.arange(4.0)[:, None])
+    photos = lookup.pictures(tmp_path / "images", 4)
+
+    def score(cells):
+        (tmp_path / "y.csv").write_text("".join(f"00{index}.png;{cell}\n" for index, cell in enumerate(cells.split())))
+        return evaluate(model, photos, labels=tmp_path / "y.csv").metrics["spearman"].value
+
+    return score
+
+
+@pytest.mark.parametrize("cells", ["7 30 21 64", "-0,5 2,500 1 1E1", "9% 30% 21% 100%", "1.5 1,200.5 900 2,000.0"])
+def test_scores_as_people_write_them(spearman, cells):
+    assert spearman(cells) == pytest.approx(0.8)
+
+
+@pytest.mark.parametrize(
+    ("cells", "cause"),
+    [("1 2,500 3 900", "line 2: '2,500' can be read in two ways"), ("1.5 2 high 3", "line 3: 'high' is no number")],
+)
+def test_a_doubtful_score_is_explained(spearman, cells, cause):
+    with pytest.raises(trtkit.InputError, match=cause):
+        spearman(cells)
 
 
 def test_masks_are_laid_over_the_picture_and_255_is_left_out(tmp_path):

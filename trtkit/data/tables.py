@@ -4,7 +4,9 @@ import csv
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,12 +30,12 @@ _MISSING = re.compile(r"|-|nan|n/?a|null|[-+]?inf|#[a-z/0]+[!?]|#n/a", re.IGNORE
 
 def is_number(cell: str) -> bool:
     """Return whether a cell is a number in any locale's spelling."""
-    return bool(re.fullmatch(r"[-+\u2212]?[.,]?\d[\d.,]*([eE][-+]?\d+)?( ?%)?", cell))
+    return bool(re.fullmatch(r"[-+\u2212]?[.,]?\d[\d.,]*([eE][-+]?\d+)?( ?%)?", unicodedata.normalize("NFKC", cell)))
 
 
 def to_number(cell: str) -> float | None:
     """Return a cell's number, or None. Of a comma and a point, the later is the decimal sign."""
-    text = cell.replace("\u2212", "-").removesuffix("%")
+    text = unicodedata.normalize("NFKC", cell).replace("\u2212", "-").removesuffix("%")
     text = text.replace(".", "").replace(",", ".") if text.rfind(",") > text.rfind(".") else text.replace(",", "")
     try:
         number = float(text) / (100 if cell.endswith("%") else 1)
@@ -117,9 +119,10 @@ class Table:
         """Read JSON Lines, or one JSON list. The objects' keys are the header, and nested objects are left out."""
         text, decoder, values = "\n".join(self._raw), json.JSONDecoder(), dict[int, Any]()
         # A list that spans the file holds the rows. One that is followed by more lines is a row itself.
-        listed = self.path.suffix.lower() == ".json" and re.match(r"\s*\[", text) and not re.search(r"\]\s*\[", text)
-        position, line = (text.index("[") + 1 if listed else 0), 1
-        text, counted = text.rstrip().removesuffix("]") if listed else text, 0
+        with suppress(ValueError, RecursionError):
+            if isinstance(json.loads(text), list):
+                text = text.replace("[", " ", 1).rstrip().removesuffix("]")
+        position, counted, line = 0, 0, 1
         while start := _JSON_VALUE.search(text, position):
             line, counted = line + text.count("\n", counted, start.start()), start.start()
             try:

@@ -19,6 +19,8 @@ _TEXT_TITLES = (
     r"(\w+ )?(text|sentence|sent|premise|hypothesis|question|query|passage|document|doc|answer|context|content|review"
     r"|comment|message|sms|tweet|prompt|phrase|utterance|body|anchor|string)s?( ?[12ab])?"
 )
+_FIRST_TITLES = r"(\w+ )?(query|question|premise|anchor|prompt)s?|.*(1| a)"  # of the text that leads a pair
+TITLE_WORDS = 2  # the most in the title of a column of texts, or in a name or a date beside them
 LABEL_WORDS = 4  # the most in the name of a class, such as "somewhat negative" or "science and technology"
 
 
@@ -44,7 +46,12 @@ def read_texts(path: Path) -> Texts:
             "model that takes pairs."
         )
     others = [index for index in range(sheet.width) if index not in texts and not _is_id(sheet, index)]
-    return Texts(sheet.only(texts).rows, sheet.only(others))
+    texts.sort(key=lambda index: not sheet.has_title(index, _FIRST_TITLES))
+    # A row that lacks a text is such as a spreadsheet's total, or its units.
+    rows = {line: cells for line, cells in sheet.only(texts).rows.items() if all(cells)}
+    if not rows:
+        raise InputError(f"{path} has no row with both texts of a pair. Keep one column of texts, or fill in both.")
+    return Texts(rows, Sheet(sheet.header, {line: sheet.rows[line] for line in rows}).only(others))
 
 
 def _find_table(file: Table) -> Sheet | None:
@@ -102,42 +109,47 @@ def _sheet(path: Path, table: Rows) -> Sheet:
     for number, cells in rows.items():
         if any(cells[width:]) or len(cells) < width:
             raise InputError(f"{path}, line {number}, does not have {width} columns like the others. Fix or remove it.")
-    first, rest = rows[start][:width], Sheet([], {number: rows[number][:width] for number in rows if number > start})
-    if rest.rows and _is_header(first, rest):
-        return Sheet(first, {number: cells for number, cells in rest.rows.items() if cells != first})
-    return Sheet([], {start: first, **rest.rows})
+    rows = {number: cells[:width] for number, cells in rows.items()}
+    # The titles may have a row of group names above them.
+    for line in reversed(list(rows)[:2]):
+        rest = Sheet(rows[line], {each: cells for each, cells in rows.items() if each > line and cells != rows[line]})
+        titled = line == start or any(is_titled(cell, _TEXT_TITLES) for cell in rest.header)
+        if rest.rows and titled and _is_headed(rest):
+            return rest
+    return Sheet([], rows)
 
 
-def _is_header(first: Sequence[str], rest: Sheet) -> bool:
-    """Return whether a row has known titles, a word above numbers, or single words above a column of labels."""
-    fresh = [index for index, cell in enumerate(first) if not _is_no_text(cell) and cell not in rest.column(index)]
-    if any(_holds_numbers(rest.column(index)) for index in fresh):
+def _is_headed(sheet: Sheet) -> bool:
+    """Return whether the header is one: known titles, words above numbers, or single words above a column of labels."""
+    titles = {index: cell for index, cell in enumerate(sheet.header) if cell}
+    numbers = [index for index in titles if _holds_numbers(sheet.column(index))]
+    known = [index for index in titles if sheet.has_title(index, f"{_TEXT_TITLES}|{LABEL_TITLES}")]
+    longest = max((len(cell.split()) for index, cell in titles.items() if index not in numbers), default=0)
+    fresh = [index for index, cell in titles.items() if not _is_no_text(cell) and cell not in sheet.column(index)]
+    if set(numbers) & set(fresh) and (longest <= TITLE_WORDS or known):
         return True
-    if any(len(cell.split()) > LABEL_WORDS for cell in first):
-        return False
-    known = [index for index in fresh if is_titled(first[index], f"{_TEXT_TITLES}|{LABEL_TITLES}")]
-    words = len(fresh) == len(first) and all(" " not in cell for cell in first)
-    return 2 * len(known) >= sum(map(bool, first)) or (words and bool(_word_labels(rest, range(rest.width), False)))
+    words = longest == 1 and _word_labels(sheet, range(sheet.width), False)
+    return len(fresh) == len(titles) and bool(2 * len(known) >= len(titles) or words)
 
 
 def _text_columns(sheet: Sheet) -> list[int]:
     """Return the columns that hold neither numbers, ids nor labels. The header decides before the cells do."""
     columns = [index for index in range(sheet.width) if not _holds_numbers(sheet.column(index))]
     columns = [index for index in columns if not _is_id(sheet, index)]
-    titled = [index for index in columns if sheet.has_title(index, _TEXT_TITLES)]
     # "target" also heads the second text of a pair.
     labels = [
         index
         for index in range(sheet.width)
-        if sheet.has_title(index, LABEL_TITLES) and index not in titled
-        if not (sheet.has_title(index, "target") and _words(sheet.column(index)) > LABEL_WORDS)
+        if sheet.has_title(index, LABEL_TITLES)
+        if not (sheet.has_title(index, "target( text)?") and _words(sheet.column(index)) > LABEL_WORDS)
     ]
+    titled = [index for index in columns if sheet.has_title(index, _TEXT_TITLES) and index not in labels]
     rest = [index for index in columns if index not in labels and index not in titled]
+    if len(titled) == len(rest) == 1 and not _word_labels(sheet, sorted(titled + rest), bool(labels)):
+        paired = sheet.has_title(titled[0], f"{_FIRST_TITLES}|passage|doc(ument)?")
+        return sorted(titled + rest) if paired or _words(sheet.column(rest[0])) > TITLE_WORDS else titled
     if titled:
-        partner = len(titled) == len(rest) == 1 and _words(sheet.column(rest[0])) > 1
-        if not partner or _word_labels(sheet, [*titled, *rest], bool(labels)) == rest:
-            return titled
-        return sorted(titled + rest)
+        return titled
     scored = any(_holds_numbers(sheet.column(index)) and not _is_id(sheet, index) for index in range(sheet.width))
     words = _word_labels(sheet, rest, scored or bool(labels))
     return [index for index in rest if index not in words]

@@ -33,7 +33,7 @@ def class_labels(description: str, classes: Mapping[int, int], names: Sequence[s
 
 def spelling(name: str) -> str:
     """Return what all the ways of typing a class's name have in common."""
-    return " ".join(_composed(name).casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
 def _composed(name: str) -> str:
@@ -57,6 +57,11 @@ def _fitting(names: Iterable[str], task: Task | None, source: Path | None) -> li
         raise InputError(
             f"{source} has {len(ordered)} classes and the model {count}, so in sorted order '{ordered[count]}' is "
             f"beyond the model's. They are {listing(ordered)}. Check that these labels are for this model."
+            + (
+                " If a sample has several, give --task multilabel."
+                if task and task.kind == "classify" and any("," in name for name in ordered)
+                else ""
+            )
         )
     return ordered
 

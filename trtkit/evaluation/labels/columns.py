@@ -18,6 +18,7 @@ from trtkit.evaluation.task import Pair, Task
 log = logging.getLogger(__name__)
 
 _MARKS = {"0": False, "1": True, "false": False, "true": True, "no": False, "yes": True, "": False, "x": True}
+_LOOSE_TITLES = ".*(class|label|categ|target).*"
 _NO_FINDING = re.compile(r"no[ _-]?findings?|none|normal", re.IGNORECASE)
 
 
@@ -67,7 +68,10 @@ class Columns:
             return wanted.kind(any(len(each) != 1 for each in marks.values()), ())
         cells = self._cells.values()
         numbers = [number for cell in cells if (number := to_number(cell)) is not None]
-        return wanted.kind(any(len(_split(cell, "|;")) > 1 for cell in cells), numbers)
+        # The name of one class may have such a sign in it, but its parts are then in no other cell.
+        lists = [_split(cell, "|;") for cell in set(cells)]
+        items = [item for each in lists for item in each]
+        return wanted.kind(len(items) > len(set(items)) and max(map(len, lists)) > 1, numbers)
 
     def read(self, kind: str, task: Task | None) -> Labels:
         """Return the labels as that kind of task takes them."""
@@ -82,7 +86,7 @@ class Columns:
         columns = [index for index in range(sheet.width) if any(sheet.column(index))]
         # CheXpert writes -1 for a finding that is uncertain, which `_marks` refuses with its line.
         marked = [index for index in columns if {*map(_plain_mark, sheet.column(index))} <= {*_MARKS, "-1"}]
-        titled = [index for index in columns if sheet.has_title(index, LABEL_TITLES)]
+        titled = [index for index in columns if sheet.has_title(index, f"{LABEL_TITLES}|{_LOOSE_TITLES}")]
         return marked if len(marked) > 1 and (not titled or (len(titled) > 1 and set(titled) <= set(marked))) else []
 
     @cached_property
@@ -101,7 +105,7 @@ class Columns:
         sheet = self.sheet
         filled = [index for index in range(sheet.width) if any(sheet.column(index))]
         # The plainest titles come first, since a table may also have a column such as "tag" or "class probability".
-        titles = ("(gold |true )?(labels?|class(es)?)( id)?", LABEL_TITLES, ".*(class|label|categ|target).*")
+        titles = ("(gold |true )?(labels?|class(es)?)( id)?", LABEL_TITLES, _LOOSE_TITLES)
         titled = ([index for index in filled if sheet.has_title(index, title)] for title in titles)
         found = next(filter(None, titled), None) or [
             index for index in filled if len(filled) == 1 or 2 * sum(map(bool, sheet.column(index))) >= len(sheet.rows)
@@ -200,22 +204,18 @@ class Columns:
             names, rule = self._marked_names(task), f"the {len(self._marked)} columns of {self.path}"
         else:
             marks, names = self._listed(task)
-            rule = f"{self.path}, in sorted order: {listing(names, 4)}" if names else str(self.path)
+            rule = f"{self.path}, in sorted order" if names else str(self.path)
         found = {index: frozenset().union(*(marks[line] for line in lines)) for index, lines in self.lines.items()}
-        return indexed_labels(f"findings from {rule}", found, names)
+        return indexed_labels(f"findings from {rule}" + (f": {listing(names, 4)}" if names else ""), found, names)
 
     def _listed(self, task: Task | None) -> tuple[dict[int, frozenset[int]], list[str]]:
         """Return the findings that each line lists, with their names if they are not numbers."""
         count = task.classes if task else None
-        # A name may have a comma or a space in it, so those part findings only where there are too many names without.
-        for separators in ("|;", "|;,", "|;, "):
-            listed = {line: _split(cell, separators) for line, cell in self._cells.items()}
-            words = Counter(word for each in listed.values() for word in each)
-            if all(whole_number(word) is not None and "," not in word for word in words):
-                return self._numbered(listed, count), []
-            real = [word for word in words if not _NO_FINDING.fullmatch(word)]
-            if len(class_order(real)) <= (count or len(real)) and not any(_joins(word, words) for word in words):
-                break
+        listed = _parted(self._cells, count)
+        words = Counter(word for each in listed.values() for word in each)
+        if all(whole_number(word) is not None for word in words):
+            return self._numbered(listed, count), []
+        real = [word for word in words if not _NO_FINDING.fullmatch(word)]
         # A sample with no finding is often labelled so, and the model then has no class for that.
         kept = words if len(class_order(words)) == count else real
         names = class_order((word for word in words.elements() if word in kept), task, self.path)
@@ -238,10 +238,19 @@ class Columns:
         }
 
 
-def _joins(name: str, names: Collection[str]) -> bool:
-    """Return whether a name is several of the others, or several numbers."""
-    parts = re.split(r"[, ]+", name)
-    return len(parts) > 1 and all(part in names or part.isdecimal() for part in parts)
+def _parted(cells: Mapping[int, str], count: int | None) -> dict[int, list[str]]:
+    """Return each line's findings. Commas and spaces part them only where that gives the `count` that the model has."""
+    readings = [
+        {line: [cell] if _NO_FINDING.fullmatch(cell) else _split(cell, separators) for line, cell in cells.items()}
+        for separators in ("|;", "|;,", "|;, ")
+    ]
+    for listed in readings:
+        words = {word for each in listed.values() for word in each if not _NO_FINDING.fullmatch(word)}
+        named = {spelling(word) for each in listed.values() for word in each}
+        fits = all(map(is_number, words)) or count in (None, len(class_order(words)), len(named))
+        if fits and any(len(each) > 1 for each in listed.values()):
+            return listed
+    return readings[0]
 
 
 def _plain_mark(cell: str) -> str:
