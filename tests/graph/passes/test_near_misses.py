@@ -201,10 +201,10 @@ OPTIMIZED = [
         "products with unread rows",
         ROWS,
         """q = MatMul (x, w)  split = Reshape (q, heads)  a = Transpose <perm = [0, 2, 1, 3]> (split)
-        other = Reshape (x, same)  k = Transpose <perm = [0, 2, 3, 1]> (other)  s = MatMul (a, k)
-        p = Softmax <axis = -1> (s)  most = ReduceMax <axes = [3], keepdims = 1> (p)
+        p = Softmax <axis = -1> (a)  most = ReduceMax <axes = [3], keepdims = 1> (p)
         back = Transpose <perm = [0, 2, 1, 3]> (most)  y = Gather <axis = 1> (back, first)""",
-        **{"heads": [0, 0, 2, 4], "same": [0, 0, 2, 4], "first": 0},
+        heads=[0, 0, 2, 4],
+        first=0,
     ),
     case(
         "products with unread rows",

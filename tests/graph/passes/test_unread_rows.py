@@ -17,10 +17,10 @@ NUMBERS = {"zero": 0, "one": 1, "last": -1, "five": 5, "both": [0, -1], "start":
 NUMBERS |= {"back": [-2], "end": [2**63 - 1], "heads": [0, 0, 2, 4], "joined": [0, 0, 8]}
 
 
-def cut(tail, shape="N, 8", tokens="L", length=6, mask_rows=6, **settings):
-    text = f"(float[N, {tokens}, 8] x, float[N, 1, M, {tokens}] mask) => (float[{shape}] y) {{ {BLOCK} {tail} }}"
+def cut(tail, shape="N, 8", tokens="L", length=6, **settings):
+    text = f"(float[N, {tokens}, 8] x, float[N, 1, 1, {tokens}] mask) => (float[{shape}] y) {{ {BLOCK} {tail} }}"
     proto = models.model(text, w0=weight(8, 8), w1=weight(8, 8, seed=1), gain=weight(8), **NUMBERS)
-    feed = {"x": normal(3, length, 8), "mask": normal(3, 1, mask_rows, length)}
+    feed = {"x": normal(3, length, 8), "mask": normal(3, 1, 1, length)}
     got = rewritten(skip_unread_rows, proto, feed, **settings)
     products = [node.output[0] for node in got.model.graph.node if node.op_type == "MatMul"]
     got.model.graph.output.extend(type(got.model.graph.output[0])(name=name) for name in products)
@@ -29,7 +29,6 @@ def cut(tail, shape="N, 8", tokens="L", length=6, mask_rows=6, **settings):
     return got
 
 
-@pytest.mark.parametrize("mask_rows", [1, 6])
 @pytest.mark.parametrize(
     ("tail", "shape", "tokens", "rows"),
     [
@@ -41,13 +40,14 @@ def cut(tail, shape="N, 8", tokens="L", length=6, mask_rows=6, **settings):
         ("a = Gather <axis = 1> (hidden, zero)  b = Gather <axis = 1> (hidden, one)  y = Sub (a, b)", "N, 8", "L", 2),
     ],
 )
-def test_only_the_keys_and_values_keep_every_row(tail, shape, tokens, rows, mask_rows):
-    got = cut(tail, shape, tokens, mask_rows=mask_rows)
-    assert got.count == 4 and got.rows == [rows] * 4 + [6]
+def test_what_follows_the_last_attention_is_cut(tail, shape, tokens, rows):
+    got = cut(tail, shape, tokens)
+    assert got.count == 1 and got.rows == [rows] + [6] * 4
+    assert [node.op_type for node in got.model.graph.node if "merged" in node.input] == ["Slice"]
 
 
 def test_a_sequence_may_be_shorter_than_the_cut():
-    assert cut("y = Slice (hidden, start, two, tokens)", "N, K, 8", length=1, mask_rows=1).count == 4
+    assert cut("y = Slice (hidden, start, two, tokens)", "N, K, 8", length=1).count == 1
 
 
 @pytest.mark.parametrize(
@@ -69,4 +69,4 @@ def test_rows_that_are_read_stay(tail, shape):
 
 
 def test_a_tensor_that_the_user_names_stays_whole():
-    assert cut("y = Gather <axis = 1> (hidden, zero)", kept=["merged"]).rows == [1, 6, 6, 6, 6]
+    assert cut("y = Gather <axis = 1> (hidden, zero)", kept=["projected"]).count == 0

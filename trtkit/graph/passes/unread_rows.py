@@ -2,6 +2,8 @@
 
 A Gather or a Slice of the first or last few entries of an axis moves back through each node that treats those entries
 apart. Such a cut is right for an operand that is broadcast too, so it needs no proof that two sizes are equal.
+
+Attention stays whole. TensorRT 8.6 can fail to build it with a single query.
 """
 
 from dataclasses import dataclass, replace
@@ -85,6 +87,10 @@ def _around_products(planned: Planned) -> Planned:
         node = waiting.pop()
         waiting += (fresh := (planned.keys() & {*node.predecessors(), *node.successors()}) - reached)
         reached |= fresh
+    # The layout that follows attention belongs to its fused kernel.
+    for node in reversed(planned):
+        if node.op_type in ("Reshape", "Transpose") and reached.isdisjoint(node.predecessors()):
+            reached.discard(node)
     return {node: cuts for node, cuts in planned.items() if node in reached}
 
 
@@ -135,8 +141,8 @@ def _reads(node: ir.Node, cut: Cut, known: Analysis) -> Cuts:
             return {0: cut}
         case "Concat" if cut.axis != axis:
             return dict.fromkeys(shapes, cut)
-        case "MatMul" if min(len(source), len(shapes[1] or ())) > 1 and cut.axis < -1:
-            return {0: cut} if cut.axis == -2 else aligned
+        case "MatMul" if known.is_fixed(node.inputs[1]) and len(shapes[1] or ()) == 2 and cut.axis < -1:
+            return {0: cut}
         case "Transpose" if order := attributes.get_ints("perm"):
             return {0: replace(cut, axis=order[cut.axis] - len(order))}
         case "Reshape":
