@@ -5,7 +5,7 @@ from tests.support.models import normal
 from tests.support.rewriting import rewritten
 from trtkit.graph.passes.row_moves import gather_moved_rows
 
-NUMBERS = {f"i{number}": [number] for number in range(4)} | {"end": [2**63 - 1], "back": [-1]}
+NUMBERS = {f"i{number}": [number] for number in range(4)} | {"end": [2**63 - 1], "back": [-1], "kernel": normal(4, 4, 1, 1)}
 NUMBERS |= {"grid": [-1, 2, 2, 3, 2, 16], "tokens": [-1, 4, 16], "windows": [-1, 2, 3, 2, 2, 16], "map": [-1, 4, 6, 16]}
 ROLL = """top = Slice ({0}, {1}, end, i1)  bottom = Slice ({0}, i0, {1}, i1)  down = Concat <axis = 1> (top, bottom)
     left = Slice (down, {1}, end, i2)  right = Slice (down, i0, {1}, i2)  {2} = Concat <axis = 2> (left, right)"""
@@ -43,6 +43,10 @@ def test_a_roll_along_the_batch_is_left_alone():
         moved(ROLL.format("x", "i1", "y").replace("i1)", "i0)").replace("= 1>", "= 0>"), "N, 4, 6, 16").ops["Concat"]
         == 1
     )
+
+
+def test_the_input_of_a_convolution_is_left_alone():
+    assert moved(f"{ROLL.format('x', 'i1', 'rolled')}  y = Conv (rolled, kernel)", "N, 4, 6, 16").count == 0
 
 
 def test_a_map_of_unknown_size_is_left_alone():

@@ -101,6 +101,8 @@ def _inner_cuts(node: ir.Node, last: int, known: Analysis) -> dict[int, slice]:
 
 def _is_worth_it(found: _Moved, result: ir.Value, rewriter: Rewriter) -> bool:
     """Whether the chain has a Concat, which TensorRT cannot fuse with the rest, and would go altogether."""
+    if any(node.op_type.startswith("Conv") for node in result.consumers()):  # whose layouts a Gather does not have
+        return False
     inner = [node for node in found.nodes if node.outputs[0] is not result]
     unread = all(later in found.nodes for node in inner for later in node.successors())
     copies = sum(node.op_type != "Reshape" for node in found.nodes)
