@@ -197,7 +197,7 @@ def test_ranges_from_random_data_are_never_stored(build):
 
 def test_a_gate_needs_data_also_with_a_cache(build):
     build(*IMAGES)
-    assert "Give --images or --data" in build("--max-error", 0.5, code=2).err
+    assert "Give --images, --data or --text" in build("--max-error", 0.5, code=2).err
 
 
 def rewritten(**changes):

@@ -14,7 +14,7 @@ from trtkit.core.names import listing
 log = logging.getLogger(__name__)
 
 _HEADER = re.compile(r"TRT-[0-9A-Za-z.]+-[A-Za-z0-9]+")
-_REMEDY = "Delete it and calibrate again, with --images or --data."
+_REMEDY = "Delete it and calibrate again, with --images, --data or --text."
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def parse(text: str, origin: str) -> TextCache:
         if re.fullmatch(r"[^:]*(:[0-9]+)? [-+]?[0-9.]+([eE][-+]?[0-9]+)?", header):
             raise InputError(
                 f"{origin}, line {number}: this looks like onnxruntime's table of decimal ranges, not a TensorRT "
-                "calibration cache. Give another path, and calibrate with --images or --data."
+                "calibration cache. Give another path, and calibrate with --images, --data or --text."
             )
         raise InputError(
             f"{origin}, line {number}: a calibration cache starts like TRT-8601-EntropyCalibration2, "

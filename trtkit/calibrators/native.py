@@ -75,7 +75,9 @@ class NativeCalibration:
 
     def _feeds(self, shapes: Mapping[str, Dims]) -> Generator[dict[str, Array], None, None]:
         if self.dataset is None:
-            raise InputError(f"{self.backend} did not accept the cache, and there is no data. Give --images or --data.")
+            raise InputError(
+                f"{self.backend} did not accept the cache, and there is no data. Give --images, --data or --text."
+            )
         size = max((shapes[name][0] for name in batch_inputs(self.dataset.inputs) if name in shapes), default=1)
         warned = set()
         with progress.track("Calibrating", len(self.dataset)) as advance:

@@ -94,7 +94,7 @@ def _check_request(data: Data, task: TaskOptions, max_drop: float | None) -> Non
     if max_drop is not None and not max_drop >= 0:
         raise InputError(f"--max-drop must be at least 0, not {max_drop:g}.")
     if data is None or isinstance(data, RandomData):
-        raise InputError("Accuracy cannot be measured on random data. Give --images or --data.")
+        raise InputError("Accuracy cannot be measured on random data. Give --images, --data or --text.")
 
 
 def _first_cases(reference: Reference) -> list[Case]:

@@ -57,7 +57,7 @@ def warn_of_accuracy(
     label, first = "+".join(summaries).upper(), next(iter(summaries.values()), None)
     if timing_only:
         log.warning(
-            "%s was calibrated on random data, so it is good for timing only. Give --images or --data.",
+            "%s was calibrated on random data, so it is good for timing only. Give --images, --data or --text.",
             label or "The model",
         )
         return

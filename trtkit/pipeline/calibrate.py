@@ -29,7 +29,7 @@ from trtkit.spec.options import Precision
 
 log = logging.getLogger(__name__)
 
-_NOISE = "An accuracy gate on a quantized model means nothing on random data. Give --images or --data."
+_NOISE = "An accuracy gate on a quantized model means nothing on random data. Give --images, --data or --text."
 
 
 def calibrate(spec: BuildSpec, workload: Workload, dialect: Dialect) -> Candidate:
@@ -159,7 +159,7 @@ def _require_checkable(spec: BuildSpec, workload: Workload, quantizing: bool) ->
     if check.gated and is_timing_only(model):
         raise InputError(
             "The model was calibrated on random data, so an accuracy gate on it means nothing. "
-            "Start from the float model, with --images or --data."
+            "Start from the float model, with --images, --data or --text."
         )
     inputs = [each.name for each in input_specs(model)]
     if check.mask is not None and check.mask not in inputs:
@@ -169,4 +169,6 @@ def _require_checkable(spec: BuildSpec, workload: Workload, quantizing: bool) ->
     if check.gated and (quantizing or is_quantized(model)):
         raise InputError(_NOISE)
     if check.max_drop is not None or spec.task.labels or spec.task.metric:
-        raise InputError("--max-drop, --labels and --metric mean nothing on random data. Give --images or --data.")
+        raise InputError(
+            "--max-drop, --labels and --metric mean nothing on random data. Give --images, --data or --text."
+        )

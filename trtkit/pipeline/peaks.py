@@ -32,7 +32,7 @@ def with_peaks(workload: Workload, calibration: Calibration, data: Dataset) -> C
         if not peaks:
             log.warning(
                 "The cache does not say how large the values get, so half precision is planned on random data and "
-                "may overflow. Give --images or --data."
+                "may overflow. Give --images, --data or --text."
             )
     if not peaks:
         # A cached range shows that real data gets at least that large.

@@ -36,7 +36,7 @@ def _from_recipe(workload: Workload, start: Recipe, cached: Recipe, origin: str)
     if clash := [name for name in start.ranges if name in cached.smoothing]:
         raise InputError(
             f"The cache has rescaled '{clash[0]}' into '{rescaled_name(clash[0])}', so a range for it needs a new "
-            "calibration. Give --images or --data."
+            "calibration. Give --images, --data or --text."
         )
     plan = start.plan.with_reasons({**cached.plan.float_nodes, **start.plan.float_nodes})
     # Rounded weights mean nothing in another format, and INT8's ranges clip more than FP8 has need to.
@@ -44,7 +44,7 @@ def _from_recipe(workload: Workload, start: Recipe, cached: Recipe, origin: str)
         if name in workload.work and (stored := cached.plan.quantized.get(name, INT8)) is not format:
             raise InputError(
                 f"The calibration cache {origin} has '{name}' in {stored}, not in {format}. "
-                "Give another --calib-cache, and --images or --data."
+                "Give another --calib-cache, and --images, --data or --text."
             )
     ranges = {**cached.ranges, **start.ranges}
     # The release that wrote the cache may have been unable to quantize some layers.
@@ -61,7 +61,9 @@ def _from_ranges(workload: Workload, start: Recipe, cached: Mapping[str, float],
     needed = {edge.tensor for edge in edges if not edge.optional}
     coverage = f"{origin} covers {len(needed & ranges.keys())} of the {len(needed)} tensors to be quantized"
     if 2 * len(needed & ranges.keys()) <= len(needed):
-        raise InputError(f"{coverage}, so it is another model's or cut short. Give a new path, and --images or --data.")
+        raise InputError(
+            f"{coverage}, so it is another model's or cut short. Give a new path, and --images, --data or --text."
+        )
     uncovered = dict.fromkeys(
         edge.owner for edge in edges if edge.node in workload.layers and edge.tensor not in ranges
     )

@@ -76,8 +76,8 @@ def splits_for_tuned(spec: BuildSpec, workload: Workload, tuned: TunedPlan) -> S
 def without_check(spec: BuildSpec, workload: Workload) -> Splits:
     """Return splits that check nothing, for ranges from real data that is not at hand. Noise is no fair test."""
     if spec.check.check_on == "engine":
-        raise InputError("--check-on engine needs data to check with. Give --images or --data.")
-    log.warning("Accuracy is not checked, as there is no data. Give --images or --data.")
+        raise InputError("--check-on engine needs data to check with. Give --images, --data or --text.")
+    log.warning("Accuracy is not checked, as there is no data. Give --images, --data or --text.")
     return Splits(workload.data, None, Split.CALIBRATION)
 
 

@@ -150,7 +150,7 @@ def require_gates(check: Check, verdict: Verdict) -> None:
     if accuracy is None or not (reason := missed(accuracy, check)):
         return
     if unfounded(accuracy):
-        remedy = "Give data that the model can take: --images, --data, or --range for random data."
+        remedy = "Give data that the model can take: --images, --data, --text, or --range for random data."
     elif noise := own_noise(verdict.candidate.workload.original, accuracy.ran_on == "engine"):
         remedy = noise
     elif any(task.near_chance for task in accuracy.tasks):

@@ -67,7 +67,7 @@ def usable_cache(spec: BuildSpec, workload: Workload) -> CachedCalibration | Non
             return cached
     if not spec.has_real_data:
         problem = f"is stale: {why}" if why else "does not exist"
-        raise InputError(f"The calibration cache {path} {problem}. Give --images or --data to calibrate.")
+        raise InputError(f"The calibration cache {path} {problem}. Give --images, --data or --text to calibrate.")
     if why:
         log.info("Calibrating again, not using %s: %s.", path, why)
     return None
@@ -104,14 +104,14 @@ def _tell_overridden(path: PathLike, then: Provenance | None, now: Provenance, p
         was = before.get(name, getattr(Precision, name, None)) if then else None
         if name in ("method", "percentile") and value != was:
             made = f"it was made with {flag(name)} {was}" if then else "it holds finished ranges"
-            remedy = f"To calibrate with that, give {'--images or --data' if then else 'another --calib-cache'}"
+            remedy = f"To calibrate with that, give {'--images, --data or --text' if then else 'another --calib-cache'}"
             log.warning("%s overrides the option %s %s: %s. %s.", path, flag(name), value, made, remedy)
     # Layers stay in float, and given ranges stay, though the option that chose them is no longer there.
     for name in ("keep_float", "keep_fp32", "layer_precision", "tensor_ranges"):
         if dropped := [each for each in before.get(name, ()) if each not in asked.get(name, ())]:
             log.log(
                 logging.WARNING if name in asked else logging.INFO,
-                "%s was made with the option %s %s, which still holds. To undo it, give --images or --data.",
+                "%s was made with the option %s %s, which still holds. To undo it, give --images, --data or --text.",
                 path,
                 _option(name),
                 listing(dropped),
