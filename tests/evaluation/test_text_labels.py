@@ -8,8 +8,11 @@ import pytest
 
 import trtkit
 from tests.support import models
+from trtkit.core import files
+from trtkit.core.serialization import digest_of
 from trtkit.core.shapes import TensorSpec
 from trtkit.data.dataset import open_dataset
+from trtkit.data.fingerprints import fingerprint
 from trtkit.data.text.pairs import Pairs
 from trtkit.data.text.reading import read_texts
 from trtkit.pipeline.preflight.samples import without_copies
@@ -218,3 +221,11 @@ def test_validation_texts_in_a_config_need_no_others(cli):
 def test_validation_texts_go_with_a_tokenizer_alone(cli, arguments, message):
     result = cli("build", "model.onnx", "--val-text", "a", *arguments)
     assert result.code == 2 and message in result.err
+
+
+@pytest.mark.parametrize(("row", "stale"), [("{text}", False), ("{text}\t{n}", False), ("{text}\t{word}", True)])
+def test_what_0_2_made_of_word_labels_is_stale_and_the_rest_is_not(row, stale):
+    Path("t.tsv").write_text(lines(row))
+    data = trtkit.TextFile("t.tsv", "vocab.txt")
+    released = digest_of(["TextFile", data.samples, data.seed, [files.digest("t.tsv"), files.digest("vocab.txt")]])
+    assert (fingerprint(data) != released) == stale

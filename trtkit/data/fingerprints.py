@@ -10,6 +10,7 @@ from trtkit.core.files import PathLike
 from trtkit.core.serialization import digest_of
 from trtkit.core.values import values_key
 from trtkit.data.finding import find_arrays, find_pictures
+from trtkit.data.text.reading import read_texts
 from trtkit.spec.data import Data, DataFiles, ImageFolder, Preprocess, RandomData, TextFile, resolve, tokenizer_file
 
 HASHED_BYTES = 128 << 20  # more data than this is known by size and time, which is instant
@@ -25,6 +26,8 @@ def fingerprint(data: Data) -> str | None:
     elif isinstance(data, TextFile):
         tokenizer = tokenizer_file(data.tokenizer)
         identity = [files.digest(data.path), files.digest(tokenizer) if tokenizer else str(data.tokenizer)]
+        # trtkit 0.2 took such words for a pair's second text, so what it made of the same file is stale.
+        identity += ["without its labels"] if read_texts(Path(data.path)).leaves_words else []
     elif isinstance(data, DataFiles) and Path(data.path).suffix.lower() != ".py":
         identity = [_identify(find_arrays(data.path))]
     else:

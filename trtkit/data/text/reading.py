@@ -26,10 +26,14 @@ LABEL_WORDS = 4  # the most in the name of a class, such as "somewhat negative" 
 
 @dataclass(frozen=True)
 class Texts:
-    """The samples by their line, each as one text or a pair, and the columns beside them that may be their `labels`."""
+    """The samples by their line, each as one text or a pair, and the columns beside them that may be their `labels`.
+
+    `leaves_words` says that some column which is not read as text holds more than numbers.
+    """
 
     rows: Rows
     labels: Sheet
+    leaves_words: bool
 
 
 def read_texts(path: Path) -> Texts:
@@ -51,7 +55,9 @@ def read_texts(path: Path) -> Texts:
     rows = {line: cells for line, cells in sheet.only(texts).rows.items() if all(cells)}
     if not rows:
         raise InputError(f"{path} has no row with both texts of a pair. Keep one column of texts, or fill in both.")
-    return Texts(rows, Sheet(sheet.header, {line: sheet.rows[line] for line in rows}).only(others))
+    left = (cell for index in range(sheet.width) if index not in texts for cell in sheet.column(index))
+    words = any(cell and not is_number(cell) for cell in left)
+    return Texts(rows, Sheet(sheet.header, {line: sheet.rows[line] for line in rows}).only(others), words)
 
 
 def _find_table(file: Table) -> Sheet | None:
