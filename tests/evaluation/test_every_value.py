@@ -200,3 +200,56 @@ def test_an_output_past_a_final_choice_is_held_by_what_it_is_picked_from(tmp_pat
     proto = models.model(text, corners=[10.0, 10.0, 50.0, 70.0], **numbers, **weights)
     result = quantize(tmp_path, proto, normal(48, 16, 8, 8), {"max_drop": 0.2}, method="max").result
     assert ("table",) in [task.outputs for task in result.accuracy.tasks] and result.int8.float_nodes
+
+
+@pytest.mark.parametrize("log", [False, True])
+@pytest.mark.parametrize("kind", ["sequence", "segment"])
+def test_probabilities_that_keep_their_winners_must_still_add_up(kind, log):
+    values = softmax(logits(SAMPLES, 20, 30) if kind == "sequence" else logits(SAMPLES, 64, 64, 5))
+    values = values if kind == "sequence" else np.moveaxis(values, 3, 1)
+    if log:
+        want, got = {"y": np.log(values)}, {"y": np.log(values / 2)}
+    else:
+        want, got = {"y": values}, {"y": values / 2}
+    accuracy_of = judge(want)
+    assert accuracy_of(want).tasks[0].kind == kind and missed(accuracy_of(rounded(want)), POINT) is None
+    assert "'y' is 0.5 " in missed(accuracy_of(got), POINT)
+
+
+def test_a_certain_task_holds_the_output_that_a_users_metric_never_reads(tmp_path):
+    age, classes = normal(20, 1), np.arange(20) % 10
+    changed = np.where(np.arange(20) < 2, 5, classes)
+    reference = lookup.model(tmp_path / "a.onnx", age=age, probs=softmax(lookup.scores(classes)))
+    model = lookup.model(tmp_path / "b.onnx", age=age, probs=softmax(lookup.scores(changed)))
+    photos = lookup.pictures(tmp_path / "images", 20)
+
+    def closeness(outputs, reference):
+        return 1 - abs(outputs["age"] - reference["age"]).mean()
+
+    assert lookup.evaluate(reference, photos, reference, 0.01, metric=closeness).missed is None
+    with pytest.raises(trtkit.GateError, match=r"probs:agreement is 0\.9 "):
+        lookup.evaluate(model, photos, reference, 0.01, metric=closeness)
+
+
+def test_min_agreement_holds_a_certain_task_that_has_no_top_class():
+    pixels = np.moveaxis(softmax(logits(SAMPLES, 64, 64, 5)), 3, 1)
+    want = {"probs": softmax(logits(SAMPLES, 7)), "mask": pixels}
+    wrong = np.concatenate([np.roll(pixels[:, :, :8], 1, 1), pixels[:, :, 8:]], 2)
+    accuracy_of, gate = judge(want), trtkit.Check(min_agreement=0.97)
+    assert missed(accuracy_of(rounded(want)), gate) is None
+    assert "mask:miou has dropped by 0.2" in missed(accuracy_of({**want, "mask": wrong}), gate)
+
+
+def test_a_detector_that_finds_nothing_says_why_it_passes_no_gate():
+    want = {"output0": head(np.zeros((SAMPLES, 0, 64))) * np.array([1, 1, 1, 1, 0.01])[:, None]}
+    assert "no boxes to find" in missed(judge(want)(want), POINT)
+
+
+def test_a_gate_that_half_precision_alone_misses_says_so(tmp_path, caplog):
+    text, weights = fragile("float[1, 16, 8, 8] main, float[1, 16, 8, 8] fine", "")
+    twin = weights["w2"][:16]
+    weights |= {"w2": np.concatenate([twin, 1.0002 * twin]), "offset": np.float32(0)}
+    proto = models.model(text, **weights)
+    with pytest.raises(trtkit.GateError):
+        quantize(tmp_path, proto, normal(48, 16, 8, 8), {"max_drop": 0.04}, method="max", fp16=True)
+    assert "half precision may be the cause" in caplog.text

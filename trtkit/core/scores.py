@@ -39,6 +39,7 @@ class TaskScore:
     reference's, with a 95% interval from `drop_low` to `drop_high`. `judged` counts what that figure rests on: samples,
     boxes or positions. `near_chance` is about the reference, or the model where it stands alone. `other_drops` are
     those of further figures that `--max-drop` holds, and `deviations` hold the values that no figure speaks for.
+    A task is `certain` if the user, the labels or the outputs' values leave no other reading.
     """
 
     kind: str
@@ -56,3 +57,4 @@ class TaskScore:
     drop_high: float | None = None
     other_drops: dict[str, float] = field(default_factory=dict)
     deviations: tuple[Deviation, ...] = ()
+    certain: bool = False

@@ -44,7 +44,19 @@ def missed(accuracy: Accuracy, check: Check) -> str | None:
         return f"{subject} is {accuracy.agreement:.4g}, under --min-agreement {check.min_agreement:g}"
     if check.max_drop is not None and (reason := missed_drop(accuracy.tasks, accuracy.metrics, check.max_drop)):
         return reason
-    return _collapse(accuracy) or missed_deviation(accuracy, check)
+    return _collapse(accuracy) or missed_deviation(accuracy, check) or _without_agreement(accuracy, check)
+
+
+def _without_agreement(accuracy: Accuracy, check: Check) -> str | None:
+    """Describe an output that misses `--min-agreement` by its task's metric, where it has no agreement of its own."""
+    if check.min_agreement is None or check.max_drop is not None:
+        return None
+    agreeing, most = {each.name for each in accuracy.outputs if each.agreement is not None}, 1 - check.min_agreement
+    for task in (each for each in accuracy.tasks if each.certain and each.kind != "metric"):
+        held = task_class(task).has_boxes or task_class(task).held_whole or agreeing.intersection(task.outputs)
+        if not held and (task.drop or 0) > max(most, LEAST_DROP) + ROUNDING:
+            return f"{task.metric} has dropped by {task.drop:.4g}, and --min-agreement allows {most:.4g}"
+    return None
 
 
 def missed_deviation(accuracy: Accuracy, check: Check) -> str | None:
@@ -91,7 +103,8 @@ def _deviates(tasks: Sequence[TaskScore], drop: float) -> str | None:
         if each.value > whole or each.worst > one_slice:
             limit = f"{whole:.2g}" if each.value > whole else f"{one_slice:.2g} in a slice"
             kind = task_class(task)
-            guess = task.chosen == "detected" and not (task.labelled or kind.has_boxes or kind.held_whole)
+            named = task.chosen != "detected" or (task.labelled and task.certain)
+            guess = not (named or kind.has_boxes or kind.held_whole)
             excuse = f", unless --task {task.kind} confirms that guess" if guess else " where no metric speaks"
             return f"{describe_deviation(each)}; the gate allows {limit}{excuse}"
     return None
@@ -180,7 +193,8 @@ def missed_drop(tasks: Sequence[TaskScore], metrics: Mapping[str, Figure], max_d
     for task in gated_tasks(tasks):
         figure = metrics.get(task.metric or "", Figure(None))
         if task.drop is None or figure.value is None:
-            return f"{task.metric} has no value {'' if figure.value is None else 'for the reference '}to compare"
+            cause = ", as there are no boxes to find in these samples" if task_class(task).has_boxes else ""
+            return f"{task.metric} has no value {'' if figure.value is None else 'for the reference '}to compare{cause}"
         if task.near_chance:
             return (
                 f"the reference's own {task.metric} is near chance, at {figure.reference:.3g}, so it has little to lose"

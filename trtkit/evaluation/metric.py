@@ -11,6 +11,7 @@ from trtkit.core.arrays import Array, Arrays
 from trtkit.evaluation.sample import Case
 
 REPLACED = 0.9  # of an output's squared error; the rest counts for what a task does not read, such as a head's masks
+MAX_DECIBELS = 100.0  # equal values have no finite figure
 
 Total = Callable[[Array], dict[str, float]]
 """From how often each sample counts to the figures by name, the main one first. One that judged nothing is NaN."""
@@ -70,6 +71,21 @@ class Mean(Metric):
 
     def finish(self, mean: float) -> float:
         return mean
+
+
+class Decibels(Mean):
+    """A mean squared error, relative to some full scale, in decibels under that scale."""
+
+    higher_is_better = True
+    perfect: float | None = None
+    counts_hits = False
+
+    def finish(self, mean: float) -> float:
+        return min(-10 * math.log10(mean), MAX_DECIBELS) if mean else MAX_DECIBELS
+
+    def drop(self, value: float, reference: float | None) -> float:
+        """Return the root mean square error as a fraction of the scale, so that 0.01 is 40 dB."""
+        return 0.0 if value >= MAX_DECIBELS else math.pow(10, -value / 20)
 
 
 class Ratio(ABC):

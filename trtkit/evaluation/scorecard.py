@@ -101,7 +101,8 @@ class Scorecard:
         several = sum(task.kind != "metric" for task in self.scores) > 1
         # The user's metric comes last, so that it gives way where it takes a name of trtkit's.
         for task in sorted(self.tasks.chosen, key=lambda task: task.kind == "metric"):
-            verdicts[task] = TaskScore(task.kind, task.outputs, task.description, self.tasks.chosen[task])
+            how, certain = self.tasks.chosen[task], task.certain or self.tasks.confirms(task)
+            verdicts[task] = TaskScore(task.kind, task.outputs, task.description, how, certain=certain)
             if task not in self.scores:
                 continue
             figures = [scores.figures(intervals) for scores in self.scores[task]]
@@ -115,6 +116,8 @@ class Scorecard:
                         drops.setdefault(name, (key, scores.metric.drop(figure.value, figure.reference)))
             others = {key: drop for key, drop in drops.values() if drop is not None}
             named = replace(verdicts[task], metric=list(metrics)[before], other_drops=others)
+            if isinstance(task, UserTask):
+                named = replace(named, other_drops=_unread_drops(verdicts.values(), task.with_labels.read))
             verdicts[task] = self._with_deviations(_verdict(named, task, self.scores[task], figures), task)
         return {task: verdicts[task] for task in self.tasks.chosen}, metrics
 
@@ -124,6 +127,15 @@ class Scorecard:
         found = [sums.summary() for sums in self._deviations[task].values()]
         held = tuple(each for each in found if each.output not in read or each.collapsed)
         return replace(verdict, deviations=held, collapsed=verdict.collapsed or any(each.collapsed for each in held))
+
+
+def _unread_drops(verdicts: Iterable[TaskScore], read: set[str]) -> dict[str, float]:
+    """Return the drops of the certain tasks none of whose outputs the user's metric has `read`."""
+    drops: dict[str, float] = {}
+    for each in verdicts:
+        if each.certain and each.metric and each.drop is not None and read.isdisjoint(each.outputs):
+            drops |= {each.metric: each.drop, **each.other_drops}
+    return drops
 
 
 def _unlabelled(scores: list[Scores]) -> list[Scores]:

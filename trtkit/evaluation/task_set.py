@@ -1,6 +1,7 @@
 """A model's tasks with their labels: what turns outputs into answers that can be scored."""
 
 import logging
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,9 +18,11 @@ from trtkit.evaluation.labels.objects import with_models_classes
 from trtkit.evaluation.labels.reading import find_reader
 from trtkit.evaluation.recognition import Chosen, find_tasks, seen_outputs
 from trtkit.evaluation.sample import Case, Sample, find_mask
-from trtkit.evaluation.task import Task
+from trtkit.evaluation.task import Output, Task
+from trtkit.evaluation.tasks.classify import Classify
 from trtkit.evaluation.tasks.embed import Embed
 from trtkit.evaluation.user_metric import UserMetric, UserTask, load_metric
+from trtkit.evaluation.vectors import EMBEDDING_NAMES
 from trtkit.spec.tasks import TaskOptions, given_kinds
 
 log = logging.getLogger(__name__)
@@ -74,7 +77,8 @@ class TaskSet:
             return cls({**user, **find_tasks(seen, given_kinds(options))}, found_mask)
         path, samples = Path(options.labels), SampleFiles(data.source_names(), data.path, data.of_texts)
         lone = any(each.is_float and each.parts[0].size == 1 and not each.padded for each in seen)
-        kind, read = find_reader(path, samples, Wanted(set(given_kinds(options).values()), lone, data.paired))
+        wanted = Wanted(set(given_kinds(options).values()), lone, data.paired, _most_classes(seen))
+        kind, read = find_reader(path, samples, wanted)
         tasks = find_tasks(seen, given_kinds(options), kind)
         labelled = _labelled_task(tasks, kind, path)
         if labelled is None and not user:
@@ -96,8 +100,8 @@ class TaskSet:
         )
 
     def confirms(self, task: Task) -> bool:
-        """Return whether the user or the labels name this task."""
-        return self.chosen[task] == "given" or task is self.labelled
+        """Return whether the user or the labels name this task. Scores do not: a regressor's size counts too."""
+        return self.chosen[task] == "given" or (task is self.labelled and task.kind != "rank")
 
     def without_labels(self) -> "TaskSet":
         """Return the tasks without the labels and the user's metric, for samples that those may not know."""
@@ -115,6 +119,13 @@ class TaskSet:
                 scored = answer is not None and label is not None
                 measured = task.with_labels.measure(answer, label) if task.with_labels and scored else None
                 yield Expected(task, sample, answer, label, measured)
+
+
+def _most_classes(outputs: Sequence[Output]) -> float:
+    """Return the most classes that an output can name, other than by a lone score."""
+    several = (each for each in outputs if not each.is_float or each.parts[0].size > 1)
+    found = (Classify.find(each, (), given=not each.is_named(EMBEDDING_NAMES)) for each in several)
+    return max((task.classes or math.inf for task in found if task), default=0)
 
 
 def _labelled_task(tasks: Mapping[Task, str], kind: str, path: Path) -> Task | None:

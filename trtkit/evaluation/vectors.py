@@ -1,12 +1,13 @@
 """Telling scores for classes from an embedding, and reading them."""
 
 import math
+from collections.abc import Iterable, Iterator
 from typing import Literal
 
 import numpy as np
 
 from trtkit.core.arrays import Array
-from trtkit.evaluation.task import Output
+from trtkit.evaluation.task import Output, Unread
 
 EMBEDDING_NAMES = "emb|feat|pool|hidden|descr|latent|cls_?token"
 SCORE_NAMES = "logit|prob|class|cls|score|softmax"
@@ -25,6 +26,15 @@ def are_probabilities(rows: Array) -> bool:
         return False
     rows = np.exp(rows) if rows.max() <= 0 else rows
     return bool(rows.min() >= 0 and np.allclose(rows.sum(1), 1, atol=0.01))
+
+
+def probability_sums(values: Iterable[Unread], axis: int | None) -> Iterator[Unread]:
+    """Yield the sums of probabilities, or of their exponentials. They show a class that is ruined but wins as often."""
+    for name, got, want in values:
+        if got.shape == want.shape and want.size:
+            with np.errstate(over="ignore"):
+                ours, theirs = (np.exp(each) if want.max() <= 0 else each for each in (got, want))
+            yield name, ours.sum(axis, np.float64, keepdims=True), theirs.sum(axis, np.float64, keepdims=True)
 
 
 def meaning(output: Output, axis: int, few_are_classes: bool) -> Literal["scores", "embedding"] | None:

@@ -189,6 +189,8 @@ def _meet_gate(spec: BuildSpec, verdict: Verdict, simulator: Simulator) -> Verdi
 
     # If half precision alone misses the gate, no choice of quantized layers can meet it.
     if not holds(list(candidate.recipe.plan.quantized)):
+        if candidate.recipe.plan.half and not any(task.near_chance for task in verdict.accuracy.tasks):
+            log.warning("The gate is missed with no layer quantized too, so half precision may be the cause.")
         return verdict
     if splits.test is not splits.check:
         simulator = Simulator.for_check(candidate.workload, splits.test, check, simulator.tasks)

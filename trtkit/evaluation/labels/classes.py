@@ -59,7 +59,7 @@ def _fitting(names: Iterable[str], task: Task | None, source: Path | None) -> li
             f"beyond the model's. They are {listing(ordered)}. Check that these labels are for this model."
             + (
                 " If a sample has several, give --task multilabel."
-                if task and task.kind == "classify" and any("," in name for name in ordered)
+                if task and task.kind == "classify" and any("," in name or " " in name for name in ordered)
                 else ""
             )
         )

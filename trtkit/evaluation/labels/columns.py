@@ -27,12 +27,13 @@ class Wanted:
     """What the user and the model say about the kind of the labels.
 
     `kinds` are those of `--task`. `lone` says that an output is one value, and `paired` that samples 2N and 2N + 1
-    are the texts of a pair.
+    are the texts of a pair. `classes` is the most that an output may have a score for.
     """
 
     kinds: Collection[str] = ()
     lone: bool = False
     paired: bool = False
+    classes: float = 0
 
     def kind(self, several: bool, numbers: Collection[float]) -> str:
         """Return the task of labels with these `numbers`, of which a sample may have `several`."""
@@ -40,7 +41,8 @@ class Wanted:
             return "embed"
         if given := [kind for kind in ("multilabel", "rank", "classify") if kind in self.kinds]:
             return given[0] if several or "classify" not in given else "classify"
-        graded = len(set(numbers)) > 2 or not all(float(number).is_integer() for number in numbers)
+        whole = all(float(number).is_integer() for number in numbers)
+        graded = not whole or (len(set(numbers)) > 2 and not 0 <= min(numbers) <= max(numbers) <= self.classes)
         return "multilabel" if several else "rank" if self.lone and graded else "classify"
 
 

@@ -64,8 +64,7 @@ def _of_columns(columns: Columns, wanted: Wanted) -> tuple[str, Reader]:
 
 
 def _holds_rows(path: Path) -> bool:
-    """Return whether a .json begins as a list of flat objects or as JSON Lines does, and not as COCO's."""
+    """Return whether a .json begins with a flat object, alone, in a list or on a line, and not as COCO's does."""
     start = files.read_bytes(path, 1 << 16).decode(errors="ignore")
-    return (
-        path.suffix.lower() == ".json" and '"bbox"' not in start and bool(re.match(r"\W*?\{[^{}]*\}[\s,]*[{\]]", start))
-    )
+    flat = re.match(r"\W*?\{[^{}]*(\}[\s,]*[{\]]|\}?\s*$)", start)
+    return path.suffix.lower() == ".json" and bool(flat) and not re.search(r'"bbox"|"annotations"\s*:\s*\[\s*\]', start)

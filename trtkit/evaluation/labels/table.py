@@ -20,6 +20,8 @@ def read_table(path: Path, samples: SampleFiles) -> Columns:
     if is_json(path):
         records = file.records()
         tables = [[(0, list(records.header)), *records.rows.items()]]
+        if len(records.rows) == 1:  # one object may map each name to its label
+            tables.append(list(enumerate(map(list, zip(records.header, *records.rows.values(), strict=False)), 1)))
     else:
         tables = [list(file.rows(each, respell=_quote_spaced if each == " " else str).items()) for each in "\t;,| "]
     choices = [(rows, column) for rows in tables for column in range(max((len(row) for _, row in rows), default=0))]

@@ -12,7 +12,14 @@ from trtkit.core.shapes import Dims
 from trtkit.evaluation.metric import Agreement, Loss, Mean
 from trtkit.evaluation.sample import Case, Sample
 from trtkit.evaluation.task import FEW, ClassNames, Output, Task, Unread, View
-from trtkit.evaluation.vectors import REGRESSION_NAMES, SCORE_NAMES, are_probabilities, meaning, rival_logits
+from trtkit.evaluation.vectors import (
+    REGRESSION_NAMES,
+    SCORE_NAMES,
+    are_probabilities,
+    meaning,
+    probability_sums,
+    rival_logits,
+)
 
 Ranking = Sequence[int]
 """The likeliest classes, the best first. A label is a ranking of one, and scores with a NaN give none."""
@@ -89,10 +96,7 @@ class Classify(Task):
         return ranking
 
     def unread(self, got: Arrays, want: Arrays, sample: Sample, confirmed: bool) -> Iterator[Unread]:
-        """Yield the sum of the probabilities, which shows a class that is ruined but wins as often."""
-        for name, *both in self.everything(got, want, sample) if self.classes and not confirmed else ():
-            ours, theirs = ((np.exp(each) if both[1].max() <= 0 else each).sum(keepdims=True) for each in both)
-            yield name, ours, theirs
+        return probability_sums(self.everything(got, want, sample) if self.classes and not confirmed else (), None)
 
     def chance(self) -> float:
         return 0.1 + 0.9 / self.classes if self.classes else 0.1

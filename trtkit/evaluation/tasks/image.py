@@ -6,20 +6,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from trtkit.core.arrays import Array, Arrays
-from trtkit.evaluation.metric import Mean
+from trtkit.evaluation.metric import Decibels
 from trtkit.evaluation.sample import Sample
 from trtkit.evaluation.task import Output, Task
 from trtkit.evaluation.vectors import EMBEDDING_NAMES, SCORE_NAMES
 
-MAX_PSNR = 100.0  # equal pictures have no finite one
 
-
-class Psnr(Mean):
+class Psnr(Decibels):
     """PSNR in decibels, from the mean squared error of all pictures. `span` is the distance from black to white."""
 
     names = ("psnr",)
-    perfect = None
-    counts_hits = False
 
     def __init__(self, span: float) -> None:
         self._span = span
@@ -30,13 +26,6 @@ class Psnr(Mean):
             return None
         squares = np.square((got[known] - want[known].astype(np.float64)) / self._span).sum()
         return (float(squares) if np.isfinite(squares) else math.inf), int(known.sum())
-
-    def finish(self, mean: float) -> float:
-        return min(-10 * math.log10(mean), MAX_PSNR) if mean else MAX_PSNR
-
-    def drop(self, value: float, reference: float | None) -> float:
-        """Return the root mean square error as a fraction of the span, so that 0.01 is 40 dB."""
-        return 0.0 if value >= MAX_PSNR else math.pow(10, -value / 20)
 
 
 class Image(Task):

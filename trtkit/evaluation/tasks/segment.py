@@ -1,7 +1,7 @@
 """A class at each pixel."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,8 +11,8 @@ from trtkit.data.samples import Placement
 from trtkit.evaluation.grids import DRAWN_SIDE, WHOLE, at_most, neighbours, positions
 from trtkit.evaluation.metric import Metric, Total
 from trtkit.evaluation.sample import Sample
-from trtkit.evaluation.task import ClassNames, Output, Task, View
-from trtkit.evaluation.vectors import EMBEDDING_NAMES, are_probabilities, winners
+from trtkit.evaluation.task import ClassNames, Output, Task, Unread, View
+from trtkit.evaluation.vectors import EMBEDDING_NAMES, are_probabilities, probability_sums, winners
 
 _OUTSIDE = -2  # of what the model saw; -1 is a pixel with no class
 _SCORES_AT_ONCE = 1 << 20  # bounds the memory that enlarging takes
@@ -158,6 +158,11 @@ class Segment(Task):
         shape = pixels.shape[-2:]
         scores = np.moveaxis(part, self._axis, -1).reshape(*shape, -1) if self.classes else None
         return ClassMap(pixels.reshape(shape).astype(np.int32), sample.placement, scores)
+
+    def unread(self, got: Arrays, want: Arrays, sample: Sample, confirmed: bool) -> Iterator[Unread]:
+        return probability_sums(
+            self.everything(got, want, sample) if self.classes and not confirmed else (), self._axis
+        )
 
     def chance(self) -> float:
         return max(0.1, 1 / self.classes) if self.classes else 0.1

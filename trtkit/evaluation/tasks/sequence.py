@@ -9,8 +9,15 @@ import numpy as np
 from trtkit.core.arrays import Array, Arrays
 from trtkit.evaluation.metric import Agreement, Loss, Mean
 from trtkit.evaluation.sample import Case, Sample
-from trtkit.evaluation.task import FEW, ClassNames, Output, Task, View
-from trtkit.evaluation.vectors import WIDEST_EMBEDDING, are_probabilities, meaning, rival_logits, winners
+from trtkit.evaluation.task import FEW, ClassNames, Output, Task, Unread, View
+from trtkit.evaluation.vectors import (
+    WIDEST_EMBEDDING,
+    are_probabilities,
+    meaning,
+    probability_sums,
+    rival_logits,
+    winners,
+)
 
 
 class PositionAgreement(Mean):
@@ -81,8 +88,10 @@ class Tokens(Task):
     evidence = FEW
     default_drop = 0.03
 
-    def __init__(self, output: str, classes: int | None, blank: int | None, certain: bool = True) -> None:
-        self.certain = certain
+    def __init__(
+        self, output: str, classes: int | None, blank: int | None, certain: bool = True, softmax: bool = False
+    ) -> None:
+        self.certain, self._softmax = certain or softmax, softmax
         self.outputs, self.classes, self._blank = (output,), classes, blank
         self.without_labels = [PositionAgreement(), *([] if blank is None else [Reading(blank)])]
         self.agreement = TokenAgreement(self)
@@ -104,11 +113,14 @@ class Tokens(Task):
         tokens = rows.argmax(1)
         blank = next((index for index in (0, shape[-1] - 1) if 3 * (tokens == index).sum() > len(tokens)), None)
         vocabulary = shape[-1] > WIDEST_EMBEDDING and output.is_named("logit")
-        return cls(output.name, shape[-1], blank, certain=vocabulary or are_probabilities(rows))
+        return cls(output.name, shape[-1], blank, certain=vocabulary, softmax=are_probabilities(rows))
 
     def read(self, outputs: Arrays, sample: Sample) -> Array:
         part = sample.unpadded(outputs[self.outputs[0]])
         return (winners(part, -1) if self.classes else part).ravel().astype(np.int64)
+
+    def unread(self, got: Arrays, want: Arrays, sample: Sample, confirmed: bool) -> Iterator[Unread]:
+        return probability_sums(self.everything(got, want, sample) if self._softmax and not confirmed else (), -1)
 
     def search_loss(self, cases: Sequence[Case]) -> Loss | None:
         return TokenLoss(*self.outputs) if self.classes else None

@@ -6,29 +6,20 @@ from collections.abc import Sequence
 import numpy as np
 
 from trtkit.core.arrays import Array, Arrays
+from trtkit.evaluation.metric import Decibels
 from trtkit.evaluation.sample import Sample
 from trtkit.evaluation.task import Output, Task
 from trtkit.evaluation.tasks.tensor import Error
 from trtkit.evaluation.vectors import EMBEDDING_NAMES, SCORE_NAMES, WIDEST_EMBEDDING, have_unit_length
 
-MAX_SNR = 100.0  # equal signals have no finite one
 SHORTEST, MOST_CHANNELS = 256, 8  # a streaming model's frame of 16 ms at 16 kHz, and the channels of 7.1 sound
 SMOOTH = 0.5  # the correlation of neighbouring values, which is near 0 among classes or features and near 1 in sound
 
 
-class Snr(Error):
+class Snr(Decibels, Error):
     """The energy of the reference's signals over that of the differences, in decibels."""
 
     names = ("snr",)
-    higher_is_better = True
-    perfect = None
-
-    def finish(self, mean: float) -> float:
-        return min(-10 * math.log10(mean), MAX_SNR) if mean else MAX_SNR
-
-    def drop(self, value: float, reference: float | None) -> float:
-        """Return the noise's amplitude as a fraction of the signal's, so that 0.01 is 40 dB."""
-        return 0.0 if value >= MAX_SNR else math.pow(10, -value / 20)
 
 
 class Signal(Task):
