@@ -229,3 +229,8 @@ def test_what_0_2_made_of_word_labels_is_stale_and_the_rest_is_not(row, stale):
     data = trtkit.TextFile("t.tsv", "vocab.txt")
     released = digest_of(["TextFile", data.samples, data.seed, [files.digest("t.tsv"), files.digest("vocab.txt")]])
     assert (fingerprint(data) != released) == stale
+
+
+def test_a_spreadsheets_total_is_no_sample():
+    result = evaluate(classifier(), "t.csv", lines('"{text}",{n}', "text,label\n") + "Total,5\n")
+    assert result.samples == len(TEXTS) and result.metrics["top1"].value == 0.8

@@ -53,6 +53,8 @@ def read_texts(path: Path) -> Texts:
     texts.sort(key=lambda index: not sheet.has_title(index, _FIRST_TITLES))
     # A row that lacks a text is such as a spreadsheet's total, or its units.
     rows = {line: cells for line, cells in sheet.only(texts).rows.items() if all(cells)}
+    if others and len(rows) > 1 and is_titled(rows[max(rows)][0], "(grand )?total|sum"):
+        del rows[max(rows)]
     if not rows:
         raise InputError(f"{path} has no row with both texts of a pair. Keep one column of texts, or fill in both.")
     left = (cell for index in range(sheet.width) if index not in texts for cell in sheet.column(index))
