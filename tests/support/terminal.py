@@ -1,5 +1,6 @@
 """Running trtkit on a pseudo-terminal, and reading the screen as a person would see it."""
 
+import gc
 import os
 import re
 import shlex
@@ -49,14 +50,19 @@ class Terminal:
         self._stream = pyte.Stream(self.screen)
         module = "tests.support.stand_in_command" if gpu else "trtkit"
         line = f"exec {shlex.join([sys.executable, '-m', module, *map(str, arguments)])} {redirect}"
-        self._child = pexpect.spawn(
-            "/bin/sh",
-            ["-c", line],
-            env=environment,
-            dimensions=(ROWS, columns),
-            encoding="utf-8",
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job has it ignored
-        )
+        # pexpect runs Python after the fork, where collecting an onnxruntime session would wait for its lost threads.
+        gc.disable()
+        try:
+            self._child = pexpect.spawn(
+                "/bin/sh",
+                ["-c", line],
+                env=environment,
+                dimensions=(ROWS, columns),
+                encoding="utf-8",
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job has it ignored
+            )
+        finally:
+            gc.enable()
 
     @property
     def lines(self):
