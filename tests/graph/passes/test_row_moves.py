@@ -5,7 +5,8 @@ from tests.support.models import normal
 from tests.support.rewriting import rewritten
 from trtkit.graph.passes.row_moves import gather_moved_rows
 
-NUMBERS = {f"i{number}": [number] for number in range(4)} | {"end": [2**63 - 1], "back": [-1], "kernel": normal(4, 4, 1, 1)}
+NUMBERS = {f"i{number}": [number] for number in range(4)} | {"end": [2**63 - 1], "back": [-1]}
+NUMBERS |= {"kernel": normal(4, 4, 1, 1)}
 NUMBERS |= {"grid": [-1, 2, 2, 3, 2, 16], "tokens": [-1, 4, 16], "windows": [-1, 2, 3, 2, 2, 16], "map": [-1, 4, 6, 16]}
 ROLL = """top = Slice ({0}, {1}, end, i1)  bottom = Slice ({0}, i0, {1}, i1)  down = Concat <axis = 1> (top, bottom)
     left = Slice (down, {1}, end, i2)  right = Slice (down, i0, {1}, i2)  {2} = Concat <axis = 2> (left, right)"""
