@@ -22,8 +22,10 @@ from trtkit.pipeline.preflight.requirements import choose_tensorrt
 from trtkit.pipeline.reuse import build_key, why_rebuild
 from trtkit.pipeline.storage.tuned_plan import with_plan
 from trtkit.runtime.backend import Backend
+from trtkit.sources.resolve import as_path, output_for, resolved
 from trtkit.spec.build import BuildSpec
 from trtkit.spec.data import Data
+from trtkit.spec.models import Model
 from trtkit.spec.options import BuilderOptions, Check, Precision
 from trtkit.spec.tasks import TaskOptions
 
@@ -67,10 +69,11 @@ class QuantizeResult:
     fp8: FormatSummary | None = None
     int4: FormatSummary | None = None
     sparsity: Sparsity | None = None
+    modules: dict[str, str] = field(default_factory=dict)
 
 
 def build(
-    model: PathLike,
+    model: Model,
     output: PathLike | None = None,
     *,
     precision: Precision = Precision(),
@@ -85,14 +88,18 @@ def build(
     validation: Data = None,
     plan: PathLike | None = None,
 ) -> BuildResult:
-    """Build an engine from an ONNX or Caffe model and check it, unless the one at `output` is up to date.
+    """Build an engine from a model and check it, unless the one at `output` is up to date.
 
-    The engine goes beside the model, as `.trt`, by default. After any error the old engine is as it was.
+    The model is an ONNX or Caffe file, a folder, `hf://OWNER/NAME`, a ModelProto, a torch module or an exported
+    program. By default the engine goes beside a file, or else in the working directory. After any error the old engine
+    is as it was.
     `validation` is data that only checks. Without it, some of `data` is set aside. A `plan` that `tune` saved takes the
     place of `precision` and of calibration.
     """
+    path, data = as_path(model, data, shapes)
+    output = output_for(model, output)
     spec = BuildSpec(
-        Path(model), output, precision, data, shapes, check, options, weights, save_onnx, force, task, validation, plan
+        path, output, precision, data, shapes, check, options, weights, save_onnx, force, task, validation, plan
     )
     return run_build(spec)
 
@@ -100,6 +107,7 @@ def build(
 @files.protecting()
 def run_build(spec: BuildSpec) -> BuildResult:
     """Reuse the engine at the spec's destination, or else make it."""
+    spec = resolved(spec)
     read_bytes(spec.model, 1)
     spec = with_plan(spec)
     backend, target = choose_tensorrt(spec)
@@ -204,7 +212,7 @@ def _compile_and_check(
 
 
 def load_or_build(
-    model: PathLike,
+    model: Model,
     output: PathLike | None = None,
     *,
     precision: Precision = Precision(),
@@ -229,7 +237,7 @@ def load_or_build(
 
 
 def quantize(
-    model: PathLike,
+    model: Model,
     output: PathLike,
     *,
     precision: Precision = Precision(int8=True),
@@ -247,9 +255,8 @@ def quantize(
     `portable` insists on the form that TensorRT 8.6 reads too. `options` matter only for plugins, extra outputs, the
     optimizer and calibration on the GPU.
     """
-    spec = BuildSpec(
-        Path(model), output, precision, data, shapes, check, options, weights, task=task, validation=validation
-    )
+    path, data = as_path(model, data, shapes)
+    spec = BuildSpec(path, output, precision, data, shapes, check, options, weights, task=task, validation=validation)
     return run_quantize(spec, portable)
 
 
@@ -273,6 +280,7 @@ def run_quantize(spec: BuildSpec, portable: bool = False) -> QuantizeResult:
         raise InputError("The portable form is for TensorRT 8.6, which has neither FP8 nor INT4. Leave out --portable.")
     if portable and spec.precision.half:
         raise InputError("The portable form holds no half precision. Leave that to the builder's FP16 flag.")
+    spec = resolved(spec)
     workload = replace(prepare(spec), half_nodes={}) if portable else prepare(spec)
     if portable and opset_of(workload.model) > PORTABLE.opset:
         raise InputError(f"The portable form needs opset {PORTABLE.opset} or lower. Export the model with that.")

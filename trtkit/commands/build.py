@@ -34,7 +34,9 @@ class _Command(trtexec.Command, SectionedCommand):
 @click.option("--markdown", type=FILE, help=MARKDOWN_HELP)
 @output_options
 def command(out: Output, only_list: bool, markdown: Path | None, **_: Any) -> None:
-    """Build an engine from an ONNX or Caffe model, and check it against that model.
+    """Build an engine from a model, and check it against that model.
+
+    MODEL is an ONNX or Caffe file, a model's folder, or hf://OWNER/NAME.
 
     \b
     Examples:

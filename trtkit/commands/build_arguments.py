@@ -21,7 +21,7 @@ from trtkit.spec.build import BuildSpec
 
 @click.command()
 @click.argument("model", type=click.Path(path_type=Path), required=False)
-@click.option("-o", "--output", type=FILE, help="The engine to write [MODEL with the suffix .trt].")
+@click.option("-o", "--output", type=FILE, help="The engine to write [MODEL's name with .trt].")
 @precision_options
 @click.option("--plan", type=FILE, help="Take the precision and the calibration from what `trtkit tune` saved.")
 @validation_options

@@ -28,6 +28,7 @@ class _File(click.Path):
         return super().convert(value, param, ctx)
 
 
+MODEL = click.Path(path_type=Path)  # which may be a folder or a hub name
 FILE = _File(path_type=Path, dir_okay=False)
 
 

@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from trtkit.commands.build_options import FILE, model_options, shape_option, weights_option
+from trtkit.commands.build_options import FILE, MODEL, model_options, shape_option, weights_option
 from trtkit.commands.data_options import data_options
 from trtkit.commands.output import Output, output_options
 from trtkit.core import files
@@ -14,7 +14,7 @@ from trtkit.core import files
 @click.argument("other", metavar="B", type=click.Path(path_type=Path))
 @click.option("--tensor", "tensors", multiple=True, metavar="GLOB", help="Compare these tensors [all that both have].")
 @click.option("--max-error", type=float, help="Gate: the largest relative L2 error of any compared tensor.")
-@click.option("--model", type=FILE, help="The ONNX graph to trace through, if neither side leads to it.")
+@click.option("--model", type=MODEL, help="The ONNX graph to trace through, if neither side leads to it.")
 @click.option("--html", type=FILE, help="Also write a page with plots.")
 @click.option("--save-results", type=FILE, help="Also write both sides' tensors as Polygraphy's results JSON.")
 @data_options

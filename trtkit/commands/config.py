@@ -22,6 +22,7 @@ from trtkit.execution.outputs import require_inputs_kept
 from trtkit.pipeline.matrix import Matrix, matrix_of
 from trtkit.pipeline.preflight.requirements import inputs_of
 from trtkit.spec.build import BuildSpec
+from trtkit.spec.models import is_hub_name
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -181,6 +182,8 @@ def _read_value(key: str, value: object, parameter: click.Parameter, folder: Pat
     def convert(text: str) -> object:
         if isinstance(parameter.type, WithPath):
             return parameter.type.within(folder, text)
+        if parameter.name == "model" and is_hub_name(text):
+            return Path(text)
         try:
             return parameter.type(str(folder / text) if isinstance(parameter.type, click.Path) else text)
         except click.BadParameter as error:

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import click
 
-from trtkit.commands.build_options import FILE, model_options, shape_option, weights_option
+from trtkit.commands.build_options import FILE, MODEL, model_options, shape_option, weights_option
 from trtkit.commands.data_options import data_options
 from trtkit.commands.output import MARKDOWN_HELP, Output, output_options
 from trtkit.commands.task_options import task_options
@@ -15,7 +15,7 @@ from trtkit.spec.tasks import TaskOptions
 
 @click.command()
 @click.argument("model", metavar="MODEL|ENGINE", type=click.Path(path_type=Path))
-@click.option("--reference", type=FILE, metavar="MODEL|ENGINE", help="Compare with this, usually the float model.")
+@click.option("--reference", type=MODEL, metavar="MODEL|ENGINE", help="Compare with this, usually the float model.")
 @task_options
 @click.option("--max-drop", type=float, help="Gate: the most that a task's main metric may lose. 0.01 is one point.")
 @click.option("--mask", metavar="INPUT", help="Leave out the positions where this input is 0 [an attention mask].")

@@ -84,6 +84,7 @@ class Record:
     int4: FormatSummary | None = None
     sparsity: Sparsity | None = None
     independence: Independence | None = None
+    modules: dict[str, str] = field(default_factory=dict)  # torch's path for the nodes that are named above
 
 
 def record_path(engine: PathLike) -> Path:

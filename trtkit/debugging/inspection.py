@@ -26,6 +26,7 @@ from trtkit.runtime.inference.execution import context_memory
 from trtkit.runtime.inference.header import Header, split_header
 from trtkit.runtime.inference.inspector import layer_information
 from trtkit.runtime.inference.loading import load_engine
+from trtkit.sources.resolve import resolve
 from trtkit.spec.options import BuilderOptions
 
 
@@ -112,7 +113,7 @@ def inspect(
 
     Of `options`, only `backend`, `device` and `plugins` matter. `weights` is for a Caffe model.
     """
-    path, options = Path(path), options or BuilderOptions()
+    path, options = resolve(path), options or BuilderOptions()
     requested(options.backend)  # a misspelt TRTKIT_BACKEND is bad usage, not a fact about the file
     for plugin in options.plugins:
         files.read_bytes(plugin, 0)

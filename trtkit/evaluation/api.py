@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from trtkit.core import files, progress
 from trtkit.core.arrays import Arrays
@@ -30,7 +29,9 @@ from trtkit.execution.loader import Loader, Side
 from trtkit.execution.noise import own_noise
 from trtkit.execution.runnable import recorded_model
 from trtkit.graph.load import is_caffe
+from trtkit.sources.resolve import as_path, resolve
 from trtkit.spec.data import Data, RandomData
+from trtkit.spec.models import Model
 from trtkit.spec.options import BuilderOptions
 from trtkit.spec.tasks import TaskOptions, require_task_options
 
@@ -41,10 +42,10 @@ FIRST_BYTES = 64 << 20  # the samples from which the tasks are detected are held
 
 @files.protecting()
 def evaluate(
-    model: PathLike,
+    model: Model,
     *,
     data: Data = None,
-    reference: PathLike | None = None,
+    reference: Model | None = None,
     task: TaskOptions = TaskOptions(),
     max_drop: float | None = None,
     mask: str | None = None,
@@ -58,7 +59,10 @@ def evaluate(
     the first Caffe network. Raises GateError if a task's main metric loses more than `max_drop`.
     """
     _check_request(data, task, max_drop)
-    paths = [Path(path) for path in (model, reference) if path is not None]
+    paths = []
+    for each in (model,) if reference is None else (model, reference):
+        path, data = as_path(each, data, shapes)
+        paths.append(resolve(path))
     record = next((read_record(path) for path in paths if is_engine(path)), None)
     data = with_recorded_preprocessing(data, record)
     function = load_metric(task)
@@ -68,7 +72,7 @@ def evaluate(
     if reference is None and (max_drop is not None or not stands_alone):
         if record is None or (original := recorded_model(record, options.plugins)) is None:
             raise InputError(
-                f"There is nothing to compare {model} with. Give the float model as --reference"
+                f"There is nothing to compare {paths[0]} with. Give the float model as --reference"
                 + ("." if task.labels or function or max_drop is not None else ", or give --labels.")
             )
         log.info("The reference is %s, which the engine was built from.", record.model)

@@ -56,10 +56,15 @@ def model_files(path: PathLike, weights: PathLike | None = None) -> list[Path]:
 
         data = find_weights(path) if weights is None else Path(weights)
         return [path, data] if data else [path]
+    return [path, *(_data_file(path, location) for location in data_locations(path))]
+
+
+def data_locations(path: Path) -> list[str]:
+    """Return the names that an ONNX model has for the files of its external data."""
     with _as_invalid(path):
-        locations = _locations(_read(path))
-        _free_protobuf(path)
-        return [path, *(_data_file(path, location) for location in sorted(locations))]
+        locations = sorted(_locations(_read(path)))
+    _free_protobuf(path)
+    return locations
 
 
 def _locations(model: ir.Model) -> set[str]:

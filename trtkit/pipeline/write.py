@@ -3,6 +3,7 @@
 import hashlib
 import os
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
@@ -16,6 +17,7 @@ from trtkit.core.results import BuildLatency, Split
 from trtkit.core.serialization import plain
 from trtkit.graph.batching.proof import prove_independence
 from trtkit.graph.edit import tensors
+from trtkit.graph.modules import unsaid_modules
 from trtkit.graph.origins import origins_of
 from trtkit.graph.save import save_model
 from trtkit.pipeline.candidate import Candidate, Verdict
@@ -52,7 +54,7 @@ def write_files(
     record = Record(
         plan_sha256=hashlib.sha256(built.engine).hexdigest(),
         trtkit=__version__,
-        model=str(spec.model.resolve()),
+        model=str(_located(spec.model)),
         target=target,
         precision=built.precision,
         profiles=tuple({name: str(ranges) for name, ranges in profile.items()} for profile in workload.profiles),
@@ -77,6 +79,7 @@ def write_files(
 def findings(spec: BuildSpec, verdict: Verdict, model: ir.Model) -> dict[str, Any]:
     """Return the fields that an engine's record and the result of `quantize` share."""
     candidate = verdict.candidate
+    named = {name for each in verdict.summaries.values() for name in (*each.float_nodes, *each.worst_layers)}
     return {
         **dict.fromkeys(QUANTIZED),
         **verdict.summaries,
@@ -86,6 +89,7 @@ def findings(spec: BuildSpec, verdict: Verdict, model: ir.Model) -> dict[str, An
         "fp32_nodes": candidate.fp32_nodes,
         "accuracy": verdict.accuracy,
         "rewrites": dict(candidate.workload.rewrites),
+        "modules": unsaid_modules(candidate.workload.original, named.union(candidate.fp32_nodes)),
     }
 
 
@@ -123,3 +127,9 @@ def save_plan(spec: BuildSpec, target: Target, candidate: Candidate, title: str,
         used_for=candidate.used_for,
     )
     files.write(path, ARCHIVE.pack(tuned, arrays))
+
+
+def _located(model: Path) -> Path:
+    """Return the model's real path. A link into a download cache's store stays, since its files are beside it."""
+    real = model.resolve()
+    return real if real.suffix else model.parent.resolve() / model.name

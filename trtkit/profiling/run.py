@@ -26,6 +26,7 @@ from trtkit.profiling.saved import read_layer_info, read_profile
 from trtkit.runtime.cuda.driver import require_gpu
 from trtkit.runtime.timing.loop import Timing
 from trtkit.spec.data import Data
+from trtkit.spec.models import default_engine, is_hub_name
 from trtkit.spec.options import BuilderOptions, Precision, changed, flag
 
 log = logging.getLogger(__name__)
@@ -110,8 +111,8 @@ def _kind(source: Source) -> str:
         return "saved"
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"Cannot profile {type(source).__name__}. Give a path, a Profile or a Profiler.")
-    kind = sniff.kind(source)
-    if kind in ("onnx", "caffe"):
+    kind = "folder" if is_hub_name(source) else sniff.kind(source)
+    if kind in ("onnx", "caffe", "folder"):
         return "model"
     if kind == "json":
         return "saved"
@@ -144,7 +145,7 @@ def _saved(source: Source, information: dict[str, Any] | None) -> Profile:
 def _build(model: Path, precision: Precision, options: BuilderOptions, **inputs: Any) -> Path:
     require_gpu(options.device, "Profiling")
     # A name of its own: MODEL.trt may be an engine that the user built with other options.
-    output = model.with_suffix(f".{precision.label.lower().replace('+', '-')}.profile.trt")
+    output = default_engine(model).with_suffix(f".{precision.label.lower().replace('+', '-')}.profile.trt")
     built = build(model, output, precision=precision, options=replace(options, measure_latency=False), **inputs)
     log.info("%s %s", "Reusing" if built.reused else "Built", built.engine)
     return built.engine

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from trtkit.core import names
+from trtkit.core.errors import InputError
 from trtkit.core.reasons import InFloat, Reason
 from trtkit.graph.attention import find_attention
 from trtkit.graph.edit import name_of
 from trtkit.graph.layers import find_layers
+from trtkit.graph.modules import nodes_by_module, nodes_for
 from trtkit.quantization.formats import FORMATS, Format
 from trtkit.quantization.plan import Plan
 from trtkit.spec.options import QUANTIZED, Precision
@@ -33,12 +35,19 @@ def select(model: ir.Model, precision: Precision, removed: Sequence[str]) -> Sel
     """Match the globs of the precision options against the model's nodes.
 
     A later `--layer-precision` overrides an earlier one, and the `--keep` options override them all.
-    A glob may name the user's nodes that were `removed`, to no effect.
+    A glob may name the user's nodes that were `removed`, to no effect. One that matches no node's name is matched
+    against the paths of the torch modules.
     """
     nodes = dict.fromkeys(name_of(node) for node in model.graph.all_nodes())
 
     def matching(globs: Iterable[str], option: str) -> list[str]:
-        return [name for name in names.select(globs, [*nodes, *removed], option, "node") if name in nodes]
+        known, chosen = [*nodes, *removed], set()
+        for glob in globs:
+            if not (found := nodes_for(glob, known, model)):
+                offer = names.suggest(glob, [*known, *nodes_by_module(model)])
+                raise InputError(f"{option} '{glob}' matches no node. {offer}")
+            chosen.update(found)
+        return [name for name in nodes if name in chosen]
 
     asked = precision.layer_precision.items()
     kinds = {name: kind for glob, kind in asked for name in matching([glob], "--layer-precision")}

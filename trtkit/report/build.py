@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from rich.console import Console
 
@@ -77,17 +78,17 @@ def _precision_rows(result: Record | QuantizeResult) -> Rows:
     if result.rewrites:
         yield "Rewritten", ", ".join(f"{kind}: {count}" for kind, count in result.rewrites.items())
     if summaries := summaries_of(result):
-        yield from _quantized_rows(summaries)
+        yield from _quantized_rows(summaries, result.modules)
     if result.sparsity:
         yield "Sparsity", f"{result.sparsity.layers} of {result.sparsity.total} layers have the 2:4 pattern"
-    yield from _by_reason("FP32", result.fp32_nodes)
+    yield from _by_reason("FP32", _with_modules(result.fp32_nodes, result.modules))
     if result.accuracy:
         yield from _accuracy_rows(
             result.accuracy, calibrated=any(each.source != "the weights" for each in summaries.values())
         )
 
 
-def _quantized_rows(summaries: Mapping[str, FormatSummary]) -> Rows:
+def _quantized_rows(summaries: Mapping[str, FormatSummary], modules: Mapping[str, str]) -> Rows:
     for name, each in summaries.items():
         if each.share is not None:
             layers = f"{each.layers} layer{'' if each.layers == 1 else 's'}, {each.share:.1%} of the multiply-adds"
@@ -100,9 +101,14 @@ def _quantized_rows(summaries: Mapping[str, FormatSummary]) -> Rows:
     repairs = f", with {listing(first.repairs)}" if first.repairs else ""
     method = "" if first.method in ("cache", "given") else f"{first.method}, "
     yield "Rounding" if summaries.keys() == {"int4"} else "Ranges", f"{method}from {samples}{first.source}{repairs}"
-    yield from _by_reason("Float" if others else f"Not {next(iter(summaries)).upper()}", first.float_nodes)
-    if first.worst_layers:
-        yield "Worst", listing(f"{name} (error {error:.3g} alone)" for name, error in first.worst_layers.items())
+    label = "Float" if others else f"Not {next(iter(summaries)).upper()}"
+    yield from _by_reason(label, _with_modules(first.float_nodes, modules))
+    if worst := _with_modules(first.worst_layers, modules):
+        yield "Worst", listing(f"{name} (error {error:.3g} alone)" for name, error in worst.items())
+
+
+def _with_modules(by_node: Mapping[str, Any], modules: Mapping[str, str]) -> dict[str, Any]:
+    return {f"{name} ({modules[name]})" if name in modules else name: each for name, each in by_node.items()}
 
 
 def _kernels(shown: float, unknown: float) -> str:

@@ -12,6 +12,7 @@ from trtkit.core.serialization import plain, restore
 from trtkit.core.shapes import Shapes, as_texts
 from trtkit.core.values import with_absolute_paths
 from trtkit.spec.data import Data, ImageFolder, Preprocess, RandomData, Source, located
+from trtkit.spec.models import default_engine
 from trtkit.spec.options import BuilderOptions, Check, Precision, is_python, without_defaults
 from trtkit.spec.tasks import TaskOptions, require_task_options, task_settings
 from trtkit.spec.transforms import LostTransform, TransformFile, describe_transform
@@ -30,8 +31,8 @@ MANY_SAMPLES = 1000  # for a task's metric: one point of top-1 takes 300 samples
 class BuildSpec:
     """One build, as the command line, trtkit.toml or a Python function asks for it and the engine's record stores it.
 
-    `output` is the engine, or for `quantize` the model, and goes beside the model by default. `validation` is
-    data that only checks. A `plan` that `tune` saved decides the precision.
+    `model` may be a folder or a hub name until it is `resolved`. `output` is the engine, or for `quantize` the model.
+    `validation` is data that only checks. A `plan` that `tune` saved decides the precision.
     """
 
     model: Path
@@ -56,7 +57,7 @@ class BuildSpec:
 
     @property
     def destination(self) -> Path:
-        return self.model.with_suffix(".trt") if self.output is None else Path(self.output)
+        return default_engine(self.model) if self.output is None else Path(self.output)
 
     @property
     def has_real_data(self) -> bool:

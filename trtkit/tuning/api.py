@@ -30,8 +30,10 @@ from trtkit.runtime.building.timing_cache import default_cache, keeps_timings
 from trtkit.runtime.cuda.processes import other_processes
 from trtkit.runtime.target import usable_gpu, why_no_engines
 from trtkit.search.fastest import Search
+from trtkit.sources.resolve import as_path, output_for, resolved
 from trtkit.spec.build import BuildSpec, built_with
 from trtkit.spec.data import Data
+from trtkit.spec.models import Model
 from trtkit.spec.options import BuilderOptions, Check, Precision, changed, flag
 from trtkit.spec.tasks import TaskOptions
 from trtkit.tuning.bases import FP32, bases_of, spec_of
@@ -50,7 +52,7 @@ FINAL_SECONDS, FINAL_SHARE = 10, 0.1
 
 
 def tune(
-    model: PathLike,
+    model: Model,
     output: PathLike | None = None,
     *,
     data: Data,
@@ -70,14 +72,15 @@ def tune(
     The best engine so far is always on disk, and a KeyboardInterrupt has the `result` so far. If no candidate meets the
     gate, so has the GateError.
     """
-    spec = BuildSpec(
-        Path(model), output, precision, data, shapes, check, options, weights, None, force, task, validation
-    )
+    path, data = as_path(model, data, shapes)
+    output = output_for(model, output)
+    spec = BuildSpec(path, output, precision, data, shapes, check, options, weights, None, force, task, validation)
     return run_tune(spec, budget)
 
 
 @files.protecting()
 def run_tune(spec: BuildSpec, budget: float) -> TuneResult:
+    spec = resolved(spec)
     started = time.perf_counter()
     _require_tunable(spec, budget)
     backend, target = _choose_tensorrt(spec)

@@ -4,9 +4,10 @@ from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from trtkit.core.names import fits, listing
+from trtkit.core.names import listing
 from trtkit.graph.edit import name_of, tensors
 from trtkit.graph.layers import before_layers, side_share
+from trtkit.graph.modules import nodes_for
 from trtkit.pipeline.candidate import Candidate
 from trtkit.pipeline.optimize import passes_of
 from trtkit.pipeline.planning import plan_precision
@@ -54,7 +55,8 @@ def _quantized_changes(
 ) -> Iterator[Change]:
     workload, plan = candidate.workload, candidate.recipe.plan
     globs = spec.precision.layer_precision
-    free = [name for name in plan.quantized if not any(fits(name, glob) for glob in globs)]
+    fixed = {name for glob in globs for name in nodes_for(glob, list(plan.quantized), workload.original)}
+    free = [name for name in plan.quantized if name not in fixed]
     layers = [name for name in free if name in workload.work]
     roles = {each.origin: role_of(workload, each) for each in workload.layers.values() if each.origin in layers}
     yield from costly_regions(steps, half_steps, roles, plan.quantized)

@@ -27,6 +27,7 @@ from trtkit.execution.loader import Loader
 from trtkit.execution.outputs import require_outputs
 from trtkit.graph.edit import tensors as tensors_of
 from trtkit.graph.origins import Origins, origins_of
+from trtkit.sources.resolve import resolve, resolve_unless_dump
 from trtkit.spec.data import Data
 from trtkit.spec.options import BuilderOptions, Check
 
@@ -56,7 +57,9 @@ def compare(
     Raises GateError if any tensor is over `max_error`, or if an output could not be compared with it.
     """
     Check(max_error=max_error)  # for its refusal of a negative limit
-    require_outputs([save_results], [Path(reference), Path(other), model, weights, data, options])
+    reference, other = resolve_unless_dump(reference), resolve_unless_dump(other)
+    model = None if model is None else resolve(model)
+    require_outputs([save_results], [reference, other, model, weights, data, options])
     globs = [tensors] if isinstance(tensors, str) else list(tensors)
     with ExitStack() as stack:
         paths = [Path(path) for path in (reference, other, model) if path is not None]

@@ -29,6 +29,7 @@ from trtkit.execution.outputs import require_inputs_kept, require_outputs
 from trtkit.execution.runnable import load_runnable, recorded_model
 from trtkit.graph.edit import input_specs, name_of
 from trtkit.pipeline.preflight.requirements import inputs_of
+from trtkit.sources.resolve import resolve
 from trtkit.spec.build import BuildSpec
 from trtkit.spec.data import Data, ImageFolder, RandomData
 from trtkit.spec.options import BuilderOptions, Check, Precision, changed
@@ -81,7 +82,7 @@ def dump_tensors(
     A model gets a debug engine, or a simulation in onnxruntime, as `precision` and `check` would have it built, or as
     the engine `like` was.
     """
-    source, output = Path(source), Path(output)
+    source, output = resolve(source), Path(output)
     globs = [*([tensors] if isinstance(tensors, str) else tensors), *options.debug_tensors]
     globs += list(assigned or ()) if globs else []
     formats = check_formats(formats)

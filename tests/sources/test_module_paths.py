@@ -1,0 +1,46 @@
+import onnx
+import pytest
+
+from tests.support import models
+from trtkit.core.errors import InputError
+from trtkit.graph.load import load_model
+from trtkit.quantization.selection import select
+from trtkit.spec.options import Precision
+
+MODULES = {"stem": "conv_in", "conv1": "blocks.0.first", "conv2": "blocks.1.first", "logits": "head"}
+
+
+def save_exported(path):
+    """Write a model with the names and the metadata of torch's default exporter."""
+    proto = models.cnn()
+    for node in proto.graph.node:
+        node.name = f"node_{node.output[0]}"
+        scopes = ["", MODULES[node.output[0]], "op"] if node.output[0] in MODULES else ["", "op"]
+        node.metadata_props.add(key="pkg.torch.onnx.name_scopes", value=repr(scopes))
+    onnx.save(proto, path)
+
+
+@pytest.mark.parametrize(
+    ("glob", "nodes"),
+    [
+        ("head", {"node_logits"}),
+        ("blocks", {"node_conv1", "node_conv2"}),
+        ("blocks.1.*", {"node_conv2"}),
+        ("*conv*", {"node_conv1", "node_conv2"}),  # as before modules counted
+    ],
+)
+def test_a_glob_that_names_no_node_names_modules(tmp_path, glob, nodes):
+    save_exported(tmp_path / "net.onnx")
+    assert select(load_model(tmp_path / "net.onnx"), Precision(fp16=True, keep_fp32=[glob]), ()).fp32 == nodes
+
+
+def test_a_misspelt_module_is_offered(tmp_path):
+    save_exported(tmp_path / "net.onnx")
+    with pytest.raises(InputError, match=r"matches no node\. Did you mean head"):
+        select(load_model(tmp_path / "net.onnx"), Precision(fp16=True, keep_fp32=["haed"]), ())
+
+
+def test_a_report_shows_the_module_beside_the_node(workdir, cli):
+    save_exported("net.onnx")
+    for _ in ("built", "reused"):
+        assert "node_logits (head): " in cli("build", "net.onnx", "--fp16", "--keep-fp32", "head").out

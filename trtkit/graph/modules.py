@@ -1,0 +1,42 @@
+"""The torch modules that nodes came from, which torch's default exporter keeps in their metadata."""
+
+import ast
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+
+import onnx_ir as ir
+
+from trtkit.core.names import fits
+
+SCOPES = "pkg.torch.onnx.name_scopes"
+
+
+def modules_of(node: ir.Node) -> list[str]:
+    """Return the paths of the modules around a node, outermost first, such as `blocks.0` and `blocks.0.attn`."""
+    with suppress(KeyError, ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        # The first is the model itself, and the last is the operation.
+        return [path for path in ast.literal_eval(node.metadata_props[SCOPES])[:-1] if path and isinstance(path, str)]
+    return []
+
+
+def nodes_by_module(model: ir.Model) -> dict[str, list[str]]:
+    """Return the names of the nodes within each module, a list of modules such as `blocks` included."""
+    found: dict[str, dict[str, None]] = {}
+    for node in model.graph.all_nodes():
+        for parts in (path.split(".") for path in modules_of(node)):
+            for end in range(len(parts)):
+                found.setdefault(".".join(parts[: end + 1]), {})[node.name or ""] = None
+    return {path: list(names) for path, names in found.items()}
+
+
+def nodes_for(glob: str, known: Sequence[str], model: ir.Model) -> list[str]:
+    """Return the `known` names that match a glob or, if none does, the nodes within the modules whose paths do."""
+    if found := [name for name in known if fits(name, glob)]:
+        return found
+    return [name for path, within in nodes_by_module(model).items() if fits(path, glob) for name in within]
+
+
+def unsaid_modules(model: ir.Model, names: Collection[str]) -> dict[str, str]:
+    """Return the path of the module of each of these nodes, where the node's name does not say it."""
+    paths = {node.name: modules_of(node) for node in model.graph.all_nodes() if node.name in names}
+    return {name: each[-1] for name, each in paths.items() if name and each and not name.startswith(f"{each[-1]}.")}
