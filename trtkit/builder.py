@@ -22,6 +22,7 @@ from trtkit.pipeline.preflight.requirements import choose_tensorrt
 from trtkit.pipeline.reuse import build_key, why_rebuild
 from trtkit.pipeline.storage.tuned_plan import with_plan
 from trtkit.runtime.backend import Backend
+from trtkit.sources.info import informed
 from trtkit.sources.resolve import as_path, output_for, resolved
 from trtkit.spec.build import BuildSpec
 from trtkit.spec.data import Data
@@ -109,7 +110,7 @@ def run_build(spec: BuildSpec) -> BuildResult:
     """Reuse the engine at the spec's destination, or else make it."""
     spec = resolved(spec)
     read_bytes(spec.model, 1)
-    spec = with_plan(spec)
+    spec = informed(with_plan(spec))
     backend, target = choose_tensorrt(spec)
     engine = spec.destination
     old = read_record(engine)
@@ -280,7 +281,7 @@ def run_quantize(spec: BuildSpec, portable: bool = False) -> QuantizeResult:
         raise InputError("The portable form is for TensorRT 8.6, which has neither FP8 nor INT4. Leave out --portable.")
     if portable and spec.precision.half:
         raise InputError("The portable form holds no half precision. Leave that to the builder's FP16 flag.")
-    spec = resolved(spec)
+    spec = informed(resolved(spec))
     workload = replace(prepare(spec), half_nodes={}) if portable else prepare(spec)
     if portable and opset_of(workload.model) > PORTABLE.opset:
         raise InputError(f"The portable form needs opset {PORTABLE.opset} or lower. Export the model with that.")

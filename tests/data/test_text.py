@@ -168,5 +168,6 @@ def test_an_engine_is_reused_until_the_text_changes(cli):
     [(["--text", "a"], "needs --tokenizer"), (["--tokenizer", "a"], "--text"), (["--text", "a", "--data", "b"], "one")],
 )
 def test_the_options_go_together(cli, arguments, message):
+    models.save(models.cnn(), Path("model.onnx"))
     result = cli("build", "model.onnx", *arguments)
     assert result.code == 2 and message in result.err

@@ -216,5 +216,6 @@ def test_validation_texts_in_a_config_need_no_others(cli):
     [([], "--val-text needs --tokenizer"), (["--val-data", "b"], "--val-data and --val-text are both given")],
 )
 def test_validation_texts_go_with_a_tokenizer_alone(cli, arguments, message):
+    models.save(models.cnn(), Path("model.onnx"))
     result = cli("build", "model.onnx", "--val-text", "a", *arguments)
     assert result.code == 2 and message in result.err

@@ -46,7 +46,10 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "metavar": "FILE",
         "help": "For a model that takes tokens: a text on each line, or a .csv, .tsv or .jsonl of texts or pairs.",
     },
-    "tokenizer": {"type": FileOrName(), "help": "For --text: a tokenizer.json, or a model on the Hugging Face hub."},
+    "tokenizer": {
+        "type": FileOrName(),
+        "help": "For --text: a tokenizer.json, or a model on the Hugging Face hub.  [default: the model's own]",
+    },
     "feed": {
         "type": NamedValue(),
         "multiple": True,
@@ -92,8 +95,6 @@ def validation_options(command: Callable[..., Any]) -> Callable[..., Any]:
         sources = {"images": val_images, "data": val_data, "text": val_text}
         if len(given := [name for name in _SOURCES if sources[name]]) > 1:
             raise InputError(f"--val-{given[0]} and --val-{given[1]} are both given. Choose one.")
-        if val_text and not values["tokenizer"]:
-            raise InputError("--val-text needs --tokenizer. Give both.")
         validation = None
         for name in given:
             shared = {"images": PICTURE_OPTIONS, "data": [], "text": ["tokenizer"]}[name]
@@ -116,8 +117,8 @@ def to_data(values: dict[str, Any]) -> Data:
         raise InputError(f"{chosen[0]} and {chosen[1]} are both given. Choose one.")
     if "range" in given and chosen:
         raise InputError(f"--range only bounds random data. Leave it out, or leave out {chosen[0]}.")
-    if ("text" in given) != ("tokenizer" in given):
-        raise InputError("--text needs --tokenizer, and the other way round. Give both.")
+    if "tokenizer" in given and "text" not in given:
+        raise InputError("--tokenizer only applies to texts. Give them with --text.")
     samples, seed, feed = given.get("samples"), given.get("seed", 0), parse_values(given.get("feed", ()), "--feed")
     picture = {name: value for name, value in given.items() if name not in _ANY_SOURCE}
     if "images" in given and isinstance(transform := picture.get("preprocess"), TransformFile):
@@ -133,7 +134,7 @@ def to_data(values: dict[str, Any]) -> Data:
     if "data" in given:
         return DataFiles(given["data"], samples, seed, feed)
     if "text" in given:
-        return TextFile(given["text"], given["tokenizer"], samples, seed, feed)
+        return TextFile(given["text"], given.get("tokenizer"), samples, seed, feed)
     return RandomData(samples, seed, _ranges(given.get("range", ())), feed)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from trtkit.core import files, sniff
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
+from trtkit.core.model_info import ModelInfo
 from trtkit.core.results import Accuracy, BuildLatency, FormatSummary, Sparsity
 from trtkit.core.serialization import plain, read_json, restore, to_json
 from trtkit.core.shapes import TensorSpec
@@ -54,7 +55,7 @@ class Record:
     `plan_sha256` is the engine's hash, under TensorRT's word for its file. `fp8` and `int4` are like `int8`. `rewrites`
     counts what the optimizer rewrote, and `origins` has the user's nodes behind each node that it made. `inputs` and
     `outputs` are as TensorRT took them, and `shape_tensors` names those among them that hold a shape. `independence`
-    is None in the records of trtkit 0.1 and 0.2.
+    is None in the records of trtkit 0.1 and 0.2, as is `info`, which is what the model's own files said.
     """
 
     plan_sha256: str
@@ -85,6 +86,7 @@ class Record:
     sparsity: Sparsity | None = None
     independence: Independence | None = None
     modules: dict[str, str] = field(default_factory=dict)  # torch's path for the nodes that are named above
+    info: ModelInfo | None = None
 
 
 def record_path(engine: PathLike) -> Path:

@@ -248,6 +248,7 @@ def _open(
         pictures = PairedPictures(data, inputs, shapes)
         given = data.preprocess if isinstance(data.preprocess, Preprocess) else None
         way = f"preset {given.preset or 'yolo (the default)'}" if given else "your own preprocessing"
+        way = f"by {given._source}" if given and given._source else way
         origin = f"images from {' and '.join(map(str, data.folders.values()))}, {way}: {pictures.describe()}"
         return of(pictures, origin, default_preset=given is not None and is_default(given), transformed=given is None)
     spool = Spool()

@@ -7,7 +7,7 @@ from pathlib import Path
 from trtkit.core import files
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
-from trtkit.core.serialization import digest_of
+from trtkit.core.serialization import digest_of, plain
 from trtkit.core.values import values_key
 from trtkit.data.finding import find_arrays, find_pictures
 from trtkit.spec.data import Data, DataFiles, ImageFolder, Preprocess, RandomData, TextFile, resolve, tokenizer_file
@@ -21,7 +21,7 @@ def fingerprint(data: Data) -> str | None:
     if isinstance(data, RandomData):
         identity: list[object] = [sorted((name, *map(float, bounds)) for name, bounds in data.ranges.items())]
     elif isinstance(data, ImageFolder) and isinstance(data.preprocess, Preprocess):
-        identity = [resolve(data.preprocess), *(_identify_pictures(*each) for each in data.folders.items())]
+        identity = [_identify_settings(data.preprocess), *(_identify_pictures(*each) for each in data.folders.items())]
     elif isinstance(data, TextFile):
         tokenizer = tokenizer_file(data.tokenizer)
         identity = [files.digest(data.path), files.digest(tokenizer) if tokenizer else str(data.tokenizer)]
@@ -31,6 +31,12 @@ def fingerprint(data: Data) -> str | None:
         return None
     identity += [values_key(data.feed)] if data.feed else []
     return digest_of([type(data).__name__, data.samples, data.seed, identity])
+
+
+def _identify_settings(settings: Preprocess) -> dict[str, object]:
+    """Return the settings in force. Those of the crop count only if set, which keeps the hashes of trtkit 0.2."""
+    values = plain(resolve(settings))
+    return {name: value for name, value in values.items() if not name.startswith("crop_") or value is not None}
 
 
 def _identify_pictures(name: str, folder: PathLike) -> list[object]:

@@ -14,6 +14,7 @@ from trtkit.calibrators import cache
 from trtkit.core import files, sniff
 from trtkit.core.errors import InputError, TrtkitError, UnsupportedError
 from trtkit.core.files import PathLike
+from trtkit.core.model_info import ModelInfo
 from trtkit.core.record import Record, is_engine, read_record
 from trtkit.core.shapes import ShapeProfile, TensorSpec
 from trtkit.graph.edit import name_of
@@ -26,6 +27,7 @@ from trtkit.runtime.inference.execution import context_memory
 from trtkit.runtime.inference.header import Header, split_header
 from trtkit.runtime.inference.inspector import layer_information
 from trtkit.runtime.inference.loading import load_engine
+from trtkit.sources.info_files import read_info
 from trtkit.sources.resolve import resolve
 from trtkit.spec.options import BuilderOptions
 
@@ -45,7 +47,7 @@ class ModelInspection:
 
     `weights` counts stored values by type, `activations` computed tensors, and `quantized` DequantizeLinear nodes by
     the type that they read. `rejected` is what the TensorRT named in `parser` cannot parse; if none could be asked,
-    `not_parsed` says why.
+    `not_parsed` says why. `info` is what the model's own files say.
     """
 
     kind: Literal["model"] = field(default="model", init=False)
@@ -61,6 +63,7 @@ class ModelInspection:
     parser: str | None
     rejected: tuple[str, ...]
     not_parsed: str | None
+    info: ModelInfo = field(default_factory=ModelInfo)
 
 
 @dataclass(frozen=True)
@@ -154,6 +157,7 @@ def _model(path: Path, weights: PathLike | None, options: BuilderOptions) -> Mod
         parser=parser,
         rejected=tuple(rejected),
         not_parsed=not_parsed,
+        info=read_info(path),
     )
 
 

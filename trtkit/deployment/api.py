@@ -112,6 +112,8 @@ def _preprocessing(engine: Path, record: Record | None) -> Preprocess:
     """Return what turns a picture into the engine's own input."""
     spec = built_with(record)
     data = spec.data
+    if not isinstance(data, ImageFolder) and spec.info and spec.info.preprocessing:
+        data = ImageFolder("", Preprocess(**spec.info.preprocessing))
     if not (isinstance(data, ImageFolder) and isinstance(data.preprocess, Preprocess)):
         raise InputError(
             f"No record of {engine} says how a picture becomes its input, and nvinfer must be told. "

@@ -139,7 +139,7 @@ def _of_values(spec: TensorSpec, multipliers: Sequence[float], offsets: Sequence
 
 
 def _of_geometry(settings: Preprocess) -> Iterator[str]:
-    if settings.resize == "crop":
+    if settings.resize == "crop" or (settings.crop_fraction or 1) < 1:
         yield (
             "nvinfer cannot crop the centre, so it stretches the whole picture. "
             "`trtkit evaluate --resize stretch` measures what that costs."

@@ -29,6 +29,7 @@ from trtkit.execution.loader import Loader, Side
 from trtkit.execution.noise import own_noise
 from trtkit.execution.runnable import recorded_model
 from trtkit.graph.load import is_caffe
+from trtkit.sources.info import informed_run
 from trtkit.sources.resolve import as_path, resolve
 from trtkit.spec.data import Data, RandomData
 from trtkit.spec.models import Model
@@ -64,9 +65,10 @@ def evaluate(
         path, data = as_path(each, data, shapes)
         paths.append(resolve(path))
     record = next((read_record(path) for path in paths if is_engine(path)), None)
+    data, shapes, info = informed_run(paths[::-1], data, shapes, as_floats=True)
     data = with_recorded_preprocessing(data, record)
     function = load_metric(task)
-    task = replace(task, metric=function)
+    task = replace(task, metric=function, _info=info)
     stands_alone = "reference" not in UserMetric(function).needs if function else task.labels is not None
     sides = []
     if reference is None and (max_drop is not None or not stands_alone):

@@ -34,7 +34,9 @@ def with_recorded_preprocessing(data: Data, record: Record | None) -> Data:
         log.info("The pictures are preprocessed as they were for the engine's build.")
         return replace(data, preprocess=built)
     ours, theirs = vars(resolve(data.preprocess)), vars(resolve(built))
-    if differing := [name for name in ours if ours[name] != theirs[name] and name not in ("preset", "layout")]:
+    if differing := [
+        name for name in ours if ours[name] != theirs[name] and name not in ("preset", "layout", "_source")
+    ]:
         log.warning(
             "The engine was built with other preprocessing: %s. Leave out the picture options to use the build's.",
             listing(f"{name} was {theirs[name]}, not {ours[name]}" for name in differing),

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from trtkit.core.errors import InputError
+from trtkit.core.model_info import ModelInfo
 from trtkit.core.names import listing
 from trtkit.data.dataset import Dataset
-from trtkit.evaluation.labels.classes import aligned
+from trtkit.evaluation.labels.classes import aligned, by_names
 from trtkit.evaluation.labels.columns import Wanted
 from trtkit.evaluation.labels.labels import Labels
 from trtkit.evaluation.labels.matching import SampleFiles
@@ -52,6 +53,7 @@ class TaskSet:
     mask: str | None = None
     labels: Labels | None = None
     labelled: Task | None = None
+    info: ModelInfo = ModelInfo()  # noqa: RUF009, it is frozen
 
     @classmethod
     def of(
@@ -70,11 +72,13 @@ class TaskSet:
             if "label" in metric.needs and options.labels is None:
                 raise InputError(f"The metric {metric.name} takes a label. Give --labels.")
             user[UserTask(metric, outputs)] = "given"
+        info = replace(options._info, task=None) if options.tasks else options._info
         if options.labels is None:
-            return cls({**user, **find_tasks(seen, given_kinds(options))}, found_mask)
+            return cls({**user, **find_tasks(seen, given_kinds(options), info.task)}, found_mask, info=info)
         path, samples = Path(options.labels), SampleFiles(data.source_names(), data.path, data.of_texts)
         lone = any(each.is_float and each.parts[0].size == 1 and not each.padded for each in seen)
-        kind, read = find_reader(path, samples, Wanted(set(given_kinds(options).values()), lone, data.paired))
+        wanted = {*given_kinds(options).values(), *["multilabel"] * (info.task == "multilabel")}
+        kind, read = find_reader(path, samples, Wanted(wanted, lone, data.paired))
         tasks = find_tasks(seen, given_kinds(options), kind)
         labelled = _labelled_task(tasks, kind, path)
         if labelled is None and not user:
@@ -88,20 +92,25 @@ class TaskSet:
             log.warning(
                 "The labels are placed as if your preprocessing stretches each picture, with no crop or padding."
             )
-        return cls(
-            {**user, **tasks},
-            found_mask,
-            aligned(with_models_classes(read(path, samples, labelled), labelled, cases), labelled, cases),
-            labelled,
-        )
+        labels = with_models_classes(read(path, samples, labelled), labelled, cases)
+        labels = by_names(labels, labelled, info) or aligned(labels, labelled, cases)
+        return cls({**user, **tasks}, found_mask, labels, labelled, info)
 
     def confirms(self, task: Task) -> bool:
-        """Return whether the user or the labels name this task."""
-        return self.chosen[task] == "given" or task is self.labelled
+        """Return whether the user, the labels or the model's files name this task."""
+        return self.chosen[task] == "given" or task is self.labelled or task.kind == self.info.task
+
+    def class_names(self, task: Task) -> Mapping[int, str]:
+        """Return the names of a task's classes: those of its labels, or else of the model's files."""
+        if task is self.labelled and self.labels and self.labels.names:
+            return self.labels.names
+        fits = task.kind == self.info.task or task.classes == len(self.info.class_names)
+        return dict(enumerate(self.info.class_names)) if fits else {}
 
     def without_labels(self) -> "TaskSet":
         """Return the tasks without the labels and the user's metric, for samples that those may not know."""
-        return TaskSet({task: how for task, how in self.chosen.items() if task.kind != "metric"}, self.mask)
+        chosen = {task: how for task, how in self.chosen.items() if task.kind != "metric"}
+        return TaskSet(chosen, self.mask, info=self.info)
 
     def expect(self, case: Case) -> Iterator[Expected]:
         """Yield what each task expects of each sample."""

@@ -29,7 +29,7 @@ class DetailedScorecard(Scorecard):
         super().__init__(tasks, has_reference)
         self.with_nan: tuple[list[str], list[str]] = [], []
         self._worst: dict[Task, list[tuple[float, SampleLoss]]] = defaultdict(list)
-        self._names = ClassNames(tasks.labels.names if tasks.labels else {})
+        self._names = {task: ClassNames(tasks.class_names(task)) for task in tasks.chosen}
 
     def add(self, case: Case, expected: Iterable[Expected], got: Arrays, matched: Arrays) -> None:
         super().add(case, expected, got, matched)
@@ -51,7 +51,7 @@ class DetailedScorecard(Scorecard):
         if loss is None or (len(worst) == LISTED and loss <= worst[-1][0]):
             return
         answers = {"label": expected.label, "reference": expected.answer, "model": answer}
-        views = {side: task.view(each, self._names_of(task)) for side, each in answers.items() if each is not None}
+        views = {side: task.view(each, self._names[task]) for side, each in answers.items() if each is not None}
         texts = {side: view.text for side, view in views.items() if view.text}
         picture = expected.sample.placement.path if expected.sample.placement else None
         found = SampleLoss("", expected.sample.name, value, reference, texts, views, picture)
@@ -66,7 +66,7 @@ class DetailedScorecard(Scorecard):
     def worst_classes(self, metrics: Mapping[Task, str]) -> Iterator[ClassLoss]:
         """Yield each task's worst classes. `metrics` has the name of its main figure."""
         for task, metric in metrics.items():
-            main, names = self.scores[task][0], self._names_of(task)
+            main, names = self.scores[task][0], self._names[task]
             references = {index: value for index, (value, _) in main.metric.by_class(main.reference).items()}
             ranked = []
             for index, (value, count) in main.metric.by_class(main.kept).items():
@@ -77,9 +77,6 @@ class DetailedScorecard(Scorecard):
                         ((-loss, -count, index), ClassLoss(metric, index, names[index], value, reference, count))
                     )
             yield from (found for _, found in sorted(ranked, key=lambda each: each[0])[:LISTED])
-
-    def _names_of(self, task: Task) -> ClassNames:
-        return self._names if task is self.tasks.labelled else ClassNames()
 
 
 def _has_nan(sample: Sample, outputs: Arrays) -> bool:

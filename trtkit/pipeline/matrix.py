@@ -9,6 +9,7 @@ from trtkit.core import files
 from trtkit.core.errors import TrtkitError
 from trtkit.pipeline.preflight.requirements import choose_tensorrt
 from trtkit.pipeline.reuse import cache_key
+from trtkit.sources.info import informed
 from trtkit.sources.resolve import resolved
 from trtkit.spec.build import BuildSpec
 
@@ -48,7 +49,7 @@ def _key(name: str, spec: BuildSpec) -> str | None:
     try:
         _, target = choose_tensorrt(spec)
         spec = resolved(spec)
-        return cache_key(spec, target, files.digest_all(model_files(spec.model, spec.weights)))
+        return cache_key(informed(spec), target, files.digest_all(model_files(spec.model, spec.weights)))
     except TrtkitError as error:
         log.info("Build '%s' has no key here. %s", name, error)
         return None

@@ -66,7 +66,7 @@ def prepare(spec: BuildSpec, backend: Backend | None = None) -> Workload:
     halves = _widen(spec, model)
     if precision.input_type == "uint8":
         before = input_specs(model)
-        accept_bytes(model, data)
+        accept_bytes(model, data, spec.info)
         data = as_bytes(data)
         moved = [new.name for old, new in zip(before, input_specs(model), strict=True) if old.shape != new.shape]
         profiles = [profile | {name: _channels_last(profile[name]) for name in moved} for profile in profiles]

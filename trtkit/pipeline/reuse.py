@@ -33,6 +33,7 @@ _REASONS = {
     "options": "the builder options changed",
     "data": "the data or its preprocessing changed",
     "judging": "the tasks, labels, metric or validation data changed, or may have",
+    "info": "the model's configuration files changed",
     "freeze": "the frozen inputs changed",
     "plugins": "a plugin changed",
     "calib_cache": "the calibration cache changed",
@@ -52,7 +53,7 @@ def why_rebuild(spec: BuildSpec, target: Target, record: Record | None) -> str |
     sources = _model_files(spec, record)
     if not all(path.is_file() for path in sources):
         return _REASONS["model"]
-    now = {"plan": None} | shaping_options(spec) | build_key(spec, target, files.digest_all(sources))
+    now = {"plan": None, "info": None} | shaping_options(spec) | build_key(spec, target, files.digest_all(sources))
     if now["data"] is None:
         return "nothing shows that a script or an iterable gives the same data"
     if spec.save_onnx is None:
@@ -92,6 +93,7 @@ def build_key(spec: BuildSpec, target: Target, model_digest: str) -> dict[str, A
 
 def inputs_key(spec: BuildSpec, target: Target, model_digest: str) -> dict[str, Any]:
     """Identify what a build reads. Paths do not count, so that a moved or freshly cloned project builds nothing."""
+    stated = [spec.info.preprocessing, spec.info.task, spec.info.class_names] if spec.info else []
     return {
         "model": model_digest,
         "data": fingerprint(spec.data),
@@ -102,6 +104,7 @@ def inputs_key(spec: BuildSpec, target: Target, model_digest: str) -> dict[str, 
         "gpu": [target.gpu, list(target.compute_capabilities)],
         "trtkit": __version__,
         **({"plan": files.digest(spec.plan)} if spec.plan else {}),
+        **({"info": digest_of(stated)} if any(stated) else {}),
     }
 
 

@@ -70,6 +70,7 @@ def write_files(
         outputs=built.tensors.outputs,
         shape_tensors=built.tensors.shape_tensors,
         independence=prove_independence(workload.original, workload.profiles),
+        info=spec.info,
         **found,
     )
     write_engine(spec.destination, built.engine, record)

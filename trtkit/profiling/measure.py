@@ -22,6 +22,7 @@ from trtkit.runtime.inference.inspector import layer_information, names_in
 from trtkit.runtime.inference.loading import LoadedEngine, load_engine
 from trtkit.runtime.timing.bench import Bench, CaptureError, profiled_launcher, runtime_config, shape_values
 from trtkit.runtime.timing.loop import Timeline, Timing, time_queries
+from trtkit.sources.info import informed_run
 from trtkit.spec.data import Data
 from trtkit.spec.options import BuilderOptions
 
@@ -36,7 +37,7 @@ def measure(path: Path, timing: Timing, data: Data, shapes: Shapes, options: Bui
     """Load an engine, time its queries and then its layers, and return the profile."""
     with closing(load_engine(path, options.backend, options.device, options.plugins)) as engine:
         index, dims = _choose_shapes(engine, timing.profile, shapes)
-        dataset = open_dataset(data, engine.inputs, dims)
+        dataset = open_dataset(informed_run([path], data, shapes)[0], engine.inputs, dims)
         feed = dataset.feed(dims) | (shape_values(engine, index) if dataset.synthetic else {})
         log.info("Data: %s", dataset.description)
         batched = batch_inputs(engine.inputs)

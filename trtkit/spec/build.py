@@ -7,6 +7,7 @@ from typing import Any, TypeVar, get_args
 
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
+from trtkit.core.model_info import ModelInfo
 from trtkit.core.record import Record, companion_path, record_path
 from trtkit.core.serialization import plain, restore
 from trtkit.core.shapes import Shapes, as_texts
@@ -48,6 +49,7 @@ class BuildSpec:
     task: TaskOptions = field(default_factory=TaskOptions)
     validation: Data = None
     plan: PathLike | None = None
+    info: ModelInfo | None = None  # None until the model's files have been read
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shapes", tuple(as_texts(self.shapes)))
@@ -140,9 +142,10 @@ class BuildSpec:
                 check=check,
                 options=options(BuilderOptions, stored["options"]),
                 weights=stored.get("weights"),
-                task=options(TaskOptions, stored.get("task", {})),
+                task=replace(options(TaskOptions, stored.get("task", {})), _info=record.info or ModelInfo()),
                 validation=_restore_data(stored.get("validation")),
                 plan=stored.get("plan"),
+                info=record.info or ModelInfo(),
             )
         except (InputError, KeyError, TypeError, ValueError, AttributeError):
             return None

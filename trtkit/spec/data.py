@@ -28,7 +28,9 @@ class Preprocess:
     """How a picture becomes a tensor. None means the preset's value, and no preset means `yolo`.
 
     `mean` and `std` are in RGB order, also with `bgr`. They apply to 0-to-1 values, or to 0-to-255 without `scale`.
-    The preset `yolox` turns `bgr` on and `scale` off.
+    The preset `yolox` turns `bgr` on and `scale` off. `crop_fraction` is the share of each side that is kept
+    after resizing: by default 0.875 for `crop`, and all for `stretch`. `crop_rounding` halves an odd margin: `down` by
+    default, as transformers does, or to the `even` number, as torchvision does.
     """
 
     preset: Preset | None = None
@@ -41,6 +43,9 @@ class Preprocess:
     interpolation: Interpolation | None = None
     scale: bool = True
     layout: Layout | None = None
+    crop_fraction: float | None = None
+    crop_rounding: Literal["down", "even"] | None = None
+    _source: str | None = field(default=None, compare=False, repr=False)  # the file that gave these settings
 
     def __post_init__(self) -> None:
         tidy_fields(self)
@@ -54,6 +59,8 @@ class Preprocess:
             raise InputError("--std must be above 0: values are divided by it.")
         if self.pad_value is not None and self.pad_value not in range(256):
             raise InputError(f"--pad-value must be a whole number from 0 to 255, not {self.pad_value}.")
+        if self.crop_fraction is not None and not (0.1 <= self.crop_fraction <= 1 and self._resize() != "letterbox"):
+            raise InputError(f"The crop fraction must be from 0.1 to 1, with no letterbox, not {self.crop_fraction:g}.")
         for name in ("pad_value", "pad_position"):
             if getattr(self, name) is not None and self._resize() != "letterbox":
                 raise InputError(f"{flag(name)} only applies to --resize letterbox, and this is {self._resize()}.")
@@ -158,10 +165,11 @@ class TextFile(_Source):
     """A text on each line, or a table (.csv, .tsv, JSON Lines) with one column of texts or two, and any labels.
 
     `tokenizer` is a `tokenizer.json` or `vocab.txt`, a folder with one, or a model's name on the Hugging Face hub.
+    By default it is the one that lies with the model.
     """
 
     path: PathLike
-    tokenizer: PathLike
+    tokenizer: PathLike | None = None
     samples: int | None = None
     seed: int = 0
     feed: Values = field(default_factory=dict, hash=False)
@@ -196,8 +204,10 @@ def path_of(data: Data) -> PathLike | None:
     return data.path if isinstance(data, DataFiles | TextFile) else None
 
 
-def tokenizer_file(source: PathLike) -> Path | None:
+def tokenizer_file(source: PathLike | None) -> Path | None:
     """Return the tokenizer's file, unless `source` names none on this machine."""
+    if source is None:
+        return None
     path = Path(source)
     return next(filter(os.path.isfile, (path, *(path / name for name in TOKENIZER_FILES))), None)
 
@@ -205,8 +215,9 @@ def tokenizer_file(source: PathLike) -> Path | None:
 def located(source: Source) -> Source:
     """Return the source with absolute paths, so that it means the same in any folder."""
     source = replace(source, feed=with_absolute_paths(source.feed))
-    if isinstance(source, TextFile) and tokenizer_file(source.tokenizer):
-        source = replace(source, tokenizer=Path(source.tokenizer).resolve())
+    if isinstance(source, TextFile) and source.tokenizer and tokenizer_file(source.tokenizer):
+        path = Path(source.tokenizer)  # in the hub's cache it is a link, whose target has lost the suffix
+        source = replace(source, tokenizer=path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
     if isinstance(source, ImageFolder):
         folders = {name: Path(folder).resolve() for name, folder in source.folders.items()}
         if isinstance(file := source.preprocess, TransformFile):

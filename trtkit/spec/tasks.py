@@ -3,12 +3,13 @@
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
+from trtkit.core.model_info import ModelInfo
 from trtkit.core.names import suggest
 
 KINDS = (
@@ -39,6 +40,7 @@ class TaskOptions:
     tasks: Sequence[str] | Mapping[str, str] = ()
     labels: PathLike | None = None
     metric: PathLike | Callable[..., Any] | None = None
+    _info: ModelInfo = field(default=ModelInfo(), compare=False, repr=False)  # for the model's own task and classes
 
     def __post_init__(self) -> None:
         given = self.tasks

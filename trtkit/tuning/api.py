@@ -30,6 +30,7 @@ from trtkit.runtime.building.timing_cache import default_cache, keeps_timings
 from trtkit.runtime.cuda.processes import other_processes
 from trtkit.runtime.target import usable_gpu, why_no_engines
 from trtkit.search.fastest import Search
+from trtkit.sources.info import informed
 from trtkit.sources.resolve import as_path, output_for, resolved
 from trtkit.spec.build import BuildSpec, built_with
 from trtkit.spec.data import Data
@@ -83,6 +84,7 @@ def run_tune(spec: BuildSpec, budget: float) -> TuneResult:
     spec = resolved(spec)
     started = time.perf_counter()
     _require_tunable(spec, budget)
+    spec = informed(spec)
     backend, target = _choose_tensorrt(spec)
     if not spec.has_real_data:
         raise InputError(

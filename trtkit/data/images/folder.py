@@ -87,6 +87,8 @@ class Pictures(PictureFiles):
         parts = [str(settings.resize), str(settings.interpolation)]
         if settings.resize == "letterbox":
             parts[0] += f" ({settings.pad_position}, padded with {settings.pad_value})"
+        if settings.crop_fraction:
+            parts[0] += f" (central {settings.crop_fraction:.3g})"
         parts += ["grey" if self._channels == 1 else "BGR" if settings.bgr else "RGB", str(settings.layout).upper()]
         parts.append("bytes" if self._bytes else "0 to 1" if settings.scale else "0 to 255")
         for name, values, neutral in (("mean", settings.mean, 0), ("std", settings.std, 1)):

@@ -1,6 +1,7 @@
 """Decoding one picture, and fitting it to a size."""
 
 import io
+import math
 import os
 from contextlib import suppress
 from functools import cache
@@ -101,32 +102,39 @@ def exif_orientation(path: Path) -> int:
 def place(size: Size, canvas: Size, settings: Preprocess, path: Path | None = None) -> Placement:
     """Return where a picture of `size` goes in an input of the size `canvas`."""
     (width, height), (columns, rows) = size, canvas
-    if settings.resize == "stretch":
-        return Placement(size, canvas, canvas, path=path)
-    if settings.resize == "crop":
-        factor = _crop_factor(size, canvas)
-        resized = round(width * factor), round(height * factor)
-        return Placement(size, canvas, resized, (-((resized[0] - columns) // 2), -((resized[1] - rows) // 2)), path)
+    fraction = settings.crop_fraction
+    if settings.resize != "letterbox":
+        factor = _crop_factor(size, canvas, fraction)
+        if settings.resize == "stretch":
+            resized = round(columns / (fraction or 1)), round(rows / (fraction or 1))
+        elif fraction:  # transformers, timm and torchvision all round the longer side down
+            resized = int(width * factor + 1e-6), int(height * factor + 1e-6)
+        else:
+            resized = round(width * factor), round(height * factor)
+        whole = round if settings.crop_rounding == "even" else math.floor
+        corner = -whole((resized[0] - columns) / 2), -whole((resized[1] - rows) / 2)
+        return Placement(size, canvas, resized, corner, path)
     factor = min(rows / height, columns / width)
     resized = max(1, round(width * factor)), max(1, round(height * factor))
     centred = (columns - resized[0]) // 2, (rows - resized[1]) // 2
     return Placement(size, canvas, resized, centred if settings.pad_position == "center" else (0, 0), path)
 
 
-def _crop_factor(size: Size, canvas: Size) -> float:
-    return max(canvas[1] / CROP_FRACTION / size[1], canvas[0] / CROP_FRACTION / size[0])
+def _crop_factor(size: Size, canvas: Size, fraction: float | None) -> float:
+    fraction = fraction or CROP_FRACTION
+    return max(canvas[1] / fraction / size[1], canvas[0] / fraction / size[0])
 
 
 def fit_picture(picture: Image.Image, placement: Placement, settings: Preprocess) -> Image.Image:
     method = _FILTERS[str(settings.interpolation)]
     (width, height), size = placement.canvas, placement.resized
-    if settings.resize == "stretch":
+    if settings.resize == "stretch" and size == placement.canvas:
         return picture.resize(size, method)
-    if settings.resize == "crop":
+    if settings.resize != "letterbox":
         left, top = -placement.corner[0], -placement.corner[1]
         right, bottom = left + width, top + height
-        if size[0] * size[1] > _STRIP_AREA * width * height:
-            factor = _crop_factor(picture.size, placement.canvas)
+        if settings.resize == "crop" and size[0] * size[1] > _STRIP_AREA * width * height:
+            factor = _crop_factor(picture.size, placement.canvas, settings.crop_fraction)
             return picture.resize(
                 (width, height), method, (left / factor, top / factor, right / factor, bottom / factor)
             )

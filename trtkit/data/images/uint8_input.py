@@ -5,6 +5,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from trtkit.core.errors import InputError
+from trtkit.core.model_info import ModelInfo
 from trtkit.core.shapes import show
 from trtkit.data.images.folder import find_layout, normalization
 from trtkit.graph.byte_input import take_bytes
@@ -12,11 +13,15 @@ from trtkit.graph.edit import input_specs
 from trtkit.spec.data import Data, ImageFolder, Preprocess, RandomData, is_default, resolve
 
 
-def accept_bytes(model: ir.Model, data: Data) -> str:
-    """Make the model take uint8 NHWC RGB, normalised as `data` says. Returns the new name of the float picture."""
+def accept_bytes(model: ir.Model, data: Data, info: ModelInfo | None = None) -> str:
+    """Make the model take uint8 NHWC RGB, normalised as `data` says, or without pictures as `info` does.
+
+    Returns the new name of the float picture.
+    """
     if not (data is None or isinstance(data, ImageFolder | RandomData)):
         raise InputError("--input-type uint8 takes its normalisation from the picture options. Use it with --images.")
-    settings = data.preprocess if isinstance(data, ImageFolder) else Preprocess()
+    stated = Preprocess(**(info and info.preprocessing) or {})
+    settings = data.preprocess if isinstance(data, ImageFolder) else stated
     if not isinstance(settings, Preprocess):
         raise InputError(
             "--input-type uint8 takes its normalisation from the picture options, and not from a function."

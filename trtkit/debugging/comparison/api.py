@@ -27,6 +27,7 @@ from trtkit.execution.loader import Loader
 from trtkit.execution.outputs import require_outputs
 from trtkit.graph.edit import tensors as tensors_of
 from trtkit.graph.origins import Origins, origins_of
+from trtkit.sources.info import informed_run
 from trtkit.sources.resolve import resolve, resolve_unless_dump
 from trtkit.spec.data import Data
 from trtkit.spec.options import BuilderOptions, Check
@@ -63,6 +64,7 @@ def compare(
     globs = [tensors] if isinstance(tensors, str) else list(tensors)
     with ExitStack() as stack:
         paths = [Path(path) for path in (reference, other, model) if path is not None]
+        data, shapes, _ = informed_run(paths, data, shapes)
         loader = Loader.of(paths, weights, shapes, options, stack)
         # Given twice, a results file has its first runner compared with its last.
         sides = [open_side(paths[0], globs, loader, 0), open_side(paths[1], globs, loader, -1)]

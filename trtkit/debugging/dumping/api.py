@@ -29,10 +29,12 @@ from trtkit.execution.outputs import require_inputs_kept, require_outputs
 from trtkit.execution.runnable import load_runnable, recorded_model
 from trtkit.graph.edit import input_specs, name_of
 from trtkit.pipeline.preflight.requirements import inputs_of
+from trtkit.sources.info import informed_run
 from trtkit.sources.resolve import resolve
 from trtkit.spec.build import BuildSpec
 from trtkit.spec.data import Data, ImageFolder, RandomData
 from trtkit.spec.options import BuilderOptions, Check, Precision, changed
+from trtkit.spec.tasks import TaskOptions
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +89,10 @@ def dump_tensors(
     globs += list(assigned or ()) if globs else []
     formats = check_formats(formats)
     data = list(data) if isinstance(data, Iterator) else data  # calibration reads it too
-    spec = BuildSpec(source, None, precision, data, shapes, check, options, weights)
+    data, shapes, info = informed_run([*map(Path, filter(None, [like])), source], data, shapes, like is not None)
+    spec = BuildSpec(
+        source, None, precision, data, shapes, check, options, weights, task=TaskOptions(_info=info), info=info
+    )
     from_engine = is_engine(source)
     _check_request(source, from_engine, runtime, spec, like)
     if like is not None:

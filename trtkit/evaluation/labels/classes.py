@@ -8,10 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from trtkit.core.errors import InputError
+from trtkit.core.model_info import ModelInfo
 from trtkit.core.names import listing
 from trtkit.evaluation.labels.labels import Labels, require_class
 from trtkit.evaluation.labels.matching import SampleFiles
-from trtkit.evaluation.sample import Case
+from trtkit.evaluation.sample import Case, Sample
 from trtkit.evaluation.task import Task
 
 log = logging.getLogger(__name__)
@@ -77,6 +78,41 @@ def checked_classes(
     first = int(min(numbers.values(), default=0) >= 1 and max(numbers.values()) == count)
     classes = {key: require_class(number - first, count, where(key)) for key, number in numbers.items()}
     return classes, ", which count from 1" if first else ""
+
+
+def by_names(labels: Labels, task: Task | None, info: ModelInfo) -> Labels | None:
+    """Return labels of words with the numbers that the model's files give those words, or None if they give none."""
+    if labels.names and (reason := info.unusable.get("class_names")):
+        raise InputError(f"{reason} Correct it, or give the classes as numbers.")
+    own = dict(enumerate(info.class_names))
+    if not (task and task.kind in ("classify", "multilabel") and labels.names and task.classes == len(own)):
+        return None
+
+    def key(name: str) -> str:
+        return spelling(name.replace("_", " "))
+
+    # ImageNet's names list synonyms, as in "tabby, tabby cat". A whole name goes before those.
+    parts = [(key(part), index) for index, name in own.items() for part in name.split(",")]
+    known: dict[str, int] = {}
+    for pairs in (parts, [(key(name), index) for index, name in own.items()]):
+        counts = Counter(word for word, _ in set(pairs))
+        known |= {word: index for word, index in pairs if counts[word] == 1}
+    numbers = {place: known[key(name)] for place, name in labels.names.items() if key(name) in known}
+    source = info.sources["class_names"]
+    if unknown := [repr(name) for place, name in labels.names.items() if place not in numbers]:
+        if all(place == number for place, number in numbers.items()):
+            return None
+        raise InputError(
+            f"The labels have {listing(unknown)}, which {source} does not name as one class. "
+            f"Use its names ({listing(info.class_names, 4)}), or the classes' numbers."
+        )
+
+    def renumbered(sample: Sample) -> object:
+        found = labels.of(sample)
+        return found and type(found)(numbers[place] for place in found)
+
+    description = f"{labels.description.replace(', in sorted order', '')}, numbered as in {source}"
+    return Labels(description, renumbered, own, {index: numbers[place] for index, place in labels.classes.items()})
 
 
 def aligned(labels: Labels, task: Task | None, cases: Sequence[Case]) -> Labels:

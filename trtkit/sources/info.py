@@ -1,0 +1,107 @@
+"""Filling in, from a model's `ModelInfo`, what the user has not given. It imports nothing slow."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from trtkit.core.errors import InputError
+from trtkit.core.model_info import ModelInfo
+from trtkit.core.record import Record, read_record
+from trtkit.core.shapes import Shapes
+from trtkit.sources.info_files import read_info
+from trtkit.sources.outline import read_outline
+from trtkit.spec.build import BuildSpec, built_with
+from trtkit.spec.data import Data, ImageFolder, Preprocess, RandomData, TextFile, is_default
+
+log = logging.getLogger(__name__)
+
+
+def informed(spec: BuildSpec) -> BuildSpec:
+    """Return the spec with the preprocessing, tokenizer, shapes and task that the model's files give and it lacks."""
+    if spec.info is not None:
+        return spec
+    info = _announced(read_info(spec.model))
+    if spec.precision.input_type == "uint8" and not isinstance(spec.data, ImageFolder):
+        _require_usable(info)
+    if info.shapes and not spec.shapes:
+        log.info("The shapes are %s, by %s. Use --shape for others.", " ".join(info.shapes), info.sources["shapes"])
+    data, validation = with_info(spec.data, info), with_info(spec.validation, info, "--val-text")
+    task = replace(spec.task, _info=info)
+    return replace(spec, data=data, validation=validation, shapes=spec.shapes or info.shapes, task=task, info=info)
+
+
+def informed_run(
+    paths: Sequence[Path], data: Data, shapes: Shapes, as_floats: bool = False
+) -> tuple[Data, Shapes, ModelInfo]:
+    """Return the data and the shapes for running models or engines. An engine's record goes before any model's files.
+
+    With `as_floats`, the pictures keep their normalization though an engine takes bytes.
+    """
+    if record := next(filter(None, map(read_record, paths)), None):
+        return _as_built(data, record, as_floats), shapes, record.info or ModelInfo()
+    infos = [read_info(path) for path in paths]
+    info = _announced(max(infos, key=lambda each: (len(each.sources), bool(each.unusable))))
+    # Texts and arrays have sizes of their own.
+    open_size = info.shapes and not shapes and isinstance(data, ImageFolder | RandomData | None)
+    if open_size and len({read_outline(path).inputs for path in paths}) == 1:
+        shapes = info.shapes
+    return with_info(data, info), shapes, info
+
+
+def _as_built(data: Data, record: Record, as_floats: bool) -> Data:
+    info, built = record.info or ModelInfo(), built_with(record)
+    if isinstance(data, TextFile) and isinstance(built.data, TextFile):
+        return replace(data, tokenizer=data.tokenizer or built.data.tokenizer)
+    if not (isinstance(data, ImageFolder) and isinstance(given := data.preprocess, Preprocess)):
+        return with_info(data, info)
+    if not info.preprocessing:
+        return data
+    if is_default(given) and isinstance(built.data, ImageFolder) and isinstance(built.data.preprocess, Preprocess):
+        data = replace(data, preprocess=replace(built.data.preprocess, _source="the engine's record"))
+    else:
+        data = with_info(data, info)
+    if built.precision.input_type == "uint8" and not as_floats:
+        from trtkit.data.images.uint8_input import as_bytes
+
+        return as_bytes(data)
+    return data
+
+
+def _announced(info: ModelInfo) -> ModelInfo:
+    for sentence in info.ignored:
+        log.info("%s", sentence)
+    return info
+
+
+def _require_usable(info: ModelInfo) -> None:
+    if reason := info.unusable.get("preprocessing"):
+        raise InputError(f"{reason} Correct it, or give --images with --preprocess.")
+
+
+def with_info(data: Data, info: ModelInfo, option: str = "--text") -> Data:
+    """Give texts the model's tokenizer, and pictures its preprocessing, as far as the user has given none."""
+    if isinstance(data, TextFile) and data.tokenizer is None:
+        if info.tokenizer is None:
+            raise InputError(f"{option} needs --tokenizer, since the model has none with it.")
+        log.info("The tokenizer is the model's %s.", info.sources["tokenizer"])
+        return replace(data, tokenizer=info.tokenizer)
+    if not (isinstance(data, ImageFolder) and isinstance(given := data.preprocess, Preprocess)):
+        return data
+    if given.preset or given._source:
+        return data
+    if not (given.resize and given.mean and given.std):
+        _require_usable(info)
+    if not info.preprocessing:
+        return data
+    stated = dict(info.preprocessing)
+    if given.resize not in (None, stated["resize"]):
+        stated |= {"crop_fraction": None, "crop_rounding": None}
+    if not given.scale and stated["scale"]:
+        stated |= {"mean": None, "std": None}
+    elif given.scale and not stated["scale"] and (given.mean or given.std):  # the user's are for 0-to-1 values
+        stated |= {name: stated[name] and [each / 255 for each in stated[name]] for name in ("mean", "std")}
+        stated["scale"] = True
+    own = {name: value for name, value in vars(given).items() if value != getattr(Preprocess(), name)}
+    source = info.sources["preprocessing"] + (" and your options" if own else "")
+    return replace(data, preprocess=Preprocess(**stated | own, _source=source))
