@@ -82,6 +82,11 @@ def test_a_module_that_takes_no_batch_keeps_the_shape_of_its_data(tmp_path):
     assert shapes_of(path) == {"x": (3, 4)}
 
 
+def test_a_data_set_of_single_samples_gets_a_batch_axis():
+    path, _ = as_path(Net(), [(torch.randn(3, 8, 8), 7)], ())
+    assert shapes_of(path) == {"picture": (-1, 3, 8, 8)}
+
+
 def test_an_exported_program_keeps_its_dynamic_axes():
     net, x = Net().eval(), torch.randn(3, 3, 16, 16)
     program = torch.export.export(net, (x[:2].clone(),), dynamic_shapes=({0: torch.export.Dim("rows")},))

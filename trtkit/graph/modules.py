@@ -9,13 +9,15 @@ import onnx_ir as ir
 from trtkit.core.names import fits
 
 SCOPES = "pkg.torch.onnx.name_scopes"
+_NO_MODULE = "_empty_nn_module_stack"  # how torch starts the scope of a node that one of its own passes made
 
 
 def modules_of(node: ir.Node) -> list[str]:
     """Return the paths of the modules around a node, outermost first, such as `blocks.0` and `blocks.0.attn`."""
     with suppress(KeyError, ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         # The first is the model itself, and the last is the operation.
-        return [path for path in ast.literal_eval(node.metadata_props[SCOPES])[:-1] if path and isinstance(path, str)]
+        scopes = ast.literal_eval(node.metadata_props[SCOPES])[:-1]
+        return [path for path in scopes if isinstance(path, str) and path and not path.startswith(_NO_MODULE)]
     return []
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import astuple
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from trtkit.data.dataset import open_dataset
 from trtkit.spec.data import Data, DataFiles, ImageFolder, RandomData, TextFile
 
 Feed = dict[str, Array]
+Axes = dict[str, dict[int, str]]
 Ranges = dict[str, list[ShapeRange]]
 
 _TOKENS = ("input_ids", "attention_mask", "token_type_ids")
@@ -29,11 +30,11 @@ _EXAMPLE_LENGTH = 16  # of a text, which is dynamic anyway
 _CHECKED_VALUES = 1 << 21  # in one input, above which a check on the CPU takes fewer rows: 13 pictures of 224 x 224
 
 
-def examples(module: Any, data: Data, shapes: Shapes, batched: bool) -> tuple[list[Feed], dict[str, dict[int, str]]]:
-    """Return a feed to trace followed by those to check on, and the names of the dynamic axes.
+def readings(module: Any, data: Data, shapes: Shapes) -> Iterator[tuple[list[Feed], Axes]]:
+    """Yield each way to export a module, best first: a feed to trace, then those to check on, and the dynamic axes.
 
-    An axis is dynamic if `shapes` gives it several sizes. With no shapes, the first is if the module is `batched`,
-    and then also the length of a text.
+    An axis is dynamic if `shapes` gives it several sizes. With no shapes, the first item of the data is a batch of any
+    size, or else has the only shape that the module takes, or else is one sample with no batch axis.
     """
     parameters = _parameters(module)
     required = [name for name, needed in parameters.items() if needed] or list(parameters)[:1]
@@ -50,11 +51,28 @@ def examples(module: Any, data: Data, shapes: Shapes, batched: bool) -> tuple[li
     if not first:
         raise InputError(f"The data has none of the arguments of forward, which are {listing(parameters)}.")
 
-    ends = {name: [end for each in given for end in astuple(each)] for name, given in ranges.items()}
-    if batched and not ends and len(rows := {array.shape[:1] for array in first.values()}) == 1 and rows != {()}:
-        ends = {name: [(size, *array.shape[1:]) for size in (1, _TRACED, _TRACED + 1)] for name, array in first.items()}
-        if isinstance(data, TextFile):
-            ends = {name: [(size, _EXAMPLE_LENGTH + size) for size, _ in each] for name, each in ends.items()}
+    if ranges:
+        yield _examples(first, {name: [end for each in ranges[name] for end in astuple(each)] for name in ranges})
+        return
+    of_texts = isinstance(data, TextFile)
+    if len(rows := {array.shape[:1] for array in first.values()}) == 1 and rows != {()}:
+        yield _examples(first, _any_batch(first, of_texts))
+    yield _examples(first, {})
+    if not of_texts:
+        first = {name: array[None] for name, array in first.items()}
+        yield _examples(first, _any_batch(first, of_texts))
+
+
+def _any_batch(first: Feed, of_texts: bool) -> dict[str, list[Dims]]:
+    """Return three shapes for each input, which differ in the batch and in a text's length."""
+    return {
+        name: [(rows, _EXAMPLE_LENGTH + rows) if of_texts else (rows, *array.shape[1:]) for rows in (1, _TRACED, 3)]
+        for name, array in first.items()
+    }
+
+
+def _examples(first: Feed, ends: dict[str, list[Dims]]) -> tuple[list[Feed], Axes]:
+    """Return the feeds and the dynamic axes for `ends`, an input's least, optimal and largest shape in each profile."""
     leader = next(iter(ends), "")
     for name, array in first.items():
         if name not in ends:  # it follows the first input that has a shape, in the leading axes that they share
@@ -130,7 +148,7 @@ def _first(module: Any, data: Data, parameters: Sequence[str], required: Sequenc
         found = next(feeds.from_path(Path(data.path), spool, wanted, shapes), ("", None))[1]
         item = {name: _read(each) for name, each in found.items() if each} if isinstance(found, Mapping) else found
         item = _read(item) if isinstance(item, DiskArray) else item
-    elif isinstance(data, Mapping | np.ndarray):
+    elif isinstance(data, Mapping | np.ndarray) or hasattr(data, "detach"):  # a lone feed
         item = data
     else:
         with users_code("The data source failed at its first item"):
@@ -162,7 +180,7 @@ def _with_rank(name: str, array: Array, ranges: Ranges) -> Array:
     return array
 
 
-def _with_fewer_rows(shapes: dict[str, Dims], axes: Mapping[str, Mapping[int, str]]) -> dict[str, Dims]:
+def _with_fewer_rows(shapes: dict[str, Dims], axes: Axes) -> dict[str, Dims]:
     batched = [shape for name, shape in shapes.items() if 0 in axes[name]]
     most = max(_TRACED, _CHECKED_VALUES // max([1, *(math.prod(shape[1:]) for shape in batched)]))
     return {name: (min(shape[0], most), *shape[1:]) if 0 in axes[name] else shape for name, shape in shapes.items()}

@@ -90,7 +90,7 @@ def _fetch(hub: Any, name: HubName, commit: str, listed: list[str]) -> Download:
             raise _explained(name, error) from error
 
     graph, wanted = _wanted(name, listed)
-    log.info("Fetching %s, revision %s.", name, commit[:8])
+    log.info("Fetching %s of %s, revision %s.", graph or "the weights", name, commit[:8])
     paths = [fetch(file) for file in wanted]
     folder = paths[0].parents[wanted[0].count("/")]
     if graph:

@@ -19,7 +19,7 @@ from trtkit.core.shapes import Shapes
 from trtkit.graph.save import save_model
 from trtkit.graph.weights import initializers
 from trtkit.sources import store
-from trtkit.sources.examples import call_with, examples
+from trtkit.sources.examples import call_with, readings
 from trtkit.spec.data import Data
 
 log = logging.getLogger(__name__)
@@ -70,17 +70,19 @@ def _export(torch: Any, model: Any, data: Data, shapes: Shapes, folder: Path) ->
         with users_code("The data source failed at its first item"):
             start = list(islice(data, 1))
         data = chain(start, data)
-    feeds, axes = examples(model, start, shapes, batched=True)
     log.info("Exporting %s to ONNX.", name := type(model).__name__)
-    try:
-        export_module(model, feeds, axes, call_with, folder / store.GRAPH, name)
-    except TrtkitError:
-        if shapes or not any(axes.values()):
-            raise
-        export_module(model, *examples(model, start, shapes, batched=False), call_with, folder / store.GRAPH, name)
-        log.info("%s cannot be exported for any batch size, so it takes the shapes of the data's first item.", name)
-    _write_configuration(model, folder)
-    return data
+    failures = []
+    for feeds, axes in readings(model, start, shapes):
+        try:
+            export_module(model, feeds, axes, call_with, folder / store.GRAPH, name)
+        except TrtkitError as error:
+            failures.append(error)
+            continue
+        if failures and not any(axes.values()):
+            log.info("%s cannot be exported for any batch size, so it takes the shapes of the data's first item.", name)
+        _write_configuration(model, folder)
+        return data
+    raise failures[0]
 
 
 def _write_configuration(model: Any, folder: Path) -> None:
