@@ -231,7 +231,7 @@ def test_a_caffe_network_at_another_size(cli, shared, tmp_path):
 def test_an_input_of_bytes(cli, model, tmp_path):
     (tmp_path / "images").mkdir()
     Image.fromarray(np.random.default_rng(0).integers(0, 256, (16, 16, 3), np.uint8)).save("images/a.png")
-    bad, images = models.save(scaled(models.cnn(), w1=1.5), "bad.onnx"), ("--images", "images")
+    bad, images = models.save(scaled(models.cnn(), w1=1.5), "bad.onnx"), ("--images", "images", "--preprocess", "yolo")
     floats = arrays(cli("dump-tensors", model, "-o", "floats", *CPU, *images, "--json"))
     as_bytes = arrays(cli("dump-tensors", model, "-o", "good", *CPU, *images, "--input-type", "uint8", "--json"))
     assert models.error(as_bytes["logits"], floats["logits"]) < 1e-5

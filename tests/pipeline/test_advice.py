@@ -40,7 +40,8 @@ def test_a_collapse_is_reported_also_when_the_engine_is_reused(build):
 
 
 def test_a_classifier_with_the_default_preset(build):
-    assert "--preprocess imagenet" in build("--fp16", "--images", "images").err
+    done = build("--fp16", "--images", "images")
+    assert "--preprocess imagenet" in done.err and "in turn under 3 conventions" in done.record.data
     assert "--preprocess imagenet" not in build("--fp16", *IMAGES, "--force").err
 
 

@@ -30,8 +30,8 @@ def convolutions(kind, to):
 
 @pytest.mark.parametrize(("kind", "to", "fp16"), [("float16", HALF, True), ("float", FLOAT, False)])
 def test_it_is_quantized_and_keeps_its_input_and_output_types(kind, to, fp16):
-    precision = trtkit.Precision(int8=True, fp16=fp16)
-    built = build(convolutions(kind, to), data=trtkit.ImageFolder("images"), precision=precision, optimize=True)
+    precision, data = trtkit.Precision(int8=True, fp16=fp16), trtkit.ImageFolder("images", trtkit.Preprocess("yolo"))
+    built = build(convolutions(kind, to), data=data, precision=precision, optimize=True)
     assert (built.record.precision, built.record.int8.layers) == ("INT8+FP16", 2)
     assert 0 < built.record.accuracy.error < 0.03
     assert end_types(built.model) == [to, to]

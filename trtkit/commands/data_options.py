@@ -60,7 +60,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "range": {"multiple": True, "metavar": "NAME:LO,HI", "help": "Bounds of an input's random data. Repeatable."},
     "preprocess": {
         "type": PresetOrFile(),
-        "help": "A preset for --images, or your own function from a picture to a tensor.  [default: yolo]",
+        "help": "A preset for --images, or your own function from a picture to a tensor.  [default: found out]",
     },
     "resize": {"type": choice(Resize), "help": "How a picture is fitted to the input."},
     "mean": {"metavar": "R,G,B", "help": "Subtracted from the 0-to-1 values."},

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from itertools import groupby
+from itertools import cycle, groupby
 from os import PathLike
 from pathlib import Path
 from types import MappingProxyType
@@ -33,6 +33,7 @@ from trtkit.spec.data import (
     Data,
     DataFiles,
     FileSource,
+    FoundImages,
     ImageFolder,
     Preprocess,
     RandomData,
@@ -79,6 +80,7 @@ class Dataset:
     mask: str | None = None  # the input that is 0 where trtkit itself has padded a sample
     of_texts: bool = False
     paired: bool = False  # samples 2N and 2N + 1 are the two texts of a pair, which no draw parts
+    _others: Sequence[Samples] = ()  # the same pictures under further conventions
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -91,6 +93,10 @@ class Dataset:
     def source_names(self) -> list[str]:
         """Return the name of every sample in the source, also of those that were not drawn."""
         return [self._samples.label(index) for index in range(len(self._samples))]
+
+    def under_one_convention(self) -> "Dataset":
+        """Return the samples all prepared alike, so that copies of a picture are equal."""
+        return replace(self, _others=())
 
     def subset(self, indices: Iterable[int]) -> "Dataset":
         return replace(self, _indices=[self._indices[index] for index in indices])
@@ -108,11 +114,15 @@ class Dataset:
         )
 
     def batches(self, size: int) -> Iterator[Batch]:
-        """Yield every sample once, in order. Threads prepare the next batches while the caller works on this one."""
+        """Yield every sample once, in order. Threads prepare the next batches while the caller works on this one.
+
+        Several conventions take turns by position, so that each has its share of any subset.
+        """
+        turns = cycle((self._samples, *self._others))
         pending: deque[tuple[Batch, list[Future[None]]]] = deque()
         with thread_pool() as pool:
             for group in self._groups(fixed_batch(self.inputs) or max(size, 1)):
-                pending.append(self._start(group, pool))
+                pending.append(self._start(group, [next(turns) for _ in group], pool))
                 while _is_enough([batch for batch, _ in pending][1:], 4 * thread_count()):
                     yield self._finish(*pending.popleft())
             while pending:
@@ -155,7 +165,9 @@ class Dataset:
             run, step = list(alike), 1 if kind is None else size
             yield from (run[start : start + step] for start in range(0, len(run), step))
 
-    def _start(self, group: list[int], pool: ThreadPoolExecutor) -> tuple[Batch, list[Future[None]]]:
+    def _start(
+        self, group: list[int], sources: Sequence[Samples], pool: ThreadPoolExecutor
+    ) -> tuple[Batch, list[Future[None]]]:
         batched = self._batched(group[0])
         shapes = self._shapes(group[0], fixed_batch(self.inputs) or len(group))
         feed = {spec.name: allocate(spec, shapes[spec.name]) for spec in self.inputs}
@@ -164,11 +176,11 @@ class Dataset:
             for name, out in feed.items():
                 placement = None
                 if name in batched:
-                    placement = self._samples.fill(group[row], name, out[row : row + 1])
+                    placement = sources[row].fill(group[row], name, out[row : row + 1])
                     if row + len(group) < len(out):
                         out[row + len(group) :: len(group)] = out[row]
                 elif row == 0:
-                    placement = self._samples.fill(group[row], name, out)
+                    placement = sources[row].fill(group[row], name, out)
                 if placement:
                     batch.placements.setdefault(row, placement)
 
@@ -213,7 +225,10 @@ def open_dataset(
     if fed:
         samples = WithFedInputs(dataset._samples, fed, inputs, shapes)
         origin = f"{dataset._origin}, with --feed for {listing(fed)}"
-        dataset = replace(dataset, inputs=inputs, _samples=samples, _indices=range(len(samples)), _origin=origin)
+        others = [WithFedInputs(each, fed, inputs, shapes) for each in dataset._others]
+        dataset = replace(
+            dataset, inputs=inputs, _samples=samples, _indices=range(len(samples)), _origin=origin, _others=others
+        )
     if not isinstance(data, FileSource) or data.samples is None:
         return dataset
     if data.samples > len(dataset):
@@ -244,6 +259,12 @@ def _open(
         noise = Noise(data, inputs, shapes, index_limits)
         bounds = ", ".join(f"{name} {low:g} to {high:g}" for name, (low, high) in noise.bounds.items())
         return of(noise, f"random samples (seed {data.seed}): {bounds}", synthetic=True)
+    if isinstance(data, FoundImages):
+        each = [PairedPictures(replace(data, preprocess=one), inputs, shapes) for one in data.conventions]
+        way = f"in turn under {len(each)} conventions" if data.others else "preprocessing found"
+        ways = "; ".join(pictures.describe() for pictures in each)
+        origin = f"images from {' and '.join(map(str, data.folders.values()))}, {way} ({data.evidence}): {ways}"
+        return of(each[0], origin, _others=each[1:])
     if isinstance(data, ImageFolder):
         pictures = PairedPictures(data, inputs, shapes)
         given = data.preprocess if isinstance(data.preprocess, Preprocess) else None

@@ -10,7 +10,18 @@ from trtkit.core.files import PathLike
 from trtkit.core.serialization import digest_of, plain
 from trtkit.core.values import values_key
 from trtkit.data.finding import find_arrays, find_pictures
-from trtkit.spec.data import Data, DataFiles, ImageFolder, Preprocess, RandomData, TextFile, resolve, tokenizer_file
+from trtkit.spec.data import (
+    Data,
+    DataFiles,
+    FoundImages,
+    ImageFolder,
+    Preprocess,
+    RandomData,
+    TextFile,
+    kind_of,
+    resolve,
+    tokenizer_file,
+)
 
 HASHED_BYTES = 128 << 20  # more data than this is known by size and time, which is instant
 
@@ -22,6 +33,7 @@ def fingerprint(data: Data) -> str | None:
         identity: list[object] = [sorted((name, *map(float, bounds)) for name, bounds in data.ranges.items())]
     elif isinstance(data, ImageFolder) and isinstance(data.preprocess, Preprocess):
         identity = [_identify_settings(data.preprocess), *(_identify_pictures(*each) for each in data.folders.items())]
+        identity += map(_identify_settings, data.others if isinstance(data, FoundImages) else ())
     elif isinstance(data, TextFile):
         tokenizer = tokenizer_file(data.tokenizer)
         identity = [files.digest(data.path), files.digest(tokenizer) if tokenizer else str(data.tokenizer)]
@@ -30,7 +42,7 @@ def fingerprint(data: Data) -> str | None:
     else:
         return None
     identity += [values_key(data.feed)] if data.feed else []
-    return digest_of([type(data).__name__, data.samples, data.seed, identity])
+    return digest_of([kind_of(data), data.samples, data.seed, identity])
 
 
 def _identify_settings(settings: Preprocess) -> dict[str, object]:

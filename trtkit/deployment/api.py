@@ -23,7 +23,7 @@ from trtkit.deployment.triton import triton_config, triton_obstacles
 from trtkit.execution.outputs import require_outputs
 from trtkit.runtime.inference.header import split_header
 from trtkit.spec.build import built_with
-from trtkit.spec.data import ImageFolder, Preprocess
+from trtkit.spec.data import FoundImages, ImageFolder, Preprocess
 from trtkit.spec.options import BuilderOptions, is_python
 
 log = logging.getLogger(__name__)
@@ -119,6 +119,8 @@ def _preprocessing(engine: Path, record: Record | None) -> Preprocess:
             f"No record of {engine} says how a picture becomes its input, and nvinfer must be told. "
             "Build it with --images and the picture options, such as --preprocess imagenet."
         )
+    if isinstance(data, FoundImages):
+        data.require_one("--deepstream", "Build the engine again with")
     if spec.precision.input_type == "uint8":
         data = as_bytes(data)
     assert isinstance(data, ImageFolder) and isinstance(data.preprocess, Preprocess)

@@ -17,9 +17,10 @@ from trtkit.core.threads import serial_blas
 from trtkit.data import batching
 from trtkit.data.dataset import Dataset
 from trtkit.evaluation.advice import warn_about
+from trtkit.evaluation.conventions import find_conventions, narrow_by_labels
 from trtkit.evaluation.evaluator import Evaluator, Reference
 from trtkit.evaluation.gates import missed_drop, undecided_drop
-from trtkit.evaluation.pairing import open_runners, share_data, with_recorded_preprocessing
+from trtkit.evaluation.pairing import open_runners, share_data, takes_bytes, with_recorded_preprocessing
 from trtkit.evaluation.results import Evaluation
 from trtkit.evaluation.sample import Case
 from trtkit.evaluation.task_set import FIRST_SAMPLES, TaskSet
@@ -31,7 +32,8 @@ from trtkit.execution.runnable import recorded_model
 from trtkit.graph.load import is_caffe
 from trtkit.sources.info import informed_run
 from trtkit.sources.resolve import as_path, resolve
-from trtkit.spec.data import Data, RandomData
+from trtkit.spec.build import built_with
+from trtkit.spec.data import Data, FoundImages, RandomData, lacks_preprocessing
 from trtkit.spec.models import Model
 from trtkit.spec.options import BuilderOptions
 from trtkit.spec.tasks import TaskOptions, require_task_options
@@ -84,6 +86,7 @@ def evaluate(
         sides.insert(0, loader.open(paths[0]))
         if reference is not None:
             sides.append((replace(loader, weights=None) if is_caffe(paths[0]) else loader).open(paths[1]))
+        data = _with_preprocessing(data, sides, loader, task)
         sides, data = share_data(sides, data)
         dataset, wanted = loader.data(sides, data, None, task)
         result = _score(sides, dataset, wanted, task, mask, max_drop)
@@ -101,6 +104,31 @@ def _check_request(data: Data, task: TaskOptions, max_drop: float | None) -> Non
         raise InputError(f"--max-drop must be at least 0, not {max_drop:g}.")
     if data is None or isinstance(data, RandomData):
         raise InputError("Accuracy cannot be measured on random data. Give --images or --data.")
+
+
+def _with_preprocessing(data: Data, sides: Sequence[Side], loader: Loader, task: TaskOptions) -> Data:
+    """Find the preprocessing of pictures that have none, from the reference if there is one. Labels leave only one."""
+    side = next((each for each in reversed(sides) if not takes_bytes(each)), None)
+    # An engine that was built with the default preset, as trtkit 0.2 had it, keeps that.
+    if side is None or any(lacks_preprocessing(built_with(each.record).data) for each in sides):
+        return data
+    if not (lacks_preprocessing(data) or isinstance(data, FoundImages)):
+        return data
+    shapes = batching.wanted_shapes(side.inputs, loader.data_shapes, sides[0].profiles)
+    if isinstance(data, FoundImages):  # as an engine's record has them
+        if data.others and task.labels is not None:
+            data = narrow_by_labels(data, open_runners([side])[0], side.inputs, shapes, task)
+        found = data
+    elif side.model and (from_model := find_conventions(side.model, data, shapes, task, data)):
+        found = from_model
+    else:
+        return data
+    if any(map(takes_bytes, sides)):
+        found.require_one("Comparing with a model that takes uint8")
+    if found.others and task.labels is not None:
+        log.info("The labels leave a choice, of which the first is scored: %s.", found.choices)
+        return replace(found, others=(), evidence="the likeliest of several")
+    return found
 
 
 def _first_cases(reference: Reference) -> list[Case]:

@@ -14,7 +14,7 @@ from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.execution.runner import Renamed, Runner
 from trtkit.graph.widening import note_io_types, widen
 from trtkit.spec.build import built_with
-from trtkit.spec.data import Data, ImageFolder, Preprocess, resolve
+from trtkit.spec.data import Data, FoundImages, ImageFolder, Preprocess, resolve
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +33,8 @@ def with_recorded_preprocessing(data: Data, record: Record | None) -> Data:
     if data.preprocess == Preprocess() != built:
         log.info("The pictures are preprocessed as they were for the engine's build.")
         return replace(data, preprocess=built)
+    if isinstance(source, FoundImages) and source.others:  # the engine serves any of them
+        built = next((each for each in source.others if resolve(each) == resolve(data.preprocess)), built)
     ours, theirs = vars(resolve(data.preprocess)), vars(resolve(built))
     if differing := [
         name for name in ours if ours[name] != theirs[name] and name not in ("preset", "layout", "_source")
@@ -55,16 +57,16 @@ def share_data(sides: Sequence[Side], data: Data) -> tuple[list[Side], Data]:
             widen(reference.model)
     shared = [side if side.model is None else Side.of_model(side.name, side.model) for side in sides]
     built_so = any(built_with(side.record).precision.input_type == "uint8" for side in sides)
-    mixed = len(set(map(_takes_bytes, sides))) > 1
+    mixed = len(set(map(takes_bytes, sides))) > 1
     for place, side in enumerate(shared):
-        if mixed and side.model is not None and not _takes_bytes(side) and isinstance(data, ImageFolder):
+        if mixed and side.model is not None and not takes_bytes(side) and isinstance(data, ImageFolder):
             accept_bytes(side.model, data)
             shared[place] = Side.of_model(side.name, side.model)
     require_same_inputs(shared[0], shared[-1], _ALONE, by_name=len(shared[0].inputs) > 1)
     return shared, as_bytes(data) if mixed or built_so else data
 
 
-def _takes_bytes(side: Side) -> bool:
+def takes_bytes(side: Side) -> bool:
     return [spec.dtype for spec in side.inputs] == ["uint8"]
 
 

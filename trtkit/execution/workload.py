@@ -21,7 +21,7 @@ from trtkit.graph.layers import WeightedLayer, before_layers, find_layers, is_we
 from trtkit.graph.passes import Pass
 from trtkit.graph.passes.rewriter import Setting
 from trtkit.plugins.equivalents import substitute
-from trtkit.spec.data import Data
+from trtkit.spec.data import Data, FoundImages
 from trtkit.spec.options import BuilderOptions
 
 WORKER_BUDGET = 1536 << 20  # bytes of activations in all workers together
@@ -49,6 +49,7 @@ class Workload:
     removed_nodes: Sequence[str] = ()
     late_passes: Sequence[Pass] = ()
     setting: Setting = field(default_factory=Setting)
+    found: FoundImages | None = None  # the preprocessing of pictures that were given none
 
     @property
     def data(self) -> Dataset:

@@ -33,11 +33,12 @@ from trtkit.graph.passes import LEAST_OPSET
 from trtkit.graph.widening import half_nodes, note_io_types, widen
 from trtkit.pipeline.preflight.profile_sizes import require_runnable
 from trtkit.pipeline.preflight.requirements import require_writable
+from trtkit.pipeline.preprocessing import find_preprocessing
 from trtkit.quantization.formats import INT8
 from trtkit.runtime.backend import Backend
 from trtkit.runtime.plugins.registry import implemented_ops
 from trtkit.spec.build import BuildSpec
-from trtkit.spec.data import Source
+from trtkit.spec.data import Source, with_found
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +65,8 @@ def prepare(spec: BuildSpec, backend: Backend | None = None) -> Workload:
     _untie_contradictions(model, profiles)
     _add_outputs(model, spec.options.extra_outputs)
     halves = _widen(spec, model)
+    found = find_preprocessing(spec, model, profiles[0])
+    data = with_found(data, found)
     if precision.input_type == "uint8":
         before = input_specs(model)
         accept_bytes(model, data, spec.info)
@@ -80,7 +83,9 @@ def prepare(spec: BuildSpec, backend: Backend | None = None) -> Workload:
         pairs = Pairs.of(output_shapes(ready.model), spec.task)
         return open_dataset(data, inputs, shapes, index_limits=limits, largest=largest, pairs=pairs)
 
-    workload = Workload(model, model, profiles, data, spec.options, sources, digest, open_data, half_nodes=halves)
+    workload = Workload(
+        model, model, profiles, data, spec.options, sources, digest, open_data, half_nodes=halves, found=found
+    )
     # With no engine to build and no --shape, the profile is only a default, which the written model must outlive.
     binding = profiles if backend or spec.shapes else ()
     require_runnable(workload, binding)

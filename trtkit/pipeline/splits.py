@@ -17,6 +17,7 @@ from trtkit.pipeline.preflight.samples import require_fitting, require_variety, 
 from trtkit.pipeline.storage.cache import CachedCalibration
 from trtkit.pipeline.storage.tuned_plan import TunedPlan, split_key
 from trtkit.spec.build import FEW_SAMPLES, BuildSpec
+from trtkit.spec.data import with_found
 
 log = logging.getLogger(__name__)
 
@@ -111,7 +112,8 @@ def _without_copies(splits: Splits) -> Splits:
 
 def _with_validation(spec: BuildSpec, workload: Workload, fitted: bool, cached: bool) -> Splits:
     """Let all of the data calibrate, and the validation data select and test."""
-    source = as_bytes(spec.validation) if spec.precision.input_type == "uint8" else spec.validation
+    source = with_found(spec.validation, workload.found)
+    source = as_bytes(source) if spec.precision.input_type == "uint8" else source
     shapes = {name: ranges.opt for name, ranges in workload.profiles[0].items()}
     largest, model = {name: ranges.max for name, ranges in workload.profiles[0].items()}, workload.model
     pairs = Pairs.of(output_shapes(model), spec.task)

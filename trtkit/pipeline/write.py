@@ -32,6 +32,7 @@ from trtkit.pipeline.storage.recipes import for_original, pack_recipe
 from trtkit.pipeline.storage.tuned_plan import ARCHIVE, TunedPlan, split_key
 from trtkit.quantization.sparsity import count_sparse
 from trtkit.spec.build import BuildSpec
+from trtkit.spec.data import with_found
 from trtkit.spec.options import QUANTIZED, changed
 
 
@@ -46,7 +47,8 @@ def write_files(
     written = outputs_key(spec)
     if candidate.calibration.cached:  # what was read counts, though another build may have replaced it since
         del written["calib_cache"]
-    settings = spec.settings()
+    data, validation = (with_found(each, workload.found) for each in (spec.data, spec.validation))
+    settings = replace(spec, data=data, validation=validation).settings()
     weight_files = () if spec.weights else workload.files[1:]
     found = findings(spec, verdict, built.model)
     if found["int8"]:
@@ -126,6 +128,7 @@ def save_plan(spec: BuildSpec, target: Target, candidate: Candidate, title: str,
         samples=calibration.samples,
         split=None if Split.CALIBRATION in candidate.used_for else split_key(spec),
         used_for=candidate.used_for,
+        found_preprocessing=workload.found is not None,
     )
     files.write(path, ARCHIVE.pack(tuned, arrays))
 

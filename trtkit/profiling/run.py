@@ -25,7 +25,7 @@ from trtkit.profiling.results import Profile
 from trtkit.profiling.saved import read_layer_info, read_profile
 from trtkit.runtime.cuda.driver import require_gpu
 from trtkit.runtime.timing.loop import Timing
-from trtkit.spec.data import Data
+from trtkit.spec.data import Data, RandomData
 from trtkit.spec.models import default_engine, is_hub_name
 from trtkit.spec.options import BuilderOptions, Precision, changed, flag
 
@@ -146,6 +146,8 @@ def _build(model: Path, precision: Precision, options: BuilderOptions, **inputs:
     require_gpu(options.device, "Profiling")
     # A name of its own: MODEL.trt may be an engine that the user built with other options.
     output = default_engine(model).with_suffix(f".{precision.label.lower().replace('+', '-')}.profile.trt")
+    if precision.input_type == "uint8" and inputs["data"] is None and not precision.calib_cache:
+        inputs["data"] = RandomData()  # any normalization takes the same time
     built = build(model, output, precision=precision, options=replace(options, measure_latency=False), **inputs)
     log.info("%s %s", "Reusing" if built.reused else "Built", built.engine)
     return built.engine

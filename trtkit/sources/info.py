@@ -12,7 +12,7 @@ from trtkit.core.shapes import Shapes
 from trtkit.sources.info_files import read_info
 from trtkit.sources.outline import read_outline
 from trtkit.spec.build import BuildSpec, built_with
-from trtkit.spec.data import Data, ImageFolder, Preprocess, RandomData, TextFile, is_default
+from trtkit.spec.data import Data, FoundImages, ImageFolder, Preprocess, RandomData, TextFile, is_default, with_found
 
 log = logging.getLogger(__name__)
 
@@ -55,9 +55,11 @@ def _as_built(data: Data, record: Record, as_floats: bool) -> Data:
         return replace(data, tokenizer=data.tokenizer or built.data.tokenizer)
     if not (isinstance(data, ImageFolder) and isinstance(given := data.preprocess, Preprocess)):
         return with_info(data, info)
-    if not info.preprocessing:
+    if is_default(given) and isinstance(built.data, FoundImages):
+        data = with_found(data, built.data)
+    elif not info.preprocessing:
         return data
-    if is_default(given) and isinstance(built.data, ImageFolder) and isinstance(built.data.preprocess, Preprocess):
+    elif is_default(given) and isinstance(built.data, ImageFolder) and isinstance(built.data.preprocess, Preprocess):
         data = replace(data, preprocess=replace(built.data.preprocess, _source="the engine's record"))
     else:
         data = with_info(data, info)

@@ -12,7 +12,7 @@ from trtkit.core.record import Record, companion_path, record_path
 from trtkit.core.serialization import plain, restore
 from trtkit.core.shapes import Shapes, as_texts
 from trtkit.core.values import with_absolute_paths
-from trtkit.spec.data import Data, ImageFolder, Preprocess, RandomData, Source, located
+from trtkit.spec.data import Data, FoundImages, ImageFolder, Preprocess, RandomData, Source, kind_of, located
 from trtkit.spec.models import default_engine
 from trtkit.spec.options import BuilderOptions, Check, Precision, is_python, without_defaults
 from trtkit.spec.tasks import TaskOptions, require_task_options, task_settings
@@ -168,7 +168,7 @@ def _store_data(data: Data) -> dict[str, Any] | None:
         # Under a key of its own, so that no reader takes it for the default preprocessing.
         fields = {name: value for name, value in vars(data).items() if name != "preprocess"}
         return {"kind": "ImageFolder", **plain(fields), "transform": describe_transform(data.preprocess)}
-    return {"kind": type(data).__name__, **plain(data)}
+    return {"kind": kind_of(data), **plain(data)}
 
 
 def _restore_data(stored: Mapping[str, Any] | None) -> Data:
@@ -177,6 +177,9 @@ def _restore_data(stored: Mapping[str, Any] | None) -> Data:
     fields = {name: value for name, value in stored.items() if name != "kind"}
     if "preprocess" in fields:
         fields["preprocess"] = restore(Preprocess, fields["preprocess"])
+    if "others" in fields:
+        fields["others"] = tuple(restore(Preprocess, each) for each in fields["others"])
+        return FoundImages(**fields)
     if "transform" in fields:
         text = fields.pop("transform")
         fields["preprocess"] = TransformFile.parse(text) or LostTransform(text)

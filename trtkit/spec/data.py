@@ -6,7 +6,7 @@ import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeGuard
 
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
@@ -25,8 +25,9 @@ TOKENIZER_FILES = ("tokenizer.json", "vocab.txt")
 
 @dataclass(frozen=True)
 class Preprocess:
-    """How a picture becomes a tensor. None means the preset's value, and no preset means `yolo`.
+    """How a picture becomes a tensor. None means the preset's value.
 
+    With no setting at all, trtkit finds them out. With some and no preset, the rest are those of `yolo`.
     `mean` and `std` are in RGB order, also with `bgr`. They apply to 0-to-1 values, or to 0-to-255 without `scale`.
     The preset `yolox` turns `bgr` on and `scale` off. `crop_fraction` is the share of each side that is kept
     after resizing: by default 0.875 for `crop`, and all for `stretch`. `crop_rounding` halves an odd margin: `down` by
@@ -151,6 +152,57 @@ class ImageFolder(_Source):
 
 
 @dataclass(frozen=True)
+class FoundImages(ImageFolder):
+    """Pictures whose `preprocess` trtkit has found, by this `evidence`. The `others` may as well be the right one."""
+
+    others: tuple[Preprocess, ...] = ()
+    evidence: str = ""
+
+    @classmethod
+    def of(cls, data: ImageFolder, conventions: Sequence[Preprocess], evidence: str) -> "FoundImages":
+        return cls(data.path, conventions[0], data.samples, data.seed, data.feed, tuple(conventions[1:]), evidence)
+
+    @property
+    def conventions(self) -> tuple[Preprocess, ...]:
+        assert isinstance(self.preprocess, Preprocess)
+        return self.preprocess, *self.others
+
+    @property
+    def choices(self) -> str:
+        """The options that name each convention."""
+        return "; or ".join(map(as_options, self.conventions))
+
+    def require_one(self, subject: str, remedy: str = "Give") -> None:
+        """Ask which convention is right, if several are left and the `subject` must build one in."""
+        if self.others:
+            raise InputError(
+                f"{subject} builds the preprocessing in, and nothing says which this model takes. "
+                f"{remedy} the one that it was trained with, which is probably {self.choices}."
+            )
+
+
+def lacks_preprocessing(data: object) -> TypeGuard[ImageFolder]:
+    """Return whether these are pictures that nothing has said how to prepare."""
+    return isinstance(data, ImageFolder) and isinstance(data.preprocess, Preprocess) and is_default(data.preprocess)
+
+
+def with_found(data: "Data", found: FoundImages | None) -> "Data":
+    """Give pictures that lack preprocessing the conventions that were found."""
+    return FoundImages.of(data, found.conventions, found.evidence) if found and lacks_preprocessing(data) else data
+
+
+def as_options(settings: Preprocess) -> str:
+    """Return the command line's options for the settings."""
+    plain, words = Preprocess(settings.preset), []
+    for name, value in vars(settings).items():
+        if name == "preset" or (value != getattr(plain, name) and not name.startswith("_")):
+            numbers = isinstance(value, tuple) and (value[:1] if len(set(value)) == 1 else value)
+            text = ",".join(f"{each:g}" for each in numbers) if numbers else value
+            words += ["--no-scale"] if name == "scale" else [flag(name)] if value is True else [flag(name), str(text)]
+    return " ".join(words)
+
+
+@dataclass(frozen=True)
 class DataFiles(_Source):
     """A `.npy`, `.npz` or raw `.bin` file, a folder of them, Polygraphy's JSON, or a script with `load_data()`."""
 
@@ -195,6 +247,11 @@ FileSource = ImageFolder | DataFiles | TextFile
 Source = FileSource | RandomData
 Data = Source | Iterable[Any] | None
 """An iterable yields `{name: array}`, or bare arrays for a model with one input. None is `RandomData()`."""
+
+
+def kind_of(data: Data) -> str:
+    """Return the name under which a source is stored and hashed."""
+    return "ImageFolder" if isinstance(data, FoundImages) else type(data).__name__
 
 
 def path_of(data: Data) -> PathLike | None:

@@ -14,6 +14,7 @@ from trtkit.core.messages import without_repeats
 from trtkit.core.record import Record, Target, record_path
 from trtkit.core.serialization import digest_of
 from trtkit.core.shapes import Shapes
+from trtkit.data.fingerprints import fingerprint
 from trtkit.execution.outputs import require_outputs
 from trtkit.pipeline import splits
 from trtkit.pipeline.advice import advise
@@ -33,7 +34,7 @@ from trtkit.search.fastest import Search
 from trtkit.sources.info import informed
 from trtkit.sources.resolve import as_path, output_for, resolved
 from trtkit.spec.build import BuildSpec, built_with
-from trtkit.spec.data import Data
+from trtkit.spec.data import Data, with_found
 from trtkit.spec.models import Model
 from trtkit.spec.options import BuilderOptions, Check, Precision, changed, flag
 from trtkit.spec.tasks import TaskOptions
@@ -179,6 +180,7 @@ def _candidates(spec: BuildSpec, backend: Backend, target: Target, half: str) ->
     select(workload.original, spec.precision, workload.removed_nodes)
     spec = with_gate(spec, workload)
     inputs = inputs_key(spec, target, workload.digest) | {"trtkit": TRIALS_SINCE}
+    inputs["data"] = fingerprint(with_found(spec.data, workload.found))
     # Nothing shows that the user's code gives the same data, or the same verdicts, again.
     key = None if inputs["data"] is None or spec.judged_by_code else digest_of([inputs, shaping_options(spec)])
     return Candidates(spec, backend, target, Journal(folder, key, afresh=spec.force), half, workload)

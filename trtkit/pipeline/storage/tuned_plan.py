@@ -43,6 +43,7 @@ class TunedPlan:
     split: str | None
     used_for: Split
     max_aux_streams: int | None = None
+    found_preprocessing: bool = False  # up to trtkit 0.2, pictures with no preset got yolo's
 
 
 def migrated_pass_id(name: str) -> str:

@@ -1,0 +1,62 @@
+"""Settling the preprocessing of a build whose pictures were given none."""
+
+import logging
+
+import onnx_ir as ir
+
+from trtkit.core.errors import InputError
+from trtkit.core.shapes import ShapeProfile
+from trtkit.data.fingerprints import fingerprint
+from trtkit.evaluation.conventions import find_conventions
+from trtkit.graph.inference import is_standard
+from trtkit.pipeline.storage.cache import read_cache
+from trtkit.pipeline.storage.tuned_plan import read_plan
+from trtkit.plugins.equivalents import substitute
+from trtkit.spec.build import BuildSpec
+from trtkit.spec.data import FoundImages, Preprocess, lacks_preprocessing, resolve
+
+log = logging.getLogger(__name__)
+
+
+def find_preprocessing(spec: BuildSpec, model: ir.Model, profile: ShapeProfile) -> FoundImages | None:
+    """Return the conventions to calibrate and check under, or None if the pictures keep the settings that they have."""
+    built_in = spec.precision.input_type == "uint8"
+    # Stored ranges bring the convention that they were made under, and noise that is asked for is for timing.
+    stated = spec.plan or spec.precision.calib_cache or (spec.info and spec.info.preprocessing)
+    if built_in and spec.data is None and not stated:
+        raise InputError(
+            "--input-type uint8 builds the preprocessing in, and nothing says which this model takes. "
+            "Give --images with the picture options, such as --preprocess imagenet."
+        )
+    data = next(filter(lacks_preprocessing, (spec.data,) if built_in else (spec.data, spec.validation)), None)
+    if data is None:
+        return None
+    if not all(map(is_standard, model.graph.all_nodes())):
+        model = substitute(model, spec.options.plugins)
+    shapes = {name: ranges.opt for name, ranges in profile.items()}
+    labelled = spec.labelled_data
+    found = find_conventions(model, data, shapes, spec.task, labelled if lacks_preprocessing(labelled) else None)
+    if found is None or (any(map(_is_unit, found.conventions)) and _has_ranges_for_yolo(spec)):
+        return None
+    if built_in:
+        found.require_one("--input-type uint8")
+    if found.others:
+        log.info(
+            "Nothing says how the pictures are prepared, so they take turns under each convention that is left. "
+            "To calibrate and check under one, give %s.",
+            found.choices,
+        )
+    return found
+
+
+def _is_unit(settings: Preprocess) -> bool:
+    settings = resolve(settings)
+    return settings.scale and set(settings.mean or ()) == {0}
+
+
+def _has_ranges_for_yolo(spec: BuildSpec) -> bool:
+    """Return whether a stored plan or cache was made under the preset `yolo`, which was the default up to 0.2."""
+    if spec.plan:
+        return not read_plan(spec.plan).found_preprocessing
+    cached = read_cache(spec.precision.calib_cache) if spec.precision.calib_cache else None
+    return bool(cached and cached.provenance and cached.provenance.data == fingerprint(spec.data))
