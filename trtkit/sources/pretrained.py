@@ -18,7 +18,7 @@ from trtkit.sources.store import GRAPH
 from trtkit.sources.torch_export import Axes, Feed, export_module
 
 _BATCHES = (2, 1, 3)  # the first is traced, where a size of 1 would be taken for fixed. All are checked
-_LENGTHS = (12, 5, 20)
+_LENGTHS = (12, 1, 20)
 _SAFE = (".safetensors", ".safetensors.index.json")
 _BY_HAND = "Export it with Optimum, and give the ONNX file."
 
