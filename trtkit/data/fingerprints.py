@@ -7,11 +7,22 @@ from pathlib import Path
 from trtkit.core import files
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
-from trtkit.core.serialization import digest_of
+from trtkit.core.serialization import digest_of, plain
 from trtkit.core.values import values_key
 from trtkit.data.finding import find_arrays, find_pictures
 from trtkit.data.text.reading import read_texts
-from trtkit.spec.data import Data, DataFiles, ImageFolder, Preprocess, RandomData, TextFile, resolve, tokenizer_file
+from trtkit.spec.data import (
+    Data,
+    DataFiles,
+    FoundImages,
+    ImageFolder,
+    Preprocess,
+    RandomData,
+    TextFile,
+    kind_of,
+    resolve,
+    tokenizer_file,
+)
 
 HASHED_BYTES = 128 << 20  # more data than this is known by size and time, which is instant
 
@@ -22,7 +33,8 @@ def fingerprint(data: Data) -> str | None:
     if isinstance(data, RandomData):
         identity: list[object] = [sorted((name, *map(float, bounds)) for name, bounds in data.ranges.items())]
     elif isinstance(data, ImageFolder) and isinstance(data.preprocess, Preprocess):
-        identity = [resolve(data.preprocess), *(_identify_pictures(*each) for each in data.folders.items())]
+        identity = [_identify_settings(data.preprocess), *(_identify_pictures(*each) for each in data.folders.items())]
+        identity += map(_identify_settings, data.others if isinstance(data, FoundImages) else ())
     elif isinstance(data, TextFile):
         tokenizer = tokenizer_file(data.tokenizer)
         identity = [files.digest(data.path), files.digest(tokenizer) if tokenizer else str(data.tokenizer)]
@@ -33,7 +45,13 @@ def fingerprint(data: Data) -> str | None:
     else:
         return None
     identity += [values_key(data.feed)] if data.feed else []
-    return digest_of([type(data).__name__, data.samples, data.seed, identity])
+    return digest_of([kind_of(data), data.samples, data.seed, identity])
+
+
+def _identify_settings(settings: Preprocess) -> dict[str, object]:
+    """Return the settings in force. Those of the crop count only if set, which keeps the hashes of trtkit 0.2."""
+    values = plain(resolve(settings))
+    return {name: value for name, value in values.items() if not name.startswith("crop_") or value is not None}
 
 
 def _identify_pictures(name: str, folder: PathLike) -> list[object]:

@@ -23,7 +23,7 @@ from trtkit.deployment.triton import triton_config, triton_obstacles
 from trtkit.execution.outputs import require_outputs
 from trtkit.runtime.inference.header import split_header
 from trtkit.spec.build import built_with
-from trtkit.spec.data import ImageFolder, Preprocess
+from trtkit.spec.data import FoundImages, ImageFolder, Preprocess
 from trtkit.spec.options import BuilderOptions, is_python
 
 log = logging.getLogger(__name__)
@@ -112,11 +112,15 @@ def _preprocessing(engine: Path, record: Record | None) -> Preprocess:
     """Return what turns a picture into the engine's own input."""
     spec = built_with(record)
     data = spec.data
+    if not isinstance(data, ImageFolder) and spec.info and spec.info.preprocessing:
+        data = ImageFolder("", Preprocess(**spec.info.preprocessing))
     if not (isinstance(data, ImageFolder) and isinstance(data.preprocess, Preprocess)):
         raise InputError(
             f"No record of {engine} says how a picture becomes its input, and nvinfer must be told. "
             "Build it with --images and the picture options, such as --preprocess imagenet."
         )
+    if isinstance(data, FoundImages):
+        data.require_one("--deepstream", "Build the engine again with")
     if spec.precision.input_type == "uint8":
         data = as_bytes(data)
     assert isinstance(data, ImageFolder) and isinstance(data.preprocess, Preprocess)

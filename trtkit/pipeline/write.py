@@ -3,6 +3,7 @@
 import hashlib
 import os
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
@@ -16,6 +17,7 @@ from trtkit.core.results import BuildLatency, Split
 from trtkit.core.serialization import plain
 from trtkit.graph.batching.proof import prove_independence
 from trtkit.graph.edit import tensors
+from trtkit.graph.modules import unsaid_modules
 from trtkit.graph.origins import origins_of
 from trtkit.graph.save import save_model
 from trtkit.pipeline.candidate import Candidate, Verdict
@@ -30,6 +32,7 @@ from trtkit.pipeline.storage.recipes import for_original, pack_recipe
 from trtkit.pipeline.storage.tuned_plan import ARCHIVE, TunedPlan, split_key
 from trtkit.quantization.sparsity import count_sparse
 from trtkit.spec.build import BuildSpec
+from trtkit.spec.data import with_found
 from trtkit.spec.options import QUANTIZED, changed
 
 
@@ -44,7 +47,8 @@ def write_files(
     written = outputs_key(spec)
     if candidate.calibration.cached:  # what was read counts, though another build may have replaced it since
         del written["calib_cache"]
-    settings = spec.settings()
+    data, validation = (with_found(each, workload.found) for each in (spec.data, spec.validation))
+    settings = replace(spec, data=data, validation=validation).settings()
     weight_files = () if spec.weights else workload.files[1:]
     found = findings(spec, verdict, built.model)
     if found["int8"]:
@@ -52,7 +56,7 @@ def write_files(
     record = Record(
         plan_sha256=hashlib.sha256(built.engine).hexdigest(),
         trtkit=__version__,
-        model=str(spec.model.resolve()),
+        model=str(_located(spec.model)),
         target=target,
         precision=built.precision,
         profiles=tuple({name: str(ranges) for name, ranges in profile.items()} for profile in workload.profiles),
@@ -68,6 +72,7 @@ def write_files(
         outputs=built.tensors.outputs,
         shape_tensors=built.tensors.shape_tensors,
         independence=prove_independence(workload.original, workload.profiles),
+        info=spec.info,
         **found,
     )
     write_engine(spec.destination, built.engine, record)
@@ -77,6 +82,7 @@ def write_files(
 def findings(spec: BuildSpec, verdict: Verdict, model: ir.Model) -> dict[str, Any]:
     """Return the fields that an engine's record and the result of `quantize` share."""
     candidate = verdict.candidate
+    named = {name for each in verdict.summaries.values() for name in (*each.float_nodes, *each.worst_layers)}
     return {
         **dict.fromkeys(QUANTIZED),
         **verdict.summaries,
@@ -86,6 +92,7 @@ def findings(spec: BuildSpec, verdict: Verdict, model: ir.Model) -> dict[str, An
         "fp32_nodes": candidate.fp32_nodes,
         "accuracy": verdict.accuracy,
         "rewrites": dict(candidate.workload.rewrites),
+        "modules": unsaid_modules(candidate.workload.original, named.union(candidate.fp32_nodes)),
     }
 
 
@@ -121,5 +128,12 @@ def save_plan(spec: BuildSpec, target: Target, candidate: Candidate, title: str,
         samples=calibration.samples,
         split=None if Split.CALIBRATION in candidate.used_for else split_key(spec),
         used_for=candidate.used_for,
+        found_preprocessing=workload.found is not None,
     )
     files.write(path, ARCHIVE.pack(tuned, arrays))
+
+
+def _located(model: Path) -> Path:
+    """Return the model's real path. A link into a download cache's store stays, since its files are beside it."""
+    real = model.resolve()
+    return real if real.suffix else model.parent.resolve() / model.name

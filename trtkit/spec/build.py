@@ -7,11 +7,13 @@ from typing import Any, TypeVar, get_args
 
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
+from trtkit.core.model_info import ModelInfo
 from trtkit.core.record import Record, companion_path, record_path
 from trtkit.core.serialization import plain, restore
 from trtkit.core.shapes import Shapes, as_texts
 from trtkit.core.values import with_absolute_paths
-from trtkit.spec.data import Data, ImageFolder, Preprocess, RandomData, Source, located
+from trtkit.spec.data import Data, FoundImages, ImageFolder, Preprocess, RandomData, Source, kind_of, located
+from trtkit.spec.models import default_engine
 from trtkit.spec.options import BuilderOptions, Check, Precision, is_python, without_defaults
 from trtkit.spec.tasks import TaskOptions, require_task_options, task_settings
 from trtkit.spec.transforms import LostTransform, TransformFile, describe_transform
@@ -30,8 +32,8 @@ MANY_SAMPLES = 1000  # for a task's metric: one point of top-1 takes 300 samples
 class BuildSpec:
     """One build, as the command line, trtkit.toml or a Python function asks for it and the engine's record stores it.
 
-    `output` is the engine, or for `quantize` the model, and goes beside the model by default. `validation` is
-    data that only checks. A `plan` that `tune` saved decides the precision.
+    `model` may be a folder or a hub name until it is `resolved`. `output` is the engine, or for `quantize` the model.
+    `validation` is data that only checks. A `plan` that `tune` saved decides the precision.
     """
 
     model: Path
@@ -47,6 +49,7 @@ class BuildSpec:
     task: TaskOptions = field(default_factory=TaskOptions)
     validation: Data = None
     plan: PathLike | None = None
+    info: ModelInfo | None = None  # None until the model's files have been read
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shapes", tuple(as_texts(self.shapes)))
@@ -56,7 +59,7 @@ class BuildSpec:
 
     @property
     def destination(self) -> Path:
-        return self.model.with_suffix(".trt") if self.output is None else Path(self.output)
+        return default_engine(self.model) if self.output is None else Path(self.output)
 
     @property
     def has_real_data(self) -> bool:
@@ -139,9 +142,10 @@ class BuildSpec:
                 check=check,
                 options=options(BuilderOptions, stored["options"]),
                 weights=stored.get("weights"),
-                task=options(TaskOptions, stored.get("task", {})),
+                task=replace(options(TaskOptions, stored.get("task", {})), _info=record.info or ModelInfo()),
                 validation=_restore_data(stored.get("validation")),
                 plan=stored.get("plan"),
+                info=record.info or ModelInfo(),
             )
         except (InputError, KeyError, TypeError, ValueError, AttributeError):
             return None
@@ -164,7 +168,7 @@ def _store_data(data: Data) -> dict[str, Any] | None:
         # Under a key of its own, so that no reader takes it for the default preprocessing.
         fields = {name: value for name, value in vars(data).items() if name != "preprocess"}
         return {"kind": "ImageFolder", **plain(fields), "transform": describe_transform(data.preprocess)}
-    return {"kind": type(data).__name__, **plain(data)}
+    return {"kind": kind_of(data), **plain(data)}
 
 
 def _restore_data(stored: Mapping[str, Any] | None) -> Data:
@@ -173,6 +177,9 @@ def _restore_data(stored: Mapping[str, Any] | None) -> Data:
     fields = {name: value for name, value in stored.items() if name != "kind"}
     if "preprocess" in fields:
         fields["preprocess"] = restore(Preprocess, fields["preprocess"])
+    if "others" in fields:
+        fields["others"] = tuple(restore(Preprocess, each) for each in fields["others"])
+        return FoundImages(**fields)
     if "transform" in fields:
         text = fields.pop("transform")
         fields["preprocess"] = TransformFile.parse(text) or LostTransform(text)

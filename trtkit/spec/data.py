@@ -6,7 +6,7 @@ import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeGuard
 
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
@@ -25,10 +25,13 @@ TOKENIZER_FILES = ("tokenizer.json", "vocab.txt")
 
 @dataclass(frozen=True)
 class Preprocess:
-    """How a picture becomes a tensor. None means the preset's value, and no preset means `yolo`.
+    """How a picture becomes a tensor. None means the preset's value.
 
+    With no setting at all, trtkit finds them out. With some and no preset, the rest are those of `yolo`.
     `mean` and `std` are in RGB order, also with `bgr`. They apply to 0-to-1 values, or to 0-to-255 without `scale`.
-    The preset `yolox` turns `bgr` on and `scale` off.
+    The preset `yolox` turns `bgr` on and `scale` off. `crop_fraction` is the share of each side that is kept
+    after resizing: by default 0.875 for `crop`, and all for `stretch`. `crop_rounding` halves an odd margin: `down` by
+    default, as transformers does, or to the `even` number, as torchvision does.
     """
 
     preset: Preset | None = None
@@ -41,6 +44,9 @@ class Preprocess:
     interpolation: Interpolation | None = None
     scale: bool = True
     layout: Layout | None = None
+    crop_fraction: float | None = None
+    crop_rounding: Literal["down", "even"] | None = None
+    _source: str | None = field(default=None, compare=False, repr=False)  # the file that gave these settings
 
     def __post_init__(self) -> None:
         tidy_fields(self)
@@ -54,6 +60,8 @@ class Preprocess:
             raise InputError("--std must be above 0: values are divided by it.")
         if self.pad_value is not None and self.pad_value not in range(256):
             raise InputError(f"--pad-value must be a whole number from 0 to 255, not {self.pad_value}.")
+        if self.crop_fraction is not None and not (0.1 <= self.crop_fraction <= 1 and self._resize() != "letterbox"):
+            raise InputError(f"The crop fraction must be from 0.1 to 1, with no letterbox, not {self.crop_fraction:g}.")
         for name in ("pad_value", "pad_position"):
             if getattr(self, name) is not None and self._resize() != "letterbox":
                 raise InputError(f"{flag(name)} only applies to --resize letterbox, and this is {self._resize()}.")
@@ -144,6 +152,57 @@ class ImageFolder(_Source):
 
 
 @dataclass(frozen=True)
+class FoundImages(ImageFolder):
+    """Pictures whose `preprocess` trtkit has found, by this `evidence`. The `others` may as well be the right one."""
+
+    others: tuple[Preprocess, ...] = ()
+    evidence: str = ""
+
+    @classmethod
+    def of(cls, data: ImageFolder, conventions: Sequence[Preprocess], evidence: str) -> "FoundImages":
+        return cls(data.path, conventions[0], data.samples, data.seed, data.feed, tuple(conventions[1:]), evidence)
+
+    @property
+    def conventions(self) -> tuple[Preprocess, ...]:
+        assert isinstance(self.preprocess, Preprocess)
+        return self.preprocess, *self.others
+
+    @property
+    def choices(self) -> str:
+        """The options that name each convention."""
+        return "; or ".join(map(as_options, self.conventions))
+
+    def require_one(self, subject: str, remedy: str = "Give") -> None:
+        """Ask which convention is right, if several are left and the `subject` must build one in."""
+        if self.others:
+            raise InputError(
+                f"{subject} builds the preprocessing in, and nothing says which this model takes. "
+                f"{remedy} the one that it was trained with, which is probably {self.choices}."
+            )
+
+
+def lacks_preprocessing(data: object) -> TypeGuard[ImageFolder]:
+    """Return whether these are pictures that nothing has said how to prepare."""
+    return isinstance(data, ImageFolder) and isinstance(data.preprocess, Preprocess) and is_default(data.preprocess)
+
+
+def with_found(data: "Data", found: FoundImages | None) -> "Data":
+    """Give pictures that lack preprocessing the conventions that were found."""
+    return FoundImages.of(data, found.conventions, found.evidence) if found and lacks_preprocessing(data) else data
+
+
+def as_options(settings: Preprocess) -> str:
+    """Return the command line's options for the settings."""
+    plain, words = Preprocess(settings.preset), []
+    for name, value in vars(settings).items():
+        if name == "preset" or (value != getattr(plain, name) and not name.startswith("_")):
+            numbers = isinstance(value, tuple) and (value[:1] if len(set(value)) == 1 else value)
+            text = ",".join(f"{each:g}" for each in numbers) if numbers else value
+            words += ["--no-scale"] if name == "scale" else [flag(name)] if value is True else [flag(name), str(text)]
+    return " ".join(words)
+
+
+@dataclass(frozen=True)
 class DataFiles(_Source):
     """A `.npy`, `.npz` or raw `.bin` file, a folder of them, Polygraphy's JSON, or a script with `load_data()`."""
 
@@ -158,10 +217,11 @@ class TextFile(_Source):
     """A text on each line, or a table (.csv, .tsv, JSON Lines) with one column of texts or two, and any labels.
 
     `tokenizer` is a `tokenizer.json` or `vocab.txt`, a folder with one, or a model's name on the Hugging Face hub.
+    By default it is the one that lies with the model.
     """
 
     path: PathLike
-    tokenizer: PathLike
+    tokenizer: PathLike | None = None
     samples: int | None = None
     seed: int = 0
     feed: Values = field(default_factory=dict, hash=False)
@@ -189,6 +249,11 @@ Data = Source | Iterable[Any] | None
 """An iterable yields `{name: array}`, or bare arrays for a model with one input. None is `RandomData()`."""
 
 
+def kind_of(data: Data) -> str:
+    """Return the name under which a source is stored and hashed."""
+    return "ImageFolder" if isinstance(data, FoundImages) else type(data).__name__
+
+
 def path_of(data: Data) -> PathLike | None:
     """Return where the samples are, and with several folders of pictures, the first."""
     if isinstance(data, ImageFolder):
@@ -196,8 +261,10 @@ def path_of(data: Data) -> PathLike | None:
     return data.path if isinstance(data, DataFiles | TextFile) else None
 
 
-def tokenizer_file(source: PathLike) -> Path | None:
+def tokenizer_file(source: PathLike | None) -> Path | None:
     """Return the tokenizer's file, unless `source` names none on this machine."""
+    if source is None:
+        return None
     path = Path(source)
     return next(filter(os.path.isfile, (path, *(path / name for name in TOKENIZER_FILES))), None)
 
@@ -205,8 +272,9 @@ def tokenizer_file(source: PathLike) -> Path | None:
 def located(source: Source) -> Source:
     """Return the source with absolute paths, so that it means the same in any folder."""
     source = replace(source, feed=with_absolute_paths(source.feed))
-    if isinstance(source, TextFile) and tokenizer_file(source.tokenizer):
-        source = replace(source, tokenizer=Path(source.tokenizer).resolve())
+    if isinstance(source, TextFile) and source.tokenizer and tokenizer_file(source.tokenizer):
+        path = Path(source.tokenizer)  # in the hub's cache it is a link, whose target has lost the suffix
+        source = replace(source, tokenizer=path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
     if isinstance(source, ImageFolder):
         folders = {name: Path(folder).resolve() for name, folder in source.folders.items()}
         if isinstance(file := source.preprocess, TransformFile):

@@ -14,6 +14,7 @@ from trtkit.core.messages import without_repeats
 from trtkit.core.record import Record, Target, record_path
 from trtkit.core.serialization import digest_of
 from trtkit.core.shapes import Shapes
+from trtkit.data.fingerprints import fingerprint
 from trtkit.execution.outputs import require_outputs
 from trtkit.pipeline import splits
 from trtkit.pipeline.advice import advise
@@ -30,8 +31,11 @@ from trtkit.runtime.building.timing_cache import default_cache, keeps_timings
 from trtkit.runtime.cuda.processes import other_processes
 from trtkit.runtime.target import usable_gpu, why_no_engines
 from trtkit.search.fastest import Search
+from trtkit.sources.info import informed
+from trtkit.sources.resolve import as_path, output_for, resolved
 from trtkit.spec.build import BuildSpec, built_with
-from trtkit.spec.data import Data
+from trtkit.spec.data import Data, with_found
+from trtkit.spec.models import Model
 from trtkit.spec.options import BuilderOptions, Check, Precision, changed, flag
 from trtkit.spec.tasks import TaskOptions
 from trtkit.tuning.bases import FP32, bases_of, spec_of
@@ -50,7 +54,7 @@ FINAL_SECONDS, FINAL_SHARE = 10, 0.1
 
 
 def tune(
-    model: PathLike,
+    model: Model,
     output: PathLike | None = None,
     *,
     data: Data,
@@ -70,16 +74,18 @@ def tune(
     The best engine so far is always on disk, and a KeyboardInterrupt has the `result` so far. If no candidate meets the
     gate, so has the GateError.
     """
-    spec = BuildSpec(
-        Path(model), output, precision, data, shapes, check, options, weights, None, force, task, validation
-    )
+    path, data = as_path(model, data, shapes)
+    output = output_for(model, output)
+    spec = BuildSpec(path, output, precision, data, shapes, check, options, weights, None, force, task, validation)
     return run_tune(spec, budget)
 
 
 @files.protecting()
 def run_tune(spec: BuildSpec, budget: float) -> TuneResult:
+    spec = resolved(spec)
     started = time.perf_counter()
     _require_tunable(spec, budget)
+    spec = informed(spec)
     backend, target = _choose_tensorrt(spec)
     if not spec.has_real_data:
         raise InputError(
@@ -174,6 +180,7 @@ def _candidates(spec: BuildSpec, backend: Backend, target: Target, half: str) ->
     select(workload.original, spec.precision, workload.removed_nodes)
     spec = with_gate(spec, workload)
     inputs = inputs_key(spec, target, workload.digest) | {"trtkit": TRIALS_SINCE}
+    inputs["data"] = fingerprint(with_found(spec.data, workload.found))
     # Nothing shows that the user's code gives the same data, or the same verdicts, again.
     key = None if inputs["data"] is None or spec.judged_by_code else digest_of([inputs, shaping_options(spec)])
     return Candidates(spec, backend, target, Journal(folder, key, afresh=spec.force), half, workload)
