@@ -228,7 +228,7 @@ def test_a_companion_that_cannot_be_read(build, damage, message):
 
 def test_the_native_calibrator_keeps_its_cache_in_the_same_way(build, machine):
     machine.install("8.6")
-    arguments = ("--calibrator", "native", "--images", "images")
+    arguments = ("--calibrator", "native", "--images", "images", "--preprocess", "yolo")
     assert build(*arguments).record.int8.source == "data"
     written = caches.read(CACHE).ranges
     assert written["input"] == pytest.approx(FEED["input"].max(), rel=0.01)
