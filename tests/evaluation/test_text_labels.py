@@ -235,3 +235,11 @@ def test_what_0_2_made_of_word_labels_is_stale_and_the_rest_is_not(row, stale):
 def test_a_spreadsheets_total_is_no_sample():
     result = evaluate(classifier(), "t.csv", lines('"{text}",{n}', "text,label\n") + "Total,5\n")
     assert result.samples == len(TEXTS) and result.metrics["top1"].value == 0.8
+
+
+@pytest.mark.parametrize(("shape", "top1"), [("1x2..2x4..2x16", 1), ("2x4", 0.5)])
+def test_a_long_text_is_cut_only_at_the_largest_size(shape, top1):
+    Path("t.tsv").write_text("a b c d e good\t1\na b c d e bad\t0\nf g h i j good\t1\nf g h i j bad\t0\n")
+    data, task = trtkit.TextFile("t.tsv", "vocab.txt"), trtkit.TaskOptions(labels="t.tsv")
+    result = trtkit.evaluate(classifier(), data=data, task=task, shapes=[f"input_ids:{shape}"])
+    assert result.metrics["top1"].value == top1

@@ -15,12 +15,12 @@ from trtkit.spec.data import Data
 
 
 def wanted_shapes(
-    inputs: Sequence[TensorSpec], shapes: Shapes, profiles: Sequence[ShapeProfile] = ()
+    inputs: Sequence[TensorSpec], shapes: Shapes, profiles: Sequence[ShapeProfile] = (), end: str = "opt"
 ) -> dict[str, Dims]:
-    """Return the optimum of `--shape`, or else of an engine's first profile."""
-    wanted = {name: ranges.opt for name, ranges in profiles[0].items()} if profiles else {}
+    """Return the optimum, or another `end`, of `--shape` or else of an engine's first profile."""
+    wanted = {name: getattr(ranges, end) for name, ranges in profiles[0].items()} if profiles else {}
     given = {name: ranges[0] for name, ranges in given_shapes(inputs, shapes).items()}
-    return wanted | {name: ranges.opt for name, ranges in tied_ranges(inputs, given).items()}
+    return wanted | {name: getattr(ranges, end) for name, ranges in tied_ranges(inputs, given).items()}
 
 
 def open_data(
@@ -29,9 +29,11 @@ def open_data(
     shapes: Mapping[str, Dims],
     model: ir.Model | None,
     pairs: Pairs | None = None,
+    largest: Mapping[str, Dims] | None = None,
 ) -> Dataset:
     pairs = pairs or Pairs.of(output_shapes(model) if model else {})
-    return open_dataset(data, inputs, shapes, index_limits=index_limits(model) if model else {}, pairs=pairs)
+    limits = index_limits(model) if model else {}
+    return open_dataset(data, inputs, shapes, index_limits=limits, largest=largest or {}, pairs=pairs)
 
 
 def batches(dataset: Dataset, shapes: Mapping[str, Dims], size: int = 1) -> Iterator[Batch]:

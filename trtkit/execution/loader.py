@@ -91,7 +91,9 @@ class Loader:
         # An engine's inputs are the stricter: they have ranges, and may be static where the model's are not.
         strict = max(sides, key=lambda side: (bool(side.profiles), -sum(spec.shape.count(-1) for spec in side.inputs)))
         wanted = batching.wanted_shapes(strict.inputs, self.data_shapes, strict.profiles)
-        return batching.open_data(data, strict.inputs, wanted, model, Pairs.of(sides[-1].output_shapes, task)), wanted
+        largest = batching.wanted_shapes(strict.inputs, self.data_shapes, strict.profiles, "max")
+        pairs = Pairs.of(sides[-1].output_shapes, task)
+        return batching.open_data(data, strict.inputs, wanted, model, pairs, largest), wanted
 
 
 def takes_same_data(first: TensorSpec, second: TensorSpec) -> bool:
