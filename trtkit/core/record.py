@@ -87,6 +87,7 @@ class Record:
     independence: Independence | None = None
     modules: dict[str, str] = field(default_factory=dict)  # torch's path for the nodes that are named above
     info: ModelInfo | None = None
+    class_names: tuple[str, ...] = ()  # by the build's labels
 
 
 def record_path(engine: PathLike) -> Path:

@@ -58,3 +58,4 @@ class TaskScore:
     other_drops: dict[str, float] = field(default_factory=dict)
     deviations: tuple[Deviation, ...] = ()
     certain: bool = False
+    _class_names: tuple[str, ...] = field(default=(), compare=False, repr=False)  # by the labels, for the record

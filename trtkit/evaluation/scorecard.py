@@ -102,7 +102,11 @@ class Scorecard:
         # The user's metric comes last, so that it gives way where it takes a name of trtkit's.
         for task in sorted(self.tasks.chosen, key=lambda task: task.kind == "metric"):
             how, certain = self.tasks.chosen[task], task.certain or self.tasks.confirms(task)
-            verdicts[task] = TaskScore(task.kind, task.outputs, task.description, how, certain=certain)
+            known = self.tasks.class_names(task) if task is self.tasks.labelled else {}
+            names = tuple(known.get(index, str(index)) for index in range(max(known, default=-1) + 1))
+            verdicts[task] = TaskScore(
+                task.kind, task.outputs, task.description, how, certain=certain, _class_names=names
+            )
             if task not in self.scores:
                 continue
             figures = [scores.figures(intervals) for scores in self.scores[task]]

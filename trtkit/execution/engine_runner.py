@@ -25,21 +25,22 @@ from trtkit.spec.options import BuilderOptions
 
 
 class EngineRunner(Runner):
-    """The outputs of an engine, from a file or from its bytes."""
+    """The outputs of an engine, from a file or from its bytes. They are arrays, also for inputs on the GPU."""
 
     ran_on = "engine"
 
-    def __init__(self, source: PathLike | bytes, options: BuilderOptions) -> None:
-        # A check runs too few batches for a CUDA graph to pay.
+    def __init__(self, source: PathLike | bytes, options: BuilderOptions, repeated: bool = False) -> None:
+        # A check runs too few batches for a CUDA graph to pay. Calls that are `repeated` get the engine's default.
+        graph = None if repeated else False
         self._engine = Engine(
-            source, backend=options.backend, device=options.device, plugins=options.plugins, cuda_graph=False
+            source, backend=options.backend, device=options.device, plugins=options.plugins, cuda_graph=graph
         )
         self.inputs, self.profiles = self._engine.inputs, self._engine.profiles
         self.output_shapes = {spec.name: spec.shape for spec in self._engine.outputs}
         self.outputs = list(self.output_shapes)
 
     def run(self, feed: Arrays) -> dict[str, Array]:
-        return self._engine.infer(feed)
+        return self._engine._infer(feed, {}, None, to_host=True)
 
     def close(self) -> None:
         self._engine.close()

@@ -46,12 +46,16 @@ class Side:
 
 @dataclass(frozen=True)
 class Loader:
-    """Opens models and engines with the user's options. `weights` are a Caffe network's, and `stack` closes engines."""
+    """Opens models and engines with the user's options. `weights` are a Caffe network's, and `stack` closes engines.
+
+    An engine whose calls are `repeated` runs as a CUDA graph.
+    """
 
     weights: PathLike | None
     shapes: Shapes
     options: BuilderOptions
     stack: ExitStack
+    repeated: bool = False
 
     @classmethod
     def of(
@@ -80,7 +84,7 @@ class Loader:
         """Open a model or an engine. With `inner`, an engine gives the debug tensors and outputs that it accepts."""
         if not is_engine(path):
             return Side.of_model(str(path), self.model(path))
-        runner = DebugRunner(path, inner, self.options) if inner else EngineRunner(path, self.options)
+        runner = DebugRunner(path, inner, self.options) if inner else EngineRunner(path, self.options, self.repeated)
         self.stack.enter_context(runner)
         return Side(str(path), runner.inputs, None, runner, runner.profiles, read_record(path), runner.output_shapes)
 

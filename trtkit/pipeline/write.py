@@ -53,6 +53,7 @@ def write_files(
     found = findings(spec, verdict, built.model)
     if found["int8"]:
         found["int8"] = with_engine_share(found["int8"], candidate, built, target)
+    scores = verdict.accuracy.tasks if verdict.accuracy else ()
     record = Record(
         plan_sha256=hashlib.sha256(built.engine).hexdigest(),
         trtkit=__version__,
@@ -73,6 +74,7 @@ def write_files(
         shape_tensors=built.tensors.shape_tensors,
         independence=prove_independence(workload.original, workload.profiles),
         info=spec.info,
+        class_names=max((task._class_names for task in scores), key=len, default=()),
         **found,
     )
     write_engine(spec.destination, built.engine, record)

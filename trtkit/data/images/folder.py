@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError, TrtkitError
@@ -44,8 +45,10 @@ class PictureFiles:
         return (path.relative_to(self._root) if path.is_relative_to(self._root) else path).as_posix()
 
 
-class Pictures(PictureFiles):
-    def __init__(self, source: Path, preprocess: Preprocess, spec: TensorSpec, shapes: Mapping[str, Dims]) -> None:
+class PictureInput:
+    """An input, with the preprocessing that turns any picture into its tensor."""
+
+    def __init__(self, preprocess: Preprocess, spec: TensorSpec, shapes: Mapping[str, Dims]) -> None:
         self._bytes = spec.dtype == "uint8"
         if len(spec.shape) not in (3, 4) or not (self._bytes or is_float(dtype_of(spec))):
             raise InputError(
@@ -57,20 +60,21 @@ class Pictures(PictureFiles):
         self.shape = (1, *shape[1:]) if self.batched else shape
         self._planar = self.settings.layout == "nchw"
         self._channels = shape[-3 if self._planar else -1]
+        self._mode = "RGB" if self._channels == 3 else "L"
         if self._bytes and (preprocess.mean or preprocess.std):
             log.warning("Input '%s' takes bytes, so --mean and --std are not applied.", spec.name)
         if not self._bytes:
             multiplier, offset = normalization(self.settings, self._channels)
             self._multiplier = np.array(multiplier, np.float32).reshape(-1, 1, 1)
             self._offset = np.array(offset, np.float32).reshape(-1, 1, 1)
-        super().__init__(source)
 
-    def fill(self, index: int, out: Array) -> Placement:
+    def fit(self, picture: Image.Image, out: Array, path: Path) -> Placement:
+        """Write the tensor of an RGB or grey picture, which `path` names."""
         planes = out[0] if self.batched else out
         planes = planes if self._planar else planes.transpose(2, 0, 1)
         _, height, width = planes.shape
-        picture = open_picture(self._paths[index], "RGB" if self._channels == 3 else "L")
-        placement = place(picture.size, (width, height), self.settings, self._paths[index])
+        picture = picture if picture.mode == self._mode else picture.convert(self._mode)
+        placement = place(picture.size, (width, height), self.settings, path)
         pixels = np.atleast_3d(np.asarray(fit_picture(picture, placement, self.settings))).transpose(2, 0, 1)
         pixels = pixels[::-1] if self.settings.bgr else pixels
         if self._bytes:
@@ -99,6 +103,15 @@ class Pictures(PictureFiles):
                 numbers = [f"{channel}{value:g}" for channel, value in zip(channels, values, strict=False)]
                 parts.append(f"{name} {','.join(numbers)}")
         return ", ".join(parts)
+
+
+class Pictures(PictureInput, PictureFiles):
+    def __init__(self, source: Path, preprocess: Preprocess, spec: TensorSpec, shapes: Mapping[str, Dims]) -> None:
+        PictureInput.__init__(self, preprocess, spec, shapes)
+        PictureFiles.__init__(self, source)
+
+    def fill(self, index: int, out: Array) -> Placement:
+        return self.fit(open_picture(self._paths[index], self._mode), out, self._paths[index])
 
 
 def normalization(settings: Preprocess, channels: int = 3) -> tuple[tuple[float, ...], tuple[float, ...]]:

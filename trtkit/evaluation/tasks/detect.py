@@ -159,11 +159,11 @@ class Detect(Task):
         boxes = self.layout.candidates(outputs, sample, MIN_SCORE if several else None).best(MIN_SCORE, MAX_CANDIDATES)
         return self._final(boxes, outputs, sample, MAX_OVERLAP)
 
-    def deployed(self, outputs: Arrays, sample: Sample) -> Boxes:
-        """Return the boxes that a user would see, and those with half the confidence."""
+    def deployed(self, outputs: Arrays, sample: Sample, confidence: float = CONFIDENT / 2) -> Boxes:
+        """Return the boxes that a user would see at a confidence, by default at half the usual one."""
         several = not self.layout.needs_nms and self.layout.activation == "sigmoid"
-        boxes = self.layout.candidates(outputs, sample, CONFIDENT / 2 if several else None)
-        return self._final(boxes.best(CONFIDENT / 2, MAX_CANDIDATES), outputs, sample, AGREEMENT_OVERLAP)
+        boxes = self.layout.candidates(outputs, sample, confidence if several else None)
+        return self._final(boxes.best(confidence, MAX_CANDIDATES), outputs, sample, AGREEMENT_OVERLAP)
 
     def _final(self, boxes: Boxes, outputs: Arrays, sample: Sample, max_overlap: float) -> Boxes:
         def limit(scores: Array) -> int:

@@ -54,9 +54,14 @@ class Engine:
         and the results are `GpuTensor`s. `outputs` has tensors or arrays to write into, which are then returned.
         With a `stream`, results on the GPU are queued there and the call does not wait for them.
         """
+        return self._infer(feed, outputs or {}, stream, to_host=False)
+
+    def _infer(
+        self, feed: Mapping[str, Any], outputs: Mapping[str, Any], stream: object, to_host: bool
+    ) -> dict[str, Any]:
         with self._lock, self._loaded.device.active():
             self._require_open()
-            return self._session.run(feed, outputs or {}, stream)
+            return self._session.run(feed, outputs, stream, to_host)
 
     def context(self) -> "Engine":
         """Return another execution context of this engine, for another thread or stream. Close each separately."""

@@ -46,7 +46,10 @@ class Session:
         self._checked: object = None
         self._reads_shapes = any(each.on_host for each in (*execution.inputs.values(), *execution.outputs.values()))
 
-    def run(self, feed: Mapping[str, Any], outputs: Mapping[str, Any], callers_stream: object) -> dict[str, Any]:
+    def run(
+        self, feed: Mapping[str, Any], outputs: Mapping[str, Any], callers_stream: object, to_host: bool
+    ) -> dict[str, Any]:
+        """Run once. The results are on the GPU if any of the caller's tensors is, unless they go `to_host`."""
         execution, pool, own = self._execution, self._pool, callers_stream is None
         stream = execution.stream if own else stream_handle(callers_stream)
         inputs = {name: self._input(name, value, stream, own) for name, value in feed.items()}
@@ -59,6 +62,7 @@ class Session:
         self._check(inputs, targets)
         self._check_memory(lent)
         results: dict[str, Any] = dict.fromkeys(execution.outputs)
+        on_gpu = bool(lent) and not to_host
         lenders = {each.after for each in lent.values() if each.after}
         for lender in lenders:
             pool.order(stream, lender)
@@ -67,14 +71,14 @@ class Session:
             for name, binding in execution.outputs.items():
                 if name in execution.data_dependent:
                     addresses.append(0)
-                elif lent and name not in targets and not binding.on_host:
+                elif on_gpu and name not in targets and not binding.on_host:
                     results[name] = pool.take(name, binding.shape, binding.dtype, stream, callers_stream)
                     addresses.append(results[name].pointer)
                 else:
                     addresses.append(_direct(targets.get(name)) or binding.reserve(binding.nbytes))
             repeated = self._launch(tuple(addresses), stream)
             for name, binding in execution.outputs.items():
-                if lent and name in execution.data_dependent:
+                if on_gpu and name in execution.data_dependent:
                     self._device.synchronize(stream)  # for its shape
                     results[name] = pool.take(name, binding.shape, binding.dtype, stream, callers_stream)
                     self._device.copy(results[name].pointer, binding.pointer, binding.nbytes, stream)
