@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trtkit.core import files, sniff
+from trtkit.core.ends import Ends
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
 from trtkit.core.model_info import ModelInfo
@@ -87,6 +88,7 @@ class Record:
     independence: Independence | None = None
     modules: dict[str, str] = field(default_factory=dict)  # torch's path for the nodes that are named above
     info: ModelInfo | None = None
+    ends: Ends = field(default_factory=Ends)
     class_names: tuple[str, ...] = ()  # by the build's labels
 
 
