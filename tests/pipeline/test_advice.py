@@ -41,7 +41,7 @@ def test_a_collapse_is_reported_also_when_the_engine_is_reused(build):
 
 def test_a_classifier_with_the_default_preset(build):
     done = build("--fp16", "--images", "images")
-    assert "--preprocess imagenet" in done.err and "in turn under 3 conventions" in done.record.data
+    assert "--preprocess imagenet" in done.err and "under 3 conventions" in done.record.data
     assert "--preprocess imagenet" not in build("--fp16", *IMAGES, "--force").err
 
 

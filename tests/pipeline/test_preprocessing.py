@@ -96,23 +96,51 @@ def test_a_scale_that_is_folded_into_the_weights_is_found():
 def test_dark_pictures_are_no_sign_of_another_scale(photos):
     for index, picture in enumerate(pictures.pixels(COUNT) // 40):
         Image.fromarray(picture).save(photos / f"{index:02}.png")
-    assert "in turn under 3 conventions" in quantize(network(bias=1)).data
+    assert "under 3 conventions" in quantize(network(bias=1)).data
 
 
 def test_the_model_is_right_under_each_convention_that_is_left():
-    assert "in turn under 3 conventions" in quantize(network(bias=0.3)).data
+    assert "under 3 conventions" in quantize(network(bias=0.3)).data
     assert max(map(error_on, NEAR_ONE.values())) < 0.05
     trtkit.quantize("net.onnx", "int8.onnx", data=ImageFolder("photos", Preprocess("yolo")))
     assert error_on(NEAR_ONE["imagenet"]) > 0.3
 
 
-def test_a_convention_under_which_the_activations_explode_is_left_out():
-    result = quantize(network("n = Mul (x, k) s = Exp (n)", k=-6.0))
+def test_a_gate_holds_under_each_convention_and_not_only_their_pool():
+    # Rounding is as coarse under each, so the convention with the smallest values has the largest error.
+    accuracy = quantize(network(), check=trtkit.Check(max_error=1)).accuracy
+    errors = {each.convention: each.error for each in accuracy.each}
+    assert len(errors) == 3 and {each.samples for each in accuracy.each} == {COUNT // 3}
+    assert accuracy.convention == "--preprocess yolo" and accuracy.error == max(errors.values())
+    assert accuracy.error == pytest.approx(error_on(UNIT), rel=0.1)
+    between = np.mean([accuracy.error, np.sqrt(np.mean(np.square(list(errors.values()))))])
+    with pytest.raises(trtkit.GateError, match="under --preprocess yolo, the error"):
+        quantize("net.onnx", check=trtkit.Check(max_error=between, min_int8_share=1))
+    quantize("net.onnx", check=trtkit.Check(max_error=between, min_int8_share=0))
+    assert max(map(error_on, NEAR_ONE.values())) < between
+
+
+def test_evaluate_holds_each_convention():
+    Path(network("s = Max (x, k)", k=-1.0)).rename("clipped.onnx")  # which only ImageNet's values go under
+    with pytest.raises(trtkit.GateError, match="under --preprocess imagenet --resize stretch, "):
+        trtkit.evaluate("clipped.onnx", reference=network(), data=ImageFolder("photos"), max_drop=0.01)
+
+
+def test_a_convention_under_which_the_float_model_gives_nan_is_not_held():
+    text = "(float[N, 3, 16, 16] x) => (float[N, 8, 16, 16] y) { c = Conv (x, w) y = Sqrt (c) }"
+    model = models.save(models.model(text, w=np.random.default_rng(0).random((8, 3, 1, 1))), "net.onnx")
+    accuracy = quantize(model, check=trtkit.Check(max_error=0.1)).accuracy
+    assert not accuracy.others and error_on(UNIT) < 0.1
+
+
+@pytest.mark.parametrize("front", ["n = Mul (x, k) s = Exp (n)", "s = Sqrt (x)"])
+def test_a_convention_under_which_the_activations_explode_is_left_out(front):
+    result = quantize(network(front, k=-6.0))
     assert "explode" in result.data and error_on(UNIT) < 0.05
 
 
 def test_a_grey_model_gets_no_colour_convention():
-    assert "in turn under 2 conventions" in quantize(network(channels=1)).data
+    assert "under 2 conventions" in quantize(network(channels=1)).data
 
 
 def test_any_three_samples_have_every_convention():

@@ -53,7 +53,8 @@ class Accuracy:
     `ran_on` is `simulation` or `engine`. `agreement` is the worst output's, and `agreement_kind` is `top-1`, `boxes` or
     `token`. `held_out` says that the samples played no part in calibration, and `helped_choose` that they had a say in
     which layers are float. `shapes` lists the shapes at which the engine was run, or the ends of the profiles that
-    were simulated, and `collapsed_at` is one at which it goes wrong.
+    were simulated, and `collapsed_at` is one at which it goes wrong. Where several conventions of preprocessing
+    are left, the figures are of the worst `convention`, and `others` has those of the rest, on the same samples.
     """
 
     ran_on: str
@@ -69,6 +70,13 @@ class Accuracy:
     metrics: dict[str, Figure] = field(default_factory=dict)
     helped_choose: bool = False
     collapsed_at: str | None = None
+    convention: str | None = None
+    others: tuple["Accuracy", ...] = ()
+
+    @property
+    def each(self) -> tuple["Accuracy", ...]:
+        """The figures under each convention, the worst first."""
+        return replace(self, others=()), *self.others
 
     @property
     def used_for(self) -> Split:
@@ -76,7 +84,8 @@ class Accuracy:
 
     def on_samples(self, used_for: Split) -> "Accuracy":
         """Return the same figures, as measured on samples that had these uses."""
-        return replace(self, held_out=Split.CALIBRATION not in used_for, helped_choose=Split.SELECTION in used_for)
+        held_out, others = Split.CALIBRATION not in used_for, tuple(each.on_samples(used_for) for each in self.others)
+        return replace(self, held_out=held_out, helped_choose=Split.SELECTION in used_for, others=others)
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,7 @@ from trtkit.spec.data import (
     RandomData,
     Source,
     TextFile,
+    as_options,
     draw,
     is_default,
     path_of,
@@ -54,7 +55,7 @@ class Batch:
     """`count` real samples, named by `labels`. Any further rows repeat them, to fill a batch of fixed size.
 
     `indices` are their positions in the whole source, and `placements` has those that are pictures, by row.
-    A `whole` feed is one sample, whatever its first axis is.
+    A `whole` feed is one sample, whatever its first axis is. `convention` is that of its dataset.
     """
 
     feed: dict[str, Array]
@@ -63,6 +64,7 @@ class Batch:
     indices: Sequence[int] = ()
     placements: dict[int, Placement] = field(default_factory=dict)
     whole: bool = False
+    convention: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +82,8 @@ class Dataset:
     mask: str | None = None  # the input that is 0 where trtkit itself has padded a sample
     of_texts: bool = False
     paired: bool = False  # samples 2N and 2N + 1 are the two texts of a pair, which no draw parts
-    _others: Sequence[Samples] = ()  # the same pictures under further conventions
+    convention: str | None = None  # as options, for one of several that the caller may use
+    _conventions: Mapping[str, Samples] = field(default_factory=dict)  # the pictures under each, if there are several
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -94,9 +97,10 @@ class Dataset:
         """Return the name of every sample in the source, also of those that were not drawn."""
         return [self._samples.label(index) for index in range(len(self._samples))]
 
-    def under_one_convention(self) -> "Dataset":
-        """Return the samples all prepared alike, so that copies of a picture are equal."""
-        return replace(self, _others=())
+    def by_convention(self) -> list["Dataset"]:
+        """Return the same samples under each convention of preprocessing that is left, the likeliest first."""
+        each = self._conventions.items()
+        return [replace(self, _samples=samples, convention=name, _conventions={}) for name, samples in each] or [self]
 
     def subset(self, indices: Iterable[int]) -> "Dataset":
         return replace(self, _indices=[self._indices[index] for index in indices])
@@ -118,7 +122,7 @@ class Dataset:
 
         Several conventions take turns by position, so that each has its share of any subset.
         """
-        turns = cycle((self._samples, *self._others))
+        turns = cycle(self._conventions.values() or [self._samples])
         pending: deque[tuple[Batch, list[Future[None]]]] = deque()
         with thread_pool() as pool:
             for group in self._groups(fixed_batch(self.inputs) or max(size, 1)):
@@ -184,7 +188,8 @@ class Dataset:
                 if placement:
                     batch.placements.setdefault(row, placement)
 
-        batch = Batch(feed, len(group), [self._samples.label(index) for index in group], group, whole=not batched)
+        labels = [self._samples.label(index) for index in group]
+        batch = Batch(feed, len(group), labels, group, whole=not batched, convention=self.convention)
         full = all(array.shape[:1] == (len(group),) for array in feed.values())
         if full and isinstance(self._samples, ArraySamples) and self._samples.adjoin(group):
             return batch, [pool.submit(self._samples.fill_all, group, feed)]
@@ -225,9 +230,9 @@ def open_dataset(
     if fed:
         samples = WithFedInputs(dataset._samples, fed, inputs, shapes)
         origin = f"{dataset._origin}, with --feed for {listing(fed)}"
-        others = [WithFedInputs(each, fed, inputs, shapes) for each in dataset._others]
+        each = {name: WithFedInputs(one, fed, inputs, shapes) for name, one in dataset._conventions.items()}
         dataset = replace(
-            dataset, inputs=inputs, _samples=samples, _indices=range(len(samples)), _origin=origin, _others=others
+            dataset, inputs=inputs, _samples=samples, _indices=range(len(samples)), _origin=origin, _conventions=each
         )
     if not isinstance(data, FileSource) or data.samples is None:
         return dataset
@@ -261,10 +266,11 @@ def _open(
         return of(noise, f"random samples (seed {data.seed}): {bounds}", synthetic=True)
     if isinstance(data, FoundImages):
         each = [PairedPictures(replace(data, preprocess=one), inputs, shapes) for one in data.conventions]
-        way = f"in turn under {len(each)} conventions" if data.others else "preprocessing found"
+        way = f"under {len(each)} conventions" if data.others else "preprocessing found"
         ways = "; ".join(pictures.describe() for pictures in each)
         origin = f"images from {' and '.join(map(str, data.folders.values()))}, {way} ({data.evidence}): {ways}"
-        return of(each[0], origin, _others=each[1:])
+        named = dict(zip(map(as_options, data.conventions), each, strict=True))
+        return of(each[0], origin, _conventions=named if data.others else {})
     if isinstance(data, ImageFolder):
         pictures = PairedPictures(data, inputs, shapes)
         given = data.preprocess if isinstance(data.preprocess, Preprocess) else None

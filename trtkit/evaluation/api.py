@@ -19,7 +19,7 @@ from trtkit.data.dataset import Dataset
 from trtkit.evaluation.advice import warn_about
 from trtkit.evaluation.conventions import find_conventions, narrow_by_labels
 from trtkit.evaluation.evaluator import Evaluator, Reference
-from trtkit.evaluation.gates import missed_drop, undecided_drop
+from trtkit.evaluation.gates import missed_drop, undecided_drop, under
 from trtkit.evaluation.pairing import open_runners, share_data, takes_bytes, with_recorded_preprocessing
 from trtkit.evaluation.results import Evaluation
 from trtkit.evaluation.sample import Case
@@ -89,13 +89,19 @@ def evaluate(
         data = _with_preprocessing(data, sides, loader, task)
         sides, data = share_data(sides, data)
         dataset, wanted = loader.data(sides, data, None, task)
-        result = _score(sides, dataset, wanted, task, mask, max_drop)
+        results = [_score(sides, each, wanted, task, mask, max_drop) for each in dataset.by_convention()]
+    # Under a convention that is not the model's, a detector may find no boxes to compare.
+    result = max(results, key=lambda each: (bool(_drops(each)), bool(each.missed), _drops(each)))
     warn_about(result.tasks, result.metrics, dataset.default_preset)
     if max_drop is not None and (doubt := undecided_drop(result.tasks, result.samples, max_drop)):
         log.warning("%s Give more data.", doubt)
     if result.missed:
         raise GateError(f"The gate is missed: {result.missed}.", result)
     return result
+
+
+def _drops(result: Evaluation) -> list[float]:
+    return [task.drop for task in result.tasks if task.drop is not None]
 
 
 def _check_request(data: Data, task: TaskOptions, max_drop: float | None) -> None:
@@ -191,14 +197,14 @@ def _score(
         ran_on=model.ran_on,
         reference=other.name if other else None,
         reference_ran_on=original.ran_on if other else None,
-        data=dataset.description,
+        data=dataset.description + (f"; the worst is {dataset.convention}" if dataset.convention else ""),
         samples=len(dataset),
         labels=tasks.labels.description if tasks.labels else None,
         mask=tasks.mask,
         tasks=scores,
         metrics=metrics,
         max_drop=max_drop,
-        missed=missed,
+        missed=missed and under(dataset.convention, missed),
         worst_classes=tuple(card.worst_classes(main)),
         worst_samples=tuple(card.worst_samples(main)),
     )

@@ -44,7 +44,8 @@ class Simulator(Evaluator):
         """Measure all that a gate may ask for. `task` may be another evaluator's tasks, on the same source of data."""
         outputs = [name_of(value) for value in workload.model.graph.outputs if value.name not in workload.beyond_cpu]
         runner = workload.runner(workload.reference, [*workload.checked, *outputs], len(data))
-        reference, corners = _reference(workload, runner, data, check.mask), []
+        batches = partial(Dataset.batches, size=workload.batch_size())
+        reference, corners = Reference.under_each_convention(runner, data, batches, check.mask or data.mask), []
         for feed in simulated_corners(workload, data):
             try:
                 corners.append(reference.case(Batch(dict(feed), 0, [])))
@@ -67,7 +68,8 @@ class Simulator(Evaluator):
     ) -> "Simulator":
         """Measure only the errors, the loss and any `tasks`, on a few samples that are all held."""
         runner = workload.runner(workload.model, [*workload.checked, *_read_by(tasks)], len(data))
-        reference = _reference(workload, runner, data, mask).holding(math.inf)
+        batches = partial(data.batches, workload.batch_size())
+        reference = Reference(runner, batches, len(data), data.inputs, mask or data.mask).holding(math.inf)
         require_mask_fits(mask, reference.held[0], workload.checked)
         shapes = reference.shapes(workload.model, workload.checked)
         simulator = cls(reference, shapes, tasks, model=workload.model, for_search=True)
@@ -87,7 +89,7 @@ def engine_evaluator(workload: Workload, data: Dataset, check: Check, task: Task
     """Open an evaluator of engines: on the samples, and then at the minimum, optimum and maximum of every profile."""
     outputs = [name_of(value) for value in workload.model.graph.outputs]
     with _float_runner(workload) as runner:
-        start = Reference(runner, partial(_fitting, workload, data), len(data), data.inputs, check.mask or data.mask)
+        start = Reference.under_each_convention(runner, data, partial(_fitting, workload), check.mask or data.mask)
         reference = start.holding(HELD_BYTES)
         require_mask_fits(check.mask, reference.held[0], outputs)
         tasks = _find_tasks(workload, data, check.mask, task, reference.held, outputs)
@@ -104,10 +106,6 @@ def _read_by(tasks: TaskSet | None) -> list[str]:
     return [name for task in (tasks.chosen if tasks else ()) for name in task.outputs]
 
 
-def _reference(workload: Workload, runner: Runner, data: Dataset, mask: str | None) -> Reference:
-    return Reference(runner, partial(data.batches, workload.batch_size()), len(data), data.inputs, mask or data.mask)
-
-
 def _find_tasks(
     workload: Workload,
     data: Dataset,
@@ -122,6 +120,7 @@ def _find_tasks(
     """
     if data.synthetic:
         return None
+    cases = [case for case in cases if case.batch.convention == cases[0].batch.convention]
     first = cases[: math.ceil(FIRST_SAMPLES / max(cases[0].batch.count, 1))]
 
     def tasks_of(names: Sequence[str]) -> TaskSet:

@@ -1,10 +1,12 @@
 """The one comparison of a runner with its reference: under the check, the search, `evaluate`, `compare` and `tune`."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
+from statistics import fmean
 from typing import TypeVar
 
 import onnx_ir as ir
@@ -14,9 +16,9 @@ from trtkit.core.arrays import Arrays
 from trtkit.core.results import Accuracy
 from trtkit.core.shapes import Dims, TensorSpec
 from trtkit.core.threads import map_ahead
-from trtkit.data.dataset import Batch
+from trtkit.data.dataset import Batch, Dataset
 from trtkit.evaluation.corners import label_of
-from trtkit.evaluation.gates import scaled
+from trtkit.evaluation.gates import scaled, unfounded
 from trtkit.evaluation.recognition import find_agreements, find_losses, find_tasks, seen_outputs
 from trtkit.evaluation.row_order import RowOrder
 from trtkit.evaluation.sample import Case
@@ -27,6 +29,8 @@ from trtkit.execution.runner import Runner
 from trtkit.graph.edit import tensors
 
 Self = TypeVar("Self", bound="Evaluator")
+Tallies = Mapping[str | None, Tally]
+"""A tally for each convention of preprocessing. The first also has the corners."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,14 @@ class Reference:
     inputs: Sequence[TensorSpec]
     mask: str | None = None
     held: Sequence[Case] = ()
+
+    @classmethod
+    def under_each_convention(
+        cls, runner: Runner, data: Dataset, batches: Callable[[Dataset], Iterable[Batch]], mask: str | None
+    ) -> "Reference":
+        """Take all the samples once for each convention of preprocessing that is left."""
+        each = data.by_convention()
+        return cls(runner, lambda: chain.from_iterable(map(batches, each)), len(data) * len(each), data.inputs, mask)
 
     def case(self, batch: Batch) -> Case:
         """Run the reference on one batch."""
@@ -134,13 +146,17 @@ class Evaluator:
     def evaluate(self, runner: Runner, title: str, intervals: bool = False) -> Outcome:
         """Compare a runner with the reference, as an activity with this title. The 95% `intervals` are slow."""
         with progress.track(title, self.steps) as advance:
-            tally = self.tally(runner, advance)
-        return self._outcome(tally, runner.ran_on, intervals)
+            tallies = self.tally(runner, advance)
+        return self._outcome(tallies, runner.ran_on, intervals)
 
-    def tally(self, runner: Runner, advance: progress.Advance, scorecard: Scorecard | None = None) -> Tally:
+    def tally(self, runner: Runner, advance: progress.Advance, scorecard: Scorecard | None = None) -> Tallies:
         """Run every sample and corner, and add up the results. The tasks' scores go to `scorecard`, if one is given."""
-        scorecard = scorecard or (Scorecard(self.tasks) if self.tasks else None)
-        tally = Tally(self.shapes, self._agreements, self._losses, scorecard, self._error_intervals, self._order)
+
+        def start() -> Tally:
+            card = scorecard or (Scorecard(self.tasks) if self.tasks else None)
+            return Tally(self.shapes, self._agreements, self._losses, card, self._error_intervals, self._order)
+
+        tallies = defaultdict[str | None, Tally](start)
 
         def run(item: tuple[Case, Sequence[Expected]]) -> tuple[Case, Sequence[Expected], Arrays]:
             return *item, runner.run(item[0].batch.feed)
@@ -151,12 +167,12 @@ class Evaluator:
         # After an error too, their threads must have ended before an engine is closed.
         with closing(self._cases()) as cases, closing(runs()) as results:
             for case, expected, got in results:
-                tally.add(case, expected, got)
+                tallies[case.batch.convention].add(case, expected, got)
                 advance(case.batch.count)
         for case in self.corners:
-            tally.add_corner(label_of(case.batch.feed), case, runner.run(case.batch.feed))
+            next(iter(tallies.values())).add_corner(label_of(case.batch.feed), case, runner.run(case.batch.feed))
             advance(1)
-        return tally
+        return tallies
 
     def _cases(self) -> Generator[tuple[Case, Sequence[Expected]], None, None]:
         yield from zip(self.reference.held, self._expected, strict=True)
@@ -166,14 +182,36 @@ class Evaluator:
     def _expect(self, case: Case) -> list[Expected]:
         return list(self.tasks.expect(case)) if self.tasks else []
 
-    def _outcome(self, tally: Tally, ran_on: str, intervals: bool) -> Outcome:
-        accuracy = tally.accuracy(ran_on, intervals)
+    def _outcome(self, tallies: Tallies, ran_on: str, intervals: bool) -> Outcome:
+        return _worst([self._outcome_under(name, tally, ran_on, intervals) for name, tally in tallies.items()])
+
+    def _outcome_under(self, convention: str | None, tally: Tally, ran_on: str, intervals: bool) -> Outcome:
+        accuracy = replace(tally.accuracy(ran_on, intervals), convention=convention)
         if ran_on == "engine":
             shapes = {label_of(case.batch.feed) for case in (*self.reference.held, *self.corners)}
             accuracy = replace(accuracy, shapes=tuple(sorted(shapes)))
         deviations = (each for task in accuracy.tasks if self.follows_deviations for each in task.deviations)
         loss = tally.loss() + sum(scaled(each) ** 2 for each in deviations)
         return Outcome(accuracy, loss, tally.box_loss(), tally.decided())
+
+
+def _worst(outcomes: Sequence[Outcome]) -> Outcome:
+    """Return the worst convention's outcome, with the others' figures and their mean loss.
+
+    One under which the reference gives NaN or finds no boxes, while it answers under another, is not the caller's.
+    """
+
+    def answers(each: Outcome) -> int:
+        return (each.accuracy.agreement is not None) + sum(task.drop is not None for task in each.accuracy.tasks)
+
+    founded = [each for each in outcomes if not unfounded(each.accuracy)] or outcomes
+    left = [each for each in founded if each.accuracy.collapsed or answers(each) == max(map(answers, founded))]
+    worst, *others = sorted(left, key=lambda each: (each.accuracy.collapsed, each.loss), reverse=True)
+    accuracy = replace(
+        worst.accuracy, shapes=outcomes[0].accuracy.shapes, others=tuple(each.accuracy for each in others)
+    )
+    loss, box_loss = fmean(each.loss for each in left), max(each.box_loss for each in left)
+    return replace(worst, accuracy=accuracy, loss=loss, box_loss=box_loss)
 
 
 def _count(cases: Iterable[Case]) -> int:

@@ -22,7 +22,18 @@ MOST_DEVIATION = 0.9  # for any gate of decisions, since one answer for every in
 
 
 def missed(accuracy: Accuracy, check: Check) -> str | None:
-    """Return how the gates are missed, if they are."""
+    """Return how the gates are missed, if they are under any convention of preprocessing."""
+    for each in accuracy.each:
+        if reason := _missed_alone(each, check):
+            return under(each.convention, reason)
+    return None
+
+
+def under(convention: str | None, reason: str) -> str:
+    return f"under {convention}, {reason}" if convention else reason
+
+
+def _missed_alone(accuracy: Accuracy, check: Check) -> str | None:
     if not check.gated:
         return None
     if reason := unfounded(accuracy):
@@ -63,7 +74,7 @@ def missed_deviation(accuracy: Accuracy, check: Check) -> str | None:
     """Return how the values that no metric speaks for miss the gates, if they do. `--max-error` has its own limit."""
     drops = [check.max_drop, None if check.min_agreement is None else 1 - check.min_agreement]
     given = [drop for drop in drops if drop is not None]
-    return _deviates(accuracy.tasks, min(given)) if given else None
+    return _deviates([task for each in accuracy.each for task in each.tasks], min(given)) if given else None
 
 
 def where_checked(accuracy: Accuracy) -> str:
@@ -135,6 +146,7 @@ def undecided(accuracy: Accuracy, check: Check) -> str | None:
     """Return a sentence, if a 95% interval has a gate inside it and no other gate is clearly missed."""
     if accuracy.collapsed or missed_deviation(accuracy, check):
         return None
+    accuracy = next((each for each in accuracy.others if _missed_alone(each, check)), accuracy)
     intervals = list(_drop_intervals(accuracy.tasks, check.max_drop))
     for output in accuracy.outputs:
         if check.max_error is not None and accuracy.samples == 1:

@@ -80,9 +80,9 @@ class Probe:
         return unit < LEAST_RESPONSE * large
 
     def explodes(self, settings: Preprocess) -> bool:
-        """Return whether some layer is far larger under this normalization than it is from 0 to 1."""
+        """Return whether some layer is NaN or far larger under this normalization than it is from 0 to 1."""
         multiplier, offset = map(fmean, normalization(settings))
-        return max(self._growth(self._run(0, 255 * multiplier, offset))) > MOST_GROWTH
+        return not np.max(self._growth(self._run(0, 255 * multiplier, offset))) <= MOST_GROWTH
 
     def _run(self, seed: int, factor: float, offset: float = 0) -> Arrays:
         return self.runner.run(

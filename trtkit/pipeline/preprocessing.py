@@ -42,7 +42,7 @@ def find_preprocessing(spec: BuildSpec, model: ir.Model, profile: ShapeProfile) 
         found.require_one("--input-type uint8")
     if found.others:
         log.info(
-            "Nothing says how the pictures are prepared, so they take turns under each convention that is left. "
+            "Nothing says how the pictures are prepared, so the model must be right under each convention left. "
             "To calibrate and check under one, give %s.",
             found.choices,
         )

@@ -140,6 +140,9 @@ def _other_uses(used_for: Split, calibrated: bool) -> str:
 def _accuracy_rows(accuracy: Accuracy, calibrated: bool) -> Rows:
     samples = f"{accuracy.samples} samples{_other_uses(accuracy.used_for, calibrated)}"
     yield "Check", f"{where_checked(accuracy)}, {samples}" + (": COLLAPSED" if accuracy.collapsed else "")
+    if accuracy.convention:
+        others = "; ".join(f"{each.error:.3g} under {each.convention}" for each in accuracy.others)
+        yield "", f"under {accuracy.convention}" + (f", the worst. The error is {others}" if others else "")
     if len(accuracy.shapes) > (accuracy.ran_on == "engine"):
         yield "", f"{'at' if accuracy.ran_on == 'engine' else 'and at'} {listing(accuracy.shapes, 4)}"
     for output in accuracy.outputs:

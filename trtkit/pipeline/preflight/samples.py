@@ -84,7 +84,7 @@ def without_copies(data: Dataset, *others: Dataset) -> Dataset:
 
 def _samples(data: Dataset) -> Iterator[list[Array]]:
     batched = batch_inputs(data.inputs)
-    for batch in data.under_one_convention().batches(1):
+    for batch in data.by_convention()[0].batches(1):
         for row in range(batch.count):
             yield [each[row] if name in batched and not batch.whole else each for name, each in batch.feed.items()]
 
