@@ -28,8 +28,9 @@ def released(part):
 
 def test_every_released_name_parameter_and_attribute_remains():
     names = set(surface.python_names())
-    assert released("python") - names == {"Check(check_samples=32)"}  # a default that could not be told from a given 32
-    assert "Check(check_samples=None)" in names
+    unset = {"Check(check_samples=32)", "Preprocess(bgr=False) at 5", "Preprocess(scale=True) at 9"}
+    assert released("python") - names == unset  # defaults that could not be told from given values
+    assert {re.sub(r"=\w+", "=None", each) for each in unset} <= names
 
 
 def test_every_released_flag_remains():

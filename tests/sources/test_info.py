@@ -95,6 +95,45 @@ def test_an_option_replaces_its_part_and_a_preset_all():
     assert tensor(model, trtkit.Preprocess("yolo", "stretch")) == expected((16, 16), 2, 0, 1)
 
 
+def test_rgb_and_0_to_1_can_be_given_against_a_file():
+    stated = {"image_processor_type": "MobileViTImageProcessor", "size": 20, "crop_size": 16, "do_rescale": False}
+    model = classifier(preprocessor_config=stated)
+    assert tensor(model)[..., ::-1] == expected((31, 20), 2, 0, 1 / 255)
+    assert tensor(model, trtkit.Preprocess(bgr=False)) == expected((31, 20), 2, 0, 1 / 255)
+    assert tensor(model, trtkit.Preprocess(scale=True, std=1))[..., ::-1] == expected((31, 20), 2, 0, 1)
+    assert tensor(model, trtkit.Preprocess("yolox", "stretch", bgr=False)) == expected((16, 16), 2, 0, 1 / 255)
+
+
+YAML = """description: Ultralytics YOLOv8n-cls model
+date: 2024-05-01T10:00:00.123456
+task: classify
+imgsz:
+- 16
+- 16
+names:
+  0: no
+  1: café
+  2: 7
+"""
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_the_metadata_yaml_beside_a_model_is_read(cli, encoding):
+    model = classifier(shape="N, 3, H, W")
+    Path("m/metadata.yaml").write_text(YAML, encoding, newline="\r\n")
+    info = read_info(model)
+    assert (info.class_names, info.shapes) == (("no", "café", "7"), ("x:1x3x16x16",))
+    assert tensor(model) == expected((25, 16), 2, 0, 1)
+    assert "by metadata.yaml" in cli("evaluate", model, "--reference", model, "--images", "photos").out.split("Task")[1]
+
+
+@pytest.mark.parametrize("text", ["", "- a", "a: [", "task: [a]", "task: classify\nnames: [a]\nimgsz: [32, 32]"])
+def test_a_metadata_yaml_that_is_not_the_models_leaves_its_other_files(text):
+    model = classifier(preprocessor_config=BIT)
+    Path("m/metadata.yaml").write_text(text)
+    assert tensor(model) == expected((31, 20), 3)
+
+
 @pytest.mark.parametrize(
     "files",
     [

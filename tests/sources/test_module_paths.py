@@ -1,9 +1,15 @@
+from pathlib import Path
+
 import onnx
 import pytest
 
+import trtkit
 from tests.support import models
 from trtkit.core.errors import InputError
 from trtkit.graph.load import load_model
+from trtkit.profiler import LayerTime
+from trtkit.profiling.join import join
+from trtkit.profiling.views import groups
 from trtkit.quantization.selection import select
 from trtkit.spec.options import Precision
 
@@ -44,3 +50,26 @@ def test_a_report_shows_the_module_beside_the_node(workdir, cli):
     save_exported("net.onnx")
     for _ in ("built", "reused"):
         assert "node_logits (head): " in cli("build", "net.onnx", "--fp16", "--keep-fp32", "head").out
+
+
+def test_compare_shows_the_module_beside_the_tensor(workdir, cli):
+    save_exported("net.onnx")
+    proto = onnx.load("net.onnx")
+    name = next(node.input[1] for node in proto.graph.node if node.name == "node_conv2")
+    weight = next(each for each in proto.graph.initializer if each.name == name)
+    weight.CopyFrom(onnx.numpy_helper.from_array(-onnx.numpy_helper.to_array(weight), name))
+    onnx.save(proto, "broken.onnx")
+    assert (
+        "First wrong tensor: conv2 (blocks.1.first)"
+        in cli("compare", "net.onnx", "broken.onnx", "--html", "a.html").out
+    )
+    assert Path("a.html").read_text().count("conv2 (blocks.1.first)") == 3  # the verdict, the sources and the table
+
+
+def test_a_profile_shows_and_groups_by_the_module(workdir):
+    save_exported("net.onnx")
+    times = [LayerTime(name, 1, 1, 1, 1, 1, 0.5) for name in ("node_conv1 + node_relu1", "node_logits")]
+    layers = join(times, None, trtkit.build("net.onnx").record)
+    trtkit.export_profile(trtkit.Profile("net", layers=tuple(layers), total=times[0]), "a.html", "html")
+    assert "node_conv1 (blocks.0.first), node_relu1" in Path("a.html").read_text()
+    assert [name for name, _ in groups(layers, "module", 2)] == ["blocks.0", "head"]

@@ -64,7 +64,7 @@ def _attributes(path, kind):
         for name, hint in hints(kind).items():
             if not name.startswith("_"):
                 yield f"{path}.{name}"
-                yield from _attributes(f"{path}.{name}", hint)
+                yield from () if kind in typing.get_args(hint) else _attributes(f"{path}.{name}", hint)
 
 
 def flags():

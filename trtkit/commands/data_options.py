@@ -127,7 +127,7 @@ def to_data(values: dict[str, Any]) -> Data:
         return ImageFolder(_folders(given["images"]), transform, samples, seed, feed)
     if "images" in given:
         picture |= {name: _numbers(picture[name], name) for name in ("mean", "std") if name in picture}
-        preset, scale = picture.pop("preprocess", None), not picture.pop("no_scale", False)
+        preset, scale = picture.pop("preprocess", None), False if picture.pop("no_scale", False) else None
         return ImageFolder(_folders(given["images"]), Preprocess(preset, scale=scale, **picture), samples, seed, feed)
     if picture:
         raise InputError(f"{flag(next(iter(picture)))} only applies to pictures. Give them with --images.")

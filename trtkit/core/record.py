@@ -86,7 +86,7 @@ class Record:
     int4: FormatSummary | None = None
     sparsity: Sparsity | None = None
     independence: Independence | None = None
-    modules: dict[str, str] = field(default_factory=dict)  # torch's path for the nodes that are named above
+    modules: dict[str, str] = field(default_factory=dict)  # torch's path for each node whose name does not say it
     info: ModelInfo | None = None
     ends: Ends = field(default_factory=Ends)
     class_names: tuple[str, ...] = ()  # by the build's labels

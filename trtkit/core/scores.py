@@ -39,7 +39,8 @@ class TaskScore:
     reference's, with a 95% interval from `drop_low` to `drop_high`. `judged` counts what that figure rests on: samples,
     boxes or positions. `near_chance` is about the reference, or the model where it stands alone. `other_drops` are
     those of further figures that `--max-drop` holds, and `deviations` hold the values that no figure speaks for.
-    A task is `certain` if the user, the labels or the outputs' values leave no other reading.
+    A task is `certain` if the user, the labels or the outputs' values leave no other reading. `source` is the
+    model's file that names the task, if the user does not.
     """
 
     kind: str
@@ -58,4 +59,5 @@ class TaskScore:
     other_drops: dict[str, float] = field(default_factory=dict)
     deviations: tuple[Deviation, ...] = ()
     certain: bool = False
+    source: str | None = None
     _class_names: tuple[str, ...] = field(default=(), compare=False, repr=False)  # by the labels, for the record

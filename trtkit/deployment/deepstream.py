@@ -97,7 +97,7 @@ def nvinfer_config(
         "batch-size": min(shapes.max[0], MAX_BATCH) if interface.independence.proven else 1,
         "infer-dims": f"{channels};{height};{width}",
         "network-input-order": int(not planar),
-        "model-color-format": 2 if channels == 1 else int(settings.bgr),
+        "model-color-format": 2 if channels == 1 else int(bool(settings.bgr)),
         "net-scale-factor": f"{scale:.10g}",
         "offsets": ";".join(f"{offset:.10g}" for offset in offsets),
         "maintain-aspect-ratio": int(settings.resize == "letterbox"),

@@ -114,7 +114,7 @@ def _deviates(tasks: Sequence[TaskScore], drop: float) -> str | None:
         if each.value > whole or each.worst > one_slice:
             limit = f"{whole:.2g}" if each.value > whole else f"{one_slice:.2g} in a slice"
             kind = task_class(task)
-            named = task.chosen != "detected" or (task.labelled and task.certain)
+            named = task.chosen != "detected" or task.source or (task.labelled and task.certain)
             guess = not (named or kind.has_boxes or kind.held_whole)
             excuse = f", unless --task {task.kind} confirms that guess" if guess else " where no metric speaks"
             return f"{describe_deviation(each)}; the gate allows {limit}{excuse}"

@@ -104,8 +104,9 @@ class Scorecard:
             how, certain = self.tasks.chosen[task], task.certain or self.tasks.confirms(task)
             known = self.tasks.class_names(task) if task is self.tasks.labelled else {}
             names = tuple(known.get(index, str(index)) for index in range(max(known, default=-1) + 1))
+            source = self.tasks.info.sources.get("task") if task.kind == self.tasks.info.task else None
             verdicts[task] = TaskScore(
-                task.kind, task.outputs, task.description, how, certain=certain, _class_names=names
+                task.kind, task.outputs, task.description, how, certain=certain, source=source, _class_names=names
             )
             if task not in self.scores:
                 continue

@@ -1,7 +1,7 @@
 """The torch modules that nodes came from, which torch's default exporter keeps in their metadata."""
 
 import ast
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 import onnx_ir as ir
@@ -38,7 +38,11 @@ def nodes_for(glob: str, known: Sequence[str], model: ir.Model) -> list[str]:
     return [name for path, within in nodes_by_module(model).items() if fits(path, glob) for name in within]
 
 
-def unsaid_modules(model: ir.Model, names: Collection[str]) -> dict[str, str]:
-    """Return the path of the module of each of these nodes, where the node's name does not say it."""
-    paths = {node.name: modules_of(node) for node in model.graph.all_nodes() if node.name in names}
-    return {name: each[-1] for name, each in paths.items() if name and each and not name.startswith(f"{each[-1]}.")}
+def module_of(node: ir.Node) -> str | None:
+    return next(reversed(modules_of(node)), None)
+
+
+def unsaid_modules(model: ir.Model) -> dict[str, str]:
+    """Return the path of each node's module, where the node's name does not say it."""
+    paths = {node.name: module_of(node) for node in model.graph.all_nodes()}
+    return {name: path for name, path in paths.items() if name and path and not name.startswith(f"{path}.")}

@@ -51,7 +51,7 @@ def find_preprocessing(spec: BuildSpec, model: ir.Model, profile: ShapeProfile) 
 
 def _is_unit(settings: Preprocess) -> bool:
     settings = resolve(settings)
-    return settings.scale and set(settings.mean or ()) == {0}
+    return bool(settings.scale) and set(settings.mean or ()) == {0}
 
 
 def _has_ranges_for_yolo(spec: BuildSpec) -> bool:

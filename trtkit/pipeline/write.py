@@ -84,7 +84,6 @@ def write_files(
 def findings(spec: BuildSpec, verdict: Verdict, model: ir.Model) -> dict[str, Any]:
     """Return the fields that an engine's record and the result of `quantize` share."""
     candidate = verdict.candidate
-    named = {name for each in verdict.summaries.values() for name in (*each.float_nodes, *each.worst_layers)}
     return {
         **dict.fromkeys(QUANTIZED),
         **verdict.summaries,
@@ -94,7 +93,7 @@ def findings(spec: BuildSpec, verdict: Verdict, model: ir.Model) -> dict[str, An
         "fp32_nodes": candidate.fp32_nodes,
         "accuracy": verdict.accuracy,
         "rewrites": dict(candidate.workload.rewrites),
-        "modules": unsaid_modules(candidate.workload.original, named.union(candidate.fp32_nodes)),
+        "modules": unsaid_modules(candidate.workload.original),
     }
 
 

@@ -53,6 +53,7 @@ def join(
             layer = _describe(layer, entries.popleft() if len(entries) > 1 else entries[0])
         if record:
             layer = replace(layer, nodes=_own(own for node in layer.nodes for own in record.origins.get(node, [node])))
+            layer = replace(layer, modules={n: record.modules[n] for n in layer.nodes if n in record.modules})
         layers.append(replace(layer, reason=_reason(layer, record)))
     return layers
 

@@ -9,7 +9,10 @@ from trtkit.profiler import LayerTime
 
 @dataclass(frozen=True)
 class Layer(LayerTime):
-    """A layer's times, with what the engine says of it. `reason` is why the build kept it at its precision."""
+    """A layer's times, with what the engine says of it. `reason` is why the build kept it at its precision.
+
+    `modules` has torch's path for those of its `nodes` whose names do not say it.
+    """
 
     type: str | None = None
     precision: str | None = None
@@ -18,6 +21,7 @@ class Layer(LayerTime):
     tactic: str | None = None
     nodes: tuple[str, ...] = ()
     reason: str | None = None
+    modules: dict[str, str] = field(default_factory=dict, hash=False)
 
 
 def share_of(layers: Iterable[Layer]) -> float:

@@ -53,7 +53,7 @@ def _module(layer: Layer, depth: int) -> str:
     """Return the module of a layer's first node. Exporters name a node `/layer1/conv/Conv` or `layer1.conv`."""
     if not layer.nodes:
         return "(reformats)" if is_reformat(layer) else "(no node)"
-    modules = [_prefix(node, depth) for node in layer.nodes]
+    modules = [_prefix(f"{layer.modules[n]}.{n}" if n in layer.modules else n, depth) for n in layer.nodes]
     return "(several)" if is_opaque(layer) and len(set(modules)) > 1 else modules[0]
 
 

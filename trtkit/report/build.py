@@ -12,7 +12,7 @@ from trtkit.core.record import Record
 from trtkit.core.results import Accuracy, FormatSummary, Split, summaries_of
 from trtkit.evaluation.gates import where_checked
 from trtkit.report.scores import describe, describe_held, figure_cells
-from trtkit.report.text import print_line, print_wrapped, size
+from trtkit.report.text import print_line, print_wrapped, size, with_module
 
 Rows = Iterator[tuple[str, str]]
 
@@ -108,7 +108,7 @@ def _quantized_rows(summaries: Mapping[str, FormatSummary], modules: Mapping[str
 
 
 def _with_modules(by_node: Mapping[str, Any], modules: Mapping[str, str]) -> dict[str, Any]:
-    return {f"{name} ({modules[name]})" if name in modules else name: each for name, each in by_node.items()}
+    return {with_module(name, modules): each for name, each in by_node.items()}
 
 
 def _kernels(shown: float, unknown: float) -> str:

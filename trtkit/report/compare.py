@@ -18,7 +18,7 @@ def show_comparison(console: Console, result: Comparison) -> None:
     print_rows(console, headings, ((_row(row), "bold red" if row.name == wrong else None) for row in result.tensors))
     if result.suspects:
         console.print("\nThe largest sources of error")
-        rows = ([*errors_of(suspect), source_of(suspect), suspect.tensor] for suspect in result.suspects[:5])
+        rows = ([*errors_of(each), source_of(each), tensor_of(each, result)] for each in result.suspects[:5])
         print_rows(console, ("Adds", "At outputs", "Source", "Tensor"), ((row, None) for row in rows))
     console.print()
     for label, value in facts_of(result).items():
@@ -33,7 +33,11 @@ def _row(row: TensorDifference) -> list[str]:
     channel = "" if row.worst_channel is None else f"{row.worst_channel}: {row.worst_channel_error:.3g}"
     errors = (number(value, ".3g") for value in (row.error, row.added_error, row.largest_difference))
     counts = both(row.nan), both(row.inf)
-    return [*errors, number(row.cosine, ".5f"), channel, *counts, printable(row.op_type or ""), row.name]
+    return [*errors, number(row.cosine, ".5f"), channel, *counts, printable(row.op_type or ""), name_of(row)]
+
+
+def name_of(row: TensorDifference) -> str:
+    return f"{row.name} ({row.module})" if row.module else row.name
 
 
 def both(counts: tuple[int, int]) -> Number:
@@ -42,6 +46,10 @@ def both(counts: tuple[int, int]) -> Number:
 
 def errors_of(suspect: Suspect) -> tuple[Number, Number]:
     return number(suspect.added_error, ".3g"), number(suspect.output_error, ".3g")
+
+
+def tensor_of(suspect: Suspect, result: Comparison) -> str:
+    return next((name_of(row) for row in result.tensors if row.name == suspect.tensor), suspect.tensor)
 
 
 def source_of(suspect: Suspect) -> str:
@@ -77,7 +85,7 @@ def verdict(result: Comparison) -> list[str]:
             return ["The two are identical." if result.error == 0 else "The two agree, but for rounding."]
         return ["No one node stands out: the error builds up from many small ones.", *_remedies(result)]
     maker = f", made by the node {wrong.node} ({wrong.op_type})" if wrong.node else ""
-    lines = [f"First wrong tensor: {wrong.tensor}{maker}.", _cause(wrong, result)]
+    lines = [f"First wrong tensor: {tensor_of(wrong, result)}{maker}.", _cause(wrong, result)]
     if wrong.output_error is not None:
         effect = "NaN or infinity" if math.isinf(wrong.output_error) else f"an error of {wrong.output_error:.3g}"
         lines.append(f"That alone gives the reference's outputs {effect}.")

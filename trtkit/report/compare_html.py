@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from trtkit.core.shapes import show
 from trtkit.debugging.comparison.results import Comparison, Histograms, TensorDifference
-from trtkit.report.compare import both, errors_of, facts_of, source_of, verdict
+from trtkit.report.compare import both, errors_of, facts_of, name_of, source_of, tensor_of, verdict
 from trtkit.report.page import Html, cell, facts, page, svg, table, tag
 from trtkit.report.text import number
 
@@ -42,7 +42,10 @@ def _body(result: Comparison) -> Iterator[Html]:
     yield svg(_plot(result), _WIDTH + 16, _BOTTOM + 24, "Error along the graph")
     if result.suspects:
         yield tag("h2", "The largest sources of error")
-        rows = ([cell(each.tensor, class_="name"), source_of(each), *errors_of(each)] for each in result.suspects)
+        rows = (
+            [cell(tensor_of(each, result), class_="name"), source_of(each), *errors_of(each)]
+            for each in result.suspects
+        )
         yield table(("Tensor", "Source", "Adds", "At the outputs"), rows)
     if result._histograms:
         yield tag("h2", "Values of the worst tensors, with counts on a log scale")
@@ -65,7 +68,7 @@ def _legend(first: str, second: str) -> Html:
 def _row(index: int, row: TensorDifference, wrong: bool) -> list[object]:
     return [
         number(index, "d"),
-        cell(row.name, class_="name bad" if wrong else "name", title=row.node),
+        cell(name_of(row), class_="name bad" if wrong else "name", title=row.node),
         row.op_type,
         " / ".join(dict.fromkeys(map(show, row.shapes))),
         *(number(value, ".3g") for value in (row.error, row.inherited_error, row.added_error, row.largest_difference)),

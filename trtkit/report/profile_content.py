@@ -7,7 +7,7 @@ from trtkit.profiler import LayerTime
 from trtkit.profiling.join import brief_name
 from trtkit.profiling.results import Latency, Layer, LayerChange, Profile, Regression, Setup, share_of
 from trtkit.profiling.views import View, groups, precision_of
-from trtkit.report.text import number
+from trtkit.report.text import number, with_module
 
 NODES_COLUMN = "ONNX nodes or layer"
 TEXT_COLUMNS = ("Precision", "Type", "Output", "Note")
@@ -48,7 +48,7 @@ def time_cells(row: LayerTime) -> dict[str, str]:
 def layer_row(layer: Layer) -> Row:
     precision = precision_of(layer).replace("unknown", "")
     details = {"Precision": precision, "Type": layer.type or "", "Output": next(iter(layer.outputs), "")}
-    return Row(layer.name, details | time_cells(layer), layer.nodes)
+    return Row(layer.name, details | time_cells(layer), [with_module(node, layer.modules) for node in layer.nodes])
 
 
 def layer_table(profile: Profile, view: View) -> PlainTable:

@@ -58,7 +58,10 @@ def _charts(profile: Profile, view: View) -> Html:
         return _chart(f"Time by {by}", bars)
 
     costliest = View(top=CHART_ROWS).rows(profile.layers)[0]
-    bars = [(label(layer.nodes, layer.name, 52), layer.name, layer.share, precision_of(layer)) for layer in costliest]
+    bars = [
+        (label(layer_row(layer).nodes, layer.name, 52), layer.name, layer.share, precision_of(layer))
+        for layer in costliest
+    ]
     side = tag("div", grouped("precision", CHART_ROWS), grouped("type" if view.group_by == "type" else "module", 9))
     return tag("div", _chart("Time by layer, coloured by precision", bars), side, class_="charts")
 
@@ -83,7 +86,7 @@ def _cells(row: Row, details: Mapping[str, str | None]) -> dict[str, str]:
 def _layer(place: int, layer: Layer) -> dict[str, str]:
     details = {
         "Layer": layer.name,
-        "Nodes": ", ".join(layer.nodes),
+        "Nodes": ", ".join(layer_row(layer).nodes),
         "Inputs": ", ".join(layer.inputs),
         "Outputs": ", ".join(layer.outputs),
         "Tactic": layer.tactic,

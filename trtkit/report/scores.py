@@ -14,7 +14,7 @@ def describe(task: TaskScore) -> str:
     if task.chosen == "unsure":
         text += ", since trtkit is unsure what it means. Name its task with --task"
     elif task.chosen == "detected":
-        text += ", detected"
+        text += f", by {task.source}" if task.source else ", detected"
     return text if task.metric else f"{text}. It is not judged, as there is no --reference"
 
 

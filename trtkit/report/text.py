@@ -1,7 +1,7 @@
 """Terminal output in which users' text stays text."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import IO
 
@@ -108,3 +108,7 @@ def size(count: float) -> str:
             return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
         count /= 1024
     return f"{count:.1f} GiB"
+
+
+def with_module(node: str, modules: Mapping[str, str]) -> str:
+    return f"{node} ({modules[node]})" if node in modules else node

@@ -99,11 +99,11 @@ def with_info(data: Data, info: ModelInfo, option: str = "--text") -> Data:
     stated = dict(info.preprocessing)
     if given.resize not in (None, stated["resize"]):
         stated |= {"crop_fraction": None, "crop_rounding": None}
-    if not given.scale and stated["scale"]:
-        stated |= {"mean": None, "std": None}
-    elif given.scale and not stated["scale"] and (given.mean or given.std):  # the user's are for 0-to-1 values
+    if given.scale is False:
+        stated |= {} if stated["scale"] is False else {"mean": None, "std": None}
+    elif stated["scale"] is False and (given.scale or given.mean or given.std):  # the user's are for 0-to-1 values
         stated |= {name: stated[name] and [each / 255 for each in stated[name]] for name in ("mean", "std")}
         stated["scale"] = True
-    own = {name: value for name, value in vars(given).items() if value != getattr(Preprocess(), name)}
+    own = {name: value for name, value in vars(given).items() if value is not None}
     source = info.sources["preprocessing"] + (" and your options" if own else "")
     return replace(data, preprocess=Preprocess(**stated | own, _source=source))

@@ -43,7 +43,7 @@ def read_info(model: Path) -> ModelInfo:
         reader.ultralytics(outline.metadata, "the model's metadata")
     elif outline.picture and (path := reader.find(_YAML)) and not reader.find(_CONFIG):
         reader.ultralytics(None, path)
-    else:
+    if not reader.info.task:
         reader.folder()
     reader.default_shapes()
     return reader.info
@@ -100,7 +100,7 @@ class _Reader:
         """Read the model's own metadata, whose values are Python's text, or with None the YAML file `source`."""
         with self._reading(source):
             stated = metadata or _parse_yaml(files.read_text(source))
-            if stated.get("task") not in _ULTRALYTICS:
+            if not isinstance(stated, Mapping) or str(stated.get("task")) not in _ULTRALYTICS:
                 return
             names, size = (_literal(stated.get(key)) for key in ("names", "imgsz"))
             size = size and tuple(map(int, size if isinstance(size, list | tuple) else (size, size)))
@@ -217,7 +217,7 @@ def _parse_yaml(text: str) -> Any:
     import yaml
 
     try:
-        return yaml.safe_load(text)
+        return yaml.load(text, yaml.BaseLoader)  # which leaves all as text: a class may be named `no`
     except yaml.YAMLError as error:
         raise ValueError("it is not valid YAML") from error
 

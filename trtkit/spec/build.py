@@ -22,7 +22,8 @@ Options = TypeVar("Options")
 
 _SOURCES: dict[str, type] = {kind.__name__: kind for kind in get_args(Source)}
 # Of a record's `settings`. Version 1, which names none, has a `check_samples` of 32 where none was given.
-_SETTINGS_VERSION = 2
+# Before 3, pictures have `bgr` off and `scale` on where those were not given.
+_SETTINGS_VERSION = 3
 
 FEW_SAMPLES = 32  # enough for an output's error, which is a sum over many values in each sample
 MANY_SAMPLES = 1000  # for a task's metric: one point of top-1 takes 300 samples at the very least
@@ -137,13 +138,13 @@ class BuildSpec:
             return cls(
                 Path(record.model),
                 precision=options(Precision, stored["precision"]),
-                data=_restore_data(stored.get("data")),
+                data=_restore_data(stored.get("data"), stored.get("version", 1)),
                 shapes=stored["shapes"],
                 check=check,
                 options=options(BuilderOptions, stored["options"]),
                 weights=stored.get("weights"),
                 task=replace(options(TaskOptions, stored.get("task", {})), _info=record.info or ModelInfo()),
-                validation=_restore_data(stored.get("validation")),
+                validation=_restore_data(stored.get("validation"), stored.get("version", 1)),
                 plan=stored.get("plan"),
                 info=record.info or ModelInfo(),
             )
@@ -171,12 +172,13 @@ def _store_data(data: Data) -> dict[str, Any] | None:
     return {"kind": kind_of(data), **plain(data)}
 
 
-def _restore_data(stored: Mapping[str, Any] | None) -> Data:
+def _restore_data(stored: Mapping[str, Any] | None, version: int) -> Data:
     if stored is None:
         return None
     fields = {name: value for name, value in stored.items() if name != "kind"}
     if "preprocess" in fields:
-        fields["preprocess"] = restore(Preprocess, fields["preprocess"])
+        unset = (("bgr", False), ("scale", True)) if version < 3 else ()
+        fields["preprocess"] = restore(Preprocess, dict(i for i in fields["preprocess"].items() if i not in unset))
     if "others" in fields:
         fields["others"] = tuple(restore(Preprocess, each) for each in fields["others"])
         return FoundImages(**fields)

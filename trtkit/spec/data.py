@@ -25,7 +25,7 @@ TOKENIZER_FILES = ("tokenizer.json", "vocab.txt")
 
 @dataclass(frozen=True)
 class Preprocess:
-    """How a picture becomes a tensor. None means the preset's value.
+    """How a picture becomes a tensor. None means the value of the model's files, or else the preset's.
 
     With no setting at all, trtkit finds them out. With some and no preset, the rest are those of `yolo`.
     `mean` and `std` are in RGB order, also with `bgr`. They apply to 0-to-1 values, or to 0-to-255 without `scale`.
@@ -38,11 +38,11 @@ class Preprocess:
     resize: Resize | None = None
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
-    bgr: bool = False
+    bgr: bool | None = None
     pad_value: int | None = None
     pad_position: PadPosition | None = None
     interpolation: Interpolation | None = None
-    scale: bool = True
+    scale: bool | None = None
     layout: Layout | None = None
     crop_fraction: float | None = None
     crop_rounding: Literal["down", "even"] | None = None
@@ -50,9 +50,9 @@ class Preprocess:
 
     def __post_init__(self) -> None:
         tidy_fields(self)
-        if self.preset == "yolox":
-            object.__setattr__(self, "bgr", True)
-            object.__setattr__(self, "scale", False)
+        for name, value in (("bgr", True), ("scale", False)) if self.preset == "yolox" else ():
+            if getattr(self, name) is None:
+                object.__setattr__(self, name, value)
         for name in ("mean", "std"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, self._per_channel(name))
@@ -74,7 +74,7 @@ class Preprocess:
             values = ()
         if len(values) not in (1, 3) or not all(map(math.isfinite, values)):
             raise InputError(f"{flag(name)} needs one number, or three as R,G,B, not {given!r}.")
-        if self.scale and max(map(abs, values)) > 1:
+        if self.scale is not False and max(map(abs, values)) > 1:
             raise InputError(
                 f"{flag(name)} applies to values from 0 to 1, but {max(values, key=abs):g} is on the 0-to-255 scale. "
                 "Divide by 255, or add --no-scale."
@@ -92,14 +92,16 @@ def is_default(settings: Preprocess) -> bool:
 
 def resolve(settings: Preprocess) -> Preprocess:
     """Return the preset's values filled in. The layout depends on the model, and padding exists only in a letterbox."""
-    # ImageNet's statistics are for 0-to-1 values.
-    imagenet = settings.preset == "imagenet" and settings.scale
+    scale = settings.scale is None or bool(settings.scale)
+    imagenet = settings.preset == "imagenet" and scale  # its statistics are for 0-to-1 values
     padded = settings._resize() == "letterbox"
     position: PadPosition = "top-left" if settings.preset == "yolox" else "center"
     return replace(
         settings,
         preset=settings.preset or "yolo",
         resize=settings._resize(),
+        bgr=bool(settings.bgr),
+        scale=scale,
         mean=settings.mean or ((0.485, 0.456, 0.406) if imagenet else (0, 0, 0)),
         std=settings.std or ((0.229, 0.224, 0.225) if imagenet else (1, 1, 1)),
         pad_value=(114 if settings.pad_value is None else int(settings.pad_value)) if padded else None,

@@ -34,7 +34,12 @@ def accept_bytes(model: ir.Model, data: Data, info: ModelInfo | None = None) -> 
     planar = find_layout(spec.name, spec.shape, settings.layout) == "nchw"
     multiplier, offset = normalization(settings, spec.shape[-3 if planar else -1])
     return take_bytes(
-        model, spec.name, multiplier=multiplier, offset=offset, channels_first=planar, reverse_channels=settings.bgr
+        model,
+        spec.name,
+        multiplier=multiplier,
+        offset=offset,
+        channels_first=planar,
+        reverse_channels=bool(settings.bgr),
     )
 
 
@@ -47,4 +52,4 @@ def as_bytes(data: Data) -> Data:
         settings = replace(resolve(settings), preset="yolo")
     elif not is_default(settings):  # the user has chosen, though little of that is left here
         settings = replace(settings, preset=settings.preset or "yolo")
-    return replace(data, preprocess=replace(settings, mean=None, std=None, bgr=False, layout="nhwc"))
+    return replace(data, preprocess=replace(settings, mean=None, std=None, bgr=None, layout="nhwc"))

@@ -26,6 +26,7 @@ from trtkit.debugging.comparison.tracing import Run, Trace, trace
 from trtkit.execution.loader import Loader
 from trtkit.execution.outputs import require_outputs
 from trtkit.graph.edit import tensors as tensors_of
+from trtkit.graph.modules import module_of
 from trtkit.graph.origins import Origins, origins_of
 from trtkit.sources.info import informed_run
 from trtkit.sources.resolve import resolve, resolve_unless_dump
@@ -205,6 +206,7 @@ def _annotate(
             row,
             node=naming.users_node(node.name, origins) if (node := nodes.get(name)) else None,
             op_type=node.op_type if node else None,
+            module=module_of(node) if node else None,
             inherited_error=traced.inherited.get(name),
             added_error=added.get(name),
         )

@@ -11,7 +11,7 @@ class TensorDifference:
     """One tensor, on the sample where it differs most. Each pair holds the reference's value, then the other side's.
 
     On the sample that was traced, `inherited_error` is the worst error among the node's inputs, and `added_error`
-    what the node adds to them.
+    what the node adds to them. `module` is torch's path for the node.
     """
 
     name: str
@@ -27,6 +27,7 @@ class TensorDifference:
     op_type: str | None = None
     inherited_error: float | None = None
     added_error: float | None = None
+    module: str | None = None
 
 
 @dataclass(frozen=True)
