@@ -96,6 +96,7 @@ LEAST = {
     "build": ("a", ["a"], {}, "run_build"),
     "tune": ("a", ["a"], {"data": None}, "run_tune"),
     "quantize": ("a -o b", ["a", "b"], {}, "run_quantize"),
+    "run": ("a b", ["a", "b"], {}, None),
     "evaluate": ("a", ["a"], {"data": None}, None),
     "profile": ("a", ["a"], {}, None),
     "export": ("a", ["a"], {}, None),

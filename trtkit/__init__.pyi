@@ -34,6 +34,10 @@ from .profiling.run import profile as profile
 from .report.compare_html import comparison_page as comparison_page
 from .report.evaluate_html import evaluation_page as evaluation_page
 from .report.profile_files import export_profile as export_profile
+from .running.answers import Answer as Answer
+from .running.api import Run as Run
+from .running.api import run as run
+from .running.predictor import Predictor as Predictor
 from .runtime.inference.engine import Engine as Engine
 from .runtime.inference.gpu_tensor import GpuTensor as GpuTensor
 from .runtime.plugins.base import Plugin as Plugin

@@ -25,6 +25,7 @@ COMMANDS = (
     "build",
     "tune",
     "quantize",
+    "run",
     "evaluate",
     "profile",
     "export",

@@ -21,6 +21,7 @@ RUNS = {
     "build": (f"model.onnx -o new.trt --int8 {DATA}", "Trying ranges", "Built new.trt"),
     "tune": (f"model.onnx -o new.trt {DATA} --max-error 0.2 --budget 0", "Trying formats", "winner"),
     "quantize": (f"model.onnx -o q.onnx --method max {DATA}", "Calibrating", "Wrote q.onnx"),
+    "run": ("model.onnx images --preprocess yolo -o drawn", "Running", "Wrote drawn/"),
     "evaluate": (f"model.onnx --reference model.onnx {DATA}", "Evaluating", "-0.2500 to +0.0000"),
     "profile": ("model.onnx --iterations 20", "Timing the layers", "Total"),
     "export": ("model.trt --triton served", None, "Wrote served/model/config.pbtxt"),
@@ -70,7 +71,7 @@ def test_a_command_draws_its_bars_and_leaves_only_its_result(cli, machine, comma
     assert_tidy(terminal)
 
 
-@pytest.mark.parametrize("command", ["evaluate", "dump-tensors", "compare"])
+@pytest.mark.parametrize("command", ["run", "evaluate", "dump-tensors", "compare"])
 def test_a_table_is_laid_out_to_fit_and_needs_no_standard_error(command):
     terminal = Terminal(command, *RUNS[command][0].split(), columns=NARROW, gpu=True, redirect="2> log.txt")
     assert terminal.finish() == 0 and terminal.screen.folds == 0, terminal.text

@@ -48,7 +48,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     },
     "tokenizer": {
         "type": FileOrName(),
-        "help": "For --text: a tokenizer.json, or a model on the Hugging Face hub.  [default: the model's own]",
+        "help": "For texts: a tokenizer.json, or a model on the Hugging Face hub.  [default: the model's own]",
     },
     "feed": {
         "type": NamedValue(),
@@ -60,7 +60,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "range": {"multiple": True, "metavar": "NAME:LO,HI", "help": "Bounds of an input's random data. Repeatable."},
     "preprocess": {
         "type": PresetOrFile(),
-        "help": "A preset for --images, or your own function from a picture to a tensor.  [default: found out]",
+        "help": "A preset for pictures, or your own function from a picture to a tensor.  [default: found out]",
     },
     "resize": {"type": choice(Resize), "help": "How a picture is fitted to the input."},
     "mean": {"metavar": "R,G,B", "help": "Subtracted from the 0-to-1 values."},
@@ -83,6 +83,14 @@ PICTURE_OPTIONS = [name for name in _OPTIONS if name not in _ANY_SOURCE]
 data_options = option_group(
     "data", lambda **values: to_data(values), [click.option(flag(name), name, **own) for name, own in _OPTIONS.items()]
 )
+
+# For a command whose data is its arguments. It gets `preprocess`, `tokenizer` and `feed`.
+picture_options = option_group(
+    "preprocess",
+    lambda **values: getattr(to_data({"images": [("", Path())], **values}), "preprocess", None),
+    [click.option(flag(name), name, **_OPTIONS[name]) for name in PICTURE_OPTIONS],
+)
+tokenizer_option, feed_option = (click.option(flag(name), **_OPTIONS[name]) for name in ("tokenizer", "feed"))
 
 
 def validation_options(command: Callable[..., Any]) -> Callable[..., Any]:

@@ -4,21 +4,25 @@ from pathlib import Path
 
 import click
 
-from trtkit.commands.build_options import option_group
+from trtkit.commands.build_options import FILE, option_group
 from trtkit.spec.tasks import KINDS, TaskOptions
 
+task_option = click.option(
+    "--task",
+    "tasks",
+    multiple=True,
+    metavar="[OUTPUT:]KIND",
+    help=f"What an output means: {', '.join(KINDS)}. Repeatable [detected].",
+)
+names_option = click.option(
+    "--names", type=FILE, help="The classes' names, one on each line or in Ultralytics' YAML [the model's own]."
+)
 # As paths, the last two are found from the folder of a trtkit.toml.
 task_options = option_group(
     "task",
     TaskOptions,
     [
-        click.option(
-            "--task",
-            "tasks",
-            multiple=True,
-            metavar="[OUTPUT:]KIND",
-            help=f"What an output means: {', '.join(KINDS)}. Repeatable [detected].",
-        ),
+        task_option,
         click.option(
             "--labels",
             type=click.Path(path_type=Path),

@@ -60,7 +60,7 @@ class TaskSet:
 
     @classmethod
     def of(
-        cls, options: TaskOptions, data: Dataset, cases: Sequence[Case], outputs: Sequence[str], mask: str | None
+        cls, options: TaskOptions, data: Dataset | None, cases: Sequence[Case], outputs: Sequence[str], mask: str | None
     ) -> "TaskSet":
         """Find the tasks of the reference's `outputs` in a few cases of `data`. `mask` is that of `--mask`."""
         found_mask = find_mask(mask, cases[0].batch.feed)
@@ -76,7 +76,7 @@ class TaskSet:
                 raise InputError(f"The metric {metric.name} takes a label. Give --labels.")
             user[UserTask(metric, outputs)] = "given"
         info = replace(options._info, task=None) if options.tasks else options._info
-        if options.labels is None:
+        if options.labels is None or data is None:
             return cls({**user, **find_tasks(seen, given_kinds(options), info.task)}, found_mask, info=info)
         path, samples = Path(options.labels), SampleFiles(data.source_names(), data.path, data.of_texts)
         lone = any(each.is_float and each.parts[0].size == 1 and not each.padded for each in seen)

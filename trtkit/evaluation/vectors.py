@@ -74,6 +74,10 @@ def _have_a_winner(rows: Array) -> bool:
     return bool(np.median(lead) > math.sqrt(2 * math.log(rows.shape[1]))) and len(set(rows.argmax(1))) > 1
 
 
+def sigmoid(logits: Array) -> Array:
+    return np.asarray(np.exp(-np.logaddexp(0, -logits)))
+
+
 def winners(scores: Array, axis: int) -> Array:
     """Return the class with the highest score, or -1 where there is a NaN."""
     return np.where(np.isnan(scores.max(axis)), -1, scores.argmax(axis))

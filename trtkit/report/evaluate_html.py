@@ -1,7 +1,6 @@
 """An evaluation as one HTML page: the figures, and the samples that lost most with each side's answer."""
 
 import base64
-import colorsys
 import io
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +8,6 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
 from trtkit.core.scores import TaskScore
 from trtkit.data.images.picture import open_picture
@@ -19,6 +17,7 @@ from trtkit.report.evaluate import FIGURE_HEADINGS, facts_of, gate_verdict, rank
 from trtkit.report.page import Html, cell, facts, page, table, tag
 from trtkit.report.scores import describe, figure_cells, shown
 from trtkit.report.text import number
+from trtkit.running.drawing import coloured
 
 _STYLE = """
 .samples { display: flex; flex-wrap: wrap; gap: 0 32px; }
@@ -112,7 +111,7 @@ def _thumbnail(path: Path | None) -> Image.Image | None:
 def _drawing(picture: Image.Image | None, view: View, side: str | None = None) -> Html:
     columns, rows = picture.size if picture else view.mask.shape[::-1] if view.mask is not None else (1, 1)
     width, height = (round(size * _SIDE / max(columns, rows)) for size in (columns, rows))
-    layers = [(picture, "JPEG"), (None if view.mask is None else _coloured(view.mask), "PNG")]
+    layers = [(picture, "JPEG"), (None if view.mask is None else coloured(view.mask), "PNG")]
     parts = [
         tag("image", href=_data_url(layer, form), width=width, height=height, preserveAspectRatio="none")
         for layer, form in layers
@@ -132,13 +131,6 @@ def _drawing(picture: Image.Image | None, view: View, side: str | None = None) -
             parts.append(tag("polygon", points=" ".join(f"{x:.1f},{y:.1f}" for x, y in points)))
         parts.append(tag("text", caption, x=left + 3, y=top + 14))
     return tag("svg", *parts, viewBox=f"0 0 {width} {height}", role="img", aria_label=view.text, class_=side)
-
-
-def _coloured(mask: Array) -> Image.Image:
-    """Colour a mask. Class 0, which is mostly the background, and pixels with no class stay clear."""
-    classes, places = np.unique(mask, return_inverse=True)
-    colours = [(*colorsys.hsv_to_rgb(index * 0.618 % 1, 0.9, 1), 0.55 * (index > 0)) for index in classes.tolist()]
-    return Image.fromarray((np.array(colours) * 255).astype(np.uint8)[places.reshape(mask.shape)])
 
 
 def _data_url(picture: Image.Image, form: str) -> str:

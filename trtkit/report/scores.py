@@ -10,12 +10,16 @@ from trtkit.evaluation.gates import describe_deviation, scaled
 def describe(task: TaskScore) -> str:
     if task.kind == "metric":
         return f"your own metric, {task.description}"
+    return describe_task(task) + ("" if task.metric else ". It is not judged, as there is no --reference")
+
+
+def describe_task(task: TaskScore) -> str:
     text = f"{task.kind} for {listing(task.outputs)} ({task.description})"
     if task.chosen == "unsure":
         text += ", since trtkit is unsure what it means. Name its task with --task"
     elif task.chosen == "detected":
         text += f", by {task.source}" if task.source else ", detected"
-    return text if task.metric else f"{text}. It is not judged, as there is no --reference"
+    return text
 
 
 def describe_held(tasks: Sequence[TaskScore]) -> str | None:

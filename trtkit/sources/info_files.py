@@ -3,23 +3,27 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trtkit.core import files
+from trtkit.core import files, sniff
 from trtkit.core.errors import InputError
+from trtkit.core.files import PathLike
 from trtkit.core.model_info import ModelInfo
 from trtkit.core.serialization import plain
 from trtkit.core.shapes import ShapeRange, show
+from trtkit.runtime.inference.header import MAX_PREFIX, split_header
 from trtkit.sources.info_pictures import from_timm, from_transformers
 from trtkit.sources.outline import Outline, read_outline
 from trtkit.spec.data import TOKENIZER_FILES, Preprocess
 
 # The default profile for text. Sentences and short passages fit the first, and BERT and its like end at the second.
 USUAL_TOKENS, MOST_TOKENS = 128, 512
+
+Names = PathLike | Sequence[str] | None
 
 _CONFIG, _PROCESSOR, _YAML = "config.json", "preprocessor_config.json", "metadata.yaml"
 _ULTRALYTICS = {"classify": "classify", "detect": "detect", "segment": "instances", "pose": "pose", "obb": "rotated"}
@@ -38,6 +42,11 @@ def read_info(model: Path) -> ModelInfo:
     outline = read_outline(model)
     reader = _Reader(model, outline)
     if not outline.inputs:
+        with suppress(InputError):  # which loading the file explains
+            if sniff.kind(model) == "engine" and (
+                header := split_header(files.read_bytes(model, MAX_PREFIX), "")[0].metadata
+            ):
+                reader.ultralytics(header, "the engine's metadata")
         return reader.info
     if outline.picture and outline.metadata.get("task") in _ULTRALYTICS and "names" in outline.metadata:
         reader.ultralytics(outline.metadata, "the model's metadata")
@@ -47,6 +56,18 @@ def read_info(model: Path) -> ModelInfo:
         reader.folder()
     reader.default_shapes()
     return reader.info
+
+
+def read_names(given: Names) -> tuple[str, ...]:
+    """Return the classes' names: those given, or those in a file with one on each line, or in Ultralytics' YAML."""
+    if not isinstance(given, str | os.PathLike):
+        return tuple(map(str, given or ()))
+    text = files.read_text(given)
+    with suppress(*_MALFORMED):
+        if Path(given).suffix.lower() not in (".yaml", ".yml", ".json"):
+            return tuple(line.strip() for line in text.splitlines() if line.strip())
+        return _names(stated["names"] if "names" in (stated := _parse_yaml(text)) else stated)
+    raise InputError(f"{given} names no classes. Give a name on each line, or Ultralytics' YAML with `names`.")
 
 
 class _Reader:

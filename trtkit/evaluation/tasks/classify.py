@@ -19,6 +19,7 @@ from trtkit.evaluation.vectors import (
     meaning,
     probability_sums,
     rival_logits,
+    sigmoid,
 )
 
 Ranking = Sequence[int]
@@ -94,6 +95,18 @@ class Classify(Task):
             return [1, 0] if scores[0] > self._threshold else [0, 1]
         ranking: list[int] = np.argsort(-scores, kind="stable")[:5].tolist()
         return ranking
+
+    def scored(self, outputs: Arrays, sample: Sample) -> tuple[Array, Array]:
+        """Return classes with their probabilities. Logits get a softmax, and a lone one a sigmoid."""
+        scores = sample.part(outputs[self.outputs[0]]).ravel().astype(np.float64)
+        if self.classes is None:
+            return scores.astype(int), np.ones(1)
+        if self._threshold is not None:
+            second = scores[0] if self._threshold and 0 <= scores[0] <= 1 else sigmoid(scores)[0]
+            scores = np.array([1 - second, second])
+        elif not (scores.min() >= 0 and scores.max() <= 1.001):
+            scores = (powers := np.exp(scores - scores.max())) / powers.sum()
+        return np.arange(len(scores)), scores
 
     def unread(self, got: Arrays, want: Arrays, sample: Sample, confirmed: bool) -> Iterator[Unread]:
         return probability_sums(self.everything(got, want, sample) if self.classes and not confirmed else (), None)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trtkit.core.arrays import Arrays
+from trtkit.core.arrays import Array, Arrays
 from trtkit.evaluation.metric import Mean
 from trtkit.evaluation.sample import Sample
 from trtkit.evaluation.task import FEW, ClassNames, Output, Task, View
@@ -16,6 +16,7 @@ from trtkit.evaluation.vectors import (
     SCORE_NAMES,
     are_probabilities,
     have_unit_length,
+    sigmoid,
 )
 
 MOSTLY_ABSENT = 0.25  # the median score of findings is under this, and that of coordinates from 0 to 1 is near a half
@@ -83,6 +84,11 @@ class Multilabel(Task):
     def read(self, outputs: Arrays, sample: Sample) -> Findings:
         scores = sample.part(outputs[self.outputs[0]]).ravel()
         return frozenset([_NAN] if np.isnan(scores).any() else np.flatnonzero(scores > self._threshold).tolist())
+
+    def scored(self, outputs: Arrays, sample: Sample) -> tuple[Array, Array]:
+        """Return the findings with their probabilities."""
+        scores = sample.part(outputs[self.outputs[0]]).ravel()
+        return np.arange(len(scores)), scores if self._threshold else sigmoid(scores)
 
     def chance(self) -> float:
         return 0.1

@@ -1,0 +1,1 @@
+"""Running a model for its answers: `run`, and `Predictor` call after call."""
