@@ -1,11 +1,13 @@
 import ml_dtypes
 import numpy as np
+import onnx
 import onnx_ir as ir
 import pytest
 
 from tests.support import models
 from trtkit.core.errors import InputError, TrtkitError
 from trtkit.execution.onnx_runner import CannotRun, OnnxRunner
+from trtkit.execution.weight_pairs import fold_weight_pairs
 from trtkit.graph.load import load_model
 
 FEED = {"input": models.normal(2, 3, 16, 16)}
@@ -94,3 +96,25 @@ def test_big_weights_inside_a_subgraph(load):
     )
     got = OnnxRunner(load(proto)).run({"x": np.zeros(400, np.float32), "c": np.array(True)})["y"]
     assert got.tolist() == list(range(400))
+
+
+@pytest.mark.parametrize("kind", [np.int8, ml_dtypes.float8_e4m3fn])
+@pytest.mark.parametrize(("axis", "zero"), [(0, 0), (1, 0), (-1, 0), (1, 3)])
+def test_pairs_on_weights_are_computed_beforehand_as_onnxruntime_would(load, kind, axis, zero):
+    zero = zero if kind is np.int8 else 0
+    w = (np.random.default_rng(0).integers(-1200, 1200, (32, 32)) / 8).astype(np.float32)  # with ties, and too large
+    scales = np.tile(np.float32([0.25, 0.3, 1, 1.7]), 8)
+    proto = models.model(
+        f"""(float[32, 32] x) => (float[32, 32] y) {{
+            q = QuantizeLinear <axis = {axis}> (w, scales, zeros)
+            d = DequantizeLinear <axis = {axis}> (q, scales, zeros)  y = Add (x, d)
+        }}""",
+        19,
+        w=w,
+        scales=scales,
+    )
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(np.full(32, zero, kind), "zeros"))
+    model, feed = load(proto), {"x": np.zeros((32, 32), np.float32)}
+    np.testing.assert_array_equal(OnnxRunner(model).run(feed)["y"], models.run(proto, feed, optimize=False)["y"])
+    fold_weight_pairs(model)
+    assert len(model.graph) == (3 if zero else 1)

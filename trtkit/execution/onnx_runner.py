@@ -19,6 +19,7 @@ from trtkit.execution.half_simulation import simulate_half
 from trtkit.execution.noise import fix_noise
 from trtkit.execution.runner import Runner
 from trtkit.execution.stages import StagedSession
+from trtkit.execution.weight_pairs import fold_weight_pairs
 from trtkit.graph.edit import all_values, name_of, remove_node, tensors
 from trtkit.graph.normal_form import drop_unused_weights
 from trtkit.graph.ops import HALF_TYPES
@@ -108,6 +109,7 @@ def _part(model: ir.Model, outputs: Sequence[str]) -> ir.Model:
             value.shape = None
         if not any(value.uses() or value.is_graph_output() for value in node.outputs):
             remove_node(node)
+    fold_weight_pairs(model)
     drop_unused_weights(model)
     inputs = [value for value in graph.inputs if value.uses()]
     graph.inputs.clear()
@@ -132,9 +134,7 @@ def _open(model: ir.Model, workers: int, optimize: bool) -> tuple[Any, list[Any]
     proto.ir_version = min(proto.ir_version, max(needed, 10))
     options = ort.SessionOptions()
     options.log_severity_level = 4
-    # The last level re-lays the weights, which makes opening ResNet-50 six times slower and running it a tenth faster.
-    levels = ort.GraphOptimizationLevel
-    options.graph_optimization_level = levels.ORT_ENABLE_EXTENDED if optimize else levels.ORT_DISABLE_ALL
+    options.graph_optimization_level = _level(model) if optimize else ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     # Left alone, onnxruntime counts the machine's cores, not those that a container may use.
     options.intra_op_num_threads = max(1, thread_count() // workers)
     for key, setting in _SETTINGS.items():
@@ -150,6 +150,16 @@ def _open(model: ir.Model, workers: int, optimize: bool) -> tuple[Any, list[Any]
     if values:
         options.add_external_initializers(list(omitted), values)
     return _session(options, proto), [arrays, values]
+
+
+def _level(model: ir.Model) -> Any:
+    """Return how far to optimize.
+
+    The last level re-lays convolutions' weights. That makes opening ResNet-50 six times slower and running it a tenth
+    faster, but it halves the time of EfficientNet-B0, whose convolutions are depthwise.
+    """
+    grouped = any(node.op_type == "Conv" and node.attributes.get_int("group", 1) > 1 for node in model.graph)
+    return ort.GraphOptimizationLevel.ORT_ENABLE_ALL if grouped else ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
 
 
 def _session(options: Any, proto: onnx.ModelProto) -> Any:

@@ -15,7 +15,7 @@ from trtkit.graph.opsets import upgrade
 from trtkit.graph.weights import WeightMaker
 from trtkit.quantization.formats import MIN_SCALE, Format
 from trtkit.quantization.half_conversion import convert_half, convert_io
-from trtkit.quantization.placement import place
+from trtkit.quantization.placement import Placement, place
 from trtkit.quantization.plan import Plan
 from trtkit.quantization.recipe import Recipe
 from trtkit.quantization.smoothing import rescale
@@ -51,16 +51,31 @@ def apply_recipe(model: ir.Model, recipe: Recipe, *, weight_pairs: bool = True) 
 
     Without `weight_pairs` the weights are only rounded, which simulates the same and quicker.
     """
+    model = float_model(model, recipe)
+    write_pairs(model, place(model, recipe.plan), recipe, weight_pairs=weight_pairs)
+    return model
+
+
+def float_model(model: ir.Model, recipe: Recipe) -> ir.Model:
+    """Return the copy that the pairs go into. It computes what the model does."""
     model = rescale(model, recipe.smoothing, recipe.value_channels)
-    model = upgrade(model, max((format.opset for format in recipe.plan.formats), default=0))
-    placement, formats = place(model, recipe.plan), recipe.plan.quantized
-    editor = Editor(model)
-    make_weight = WeightMaker(editor)
-    nodes = {name_of(node): node for node in model.graph}
+    return upgrade(model, max((format.opset for format in recipe.plan.formats), default=0))
+
+
+def tied_ranges(placement: Placement, recipe: Recipe) -> dict[str, float]:
+    """Return the range of each quantized tensor. Those that share a scale get the largest of theirs."""
     ranges = {name: recipe.ranges[name] for name in placement.tensors if name in recipe.ranges}
     for tied in placement.ties:
         known = tied & ranges.keys()
         ranges |= dict.fromkeys(known, max((ranges[name] for name in known), default=0))
+    return ranges
+
+
+def write_pairs(model: ir.Model, placement: Placement, recipe: Recipe, *, weight_pairs: bool) -> None:
+    """Quantize a `float_model` in place, or one stage of it, with the `placement` of just that stage."""
+    editor, formats, ranges = Editor(model), recipe.plan.quantized, tied_ranges(placement, recipe)
+    make_weight = WeightMaker(editor)
+    nodes = {name_of(node): node for node in model.graph}
     dequantized: dict[tuple[ir.Value, Format], ir.Value] = {}
     for edge in placement.edges:
         node, source, format = nodes[edge.node], nodes[edge.node].inputs[edge.index], formats[edge.owner]
@@ -85,7 +100,6 @@ def apply_recipe(model: ir.Model, recipe: Recipe, *, weight_pairs: bool = True) 
         if name in recipe.biases:
             _add_to_bias(editor, node, recipe.biases[name])
     drop_unused_weights(model)
-    return model
 
 
 def weight_scales(recipe: Recipe, layer: WeightedLayer, weight: Array) -> Array:
