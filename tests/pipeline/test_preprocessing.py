@@ -87,8 +87,20 @@ def test_a_graph_that_normalizes_each_picture_by_itself_shows_no_scale():
     assert "the graph normalizes" not in quantize(model).data
 
 
-def test_a_scale_that_is_folded_into_the_weights_is_found():
-    result = quantize(network(gain=1 / 60, bias=1))
+def test_small_filters_before_a_batch_normalization_are_no_sign_of_another_scale():
+    text = """(float[N, 3, 16, 16] x) => (float[N, 8, 14, 14] y) {
+        c = Conv (x, w)
+        n = BatchNormalization (c, g, z, z, k)
+        y = Conv (n, v)
+    }"""
+    sizes = {"w": models.weight(8, 3, 3, 3) / 1000, "v": models.weight(8, 8, 1, 1) / 1000, "k": np.full(8, 1e-6)}
+    model = models.save(models.model(text, g=np.ones(8), z=np.zeros(8), **sizes), "net.onnx")
+    assert "the layers respond" in quantize(model).data
+
+
+@pytest.mark.parametrize("bias", [1, 0])  # with none, only the size of the filters tells
+def test_a_scale_that_is_folded_into_the_weights_is_found(bias):
+    result = quantize(network(gain=1 / 60, bias=bias))
     assert "barely respond" in result.data and "0 to 1" not in result.data
     assert error_on(UNIT * 255) < 0.03 and error_on((UNIT - MEAN) * 255) < 0.03
 

@@ -1,9 +1,11 @@
 """Evidence from a model of the values that its pictures should have. It needs no data.
 
-"The trained models" below are ResNet-18 and 50, EfficientNet-B0, ConvNeXt-T, Swin-T, DINOv2-S, YOLOv8n, FastestDet,
-DEIMv2, EFDN and MTCNN's last network, which take values near 1, and YOLOX-nano, which takes 0 to 255.
+"The trained models" below are ResNet-18 and 50, EfficientNet-B0, ConvNeXt-T, Swin-T, ViT-B, DINOv2-S, three of YOLOv8n,
+FastestDet, DEIMv2, EFDN and MTCNN's three networks, which take values near 1, and YOLOX-nano, which takes 0 to 255.
+Their "copies" have the first layer rescaled for the other range.
 """
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from enum import Enum
 from statistics import fmean
@@ -15,20 +17,24 @@ from trtkit.core.arrays import Array, Arrays
 from trtkit.data.images.folder import normalization
 from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.graph.edit import name_of
-from trtkit.graph.layers import WEIGHTED
+from trtkit.graph.layers import WEIGHTED, describe, is_weighted, weight_of
 from trtkit.spec.data import Layout, Preprocess
 
 # Halfway from 1 to 255 as a ratio. Dividing by a deviation changes a scale by about 4, and bytes by 58 or more.
 RESCALED = 16
 # A mean that is subtracted from values of 0 to 1. Those in use lie from 0.4 to 0.5.
 UNIT_MEANS = 0.25, 0.75
-# Of the layers' response to 0 to 255, the share that 0 to 1 gets. It is 0.13 for YOLOX-nano, and 0.4 to 1.6 for the
-# other trained models. The activations' size alone does not tell: after the first layer, DINOv2's is YOLOX's.
+# Of the layers' response to 0 to 255, the share that 0 to 1 gets, lessened by as much as the first filters are under
+# SMALL_FILTERS. That is 0.4 or more for the trained models and copies near 1, and at most 0.05 for the others. Neither
+# part tells alone: a copy of Swin-T has 0.34 of the response, and ConvNeXt-T's filters are but twice a copy's.
 LEAST_RESPONSE = 0.25
+SMALL_FILTERS = 0.1  # their median norm, which is 0.15 or more near 1, and at most 0.074 from 0 to 255
 # ImageNet's values are 4.4 times as far apart as 0 to 1, so a layer that grows by twice that is out of its range.
 # Between those two, EFDN's grow 3,000 times, and the other trained models' at most 5 times. From 0 to 1 to 0 to 255,
 # YOLOX-nano's median layer does not grow at all.
 MOST_GROWTH = 9
+LARGE_VALUES = 9  # the median layer's size. From 0 to 255 it is over 11 in the trained models that grow
+_DEAD = 1e-3  # of the largest filter. Weight decay leaves unused ones near 0
 _WATCHED = 7  # layers, evenly spread over the first three quarters. A head's values may be nearly constant.
 
 
@@ -54,6 +60,7 @@ class Probe:
         self._watched = list(dict.fromkeys(name_of(layers[place].outputs[0]) for place in places))
         self.runner = OnnxRunner(model, [self._entry, *self._watched, *map(name_of, model.graph.outputs)])
         self._unit, self._large = self._run(0, 1), self._run(0, 255)
+        self._filters = _filter_norm(layers[0])
 
     def own_scale(self) -> Scale | None:
         """Return the scale that the nodes before the first layer expect, if they rescale or centre the picture.
@@ -73,11 +80,12 @@ class Probe:
         return Scale.UNIT if gain > RESCALED or UNIT_MEANS[0] < mean < UNIT_MEANS[1] else None
 
     def needs_bytes(self) -> bool:
-        """Return whether the layers respond to 0 to 255 without growing, while biases drown 0 to 1."""
-        if not np.median(self._growth(self._large)) <= MOST_GROWTH:
+        """Return whether 0 to 1 is lost in small first filters and in the biases, while 0 to 255 gives usual sizes."""
+        size = np.median([_rms(self._large[name]) for name in self._watched])
+        if not (np.median(self._growth(self._large)) <= MOST_GROWTH or size <= LARGE_VALUES):
             return False
         unit, large = self._response(self._unit, self._run(1, 1)), self._response(self._large, self._run(1, 255))
-        return unit < LEAST_RESPONSE * large
+        return bool(unit * min(self._filters / SMALL_FILTERS, 1) < LEAST_RESPONSE * large)
 
     def explodes(self, settings: Preprocess) -> bool:
         """Return whether some layer is NaN or far larger under this normalization than it is from 0 to 1."""
@@ -112,6 +120,23 @@ def layers_after(model: ir.Model, inputs: Collection[str]) -> list[ir.Node]:
     """Return the convolutions and matrix products that depend on these inputs, in order."""
     reached = _downstream(model, inputs)
     return [node for node in model.graph if node.op_type in WEIGHTED and node.outputs[0] in reached]
+
+
+def _filter_norm(node: ir.Node) -> float:
+    """Return the median norm of a layer's live filters, times the gain of any BatchNormalization after it.
+
+    Weights that are computed or quantized say nothing, and count as large.
+    """
+    if not is_weighted(node) or isinstance(layer := describe(node), str) or node.op_type == "ConvTranspose":
+        return math.inf
+    norms = np.linalg.norm(layer.as_matrix(weight_of(node)), axis=-1).ravel()
+    if after := next((each for each in node.successors() if each.op_type == "BatchNormalization"), None):
+        gain, variance = (value and value.const_value for value in after.inputs[1::3])
+        if gain is None or variance is None or gain.size != norms.size:
+            return math.inf
+        norms *= np.abs(gain.numpy()) / np.sqrt(variance.numpy() + after.attributes.get_float("epsilon", 1e-5))
+    live = norms[norms > _DEAD * norms.max()]
+    return float(np.median(live)) if live.size else math.inf
 
 
 def _downstream(model: ir.Model, inputs: Collection[str]) -> set[ir.Value]:
