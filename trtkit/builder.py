@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trtkit.core import files, progress
+from trtkit.core.ends import Ends
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike, read_bytes
 from trtkit.core.record import Record, Target, read_record
@@ -71,6 +72,7 @@ class QuantizeResult:
     int4: FormatSummary | None = None
     sparsity: Sparsity | None = None
     modules: dict[str, str] = field(default_factory=dict)
+    ends: Ends = field(default_factory=Ends)
 
 
 def build(
@@ -264,6 +266,7 @@ def quantize(
 @files.protecting()
 def run_quantize(spec: BuildSpec, portable: bool = False) -> QuantizeResult:
     """Take the steps up to the compiler, and write the model."""
+    from trtkit.evaluation.decoding.attach import with_ends
     from trtkit.graph.opsets import opset_of
     from trtkit.graph.save import save_model
     from trtkit.pipeline.compile import built_formats
@@ -289,7 +292,7 @@ def run_quantize(spec: BuildSpec, portable: bool = False) -> QuantizeResult:
     workload = optimize(spec, workload, dialect)
     verdict = reduce_precision(spec, workload, dialect)
     candidate = verdict.candidate
-    save_model(candidate.typed, spec.destination)
+    save_model(with_ends(candidate.typed, workload.ends), spec.destination)
     save_cache(spec, candidate)
     warn_of_accuracy(spec.check, candidate.timing_only, verdict.accuracy, verdict.summaries)
     found, formats = findings(spec, verdict, candidate.typed), built_formats(candidate.typed, candidate.recipe.plan)

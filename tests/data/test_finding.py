@@ -14,7 +14,6 @@ from tests.data.test_images import dataset, labels, picture, tensor
 from trtkit import DataFiles, ImageFolder, InputError, Preprocess
 from trtkit.data.arrays import storage
 from trtkit.data.fingerprints import fingerprint
-from trtkit.data.images.uint8_input import as_bytes
 from trtkit.spec.data import is_default
 
 HEIC = Path(__file__).parents[1] / "fixtures/pictures/upright.heic"
@@ -118,8 +117,7 @@ def test_means_are_printed_by_channel_when_blue_is_first(listed):
 @pytest.mark.parametrize("settings", [{"mean": 0.5}, {"resize": "crop"}, {"bgr": True}, {"scale": False}])
 def test_a_setting_of_the_users_is_not_the_default_preset(listed, settings):
     assert not dataset(listed.parent, **settings).default_preset
-    assert not is_default(as_bytes(ImageFolder("photos", Preprocess(**settings))).preprocess)
-    assert is_default(as_bytes(ImageFolder("photos")).preprocess)
+    assert not is_default(Preprocess(**settings)) and is_default(Preprocess())
 
 
 def test_what_no_input_takes_may_be_anything(tmp_path, caplog):

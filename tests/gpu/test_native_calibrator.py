@@ -8,10 +8,6 @@ from trtkit.calibrators import cache as caches
 from trtkit.calibrators.native import NativeCalibration
 from trtkit.core.shapes import TensorSpec, resolve_profiles
 from trtkit.data.dataset import open_dataset
-from trtkit.data.images.uint8_input import accept_bytes, as_bytes
-from trtkit.graph.edit import input_specs
-from trtkit.graph.load import load_model
-from trtkit.graph.save import serialized
 from trtkit.runtime.backend import load_backend
 from trtkit.runtime.building.calibrator import cache_header
 from trtkit.runtime.building.compile import Job, WeakTyping, compile_engine
@@ -113,16 +109,3 @@ def test_random_data_and_the_first_entropy_calibrator(backend):
     calibration = NativeCalibration(backend, dataset, {"input": SHAPE}, "entropy")
     assert error_of(build(calibration, proto, resolve_profiles(inputs, [])), proto, dataset.feed({})) < 0.3
     assert caches.parse(calibration.produced, "the cache").header == cache_header(backend, "entropy")
-
-
-def test_an_engine_that_takes_bytes(pictures):
-    data = trtkit.ImageFolder(pictures, trtkit.Preprocess("imagenet", bgr=True))
-    want = models.run(models.cnn(), open_dataset(data, INPUTS, {}).feed({"input": SHAPE}))["logits"]
-    model = load_model(models.save(models.cnn(4), pictures / "model.onnx"))
-    accept_bytes(model, data)
-    inputs = input_specs(model)
-    with serialized(model) as source:
-        plan = compile_engine(load_backend(), Job(source, resolve_profiles(inputs, []), QUICK)).serialized
-    with Engine(plan) as engine:
-        got = engine.infer(open_dataset(as_bytes(data), inputs, {}).feed({}))["logits"]
-    assert models.error(got, want) < 0.01

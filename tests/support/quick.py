@@ -8,6 +8,7 @@ SLOW = (
     "tests/debugging/test_dump_tensors.py",
     "tests/debugging/test_remedies.py",
     "tests/debugging/test_selftest.py",
+    "tests/ends/test_decoding.py",
     "tests/evaluation/test_detection.py::test_each_form",
     "tests/evaluation/test_every_value.py::test_what_follows",
     "tests/evaluation/test_gates.py::test_a_final_choice_is_judged",

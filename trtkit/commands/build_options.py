@@ -180,6 +180,15 @@ _FREEZE = click.option(
     "--freeze", type=NamedValue(), multiple=True, help="Make an input a constant: numbers or a .npy file. Repeatable."
 )
 
+_ENDS = [
+    click.option("--frame", metavar="HxW", help="Take uint8 frames of this size or MIN..OPT..MAX, and resize them."),
+    click.option("--frame-order", type=click.Choice(["rgb", "bgr"], False), help="The order of their channels [rgb]."),
+    _flag("--decode", help="End in answers: boxes after NMS, the best classes, or a unit embedding."),
+    click.option("--confidence", type=float, help="The least score of a decoded box [0.25]."),
+    click.option("--overlap", type=float, help="The IoU over which NMS drops the weaker box [0.7]."),
+    click.option("--max-detections", type=int, metavar="N", help="The most boxes [300], or classes [5]."),
+]
+
 
 def _builder(freeze: Sequence[str] = (), **rest: Any) -> BuilderOptions:
     return BuilderOptions(freeze=parse_values(freeze, "--freeze"), **rest)
@@ -187,7 +196,7 @@ def _builder(freeze: Sequence[str] = (), **rest: Any) -> BuilderOptions:
 
 runtime_options = option_group("options", _builder, _RUNTIME)
 model_options = option_group("options", _builder, [*_RUNTIME, _FREEZE])
-quantizer_options = option_group("options", _builder, [*_RUNTIME, _FREEZE, _OPTIMIZE])
+quantizer_options = option_group("options", _builder, [*_RUNTIME, _FREEZE, _OPTIMIZE, *_ENDS])
 
 builder_options = option_group(
     "options",
@@ -196,6 +205,7 @@ builder_options = option_group(
         *_RUNTIME,
         _FREEZE,
         _OPTIMIZE,
+        *_ENDS,
         click.option("--workspace", type=parse_size, metavar="SIZE", help="The builder's scratch memory, such as 2G."),
         click.option("--optimization-level", type=int, help="0 builds quickest, 5 searches longest [3]."),
         click.option("--max-aux-streams", type=int, metavar="N", help="Let branches run on this many more streams."),

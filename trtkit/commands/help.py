@@ -9,6 +9,7 @@ _COMMON = (
 # An option that is not named here belongs with the one that is declared before it.
 _SECTIONS = {
     "The model": ("--weights", "--freeze", "--shape", "--plugin", "--optimize", "--extra-output", "--input-type"),
+    "Frames in, answers out": ("--frame",),
     "Precision": ("--int8", "--keep-float", "--plan"),
     "Calibration": ("--method", "--tensor-range"),
     "Data": ("--images",),

@@ -10,6 +10,8 @@ from trtkit.core.serialization import restore
 
 ENDS = "trtkit.ends"  # the key in an ONNX model's metadata, which holds `Ends` as JSON
 DETECTIONS = ("num_dets", "boxes", "scores", "classes")  # a decoded detector's first outputs, in this order
+# A lower confidence is for measuring mAP, so a box may then have several classes, as it has in `evaluate`.
+BENCHMARK_CONFIDENCE = 0.1
 
 
 @dataclass(frozen=True)

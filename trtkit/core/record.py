@@ -122,12 +122,21 @@ def read_record(engine: PathLike, digest: str | None = None) -> Record | None:
         if stored["version"] > VERSION:
             log.warning("%s is from a later trtkit, and is ignored.", path)
             return None
-        record: Record = restore(Record, stored)
+        record: Record = restore(Record, {"ends": _ends_before_0_3(stored)} | stored)
     except (InputError, KeyError, TypeError, ValueError, AttributeError) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
         log.warning("The record %s cannot be read, and is ignored: %s.", path, reason)
         return None
     return record
+
+
+def _ends_before_0_3(stored: dict[str, Any]) -> dict[str, Any]:
+    """Return the front end of `--input-type uint8`, which trtkit 0.1 and 0.2 kept only as that option."""
+    settings = stored.get("settings", {})
+    if "ends" in stored or settings.get("precision", {}).get("input_type") != "uint8":
+        return {}
+    names = [each["name"] for each in stored.get("inputs", ()) if each["dtype"] == "uint8"] or [*stored["profiles"][0]]
+    return {"front": {"input": names[0], "preprocessing": (settings.get("data") or {}).get("preprocess", {})}}
 
 
 def is_engine(path: PathLike) -> bool:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, field, replace
 
+from trtkit.core.ends import Ends
 from trtkit.core.errors import InputError
 from trtkit.core.names import suggest
 
@@ -15,6 +16,10 @@ Dims = tuple[int, ...]
 Shapes = Sequence[str] | Mapping[str, str | Sequence[int]]
 """`["input:1x3x224x224"]`, or `{"input": (1, 3, 224, 224)}`; the text forms also take `MIN..OPT..MAX`."""
 
+Frames = tuple[tuple[int, int], tuple[int, int], tuple[int, int]]
+"""The smallest, usual and largest height and width."""
+
+MAX_FRAME_SIDE = 8192  # which holds 8K video, and keeps a front end's arithmetic within INT32
 MAX_ELEMENTS = 2**31 - 1  # TensorRT's own limit for most layers
 
 
@@ -27,6 +32,7 @@ class TensorSpec:
     shape: Dims
     _symbols: tuple[str | None, ...] = field(default=(), compare=False, repr=False)
     _stored_as: str | None = field(default=None, compare=False, repr=False)  # the file's type, if it was widened
+    _ends: Ends = field(default_factory=Ends, compare=False, repr=False)  # the model's, if this goes into its front end
 
     def symbol(self, axis: int) -> str | None:
         """Return the name that the model gives to a dynamic dimension."""
@@ -78,6 +84,26 @@ def parse_shape(text: str) -> tuple[str, ShapeRange]:
     if math.prod(shapes.max) > MAX_ELEMENTS:
         raise InputError(f"--shape '{text}' has more than the {MAX_ELEMENTS:,} elements that a tensor may hold.")
     return name.strip().strip("'\""), shapes
+
+
+def parse_frames(text: str) -> Frames:
+    """Parse `--frame`: `1080x1920` or `MIN..OPT..MAX`."""
+    try:
+        name, ranges = parse_shape(text)
+        (low, left), (height, width), (high, right) = astuple(ranges)
+    except (InputError, ValueError):
+        name, low, left, high, right = "", 0, 0, 0, 0
+    if name or not (min(low, left) > 0 and max(high, right) <= MAX_FRAME_SIDE):
+        raise InputError(
+            f"--frame '{text}' should be a height and a width of 1 to {MAX_FRAME_SIDE}, such as 1080x1920, "
+            "or three in rising order, such as 240x320..1080x1920..2160x3840."
+        )
+    return (low, left), (height, width), (high, right)
+
+
+def knowing(inputs: Sequence[TensorSpec], ends: Ends) -> list[TensorSpec]:
+    """Return the inputs with the ends on that of the front end, so that the data knows what it takes."""
+    return [replace(spec, _ends=ends) if ends.front and spec.name == ends.front.input else spec for spec in inputs]
 
 
 def _parse_dims(part: str, text: str) -> Dims:

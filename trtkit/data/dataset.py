@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import cycle, groupby
@@ -84,6 +84,7 @@ class Dataset:
     paired: bool = False  # samples 2N and 2N + 1 are the two texts of a pair, which no draw parts
     convention: str | None = None  # as options, for one of several that the caller may use
     _conventions: Mapping[str, Samples] = field(default_factory=dict)  # the pictures under each, if there are several
+    _frames: "Dataset | None" = None  # what a front end has made these samples of
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -101,6 +102,15 @@ class Dataset:
         """Return the same samples under each convention of preprocessing that is left, the likeliest first."""
         each = self._conventions.items()
         return [replace(self, _samples=samples, convention=name, _conventions={}) for name, samples in each] or [self]
+
+    def behind(self, inputs: Sequence[TensorSpec], front_end: Callable[[Samples], Samples]) -> "Dataset":
+        """Return what a front end makes of these samples, for the `inputs` of the model behind it."""
+        return replace(self, inputs=inputs, _samples=front_end(self._samples), _frames=self)
+
+    @property
+    def frames(self) -> "Dataset":
+        """The same samples as the engine takes them, ahead of any front end."""
+        return self if self._frames is None else replace(self._frames, _indices=self._indices)
 
     def subset(self, indices: Iterable[int]) -> "Dataset":
         return replace(self, _indices=[self._indices[index] for index in indices])
@@ -274,6 +284,8 @@ def _open(
     if isinstance(data, ImageFolder):
         pictures = PairedPictures(data, inputs, shapes)
         given = data.preprocess if isinstance(data.preprocess, Preprocess) else None
+        if given and is_default(given) and any(spec._ends for spec in inputs):
+            given = Preprocess("yolo", _source="its front end")
         way = f"preset {given.preset or 'yolo (the default)'}" if given else "your own preprocessing"
         way = f"by {given._source}" if given and given._source else way
         origin = f"images from {' and '.join(map(str, data.folders.values()))}, {way}: {pictures.describe()}"

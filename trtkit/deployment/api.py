@@ -16,7 +16,7 @@ from trtkit.core.files import PathLike
 from trtkit.core.messages import Lines
 from trtkit.core.names import listing
 from trtkit.core.record import Record, is_engine, read_record
-from trtkit.data.images.uint8_input import as_bytes
+from trtkit.data.images.folder import ahead_of
 from trtkit.deployment.deepstream import nvinfer_config, nvinfer_obstacles
 from trtkit.deployment.interface import Interface
 from trtkit.deployment.triton import triton_config, triton_obstacles
@@ -121,10 +121,9 @@ def _preprocessing(engine: Path, record: Record | None) -> Preprocess:
         )
     if isinstance(data, FoundImages):
         data.require_one("--deepstream", "Build the engine again with")
-    if spec.precision.input_type == "uint8":
-        data = as_bytes(data)
-    assert isinstance(data, ImageFolder) and isinstance(data.preprocess, Preprocess)
-    return data.preprocess
+    assert isinstance(data.preprocess, Preprocess)
+    front = record.ends.front if record else None
+    return ahead_of(front, data.preprocess) if front else data.preprocess
 
 
 def _relative(path: PathLike, config: PathLike) -> str:

@@ -8,6 +8,7 @@ from functools import partial
 
 from trtkit.core import files, progress
 from trtkit.core.arrays import Arrays
+from trtkit.core.ends import BENCHMARK_CONFIDENCE
 from trtkit.core.errors import GateError, InputError
 from trtkit.core.files import PathLike
 from trtkit.core.names import listing
@@ -20,7 +21,7 @@ from trtkit.evaluation.advice import warn_about
 from trtkit.evaluation.conventions import find_conventions, narrow_by_labels
 from trtkit.evaluation.evaluator import Evaluator, Reference
 from trtkit.evaluation.gates import missed_drop, undecided_drop, under
-from trtkit.evaluation.pairing import open_runners, share_data, takes_bytes, with_recorded_preprocessing
+from trtkit.evaluation.pairing import open_runners, takes_bytes, with_recorded_preprocessing, with_same_ends
 from trtkit.evaluation.results import Evaluation
 from trtkit.evaluation.sample import Case
 from trtkit.evaluation.task_set import FIRST_SAMPLES, TaskSet
@@ -67,7 +68,7 @@ def evaluate(
         path, data = as_path(each, data, shapes)
         paths.append(resolve(path))
     record = next((read_record(path) for path in paths if is_engine(path)), None)
-    data, shapes, info = informed_run(paths[::-1], data, shapes, as_floats=True)
+    data, shapes, info = informed_run(paths[::-1], data, shapes)
     data = with_recorded_preprocessing(data, record)
     function = load_metric(task)
     task = replace(task, metric=function, _info=info)
@@ -87,11 +88,17 @@ def evaluate(
         if reference is not None:
             sides.append((replace(loader, weights=None) if is_caffe(paths[0]) else loader).open(paths[1]))
         data = _with_preprocessing(data, sides, loader, task)
-        sides, data = share_data(sides, data)
+        sides = with_same_ends(sides, data)
         dataset, wanted = loader.data(sides, data, None, task)
         results = [_score(sides, each, wanted, task, mask, max_drop) for each in dataset.by_convention()]
     # Under a convention that is not the model's, a detector may find no boxes to compare.
     result = max(results, key=lambda each: (bool(_drops(each)), bool(each.missed), _drops(each)))
+    back = sides[0].ends.back
+    if back and task.labels is not None and (back.confidence or 0) >= BENCHMARK_CONFIDENCE:
+        log.info(
+            "Boxes under a score of %g are left out. For mAP as it is published, build with --confidence 0.001.",
+            back.confidence,
+        )
     warn_about(result.tasks, result.metrics, dataset.default_preset)
     if max_drop is not None and (doubt := undecided_drop(result.tasks, result.samples, max_drop)):
         log.warning("%s Give more data.", doubt)
@@ -115,6 +122,8 @@ def _check_request(data: Data, task: TaskOptions, max_drop: float | None) -> Non
 def _with_preprocessing(data: Data, sides: Sequence[Side], loader: Loader, task: TaskOptions) -> Data:
     """Find the preprocessing of pictures that have none, from the reference if there is one. Labels leave only one."""
     side = next((each for each in reversed(sides) if not takes_bytes(each)), None)
+    if any(each.ends.front for each in sides):
+        return data
     # An engine that was built with the default preset, as trtkit 0.2 had it, keeps that.
     if side is None or any(lacks_preprocessing(built_with(each.record).data) for each in sides):
         return data

@@ -4,11 +4,14 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
+from trtkit.core.ends import Ends, FrontEnd
 from trtkit.core.errors import InputError
 from trtkit.core.names import listing
 from trtkit.core.record import Record
+from trtkit.core.serialization import plain
+from trtkit.core.shapes import knowing
 from trtkit.core.threads import thread_count
-from trtkit.data.images.uint8_input import accept_bytes, as_bytes
+from trtkit.evaluation.decoding.attach import with_ends
 from trtkit.execution.loader import Side, require_same_inputs
 from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.execution.runner import Renamed, Runner
@@ -46,24 +49,30 @@ def with_recorded_preprocessing(data: Data, record: Record | None) -> Data:
     return data
 
 
-def share_data(sides: Sequence[Side], data: Data) -> tuple[list[Side], Data]:
-    """Return the model and any reference with the same inputs, and their data. A reference is widened to FP32.
+def with_same_ends(sides: Sequence[Side], data: Data) -> list[Side]:
+    """Return the model and any reference with the same inputs and outputs. A reference is widened to FP32.
 
-    Where `--input-type uint8` put the normalisation into one, the other follows.
+    Where one has a front or a back end, a model that has none gets the same.
     """
     for reference in sides[1:]:
         if reference.model is not None:
             note_io_types(reference.model)
             widen(reference.model)
-    shared = [side if side.model is None else Side.of_model(side.name, side.model) for side in sides]
-    built_so = any(built_with(side.record).precision.input_type == "uint8" for side in sides)
-    mixed = len(set(map(takes_bytes, sides))) > 1
-    for place, side in enumerate(shared):
-        if mixed and side.model is not None and not takes_bytes(side) and isinstance(data, ImageFolder):
-            accept_bytes(side.model, data)
-            shared[place] = Side.of_model(side.name, side.model)
+    ends = max((side.ends for side in sides), key=bool)
+    if not ends and len(set(map(takes_bytes, sides))) > 1 and isinstance(data, ImageFolder):
+        if not isinstance(data.preprocess, Preprocess):
+            raise InputError("A model that takes uint8 needs the picture options for its reference, not a function.")
+        ends = Ends(FrontEnd("", plain(data.preprocess)))  # nothing says what the model does, so it is taken for this
+    shared = []
+    for side in sides:
+        front = ends.front
+        front = replace(front, input=side.inputs[0].name) if front and len(side.inputs) == 1 else front
+        if side.model is not None:
+            lacks = not (side.ends or takes_bytes(side)) and (not front or front.input in [s.name for s in side.inputs])
+            side = Side.of_model(side.name, with_ends(side.model, replace(ends, front=front) if lacks else Ends()))
+        shared.append(replace(side, inputs=knowing(side.inputs, replace(ends, front=front))))
     require_same_inputs(shared[0], shared[-1], _ALONE, by_name=len(shared[0].inputs) > 1)
-    return shared, as_bytes(data) if mixed or built_so else data
+    return shared
 
 
 def takes_bytes(side: Side) -> bool:

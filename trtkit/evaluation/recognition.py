@@ -10,6 +10,7 @@ from trtkit.evaluation.sample import Case
 from trtkit.evaluation.task import Output, Task
 from trtkit.evaluation.tasks import TASKS
 from trtkit.evaluation.tasks.classify import TopClassAgreement, TopClassLoss, find_class_scores
+from trtkit.evaluation.tasks.decoded import find_decoded
 from trtkit.evaluation.tasks.tensor import Tensor
 
 Chosen = Mapping[Task, str]
@@ -48,6 +49,10 @@ def find_losses(cases: Sequence[Case], shapes: Mapping[str, Dims], tasks: Chosen
 def find_tasks(outputs: Sequence[Output], kinds: Mapping[str, str], implied: str | None = None) -> Chosen:
     """Give each output a task, in order. A kind with no name, or `implied` by labels, is for those that suit it."""
     free = {output.name: output for output in outputs}
+    decoded = find_decoded(outputs, kinds.get("", implied))
+    if decoded and all(kind == decoded.kind and name in ("", *decoded.outputs) for name, kind in kinds.items()):
+        others: Chosen = {Tensor(output): "unsure" for output in outputs if output.name not in decoded.outputs}
+        return {decoded: "given" if kinds else "detected", **others}
     named: dict[Task, str] = {}
     for name, kind in kinds.items():
         if name and name not in (known := [output.name for output in outputs]):

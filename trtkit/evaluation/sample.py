@@ -8,10 +8,12 @@ from functools import cached_property
 import numpy as np
 
 from trtkit.core.arrays import Array, Arrays
+from trtkit.core.ends import Ends
 from trtkit.core.errors import InputError
 from trtkit.core.names import suggest
 from trtkit.core.shapes import TensorSpec
 from trtkit.data.dataset import Batch, batch_inputs
+from trtkit.data.images.frames import onto_input
 from trtkit.data.samples import Placement, is_mask
 from trtkit.data.tensor_files.encoding import widen
 
@@ -60,9 +62,12 @@ class Case:
         """The batch's samples, without the rows that only fill it."""
         batch, rows = self.batch, 1 if self.batch.whole else self._rows or 1
         as_given = _placement_of(batch.feed)
-        samples = []
+        samples, ends = [], max((spec._ends for spec in self.inputs), key=bool, default=Ends())
         for row, (name, index) in enumerate(zip(batch.labels, batch.indices, strict=True)):
-            sample = Sample(name, index, batch.feed, row, rows, batch.placements.get(row, as_given))
+            placement = batch.placements.get(row, as_given)
+            if placement and ends.front and ends.front.size and not ends.back:  # the outputs know nothing of the frame
+                placement = onto_input(placement, ends.front)
+            sample = Sample(name, index, batch.feed, row, rows, placement)
             samples.append(replace(sample, mask=sample.part(batch.feed[self.mask]) != 0) if self.mask else sample)
         return samples
 

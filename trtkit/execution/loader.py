@@ -7,6 +7,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from trtkit.core.ends import Ends, ends_in
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
 from trtkit.core.names import listing
@@ -38,6 +39,10 @@ class Side:
     profiles: Sequence[ShapeProfile] = ()
     record: Record | None = None
     output_shapes: Mapping[str, Dims] = field(default_factory=dict)
+
+    @property
+    def ends(self) -> Ends:
+        return self.record.ends if self.record else ends_in(self.model.metadata_props if self.model else {})
 
     @classmethod
     def of_model(cls, name: str, model: ir.Model) -> "Side":

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from trtkit.core.ends import Ends
 from trtkit.core.shapes import Dims, ShapeProfile
 from trtkit.core.threads import thread_count
 from trtkit.data.dataset import Dataset
@@ -50,6 +51,7 @@ class Workload:
     late_passes: Sequence[Pass] = ()
     setting: Setting = field(default_factory=Setting)
     found: FoundImages | None = None  # the preprocessing of pictures that were given none
+    ends: Ends = field(default_factory=Ends)  # which the model gets last, on its way to the compiler
 
     @property
     def data(self) -> Dataset:

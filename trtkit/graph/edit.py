@@ -9,9 +9,10 @@ import numpy as np
 import onnx_ir as ir
 
 from trtkit.core.arrays import Array
+from trtkit.core.ends import ends_in
 from trtkit.core.errors import InputError
 from trtkit.core.names import UniqueNames
-from trtkit.core.shapes import TensorSpec
+from trtkit.core.shapes import TensorSpec, knowing
 from trtkit.graph.ops import subgraphs
 
 Constant = Array | np.generic | ir.TensorProtocol
@@ -100,7 +101,7 @@ def output_shapes(model: ir.Model) -> dict[str, tuple[int, ...]]:
 def input_specs(model: ir.Model) -> list[TensorSpec]:
     """Return the model's inputs, each with the half type that its file has, if it was widened."""
     halves = json.loads(model.metadata_props.get(IO_TYPES, "{}"))
-    specs = [spec_of(value) for value in model.graph.inputs]
+    specs = knowing([spec_of(value) for value in model.graph.inputs], ends_in(model.metadata_props))
     return [replace(spec, _stored_as=halves.get(spec.name, "").lower() or None) for spec in specs]
 
 

@@ -19,7 +19,7 @@ _SIZING = {
     "Resize": (2, 3),
     "Slice": (1, 2, 3, 4),
 }
-_SIZED_BY_DATA = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
+SIZED_BY_DATA = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
 # An input with several axes is a setting, and not data, up to this many elements: a pair of scales, or a box.
 MAX_SETTING = 4
 
@@ -34,7 +34,7 @@ def from_data(model: ir.Model) -> tuple[set[ir.Value], set[ir.Value]]:
     values, sizes = set(model.graph.inputs), set[ir.Value]()
     for node in model.graph:
         operands, is_known = all_operands(node), is_standard(node) or node.domain == "com.microsoft"
-        opaque = node.op_type in _SIZED_BY_DATA or subgraphs(node) or not is_known
+        opaque = node.op_type in SIZED_BY_DATA or subgraphs(node) or not is_known
         if sizes.intersection(operands) or values.intersection(operands if opaque else sizing_operands(node)):
             sizes.update(node.outputs)
             values.update(node.outputs)

@@ -9,12 +9,16 @@ import onnx_ir as ir
 
 from trtkit.calibrators.native import NativeCalibration
 from trtkit.core import names
+from trtkit.core.ends import Ends
 from trtkit.core.errors import TrtkitError, UnsupportedError
 from trtkit.core.record import Target
+from trtkit.evaluation.decoding.attach import with_ends
 from trtkit.execution.workload import Workload
 from trtkit.graph.edit import name_of, tensors
+from trtkit.graph.ends.tensors import DECODING
 from trtkit.graph.save import serialized
 from trtkit.pipeline.candidate import Candidate
+from trtkit.pipeline.ends import outer, outer_profiles
 from trtkit.pipeline.preflight.refusals import require_supported
 from trtkit.plugins.equivalents import plugin_nodes
 from trtkit.quantization.existing import TIMING_ONLY
@@ -53,7 +57,7 @@ def require_buildable(workload: Workload, backend: Backend) -> None:
     model, options = workload.model, workload.options
     load_plugins(backend, options.plugins)
     plugin_nodes(model, options.plugins)  # names an ill-suited attribute, where the parser would not
-    require_supported(workload, backend)
+    require_supported(outer(workload), backend)
     _debug_tensors(model, options)
 
 
@@ -90,15 +94,16 @@ def _typings(options: BuilderOptions, candidate: Candidate, backend: Backend) ->
 def _compile(spec: BuildSpec, candidate: Candidate, backend: Backend, weak: bool) -> Built:
     workload, plan, options = candidate.workload, candidate.recipe.plan, spec.options
     model = candidate.portable() if weak else candidate.typed
-    if (safe := _without_unsafe_pins(model, plan, backend)) is not plan:
+    if (safe := _without_unsafe_pins(model, plan, workload.ends, backend)) is not plan:
         plan, model = safe, replace(candidate, recipe=replace(candidate.recipe, plan=safe)).portable()
     formats = built_formats(model, plan, weak)
+    model = with_ends(model, workload.ends)
     native = _native_calibration(spec, candidate, backend) if plan.implicit else None
     debugged = _debug_tensors(workload.model, options)
     with serialized(model) as source:
         job = Job(
             source,
-            workload.profiles,
+            outer_profiles(workload.profiles, workload.ends.front),
             _for_able_gpus(options, backend, formats),
             name=TIMING_ONLY if candidate.timing_only else f"trtkit {label_of(formats)}",
             weak_typing=_weak_typing(workload.model, model, plan, formats) if weak else None,
@@ -171,13 +176,15 @@ def _weak_typing(original: ir.Model, model: ir.Model, plan: Plan, formats: set[F
     pinned = pinned_nodes(original, model, plan)
     if FP16 in formats and plan.half is not FP16:  # the flag is only for the parts that the model has in FP16
         pinned = {name for name, node in nodes.items() if node.outputs[0].dtype == ir.DataType.FLOAT}
+    if FP16 in formats:
+        pinned |= {name for name in nodes if name.startswith(DECODING)}
     if plan.implicit:
         pinned |= plan.float_nodes.keys()
     outputs = {name: list(map(name_of, nodes[name].outputs)) for name in (pinned & nodes.keys()) - quantized}
     return WeakTyping([str(each) for each in FORMATS.values() if each in formats], outputs, nodes.keys())
 
 
-def _without_unsafe_pins(model: ir.Model, plan: Plan, backend: Backend) -> Plan:
+def _without_unsafe_pins(model: ir.Model, plan: Plan, ends: Ends, backend: Backend) -> Plan:
     """Drop FP16 from a plan that TensorRT 8.6 would build wrongly.
 
     It gives wrong answers where FP32 pins, FP16 and INT8 matrix products meet in one compiled subgraph.
@@ -185,12 +192,13 @@ def _without_unsafe_pins(model: ir.Model, plan: Plan, backend: Backend) -> Plan:
     """
     products = (node for node in model.graph.all_nodes() if node.op_type == "MatMul")
     in_int8 = any(source.op_type == "DequantizeLinear" for node in products for source in node.predecessors())
-    if backend.can.strong_typing or plan.half is not FP16 or not plan.fp32_nodes or not in_int8:
+    pinned = [*plan.fp32_nodes, *["the decoding of boxes"] * bool(ends.back and ends.back.candidates)]
+    if backend.can.strong_typing or plan.half is not FP16 or not pinned or not in_int8:
         return plan
     log.warning(
         "The engine is built without FP16, since %s must stay FP32, and %s can give wrong answers when such nodes meet "
         "FP16 and INT8 matrix products.",
-        names.listing(list(plan.fp32_nodes)),
+        names.listing(pinned),
         backend,
     )
     return replace(plan, half=None, fp32_nodes={})
@@ -203,8 +211,8 @@ def _native_calibration(spec: BuildSpec, candidate: Candidate, backend: Backend)
     minmax = spec.precision.method == "max" or (cached is not None and "MinMax" in cached.text.header)
     return NativeCalibration(
         backend,
-        splits.calibration if splits and not cached else None,
-        {name: ranges.opt for name, ranges in candidate.workload.profiles[0].items()},
+        splits.calibration.frames if splits and not cached else None,
+        {name: ranges.opt for name, ranges in outer(candidate.workload).profiles[0].items()},
         algorithm="minmax" if minmax else "entropy2",
         cache=cached.text if cached else None,
         device=spec.options.device,

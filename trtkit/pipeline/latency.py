@@ -13,6 +13,7 @@ from trtkit.core.record import Target
 from trtkit.core.results import BuildLatency
 from trtkit.core.shapes import show
 from trtkit.execution.workload import Workload
+from trtkit.pipeline.ends import outer_profiles
 from trtkit.runtime.inference.loading import load_engine
 from trtkit.runtime.target import usable_gpu
 from trtkit.runtime.timing.bench import Bench, CaptureError, runtime_config
@@ -42,7 +43,8 @@ def time_briefly(spec: BuildSpec, workload: Workload, target: Target, serialized
 def benched(workload: Workload, serialized: bytes) -> Iterator[Bench]:
     """Load an engine on the GPU, with the workload's data at the optimum of the first profile."""
     options = workload.options
-    feed = workload.data.feed({name: ranges.opt for name, ranges in workload.profiles[0].items()})
+    first = outer_profiles(workload.profiles, workload.ends.front)[0]
+    feed = workload.data.frames.feed({name: ranges.opt for name, ranges in first.items()})
     with (
         closing(load_engine(serialized, options.backend, options.device, options.plugins)) as engine,
         engine.device.active(),

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import astuple, replace
+from dataclasses import replace
 from functools import cache
 
 import onnx
@@ -10,20 +10,18 @@ import onnx_ir as ir
 
 from trtkit.core import files, names
 from trtkit.core.arrays import Arrays
+from trtkit.core.ends import Ends
 from trtkit.core.errors import InputError, TrtkitError
 from trtkit.core.names import listing
-from trtkit.core.shapes import ShapeProfile, ShapeRange, named_sizes, resolve_profiles
-from trtkit.data.dataset import Dataset, open_dataset
+from trtkit.core.shapes import ShapeProfile, named_sizes, resolve_profiles
+from trtkit.data.dataset import Dataset
 from trtkit.data.fixed_values import fixed_arrays
 from trtkit.data.freezing import freeze
-from trtkit.data.images.uint8_input import accept_bytes, as_bytes
-from trtkit.data.text.pairs import Pairs
 from trtkit.execution.equivalence import OutputCheck, seeded_feed
 from trtkit.execution.onnx_runner import CannotRun, OnnxRunner
 from trtkit.execution.workload import Workload
 from trtkit.graph.dimensions import forget_names
-from trtkit.graph.edit import input_specs, name_of, output_shapes, tensors
-from trtkit.graph.indices import index_limits
+from trtkit.graph.edit import input_specs, name_of, tensors
 from trtkit.graph.load import load_model, model_files
 from trtkit.graph.lowerings import Lowering, lowerings
 from trtkit.graph.ops import EVERYDAY, QDQ
@@ -31,6 +29,7 @@ from trtkit.graph.opsets import opset_of, upgrade
 from trtkit.graph.origins import Origins, set_origins
 from trtkit.graph.passes import LEAST_OPSET
 from trtkit.graph.widening import half_nodes, note_io_types, widen
+from trtkit.pipeline.ends import find_front_end, open_source, own_frames, with_back_end
 from trtkit.pipeline.preflight.profile_sizes import require_runnable
 from trtkit.pipeline.preflight.requirements import require_writable
 from trtkit.pipeline.preprocessing import find_preprocessing
@@ -59,39 +58,42 @@ def prepare(spec: BuildSpec, backend: Backend | None = None) -> Workload:
     if isinstance(data, Source):  # an FP32 build never opens its data, and would pass over a mistake
         fixed_arrays(data.feed, input_specs(model), "--feed")
     has_pairs = any(node.op_type in QDQ for node in model.graph.all_nodes())
-    if precision.quantized or precision.half == "bf16" or (precision.half and has_pairs):
+    has_ends = spec.options.frame or spec.options.decode
+    if precision.quantized or precision.half == "bf16" or has_ends or (precision.half and has_pairs):
         model = checked_upgrade(model, INT8.opset)
-    profiles = resolve_profiles(input_specs(model), given_shapes)
+    profiles = resolve_profiles(input_specs(model), own_frames(spec, model) or given_shapes)
     _untie_contradictions(model, profiles)
+    outputs = list(map(name_of, model.graph.outputs))
     _add_outputs(model, spec.options.extra_outputs)
     halves = _widen(spec, model)
     found = find_preprocessing(spec, model, profiles[0])
     data = with_found(data, found)
-    if precision.input_type == "uint8":
-        before = input_specs(model)
-        accept_bytes(model, data, spec.info)
-        data = as_bytes(data)
-        moved = [new.name for old, new in zip(before, input_specs(model), strict=True) if old.shape != new.shape]
-        profiles = [profile | {name: _channels_last(profile[name]) for name in moved} for profile in profiles]
+    ends = Ends(find_front_end(spec, model, data, profiles))
     set_origins(model, Origins())  # a model that trtkit wrote is now the user's own
-    shapes = {name: ranges.opt for name, ranges in profiles[0].items()}
-    largest = {name: ranges.max for name, ranges in profiles[0].items()}
 
     @cache
     def open_data() -> Dataset:
-        inputs, limits = input_specs(ready.model), index_limits(ready.model)
-        pairs = Pairs.of(output_shapes(ready.model), spec.task)
-        return open_dataset(data, inputs, shapes, index_limits=limits, largest=largest, pairs=pairs)
+        return open_source(ready, data, spec.task)
 
     workload = Workload(
-        model, model, profiles, data, spec.options, sources, digest, open_data, half_nodes=halves, found=found
+        model,
+        model,
+        profiles,
+        data,
+        spec.options,
+        sources,
+        digest,
+        open_data,
+        half_nodes=halves,
+        found=found,
+        ends=ends,
     )
     # With no engine to build and no --shape, the profile is only a default, which the written model must outlive.
     binding = profiles if backend or spec.shapes else ()
     require_runnable(workload, binding)
     # An engine takes no shape outside its profiles, but a model that is written takes all that it declares.
     ready: Workload = _lower(workload, lowerings(_lacks(backend)), binding, bool(backend) and not spec.save_onnx)
-    return ready
+    return with_back_end(spec, ready, outputs)
 
 
 def _lacks(backend: Backend | None) -> Callable[[str], bool]:
@@ -146,10 +148,6 @@ def checked_upgrade(model: ir.Model, opset: int) -> ir.Model:
     if upgraded is not model and (fault := check.fault(upgraded)):
         raise InputError(f"Upgrading the model from opset {opset_of(model)} {fault}. Export it at opset 13 or later.")
     return upgraded
-
-
-def _channels_last(ranges: ShapeRange) -> ShapeRange:
-    return ShapeRange(*((*shape[:-3], *shape[-2:], shape[-3]) for shape in astuple(ranges)))
 
 
 def _add_outputs(model: ir.Model, globs: Sequence[str]) -> None:

@@ -13,19 +13,20 @@ from trtkit.pipeline.storage.cache import read_cache
 from trtkit.pipeline.storage.tuned_plan import read_plan
 from trtkit.plugins.equivalents import substitute
 from trtkit.spec.build import BuildSpec
-from trtkit.spec.data import FoundImages, Preprocess, lacks_preprocessing, resolve
+from trtkit.spec.data import FoundImages, Preprocess, RandomData, lacks_preprocessing, resolve
 
 log = logging.getLogger(__name__)
 
 
 def find_preprocessing(spec: BuildSpec, model: ir.Model, profile: ShapeProfile) -> FoundImages | None:
     """Return the conventions to calibrate and check under, or None if the pictures keep the settings that they have."""
-    built_in = spec.precision.input_type == "uint8"
+    built_in = spec.front_option
     # Stored ranges bring the convention that they were made under, and noise that is asked for is for timing.
-    stated = spec.plan or spec.precision.calib_cache or (spec.info and spec.info.preprocessing)
-    if built_in and spec.data is None and not stated:
+    excused = not spec.options.frame and (spec.plan or spec.precision.calib_cache) and spec.data is None
+    stated = hasattr(spec.data, "preprocess") or (spec.info and spec.info.preprocessing)
+    if built_in and not (stated or excused or isinstance(spec.data, RandomData)):
         raise InputError(
-            "--input-type uint8 builds the preprocessing in, and nothing says which this model takes. "
+            f"{built_in} builds the preprocessing in, and nothing says which this model takes. "
             "Give --images with the picture options, such as --preprocess imagenet."
         )
     data = next(filter(lacks_preprocessing, (spec.data,) if built_in else (spec.data, spec.validation)), None)
@@ -39,7 +40,7 @@ def find_preprocessing(spec: BuildSpec, model: ir.Model, profile: ShapeProfile) 
     if found is None or (any(map(_is_unit, found.conventions)) and _has_ranges_for_yolo(spec)):
         return None
     if built_in:
-        found.require_one("--input-type uint8")
+        found.require_one(built_in)
     if found.others:
         log.info(
             "Nothing says how the pictures are prepared, so the model must be right under each convention left. "

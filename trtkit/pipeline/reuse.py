@@ -22,8 +22,11 @@ from trtkit.data.fingerprints import fingerprint
 from trtkit.evaluation.labels.places import behind_yaml
 from trtkit.spec.build import FEW_SAMPLES, BuildSpec
 from trtkit.spec.data import Data, path_of
+from trtkit.spec.options import changed
 from trtkit.spec.tasks import TaskOptions, metric_file
 
+# These count only where they are given, which keeps the hashes of trtkit 0.2.
+_OF_ENDS = ("frame", "frame_order", "decode", "confidence", "overlap", "max_detections")
 _REASONS = {
     "model": "the model or its weights changed",
     "precision": "the precision options changed",
@@ -75,14 +78,16 @@ def shaping_options(spec: BuildSpec) -> dict[str, Any]:
     # The hashes of trtkit 0.2 have 32 for no --check-samples, so a 32 that makes a difference is set apart.
     samples = spec.check_key.get("check_samples")
     samples = FEW_SAMPLES if samples is None else [samples] if samples == FEW_SAMPLES else samples
+    options = replace(
+        spec.options, freeze={}, plugins=(), timing_cache=None, backend="auto", device=0, measure_latency=True
+    )
+    given = changed(options)
     return {
         # The order of the globs matters.
         "precision": (replace(spec.precision, calib_cache=None), list(spec.precision.layer_precision)),
         "shapes": spec.shapes,
         "check": plain(spec.check) | {"check_samples": samples},
-        "options": replace(
-            spec.options, freeze={}, plugins=(), timing_cache=None, backend="auto", device=0, measure_latency=True
-        ),
+        "options": {name: value for name, value in plain(options).items() if name in given or name not in _OF_ENDS},
     }
 
 
@@ -94,6 +99,7 @@ def build_key(spec: BuildSpec, target: Target, model_digest: str) -> dict[str, A
 def inputs_key(spec: BuildSpec, target: Target, model_digest: str) -> dict[str, Any]:
     """Identify what a build reads. Paths do not count, so that a moved or freshly cloned project builds nothing."""
     stated = [spec.info.preprocessing, spec.info.task, spec.info.class_names] if spec.info else []
+    stated += [spec.info.pooling] if spec.info and spec.options.decode else []
     return {
         "model": model_digest,
         "data": fingerprint(spec.data),

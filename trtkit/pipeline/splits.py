@@ -6,13 +6,11 @@ from dataclasses import dataclass, replace
 from trtkit.core.errors import InputError
 from trtkit.core.reasons import FOR_A_GATE, Reason
 from trtkit.core.results import Split
-from trtkit.data.dataset import Dataset, open_dataset
-from trtkit.data.images.uint8_input import as_bytes
-from trtkit.data.text.pairs import Pairs
+from trtkit.data.dataset import Dataset
 from trtkit.evaluation.tasks.classify import is_class_scores
 from trtkit.execution.workload import Workload
-from trtkit.graph.edit import input_specs, output_shapes
-from trtkit.graph.indices import index_limits
+from trtkit.graph.edit import output_shapes
+from trtkit.pipeline.ends import open_source
 from trtkit.pipeline.preflight.samples import require_fitting, require_variety, without_copies
 from trtkit.pipeline.storage.cache import CachedCalibration
 from trtkit.pipeline.storage.tuned_plan import TunedPlan, split_key
@@ -112,14 +110,7 @@ def _without_copies(splits: Splits) -> Splits:
 
 def _with_validation(spec: BuildSpec, workload: Workload, fitted: bool, cached: bool) -> Splits:
     """Let all of the data calibrate, and the validation data select and test."""
-    source = with_found(spec.validation, workload.found)
-    source = as_bytes(source) if spec.precision.input_type == "uint8" else source
-    shapes = {name: ranges.opt for name, ranges in workload.profiles[0].items()}
-    largest, model = {name: ranges.max for name, ranges in workload.profiles[0].items()}, workload.model
-    pairs = Pairs.of(output_shapes(model), spec.task)
-    given = open_dataset(
-        source, input_specs(model), shapes, index_limits=index_limits(model), largest=largest, pairs=pairs
-    )
+    given = open_source(workload, with_found(spec.validation, workload.found), spec.task)
     _announce(workload, given, "Validation data")
     require_fitting(workload, given, spec.check.gated)
     fresh = without_copies(given, workload.data) if fitted and spec.has_real_data else given

@@ -17,11 +17,13 @@ from trtkit.execution.noise import own_noise, random_nodes
 from trtkit.execution.onnx_runner import CannotRun
 from trtkit.execution.workload import Workload
 from trtkit.pipeline.candidate import Candidate, Verdict
+from trtkit.pipeline.ends import outer
 from trtkit.quantization.existing import is_quantized
 from trtkit.quantization.formats import label_of
 from trtkit.runtime.target import usable_gpu
 from trtkit.spec.build import BuildSpec
 from trtkit.spec.options import Check
+from trtkit.spec.tasks import TaskOptions
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +46,12 @@ class Validator(ExitStack):
             self._simulators[data] = Simulator.for_check(self._workload, data, self._spec.check, self._spec.task)
         return self._simulators[data]
 
+    @property
+    def _engine_task(self) -> TaskOptions:
+        """The task's options for the engine's outputs, which a back end has given other names."""
+        task, back = self._spec.task, self._workload.ends.back
+        return replace(task, tasks=(), _info=replace(task._info, task=back.task)) if back else task
+
     def on_engine(self, simulated: Verdict, engine: bytes) -> Verdict:
         """Return the verdict with the accuracy that its engine has."""
         check, data = self._spec.check, simulated.candidate.check_data
@@ -51,7 +59,7 @@ class Validator(ExitStack):
         try:
             with EngineRunner(engine, self._spec.options) as runner:
                 if data not in self._evaluators:
-                    opening = engine_evaluator(self._workload, data, check, self._spec.task)
+                    opening = engine_evaluator(outer(self._workload), data.frames, check, self._engine_task)
                     self._evaluators[data] = self.enter_context(opening)
                 accuracy = self._evaluators[data].evaluate(runner, "Checking the engine", intervals=True).accuracy
         except CannotRun as error:
@@ -81,7 +89,8 @@ def checks_on_engine(spec: BuildSpec, candidate: Candidate, target: Target | Non
     if random_nodes(candidate.workload.model) and candidate.workload.checked:
         return False  # only a simulation can give both sides the same random numbers
     # Past NMS, a plugin or not, the slightest change reorders the outputs. What goes into it compares better.
-    return not (candidate.workload.unchecked and candidate.workload.checked)
+    ranked = (back := candidate.workload.ends.back) and back.max_detections
+    return not ((candidate.workload.unchecked or ranked) and candidate.workload.checked)
 
 
 def simulate(candidate: Candidate, simulator: Simulator) -> Verdict:

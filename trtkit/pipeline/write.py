@@ -11,6 +11,7 @@ import onnx_ir as ir
 from trtkit import __version__
 from trtkit.calibrators.cache import TextCache, render
 from trtkit.core import files
+from trtkit.core.ends import ends_in
 from trtkit.core.files import PathLike
 from trtkit.core.record import Record, Target, write_engine
 from trtkit.core.results import BuildLatency, Split
@@ -22,6 +23,7 @@ from trtkit.graph.origins import origins_of
 from trtkit.graph.save import save_model
 from trtkit.pipeline.candidate import Candidate, Verdict
 from trtkit.pipeline.compile import Built
+from trtkit.pipeline.ends import outer_profiles
 from trtkit.pipeline.int8_kernels import with_engine_share
 from trtkit.pipeline.optimize import passes_of
 from trtkit.pipeline.recheck import candidate_key
@@ -54,13 +56,14 @@ def write_files(
     if found["int8"]:
         found["int8"] = with_engine_share(found["int8"], candidate, built, target)
     scores = verdict.accuracy.tasks if verdict.accuracy else ()
+    profiles = outer_profiles(workload.profiles, workload.ends.front)
     record = Record(
         plan_sha256=hashlib.sha256(built.engine).hexdigest(),
         trtkit=__version__,
         model=str(_located(spec.model)),
         target=target,
         precision=built.precision,
-        profiles=tuple({name: str(ranges) for name, ranges in profile.items()} for profile in workload.profiles),
+        profiles=tuple({name: str(ranges) for name, ranges in profile.items()} for profile in profiles),
         plugins=tuple(settings["options"]["plugins"]),
         debug_tensors=built.debug_tensors,
         dla_core=spec.options.dla_core,
@@ -93,6 +96,7 @@ def findings(spec: BuildSpec, verdict: Verdict, model: ir.Model) -> dict[str, An
         "fp32_nodes": candidate.fp32_nodes,
         "accuracy": verdict.accuracy,
         "rewrites": dict(candidate.workload.rewrites),
+        "ends": candidate.workload.ends or ends_in(model.metadata_props),
         "modules": unsaid_modules(candidate.workload.original),
     }
 

@@ -146,7 +146,7 @@ def _build(model: Path, precision: Precision, options: BuilderOptions, **inputs:
     require_gpu(options.device, "Profiling")
     # A name of its own: MODEL.trt may be an engine that the user built with other options.
     output = default_engine(model).with_suffix(f".{precision.label.lower().replace('+', '-')}.profile.trt")
-    if precision.input_type == "uint8" and inputs["data"] is None and not precision.calib_cache:
+    if (precision.input_type == "uint8" or options.frame) and inputs["data"] is None and not precision.calib_cache:
         inputs["data"] = RandomData()  # any normalization takes the same time
     built = build(model, output, precision=precision, options=replace(options, measure_latency=False), **inputs)
     log.info("%s %s", "Reusing" if built.reused else "Built", built.engine)

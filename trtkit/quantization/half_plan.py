@@ -8,6 +8,7 @@ import onnx_ir as ir
 from trtkit.core.arrays import peak
 from trtkit.data.samples import is_mask
 from trtkit.graph.edit import constant, name_of, operand, source_of, with_inner
+from trtkit.graph.ends.tensors import DECODING
 from trtkit.graph.inference import is_standard
 from trtkit.graph.ops import MOVING, QDQ, floats, subgraphs
 from trtkit.graph.opsets import opset_of
@@ -63,6 +64,7 @@ def nodes_for_fp32(
         _out_of_range(nodes, magnitudes(model, peaks), smallest, largest),
         _shape_arithmetic(nodes, fixed, counted),
         ((node, "coordinates") for node in coordinate_nodes(nodes)),
+        ((node, "decoding") for node in nodes if name_of(node).startswith(DECODING)),
         _coordinates(model, counted) if half is BF16 else iter(()),
     ]
     reasons: dict[ir.Node, str] = {}

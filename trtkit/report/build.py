@@ -7,12 +7,15 @@ from typing import Any
 from rich.console import Console
 
 from trtkit.builder import BuildResult, QuantizeResult
+from trtkit.core.ends import Ends
 from trtkit.core.names import listing
 from trtkit.core.record import Record
 from trtkit.core.results import Accuracy, FormatSummary, Split, summaries_of
+from trtkit.core.shapes import ShapeRange, show
 from trtkit.evaluation.gates import where_checked
 from trtkit.report.scores import describe, describe_held, figure_cells
 from trtkit.report.text import print_line, print_wrapped, size, with_module
+from trtkit.spec.data import Preprocess, resolve
 
 Rows = Iterator[tuple[str, str]]
 
@@ -45,6 +48,7 @@ def record_rows(record: Record) -> list[tuple[str, str]]:
     for index, profile in enumerate(record.profiles):
         shapes = "  ".join(f"{name}:{ranges}" for name, ranges in profile.items())
         rows.append((f"Profile {index}" if len(record.profiles) > 1 else "Shapes", shapes))
+    rows += _end_rows(record.ends)
     rows += _precision_rows(record)
     rows.append(("Latency", _latency(record)))
     if record.plugins:
@@ -52,6 +56,17 @@ def record_rows(record: Record) -> list[tuple[str, str]]:
     if record.debug_tensors:
         rows.append(("Debug", f"{listing(record.debug_tensors, 3)}; marking changes fusion, and so speed"))
     return rows
+
+
+def _end_rows(ends: Ends) -> Rows:
+    if (front := ends.front) and front.frames and front.size:
+        way = f"{resolve(Preprocess(**front.preprocessing)).resize} to {show(front.size)}"
+        yield "Frames", f"uint8 {front.order.upper()}, {ShapeRange(*front.frames)} (height x width), {way} in the model"
+    if back := ends.back:
+        most = back.max_detections
+        what = f"at most {most} boxes from a score of {back.confidence:g}" if back.candidates else f"the best {most}"
+        what += "" if back.overlap is None else f", after NMS at an overlap of {back.overlap:g}"
+        yield "Answers", f"{', '.join(back.outputs)}: {what if most else 'of unit length'}"
 
 
 def _latency(record: Record) -> str:
@@ -63,7 +78,7 @@ def _latency(record: Record) -> str:
 
 def show_quantize(console: Console, result: QuantizeResult) -> None:
     print_line(console, f"Wrote {result.model}", "bold")
-    _print_rows(console, list(_precision_rows(result)))
+    _print_rows(console, [*_end_rows(result.ends), *_precision_rows(result)])
 
 
 def _print_rows(console: Console, rows: list[tuple[str, str]]) -> None:

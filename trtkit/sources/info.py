@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from trtkit.core.ends import Ends, ends_in
 from trtkit.core.errors import InputError
 from trtkit.core.model_info import ModelInfo
 from trtkit.core.record import Record, read_record
@@ -22,7 +23,7 @@ def informed(spec: BuildSpec) -> BuildSpec:
     if spec.info is not None:
         return spec
     info = _announced(read_info(spec.model))
-    if spec.precision.input_type == "uint8" and not isinstance(spec.data, ImageFolder):
+    if spec.front_option and not isinstance(spec.data, ImageFolder):
         _require_usable(info)
     if info.shapes and not spec.shapes:
         log.info("The shapes are %s, by %s. Use --shape for others.", " ".join(info.shapes), info.sources["shapes"])
@@ -31,25 +32,26 @@ def informed(spec: BuildSpec) -> BuildSpec:
     return replace(spec, data=data, validation=validation, shapes=spec.shapes or info.shapes, task=task, info=info)
 
 
-def informed_run(
-    paths: Sequence[Path], data: Data, shapes: Shapes, as_floats: bool = False
-) -> tuple[Data, Shapes, ModelInfo]:
-    """Return the data and the shapes for running models or engines. An engine's record goes before any model's files.
-
-    With `as_floats`, the pictures keep their normalization though an engine takes bytes.
-    """
+def informed_run(paths: Sequence[Path], data: Data, shapes: Shapes) -> tuple[Data, Shapes, ModelInfo]:
+    """Return the data and shapes for running models or engines. An engine's record goes before any model's files."""
     if record := next(filter(None, map(read_record, paths)), None):
-        return _as_built(data, record, as_floats), shapes, record.info or ModelInfo()
+        return _as_built(data, record), shapes, _decoded(record.info or ModelInfo(), record.ends)
     infos = [read_info(path) for path in paths]
     info = _announced(max(infos, key=lambda each: (len(each.sources), bool(each.unusable))))
     # Texts and arrays have sizes of their own.
     open_size = info.shapes and not shapes and isinstance(data, ImageFolder | RandomData | None)
-    if open_size and len({read_outline(path).inputs for path in paths}) == 1:
+    outlines = list(map(read_outline, paths))
+    if open_size and len({each.inputs for each in outlines}) == 1:
         shapes = info.shapes
-    return with_info(data, info), shapes, info
+    return with_info(data, info), shapes, _decoded(info, max((ends_in(each.metadata) for each in outlines), key=bool))
 
 
-def _as_built(data: Data, record: Record, as_floats: bool) -> Data:
+def _decoded(info: ModelInfo, ends: Ends) -> ModelInfo:
+    """Return the info with the task of a back end."""
+    return replace(info, task=ends.back.task) if ends.back else info
+
+
+def _as_built(data: Data, record: Record) -> Data:
     info, built = record.info or ModelInfo(), built_with(record)
     if isinstance(data, TextFile) and isinstance(built.data, TextFile):
         return replace(data, tokenizer=data.tokenizer or built.data.tokenizer)
@@ -63,10 +65,6 @@ def _as_built(data: Data, record: Record, as_floats: bool) -> Data:
         data = replace(data, preprocess=replace(built.data.preprocess, _source="the engine's record"))
     else:
         data = with_info(data, info)
-    if built.precision.input_type == "uint8" and not as_floats:
-        from trtkit.data.images.uint8_input import as_bytes
-
-        return as_bytes(data)
     return data
 
 

@@ -57,6 +57,19 @@ class BuildSpec:
         require_task_options(self.task)
         if isinstance(self.validation, RandomData):
             raise InputError("Random data cannot be the validation data. Give pictures, arrays or texts.")
+        if self.options.frame_order and not (self.front_option or self.plan):
+            raise InputError("--frame-order only applies to --frame and --input-type uint8. Add one of those.")
+        if self.precision.calibrator == "native" and (self.options.frame or self.options.decode):
+            raise InputError(
+                "TensorRT's own calibrator would quantize --frame and --decode too. Leave out --calibrator."
+            )
+
+    @property
+    def front_option(self) -> str | None:
+        """Return the option that builds the preprocessing into the engine, if one does."""
+        return (
+            "--frame" if self.options.frame else "--input-type uint8" if self.precision.input_type == "uint8" else None
+        )
 
     @property
     def destination(self) -> Path:

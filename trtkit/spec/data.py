@@ -20,6 +20,7 @@ PadPosition = Literal["center", "top-left"]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "area", "lanczos"]
 Layout = Literal["nchw", "nhwc"]
 
+CROP_FRACTION = 0.875  # ImageNet's usual crop: 224 pixels of 256
 TOKENIZER_FILES = ("tokenizer.json", "vocab.txt")
 
 

@@ -11,6 +11,7 @@ from typing import Any, Literal, get_args, get_origin
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
 from trtkit.core.serialization import plain
+from trtkit.core.shapes import ShapeRange, parse_frames
 from trtkit.core.values import Values, tidy_values
 
 Method = Literal["auto", "entropy", "percentile", "mse", "max"]
@@ -21,6 +22,7 @@ REDUCED = (*QUANTIZED, "fp16", "bf16")
 BackendName = Literal["auto", "tensorrt", "rtx"]
 # Far beyond any GPU, so that only a slip of the keyboard is refused.
 MAX_WORKSPACE, MAX_AUX_STREAMS = 2**50, 64
+MAX_DETECTIONS = 3840  # the largest K of TensorRT's TopK
 
 # A list is named in the plural, and a switch that is on by default is set by its opposite.
 _FLAGS = {
@@ -197,6 +199,7 @@ class BuilderOptions(_Options):
     """Which TensorRT builds the engine, for which GPUs, and with what settings. `workspace` is in bytes.
 
     `freeze` turns inputs into constants. Each value is a number, numbers, or the path of a `.npy` file.
+    `frame` is a height and a width, or the text that `--frame` takes.
     """
 
     backend: BackendName = "auto"
@@ -219,6 +222,12 @@ class BuilderOptions(_Options):
     measure_latency: bool = True
     freeze: Values = field(default_factory=dict, hash=False)
     max_aux_streams: int | None = None
+    frame: str | Sequence[int] | None = None
+    frame_order: Literal["rgb", "bgr"] | None = None
+    decode: bool = False
+    confidence: float | None = None
+    overlap: float | None = None
+    max_detections: int | None = None
 
     def __post_init__(self) -> None:
         tidy_fields(self)
@@ -230,3 +239,14 @@ class BuilderOptions(_Options):
         _within("dla_core", self.dla_core, 0)
         if self.gpu_fallback and self.dla_core is None:
             raise InputError("--gpu-fallback only applies to DLA. Add --dla-core.")
+        if self.frame is not None:
+            sizes = parse_frames(
+                "x".join(map(str, self.frame)) if isinstance(self.frame, tuple | list) else str(self.frame)
+            )
+            object.__setattr__(self, "frame", str(ShapeRange(*sizes)))
+        _within("confidence", self.confidence, 0, 1)
+        _within("overlap", self.overlap, 0, 1)
+        _within("max_detections", self.max_detections, 1, MAX_DETECTIONS)
+        for name in ("confidence", "overlap", "max_detections"):
+            if getattr(self, name) is not None and not self.decode:
+                raise InputError(f"{flag(name)} only applies to --decode. Add that.")

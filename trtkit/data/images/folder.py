@@ -11,15 +11,16 @@ import numpy as np
 from PIL import Image
 
 from trtkit.core.arrays import Array
+from trtkit.core.ends import FrontEnd
 from trtkit.core.errors import InputError, TrtkitError
 from trtkit.core.names import suggest
 from trtkit.core.scripts import users_code
 from trtkit.core.shapes import Dims, TensorSpec, show
 from trtkit.data.arrays.feeds import as_numbers
 from trtkit.data.finding import find_pictures, warn_of_unread_pictures
-from trtkit.data.images.picture import fit_picture, open_picture, place
-from trtkit.data.samples import Placement, batch_inputs, dtype_of, is_float, known_shape, repeat_to
-from trtkit.spec.data import Layout, Preprocess, resolve
+from trtkit.data.images.picture import fit_picture, frame_for, open_picture, picture_size, place
+from trtkit.data.samples import Placement, Size, batch_inputs, dtype_of, is_float, known_shape, repeat_to
+from trtkit.spec.data import Layout, Preprocess, Resize, is_default, resolve
 from trtkit.spec.transforms import describe_transform
 
 log = logging.getLogger(__name__)
@@ -54,6 +55,11 @@ class PictureInput:
             raise InputError(
                 f"Input '{spec.name}' is {spec.dtype} {show(spec.shape)}, not a float or uint8 picture. Use --data."
             )
+        self._front = front = spec._ends.front
+        self._frames = front.frames if front else None
+        if front:
+            preprocess = ahead_of(front, preprocess)
+            shapes = {spec.name: (1, *self._frames[1], 3), **shapes} if self._frames else shapes
         shape = known_shape(spec, shapes)
         self.settings = replace(resolve(preprocess), layout=find_layout(spec.name, shape, preprocess.layout))
         self.batched = len(shape) == 4
@@ -67,6 +73,10 @@ class PictureInput:
             multiplier, offset = normalization(self.settings, self._channels)
             self._multiplier = np.array(multiplier, np.float32).reshape(-1, 1, 1)
             self._offset = np.array(offset, np.float32).reshape(-1, 1, 1)
+
+    def shape_for(self, size: Size) -> Dims:
+        """Return the shape of the tensor for a picture of this size. Only a range of frames has several."""
+        return (1, *frame_for(size, self._frames)[::-1], 3) if self._frames else self.shape
 
     def fit(self, picture: Image.Image, out: Array, path: Path) -> Placement:
         """Write the tensor of an RGB or grey picture, which `path` names."""
@@ -87,6 +97,10 @@ class PictureInput:
         return placement
 
     def describe(self) -> str:
+        if self._front and self._front.size:
+            inner = TensorSpec(self._front.input, "float32", (1, 3, *self._front.size))
+            settings = Preprocess(**self._front.preprocessing | {"layout": None})
+            return f"as frames, which the model resizes: {PictureInput(settings, inner, {}).describe()}"
         settings = self.settings
         parts = [str(settings.resize), str(settings.interpolation)]
         if settings.resize == "letterbox":
@@ -109,9 +123,24 @@ class Pictures(PictureInput, PictureFiles):
     def __init__(self, source: Path, preprocess: Preprocess, spec: TensorSpec, shapes: Mapping[str, Dims]) -> None:
         PictureInput.__init__(self, preprocess, spec, shapes)
         PictureFiles.__init__(self, source)
+        self._shapes: dict[int, Dims] = {}
+
+    def shape_of(self, index: int) -> Dims:
+        if self._frames and self._frames[0] != self._frames[2] and index not in self._shapes:
+            self._shapes[index] = self.shape_for(picture_size(self._paths[index]))
+        return self._shapes.get(index, self.shape)
 
     def fill(self, index: int, out: Array) -> Placement:
         return self.fit(open_picture(self._paths[index], self._mode), out, self._paths[index])
+
+
+def ahead_of(front: FrontEnd, given: Preprocess) -> Preprocess:
+    """Return the settings that leave to a front end what it does. A picture goes into a frame of another size whole."""
+    settings = resolve(Preprocess(**front.preprocessing) if front.frames or is_default(given) else given)
+    if front.frames:
+        resize: Resize = "stretch" if settings.resize == "stretch" else "letterbox"
+        settings = replace(settings, resize=resize, crop_fraction=None)
+    return replace(settings, preset="yolo", mean=None, std=None, bgr=front.order == "bgr", layout="nhwc")
 
 
 def normalization(settings: Preprocess, channels: int = 3) -> tuple[tuple[float, ...], tuple[float, ...]]:
@@ -155,6 +184,9 @@ class TransformedPictures(PictureFiles):
             log.warning("The preprocessing is random, so no result will repeat. Give the one for evaluation.")
         if first.dtype == np.uint8 and is_float(dtype_of(spec)):
             log.warning("The preprocessing gives uint8 for '%s'. It is used with no normalisation.", spec.name)
+
+    def shape_of(self, index: int) -> Dims:
+        return self.shape
 
     def fill(self, index: int, out: Array) -> None:
         """Write the function's tensor. There is no placement, since only the function knows where the picture went."""

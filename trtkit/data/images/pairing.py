@@ -46,10 +46,11 @@ class PairedPictures:
         return self._first.label(next(iter(self._indices.values()))[index])
 
     def shapes(self, index: int) -> Mapping[str, Dims]:
-        return {name: pictures.shape for name, pictures in self._pictures.items()}
+        return {name: pictures.shape_of(self._indices[name][index]) for name, pictures in self._pictures.items()}
 
     def kind(self, index: int) -> Hashable | None:
-        return 0 if all(pictures.batched for pictures in self._pictures.values()) else None
+        batched = all(pictures.batched for pictures in self._pictures.values())
+        return tuple(self.shapes(index).values()) if batched else None
 
     def fill(self, index: int, name: str, out: Array) -> Placement | None:
         """Write one input's picture. Only the first input's has a placement, since labels are about that."""

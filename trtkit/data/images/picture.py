@@ -13,10 +13,10 @@ from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from trtkit.core import sniff
 from trtkit.core.errors import InputError
+from trtkit.core.shapes import Frames
 from trtkit.data.samples import Placement, Size
-from trtkit.spec.data import Preprocess
+from trtkit.spec.data import CROP_FRACTION, Preprocess
 
-CROP_FRACTION = 0.875  # ImageNet's usual crop: 224 pixels of 256
 _WHOLE_BYTES = 16 << 20  # holds an ordinary photograph, and bounds what each thread keeps in memory
 # Enlarging the whole of a thin strip would take gigabytes. No photograph has this many times the area of its crop.
 _STRIP_AREA = 100
@@ -97,6 +97,22 @@ def exif_orientation(path: Path) -> int:
         tag = Image.Image.getexif(_identify(file)).get(ExifTags.Base.Orientation)
         return tag if isinstance(tag, int) and 1 <= tag <= 8 else 1
     return 1
+
+
+def picture_size(path: Path) -> Size:
+    """Return the size that `open_picture` gives, where possible without decoding."""
+    with suppress(OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError), path.open("rb") as file:
+        if (opened := _identify(file)).format in ("JPEG", "MPO", "BMP"):
+            return opened.size[::-1] if exif_orientation(path) > 4 else opened.size
+    return open_picture(path, None).size
+
+
+def frame_for(size: Size, frames: Frames) -> Size:
+    """Return the size of the frame for a picture: its own if the range has that, or else the nearest in proportions."""
+    least, most = np.array(frames[0][::-1]), np.array(frames[2][::-1])
+    factor = min(max(1, *least / size), *most / size)
+    width, height = np.rint(factor * np.array(size)).clip(least, most).astype(int).tolist()
+    return width, height
 
 
 def place(size: Size, canvas: Size, settings: Preprocess, path: Path | None = None) -> Placement:

@@ -20,7 +20,7 @@ from trtkit.graph.edit import input_specs
 from trtkit.spec.data import Data
 
 MAX_SAMPLES = 16  # unless --samples says otherwise; every tensor of each is computed and compared
-_SAME_OPTIONS = "with the same --shape and --input-type"
+_SAME_OPTIONS = "with the same --shape, --input-type and --frame"
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def choose_feeds(
 
 
 def graph_feed(model: ir.Model | None, feed: Arrays) -> Arrays:
-    """Return the feed, less any input that `--input-type uint8` has made unlike the graph's."""
+    """Return the feed, less any input that a front end has made unlike the graph's."""
     specs = {spec.name: spec for spec in input_specs(model)} if model else {}
     return {
         name: array

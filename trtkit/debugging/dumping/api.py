@@ -89,7 +89,7 @@ def dump_tensors(
     globs += list(assigned or ()) if globs else []
     formats = check_formats(formats)
     data = list(data) if isinstance(data, Iterator) else data  # calibration reads it too
-    data, shapes, info = informed_run([*map(Path, filter(None, [like])), source], data, shapes, like is not None)
+    data, shapes, info = informed_run([*map(Path, filter(None, [like])), source], data, shapes)
     spec = BuildSpec(
         source, None, precision, data, shapes, check, options, weights, task=TaskOptions(_info=info), info=info
     )
@@ -154,10 +154,10 @@ def dump_tensors(
             opened.verify()
     reproduction = None
     if like is not None and model is not None:
-        if spec.precision.input_type == "model":
+        if not (spec.front_option or spec.options.decode):
             reproduction = reproduce(Path(like), spec.options, model, batch.feed, outputs)
         else:
-            log.warning("Cannot tell whether the fault of %s shows, since its input is not the model's.", like)
+            log.warning("Cannot tell whether the fault of %s shows, since its ends are not the model's.", like)
     dumped = {tensor.name.removesuffix(selection.RESCALED) for tensor in writer.tensors}
     return Dump(
         folder=output,

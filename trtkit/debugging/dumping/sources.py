@@ -22,6 +22,7 @@ from trtkit.execution.runnable import load_runnable
 from trtkit.execution.runner import Runner
 from trtkit.graph.edit import input_specs, name_of
 from trtkit.graph.load import load_model
+from trtkit.pipeline.ends import outer
 from trtkit.pipeline.prepare import prepare
 from trtkit.runtime.cuda.driver import why_no_gpu
 from trtkit.spec.build import BuildSpec, built_with
@@ -107,8 +108,8 @@ def simulate(spec: BuildSpec, model: ir.Model, globs: Sequence[str], kept: Seque
         simulated = replace(spec, output=scratch / "model.onnx", check=check, options=options)
         label = run_quantize(simulated).precision
         model = load_runnable(scratch / "model.onnx", None, (), spec.options.plugins)
-    elif precision.input_type != "model":
-        prepared = prepare(replace(spec, output=scratch / "model.onnx"))
+    elif spec.front_option or spec.options.decode:
+        prepared = outer(prepare(replace(spec, output=scratch / "model.onnx")))
         model = prepared.runnable(prepared.model)
     names, skipped = selection.computed_tensors(model)
     inputs = input_specs(model)

@@ -22,6 +22,7 @@ from trtkit.evaluation.vectors import (
     sigmoid,
 )
 
+BEST = ("classes", "scores")  # the outputs of a decoded classifier
 Ranking = Sequence[int]
 """The likeliest classes, the best first. A label is a ranking of one, and scores with a NaN give none."""
 
@@ -166,7 +167,7 @@ def find_class_scores(case: Case, shapes: Mapping[str, Dims], tasks: Mapping[Tas
     They are chosen by shape, unless their `tasks` say otherwise. By shape, a regression or an embedding passes too.
     """
     kinds = {name: (task.kind, how) for task, how in tasks.items() if task.kind != "metric" for name in task.outputs}
-    boxes = {name for task in tasks if task.has_boxes for name in task.outputs}
+    boxes = {name for task in tasks if task.has_boxes or task.outputs == BEST for name in task.outputs}
     found: list[str] = []
     for name in sorted(shapes, key=lambda name: not re.search(SCORE_NAMES, name.lower())):
         kind, how = kinds.get(name, ("tensor", "unsure"))

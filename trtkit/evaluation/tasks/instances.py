@@ -145,16 +145,20 @@ def _soft_overlap(got: Boxes, want: Boxes) -> Array:
 
 
 class Instances(Detect):
-    """The prototypes lie along `axis` of their output."""
+    """The prototypes lie along `axis` of their output. They cover the input, or the box in the output `span`."""
 
     kind = "instances"
     shapes = "boxes with masks"
     gated = ("map",)
     criteria = Criterion("mask_map", mask_overlap, lambda want: want.extras.blank), Criterion()
 
-    def __init__(self, layout: Layout, outputs: Sequence[Output], prototypes: Output, axis: int) -> None:
-        super().__init__(layout, outputs, f"masks from {prototypes.shape[axis]} prototypes", [prototypes.name])
-        self._prototypes, self._axis, self._count = prototypes.name, axis, prototypes.shape[axis]
+    def __init__(
+        self, layout: Layout, outputs: Sequence[Output], prototypes: Output, axis: int, span: str | None = None
+    ) -> None:
+        more = [prototypes.name, *filter(None, [span])]
+        super().__init__(layout, outputs, f"masks from {prototypes.shape[axis]} prototypes", more)
+        self._span = span
+        self.prototypes, self.axis, self._count = prototypes.name, axis, prototypes.shape[axis]
 
     @classmethod
     def find(cls, output: Output, others: Sequence[Output], given: bool) -> Task | None:
@@ -174,10 +178,14 @@ class Instances(Detect):
 
     def placed(self, boxes: Boxes, outputs: Arrays, sample: Sample) -> Boxes:
         boxes = super().placed(boxes, outputs, sample)
-        prototypes = np.moveaxis(sample.part(outputs[self._prototypes]), self._axis, 1)[0]
+        prototypes = np.moveaxis(sample.part(outputs[self.prototypes]), self.axis, 1)[0]
         if len(prototypes) != self._count:  # as wrong as NaN
             prototypes = np.full((self._count, 1, 1), np.nan)
-        masks = _Predicted(boxes, prototypes, sample.placement or WHOLE)
+        placement = sample.placement or WHOLE
+        if self._span:
+            start, end = sample.part(outputs[self._span]).reshape(2, 2).astype(np.float64)
+            placement = replace(placement, canvas=tuple(end - start), corner=tuple(placement.corner - start))
+        masks = _Predicted(boxes, prototypes, placement)
         return replace(boxes, extras=Chosen(masks, np.arange(len(boxes)), np.zeros(len(boxes), bool)))
 
     def label(self, annotations: Sequence[Annotation], placement: Placement) -> Boxes:
@@ -193,8 +201,8 @@ class Instances(Detect):
         yield from super().unread(got, want, sample, confirmed)
         if self._reads_extras:
             return
-        if got[self._prototypes].shape != want[self._prototypes].shape:
-            yield self._prototypes, got[self._prototypes], want[self._prototypes]
+        if got[self.prototypes].shape != want[self.prototypes].shape:
+            yield self.prototypes, got[self.prototypes], want[self.prototypes]
             return
         ours, theirs = (
             self.placed(self.layout.candidates(each, sample)[rows[:MAX_BOXES]], each, sample)
@@ -202,7 +210,7 @@ class Instances(Detect):
         )
         pixels = [np.stack(pair).reshape(2, -1) for pair in _probabilities(ours, theirs)]
         first, second = np.hstack([np.zeros((2, 0)), *pixels])[..., np.newaxis]
-        yield self._prototypes, first, second
+        yield self.prototypes, first, second
 
     def drawn(self, view: View, shown: Boxes) -> View:
         """Colour each mask by its class, the smallest on top."""

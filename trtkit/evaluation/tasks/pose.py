@@ -66,7 +66,7 @@ class Pose(Detect):
 
     def __init__(self, layout: Layout, outputs: Sequence[Output], points: int, step: int) -> None:
         super().__init__(layout, outputs, f"{points} keypoint{'s' * (points > 1)}")
-        self.points, self._step = points, step
+        self.points, self.step = points, step
 
     @classmethod
     def find(cls, output: Output, others: Sequence[Output], given: bool) -> Task | None:
@@ -89,7 +89,7 @@ class Pose(Detect):
 
     def placed(self, boxes: Boxes, outputs: Arrays, sample: Sample) -> Boxes:
         boxes, placement = super().placed(boxes, outputs, sample), sample.placement or WHOLE
-        table = boxes.extras.reshape(len(boxes), self.points, self._step)
+        table = boxes.extras.reshape(len(boxes), self.points, self.step)
         visible = (table[..., 2:] >= VISIBLE).all(2)
         visible |= ~visible.any(1, keepdims=True)
         points = onto_picture(table[..., :2] * self.layout.unit(sample), placement)

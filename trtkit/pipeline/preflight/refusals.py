@@ -169,7 +169,9 @@ def _known_faults(node: ir.Node, backend: Backend, is_ranged: bool) -> Iterator[
     if count is not None and count.item() > MAX_K:
         yield Fault(node, f"it keeps {count.item()} values", f"Export the model so that it keeps {MAX_K} at most")
     elif node.op_type == "NonMaxSuppression" and backend.name == "rtx":
-        yield Fault(node, "it has no such layer", _other_tensorrt(backend), elsewhere=True)
+        yield Fault(
+            node, "it has no such layer", f"--decode replaces a final one. {_other_tensorrt(backend)}", elsewhere=True
+        )
     elif node.op_type == "If" and (is_ranged or deciding_inputs(node.inputs[0])) and _ranks_differ(node):
         remedy = f"Settle its condition with {how}" if (how := settling_options(node)) else _REPLACE
         if is_ranged and not deciding_inputs(node.inputs[0]):

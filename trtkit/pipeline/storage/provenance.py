@@ -30,6 +30,8 @@ def provenance_of(spec: BuildSpec, workload: Workload) -> Provenance:
     # The float layers depend on what they were chosen for.
     if spec.check.gated and (key := judging_key(spec)):
         settings["judging"] = key
+    if spec.options.frame:  # whose resize the samples went through
+        settings["frame"] = spec.options.frame
     if not spec.check.gated and spec.check.min_int8_share != Check.min_int8_share:
         settings["min_int8_share"] = spec.check.min_int8_share
     return Provenance(model_key(spec, workload), fingerprint(workload.source), _chosen(settings))

@@ -4,8 +4,10 @@ What is stored is for the user's own layers, so that it serves a model however t
 the same matrix as the user's, or some of its rows.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import fields, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -71,6 +73,9 @@ def _parts(workload: Workload) -> dict[WeightedLayer, list[tuple[WeightedLayer, 
 
 def for_optimized(recipe: Recipe, workload: Workload) -> Recipe:
     """Translate a recipe for the user's layers into one for those of the optimized model."""
+    if front := workload.ends.front:
+        ranges, smoothing = _on_input(recipe.ranges, front.input), _on_input(recipe.smoothing, front.input)
+        recipe = replace(recipe, ranges=ranges, smoothing=smoothing)
     weights, known = dict(recipe.weights), tensors(workload.model)
     biases, scales = dict(recipe.biases), dict(recipe.scales)
     for whole, parts in _parts(workload).items():
@@ -86,6 +91,12 @@ def for_optimized(recipe: Recipe, workload: Workload) -> Recipe:
     }
     ranges = {**_across_scales(recipe.ranges, workload), **recipe.ranges}
     return replace(recipe, ranges=ranges, smoothing=smoothing, weights=weights, biases=biases, scales=scales)
+
+
+def _on_input(by_tensor: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """Give the input what trtkit 0.1 and 0.2 stored for the last tensor of `--input-type uint8`."""
+    old = re.compile(f"^({re.escape(name)})/(float|planar|reversed|scaled|shifted|typed)(?=$|/rescaled$)")
+    return {old.sub(r"\1", tensor): each for tensor, each in by_tensor.items()}
 
 
 def _across_scales(ranges: Mapping[str, float], workload: Workload) -> dict[str, float]:

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from trtkit.core import files, sniff
+from trtkit.core.ends import Ends
 from trtkit.core.errors import InputError, TrtkitError, UnsupportedError
 from trtkit.core.files import PathLike
 from trtkit.core.record import Record, read_record
-from trtkit.core.shapes import ShapeProfile, ShapeRange, TensorSpec, across_profiles
+from trtkit.core.shapes import ShapeProfile, ShapeRange, TensorSpec, across_profiles, knowing
 from trtkit.runtime.backend import Backend, describe, installed, load_backend, requested
 from trtkit.runtime.cuda.contexts import open_device
 from trtkit.runtime.cuda.device import Device
@@ -91,7 +92,7 @@ def load_engine(
             raise _why_not_loaded(origin, errors, header, record, chosen, gpu)
         inputs, outputs = (_specs(engine, mode) for mode in ("INPUT", "OUTPUT"))
         profiles = tuple(_profile(engine, inputs, index) for index in range(engine.num_optimization_profiles))
-    inputs = tuple(across_profiles(spec, profiles) for spec in inputs)
+    inputs = tuple(across_profiles(spec, profiles) for spec in knowing(inputs, record.ends if record else Ends()))
     if record and record.timing_only:
         log.warning("%s was calibrated on random data. It is good for timing only.", origin)
     return LoadedEngine(chosen, cuda, gpu, record, inputs, outputs, profiles, engine, runtime)

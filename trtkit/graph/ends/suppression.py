@@ -1,0 +1,143 @@
+"""Greedy non-maximum suppression with fixed shapes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from trtkit.core.ends import BackEnd
+from trtkit.graph.edit import constant, operand, remove_node
+from trtkit.graph.ends.tensors import DECODING, FLOAT, INT32, INT64, Nodes, Tensor
+from trtkit.graph.layers import before_layers
+
+PASSES = 12
+_TINY = 1e-6
+
+
+def best_candidates(
+    scores: Tensor, classes: int, count: int, padding: int, several: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the best scores of a table, with their rows and classes. A row counts once, unless it may have `several`.
+
+    `padding` adds rows of zeros, for a table that may have fewer than `count`.
+    """
+    scores = scores.padded(padding, 3)
+    best, rows = scores.reduce("Max", 2).top(count)
+    if classes == 1:
+        return best, rows, rows * 0
+    table = scores.take(rows, classes)
+    if not several:
+        return best, rows, scores.op("ArgMax", table, axis=2, keepdims=0).cast(INT32)
+    best, places = table.reshape(0, count * classes).top(count)  # the best pairs lie in the best rows
+    return best, rows.take(places / classes), places - places / classes * classes
+
+
+def clashes(boxes: Tensor, classes: Tensor, count: int, overlap: float, angles: Tensor | None = None) -> Tensor:
+    """Return a matrix with a 1 where the column's box is better than the row's, of its class, and overlaps it."""
+    left, top, right, bottom = (boxes.slice(index, index + 1) for index in range(4))
+    width, height = right - left, bottom - top
+    if angles is None:
+        across, down = (
+            (high.at_most(_row(high)) - low.at_least(_row(low))).at_least(0)
+            for low, high in ((left, right), (top, bottom))
+        )
+        shared = across * down
+    else:
+        shared = _shared_when_turned((left + right) / 2, (top + bottom) / 2, width, height, angles)
+    # A builder flag may put a comparison in FP16, so only the sign of a difference is left to it.
+    limit = width * height * (overlap / (1 + overlap))
+    over = shared - (limit + _row(limit)) > 0
+    ranks = boxes.op.count(count)
+    better = ranks.unsqueeze(0, 1) < ranks.unsqueeze(0, 2)
+    return (over & classes.unsqueeze(1).equals(classes.unsqueeze(2)) & better).cast(FLOAT)
+
+
+def _row(column: Tensor) -> Tensor:
+    return column.reshape(0, 1, -1)
+
+
+def _shared_when_turned(x: Tensor, y: Tensor, width: Tensor, height: Tensor, angles: Tensor) -> Tensor:
+    """Return the area that each pair shares: that under the row's edges, pressed into the column's box."""
+    op = x.op
+    cos, sin, reach, rise = op("Cos", angles), op("Sin", angles), _row(width / 2), _row(height / 2)
+    corners = []
+    for along, aside in ((-0.5, -0.5), (0.5, -0.5), (0.5, 0.5), (-0.5, 0.5)):
+        dx = x + width * cos * along - height * sin * aside - _row(x)
+        dy = y + width * sin * along + height * cos * aside - _row(y)
+        corners.append((dx * _row(cos) + dy * _row(sin), dy * _row(cos) - dx * _row(sin)))
+    areas = []
+    for (x0, y0), (x1, y1) in zip(corners, (*corners[1:], corners[0]), strict=True):
+        start, end = x0.clip(0 - reach, reach), x1.clip(0 - reach, reach)
+        run = (op("Abs", x1 - x0) - _TINY > 0).where(x1 - x0, 1)
+        first, last = (y0 + (y1 - y0) * ((each - x0) / run) for each in (start, end))
+        low, high = first.at_most(last), first.at_least(last)
+        bottom, top = low.clip(0 - rise, rise), high.clip(0 - rise, rise)
+        beyond = (high - low.at_least(rise)).at_least(0) - (high.at_most(0 - rise) - low).at_least(0)
+        mean = (beyond * rise + (top - bottom + _TINY) * (top + bottom) / 2) / (high - low + _TINY)
+        areas.append((end - start) * mean)
+    return op("Abs", areas[0] + areas[1] + areas[2] + areas[3])
+
+
+def survivors(clash: Tensor, count: int) -> Tensor:
+    """Return which boxes greedy NMS keeps, from their `clashes`.
+
+    A box stays if no box that stays suppresses it, and each pass of that rule settles one more link of a chain.
+    It starts from a guess that is right for a simple chain of any length: each box does what its best rival does not.
+    """
+    op, ranks = clash.op, clash.op.count(count).unsqueeze(0)
+    rival = count - (clash * (count - ranks).cast(FLOAT).unsqueeze(0)).reduce("Max", 2).cast(INT32)
+    # An entry leads to a box further up its chain: into the other half of the table, if by an odd number of links.
+    first = rival.equals(count)
+    leads = op.join([first.where(ranks, rival + count), first.where(ranks + count, rival)])
+    for _ in range((count - 1).bit_length()):
+        leads = leads.take(leads)
+    kept = (leads.slice(0, count) < count).cast(FLOAT).unsqueeze(2)
+    for _ in range(PASSES):
+        kept = op("Relu", 1 - clash @ kept)
+    return kept.reshape(0, count) > 0.5
+
+
+def confident(scores: Tensor, confidence: float) -> Tensor:
+    return (scores - confidence >= 0) & (scores > 0)
+
+
+def final_nms(model: ir.Model) -> ir.Node | None:
+    """Return the model's own last NonMaxSuppression, if it can be replaced: the data must not choose its candidates."""
+    found = [node for node in model.graph if node.op_type == "NonMaxSuppression" and node not in before_layers(model)]
+    if len(found) != 1 or any(each is not None and constant(each) is None for each in found[0].inputs[2:]):
+        return None
+    earlier = list(model.graph)[: list(model.graph).index(found[0])]
+    return None if any(node.op_type in ("Compress", "NonZero") for node in earlier) else found[0]
+
+
+def settings_of(nms: ir.Node) -> Sequence[float]:
+    """Return its most boxes for a class, its overlap and its confidence."""
+    return [
+        0 if (array := constant(operand(nms, index))) is None else float(str(array.ravel()[0])) for index in (2, 3, 4)
+    ]
+
+
+def replace_nms(model: ir.Model, nms: ir.Node, back: BackEnd, classes: int) -> None:
+    """Select `max_detections` boxes in place of the node. The best one fills the places that are left over."""
+    assert back.candidates and back.max_detections and back.overlap is not None and back.confidence is not None
+    op, count, most = Nodes(model, DECODING, nms), back.candidates, settings_of(nms)[0]
+    boxes, scores = (op.tensor(each).cast(FLOAT) for each in nms.inputs[:2])
+    best, rows, labels = best_candidates(scores.transpose(0, 2, 1), classes, count, count, several=True)
+    boxes = boxes.padded(count, 3).take(rows, 4)
+    first, second = boxes.slice(0, 2), boxes.slice(2, 4)
+    if nms.attributes.get_int("center_point_box", 0):
+        first, second = first - second / 2, first + second / 2
+    kept = survivors(
+        clashes(op.join([first.at_most(second), first.at_least(second)]), labels, count, back.overlap), count
+    )
+    if most < back.max_detections:
+        ranks = op.count(count)
+        peers = labels.unsqueeze(1).equals(labels.unsqueeze(2)) & (ranks.unsqueeze(0, 1) < ranks.unsqueeze(0, 2))
+        kept &= (peers.cast(FLOAT) @ kept.cast(FLOAT).unsqueeze(2)).reshape(0, count) < most
+    best, places = (kept & confident(best, back.confidence)).where(best, 0).top(back.max_detections)
+    places = (best > 0).where(places, 0)
+    rows = rows.take(places).at_most(scores.size(2).cast(INT32) - 1)
+    columns = op.count(scores.size(0)).unsqueeze(1) + rows * 0, labels.take(places), rows
+    selected = op("Reshape", op.join([each.unsqueeze(2) for each in columns]), np.array([-1, 3], np.int64))
+    nms.outputs[0].replace_all_uses_with(op.value(selected.cast(INT64)), replace_graph_outputs=True)
+    remove_node(nms)
