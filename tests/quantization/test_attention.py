@@ -9,7 +9,7 @@ TOKENS = encoders.tokens(48)
 
 def quantized(tmp_path, proto=None, portable=True, **precision):
     """Gives trtkit's result, and the written model's nodes by their first output."""
-    source = models.save(proto or encoders.bert(), tmp_path / "float.onnx")
+    source = models.save(proto or encoders.bert(width=128, head=64), tmp_path / "float.onnx")
     precision = trtkit.Precision(int8=True, **precision)
     result = trtkit.quantize(source, tmp_path / "int8.onnx", precision=precision, data=[TOKENS], portable=portable)
     return result, {node.output[0]: node for node in onnx.load(result.model).graph.node}
@@ -45,5 +45,5 @@ def test_any_of_its_nodes_returns_a_block_to_float(tmp_path, name):
 
 
 def test_heads_with_no_fused_kernel_stay_in_float(tmp_path):
-    result, nodes = quantized(tmp_path, encoders.bert(head=8), method="max")
-    assert quantized_operands(nodes) == 0 and "heads of 16" in result.int8.float_nodes["scores0_node"]
+    result, nodes = quantized(tmp_path, encoders.bert(head=32), method="max")
+    assert quantized_operands(nodes) == 0 and "heads of 64" in result.int8.float_nodes["scores0_node"]

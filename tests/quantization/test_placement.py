@@ -67,6 +67,32 @@ def test_a_map_that_is_also_upsampled_is_quantized_once(tmp_path):
     assert [node.op_type for node in got.model.graph.node if "small" in node.input] == ["QuantizeLinear"]
 
 
+def excited(pool="GlobalAveragePool (active)", scaled="Mul (active, gate)", last="Conv (scaled, w1)"):
+    text = f"""(float[N, 16, 16, 16] x) => (float[N, 16, 16, 16] y) {{
+        wide = Conv (x, w1)  spread = Conv <group = 16, pads = [1, 1, 1, 1]> (wide, w0)  active = Relu (spread)
+        mean = {pool}  squeezed = Conv (mean, w1)  excited = Conv (squeezed, w1)  gate = Sigmoid (excited)
+        scaled = {scaled}  y = {last}
+    }}"""
+    return models.model(text, w0=weight(16, 1, 3, 3), w1=weight(16, 16, 1, 1))
+
+
+@pytest.mark.parametrize(
+    "spelling", [{}, {"pool": "ReduceMean <axes = [-1, -2]> (active)", "scaled": "Mul (gate, active)"}]
+)
+def test_squeeze_excitation_keeps_its_feature_map_in_int8(tmp_path, spelling):
+    data = normal(8, 16, 16, 16)
+    got = quantize(tmp_path, excited(**spelling), data, method="max")
+    assert set(got.ranges) == {"x", "wide", "active", "mean", "gate", "scaled"}
+    assert producers(got.model, "scaled_node") == ["DequantizeLinear"] * 2 and error_on(got, {"x": data}) < 0.05
+    in_float = quantize(tmp_path, excited(**spelling), data, method="max", keep_float=["spread_node"])
+    assert set(in_float.ranges) == {"x", "scaled"}
+
+
+@pytest.mark.parametrize("near_miss", [{"pool": "GlobalAveragePool (x)"}, {"last": "Neg (scaled)"}])
+def test_a_scaling_that_would_not_stay_in_int8_is_left_in_float(tmp_path, near_miss):
+    assert "gate" not in quantize(tmp_path, excited(**near_miss), normal(8, 16, 16, 16), method="max").ranges
+
+
 def test_keep_float_leaves_a_layer_exact(tmp_path):
     got = quantize(tmp_path, models.cnn(), PICTURES, keep_float=["conv*"])
     assert producers(got.model, "conv1_node") == ["MaxPool", None, None]

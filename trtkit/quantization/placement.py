@@ -8,6 +8,7 @@ import onnx_ir as ir
 from trtkit.core.shapes import Dims
 from trtkit.graph.attention import find_attention
 from trtkit.graph.edit import name_of
+from trtkit.graph.excitation import Excitation, excitation_at
 from trtkit.graph.layers import WeightedLayer, before_layers, find_layers, is_large_depthwise
 from trtkit.graph.origins import origins_of
 from trtkit.graph.patterns import readers
@@ -24,8 +25,9 @@ _KEEP_SCALE = {"MaxPool", "Concat"}
 MIN_CHANNELS, STEM_CHANNELS = 8, 4
 MOST_PASSED_OVER = 0.05  # of the work. Where such layers are more, they are what the user asked to quantize
 FP8_FEWEST_CHANNELS, FP8_MOST_TAPS = 17, 32  # as in NVIDIA's own quantizer
-# What TensorRT's fused attention kernels take.
-FP8_HEADS, INT8_HEADS, INT8_MOST_KEYS = range(9, 257), (16, 32, 64), 512
+# What TensorRT's fused attention kernels take. NVIDIA also lists INT8 heads of 16 and 32, but on an H100 those do not
+# fuse, and then take twice as long as in FP16.
+FP8_HEADS, INT8_HEAD, INT8_MOST_KEYS = range(9, 257), 64, 512
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,8 @@ def place(model: ir.Model, plan: Plan) -> Placement:
         elif node.op_type == "Add" and node in body and (edge := _skip_edge(node, fused, order)):
             edges += [edge, *(_branch_edges(node, edge) if plan.quantized[edge.owner] is INT8 else ())]
             fused[result] = edge.owner
+        elif (excited := excitation_at(node)) and plan.quantized.get(owner := fused.get(excited.source, "")) is INT8:
+            edges += _excitation_edges(excited, owner, layers)
         elif not any(value in fused and plan.quantized[fused[value]] is INT8 for value in node.inputs[:1] if value):
             continue  # only INT8 has kernels that pool and upsample
         elif _is_nearest(node) and node in body and (source := node.inputs[0]) in fused and len(readers(source)) > 1:
@@ -145,9 +149,9 @@ def unfusable_attention(format: Format, keys: Mapping[str, Dims]) -> dict[str, s
         unfit = (name for name, shape in keys.items() if len(shape) < 3 or shape[-2] not in FP8_HEADS)
         return dict.fromkeys(unfit, "FP8 attention fuses only for heads of over 8 and up to 256")
     return {
-        name: "INT8 attention fuses only for heads of 16, 32 or 64 and up to 512 keys"
+        name: "INT8 attention fuses only for heads of 64 and up to 512 keys"
         for name, shape in keys.items()
-        if len(shape) < 3 or shape[-2] not in INT8_HEADS or shape[-1] > INT8_MOST_KEYS
+        if len(shape) < 3 or shape[-2] != INT8_HEAD or shape[-1] > INT8_MOST_KEYS
     }
 
 
@@ -193,6 +197,19 @@ def _branch_edges(add: ir.Node, skip: QuantizedInput) -> list[QuantizedInput]:
     if (last := branch.producer()) is None or last.op_type == "BatchNormalization" or _activated(last) is None:
         return []
     return [QuantizedInput(name_of(branch), name_of(add), 1 - skip.index, skip.owner, optional=True)]
+
+
+def _excitation_edges(block: Excitation, owner: str, layers: Mapping[str, WeightedLayer]) -> list[QuantizedInput]:
+    """Return the inputs that keep a squeeze-excitation block's feature map in INT8, if its result is quantized anyway.
+
+    A depthwise kernel and a pool read INT8 only if they also write it, and the Mul only if both its inputs are INT8.
+    """
+    if not all(name_of(node) in layers for node in readers(block.scaling.outputs[0])):
+        return []
+    pooled = [use for use in block.pool.outputs[0].uses() if name_of(use.node) not in layers]
+    uses = [(block.pool, 0), (block.scaling, 0), (block.scaling, 1), *pooled]
+    read = ((node.inputs[index], name_of(node), index) for node, index in uses)
+    return [QuantizedInput(name_of(value), name, index, owner, optional=True) for value, name, index in read if value]
 
 
 def _is_nearest(node: ir.Node) -> bool:
