@@ -63,7 +63,7 @@ def test_bad_shapes(text, message):
         parse_shape(text)
 
 
-def test_only_the_minimum_may_be_empty():
+def test_the_minimum_may_be_empty():
     assert parse_shape("x:0x4..1x4..9x4")[1].min == (0, 4)
 
 

@@ -191,7 +191,7 @@ def test_a_quantized_model_is_not_quantized_again(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("body", "weights", "cause"),
     [
-        ("q = QuantizeLinear (x, s, z)  y = DequantizeLinear (q, s, z)", {"z": np.uint8(128)}, "UINT8"),
+        ("q = QuantizeLinear (x, s, z)  y = DequantizeLinear (q, s, z)", {"z": np.uint8(100)}, "UINT8"),
         ("q = QuantizeLinear (x, s, z)  y = DequantizeLinear (q, s, z)", {"z": np.int8(3)}, "zero point"),
     ],
 )

@@ -90,7 +90,7 @@ class NativeCalibration:
                             name,
                             show(shape),
                         )
-                yield {name: repeat_to(batch.feed[name], shape, f"'{name}'") for name, shape in shapes.items()}
+                yield {name: repeat_to(batch.feed[name], shape) for name, shape in shapes.items()}
                 advance(batch.count)
 
 

@@ -1,11 +1,14 @@
 """Matching what users type against the names in a model."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
+from typing import TypeVar
 
 from trtkit.core.errors import InputError
+
+Item = TypeVar("Item")
 
 _LEAST_LIKENESS = 0.5  # a little below difflib's default of 0.6, since a glob spells only a part of a name
 
@@ -51,6 +54,17 @@ def split_name(text: str) -> tuple[str, str]:
 def fits(name: str, glob: str) -> bool:
     """Return whether a name matches a glob. `layer[0]` matches itself, though as a glob it would not."""
     return name in (glob, glob.strip()) or fnmatchcase(name, glob.strip())
+
+
+def fits_any(name: str, globs: Iterable[str]) -> bool:
+    return any(fits(name, glob) for glob in globs)
+
+
+def by_name(by_glob: Mapping[str, Item], known: Iterable[str]) -> dict[str, Item]:
+    """Give each name that a glob matches its own item, or else that of the last such glob."""
+    known = list(known)
+    matched = {name: item for glob, item in by_glob.items() if glob not in known for name in known if fits(name, glob)}
+    return matched | {name: item for name, item in by_glob.items() if name in known}
 
 
 def select(globs: Iterable[str], known: Sequence[str], option: str, kind: str) -> list[str]:

@@ -8,13 +8,14 @@ from dataclasses import astuple, dataclass, field, replace
 
 from trtkit.core.ends import Ends
 from trtkit.core.errors import InputError
-from trtkit.core.names import suggest
+from trtkit.core.names import by_name, fits, suggest
 
 log = logging.getLogger(__name__)
 
 Dims = tuple[int, ...]
 Shapes = Sequence[str] | Mapping[str, str | Sequence[int]]
-"""`["input:1x3x224x224"]`, or `{"input": (1, 3, 224, 224)}`; the text forms also take `MIN..OPT..MAX`."""
+"""`["input:1x3x224x224"]`, or `{"input": (1, 3, 224, 224)}`; the text forms also take `MIN..OPT..MAX`.
+A name may be a glob."""
 
 Frames = tuple[tuple[int, int], tuple[int, int], tuple[int, int]]
 """The smallest, usual and largest height and width."""
@@ -79,8 +80,8 @@ def parse_shape(text: str) -> tuple[str, ShapeRange]:
     shapes = ShapeRange(*(parts * 3)[:3])
     if len(shapes.min) != len(shapes.max) or not shapes.holds(shapes.opt):
         raise InputError(f"--shape '{text}' needs MIN <= OPT <= MAX in every dimension, all of one rank.")
-    if 0 in shapes.opt:
-        raise InputError(f"--shape '{text}' is empty. Only the MIN of MIN..OPT..MAX may have a size of 0.")
+    if shapes.opt[0] == 0:
+        raise _empty(text)
     if math.prod(shapes.max) > MAX_ELEMENTS:
         raise InputError(f"--shape '{text}' has more than the {MAX_ELEMENTS:,} elements that a tensor may hold.")
     return name.strip().strip("'\""), shapes
@@ -104,6 +105,10 @@ def parse_frames(text: str) -> Frames:
 def knowing(inputs: Sequence[TensorSpec], ends: Ends) -> list[TensorSpec]:
     """Return the inputs with the ends on that of the front end, so that the data knows what it takes."""
     return [replace(spec, _ends=ends) if ends.front and spec.name == ends.front.input else spec for spec in inputs]
+
+
+def _empty(text: str) -> InputError:
+    return InputError(f"--shape '{text}' is empty. Only a MIN, or a cache beside another input, may have a size of 0.")
 
 
 def _parse_dims(part: str, text: str) -> Dims:
@@ -188,21 +193,28 @@ def _needs_shape(spec: TensorSpec, sizes: Sequence[Dims | None]) -> InputError:
 def given_shapes(inputs: Sequence[TensorSpec], shapes: Shapes) -> dict[str, list[ShapeRange]]:
     """Return the user's shapes by input, each checked against what the input allows."""
     specs = {spec.name: spec for spec in inputs}
-    given: dict[str, list[ShapeRange]] = {}
+    by_glob: dict[str, list[str]] = {}
     for text in as_texts(shapes):
-        name, ranges = parse_shape(text)
-        if not name and len(inputs) == 1:
-            name = inputs[0].name
-        if name not in specs:
-            raise InputError(f"--shape '{text}' names no input of the model. {suggest(name, specs)}")
-        declared = specs[name].shape
-        if len(declared) != len(ranges.opt) or any(
-            size >= 0 and not size == low == high
-            for size, low, high in zip(declared, ranges.min, ranges.max, strict=True)
-        ):
-            raise InputError(
-                f"--shape '{text}' does not fit '{name}', which is {show(declared)}. "
-                "Only dynamic dimensions can change: export the model with dynamic axes to change others."
-            )
-        given.setdefault(name, []).append(ranges)
+        glob = parse_shape(text)[0] or (inputs[0].name if len(inputs) == 1 else "")
+        if not any(fits(name, glob) for name in specs):
+            raise InputError(f"--shape '{text}' names no input of the model. {suggest(glob, specs)}")
+        by_glob.setdefault(glob, []).append(text)
+    texts = by_name(by_glob, specs)
+    given = {name: [_fitting(text, specs[name]) for text in each] for name, each in texts.items()}
+    empty = {name: text for name, each in texts.items() for text in each if 0 in parse_shape(text)[1].opt}
+    if empty and len(empty) == len(specs):
+        raise _empty(min(empty.values()))
     return given
+
+
+def _fitting(text: str, spec: TensorSpec) -> ShapeRange:
+    ranges = parse_shape(text)[1]
+    if len(spec.shape) != len(ranges.opt) or any(
+        size >= 0 and not size == low == high
+        for size, low, high in zip(spec.shape, ranges.min, ranges.max, strict=True)
+    ):
+        raise InputError(
+            f"--shape '{text}' does not fit '{spec.name}', which is {show(spec.shape)}. "
+            "Only dynamic dimensions can change: export the model with dynamic axes to change others."
+        )
+    return ranges

@@ -154,15 +154,19 @@ class Dataset:
         return profile
 
     def feed(self, shapes: Mapping[str, Dims]) -> dict[str, Array]:
-        """Return one feed of exactly these shapes, from the first samples. Arrays are repeated or cropped to fit."""
-        first = self._indices[0]
+        """Return one feed of exactly these shapes, from the first samples. Arrays are repeated or cropped to fit.
+
+        A sample with an empty array, such as a prompt's cache, has nothing to repeat, so others come before it.
+        """
+        indices = [i for i in self._indices if all(map(all, self._samples.shapes(i).values()))] or self._indices
+        first = indices[0]
         batched = self._batched(first)
         rows = next((shapes[name][0] for name in sorted(batched) if name in shapes), fixed_batch(self.inputs) or 1)
         usual = self._shapes(first, rows)
         feed = {spec.name: allocate(spec, tuple(shapes.get(spec.name, usual[spec.name]))) for spec in self.inputs}
         jobs = [(first, name, out) for name, out in feed.items() if name not in batched]
         for name in sorted(batched):
-            jobs += [(self._indices[row % len(self)], name, out) for row, out in enumerate(feed[name][:, np.newaxis])]
+            jobs += [(indices[row % len(indices)], name, out) for row, out in enumerate(feed[name][:, np.newaxis])]
         with thread_pool() as pool:
             list(pool.map(lambda job: self._samples.fill(*job), jobs))
         return feed

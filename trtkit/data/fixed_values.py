@@ -9,7 +9,7 @@ import numpy as np
 
 from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
-from trtkit.core.names import suggest
+from trtkit.core.names import by_name, fits, suggest
 from trtkit.core.shapes import Dims, TensorSpec, show
 from trtkit.core.values import Values
 from trtkit.data.arrays.storage import DiskArray, Spool, open_arrays
@@ -19,10 +19,11 @@ from trtkit.data.samples import Placement, Samples, batch_inputs, dtype_of, is_f
 def fixed_arrays(values: Values, inputs: Sequence[TensorSpec], option: str) -> dict[str, Array]:
     """Return each value as an array of its input's rank. An axis of size 1 stands for any size, as in broadcasting."""
     specs = {spec.name: spec for spec in inputs}
+    for glob in values:
+        if not any(fits(name, glob) for name in specs):
+            raise InputError(f"{option} '{glob}' names no input of the model. {suggest(glob, specs)}")
     arrays = {}
-    for name, value in values.items():
-        if name not in specs:
-            raise InputError(f"{option} '{name}' names no input of the model. {suggest(name, specs)}")
+    for name, value in by_name(values, specs).items():
         subject = f"{option} for '{name}'"
         arrays[name] = _shaped(_typed(_read(value, subject), specs[name], subject), specs[name].shape, subject)
     return arrays
@@ -127,7 +128,7 @@ class WithFedInputs:
             array = self._fed[name]
             if name in self._batched and len(out) == 1 < len(array):  # a value for each row of a batch
                 array = array[index % len(array), None]
-            out[...] = repeat_to(array, out.shape, f"--feed for '{name}'")
+            out[...] = repeat_to(array, out.shape)
             return None
         if name not in self._stacked:
             return self._source.fill(index * self._rows, name, out)

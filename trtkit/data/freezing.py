@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
+from trtkit.core.names import by_name, fits_any
 from trtkit.core.shapes import Dims, ShapeRange, Shapes, TensorSpec, as_texts, given_shapes, parse_shape, show
 from trtkit.core.values import Values
 from trtkit.data.fixed_values import fixed_arrays, has_every_axis
@@ -32,10 +33,14 @@ def freeze(model: ir.Model, values: Values, shapes: Shapes = ()) -> list[str]:
     if not values:
         return texts
     inputs = input_specs(model)
-    arrays, left = fixed_arrays(values, inputs, "--freeze"), [spec for spec in inputs if spec.name not in values]
+    arrays, left = (
+        fixed_arrays(values, inputs, "--freeze"),
+        [spec for spec in inputs if not fits_any(spec.name, values)],
+    )
     if not left:
         raise InputError("--freeze would leave the model with no input. Use --feed to give an input one value.")
     rest = without_frozen(texts, values)
+    values = by_name(values, arrays)
     own, editor = [text for text in texts if text not in rest], Editor(model)
     given = given_shapes(inputs, own) | given_shapes(left, rest) if own else {}
     for spec in inputs:
@@ -49,7 +54,7 @@ def freeze(model: ir.Model, values: Values, shapes: Shapes = ()) -> list[str]:
 
 def without_frozen(shapes: Shapes, values: Values) -> list[str]:
     """Return the shapes of the inputs that are not frozen."""
-    return [text for text in as_texts(shapes) if parse_shape(text)[0] not in values]
+    return [text for text in as_texts(shapes) if not fits_any(parse_shape(text)[0], values)]
 
 
 def _size(

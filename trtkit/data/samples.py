@@ -114,6 +114,11 @@ def is_mask(name: str) -> bool:
     return bool(re.search("mask(?!ed)", name.lower()))
 
 
+def is_cache(name: str) -> bool:
+    """Return whether a tensor is named as a decoder's keys and values are."""
+    return bool(re.search("(?<![a-z])(presents?|past|kv|[kv]?v?cache)(?![a-z])", name.lower()))
+
+
 def require_size(spec: TensorSpec, shape: Dims) -> None:
     if math.prod(shape) > MAX_ELEMENTS:
         raise InputError(
@@ -131,11 +136,11 @@ def allocate(spec: TensorSpec, shape: Dims) -> Array:
     return np.empty(shape, dtype_of(spec))
 
 
-def repeat_to(values: Array, shape: Dims, label: str) -> Array:
-    """Repeat or crop an array along each axis, so that it holds only values which really occur."""
+def repeat_to(values: Array, shape: Dims) -> Array:
+    """Repeat or crop an array along each axis, so that it holds only real values. An empty one gives zeros."""
+    if not values.size:
+        return np.zeros(shape, values.dtype)
     for axis, size in enumerate(shape):
         if values.shape[axis] != size:
-            if not values.size:
-                raise InputError(f"{label} is empty, so it cannot fill the shape {show(shape)}. Give other data.")
             values = values.take(np.arange(size), axis, mode="wrap")
     return values

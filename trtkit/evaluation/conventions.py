@@ -15,6 +15,7 @@ import onnx_ir as ir
 
 from trtkit.core import progress
 from trtkit.core.errors import InputError, TrtkitError
+from trtkit.core.names import fits_any
 from trtkit.core.shapes import Dims, TensorSpec
 from trtkit.data import batching
 from trtkit.data.dataset import Batch, Dataset
@@ -64,7 +65,7 @@ def find_conventions(
 
     Return None if there is nothing to find, or if the data does not suit the model, which its own use will explain.
     """
-    pictures = [spec for spec in input_specs(model) if spec.name not in data.feed]
+    pictures = [spec for spec in input_specs(model) if not fits_any(spec.name, data.feed)]
     names = [spec.name for spec in pictures]
     layers = layers_after(model, names)
     if not layers or not all("float" in spec.dtype for spec in pictures):

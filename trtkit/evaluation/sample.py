@@ -14,7 +14,7 @@ from trtkit.core.names import suggest
 from trtkit.core.shapes import TensorSpec
 from trtkit.data.dataset import Batch, batch_inputs
 from trtkit.data.images.frames import onto_input
-from trtkit.data.samples import Placement, is_mask
+from trtkit.data.samples import Placement, is_cache, is_mask
 from trtkit.data.tensor_files.encoding import widen
 
 
@@ -121,7 +121,9 @@ def find_mask(given: str | None, feed: Arrays) -> str | None:
 
 def _placement_of(feed: Arrays) -> Placement | None:
     """Return the placement of an array that looks like a picture, which fills its input."""
-    shape = next((array.shape for array in feed.values() if array.ndim == 4), None)
+    shape = next(
+        (each.shape for name, each in feed.items() if each.ndim == 4 and each.size and not is_cache(name)), None
+    )
     # Beside token ids, four axes with more channels than a picture has are a decoder's keys or values.
     tokens = any(array.dtype.kind == "i" and array.ndim == 2 for array in feed.values())
     if shape is None or (tokens and not {shape[1], shape[3]} & {1, 3}):

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from trtkit.core.arrays import Array, Arrays
-from trtkit.data.samples import Size
+from trtkit.data.samples import Size, is_cache
 from trtkit.evaluation.metric import Agreement, Loss, Metric
 from trtkit.evaluation.sample import Case, Sample
 
@@ -58,7 +58,7 @@ class Output:
     @property
     def is_cache(self) -> bool:
         """Whether it is named as a decoder's keys and values are, which only the next step reads."""
-        return self.is_named("(?<![a-z])(presents?|past|kv|[kv]?v?cache)(?![a-z])")
+        return is_cache(self.name)
 
     def vectors(self, axis: int = -1, limit: int = 1 << 20) -> Array:
         """Return rows along an axis from all over the parts, about `limit` numbers in all. None has a NaN."""

@@ -16,7 +16,7 @@ import onnx_ir as ir
 from trtkit.core.arrays import Array, Arrays
 from trtkit.data.images.folder import normalization
 from trtkit.execution.onnx_runner import OnnxRunner
-from trtkit.graph.edit import name_of
+from trtkit.graph.edit import constant, name_of
 from trtkit.graph.layers import WEIGHTED, describe, is_weighted, weight_of
 from trtkit.spec.data import Layout, Preprocess
 
@@ -131,10 +131,10 @@ def _filter_norm(node: ir.Node) -> float:
         return math.inf
     norms = np.linalg.norm(layer.as_matrix(weight_of(node)), axis=-1).ravel()
     if after := next((each for each in node.successors() if each.op_type == "BatchNormalization"), None):
-        gain, variance = (value and value.const_value for value in after.inputs[1::3])
+        gain, variance = map(constant, after.inputs[1::3])
         if gain is None or variance is None or gain.size != norms.size:
             return math.inf
-        norms *= np.abs(gain.numpy()) / np.sqrt(variance.numpy() + after.attributes.get_float("epsilon", 1e-5))
+        norms *= np.abs(gain) / np.sqrt(variance + after.attributes.get_float("epsilon", 1e-5))
     live = norms[norms > _DEAD * norms.max()]
     return float(np.median(live)) if live.size else math.inf
 

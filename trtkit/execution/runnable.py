@@ -10,7 +10,7 @@ import onnx_ir as ir
 from trtkit.core import files
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
-from trtkit.core.names import listing
+from trtkit.core.names import fits, listing
 from trtkit.core.record import Record
 from trtkit.core.shapes import Shapes
 from trtkit.core.values import Values
@@ -30,10 +30,10 @@ def load_runnable(
     The `frozen` inputs become constants, unless they are already, as in a model that was written with them frozen.
     """
     model = load_model(path, weights, shapes)
-    inputs, values = {value.name for value in model.graph.inputs}, frozen or {}
-    if absent := [name for name in values if name not in inputs]:
+    inputs, values = [str(value.name) for value in model.graph.inputs], frozen or {}
+    if absent := [glob for glob in values if not any(fits(name, glob) for name in inputs)]:
         log.info("%s has no input %s to freeze.", path, listing(map(repr, absent)))
-    freeze(model, {name: value for name, value in values.items() if name in inputs}, shapes)
+    freeze(model, {name: value for name, value in values.items() if name not in absent}, shapes)
     return substitute(model, plugins)
 
 

@@ -18,7 +18,8 @@ from trtkit.execution.runner import Runner
 from trtkit.graph.attention import find_attention
 from trtkit.graph.edit import name_of, tensors
 from trtkit.graph.inference import is_standard
-from trtkit.graph.layers import WeightedLayer, before_layers, find_layers, is_weighted
+from trtkit.graph.layers import WeightedLayer, before_layers, find_layers, is_recurrent, is_weighted, recurrent_work
+from trtkit.graph.origins import origins_of
 from trtkit.graph.passes import Pass
 from trtkit.graph.passes.rewriter import Setting
 from trtkit.plugins.equivalents import substitute
@@ -120,12 +121,16 @@ class Workload:
         return find_layers(self.model)[0]
 
     @cached_property
+    def _recurrent(self) -> dict[ir.Node, str]:
+        """Each recurrent layer, with its input."""
+        return {node: name_of(value) for node in self.model.graph if is_recurrent(node) and (value := node.inputs[0])}
+
+    @cached_property
     def _measured(self) -> tuple[dict[str, Dims], int]:
         """The shapes of the layers' inputs and of attention's keys in one batch, and the samples in that batch."""
         keys = [name_of(block.operands[1][2]) for block in find_attention(self.model)]
-        wanted = [
-            name for name in (*(layer.input for layer in self.layers.values()), *keys) if name not in self.beyond_cpu
-        ]
+        inputs = [*(layer.input for layer in self.layers.values()), *self._recurrent.values()]
+        wanted = [name for name in (*inputs, *keys) if name not in self.beyond_cpu]
         if not wanted:
             return {}, 1
         batch = next(self.data.batches(1))
@@ -152,8 +157,11 @@ class Workload:
 
     @cached_property
     def work(self) -> dict[str, float]:
-        """Multiply-adds per sample, by the user's layer."""
+        """Multiply-adds per sample, by the user's layer. Recurrent layers count too, though none is quantized."""
         work: dict[str, float] = {}
+        for node, name in self._recurrent.items():
+            origin, (shapes, count) = origins_of(self.model).of_node(name_of(node))[0], self._measured
+            work[origin] = recurrent_work(node, shapes.get(name, (0,))) / count
         for layer in self.layers.values():
             work[layer.origin] = work.get(layer.origin, 0) + layer.work(self.sizes[layer.input])
         return work

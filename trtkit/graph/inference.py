@@ -1,5 +1,6 @@
 """Type and shape inference that copies no big weights."""
 
+import re
 from collections.abc import Iterator
 
 import onnx
@@ -19,6 +20,49 @@ def is_standard(node: ir.Node | onnx.NodeProto) -> bool:
 
 def infer_types(model: ir.Model) -> None:
     """Refresh types and shapes in place. What cannot be inferred keeps its declared type and rank."""
+    _infer_by_onnx(model)
+    untyped = [node for node in model.graph.all_nodes() if is_standard(node) and _lacks_a_type(node)]
+    while sum(_share_types(node, model.opset_imports.get("", 1)) for node in (*untyped, *reversed(untyped))):
+        pass
+
+
+def _lacks_a_type(node: ir.Node) -> bool:
+    return any(value is not None and value.name and value.type is None for value in (*node.inputs, *node.outputs))
+
+
+def _share_types(node: ir.Node, opset: int) -> int:
+    """Give a node's untyped tensors the types that its schema leaves them, and return how many.
+
+    ONNX's inference gives up past a plugin, or a node whose shapes it does not understand. Yet what a Conv with float
+    weights reads and writes is float.
+    """
+    if not onnx.defs.has(node.op_type, opset):
+        return 0
+    schema, alike = onnx.defs.get_schema(node.op_type, opset), dict[str, list[ir.Value]]()
+    stated: dict[str, ir.DataType] = {}
+    for values, parameters in ((node.inputs, schema.inputs), (node.outputs, schema.outputs)):
+        for index, value in enumerate(values if parameters else ()):
+            parameter = parameters[min(index, len(parameters) - 1)]  # the last may be variadic
+            if value is not None and value.name and parameter.is_homogeneous:
+                alike.setdefault(parameter.type_str, []).append(value)
+                if len(parameter.types) == 1 and (
+                    only := re.fullmatch(r"tensor\((int64|bool)\)", min(parameter.types))
+                ):
+                    stated[parameter.type_str] = ir.DataType[only[1].upper()]
+    if node.op_type == "Cast" and isinstance(target := node.attributes["to"].value, int):
+        stated["T2"] = ir.DataType(target)
+    elif node.op_type == "ConstantOfShape":
+        fill = node.attributes.get_tensor("value")
+        stated["T2"] = ir.DataType.FLOAT if fill is None else fill.dtype
+    count = 0
+    for name, group in alike.items():
+        if known := next((value.dtype for value in group if isinstance(value.type, ir.TensorType)), stated.get(name)):
+            for value in (each for each in group if each.type is None):
+                value.type, count = ir.TensorType(known), count + 1
+    return count
+
+
+def _infer_by_onnx(model: ir.Model) -> None:
     proto, _ = skeleton(model)
     for graph in proto_graphs(proto.graph):
         _forget(graph)

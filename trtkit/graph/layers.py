@@ -13,6 +13,7 @@ from trtkit.graph.edit import name_of, operand
 from trtkit.graph.origins import origins_of
 
 WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_GATES = {"GRU": 3, "LSTM": 4, "RNN": 1}
 MOST_DEPTHWISE_TAPS = 25  # TensorRT 8.6 runs EfficientNet's 5 x 5 layers in FP16, and ConvNeXt's 7 x 7 in FP32
 
 
@@ -86,6 +87,17 @@ def is_weighted(node: ir.Node) -> bool:
     return node.domain == "" and node.op_type in WEIGHTED and weight is not None and weight.const_value is not None
 
 
+def is_recurrent(node: ir.Node) -> bool:
+    return node.domain == "" and node.op_type in _GATES
+
+
+def recurrent_work(node: ir.Node, shape: Dims) -> float:
+    """Return the multiply-adds of a recurrent layer for an input of this shape."""
+    hidden = node.attributes.get_int("hidden_size", 0)
+    directions = 1 + (node.attributes.get_string("direction") == "bidirectional")
+    return math.prod(shape[:-1]) * directions * _GATES[node.op_type] * hidden * (shape[-1] + hidden)
+
+
 def is_large_depthwise(shape: Dims, groups: int) -> bool:
     """Return whether a convolution with such weights is depthwise, with a window that TensorRT has no kernel for."""
     return len(shape) == 4 and shape[:2] == (groups, 1) and groups > 1 and math.prod(shape[2:]) > MOST_DEPTHWISE_TAPS
@@ -147,6 +159,8 @@ def find_layers(model: ir.Model) -> tuple[dict[str, WeightedLayer], dict[str, st
         for node in model.graph.all_nodes()
         if is_weighted(node)
     }
+    recurrent = filter(is_recurrent, model.graph.all_nodes())
+    found |= {name_of(node): "TensorRT has recurrent layers only in float" for node in recurrent}
     layers = {
         name: WeightedLayer(**vars(product), origin=origins.of_node(name)[0])
         for name, product in found.items()

@@ -16,6 +16,7 @@ from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike, read_bytes
 from trtkit.core.shapes import Shapes
 from trtkit.graph.fp8_operators import with_standard_fp8
+from trtkit.graph.grid_sampler import with_standard_grid_sample
 from trtkit.graph.normal_form import inline_functions, normalize
 from trtkit.graph.weights import LARGE_MODEL, as_external, initializers, is_big, is_large, set_data_files
 
@@ -38,6 +39,7 @@ def load_model(path: PathLike, weights: PathLike | None = None, shapes: Shapes =
         model = _read(path)
         _attach_data(model, path)
         normalize(model)
+        model = with_standard_grid_sample(model)
     _free_protobuf(path)
     return with_standard_fp8(model)
 

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from trtkit.core.arrays import Array
 from trtkit.core.ends import Ends, FrontEnd, ends_in
 from trtkit.core.errors import InputError
+from trtkit.core.names import fits_any
 from trtkit.core.serialization import plain
 from trtkit.core.shapes import ShapeProfile, ShapeRange, TensorSpec, knowing, parse_frames, show
 from trtkit.data.dataset import Dataset, open_dataset
@@ -48,7 +49,7 @@ def find_front_end(spec: BuildSpec, model: ir.Model, data: Data, profiles: Seque
     settings = getattr(data, "preprocess", stated)
     if not isinstance(settings, Preprocess):
         raise InputError(f"{option} takes its preprocessing from the picture options, and not from a function.")
-    specs = [each for each in input_specs(model) if each.name not in getattr(data, "feed", ())]
+    specs = [each for each in input_specs(model) if not fits_any(each.name, getattr(data, "feed", ()))]
     pictures = [each for each in specs if len(each.shape) in (4, 4 if options.frame else 3) and "float" in each.dtype]
     if len(pictures) != 1:
         found = ", ".join(f"'{each.name}' ({each.dtype} {show(each.shape)})" for each in specs)

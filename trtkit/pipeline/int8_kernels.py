@@ -50,11 +50,11 @@ def _shares(information: dict[str, Any], candidate: Candidate, model: ir.Model) 
     for name in products:
         for origin in origins.of_node(name):
             by_origin[origin] |= by_node.get(name, {None})
-    shown = unknown = total = 0.0
+    shown, unknown, total = 0.0, 0.0, sum(workload.work.values())
     for name, layer in workload.layers.items():
         # A late pass may have replaced the node.
         kernels = by_node.get(name) if name in products else by_origin[layer.origin]
-        total += (work := layer.work(workload.sizes[layer.input]))
+        work = layer.work(workload.sizes[layer.input])
         if kernels == {True}:
             shown += work
         elif kernels != {False} and (plan.implicit or plan.quantized.get(layer.origin) is INT8):

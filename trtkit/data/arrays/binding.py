@@ -135,7 +135,7 @@ class ArraySamples:
         if (block.arrays[name].dtype, block.shapes[name]) == (out.dtype, out.shape):
             _read(block, row, name, out)
         else:
-            values = repeat_to(_read(block, row, name), out.shape, f"'{name}' in {self.label(index)}")
+            values = repeat_to(_read(block, row, name), out.shape)
             with np.errstate(invalid="ignore", over="ignore"):
                 out[...] = values
             if not is_float(out.dtype) and not np.array_equal(out, values):

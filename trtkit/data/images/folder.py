@@ -196,7 +196,7 @@ class TransformedPictures(PictureFiles):
                 f"The preprocessing gives {show(array.shape)} for {label}, and {show(self.shape)} for "
                 f"{self.label(0)}. Make it resize every picture to one size."
             )
-        values = repeat_to(array, out.shape, label)
+        values = repeat_to(array, out.shape)
         with np.errstate(invalid="ignore", over="ignore"):
             out[...] = values
         if not (np.isfinite(out).all() if is_float(out.dtype) else np.array_equal(out, values)):

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from trtkit.core.shapes import ShapeProfile
 from trtkit.graph.dimensions import fix_sizes
-from trtkit.graph.lowerings import folding
+from trtkit.graph.lowerings import folding, spellings
 from trtkit.graph.lowerings.affine_grid import expand_affine_grid
 from trtkit.graph.lowerings.antialiasing import expand_antialiasing, is_antialiased
 from trtkit.graph.lowerings.attention import expand_attention
@@ -78,6 +78,9 @@ def lowerings(lacks: Callable[[str], bool]) -> tuple[Lowering, ...]:
         Lowering("Attention", _of_type("Attention"), expand_attention),
         Lowering("Col2Im", _of_type("Col2Im"), expand_col2im),
         Lowering("AffineGrid", _of_type("AffineGrid"), expand_affine_grid),
+        Lowering("Einsum's capitals", spellings.has_capitals, spellings.rename_letters),
+        Lowering("flat STFT signals", spellings.has_flat_signal, spellings.add_signal_axis),
+        Lowering("zero points", spellings.has_zero_point, spellings.centre_on_zero),
         Lowering("uint8 nodes", has_inner_bytes, widen_bytes),
         Lowering("antialiased Resize", is_antialiased, expand_antialiasing),
         Lowering("INT32 biases", folding.is_integer_bias, folding.fold_integer_bias),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from trtkit.core.errors import InputError, TrtkitError, UnsupportedError
-from trtkit.core.names import listing
+from trtkit.core.names import fits_any, listing
 from trtkit.execution.workload import Workload
 from trtkit.graph.edit import constant, name_of, operand
 from trtkit.graph.inference import is_standard
@@ -99,7 +99,7 @@ def _require_fixed_sizes(workload: Workload) -> None:
     if not (sizing := inputs_that_size(workload.model)):
         return
     data, fed = workload.data, getattr(workload.source, "feed", ())
-    known = [name_of(value) for value in sizing if not data.synthetic or value.name in fed]
+    known = [name_of(value) for value in sizing if not data.synthetic or fits_any(name_of(value), fed)]
     inputs = {value: node for value, node in sizing.items() if value.dtype and value.dtype.is_floating_point()}
     if not inputs:
         if unknown := [name_of(value) for value in sizing if value.name not in known]:
