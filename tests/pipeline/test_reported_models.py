@@ -11,6 +11,7 @@ from tests.support import models
 from tests.support.lowering import assert_same_answers, build, integers, with_domain
 from tests.support.models import normal, weight
 from trtkit.core.shapes import TensorSpec, resolve_profiles
+from trtkit.data.batching import open_data
 
 pytestmark = pytest.mark.usefixtures("workdir")
 FP16, INT8 = trtkit.Precision(fp16=True), trtkit.Precision(int8=True, method="max")
@@ -103,6 +104,27 @@ def test_a_recurrent_layer_counts_in_the_share_and_is_named(op, gates, sides):
     result = quantize(models.model(text, **weights), INT8, data=[normal(8, 32, 10)], check=trtkit.Check(max_error=1))
     assert result.int8.share == pytest.approx(weights["k"].size / sum(each.size for each in weights.values()))
     assert result.int8.layers == 1 and "recurrent" in result.int8.float_nodes["y_node"]
+
+
+def test_random_lengths_are_those_of_the_layers_steps():
+    text = """(float[N, 8, T] x, int64[N] n) => (float[S, 1, N, 4] y) {
+        c = Conv <strides = [4]> (x, k)
+        t = Transpose <perm = [2, 0, 1]> (c)
+        lengths = Cast <to = 6> (n)
+        y = GRU <hidden_size = 4> (t, w, r, , lengths)
+    }"""
+    proto = models.model(text, k=weight(8, 8, 4), w=weight(1, 12, 8), r=weight(1, 12, 4))
+    result = quantize(proto, FP16, shapes=["x:1x8x8..1x8x80..1x8x160"])
+    assert "n 10 to 20" in result.data and len(result.accuracy.shapes) == 2  # onnxruntime refuses a longer one
+
+
+def test_an_input_that_is_named_a_length_gets_that_of_its_sequence():
+    named = {"text": (-1, -1), "audio": (-1, 80, -1), "audio_len": (-1,), "text_lengths": (-1,), "max_len": (1,)}
+    inputs = [TensorSpec(name, "int64", shape) for name, shape in named.items()]
+    data = open_data(None, inputs, {"text": (1, 12), "audio": (1, 80, 300)}, None)
+    for shapes, lengths in (({}, [300, 12]), ({"audio": (1, 80, 50)}, [50, 12])):
+        feed = data.feed(shapes)
+        assert [feed["audio_len"].item(), feed["text_lengths"].item()] == lengths and feed["max_len"].item() <= 1
 
 
 def decoder():

@@ -254,7 +254,7 @@ def test_with_no_pictures_bytes_and_deepstream_get_the_files_normalization(cli):
     assert "offsets=123.675;116.28;103.53" in Path("infer.txt").read_text()
 
 
-def test_text_gets_the_models_tokenizer_and_a_profile():
+def test_text_gets_the_models_tokenizer_and_a_profile(cli):
     pytest.importorskip("tokenizers")
     text = "(int64[N, L] input_ids) => (float[N, L, 4] y) { y = Gather(table, input_ids) }"
     write("m/config.json", {"model_type": "bert", "vocab_size": 6, "hidden_size": 4, "max_position_embeddings": 512})
@@ -269,3 +269,14 @@ def test_text_gets_the_models_tokenizer_and_a_profile():
     ).record
     assert record.profiles == ({"input_ids": "1x1..1x128..1x256"},) and "padded to 128 tokens" in record.data
     assert (record.info.task, record.info.pooling) == ("embed", "mean tokens")
+    Path("lines.txt").write_text("red " * 300 + "\nblue\n")
+    shape = ("--shape", "input_ids:1x1..1x8..1x20")
+    for command in (
+        ("quantize", "-o", "half.onnx", "--fp16"),
+        ("evaluate", "--reference", "m"),
+        ("compare", "m"),
+        ("dump-tensors", "-o", "dump", "--runtime", "onnxruntime"),
+    ):
+        for given, most in (((), 256), (shape, 20)):
+            data = cli(command[0], "m", *command[1:], "--text", "lines.txt", *given, "--json").json["result"]["data"]
+            assert f"{most} tokens, 1 of them cut" in data

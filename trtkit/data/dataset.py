@@ -82,6 +82,7 @@ class Dataset:
     mask: str | None = None  # the input that is 0 where trtkit itself has padded a sample
     of_texts: bool = False
     paired: bool = False  # samples 2N and 2N + 1 are the two texts of a pair, which no draw parts
+    lengths: Callable[[Mapping[str, Dims]], Mapping[str, tuple[int, int]]] = lambda _: {}  # see `sequence_lengths`
     convention: str | None = None  # as options, for one of several that the caller may use
     _conventions: Mapping[str, Samples] = field(default_factory=dict)  # the pictures under each, if there are several
     _frames: "Dataset | None" = None  # what a front end has made these samples of
@@ -169,6 +170,11 @@ class Dataset:
             jobs += [(indices[row % len(indices)], name, out) for row, out in enumerate(feed[name][:, np.newaxis])]
         with thread_pool() as pool:
             list(pool.map(lambda job: self._samples.fill(*job), jobs))
+        # Sequences that were repeated or cropped fill all their steps.
+        own = self.lengths(usual)
+        for name, bounds in self.lengths({name: out.shape for name, out in feed.items()}).items():
+            if bounds != own.get(name):
+                feed[name][...] = bounds[1]
         return feed
 
     def _batched(self, index: int) -> set[str]:

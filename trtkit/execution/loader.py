@@ -100,9 +100,9 @@ class Loader:
         # An engine's inputs are the stricter: they have ranges, and may be static where the model's are not.
         strict = max(sides, key=lambda side: (bool(side.profiles), -sum(spec.shape.count(-1) for spec in side.inputs)))
         wanted = batching.wanted_shapes(strict.inputs, self.data_shapes, strict.profiles)
-        largest = batching.wanted_shapes(strict.inputs, self.data_shapes, strict.profiles, "max")
+        profile = batching.wanted_profile(strict.inputs, self.data_shapes, strict.profiles)
         pairs = Pairs.of(sides[-1].output_shapes, task)
-        return batching.open_data(data, strict.inputs, wanted, model, pairs, largest), wanted
+        return batching.open_data(data, strict.inputs, profile, model, pairs), wanted
 
 
 def takes_same_data(first: TensorSpec, second: TensorSpec) -> bool:

@@ -12,7 +12,8 @@ from trtkit.core.errors import InputError
 from trtkit.core.names import fits_any
 from trtkit.core.serialization import plain
 from trtkit.core.shapes import ShapeProfile, ShapeRange, TensorSpec, knowing, parse_frames, show
-from trtkit.data.dataset import Dataset, open_dataset
+from trtkit.data.batching import open_data
+from trtkit.data.dataset import Dataset
 from trtkit.data.images.folder import find_layout, normalization
 from trtkit.data.images.frames import ThroughFrontEnd, frame_range, take_frames
 from trtkit.data.images.picture import place
@@ -23,7 +24,6 @@ from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.execution.workload import Workload
 from trtkit.graph.edit import input_specs, name_of, output_shapes
 from trtkit.graph.ends.tensors import OPSET
-from trtkit.graph.indices import index_limits
 from trtkit.spec.build import BuildSpec
 from trtkit.spec.data import Data, Preprocess, resolve
 from trtkit.spec.tasks import TaskOptions
@@ -112,14 +112,8 @@ def open_source(workload: Workload, source: Data, task: TaskOptions) -> Dataset:
     """Open data for the workload's model. Behind a front end, frames go through the very nodes that the engine gets."""
     front, inputs = workload.ends.front, input_specs(workload.model)
     first = outer_profiles(workload.profiles, front)[0]
-    opened = partial(
-        open_dataset,
-        source,
-        shapes={name: ranges.opt for name, ranges in first.items()},
-        largest={name: ranges.max for name, ranges in first.items()},
-        index_limits=index_limits(workload.model),
-        pairs=Pairs.of(output_shapes(workload.model), task),
-    )
+    pairs = Pairs.of(output_shapes(workload.model), task)
+    opened = partial(open_data, source, profile=first, model=workload.model, pairs=pairs)
     if front is None:
         return opened(inputs)
     spec = next(each for each in inputs if each.name == front.input)

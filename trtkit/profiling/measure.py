@@ -11,7 +11,8 @@ from trtkit import __version__
 from trtkit.core import progress
 from trtkit.core.errors import InputError
 from trtkit.core.shapes import Dims, Shapes, given_shapes, show
-from trtkit.data.dataset import batch_inputs, open_dataset
+from trtkit.data.batching import open_data
+from trtkit.data.dataset import batch_inputs
 from trtkit.profiler import Profiler
 from trtkit.profiling.findings import with_findings
 from trtkit.profiling.join import join
@@ -37,7 +38,7 @@ def measure(path: Path, timing: Timing, data: Data, shapes: Shapes, options: Bui
     """Load an engine, time its queries and then its layers, and return the profile."""
     with closing(load_engine(path, options.backend, options.device, options.plugins)) as engine:
         index, dims = _choose_shapes(engine, timing.profile, shapes)
-        dataset = open_dataset(informed_run([path], data, shapes)[0], engine.inputs, dims)
+        dataset = open_data(informed_run([path], data, shapes)[0], engine.inputs, dims, None)
         feed = dataset.feed(dims) | (shape_values(engine, index) if dataset.synthetic else {})
         log.info("Data: %s", dataset.description)
         batched = batch_inputs(engine.inputs)

@@ -81,6 +81,7 @@ def _require_usable(info: ModelInfo) -> None:
 
 def with_info(data: Data, info: ModelInfo, option: str = "--text") -> Data:
     """Give texts the model's tokenizer, and pictures its preprocessing, as far as the user has given none."""
+    data = replace(data, _most_tokens=info.max_tokens) if isinstance(data, TextFile) else data
     if isinstance(data, TextFile) and data.tokenizer is None:
         if info.tokenizer is None:
             raise InputError(f"{option} needs --tokenizer, since the model has none with it.")

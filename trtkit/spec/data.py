@@ -228,6 +228,7 @@ class TextFile(_Source):
     samples: int | None = None
     seed: int = 0
     feed: Values = field(default_factory=dict, hash=False)
+    _most_tokens: int | None = field(default=None, compare=False, repr=False)  # that the model's files allow
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ class Lines:
             )
         counts = [len(each) for each in encoded]
         usual = shapes.get(ids.name, ids.shape)[-1]
-        usual = min(max(counts), DEFAULT_LENGTH) if usual < 0 else usual
+        usual = min(max(counts), data._most_tokens or DEFAULT_LENGTH, DEFAULT_LENGTH) if usual < 0 else usual
         most = max(usual, largest.get(ids.name, (0,))[-1])
         self._lengths = [usual if count <= usual else most for count in counts]
         self._cut = sum(count > most for count in counts)

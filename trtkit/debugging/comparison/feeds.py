@@ -98,7 +98,7 @@ def _recorded(
             raise InputError(f"{sides[0].name} does not hold the inputs that it was made from. Give them with --data.")
         return "not recorded", [_feed(run, count, {}, ()) for run in range(count)]
     wanted = batching.wanted_shapes(inputs, shapes)
-    dataset = batching.open_data(data, inputs, wanted, model)
+    dataset = batching.open_data(data, inputs, batching.wanted_profile(inputs, shapes), model)
     # The recording does not say how its samples were batched, but its tensors' first axis likely does.
     first = next(iter(sides[0].recorded[0].values()), np.empty(()))
     size = min(len(first) if first.ndim else 1, len(dataset) // count)

@@ -198,6 +198,6 @@ def _first_batch(
     data: Data, inputs: Sequence[TensorSpec], shapes: Shapes, profiles: Sequence[ShapeProfile], model: ir.Model | None
 ) -> tuple[Batch, str]:
     wanted = batching.wanted_shapes(inputs, shapes, profiles)
-    dataset = batching.open_data(data, inputs, wanted, model)
+    dataset = batching.open_data(data, inputs, batching.wanted_profile(inputs, shapes, profiles), model)
     whole = not isinstance(data, ImageFolder | RandomData | None) and len(dataset) <= MAX_ARRAY_SAMPLES
     return next(batching.batches(dataset, wanted, len(dataset) if whole else 1)), dataset.description

@@ -7,12 +7,11 @@ import onnx_ir as ir
 
 from trtkit.core.errors import InputError, TrtkitError
 from trtkit.core.shapes import Dims, ShapeProfile, show
-from trtkit.data.dataset import open_dataset
+from trtkit.data.batching import open_data
 from trtkit.data.samples import batch_inputs
 from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.execution.workload import Workload
 from trtkit.graph.edit import input_specs, name_of
-from trtkit.graph.indices import index_limits
 from trtkit.graph.sizes import from_data
 from trtkit.graph.symbolic.analysis import Analysis, is_static
 from trtkit.spec.data import RandomData, Source
@@ -84,7 +83,7 @@ class _Probe:
 
         def run(at: Shapes) -> str | None:
             try:
-                runner.run(open_dataset(self._data, self._inputs, at, index_limits=index_limits(self._model)).feed(at))
+                runner.run(open_data(self._data, self._inputs, at, self._model).feed(at))
             except TrtkitError as error:
                 return str(error).partition(": ")[2].rstrip(".") or str(error)
             return None
