@@ -149,3 +149,12 @@ def test_the_input_of_a_split_layer_is_rescaled(kind, format, most):
     assert got.result.rewrites[kind] == 1
     assert "channel rescaling" in getattr(got.result, format).repairs
     assert quantizing.error_on(got, {"x": data}) < most
+
+
+@pytest.mark.parametrize(("max_error", "form"), [(None, "Tanh"), (1e-4, "Erf")])
+def test_a_rewrite_that_is_not_exact_stays_only_if_the_gate_has_room_for_it(machine, max_error, form):
+    machine.install("8.6")
+    source, check = models.save(encoders.bert(batch=8), "bert.onnx"), trtkit.Check(max_error=max_error)
+    record = trtkit.build(source, precision=trtkit.Precision(fp16=True), data=[encoders.tokens(32)], check=check).record
+    assert {node.op_type for node in machine.engines[-1].model.graph.node} & {"Tanh", "Erf"} == {form}
+    assert ("GELU epilogues" in record.rewrites) == (form == "Tanh")

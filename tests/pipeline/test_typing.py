@@ -36,7 +36,22 @@ def test_tensorrt_8_never_gets_pins_beside_fp16_and_int8_products(machine, caplo
     ).record
     [engine] = machine.engines
     assert ("FP16" in engine.flags, "FP16" in record.precision, "without FP16" not in caplog.text) == (half,) * 3
-    assert bool(engine.pinned) == (release == "10.3")
+    assert ("FLOAT" in engine.pinned.values()) == (release == "10.3")
+
+
+@pytest.mark.parametrize(
+    ("release", "head", "int8", "pinned"),
+    [("8.6", 32, True, True), ("8.6", 64, True, False), ("8.6", 32, False, False), ("10.3", 32, True, False)],
+)
+def test_tensorrt_8_gets_float_attention_beside_int8_pinned_to_fp16(machine, release, head, int8, pinned):
+    machine.install(release)
+    precision = trtkit.Precision(int8=int8, fp16=True, **({"method": "max"} if int8 else {}))
+    trtkit.build(
+        models.save(encoders.bert(head=head, batch=8), "b.onnx"), precision=precision, data=[encoders.tokens(8)]
+    )
+    halves = {name for name, kind in machine.engines[-1].pinned.items() if kind == "HALF"}
+    block = {f"{name}_node" for name in ("q0_cut", "k0_heads", "scores0", "weights0", "context0", "joined0")}
+    assert (block <= halves and "q0_product_node" not in halves) if pinned else not halves
 
 
 FP16 = trtkit.Precision(fp16=True)

@@ -73,7 +73,7 @@ def test_where_builds_are_slow_a_change_is_first_tried_on_three_blocks(encoder, 
         return sum(node.op_type == op for node in engine.model.graph.node)
 
     gpu.seconds = 40
-    gpu.latency = lambda engine: 40 if pays and count(engine, "Pow") else 50
+    gpu.latency = lambda engine: 40 if pays and count(engine, "Sqrt") else 50
     result = cli("tune", *encoder(blocks=6), "--keep-float", "*", "--json").json["result"]
     assert [count(engine, "Softmax") for engine in gpu.engines] == [6, 3, 3, *[6] * pays]
     last = result["candidates"][-1]

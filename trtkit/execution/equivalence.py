@@ -51,6 +51,14 @@ class OutputCheck:
             return f"breaks the model: {str(error).rstrip('.')}"
         return name and f"changes '{name}'"
 
+    def is_within(self, rewritten: ir.Model, limit: float) -> bool:
+        """Return whether the outputs can be compared, and each one's relative L2 error is at most `limit`."""
+        if not self._expected:
+            return False
+        got, norm = self._run(rewritten), np.linalg.norm
+        pairs = ((np.asarray(got[name], float), np.asarray(want, float)) for name, want in self._expected.items())
+        return all(ours.shape == want.shape and norm(ours - want) <= limit * norm(want) for ours, want in pairs)
+
     @cached_property
     def _expected(self) -> Arrays | None:
         try:

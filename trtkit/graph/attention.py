@@ -50,6 +50,15 @@ class Attention:
             path.append(node.outputs[0])
         return path
 
+    def layout(self) -> list[ir.Node]:
+        """The Reshapes and Transposes that cut the operands into heads, and join the result's heads again."""
+        nodes = [node for value in self.path_to_result()[1:] if (node := made_by(value, "Reshape", "Transpose"))]
+        for value in (*self.scores.inputs, self.context.inputs[1]):
+            while (node := made_by(value, "Reshape", "Transpose")) and len(readers(node.outputs[0])) == 1:
+                nodes.append(node)
+                value = node.inputs[0]
+        return nodes
+
     def path_from_projection(self) -> list[ir.Value]:
         """The tensors from the value projection's result to the values, if nothing else reads those channels."""
         value = self.context.inputs[1]

@@ -9,25 +9,23 @@ import onnx_ir as ir
 
 from trtkit.calibrators.native import NativeCalibration
 from trtkit.core import names
-from trtkit.core.ends import Ends
 from trtkit.core.errors import TrtkitError, UnsupportedError
 from trtkit.core.record import Target
 from trtkit.evaluation.decoding.attach import with_ends
 from trtkit.execution.workload import Workload
 from trtkit.graph.edit import name_of, tensors
-from trtkit.graph.ends.tensors import DECODING
 from trtkit.graph.save import serialized
 from trtkit.pipeline.candidate import Candidate
 from trtkit.pipeline.ends import outer, outer_profiles
 from trtkit.pipeline.preflight.refusals import require_supported
+from trtkit.pipeline.weak_typing import weak_typing, without_unsafe_pins
 from trtkit.plugins.equivalents import plugin_nodes
 from trtkit.quantization.existing import TIMING_ONLY
-from trtkit.quantization.formats import FORMATS, FP16, INT8, Format, formats_in, label_of
+from trtkit.quantization.formats import FP16, INT8, Format, formats_in, label_of
 from trtkit.quantization.plan import Plan
-from trtkit.quantization.rewrite import pinned_nodes
 from trtkit.quantization.smoothing import rescaled_name
 from trtkit.runtime.backend import Backend
-from trtkit.runtime.building.compile import Job, NetworkTensors, WeakTyping, compile_engine
+from trtkit.runtime.building.compile import Job, NetworkTensors, compile_engine
 from trtkit.runtime.inference.inspector import has_int8_layer, layer_information
 from trtkit.runtime.inference.loading import load_engine
 from trtkit.runtime.plugins.registry import load_plugins
@@ -94,7 +92,7 @@ def _typings(options: BuilderOptions, candidate: Candidate, backend: Backend) ->
 def _compile(spec: BuildSpec, candidate: Candidate, backend: Backend, weak: bool) -> Built:
     workload, plan, options = candidate.workload, candidate.recipe.plan, spec.options
     model = candidate.portable() if weak else candidate.typed
-    if (safe := _without_unsafe_pins(model, plan, workload.ends, backend)) is not plan:
+    if (safe := without_unsafe_pins(model, plan, workload.ends, backend)) is not plan:
         plan, model = safe, replace(candidate, recipe=replace(candidate.recipe, plan=safe)).portable()
     formats = built_formats(model, plan, weak)
     model = with_ends(model, workload.ends)
@@ -106,7 +104,7 @@ def _compile(spec: BuildSpec, candidate: Candidate, backend: Backend, weak: bool
             outer_profiles(workload.profiles, workload.ends.front),
             _for_able_gpus(options, backend, formats),
             name=TIMING_ONLY if candidate.timing_only else f"trtkit {label_of(formats)}",
-            weak_typing=_weak_typing(workload.model, model, plan, formats) if weak else None,
+            weak_typing=weak_typing(workload.model, model, plan, formats, backend) if weak else None,
             debug_tensors=[*debugged, *map(rescaled_name, debugged)],
             shape_values=_shape_values(workload),
             prepare=native.attach if native else None,
@@ -164,44 +162,6 @@ def built_formats(model: ir.Model, plan: Plan, weak: bool = False) -> set[Format
 
 def _debug_tensors(model: ir.Model, options: BuilderOptions) -> list[str]:
     return names.select(options.debug_tensors, list(tensors(model)), "--debug-tensor", "tensor")
-
-
-def _weak_typing(original: ir.Model, model: ir.Model, plan: Plan, formats: set[Format]) -> WeakTyping:
-    """Express the precision as builder flags. Whatever must not be half precision is pinned."""
-    nodes = {name_of(node): node for node in model.graph.all_nodes()}
-    # A quantized layer takes its precision from its Q/DQ pairs.
-    quantized = {
-        name for name, node in nodes.items() if any(n.op_type == "DequantizeLinear" for n in node.predecessors())
-    }
-    pinned = pinned_nodes(original, model, plan)
-    if FP16 in formats and plan.half is not FP16:  # the flag is only for the parts that the model has in FP16
-        pinned = {name for name, node in nodes.items() if node.outputs[0].dtype == ir.DataType.FLOAT}
-    if FP16 in formats:
-        pinned |= {name for name in nodes if name.startswith(DECODING)}
-    if plan.implicit:
-        pinned |= plan.float_nodes.keys()
-    outputs = {name: list(map(name_of, nodes[name].outputs)) for name in (pinned & nodes.keys()) - quantized}
-    return WeakTyping([str(each) for each in FORMATS.values() if each in formats], outputs, nodes.keys())
-
-
-def _without_unsafe_pins(model: ir.Model, plan: Plan, ends: Ends, backend: Backend) -> Plan:
-    """Drop FP16 from a plan that TensorRT 8.6 would build wrongly.
-
-    It gives wrong answers where FP32 pins, FP16 and INT8 matrix products meet in one compiled subgraph.
-    It computes such a subgraph's float parts in FP32 anyway, so going without FP16 costs a transformer 2% at most.
-    """
-    products = (node for node in model.graph.all_nodes() if node.op_type == "MatMul")
-    in_int8 = any(source.op_type == "DequantizeLinear" for node in products for source in node.predecessors())
-    pinned = [*plan.fp32_nodes, *["the decoding of boxes"] * bool(ends.back and ends.back.candidates)]
-    if backend.can.strong_typing or plan.half is not FP16 or not pinned or not in_int8:
-        return plan
-    log.warning(
-        "The engine is built without FP16, since %s must stay FP32, and %s can give wrong answers when such nodes meet "
-        "FP16 and INT8 matrix products.",
-        names.listing(pinned),
-        backend,
-    )
-    return replace(plan, half=None, fp32_nodes={})
 
 
 def _native_calibration(spec: BuildSpec, candidate: Candidate, backend: Backend) -> NativeCalibration:

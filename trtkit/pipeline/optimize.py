@@ -1,6 +1,7 @@
 """Optimizing: running the passes, and keeping those that leave the model's answers as they were."""
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -24,6 +25,10 @@ from trtkit.spec.build import BuildSpec
 log = logging.getLogger(__name__)
 
 SAMPLES = 2  # one would hide a rewrite that mixes up the batch
+# The relative error that a rewrite which is not exact may add: a fiftieth of the loss that a cosine of 0.99 allows.
+# GELU's Tanh form adds 0.0014 to 0.0047 to transformers, about as much as FP16 itself, and 0.011 to ConvNeXt-T.
+MOST_ERROR = 0.02
+GATE_SHARE = 0.25  # of --max-error, which then adds 3% to an independent error that is at the gate
 
 
 @dataclass(frozen=True)
@@ -56,12 +61,14 @@ def optimize(spec: BuildSpec, workload: Workload, dialect: Dialect, passes: Sequ
         return workload
     check = _output_check(spec, workload)
     # Only if something has gone wrong is each pass worth a run of its own.
-    if check.fault(done[-1].model):
+    if check.fault(next((step.model for step in reversed(done) if step.by.exact), start)):
         if fault := check.fault(start):
             log.warning("The model is not optimized, since moving it to opset %d %s.", LEAST_OPSET, fault)
             return workload
         if not (done := _run(passes, start, setting, check.fault)):
             return workload
+    if not done[-1].by.exact and not check.is_within(done[-1].model, _slack(spec)):
+        log.info("The rewrite of %s is left out, since it would cost too much accuracy.", done.pop().by.name)
     return replace(
         workload,
         model=next((step.model for step in reversed(done) if not step.by.late), start),
@@ -69,6 +76,11 @@ def optimize(spec: BuildSpec, workload: Workload, dialect: Dialect, passes: Sequ
         late_passes=[step.by for step in done if step.by.late],
         setting=setting,
     )
+
+
+def _slack(spec: BuildSpec) -> float:
+    """Return the error that a rewrite which is not exact may add."""
+    return min(MOST_ERROR, GATE_SHARE * (math.inf if spec.check.max_error is None else spec.check.max_error))
 
 
 def passes_of(workload: Workload) -> list[Pass]:
@@ -95,7 +107,7 @@ def _run(
         except Exception as error:  # on a graph that it cannot handle, a library may raise anything
             log.warning("The rewrite of %s is dropped, since it failed: %s", each.name, error)
             continue
-        if count and (fault := fault_of(rewritten)):
+        if count and each.exact and (fault := fault_of(rewritten)):
             log.warning("The rewrite of %s is dropped, since it %s.", each.name, fault)
         elif count:
             done.append(_Rewritten(each, model := rewritten, count))

@@ -6,6 +6,7 @@ import pytest
 from tests.support import models
 from tests.support.rewriting import rewritten
 from trtkit.graph.passes.gelu import fuse_gelus
+from trtkit.graph.passes.gelu_epilogue import gelus_as_epilogues
 
 FEED = {"x": models.normal(2, 64) * 4}
 TANH = "sum = Add (x, small)  inner = Mul (root, sum)  curve = Tanh (inner)  gate = Add (one, curve)"
@@ -46,3 +47,19 @@ def test_another_function_is_left_alone(changed):
 
 def test_a_named_tensor_inside_survives():
     assert rewritten(fuse_gelus, gelu(SPELLINGS["half first"]), FEED, opset=20, kept=["gate"]).count == 0
+
+
+def after_a_layer(spelling):
+    proto = gelu(f"p = MatMul (x, w)  x1 = Add (p, one)  {SPELLINGS[spelling].replace('x', 'x1')}", w=np.eye(64))
+    return rewritten(fuse_gelus, proto, FEED).model
+
+
+@pytest.mark.parametrize("spelling", ["half first", "tanh of products"])
+def test_after_a_layer_in_half_precision_it_gets_the_form_of_the_epilogue(spelling):
+    got = rewritten(gelus_as_epilogues, after_a_layer(spelling), FEED, half=True, tolerance=1e-4)
+    assert got.ops == {"MatMul": 1, "Add": 3, "Mul": 4, "Pow": 1, "Tanh": 1}
+
+
+def test_in_fp32_or_with_no_layer_before_it_the_erf_stays():
+    assert rewritten(gelus_as_epilogues, after_a_layer("half first"), FEED).count == 0
+    assert rewritten(gelus_as_epilogues, gelu(SPELLINGS["half first"]), FEED, half=True).count == 0

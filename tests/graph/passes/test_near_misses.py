@@ -36,6 +36,9 @@ NORM = """square = Pow (centred, two)  variance = ReduceMean <axes = [-1], keepd
 SCORES = "q = MatMul (x, w)  k = Transpose <perm = [0, 2, 1]> (x)"
 ROWS, MASKED = "float[N, L, 8] x", "float[N, L, 8] x, int64[N, 1, L] mask"
 NUMBERS = {"zero": 0.0, "one": 1.0, "two": 2.0, "half": 0.5, "eps": 1e-5, "w": weight(8, 8), "gain": 1 + weight(8) / 9}
+WINDOWS = """unit = Tanh (x)  q = Reshape (unit, stacked)  k = Transpose <perm = [0, 1, 3, 2]> (q)  s = MatMul (q, k)
+    scaled = Mul (s, half)"""
+WINDOW_WEIGHTS = {"stacked": [-1, 2, 2, 2], "bias": weight(1, 2, 2, 2), "hide": weight(1, 2, 1, 2, 2, seed=1)}
 NUMBERS |= {f"i{number}": [number] for number in range(9)} | {"end": [2**31 - 1]}
 
 
@@ -226,6 +229,29 @@ OPTIMIZED = [
         "y = Conv <group = 16, pads = [3, 3, 3, 3], strides = [1, 1], dilations = [1, 1]> (x, kernel)",
         kernel=weight(16, 1, 7, 7),
     ),
+    case(
+        "window masks",
+        "float[N, 2, 2, 2, 2] x",
+        f"""{WINDOWS}  biased = Add (scaled, bias)  cut = Reshape (biased, windows)  hidden = Add (cut, hide)
+        masked = Reshape (hidden, stacked)  p = Softmax <axis = -1> (masked)  y = MatMul (p, q)""",
+        **WINDOW_WEIGHTS,
+        windows=[-1, 2, 2, 2, 2],
+    ),
+    case(
+        "window masks",
+        "float[N, 2, 2, 2, 2] x",
+        f"""{WINDOWS}  batch = Shape <end = 1> (x)  times = Concat <axis = 0> (batch, i1, i2, i1, i1)
+        repeated = Expand (hide, times)  each = Reshape (repeated, stacked)  both = Add (bias, each)
+        masked = Add (scaled, both)  p = Softmax <axis = -1> (masked)  y = MatMul (p, q)""",
+        **WINDOW_WEIGHTS,
+    ),
+    case(
+        "GELU epilogues",
+        ROWS,
+        """h = MatMul (x, w)  b = Add (h, gain)  a = Div (b, root)  e = Erf (a)  gate = Add (e, one)
+        twice = Mul (b, gate)  y = Mul (twice, half)""",
+        root=2**0.5,
+    ),
 ]
 LOWERED = [
     case(
@@ -405,7 +431,7 @@ def answers(proto):
     return found
 
 
-def is_rewritten_exactly(proto, apply):
+def is_rewritten_exactly(proto, apply, allowed=0):
     """Whether the pass matches. If it does, the answers must be the same wherever the model has one."""
     if not (expected := answers(proto)):
         return False
@@ -418,21 +444,22 @@ def is_rewritten_exactly(proto, apply):
             assert got.shape == want.shape, onnx.printer.to_text(proto)
             defined = np.isfinite(want)
             slack = (1e-2 if has_small_mask(proto) else 1e-5) * np.abs(want[defined].astype(float)).max(initial=0)
-            assert np.allclose(got[defined], want[defined], 1e-3, slack), onnx.printer.to_text(proto)
+            assert np.allclose(got[defined], want[defined], 1e-3, slack + allowed), onnx.printer.to_text(proto)
     return bool(count)
 
 
-def check(proto, apply):
-    assert is_rewritten_exactly(proto, apply)
+def check(proto, apply, allowed=0):
+    assert is_rewritten_exactly(proto, apply, allowed)
     with np.errstate(all="ignore"):
         for miss in near_misses(proto):
-            is_rewritten_exactly(miss, apply)
+            is_rewritten_exactly(miss, apply, allowed)
 
 
 @pytest.mark.parametrize(("name", "proto"), OPTIMIZED)
 def test_the_optimizer(name, proto):
     (each,) = (each for each in PASSES if each.name == name)
-    check(proto, lambda model: each.apply(model, Setting((), 23, reduced=name == "attention masks", half=True)))
+    setting = Setting((), 23, reduced=name == "attention masks", half=True)
+    check(proto, lambda model: each.apply(model, setting), 0 if each.exact else 5e-4)
 
 
 @pytest.mark.parametrize(("name", "proto"), LOWERED)

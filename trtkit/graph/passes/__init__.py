@@ -15,6 +15,7 @@ from trtkit.graph.passes.box_distributions import weigh_bins_in_place
 from trtkit.graph.passes.flat_products import flatten_products
 from trtkit.graph.passes.fold_constants import fold_constants
 from trtkit.graph.passes.gelu import GELU_OPSET, fuse_gelus
+from trtkit.graph.passes.gelu_epilogue import gelus_as_epilogues
 from trtkit.graph.passes.grouped_depthwise import group_depthwise
 from trtkit.graph.passes.masks import narrow_masks
 from trtkit.graph.passes.normalizations import RMS_OPSET, fuse_layer_norms, fuse_rms_norms
@@ -25,11 +26,12 @@ from trtkit.graph.passes.space_to_depth import stack_by_transpose
 from trtkit.graph.passes.split_convolutions import split_convolutions
 from trtkit.graph.passes.split_projections import split_projections
 from trtkit.graph.passes.unread_rows import skip_unread_rows
+from trtkit.graph.passes.window_masks import windows_as_heads
 
 LEAST_OPSET = 13  # the passes read and write operators in the form that they have from here on
 _SINCE = {"LayerNormalization": 17, "Gelu": GELU_OPSET, "RMSNormalization": RMS_OPSET}
 
-Form = Literal["scaled scores"]
+Form = Literal["scaled scores", "one bias", "tanh epilogue"]
 """A form of graph that only some TensorRTs make fast."""
 
 
@@ -42,7 +44,8 @@ class Pass:
     the model without it. One that `needs` a form is only for a TensorRT that makes that form fast.
 
     A `late` pass rewrites the model that TensorRT is given, with its Q/DQ pairs and casts. So calibration and its
-    caches never see the tensors that it reshapes or cuts.
+    caches never see the tensors that it reshapes or cuts. The last one need not be `exact`, and then stays only if its
+    error on the user's samples is small.
     """
 
     id: str
@@ -51,6 +54,7 @@ class Pass:
     either_way: bool = False
     needs: Form | None = None
     late: bool = False
+    exact: bool = True
 
     def apply(self, model: ir.Model, setting: Setting) -> tuple[ir.Model, int]:
         """Return a rewritten copy and the count, or the model itself if the pass finds nothing."""
@@ -85,4 +89,6 @@ PASSES = (
     Pass("unread-rows", "products with unread rows", skip_unread_rows, either_way=True, late=True),
     Pass("flat-products", "flattened products", flatten_products, either_way=True, late=True),
     Pass("grouped-depthwise", "grouped depthwise layers", group_depthwise, either_way=True, late=True),
+    Pass("window-masks", "window masks", windows_as_heads, either_way=True, needs="one bias", late=True),
+    Pass("gelu-epilogues", "GELU epilogues", gelus_as_epilogues, needs="tanh epilogue", late=True, exact=False),
 )

@@ -19,11 +19,12 @@ GELU_OPSET = 20
 _ARITHMETIC = ("Add", "Mul", "Div", "Pow")
 # How far a coefficient may be off: by FP32's rounding or, in reduced precision, as far as 1.414 is from sqrt(2).
 EXACT, ROUNDED = 1e-6, 2e-4
-_ROOT, _CUBIC = math.sqrt(2 / math.pi), 0.044715
+ROOT, CUBIC = math.sqrt(2 / math.pi), 0.044715
+SATURATED = 8  # an input at which the Erf and the Tanh have reached 1 in FP32
 
 Polynomial = dict[tuple[int, int], float]
 """Coefficients, by the power of the input and the power of its Erf or Tanh."""
-_INNER: dict[str, Polynomial] = {"Erf": {(1, 0): math.sqrt(0.5)}, "Tanh": {(1, 0): _ROOT, (3, 0): _ROOT * _CUBIC}}
+_INNER: dict[str, Polynomial] = {"Erf": {(1, 0): math.sqrt(0.5)}, "Tanh": {(1, 0): ROOT, (3, 0): ROOT * CUBIC}}
 _OUTER: Polynomial = {(1, 0): 0.5, (1, 1): 0.5}
 
 
@@ -37,18 +38,18 @@ class Gelu:
 
 def fuse_gelus(rewriter: Rewriter) -> int:
     count = 0
-    for gelu in list(_find(rewriter.model, ROUNDED if rewriter.reduced else EXACT)):
+    for gelu in list(find_gelus(rewriter.model, ROUNDED if rewriter.reduced else EXACT)):
         whole = rewriter.opset >= GELU_OPSET
-        if not _has_form(gelu, whole) and rewriter.may_remove(gelu.nodes, gelu.result):
+        if gelu.source.dtype == FLOAT and not _has_form(gelu, whole) and rewriter.may_remove(gelu.nodes, gelu.result):
             rewriter.replace(gelu.result, _as_operator(rewriter, gelu) if whole else _as_pieces(rewriter, gelu))
             count += 1
     return count
 
 
-def _find(model: ir.Model, tolerance: float) -> Iterator[Gelu]:
+def find_gelus(model: ir.Model, tolerance: float) -> Iterator[Gelu]:
     for node in model.graph:
         source = node.inputs[0] if node.op_type in ("Gelu", *_INNER) and not node.domain else None
-        if source is None or source.dtype != FLOAT:
+        if source is None or source.dtype not in (FLOAT, ir.DataType.FLOAT16):
             continue
         if node.op_type == "Gelu":
             yield Gelu(source, node.outputs[0], node.attributes.get_string("approximate") == "tanh", [node])
@@ -76,7 +77,7 @@ def _around(curve: ir.Node, tolerance: float) -> Gelu | None:
 
 
 def _upstream(value: ir.Value, depth: int) -> Iterator[ir.Value]:
-    node = made_by(value, *_ARITHMETIC) if depth else None
+    node = made_by(value, *_ARITHMETIC, "Clip") if depth else None
     for source in node.inputs if node else ():
         if source is not None and not source.is_initializer():
             yield source
@@ -91,6 +92,10 @@ def _expand(
         return {(1, 0) if value is source else (0, 1): 1}
     if (number := scalar(value)) is not None:
         return {(0, 0): number}
+    clip = made_by(value, "Clip") if curve is None else None
+    if clip and clip.inputs[0] is source and list(map(scalar, clip.inputs[1:])) == [-SATURATED, SATURATED]:
+        nodes.append(clip)
+        return {(1, 0): 1}
     if not depth or (node := made_by(value, *_ARITHMETIC)) is None:
         return None
     nodes.append(node)
@@ -138,9 +143,8 @@ def _as_pieces(rewriter: Rewriter, gelu: Gelu) -> ir.Value:
         return rewriter.add(op_type, operands, gelu.nodes, op_type.lower())
 
     if gelu.approximate:
-        # The cube would overflow FP16, and by 8 the Tanh has reached 1.
-        bounded = step("Clip", gelu.source, -8, 8)
-        slope = step("Add", step("Mul", step("Mul", bounded, bounded), _ROOT * _CUBIC), _ROOT)
+        bounded = step("Clip", gelu.source, -SATURATED, SATURATED)  # the cube would overflow FP16
+        slope = step("Add", step("Mul", step("Mul", bounded, bounded), ROOT * CUBIC), ROOT)
         curve = step("Tanh", step("Mul", bounded, slope))
     else:
         curve = step("Erf", step("Div", gelu.source, math.sqrt(2)))

@@ -11,7 +11,7 @@ from trtkit.core import files, progress
 from trtkit.core.errors import InputError, TrtkitError
 from trtkit.core.shapes import ShapeProfile, TensorSpec
 from trtkit.runtime.backend import Backend
-from trtkit.runtime.building.configure import configure, drop_missing_libraries, pin_to_fp32
+from trtkit.runtime.building.configure import configure, drop_missing_libraries, pin_to_fp16, pin_to_fp32
 from trtkit.runtime.building.phases import BuildPhases
 from trtkit.runtime.building.timing_cache import timing_cache
 from trtkit.runtime.callbacks import Guard, implement
@@ -29,12 +29,13 @@ class WeakTyping:
     """Precision by builder flags, which TensorRT 8.6 and 10 have.
 
     `fp32_nodes` has the outputs of each node to pin. `nodes` names every ONNX node, so that the layers which the parser
-    adds can be told from them.
+    adds can be told from them. `fp16_nodes` are pinned too.
     """
 
     flags: Sequence[str] = ()
     fp32_nodes: Mapping[str, Collection[str]] = field(default_factory=dict)
     nodes: Collection[str] = ()
+    fp16_nodes: Collection[str] = ()
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,7 @@ def compile_engine(backend: Backend, job: Job) -> Compiled:
                 backend.require(hasattr(backend.trt.BuilderFlag, flag), f"a builder flag for {flag}")
                 config.set_flag(getattr(backend.trt.BuilderFlag, flag))
             pin_to_fp32(backend, network, config, job.weak_typing.fp32_nodes, job.weak_typing.nodes)
+            pin_to_fp16(backend, network, config, job.weak_typing.fp16_nodes)
         marked = _mark_debug(backend, network, job)
         stack.enter_context(timing_cache(backend, config, job.options, job.sparse_weights))
         if job.prepare:

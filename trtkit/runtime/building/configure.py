@@ -100,6 +100,16 @@ def pin_to_fp32(
         needed |= {tensor.name for tensor in map(layer.get_input, range(layer.num_inputs)) if tensor is not None}
 
 
+def pin_to_fp16(backend: Backend, network: Any, config: Any, pinned: Collection[str]) -> None:
+    """Keep these nodes' own layers in FP16 in a weakly typed network."""
+    trt = backend.trt
+    for layer in map(network.get_layer, range(network.num_layers)):
+        if layer.name in pinned and layer.get_output(0).dtype == trt.DataType.FLOAT:
+            config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
+            layer.precision = trt.DataType.HALF
+            layer.set_output_type(0, trt.DataType.HALF)
+
+
 def drop_missing_libraries(backend: Backend, config: Any, errors: Collection[str]) -> bool:
     """Turn cuBLAS and cuDNN off if the errors say that they do not load, and return whether that was done.
 
