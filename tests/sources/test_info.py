@@ -8,6 +8,7 @@ from PIL import Image
 
 import trtkit
 from tests.support import models, pictures
+from tests.support.machine import H100
 from trtkit.core.errors import InputError
 from trtkit.core.record import read_record
 from trtkit.core.shapes import TensorSpec
@@ -280,3 +281,14 @@ def test_text_gets_the_models_tokenizer_and_a_profile(cli):
         for given, most in (((), 256), (shape, 20)):
             data = cli(command[0], "m", *command[1:], "--text", "lines.txt", *given, "--json").json["result"]["data"]
             assert f"{most} tokens, 1 of them cut" in data
+
+
+def test_tune_and_profile_take_a_folder_with_its_files(cli, machine):
+    machine.install("10.3", gpu=H100)
+    classifier(shape="N, C, H, W", config=CONFIG, preprocessor_config=BIT)
+    photos = ("--images", pictures.folder(Path("photos"), 12))
+    tuned = cli("tune", "m", *photos)
+    assert tuned.code == 0 and read_record(Path("m.trt")).profiles == ({"x": "1x3x16x16"},)
+    assert "by preprocessor_config.json" in tuned.err
+    for source in ("m", "m.trt"):
+        assert "mean 0.485" in cli("profile", source, *photos, "--iterations", "10", "--warmup", "0").err

@@ -73,3 +73,10 @@ def test_a_profile_shows_and_groups_by_the_module(workdir):
     trtkit.export_profile(trtkit.Profile("net", layers=tuple(layers), total=times[0]), "a.html", "html")
     assert "node_conv1 (blocks.0.first), node_relu1" in Path("a.html").read_text()
     assert [name for name, _ in groups(layers, "module", 2)] == ["blocks.0", "head"]
+
+
+def test_a_modules_path_names_its_tensors(workdir):
+    save_exported("net.onnx")
+    dump = trtkit.dump_tensors("net.onnx", "dump", tensors=["blocks", "logits"], runtime="onnxruntime")
+    assert [each.name for each in dump.tensors] == ["conv1", "conv2", "logits"]
+    assert [each.name for each in trtkit.compare("net.onnx", "dump", tensors="blocks.1").tensors] == ["conv2"]

@@ -7,6 +7,7 @@ from contextlib import suppress
 import onnx_ir as ir
 
 from trtkit.core.names import fits
+from trtkit.graph.edit import tensors
 
 SCOPES = "pkg.torch.onnx.name_scopes"
 _NO_MODULE = "_empty_nn_module_stack"  # how torch starts the scope of a node that one of its own passes made
@@ -36,6 +37,15 @@ def nodes_for(glob: str, known: Sequence[str], model: ir.Model) -> list[str]:
     if found := [name for name in known if fits(name, glob)]:
         return found
     return [name for path, within in nodes_by_module(model).items() if fits(path, glob) for name in within]
+
+
+def tensor_globs(globs: Sequence[str], model: ir.Model | None) -> list[str]:
+    """Return the globs, with the tensors that a module computes in place of one that matches only its path."""
+    known, found = tensors(model) if model else {}, []
+    for glob in globs:
+        nodes = set(nodes_for(glob, (), model)) if model and not any(fits(name, glob) for name in known) else ()
+        found += [name for name, value in known.items() if (by := value.producer()) and by.name in nodes] or [glob]
+    return found
 
 
 def module_of(node: ir.Node) -> str | None:

@@ -26,7 +26,7 @@ from trtkit.debugging.comparison.tracing import Run, Trace, trace
 from trtkit.execution.loader import Loader
 from trtkit.execution.outputs import require_outputs
 from trtkit.graph.edit import tensors as tensors_of
-from trtkit.graph.modules import module_of
+from trtkit.graph.modules import module_of, tensor_globs
 from trtkit.graph.origins import Origins, origins_of
 from trtkit.sources.info import informed_run
 from trtkit.sources.resolve import resolve, resolve_unless_dump
@@ -70,6 +70,9 @@ def compare(
         # Given twice, a results file has its first runner compared with its last.
         sides = [open_side(paths[0], globs, loader, 0), open_side(paths[1], globs, loader, -1)]
         graph = loader.model(Path(model)) if model else _graph_of(sides)
+        if globs != (globs := tensor_globs(globs, graph)):
+            sides = [open_side(paths[0], globs, loader, 0), open_side(paths[1], globs, loader, -1)]
+            graph = graph if model else _graph_of(sides)
         known = tensors_of(graph) if graph else {}
         _restore_names(sides, known)
         description, samples, feeds = choose_feeds(sides, data, loader, graph)

@@ -28,6 +28,7 @@ from trtkit.debugging.dumping.sources import build_debug_engine, open_engine, si
 from trtkit.execution.outputs import require_inputs_kept, require_outputs
 from trtkit.execution.runnable import load_runnable, recorded_model
 from trtkit.graph.edit import input_specs, name_of
+from trtkit.graph.modules import tensor_globs
 from trtkit.pipeline.preflight.requirements import inputs_of
 from trtkit.sources.info import informed_run
 from trtkit.sources.resolve import resolve
@@ -107,9 +108,11 @@ def dump_tensors(
         kept: list[str] = []
         if from_engine:
             model = recorded_model(read_record(source), options.plugins)
+            globs = tensor_globs(globs, model)
             opened = open_engine(source, globs, options, model, stack)
         else:
             model = load_runnable(source, spec.weights, spec.shapes, spec.options.plugins, spec.options.freeze)
+            globs = tensor_globs(globs, model)
             kept = [name_of(value) for value in model.graph.outputs] if like is not None else []
             scratch = stack.enter_context(temporary())
             if not shapes:
