@@ -11,12 +11,12 @@ import pytest
 
 import trtkit
 from tests.support.machine import H100
+from tests.support.stored import unpacked
 from trtkit.core.reasons import InFloat, Reason
 from trtkit.graph.passes import PASSES
 from trtkit.pipeline.storage.tuned_plan import read_plan
 from trtkit.tuning.journal import Journal
 
-FIXTURES = Path(__file__).parent / "fixtures"
 GATE = "returned to float to meet the gate"
 RETRY = "returned to float to meet the gate, which fewer layers had missed"
 # For each cache: the model and the precision, then the data and the gate.
@@ -33,10 +33,10 @@ TUNE_BERT = "bert.onnx --data tokens.npz --shape input_ids:4x16 --shape attentio
 @pytest.fixture(autouse=True)
 def stored(no_gpu, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    shutil.copytree(FIXTURES / "version-2", ".", dirs_exist_ok=True)
-    shutil.copytree(FIXTURES / "version-1/gated/images", "images")
+    shutil.copytree(unpacked("version-2"), ".", dirs_exist_ok=True)
+    shutil.copytree(unpacked("version-1") / "gated/images", "images")
     for name, source in {"model": "model", "uneven": "gated/model", "bert": "unoptimized/bert"}.items():
-        shutil.copy(FIXTURES / f"version-1/{source}.onnx", f"{name}.onnx")
+        shutil.copy(unpacked("version-1") / f"{source}.onnx", f"{name}.onnx")
     write_data()
 
 
@@ -165,7 +165,7 @@ def test_a_cache_gives_the_same_model_without_calibrating(run, name, samples, fl
     assert summary["float_nodes"] == float_nodes and len(summary["repairs"]) == 3 * corrected
     assert quantized_layers("out.onnx") == released_layers(name)
     for file in (f"{name}.cache", f"{name}.cache.trtkit"):
-        assert Path(file).read_bytes() == (FIXTURES / "version-2" / file).read_bytes()
+        assert Path(file).read_bytes() == (unpacked("version-2") / file).read_bytes()
 
 
 @pytest.mark.parametrize(
@@ -221,8 +221,8 @@ def test_a_tuning_folder_is_resumed_with_no_trial_repeated(run, gpu):
         "INT8, the stem in float": 48,
         "INT8, the head in float": 48,
     }
-    assert Path("tuned.plan").read_bytes() == (FIXTURES / "version-2/tuned.plan").read_bytes()
-    assert_holds(done.result["record"]["accuracy"], content_of(FIXTURES / "version-2/tuned.plan.json")["accuracy"])
+    assert Path("tuned.plan").read_bytes() == (unpacked("version-2") / "tuned.plan").read_bytes()
+    assert_holds(done.result["record"]["accuracy"], content_of(unpacked("version-2") / "tuned.plan.json")["accuracy"])
     run(f"build {TUNE} --plan tuned.plan.tuned --save-onnx out.onnx")
     assert quantized_layers("out.onnx") == released_layers("tuned.plan")
 

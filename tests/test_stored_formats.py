@@ -8,6 +8,7 @@ import pytest
 
 import trtkit
 from tests.support import models
+from tests.support.stored import unpacked
 from trtkit.core.record import read_record
 from trtkit.core.serialization import plain
 from trtkit.runtime.plugins.base import restore
@@ -18,7 +19,7 @@ FEED = {"input": (np.arange(768, dtype=np.float32) * 37 % 101 / 100).reshape(1, 
 
 @pytest.fixture(autouse=True)
 def stored(workdir):
-    shutil.copytree(Path(__file__).parent / "fixtures" / "version-1", ".", dirs_exist_ok=True)
+    shutil.copytree(unpacked("version-1"), ".", dirs_exist_ok=True)
 
 
 def test_a_record(cli):

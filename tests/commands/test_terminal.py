@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.stored import unpacked
 from tests.support.terminal import Terminal
 from trtkit.cli import COMMANDS
 
@@ -146,7 +147,7 @@ def test_json_goes_to_its_file_while_the_bars_go_to_the_terminal():
 
 
 def test_a_table_in_a_file_does_not_depend_on_the_terminal():
-    saved = Path(__file__).parents[1] / "fixtures/profiles/resnet50.int8.profile.json"
+    saved = unpacked("profiles") / "resnet50.int8.profile.json"
     for columns in (NARROW, WIDE):
         assert Terminal("profile", saved, columns=columns, redirect=f"> {columns}.txt").finish() == 0
     assert Path(f"{NARROW}.txt").read_text() == Path(f"{WIDE}.txt").read_text()

@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 
 from tests.support.builds import IMAGES, INT8, edit_record
+from tests.support.stored import unpacked
 from trtkit.core.record import read_record
 from trtkit.runtime.inference.inspector import products_in_int8
 
-RECORDED = Path(__file__).parents[1] / "fixtures" / "profiles"
+RECORDED = unpacked("profiles")
 I8, HALF, UNTOLD = "Row major Int8 format", "Channel major FP16 format", "N/A due to dynamic shapes"
 OPAQUE = {"Name": "{ForeignNode[w + conv1_node + x...conv2_node]}", "LayerType": "Myelin"}
 OPAQUE["Inputs"] = [{"Format/Datatype": I8}]

@@ -1,15 +1,15 @@
 """After TensorRT's own calibration, the label says what the engine holds."""
 
 import json
-from pathlib import Path
 
 import pytest
 
 from tests.support.builds import IMAGES
+from tests.support.stored import unpacked
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
-RECORDED = (Path(__file__).parents[1] / "fixtures/profiles/resnet50.implicit.json").read_text()
+RECORDED = (unpacked("profiles") / "resnet50.implicit.json").read_text()
 NO_FORMATS = RECORDED.replace('"Format/Datatype": "', '"Format/Datatype": "N/A due to dynamic shapes", "was": "')
 
 

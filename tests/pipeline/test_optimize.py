@@ -10,6 +10,7 @@ import pytest
 import trtkit
 from tests.support import encoders, models, quantizing
 from tests.support.rewriting import patches_and_split
+from tests.support.stored import unpacked
 from trtkit.graph.passes import PASSES, Pass
 from trtkit.pipeline.optimize import optimize
 from trtkit.pipeline.prepare import prepare
@@ -106,7 +107,7 @@ def test_one_cache_serves_the_model_however_it_is_optimized(case, written_with):
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_cache_from_before_the_optimizer_gives_the_answers_that_it_gave(case):
-    shutil.copytree(Path(__file__).parents[1] / "fixtures" / "version-1" / "unoptimized", ".", dirs_exist_ok=True)
+    shutil.copytree(unpacked("version-1") / "unoptimized", ".", dirs_exist_ok=True)
     result = trtkit.quantize(
         f"{case}.onnx", "out.onnx", precision=trtkit.Precision(int8=True, calib_cache=f"{case}.cache")
     )

@@ -1,14 +1,14 @@
 """Layer times and inspector output recorded on an H100, and engines that replay them."""
 
 import json
-from pathlib import Path
 
 from tests.support import models
+from tests.support.stored import unpacked
 from trtkit.core.shapes import ShapeRange
 from trtkit.runtime.backend import load_backend
 from trtkit.runtime.building.compile import Job, compile_engine
 
-RECORDINGS = Path(__file__).parents[1] / "fixtures" / "profiles"
+RECORDINGS = unpacked("profiles")
 
 
 def recording(name):

@@ -3,14 +3,14 @@
 import dataclasses
 import inspect
 import typing
-from pathlib import Path
 
 import click
 
 import trtkit
+from tests.support.stored import unpacked
 from trtkit.cli import group
 
-PROFILE = Path(__file__).parents[1] / "fixtures" / "profiles" / "resnet50.int8.profile.json"
+PROFILE = unpacked("profiles") / "resnet50.int8.profile.json"
 DATA = ("--images", "images", "--preprocess", "yolo")
 COMMAND_LINES = [
     ("build", "model.onnx", "--int8", "--fp16", "--method", "max", *DATA),

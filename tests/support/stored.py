@@ -1,0 +1,16 @@
+"""The files that releases and real GPUs wrote. They are kept compressed, which keeps the checkout small."""
+
+import atexit
+import shutil
+import tempfile
+from functools import cache
+from pathlib import Path
+
+
+@cache
+def unpacked(name):
+    """Gives a folder with the files of that folder of tests/fixtures. Tests share it, so copy what you change."""
+    folder = Path(tempfile.mkdtemp(prefix="trtkit-fixtures-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    shutil.unpack_archive(Path(__file__).parents[1] / "fixtures" / name / "files.tar.xz", folder, filter="data")
+    return folder
