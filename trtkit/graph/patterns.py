@@ -7,7 +7,9 @@ import onnx_ir as ir
 
 from trtkit.core.arrays import Array
 from trtkit.graph.edit import constant, operand
-from trtkit.graph.symbolic.operands import Shape
+from trtkit.graph.symbolic.analysis import Analysis, is_static
+from trtkit.graph.symbolic.operands import Operands, Shape, UnknownError
+from trtkit.graph.symbolic.shapes import slices
 
 
 def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
@@ -57,12 +59,14 @@ def integers(node: ir.Node, attribute: str, index: int) -> list[int] | None:
     return None if array is None else [int(number) for number in array.reshape(-1)]
 
 
-def size_along(value: ir.Value | None, axis: int) -> int | None:
-    """The size of one axis, if it is fixed."""
-    if value is None or value.shape is None or not -len(value.shape) <= axis < len(value.shape):
-        return None
-    size = value.shape[axis]
-    return size if isinstance(size, int) else None
+def fixed_cuts(node: ir.Node, known: Analysis) -> dict[int, slice]:
+    """Return a Slice's cuts by axis if all are fixed and run forwards, and otherwise none."""
+    try:
+        cuts = slices(Operands(node, known))
+    except UnknownError:
+        return {}
+    plain = all(is_static(cut) and cut[2] > 0 for cut in cuts.values())
+    return {axis: slice(*cut) for axis, cut in cuts.items()} if plain else {}
 
 
 def scaling(value: ir.Value | None) -> tuple[ir.Node, ir.Value, float] | None:

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 import onnx_ir as ir
 
 from trtkit.graph.ops import MOVING, floats
-from trtkit.graph.patterns import size_along
 from trtkit.graph.sizes import sizing_operands
 
 # Their second operand holds coordinates or indices.
@@ -33,5 +32,6 @@ def coordinate_nodes(nodes: Sequence[ir.Node]) -> Iterator[ir.Node]:
 
 def _is_transform(node: ir.Node) -> bool:
     """Return whether it multiplies points by a camera's or an affine matrix."""
-    sizes = (size_along(node.inputs[0], -1), size_along(node.inputs[1], -2)) if node.op_type == "MatMul" else ()
-    return any(size is not None and size <= MAX_TRANSFORM for size in sizes)
+    shapes = [list(value.shape or ()) if value else [] for value in node.inputs]
+    summed = (*shapes[0][-1:], *shapes[1][-2:-1]) if node.op_type == "MatMul" else ()
+    return any(isinstance(size, int) and size <= MAX_TRANSFORM for size in summed)

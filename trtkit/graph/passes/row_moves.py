@@ -13,11 +13,10 @@ import onnx_ir as ir
 
 from trtkit.core.arrays import Array
 from trtkit.graph.passes.rewriter import Rewriter
-from trtkit.graph.patterns import constant_shape
+from trtkit.graph.patterns import constant_shape, fixed_cuts
 from trtkit.graph.symbolic.algebra import Size, exact_quotient
 from trtkit.graph.symbolic.analysis import Analysis, is_static
-from trtkit.graph.symbolic.operands import Operands, Shape, UnknownError
-from trtkit.graph.symbolic.shapes import slices
+from trtkit.graph.symbolic.operands import Shape
 
 MAX_ROWS = 1 << 20  # of a sample, whose numbers are stored: 16 times the tokens of Swin at 1024 x 1024
 MIN_WIDTH = 16  # of a row, below which a Gather reads too little at a time
@@ -28,6 +27,7 @@ class _Moved:
     """A tensor that holds `source`'s rows. `numbers` has its shape for one sample, with a whole row as one entry."""
 
     source: ir.Value
+    count: int  # of the source's rows in a sample
     numbers: Array
     nodes: tuple[ir.Node, ...] = ()
 
@@ -56,7 +56,7 @@ def _unmoved(value: ir.Value | None, known: Analysis) -> _Moved | None:
     # The windows of a sample count as a factor of the first axis.
     first = shape[0] if isinstance(shape[0], int) else int(shape[0].as_coeff_Mul()[0])
     count = first * math.prod(shape[1:-1])
-    return _Moved(value, np.arange(count).reshape(first, *shape[1:-1], 1)) if 0 < count <= MAX_ROWS else None
+    return _Moved(value, count, np.arange(count).reshape(first, *shape[1:-1], 1)) if 0 < count <= MAX_ROWS else None
 
 
 def _batch(found: _Moved, known: Analysis) -> Size:
@@ -81,22 +81,12 @@ def _after(node: ir.Node, given: list[_Moved | None], known: Analysis) -> _Moved
         numbers = numbers.transpose(order)
     elif node.op_type == "Concat" and (axis := node.attributes["axis"].as_int() % numbers.ndim):
         numbers = np.concatenate([part.numbers for part in parts], axis)
-    elif node.op_type == "Slice" and (cuts := _inner_cuts(node, last, known)):
+    elif node.op_type == "Slice" and (cuts := fixed_cuts(node, known)) and not cuts.keys() & {0, last}:
         numbers = numbers[tuple(cuts.get(axis, slice(None)) for axis in range(last))]
     else:
         return None
     nodes = tuple(dict.fromkeys([*(each for part in parts for each in part.nodes), node]))
-    return _Moved(parts[0].source, numbers, nodes) if numbers.shape == sizes else None
-
-
-def _inner_cuts(node: ir.Node, last: int, known: Analysis) -> dict[int, slice]:
-    """Return a Slice's cuts by axis, if they are fixed, run forwards, and spare the batch and the rows."""
-    try:
-        cuts = slices(Operands(node, known))
-    except UnknownError:
-        return {}
-    plain = all(0 < axis < last and is_static(cut) and cut[2] > 0 for axis, cut in cuts.items())
-    return {axis: slice(*cut) for axis, cut in cuts.items()} if plain else {}
+    return _Moved(parts[0].source, parts[0].count, numbers, nodes) if numbers.shape == sizes else None
 
 
 def _is_worth_it(found: _Moved, result: ir.Value, rewriter: Rewriter) -> bool:
@@ -112,10 +102,9 @@ def _is_worth_it(found: _Moved, result: ir.Value, rewriter: Rewriter) -> bool:
 
 def _rewrite(rewriter: Rewriter, result: ir.Value, found: _Moved) -> bool:
     known, nodes = rewriter.known, found.nodes[::-1]
-    start = _unmoved(found.source, known)
-    if start is None or (shape := constant_shape((), known.shape(result))) is None:
+    if (shape := constant_shape((), known.shape(result))) is None:
         return False
-    by_sample = np.array([-1, start.numbers.size, known.size(found.source, -1)], np.int64)
+    by_sample = np.array([-1, found.count, known.size(found.source, -1)], np.int64)
     rows = rewriter.add("Reshape", [found.source, by_sample], nodes, "rows")
     gathered = rewriter.add("Gather", [rows, found.numbers.reshape(-1).astype(np.int64)], nodes, "moved", axis=1)
     rewriter.replace(result, rewriter.add("Reshape", [gathered, shape], nodes, "placed"))

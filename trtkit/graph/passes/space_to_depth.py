@@ -8,9 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from trtkit.graph.edit import operand
 from trtkit.graph.passes.rewriter import Rewriter
-from trtkit.graph.patterns import integers, made_by
+from trtkit.graph.patterns import fixed_cuts, made_by
 from trtkit.graph.symbolic.analysis import Analysis
 
 
@@ -61,23 +60,12 @@ def _rewrite(rewriter: Rewriter, concat: ir.Node) -> bool:
 
 def _lattice(value: ir.Value | None, known: Analysis) -> _Lattice:
     """It has no rows or no columns where their number is not fixed."""
-    if (node := made_by(value, "Slice")) is None or (cuts := _spatial_cuts(node)) is None:
+    if (node := made_by(value, "Slice")) is None or not (cuts := fixed_cuts(node, known)) or cuts.keys() - {2, 3}:
         is_map = len(known.shape(value) or ()) == 4
         height, width = (known.size(value, axis) or 0 for axis in (2, 3))
         return _Lattice(value if is_map else None, [], range(height), range(width))
     source, slices, rows, columns = _lattice(node.inputs[0], known)
     return _Lattice(source, [*slices, node], rows[cuts.get(2, slice(None))], columns[cuts.get(3, slice(None))])
-
-
-def _spatial_cuts(node: ir.Node) -> dict[int, slice] | None:
-    """By axis, if the Slice is fixed, runs forwards, and cuts only rows and columns."""
-    starts, ends, axes = integers(node, "starts", 1), integers(node, "ends", 2), integers(node, "axes", 3)
-    if not (starts and ends and axes) or not set(axes) <= {2, 3, -2, -1}:
-        return None
-    steps = [1] * len(axes) if operand(node, 4) is None else integers(node, "steps", 4)
-    if not steps or min(steps) < 1:
-        return None
-    return {axis % 4: slice(*cut) for axis, *cut in zip(axes, starts, ends, steps, strict=True)}
 
 
 def _serve_only(rewriter: Rewriter, slices: list[ir.Node], concat: ir.Node) -> bool:

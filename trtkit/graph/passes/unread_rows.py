@@ -15,7 +15,7 @@ from trtkit.core.arrays import Array
 from trtkit.graph.edit import operand
 from trtkit.graph.ops import ELEMENTWISE, QDQ
 from trtkit.graph.passes.rewriter import Operand, Rewriter
-from trtkit.graph.patterns import constant_shape, integers, made_by
+from trtkit.graph.patterns import constant_shape, fixed_cuts, integers, made_by
 from trtkit.graph.symbolic.algebra import product
 from trtkit.graph.symbolic.analysis import Analysis
 from trtkit.graph.symbolic.operands import Shape
@@ -102,11 +102,8 @@ def _selection(node: ir.Node, known: Analysis) -> tuple[Cut, Array | None] | Non
     if node.op_type == "Gather" and (picks := known.value(node.inputs[1])) is not None and picks.size:
         axis, first, end = node.attributes.get_int("axis", 0), int(picks.min()), int(picks.max()) + 1
         from_the_end = end <= 0
-    elif node.op_type == "Slice" and (operand(node, 4) is None or integers(node, "steps", 4) == [1]):
-        bounds = [integers(node, name, position) or [] for position, name in enumerate(("starts", "ends", "axes"), 1)]
-        if any(len(each) != 1 for each in bounds):
-            return None
-        (first,), (end,), (axis,) = bounds
+    elif node.op_type == "Slice" and len(cuts := fixed_cuts(node, known)) == 1 and cuts[axis := min(cuts)].step == 1:
+        first, end = cuts[axis].start, cuts[axis].stop
         from_the_end = end < 0 or end >= END
     else:
         return None
