@@ -165,7 +165,7 @@ def test_nothing_of_the_users_is_replaced_without_force(cli):
 def test_bad_usage(cli):
     cli("build", "model.onnx")
     for arguments, words in [
-        (("model.trt",), "--triton DIR or --deepstream FILE"),
+        (("model.trt",), "--triton DIR, --deepstream FILE or"),
         (("model.onnx", "--triton", "r"), "is an ONNX model"),
         (("absent.trt", "--triton", "r"), "Cannot read"),
         (("model.trt", "--triton", "r", "--name", "../up"), "--name"),

@@ -5,6 +5,7 @@ import click
 
 from trtkit.commands.build_options import FILE, runtime_options
 from trtkit.commands.output import Output, output_options
+from trtkit.commands.task_options import names_option
 
 
 @click.command()
@@ -12,11 +13,13 @@ from trtkit.commands.output import Output, output_options
 @click.option("--triton", type=click.Path(path_type=Path), metavar="DIR", help="Add it to this model repository.")
 @click.option("--name", help="The model's name in that repository [the engine's].")
 @click.option("--deepstream", type=FILE, help="Write the configuration of Gst-nvinfer.")
+@click.option("--ultralytics", type=FILE, help="Write the engine with the header that Ultralytics loads.")
+@names_option
 @click.option("--force", is_flag=True, help="Replace files that hold something else.")
 @runtime_options
 @output_options
 def command(out: Output, **arguments: Any) -> None:
-    """Write what Triton or DeepStream needs to serve an engine.
+    """Write what Triton, DeepStream or Ultralytics needs to run an engine.
 
     An engine that trtkit built needs no GPU for this.
     """

@@ -1,4 +1,4 @@
-"""`trtkit.export`: the files with which Triton or DeepStream serves an engine."""
+"""`trtkit.export`: the files with which Triton, DeepStream or Ultralytics runs an engine."""
 
 import hashlib
 import logging
@@ -19,9 +19,11 @@ from trtkit.core.record import Record, is_engine, read_record
 from trtkit.data.images.folder import ahead_of
 from trtkit.deployment.deepstream import nvinfer_config, nvinfer_obstacles
 from trtkit.deployment.interface import Interface
-from trtkit.deployment.triton import triton_config, triton_obstacles
+from trtkit.deployment.triton import LABELS, triton_config, triton_obstacles
+from trtkit.deployment.ultralytics import ultralytics_header
 from trtkit.execution.outputs import require_outputs
 from trtkit.runtime.inference.header import split_header
+from trtkit.sources.info_files import Names, read_names
 from trtkit.spec.build import built_with
 from trtkit.spec.data import FoundImages, ImageFolder, Preprocess
 from trtkit.spec.options import BuilderOptions, is_python
@@ -44,18 +46,21 @@ def export(
     *,
     triton: PathLike | None = None,
     deepstream: PathLike | None = None,
+    ultralytics: PathLike | None = None,
     name: str | None = None,
+    names: Names = None,
     options: BuilderOptions = BuilderOptions(),
     force: bool = False,
 ) -> Export:
     """Add an engine to the model repository `triton` as `name`, or write nvinfer's configuration to `deepstream`.
 
+    `ultralytics` gets the engine with that package's header. `names` are the classes', by default the record's.
     An engine that the server could not run is refused. A file that holds something else is replaced only with `force`.
     An engine with a record needs no GPU. Of `options`, only `backend`, `device` and `plugins` matter.
     """
     engine = Path(engine)
-    if triton is None and deepstream is None:
-        raise InputError("Say where the engine goes: --triton DIR or --deepstream FILE.")
+    if triton is None and deepstream is None and ultralytics is None:
+        raise InputError("Say where the engine goes: --triton DIR, --deepstream FILE or --ultralytics FILE.")
     if name is not None and triton is None:
         raise InputError("--name names a model in Triton's repository. Add --triton.")
     content = files.read_bytes(engine)
@@ -73,6 +78,10 @@ def export(
     plugins = record.plugins if record else tuple(map(str, options.plugins))
     obstacles = list(_obstacles(record, plugins, folder, deepstream is not None))
 
+    classes = read_names(names) or (record and ((record.info and record.info.class_names) or record.class_names)) or ()
+    if names and record and record.ends.back and record.ends.back.classes not in (None, len(classes)):
+        raise InputError(f"--names gives {len(classes)} names, and the model has {record.ends.back.classes} classes.")
+
     written: dict[Path, bytes] = {}
     differences: list[str] = []
     with ExitStack() as stack:
@@ -83,14 +92,29 @@ def export(
             raise InputError(Lines(obstacles))
         if folder:
             written[folder / "1" / "model.plan"] = serialized
-            written[folder / "config.pbtxt"] = triton_config(name, interface).encode()
+            written[folder / "config.pbtxt"] = triton_config(name, interface, classes).encode()
+            if classes:
+                written[folder / LABELS] = "".join(f"{' '.join(each.split())}\n" for each in classes).encode()
         if deepstream is not None and preprocess and record:
             library = _relative(plugins[0], deepstream) if plugins else None
             relative = _relative(engine, deepstream)
-            text, differences = nvinfer_config(relative, library, interface, preprocess, record.precision)
+            labels = Path(deepstream).with_suffix(".labels.txt")
+            text, listed, differences = nvinfer_config(
+                relative, library, interface, preprocess, record.precision, classes, labels.name
+            )
             files.require_distinct([deepstream], written)
             written[Path(deepstream)] = text.encode(errors="surrogateescape")
-    require_outputs(written, [engine, options])
+            written |= {labels: listed.encode()} if listed else {}
+            if not (listed or interface.ends.back):
+                log.info("nvinfer only attaches these outputs to each frame. For boxes, build with --decode.")
+        if ultralytics is not None:
+            files.require_distinct([ultralytics], written)
+            written[Path(ultralytics)] = ultralytics_header(interface, classes, built_with(record).data) + serialized
+            if Path(ultralytics).suffix != ".engine":
+                log.warning("Ultralytics takes a file for an engine only if its name ends in .engine.")
+            if any(-1 in spec.shape for spec in interface.inputs):
+                log.warning("Ultralytics gives a dynamic engine pictures of other sizes, unless it has rect=False.")
+    require_outputs(written, [engine, options, names if isinstance(names, str | os.PathLike) else None])
     for path, new in written.items():
         if path.exists() and not force and files.read_bytes(path) != new:
             raise InputError(
@@ -100,7 +124,7 @@ def export(
         files.write(path, new)
     if (record.target.backend if record else header.backend) == "rtx":
         log.warning(
-            "This is a TensorRT-RTX engine, which loads in neither Triton nor DeepStream. "
+            "This is a TensorRT-RTX engine, which loads in neither Triton nor DeepStream, nor Ultralytics. "
             "Build it again with --backend tensorrt, on the GPU and with the TensorRT that will serve it."
         )
     for warning in (*(_triton_flags(record, plugins) if folder else ()), *differences):

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 
+from trtkit.core.ends import DETECTIONS
 from trtkit.core.errors import UnsupportedError
 from trtkit.core.names import listing
 from trtkit.core.shapes import Dims, TensorSpec, show
@@ -20,6 +21,12 @@ MAX_BATCH = 1024  # NVDSINFER_MAX_BATCH_SIZE
 _FILTERS = {"nearest": 0, "bilinear": 1, "bicubic": 2, "area": 3, "lanczos": 4}
 _ON_THE_GPU = 1  # NvBufSurfTransformCompute_GPU
 _TYPES = ("float32", "float16", "int64", "int32", "int8", "uint8", "bool")
+# It reads the four outputs by their order, with corners in pixels, and gives at most 201 boxes.
+_PARSER = (
+    "NvDsInferParseYoloV5CustomBatchedNMSTLT",
+    "/opt/nvidia/deepstream/deepstream/lib/libnvds_infercustomparser.so",
+)
+_MOST_CLASSES = 1000  # where the model does not show their number, since the parser drops any beyond it
 _OR_TRITON = "or export it with --triton for Gst-nvinferserver"
 _ESCAPES = str.maketrans({"\\": "\\\\", "\n": "\\n", "\r": "\\r", "\t": "\\t"})
 
@@ -77,9 +84,15 @@ def _output_obstacles(interface: Interface) -> Iterator[str]:
 
 
 def nvinfer_config(
-    engine: str, library: str | None, interface: Interface, given: Preprocess, precision: str
-) -> tuple[str, list[str]]:
-    """Return the file's text, and each way in which nvinfer will run the engine otherwise than trtkit does."""
+    engine: str,
+    library: str | None,
+    interface: Interface,
+    given: Preprocess,
+    precision: str,
+    names: Sequence[str],
+    labels: str,
+) -> tuple[str, str, list[str]]:
+    """Return the file's text, that of `labels`, and each way in which nvinfer will differ from trtkit."""
     [spec], settings = interface.inputs, resolve(given)
     shapes, in_bytes = interface.profiles[0][spec.name], spec.dtype == "uint8"
     planar = find_layout(spec.name, shapes.opt, None if in_bytes else given.layout) == "nchw"
@@ -88,7 +101,7 @@ def nvinfer_config(
     scale = fmean(multipliers)
     offsets = [0.0 - shift / multiplier for multiplier, shift in zip(multipliers, shifts, strict=True)]
     scaling, core = _FILTERS[str(settings.interpolation)], interface.dla_core
-    keys = {
+    keys: dict[str, object] = {
         "gie-unique-id": 1,
         "model-engine-file": _text(engine),
         **({"custom-lib-path": _text(library)} if library else {}),
@@ -106,18 +119,40 @@ def nvinfer_config(
         **({"scaling-compute-hw": _ON_THE_GPU} if scaling > _FILTERS["bilinear"] else {}),
         **({} if spec.dtype == "float32" else {"input-tensor-from-meta": 1}),
         "output-blob-names": ";".join(_text(each.name).replace(";", "\\;") for each in interface.outputs),
-        # No parser is assumed: the outputs are attached to each frame as they are.
-        "network-type": 100,
         "output-tensor-meta": 1,
     }
+    parsing, listed = _parsing(interface, library, [" ".join(name.replace(";", ",").split()) or "?" for name in names])
+    keys |= parsing | ({"labelfile-path": _text(labels)} if listed else {})
     differences = [
         *_of_values(spec, multipliers, offsets, scale),
         *_of_geometry(settings),
         *_of_the_engine(interface),
+        *[_why_unparsed(interface, library)] * (keys["network-type"] == 100 and bool(interface.ends.back)),
         *["No preprocessing was named at the build, so this is the default, yolo's."] * is_default(given),
     ]
     lines = [*(f"# {ascii(line)[1:-1]}" for line in differences), "[property]", *(f"{key}={keys[key]}" for key in keys)]
-    return "\n".join(lines) + "\n", differences
+    if keys["network-type"] == 0 and interface.ends.back:
+        lines += ["", "[class-attrs-all]", f"pre-cluster-threshold={interface.ends.back.confidence or 0:g}"]
+    return "\n".join(lines) + "\n", listed, differences
+
+
+def _parsing(interface: Interface, library: str | None, names: Sequence[str]) -> tuple[dict[str, object], str]:
+    """Return the keys by which nvinfer reads the outputs, and the label file. Type 100 only attaches them."""
+    back, outputs = interface.ends.back, interface.outputs
+    if back and tuple(spec.name for spec in outputs) == DETECTIONS and not library:
+        keys = {"network-type": 0, "parse-bbox-func-name": _PARSER[0], "custom-lib-path": _PARSER[1]}
+        classes = back.classes or len(names) or _MOST_CLASSES
+        listed = "".join(f"{name}\n" for name in names or range(classes))
+        return keys | {"num-detected-classes": classes, "cluster-mode": 4}, listed  # 4 is none, as NMS is done
+    if interface.class_scores(len(names)) and [spec.dtype for spec in outputs] == ["float32"]:
+        return {"network-type": 1, "classifier-threshold": 0}, ";".join(names) + "\n"
+    return {"network-type": 100}, ""
+
+
+def _why_unparsed(interface: Interface, library: str | None) -> str:
+    outputs = listing(spec.name for spec in interface.outputs)
+    reason = "it loads one library, the plugin's" if library else f"none of DeepStream's parsers reads {outputs}"
+    return f"nvinfer only attaches the outputs to each frame, since {reason}."
 
 
 def _of_values(spec: TensorSpec, multipliers: Sequence[float], offsets: Sequence[float], scale: float) -> Iterator[str]:
@@ -125,7 +160,7 @@ def _of_values(spec: TensorSpec, multipliers: Sequence[float], offsets: Sequence
         yield (
             f"nvinfer's own preprocessing writes only float32, and the input is {spec.dtype}. So it is set to take "
             "that tensor from a Gst-nvdspreprocess before it, which you must configure. Or serve the engine through "
-            "Gst-nvinferserver, with --triton."
+            "Gst-nvinferserver, with --triton. nvinfer needs neither without --frame, --input-type and --io-type."
         )
     if len(set(multipliers)) > 1:
         pairs = zip(multipliers, offsets, strict=True)

@@ -5,14 +5,21 @@ from contextlib import ExitStack, closing
 from dataclasses import astuple, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from trtkit.core.ends import Ends
 from trtkit.core.errors import TrtkitError
 from trtkit.core.record import Independence, Record
 from trtkit.core.shapes import Dims, ShapeRange, TensorSpec, across_profiles, parse_shape
+from trtkit.data.dataset import Batch
 from trtkit.data.samples import dtype_of
+from trtkit.evaluation.recognition import find_tasks, seen_outputs
+from trtkit.evaluation.sample import Case
+from trtkit.evaluation.task import Task
+from trtkit.execution.engine_runner import EngineRunner
 from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.execution.runnable import recorded_model
 from trtkit.graph.batching.proof import prove_independence
@@ -22,6 +29,7 @@ from trtkit.runtime.inference.execution import Execution
 from trtkit.runtime.inference.loading import LoadedEngine, load_engine
 from trtkit.spec.build import built_with
 from trtkit.spec.options import BuilderOptions
+from trtkit.spec.tasks import given_kinds
 
 
 class Interface:
@@ -32,6 +40,7 @@ class Interface:
 
     def __init__(self, path: Path, record: Record | None, options: BuilderOptions, stack: ExitStack) -> None:
         self._record, self._plugins, self.dla_core = record, options.plugins, record.dla_core if record else None
+        self._path, self._options, self.ends = path, options, record.ends if record else Ends()
         self._engine: LoadedEngine | None = None
         try:
             engine = stack.enter_context(closing(load_engine(path, options.backend, options.device, options.plugins)))
@@ -55,6 +64,23 @@ class Interface:
     @cached_property
     def _model(self) -> ir.Model | None:
         return recorded_model(self._record, self._plugins)
+
+    def class_scores(self, classes: int) -> str | None:
+        """Return the output that has a score for each of so many classes, if there is just one."""
+        found = [spec.name for spec in self.outputs if spec.shape[1:2] == (classes,) and set(spec.shape[2:]) <= {1}]
+        return found[0] if len(found) == 1 and not self.ends.back else None
+
+    def model_metadata(self) -> dict[str, Any]:
+        return dict(self._model.metadata_props) if self._model else {}
+
+    def tasks(self) -> list[Task]:
+        """Return what the outputs mean, from a run of the model or else the engine on noise."""
+        shapes, random = self.profiles[0], np.random.default_rng(0)
+        feed = {name: random.random((each.min[0], *each.opt[1:]), np.float32) for name, each in shapes.items()}
+        names = [spec.name for spec in self.outputs]
+        with OnnxRunner(self._model, names) if self._model else EngineRunner(self._path, self._options) as runner:
+            case = Case(Batch(feed, 1, [""], [0]), runner.run(feed), self.inputs)
+        return list(find_tasks(seen_outputs([case], names), given_kinds(built_with(self._record).task)))
 
     def _independence(self) -> Independence:
         """Return what the build proved about the batch or, if its record is too old, what the model proves now."""
@@ -84,6 +110,8 @@ class Interface:
         """
         if self._engine:
             return _output_shapes(self._engine, shapes)
+        if self.ends.back:  # whose outputs have only the batch open
+            return {spec.name: (next(iter(shapes.values()))[0], *spec.shape[1:]) for spec in self.outputs}
         if self._record is None or (model := self._model) is None:
             return None
         by_data = {value.name for value in from_data(model)[1]}

@@ -1,5 +1,6 @@
 """Triton's config.pbtxt for an engine, by the rules of github.com/triton-inference-server/tensorrt_backend."""
 
+import json
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -11,6 +12,7 @@ from trtkit.deployment.interface import Interface
 
 log = logging.getLogger(__name__)
 
+LABELS = "labels.txt"
 _TYPES = {
     "float32": "FP32",
     "float16": "FP16",
@@ -31,7 +33,7 @@ def triton_obstacles(interface: Interface) -> Iterator[str]:
             yield f"Triton takes no axis that is always empty, and '{spec.name}' has one. Take it out of the model."
 
 
-def triton_config(name: str, interface: Interface) -> str:
+def triton_config(name: str, interface: Interface, names: Sequence[str]) -> str:
     """Return the text of config.pbtxt.
 
     Triton adds dynamic batching by itself wherever `max_batch_size` is over 1, so only 0 keeps requests apart.
@@ -45,10 +47,14 @@ def triton_config(name: str, interface: Interface) -> str:
         log.log(logging.WARNING if varies else logging.INFO, "%s", note)
         lines.append(f"# {ascii(note)[1:-1]}")
     lines.append(f"max_batch_size: {max((each.max[0] for each in firsts), default=0)}")
+    scores = interface.class_scores(len(names))
     for section, specs in (("input", interface.inputs), ("output", _outputs(interface))):
         for spec in specs:
             fields = _tensor(spec, not reason, spec.name in interface.shape_tensors)
-            lines += [f"{section} {{", *(f"  {field}" for field in fields), "}"]
+            labels = [f'  label_filename: "{LABELS}"'] * (spec.name == scores)
+            lines += [f"{section} {{", *(f"  {field}" for field in fields), *labels, "}"]
+    if names and not scores:  # Triton labels a value by its place, and that of a box or a ranked class says nothing
+        lines.append(f'parameters {{ key: "names" value {{ string_value: {_quoted(json.dumps(list(names)))} }} }}')
     if instance := list(_instance(interface)):
         lines.append(f"instance_group {{ kind: KIND_GPU {' '.join(instance)} }}")
     if len(firsts) > 1:
