@@ -108,7 +108,9 @@ def write_encoder():
 
 def test_yolo(follow, gpu):
     write_detector()
+    Path("photos").symlink_to("dataset/images/val")
     follow("yolo")
+    assert Path("drawn/0.png").exists() == bool(gpu)
     record = trtkit.inspect("yolov8n.trt").record
     figure = record.accuracy.metrics["map"]
     assert record.int8.share >= 0.5 and figure.reference > 0.3 and figure.value >= figure.reference - 0.01

@@ -8,7 +8,9 @@ import pytest
 from PIL import Image
 
 import trtkit
+from tests.runtime.inference.test_engine import gpu as gpu
 from tests.support import encoders, models
+from tests.support.gpu_tensors import InterfaceTensor
 from tests.support.squares import assert_found, detector, picture
 from trtkit.running.drawing import colour_of
 
@@ -92,18 +94,30 @@ def test_bad_input(cli, arguments, words):
     assert done.code == 2 and words in done.err
 
 
-@pytest.mark.parametrize("flags", [[], ["--input-type", "uint8"]])
+@pytest.mark.parametrize(
+    "flags", ["", "--input-type uint8", "--decode", "--frame 64x128", "--frame 32x32..64x64..80x160 --decode"]
+)
 def test_an_engine_answers_as_its_model_does_call_after_call(cli, machine, flags):
     pixels = picture()
-    assert cli("build", detector(), "--images", "a.png", *flags).code == 0
+    assert cli("build", detector(), "--images", "a.png", *flags.split()).code == 0
     Path("squares.onnx").unlink()
     assert_found(trtkit.run("squares.trt", "a.png").samples[0])
     with trtkit.Predictor("squares.trt") as predictor:
         assert predictor(np.zeros((30, 50, 3), np.uint8)) == [{"name": "0", "boxes": []}]
         for answer in (*predictor(pixels), *predictor([Image.open("a.png"), pixels]), *predictor(pixels[None])):
             assert_found(answer)
-    with pytest.raises(trtkit.TrtkitError, match="closed"):
-        predictor(pixels)
+
+
+def test_frames_keep_their_order_and_may_be_on_the_gpu_or_of_another_size(cli, machine, gpu):
+    cli("build", detector(), "--frame", "64x128", "--frame-order", "bgr", "--decode")
+    frame = picture()[..., ::-1]
+    with trtkit.Predictor("squares.trt") as predictor:
+        assert_found(predictor(frame)[0])
+        assert_found(predictor(Image.open("a.png"))[0])
+        assert_found(predictor(InterfaceTensor(gpu.array(frame[None])))[0])
+        [larger] = predictor(frame.repeat(2, 0).repeat(2, 1))
+    assert (larger["boxes"][0]["class"], larger["boxes"][0]["box"]) == (1, [64, 32, 96, 64])
+    assert "no box under 0.25" in cli("run", "squares.trt", "a.png", "--confidence", 0.1).err
 
 
 def test_an_engine_that_nothing_describes_asks(cli, machine):

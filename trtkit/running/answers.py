@@ -8,6 +8,7 @@ import numpy as np
 from pycocotools import mask as rle
 
 from trtkit.core.arrays import Array, Arrays
+from trtkit.core.ends import DETECTIONS
 from trtkit.core.errors import InputError
 from trtkit.evaluation.boxes.geometry import CONFIDENT, Boxes
 from trtkit.evaluation.grids import WHOLE, resized
@@ -53,6 +54,12 @@ class Reader:
         if confidence is not None and not 0 <= confidence <= 1:
             raise InputError(f"--confidence must be from 0 to 1, not {confidence:g}.")
         self._options, self._given, self._confidence = options, names, confidence
+        self._back = back = side.ends.back
+        self._least = back.confidence if back and back.confidence is not None else CONFIDENT
+        if back and back.confidence and confidence is not None and confidence < back.confidence:
+            raise InputError(
+                f"The engine gives no box under {back.confidence:g}. Build it with --confidence {confidence:g}."
+            )
         self._labelled = side.record.class_names if side.record else ()
         self.tasks, self._names, self._settled = TaskSet({}), dict[Task, ClassNames](), False
 
@@ -64,19 +71,39 @@ class Reader:
         """
         if cases and not self._settled:
             self.tasks = TaskSet.of(self._options, None, cases, list(cases[0].want), None)
-            # A model's own pooling goes before that of its tokens.
-            order = sorted(self.tasks.chosen, key=lambda task: getattr(task, "by_token", False))
+            # A model's own pooling goes before that of its tokens, but BERT's pooler gives no sentence's embedding.
+            order = sorted(
+                self.tasks.chosen, key=lambda t: ("pooler_output" in t.outputs, getattr(t, "by_token", False))
+            )
             self._names = {task: self._names_of(task) for task in order}
         masked = (replace(case, mask=self.tasks.mask) if self.tasks.mask else case for case in cases)
         samples = enumerate((case, sample) for case in masked for sample in case.samples)
         found = [(case, sample, self._answer(str(number), case.want, sample)) for number, (case, sample) in samples]
         if not self._settled:
             sure = set(self.tasks.chosen.values()) != {"unsure"}
-            self._settled = any(answer.get("boxes", sure) for *_, answer in found)
+            self._settled = bool(self._back) or any(answer.get("boxes", sure) for *_, answer in found)
         return found
 
+    @property
+    def has_final_boxes(self) -> bool:
+        """Whether `final_boxes` can read the outputs, which takes the names that the first `read` finds."""
+        return self._settled and self._back is not None and self._back.outputs == DETECTIONS and len(self._names) == 1
+
+    def final_boxes(self, outputs: Arrays) -> list[Answer]:
+        """Return what `read` does for frames that went to a decoded detector as they are, in a tenth of its time."""
+        [names], least = self._names.values(), self._confidence or 0
+        answers: list[Answer] = []
+        for [count], boxes, scores, classes in zip(*(outputs[name] for name in DETECTIONS), strict=True):
+            count = np.count_nonzero(scores[:count] >= least)
+            found = zip(
+                _entries(classes[:count].astype(int), scores[:count], names), boxes[:count].tolist(), strict=True
+            )
+            listed = [entry | {"box": box} for entry, box in found if box[0] < box[2] and box[1] < box[3]]
+            answers.append({"name": str(len(answers)), "boxes": listed})
+        return answers
+
     def _names_of(self, task: Task) -> ClassNames:
-        counts = [each.classes for each in self.tasks.chosen if each.classes]
+        counts = [each.classes for each in (self._back, *self.tasks.chosen) if each and each.classes]
         if self._given and counts and len(self._given) not in counts:
             raise InputError(f"--names gives {len(self._given)} names, and the model has {counts[0]} classes.")
         return ClassNames(dict(enumerate(self._given)) or self.tasks.class_names(task) or enumerate(self._labelled))
@@ -113,7 +140,7 @@ class Reader:
         return View(text)
 
     def _boxes(self, task: Detect, outputs: Arrays, sample: Sample) -> Boxes:
-        return task.deployed(outputs, sample, CONFIDENT if self._confidence is None else self._confidence)
+        return task.deployed(outputs, sample, self._least if self._confidence is None else self._confidence)
 
     def _classes(self, task: Classify | Multilabel, outputs: Arrays, sample: Sample) -> tuple[Array, Array]:
         """Return the classes that reach the confidence: by default the five best, or the findings that are present."""

@@ -98,7 +98,16 @@ def run(
             answer["outputs"][name] = {"shape": array.shape, "values": array if array.size <= MOST_VALUES else None}
     read, info = predictor._reader.tasks.chosen.items(), predictor._reader.tasks.info
     source = {info.task: info.sources.get("task")}
-    found = tuple(TaskScore(t.kind, t.outputs, t.description, how, source=source.get(t.kind)) for t, how in read)
+    found = tuple(
+        TaskScore(
+            t.kind,
+            t.outputs,
+            t.description.replace("their mean", info.pooling or "their mean"),
+            how,
+            source=source.get(t.kind),
+        )
+        for t, how in read
+    )
     return Run(str(predictor._path), predictor._runner.ran_on, data, found, tuple(samples), tuple(written))
 
 

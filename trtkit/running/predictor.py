@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +61,7 @@ class Predictor:
         with ExitStack() as stack:
             loader = replace(Loader.of([self._path], weights, shapes, options, stack), repeated=True)
             self._side = side = loader.open(self._path)
-            built = built_with(side.record)
+            built, self._front = built_with(side.record), side.ends.front
             given = ImageFolder("", preprocess, feed={**getattr(built.data, "feed", {}), **(feed or {})})
             data, shapes, info = informed_run([self._path], given, loader.shapes)
             self._data: Any = with_recorded_preprocessing(data, side.record)
@@ -74,16 +75,30 @@ class Predictor:
         """Return an answer for each sample.
 
         `given` is a picture, as a uint8 array of height x width x 3 or as Pillow's, or a list or an array of them.
-        Anything else is taken as the model's own input, or its inputs by name, on the host or on the engine's GPU.
+        An array is RGB, or in the engine's `frame_order`. Anything else is taken as the model's own input, or its inputs
+        by name. Those, and the frames of an engine that takes them, may be on the engine's GPU.
         """
         with self._lock:
-            if (pictures := _as_pictures(given)) is None:
+            if (frames := self._as_frames(given)) is not None:
+                if self._reader.has_final_boxes and not self._fed:
+                    return self._reader.final_boxes(self._runner.run({self._input.name: frames}))
+                count, size = frames.shape[0], (frames.shape[2], frames.shape[1])
+                cases = [self._run({self._input.name: frames}, [Placement(size, size, size, path=Path())] * count)]
+            elif (pictures := _as_pictures(given)) is None:
                 cases = [self._run(given if isinstance(given, Mapping) else {self._input.name: given})]
             elif len(self._conventions) > 1:
                 raise self._which_convention()
             else:
                 cases = list(self._run_pictures(pictures, self._conventions[0]))
             return [answer for *_, answer in self._reader.read(cases)]
+
+    def _as_frames(self, given: Any) -> Any:
+        """Return an array or a GPU tensor as a batch, if those are frames that the engine takes as they are."""
+        if not (self._front and self._front.frames and hasattr(given, "ndim") and self._side.profiles):
+            return None
+        frames = given[None] if given.ndim == 3 else given
+        fits = any(each[self._front.input].holds(tuple(frames.shape)) for each in self._side.profiles)
+        return frames if fits or (frames.ndim == 4 and not isinstance(given, np.ndarray)) else None
 
     @cached_property
     def _input(self) -> TensorSpec:
@@ -127,9 +142,10 @@ class Predictor:
         """Prepare the pictures, and run them in batches that the model takes."""
         spec, tensors, placements = self._input, [], []
         for each in pictures:
-            picture = each if isinstance(each, Image.Image) else Image.fromarray(each)
+            step = -1 if self._front and self._front.order == "bgr" else 1
+            picture = each if isinstance(each, Image.Image) else Image.fromarray(each[..., ::step])
             if isinstance(way, PictureInput):
-                tensors.append(allocate(spec, way.shape))
+                tensors.append(allocate(spec, way.shape_for(picture.size)))
                 placements.append(way.fit(picture, tensors[-1], Path()))
             else:  # the user's function is taken to stretch the picture
                 result = way(picture.convert("RGB"))
@@ -137,10 +153,14 @@ class Predictor:
                 tensors.append(tensor[np.newaxis] if tensor.ndim < len(spec.shape) else tensor)
                 canvas = (tensor.shape[-3:-1] if tensor.shape[-1] == 3 else tensor.shape[-2:])[::-1]
                 placements.append(Placement(picture.size, canvas, canvas, path=Path()))
-        rows = fixed_batch([spec]) or self._shapes("min").get(spec.name, (1,))[0] if len(spec.shape) == 4 else 1
-        for start in range(0, len(tensors), rows):
-            batch = np.concatenate((tensors[start : start + rows] * rows)[:rows]) if rows > 1 else tensors[start]
-            yield self._run({spec.name: batch}, placements[start : start + rows])
+        fixed = fixed_batch([spec]) if len(spec.shape) == 4 else 1
+        least, most = (fixed or self._shapes(end).get(spec.name, (1,))[0] for end in ("min", "max"))
+        while tensors:
+            count = len(list(takewhile(lambda each: each.shape == tensors[0].shape, tensors[:most])))
+            yield self._run(
+                {spec.name: np.concatenate(tensors[:count] + tensors[:1] * (least - count))}, placements[:count]
+            )
+            del tensors[:count], placements[:count]
 
     def _run(self, given: Mapping[str, Any], placements: Sequence[Placement] = ()) -> Case:
         """Run one batch. Of tensors on the GPU, the tasks see only the shapes, and an attention mask's values."""
