@@ -281,7 +281,7 @@ def test_options_are_read_as_people_type_them(build, shape):
     options += ["--hardware-compatibility", " none\r"]
     record = record_of(build(models.cnn(), "--fp16", *options))
     assert (record["profiles"], list(record["fp32_nodes"])) == ([{"input": "2x3x16x16"}], ["stem_node"])
-    assert record["data"] == "2 random samples (seed 0): input -2 to 2"
+    assert record["data"] == "2 synthetic samples (seed 0): pictures in input -2 to 2"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

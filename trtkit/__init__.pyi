@@ -47,6 +47,7 @@ from .spec.data import DataFiles as DataFiles
 from .spec.data import ImageFolder as ImageFolder
 from .spec.data import Preprocess as Preprocess
 from .spec.data import RandomData as RandomData
+from .spec.data import SyntheticData as SyntheticData
 from .spec.data import TextFile as TextFile
 from .spec.options import BuilderOptions as BuilderOptions
 from .spec.options import Check as Check

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 import pytest
 
-from trtkit import DataFiles, ImageFolder, InputError, Preprocess, RandomData
+from trtkit import DataFiles, ImageFolder, InputError, Preprocess, RandomData, SyntheticData
 from trtkit.commands.data_options import data_options
 
 
@@ -25,7 +25,8 @@ def parse(*arguments):
     ("line", "want"),
     [
         ("--before a --after b", None),
-        ("--seed 0", RandomData()),
+        ("--seed 0", SyntheticData()),
+        ("--preprocess yolox --tokenizer t", SyntheticData(preprocess=Preprocess("yolox"), tokenizer="t")),
         ("--samples 3 --range input:0:-1,2", RandomData(3, ranges={"input:0": (-1, 2)})),
         ("--data a.npy --seed 2", DataFiles(Path("a.npy"), seed=2)),
         ("--images a --pad-value 0", ImageFolder(Path("a"), Preprocess(pad_value=0))),
@@ -53,7 +54,7 @@ def test_numbers_are_read_as_people_type_them(text):
         ("--images a --data b", "Choose one"),
         ("--images a --range x:0,1", "only bounds random"),
         ("--data a --bgr", "--bgr only applies"),
-        ("--preprocess imagenet", "--images"),
+        ("--data a --preprocess imagenet", "--images"),
         ("--range x:1", "NAME:LO,HI"),
         ("--range x:0,1 --range x:0,2", "twice"),
         ("--images a --mean red", "needs numbers"),

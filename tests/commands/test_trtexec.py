@@ -17,8 +17,8 @@ def spec(line):
     ("theirs", "ours"),
     [
         ("--saveEngine=out/m.plan", "-o out/m.plan"),
-        ("--best", "--int8 --fp16"),
-        ("--best --fp16", "--int8 --fp16"),
+        ("--best --data d", "--int8 --fp16 --data d"),
+        ("--best --fp16 --range x:0,1", "--int8 --fp16 --range x:0,1"),
         ("--int8 --calib=c.cache", "--int8 --calib-cache c.cache"),
         ("--memPoolSize=workspace:2048M", "--workspace 2G"),
         ("--memPoolSize=workspace:512", "--workspace 512M"),
@@ -49,8 +49,13 @@ def test_a_spelling_means_what_ours_does(theirs, ours):
     assert spec(f"--onnx=m.onnx {theirs}") == spec(f"m.onnx {ours}")
 
 
+def test_a_timing_run_gets_noise():
+    assert spec("m.onnx --best").data == spec("--onnx=m.onnx --fp8").data == trtkit.RandomData()
+    assert spec("--onnx=m.onnx --fp16").data is spec("m.onnx --best --max-error 1").data is None
+
+
 def test_a_trtexec_line_builds_an_engine(tmp_path, cli):
-    proto = models.model("(float[N, 3] a, float[N, 3] b) => (float[N, 3] y) { y = Mul (a, b) }")
+    proto = models.model("(float[N, 3] a, float[N, 3] b) => (float[N, 3] y) { y = Add (a, b) }")
     proto.graph.input[0].name = proto.graph.node[0].input[0] = "a:0"
     shown = cli(
         "build",

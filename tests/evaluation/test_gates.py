@@ -80,7 +80,7 @@ def test_a_gate_does_not_compare_a_quantized_model_with_itself(tmp_path):
 
 
 def test_the_timing_only_label_outlives_a_second_pass(tmp_path):
-    noisy = quantize(tmp_path, uneven_depthwise(), None).model
+    noisy = quantize(tmp_path, uneven_depthwise(), trtkit.RandomData()).model
     assert quantize(tmp_path, noisy, DATA, fp16=True).result.timing_only
 
 
@@ -96,7 +96,7 @@ def test_an_agreement_gate_mends_a_classifier(tmp_path):
 @pytest.mark.parametrize(
     ("data", "check", "cause"),
     [
-        (None, {"max_error": 1}, "random data"),
+        (trtkit.RandomData(), {"max_error": 1}, "random data"),
         (DATA, {"min_agreement": 0.5}, "class scores"),
         (DATA[:1], {"max_error": 1}, "more data"),
     ],

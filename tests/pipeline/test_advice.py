@@ -13,11 +13,11 @@ pytestmark = pytest.mark.usefixtures("workdir")
 
 
 def test_int8_from_random_data_is_labelled_wherever_it_goes(build, cli, given):
-    done = build("--int8")
+    done = build("--best")
     assert done.record.timing_only
     assert all("timing only" in text for text in (done.out, done.err, given().name))
     assert b"timing only" in Path("model.trt").read_bytes()
-    again = build("--int8")
+    again = build("--best")
     assert all("timing only" in text for text in (again.out, again.err)) and "Up to date" in again.out
 
     Path("saved.onnx").rename("noise.onnx")

@@ -191,7 +191,7 @@ def test_a_missing_cache_with_no_data_is_an_error(build):
 
 def test_ranges_from_random_data_are_never_stored(build):
     done = build("--samples", 4)
-    assert done.record.timing_only and "is not written" in done.err
+    assert done.record.int8.source == "synthetic data" and "is not written" in done.err
     assert not CACHE.exists()
 
 

@@ -50,7 +50,7 @@ pytestmark = pytest.mark.usefixtures("workdir")
         (["--int8", "--tensor-range", "relu1:-1,1"], 2, "one number"),
         (["--int8", "--tensor-ranges", "absent.txt"], 2, "Cannot read absent.txt"),
         (["--extra-output", "relu9"], 2, "matches no tensor"),
-        (["--int8", "--max-error", 0.5], 2, "means nothing on random data"),
+        (["--int8", "--max-drop", 0.5], 2, "mean nothing on random data"),
         (["--int8", "--images", "images", "--mean", "124,116,104"], 2, "0-to-255"),
         (["--fp16", "--mask", "padding"], 2, "names no input"),
         (["--fp16", *IMAGES, "--max-error", 1e-9], 3, "gate is missed in simulation"),

@@ -206,7 +206,7 @@ def test_bytes_as_input_ask_which_convention_to_build_in(cli):
 
 def test_bytes_as_input_ask_also_where_there_are_no_pictures(cli):
     done = cli("quantize", network(), "-o", "out.onnx", "--fp16", "--input-type", "uint8")
-    assert done.code == 2 and "--images" in done.err
+    assert done.code == 2 and "; or --preprocess yolo" in done.err
 
 
 def test_bytes_as_input_take_the_one_convention_that_is_left():

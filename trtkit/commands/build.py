@@ -114,4 +114,4 @@ def requested_builds(context: click.Context) -> "BuildSpec | dict[str, BuildSpec
         raise click.UsageError("--only picks builds from a file. Add --config.")
     if "model" not in given:
         raise click.UsageError("Give a MODEL, or --config for the builds in trtkit.toml.")
-    return to_spec(given)
+    return trtexec.for_timing(to_spec(given), values)

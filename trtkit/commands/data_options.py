@@ -22,6 +22,7 @@ from trtkit.spec.data import (
     Preprocess,
     RandomData,
     Resize,
+    SyntheticData,
     TextFile,
 )
 from trtkit.spec.options import flag
@@ -39,7 +40,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "type": _PATH,
         "metavar": "PATH",
         "help": "A .npy, .npz or raw .bin file, a folder of them, Polygraphy JSON, or a script with load_data(). "
-        "With none of this, --images and --text, the data is random.",
+        "With none of this, --images and --text, the data is synthetic.",
     },
     "text": {
         "type": _PATH,
@@ -56,8 +57,8 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "help": "An input's value in every sample: a number, numbers with commas, or a .npy file. Repeatable.",
     },
     "samples": {"type": int, "metavar": "N", "help": "Use a seeded draw of N samples."},
-    "seed": {"type": int, "metavar": "N", "help": "The seed of that draw, and of random data.  [default: 0]"},
-    "range": {"multiple": True, "metavar": "NAME:LO,HI", "help": "Bounds of an input's random data. Repeatable."},
+    "seed": {"type": int, "metavar": "N", "help": "The seed of that draw, and of synthetic data.  [default: 0]"},
+    "range": {"multiple": True, "metavar": "NAME:LO,HI", "help": "With no data: an input's values. Repeatable."},
     "preprocess": {
         "type": PresetOrFile(),
         "help": "A preset for pictures, or your own function from a picture to a tensor.  [default: found out]",
@@ -125,7 +126,7 @@ def to_data(values: dict[str, Any]) -> Data:
         raise InputError(f"{chosen[0]} and {chosen[1]} are both given. Choose one.")
     if "range" in given and chosen:
         raise InputError(f"--range only bounds random data. Leave it out, or leave out {chosen[0]}.")
-    if "tokenizer" in given and "text" not in given:
+    if "tokenizer" in given and chosen and "text" not in given:
         raise InputError("--tokenizer only applies to texts. Give them with --text.")
     samples, seed, feed = given.get("samples"), given.get("seed", 0), parse_values(given.get("feed", ()), "--feed")
     picture = {name: value for name, value in given.items() if name not in _ANY_SOURCE}
@@ -133,17 +134,21 @@ def to_data(values: dict[str, Any]) -> Data:
         if others := [name for name in picture if name != "preprocess"]:
             raise InputError(f"{flag(others[0])} does not combine with --preprocess {transform}. Do it in that file.")
         return ImageFolder(_folders(given["images"]), transform, samples, seed, feed)
-    if "images" in given:
-        picture |= {name: _numbers(picture[name], name) for name in ("mean", "std") if name in picture}
-        preset, scale = picture.pop("preprocess", None), False if picture.pop("no_scale", False) else None
-        return ImageFolder(_folders(given["images"]), Preprocess(preset, scale=scale, **picture), samples, seed, feed)
-    if picture:
+    if picture and "images" not in given and (chosen or isinstance(picture.get("preprocess"), TransformFile)):
         raise InputError(f"{flag(next(iter(picture)))} only applies to pictures. Give them with --images.")
     if "data" in given:
         return DataFiles(given["data"], samples, seed, feed)
     if "text" in given:
         return TextFile(given["text"], given.get("tokenizer"), samples, seed, feed)
-    return RandomData(samples, seed, _ranges(given.get("range", ())), feed)
+    ranges = _ranges(given.get("range", ()))
+    if ranges and not picture and "tokenizer" not in given:
+        return RandomData(samples, seed, ranges, feed)
+    picture |= {name: _numbers(picture[name], name) for name in ("mean", "std") if name in picture}
+    preset, scale = picture.pop("preprocess", None), False if picture.pop("no_scale", False) else None
+    preprocess = Preprocess(preset, scale=scale, **picture)
+    if "images" in given:
+        return ImageFolder(_folders(given["images"]), preprocess, samples, seed, feed)
+    return SyntheticData(samples, seed, ranges, feed, preprocess, given.get("tokenizer"))
 
 
 def _folders(given: Sequence[tuple[str, Path]]) -> Path | dict[str, Path]:

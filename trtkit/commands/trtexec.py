@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from difflib import get_close_matches
 from itertools import takewhile
 from typing import Any
@@ -13,6 +14,8 @@ from trtkit.commands.build_arguments import PARAMETERS
 from trtkit.commands.build_options import parse_size
 from trtkit.core.errors import InputError
 from trtkit.core.messages import Lines
+from trtkit.spec.build import BuildSpec
+from trtkit.spec.data import RandomData
 
 log = logging.getLogger(__name__)
 
@@ -170,6 +173,14 @@ def translate(given: dict[str, Any]) -> dict[str, Any]:
             raise InputError("Shapes are given both with --shape and in trtexec's spelling. Keep one.")
         ours["shapes"] = shapes
     return ours
+
+
+def for_timing(spec: BuildSpec, values: Mapping[str, Any]) -> BuildSpec:
+    """Return the spec with noise for its data, if trtexec would take these values for a timing run."""
+    spelled = values[_name("onnx")] or values[_name("best")]
+    ranged = {*spec.precision.quantized} - {"int4"}
+    told = spec.data or spec.validation or spec.precision.calib_cache or spec.precision.tensor_ranges
+    return replace(spec, data=RandomData()) if spelled and ranged and not (told or spec.check.gated) else spec
 
 
 def _io_type(formats: Mapping[str, str]) -> str:

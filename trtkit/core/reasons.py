@@ -10,6 +10,7 @@ class Reason(str, Enum):
     OPTION = "option"  # the user's
     PLACEMENT = "placement"  # the layer cannot take the format, or would gain nothing from it
     UNRANGED = "unranged"
+    UNSCALED = "unscaled"
     UNCACHED = "uncached"
     UNCOMPARED = "uncompared"
     ACCURACY = "accuracy"  # accuracy control, with no gate
@@ -23,6 +24,7 @@ FOR_A_GATE = {Reason.GATE, Reason.GATE_RETRY}
 # The JSON of a result has the sentences too, which is why they are here and not in `report/`.
 _SENTENCES = {
     Reason.UNRANGED: "no range is given for it",
+    Reason.UNSCALED: "its range depends on the input's scale, which {} would give",
     Reason.UNCACHED: "the cache has no range for it",
     Reason.UNCOMPARED: "the gate compares nothing that depends on it",
     Reason.ACCURACY: "returned to float, since {} lost too much accuracy",

@@ -7,7 +7,7 @@ from typing import Literal
 from trtkit.core.reasons import InFloat, Reason
 from trtkit.core.scores import Figure, TaskScore
 
-RangeSource = Literal["data", "random data", "cache", "given ranges", "the weights"]
+RangeSource = Literal["data", "synthetic data", "random data", "cache", "given ranges", "the weights"]
 
 
 class Split(IntFlag):
@@ -70,6 +70,7 @@ class Accuracy:
     metrics: dict[str, Figure] = field(default_factory=dict)
     helped_choose: bool = False
     collapsed_at: str | None = None
+    synthetic: bool = False  # trtkit made the samples
     convention: str | None = None
     others: tuple["Accuracy", ...] = ()
 

@@ -27,6 +27,7 @@ from trtkit.data.images.pairing import PairedPictures
 from trtkit.data.noise import Noise
 from trtkit.data.samples import Placement, Samples, allocate, fixed_batch
 from trtkit.data.samples import batch_inputs as batch_inputs
+from trtkit.data.synthetic.samples import Synthetic, suited
 from trtkit.data.text.lines import Lines
 from trtkit.data.text.pairs import Pairs
 from trtkit.spec.data import (
@@ -38,6 +39,7 @@ from trtkit.spec.data import (
     Preprocess,
     RandomData,
     Source,
+    SyntheticData,
     TextFile,
     as_options,
     draw,
@@ -75,7 +77,11 @@ class Dataset:
     _samples: Samples
     _indices: Sequence[int]
     _origin: str
-    synthetic: bool = False
+    synthetic: bool = False  # trtkit made the samples
+    timing_only: bool = False  # they are noise that nothing has suited to the model
+    lifelike: bool = False  # they hold synthetic pictures or tokens
+    unscaled: Sequence[str] = ()  # the inputs that get noise of a guessed scale
+    guessed: Sequence[str] = ()  # and those that get pictures of one
     default_preset: bool = False
     transformed: bool = False
     path: Path | None = None
@@ -280,10 +286,16 @@ def _open(
     if isinstance(data, TextFile):
         lines = Lines(data, inputs, shapes, largest, index_limits, pairs)
         return of(lines, lines.describe(data.path), mask=lines.mask, of_texts=True, paired=lines.paired)
+    if isinstance(data, SyntheticData) and (found := suited(data, inputs, shapes)):
+        made = {as_options(c): Synthetic(found, inputs, shapes, largest, index_limits, c) for c in found.conventions}
+        one = next(iter(made.values()))
+        about = {"lifelike": bool(found.pictures or one.ids), "mask": one.mask, "of_texts": bool(one.ids)}
+        guesses = {"unscaled": one.unscaled, "guessed": () if found.certain else one.prepared}
+        return of(one, one.origin(found), synthetic=True, _conventions=made if found.others else {}, **about, **guesses)
     if isinstance(data, RandomData):
         noise = Noise(data, inputs, shapes, index_limits)
-        bounds = ", ".join(f"{name} {low:g} to {high:g}" for name, (low, high) in noise.bounds.items())
-        return of(noise, f"random samples (seed {data.seed}): {bounds}", synthetic=True)
+        origin = f"random samples (seed {data.seed}): {noise.describe(noise.bounds)}"
+        return of(noise, origin, synthetic=True, timing_only=True)
     if isinstance(data, FoundImages):
         each = [PairedPictures(replace(data, preprocess=one), inputs, shapes) for one in data.conventions]
         way = f"under {len(each)} conventions" if data.others else "preprocessing found"

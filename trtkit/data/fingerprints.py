@@ -18,6 +18,7 @@ from trtkit.spec.data import (
     ImageFolder,
     Preprocess,
     RandomData,
+    SyntheticData,
     TextFile,
     kind_of,
     resolve,
@@ -29,9 +30,14 @@ HASHED_BYTES = 128 << 20  # more data than this is known by size and time, which
 
 def fingerprint(data: Data) -> str | None:
     """Return a hash of the settings and the data, or None for the user's own code, which may yield anything."""
-    data = RandomData() if data is None else data
+    data = SyntheticData() if data is None else data
     if isinstance(data, RandomData):
         identity: list[object] = [sorted((name, *map(float, bounds)) for name, bounds in data.ranges.items())]
+        if not isinstance(data, SyntheticData):
+            identity += [] if data.ranges else ["for timing"]
+        elif data.tokenizer or data.preprocess != Preprocess():
+            tokenizer = tokenizer_file(data.tokenizer)
+            identity += [plain(data.preprocess), files.digest(tokenizer) if tokenizer else str(data.tokenizer)]
     elif isinstance(data, ImageFolder) and isinstance(data.preprocess, Preprocess):
         identity = [_identify_settings(data.preprocess), *(_identify_pictures(*each) for each in data.folders.items())]
         identity += map(_identify_settings, data.others if isinstance(data, FoundImages) else ())
@@ -45,7 +51,9 @@ def fingerprint(data: Data) -> str | None:
     else:
         return None
     identity += [values_key(data.feed)] if data.feed else []
-    return digest_of([kind_of(data), data.samples, data.seed, identity])
+    return digest_of(
+        ["RandomData" if isinstance(data, RandomData) else kind_of(data), data.samples, data.seed, identity]
+    )
 
 
 def _identify_settings(settings: Preprocess) -> dict[str, object]:

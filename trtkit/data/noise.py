@@ -1,7 +1,7 @@
 """Seeded random samples for inputs of every type."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -11,33 +11,42 @@ from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
 from trtkit.core.names import suggest
 from trtkit.core.shapes import Dims, TensorSpec
-from trtkit.data.samples import batch_inputs, dtype_of, fixed_batch, is_float, is_mask, known_shape
+from trtkit.data.samples import Placement, batch_inputs, dtype_of, fixed_batch, is_float, is_mask, known_shape
 from trtkit.spec.data import RandomData
 
 DEFAULT_SAMPLES = 32  # as many as a check takes by default
 _PIECE = 1 << 16  # numbers drawn at a time, which take 512 KiB
 
 
+def given_ranges(data: RandomData, names: Sequence[str]) -> dict[str, tuple[float, float]]:
+    """Return the user's bounds by input. An only input needs no name."""
+    given = {names[0] if not name and len(names) == 1 else name: bounds for name, bounds in data.ranges.items()}
+    for name in given:
+        if name not in names:
+            raise InputError(f"--range '{name}' names no input. {suggest(name, names)}")
+    return given
+
+
 class Noise:
+    """Uniform noise within each input's `bounds`. With `whole`, no input has a batch axis."""
+
     def __init__(
         self,
         data: RandomData,
         inputs: Sequence[TensorSpec],
         shapes: Mapping[str, Dims],
         index_limits: Mapping[str, int],
+        whole: bool = False,
     ) -> None:
         names = [spec.name for spec in inputs]
-        given = {names[0] if not name and len(names) == 1 else name: bounds for name, bounds in data.ranges.items()}
-        for name in given:
-            if name not in names:
-                raise InputError(f"--range '{name}' names no input. {suggest(name, names)}")
+        self.given = given = given_ranges(data, names)
         self.bounds = {spec.name: _bounds(spec, given.get(spec.name), index_limits.get(spec.name)) for spec in inputs}
         self._seed = data.seed
         self._names = names
         self._shapes = {spec.name: known_shape(spec, shapes) for spec in inputs}
         self._batched = batch_inputs(inputs)
         sizes = {self._shapes[name][0] for name in self._batched}
-        if len(sizes) != 1 or 0 in sizes:
+        if len(sizes) != 1 or 0 in sizes or whole:
             self._batched = set()
         self._batch = max(sizes) if self._batched else 1
         self._shapes |= {name: (1, *self._shapes[name][1:]) for name in self._batched}
@@ -46,6 +55,9 @@ class Noise:
 
     def __len__(self) -> int:
         return self._count
+
+    def describe(self, names: Iterable[str]) -> str:
+        return ", ".join(f"{name} {self.bounds[name][0]:g} to {self.bounds[name][1]:g}" for name in names)
 
     def label(self, index: int) -> str:
         return f"random sample {index}"
@@ -59,7 +71,7 @@ class Noise:
         # An input with no batch axis is drawn once for each batch.
         return 0 if len(self._batched) == len(self._names) else index // self._batch
 
-    def fill(self, index: int, name: str, out: Array) -> None:
+    def fill(self, index: int, name: str, out: Array) -> Placement | None:
         number = index if name in self._batched else index // self._batch
         generator = np.random.default_rng([self._seed, number, self._names.index(name)])
         low, high = self.bounds[name]
@@ -72,6 +84,7 @@ class Noise:
             else:
                 wide = np.uint64 if out.dtype == np.uint64 else np.int64
                 piece[...] = generator.integers(int(low), int(high), piece.shape, dtype=wide, endpoint=True)
+        return None
 
 
 def _bounds(spec: TensorSpec, given: tuple[float, float] | None, table: int | None) -> tuple[float, float]:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -30,7 +31,7 @@ from trtkit.execution.input_values import Probe, Scale, layers_after
 from trtkit.execution.onnx_runner import CannotRun, OnnxRunner
 from trtkit.execution.runner import Runner
 from trtkit.graph.edit import input_specs, output_shapes
-from trtkit.spec.data import FoundImages, ImageFolder, Preprocess, Resize
+from trtkit.spec.data import FoundImages, ImageFolder, Layout, Preprocess, Resize
 from trtkit.spec.tasks import TaskOptions
 
 # The labelled samples in each round, and the lead over a convention that ends its chances. Two conventions that differ
@@ -40,6 +41,15 @@ _CAFFE_MEAN = (123.68, 116.78, 103.94)
 
 Left = tuple[Sequence[Preprocess], str]
 """The conventions that are left, the likeliest first, and the evidence."""
+
+
+class Evidence(NamedTuple):
+    """The `conventions` that a model leaves, and the `rest`. Their scale is `certain` if its structure shows it."""
+
+    conventions: Sequence[Preprocess]
+    text: str
+    certain: bool
+    rest: Sequence[Preprocess]
 
 
 class _Usual:
@@ -66,9 +76,7 @@ def find_conventions(
     Return None if there is nothing to find, or if the data does not suit the model, which its own use will explain.
     """
     pictures = [spec for spec in input_specs(model) if not fits_any(spec.name, data.feed)]
-    names = [spec.name for spec in pictures]
-    layers = layers_after(model, names)
-    if not layers or not all("float" in spec.dtype for spec in pictures):
+    if not all("float" in spec.dtype for spec in pictures):
         return None
     assert isinstance(data.preprocess, Preprocess)
     layout = data.preprocess.layout
@@ -79,6 +87,23 @@ def find_conventions(
 
     def first(convention: Preprocess) -> Batch:
         return next(open_under(replace(data, samples=None), convention).subset([0]).batches(1))
+
+    if not (found := conventions_by_model(model, [spec.name for spec in pictures], first, layout)):
+        return None
+    left, evidence = found.conventions, found.text
+    if len(left) > 1 and labelled and task.labels is not None:
+        with suppress(TrtkitError), np.errstate(all="ignore"):  # the check reads the same labels, and explains
+            score = partial(_score, OnnxRunner(model), partial(open_under, labelled), shapes, task)
+            left, evidence = _by_labels(left, score) or _by_labels(found.rest, score) or (left, evidence)
+    return FoundImages.of(data, [replace(each, layout=layout) for each in left], evidence)
+
+
+def conventions_by_model(
+    model: ir.Model, names: Sequence[str], first: Callable[[Preprocess], Batch], layout: Layout | None
+) -> Evidence | None:
+    """Return what the model shows of these picture inputs, if anything. `first` gives a sample under a convention."""
+    if not (layers := layers_after(model, names)):
+        return None
 
     def picture(convention: Preprocess) -> Case:
         got = probe.runner.run((batch := first(convention)).feed)
@@ -93,17 +118,12 @@ def find_conventions(
     with progress.track("Finding the preprocessing", 1), np.errstate(all="ignore"):
         try:
             probe = Probe(model, layers, layouts, feed)
-            left, evidence = _by_the_model(probe, usual, picture)
+            left, text, certain = _by_the_model(probe, usual, picture)
         except CannotRun:
-            left, evidence = usual.near_one, "the model does not run on the CPU"
+            left, text, certain = usual.near_one, "the model does not run on the CPU", False
         except TrtkitError:
             return None
-        if len(left) > 1 and labelled and task.labels is not None:
-            with suppress(TrtkitError):  # the check reads the same labels, and explains
-                score = partial(_score, OnnxRunner(model), partial(open_under, labelled), shapes, task)
-                rest = [each for each in (*usual.near_one, *usual.large) if each not in left]
-                left, evidence = _by_labels(left, score) or _by_labels(rest, score) or (left, evidence)
-    return FoundImages.of(data, [replace(each, layout=layout) for each in left], evidence)
+    return Evidence(left, text, certain, [each for each in (*usual.near_one, *usual.large) if each not in left])
 
 
 def narrow_by_labels(
@@ -118,7 +138,9 @@ def narrow_by_labels(
     return FoundImages.of(found, *left) if left else found
 
 
-def _by_the_model(probe: Probe, usual: _Usual, picture: Callable[[Preprocess], Case]) -> Left:
+def _by_the_model(
+    probe: Probe, usual: _Usual, picture: Callable[[Preprocess], Case]
+) -> tuple[Sequence[Preprocess], str, bool]:
     own = probe.own_scale()
     needs_bytes = own is Scale.BYTES if own else probe.needs_bytes()
     if own:
@@ -127,13 +149,13 @@ def _by_the_model(probe: Probe, usual: _Usual, picture: Callable[[Preprocess], C
         evidence = f"the layers {'barely ' * needs_bytes}respond to values near 1"
     yolo = Preprocess("yolox" if needs_bytes and not usual.grey else "yolo", scale=not needs_bytes)
     if _has_yolo_head(picture(yolo)):
-        return [yolo], f"the head is a YOLO's, and {evidence}"
+        return [yolo], f"the head is a YOLO's, and {evidence}", True
     if own:
-        return usual.bytes if needs_bytes else [usual.unit], evidence
+        return usual.bytes if needs_bytes else [usual.unit], evidence, True
     if needs_bytes:
-        return usual.large, evidence
+        return usual.large, evidence, False
     left = [each for each in usual.near_one if each == usual.unit or not probe.explodes(each)]
-    return left, evidence if left == usual.near_one else "the activations explode under others"
+    return left, evidence if left == usual.near_one else "the activations explode under others", False
 
 
 def _has_yolo_head(case: Case) -> bool:

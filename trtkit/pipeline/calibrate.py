@@ -14,6 +14,7 @@ from trtkit.pipeline.candidate import Calibration, Candidate
 from trtkit.pipeline.peaks import with_peaks
 from trtkit.pipeline.planning import plan_precision, require_io_in_range, with_fp32_nodes, with_uncompared_in_fp32
 from trtkit.pipeline.restore import restore_cached, restore_tuned
+from trtkit.pipeline.scales import with_unscaled_in_float
 from trtkit.pipeline.splits import Splits, split_data, splits_for_tuned, without_check
 from trtkit.pipeline.storage.cache import CachedCalibration
 from trtkit.pipeline.storage.provenance import usable_cache
@@ -24,6 +25,7 @@ from trtkit.quantization.placement import place
 from trtkit.quantization.plan import Plan
 from trtkit.quantization.recipe import Recipe
 from trtkit.search.calibration import calibrate as search_recipe
+from trtkit.search.headroom import widened
 from trtkit.spec.build import BuildSpec
 from trtkit.spec.options import Precision
 
@@ -40,15 +42,21 @@ def calibrate(spec: BuildSpec, workload: Workload, dialect: Dialect) -> Candidat
         tuned, recipe, calibration = restore_tuned(spec, workload, spec.plan)
         return Candidate(workload, recipe, calibration, splits_for_tuned(spec, workload, tuned))
     plan = plan_precision(workload, precision, dialect)
-    _require_checkable(spec, workload, plan.needs_ranges)
+    _require_checkable(spec, workload, plan.needs_ranges and workload.data.timing_only)
     start = _starting_recipe(workload, plan, precision)
     if precision.label == "FP32" and not (plan.half or plan.half_io) and not check.gated and check.check_on != "engine":
         return Candidate(workload, start, Calibration("given ranges"), None)
     cached = usable_cache(spec, workload) if plan.needs_ranges else None
+    if plan.quantized and not (spec.has_real_data or cached) and _lacks_ranges(workload, start):
+        plan = (start := with_unscaled_in_float(workload, start)).plan
     fitted = _needs_calibration(spec, workload, start)
-    if check.gated and fitted and not (cached or spec.has_real_data):
+    if check.gated and fitted and not cached and workload.data.timing_only:
         raise InputError(_NOISE)
-    if plan.needs_ranges and not spec.has_real_data and spec.validation is None and (cached or not fitted):
+    # Ranges that were made for real data need not suit what stands in for it.
+    foreign = cached or (plan.needs_ranges and not (fitted or plan.weights_only))
+    if foreign and not spec.has_real_data and spec.validation is None:
+        if check.gated:
+            raise InputError(_NOISE)
         splits = without_check(spec, workload)
     else:
         splits = split_data(spec, workload, fitted, cached)
@@ -60,7 +68,7 @@ def calibrate(spec: BuildSpec, workload: Workload, dialect: Dialect) -> Candidat
 
 def recalibrate(spec: BuildSpec, candidate: Candidate) -> Candidate | None:
     """Return the candidate with new ranges and corrections, or None if its own did not come from data."""
-    if candidate.calibration.source != "data" or candidate.splits is None:
+    if candidate.calibration.source not in ("data", "synthetic data") or candidate.splits is None:
         return None
     start = Recipe(candidate.recipe.plan, spec.precision.method, dict(spec.precision.tensor_ranges))
     return _candidate(spec, candidate.workload, start, None, candidate.splits)
@@ -71,7 +79,7 @@ def _candidate(
 ) -> Candidate:
     recipe, calibration = _with_ranges(spec, workload, start, cached, splits.calibration)
     if recipe.plan.half:
-        calibration = with_peaks(workload, calibration, splits.calibration)
+        calibration = with_peaks(workload, calibration, splits.calibration, recipe.plan)
         recipe = replace(recipe, plan=with_fp32_nodes(recipe.plan, workload, spec.precision, calibration.peaks))
     return Candidate(workload, recipe, calibration, splits)
 
@@ -136,7 +144,9 @@ def _with_ranges(
                 log.warning("With no data, each weight is rounded to the nearest value. Data makes that far better.")
             return replace(start, method="nearest"), Calibration("the weights")
         return replace(start, method="given"), Calibration("given ranges")
-    calibration = Calibration("random data" if data.synthetic else "data", len(data))
+    calibration = Calibration(
+        "random data" if data.timing_only else "synthetic data" if data.synthetic else "data", len(data)
+    )
     if start.plan.implicit:
         return start, calibration
     # A cache also serves a later build in half precision, which may have no data to find the peaks on.
@@ -151,6 +161,8 @@ def _with_ranges(
     if path and start.plan.weights_only:  # TensorRT's text format must hold some ranges
         spare += [layer.input for layer in workload.layers.values() if layer.input not in workload.beyond_cpu]
     recipe, peaks = search_recipe(workload, start, data, spec.precision, spec.check, watched, spare)
+    if calibration.source == "synthetic data" and spec.precision.method == "auto":
+        recipe = widened(workload.model, recipe, data, start.ranges)
     return recipe, replace(calibration, peaks=peaks)
 
 

@@ -33,6 +33,7 @@ from trtkit.pipeline.ends import find_front_end, open_source, own_frames, with_b
 from trtkit.pipeline.preflight.profile_sizes import require_runnable
 from trtkit.pipeline.preflight.requirements import require_writable
 from trtkit.pipeline.preprocessing import find_preprocessing
+from trtkit.pipeline.synthetic import for_front_end, source_of_samples
 from trtkit.quantization.formats import INT8
 from trtkit.runtime.backend import Backend
 from trtkit.runtime.plugins.registry import implemented_ops
@@ -67,13 +68,13 @@ def prepare(spec: BuildSpec, backend: Backend | None = None) -> Workload:
     _add_outputs(model, spec.options.extra_outputs)
     halves = _widen(spec, model)
     found = find_preprocessing(spec, model, profiles[0])
-    data = with_found(data, found)
+    data = for_front_end(spec, model, profiles[0], with_found(data, found))
     ends = Ends(find_front_end(spec, model, data, profiles))
     set_origins(model, Origins())  # a model that trtkit wrote is now the user's own
 
     @cache
     def open_data() -> Dataset:
-        return open_source(ready, data, spec.task)
+        return open_source(ready, source_of_samples(spec, ready), spec.task)
 
     workload = Workload(
         model,

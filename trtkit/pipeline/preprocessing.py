@@ -4,7 +4,6 @@ import logging
 
 import onnx_ir as ir
 
-from trtkit.core.errors import InputError
 from trtkit.core.shapes import ShapeProfile
 from trtkit.data.fingerprints import fingerprint
 from trtkit.evaluation.conventions import find_conventions
@@ -13,7 +12,7 @@ from trtkit.pipeline.storage.cache import read_cache
 from trtkit.pipeline.storage.tuned_plan import read_plan
 from trtkit.plugins.equivalents import substitute
 from trtkit.spec.build import BuildSpec
-from trtkit.spec.data import FoundImages, Preprocess, RandomData, lacks_preprocessing, resolve
+from trtkit.spec.data import FoundImages, Preprocess, lacks_preprocessing, resolve
 
 log = logging.getLogger(__name__)
 
@@ -21,14 +20,6 @@ log = logging.getLogger(__name__)
 def find_preprocessing(spec: BuildSpec, model: ir.Model, profile: ShapeProfile) -> FoundImages | None:
     """Return the conventions to calibrate and check under, or None if the pictures keep the settings that they have."""
     built_in = spec.front_option
-    # Stored ranges bring the convention that they were made under, and noise that is asked for is for timing.
-    excused = not spec.options.frame and (spec.plan or spec.precision.calib_cache) and spec.data is None
-    stated = hasattr(spec.data, "preprocess") or (spec.info and spec.info.preprocessing)
-    if built_in and not (stated or excused or isinstance(spec.data, RandomData)):
-        raise InputError(
-            f"{built_in} builds the preprocessing in, and nothing says which this model takes. "
-            "Give --images with the picture options, such as --preprocess imagenet."
-        )
     data = next(filter(lacks_preprocessing, (spec.data,) if built_in else (spec.data, spec.validation)), None)
     if data is None:
         return None

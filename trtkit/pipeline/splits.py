@@ -45,7 +45,7 @@ def split_data(spec: BuildSpec, workload: Workload, fitted: bool, cached: Cached
     varied = require_variety(data, gated) if calibrating else True
     if spec.validation is not None:
         splits = _with_validation(spec, workload, fitted, cached is not None)
-    elif fitted and not data.synthetic and (cached is None or cached.provenance is not None):
+    elif fitted and not data.timing_only and (cached is None or cached.provenance is not None):
         splits = _set_aside(spec, data, cached)
         if gated and calibrating:
             splits = _without_copies(splits)

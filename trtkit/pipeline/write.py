@@ -87,6 +87,7 @@ def write_files(
 def findings(spec: BuildSpec, verdict: Verdict, model: ir.Model) -> dict[str, Any]:
     """Return the fields that an engine's record and the result of `quantize` share."""
     candidate = verdict.candidate
+    synthetic = candidate.check_data is not None and candidate.check_data.synthetic
     return {
         **dict.fromkeys(QUANTIZED),
         **verdict.summaries,
@@ -94,7 +95,7 @@ def findings(spec: BuildSpec, verdict: Verdict, model: ir.Model) -> dict[str, An
         "data": candidate.workload.data.description if candidate.check_data is not None else None,
         "sparsity": count_sparse(model) if spec.precision.sparsity else None,
         "fp32_nodes": candidate.fp32_nodes,
-        "accuracy": verdict.accuracy,
+        "accuracy": verdict.accuracy and replace(verdict.accuracy, synthetic=synthetic),
         "rewrites": dict(candidate.workload.rewrites),
         "ends": candidate.workload.ends or ends_in(model.metadata_props),
         "modules": unsaid_modules(candidate.workload.original),
@@ -105,7 +106,7 @@ def save_cache(spec: BuildSpec, candidate: Candidate, native_text: str | None = 
     """Write the cache, if there was a fresh calibration on real data. `native_text` is one that TensorRT made."""
     workload, recipe, calibration = candidate.workload, candidate.recipe, candidate.calibration
     path, text = spec.precision.calib_cache, native_text
-    if path is None or calibration.cached or candidate.timing_only:
+    if path is None or calibration.cached or candidate.timing_only or not spec.has_real_data:
         return
     if recipe.plan.quantized:
         known = tensors(workload.original)

@@ -153,7 +153,9 @@ def _other_uses(used_for: Split, calibrated: bool) -> str:
 
 
 def _accuracy_rows(accuracy: Accuracy, calibrated: bool) -> Rows:
-    samples = f"{accuracy.samples} samples{_other_uses(accuracy.used_for, calibrated)}"
+    samples = (
+        f"{accuracy.samples} {'synthetic ' * accuracy.synthetic}samples{_other_uses(accuracy.used_for, calibrated)}"
+    )
     yield "Check", f"{where_checked(accuracy)}, {samples}" + (": COLLAPSED" if accuracy.collapsed else "")
     if accuracy.convention:
         others = "; ".join(f"{each.error:.3g} under {each.convention}" for each in accuracy.others)

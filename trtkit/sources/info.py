@@ -13,7 +13,17 @@ from trtkit.core.shapes import Shapes
 from trtkit.sources.info_files import read_info
 from trtkit.sources.outline import read_outline
 from trtkit.spec.build import BuildSpec, built_with
-from trtkit.spec.data import Data, FoundImages, ImageFolder, Preprocess, RandomData, TextFile, is_default, with_found
+from trtkit.spec.data import (
+    Data,
+    FoundImages,
+    ImageFolder,
+    Preprocess,
+    RandomData,
+    SyntheticData,
+    TextFile,
+    is_default,
+    with_found,
+)
 
 log = logging.getLogger(__name__)
 
@@ -87,9 +97,9 @@ def with_info(data: Data, info: ModelInfo, option: str = "--text") -> Data:
             raise InputError(f"{option} needs --tokenizer, since the model has none with it.")
         log.info("The tokenizer is the model's %s.", info.sources["tokenizer"])
         return replace(data, tokenizer=info.tokenizer)
-    if not (isinstance(data, ImageFolder) and isinstance(given := data.preprocess, Preprocess)):
+    if not (isinstance(data, ImageFolder | SyntheticData) and isinstance(given := data.preprocess, Preprocess)):
         return data
-    if given.preset or given._source:
+    if given.preset or given._source or (isinstance(data, SyntheticData) and is_default(given)):
         return data
     if not (given.resize and given.mean and given.std):
         _require_usable(info)

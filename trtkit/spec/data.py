@@ -233,7 +233,10 @@ class TextFile(_Source):
 
 @dataclass(frozen=True)
 class RandomData(_Source):
-    """Seeded noise, good for timing only. `ranges` holds the lowest and highest value by input name."""
+    """Seeded noise. `ranges` holds the lowest and highest value by input name.
+
+    With no range, what it calibrates is good for timing only. With one, a build takes it as `SyntheticData`.
+    """
 
     samples: int | None = None
     seed: int = 0
@@ -247,10 +250,43 @@ class RandomData(_Source):
                 raise InputError(f"--range for '{name}' needs two finite numbers, the lower first, not {bounds}.")
 
 
+@dataclass(frozen=True)
+class SyntheticData(RandomData):
+    """What a build makes when it has no data: pictures, token sequences, and noise for any other input.
+
+    By default the `preprocess` and the `tokenizer` are the model's own, or are found out.
+    """
+
+    preprocess: Preprocess = field(default_factory=Preprocess)
+    tokenizer: PathLike | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.preprocess, Preprocess):
+            raise InputError("A preprocessing function only applies to real pictures. Give them with --images.")
+
+
+@dataclass(frozen=True)
+class FoundSynthetic(SyntheticData):
+    """Synthetic samples for one model, whose `pictures` are known by input, each with its layout.
+
+    `others` and `evidence` are as in `FoundImages`. Unless it is `certain`, even the pictures' scale is a guess.
+    """
+
+    pictures: Mapping[str, Layout] = field(default_factory=dict)
+    others: tuple[Preprocess, ...] = ()
+    evidence: str = ""
+    certain: bool = True
+
+    @property
+    def conventions(self) -> tuple[Preprocess, ...]:
+        return self.preprocess, *self.others
+
+
 FileSource = ImageFolder | DataFiles | TextFile
-Source = FileSource | RandomData
+Source = FileSource | RandomData | SyntheticData
 Data = Source | Iterable[Any] | None
-"""An iterable yields `{name: array}`, or bare arrays for a model with one input. None is `RandomData()`."""
+"""An iterable yields `{name: array}`, or bare arrays for a model with one input. None is `SyntheticData()`."""
 
 
 def kind_of(data: Data) -> str:
@@ -276,7 +312,7 @@ def tokenizer_file(source: PathLike | None) -> Path | None:
 def located(source: Source) -> Source:
     """Return the source with absolute paths, so that it means the same in any folder."""
     source = replace(source, feed=with_absolute_paths(source.feed))
-    if isinstance(source, TextFile) and source.tokenizer and tokenizer_file(source.tokenizer):
+    if isinstance(source, TextFile | SyntheticData) and source.tokenizer and tokenizer_file(source.tokenizer):
         path = Path(source.tokenizer)  # in the hub's cache it is a link, whose target has lost the suffix
         source = replace(source, tokenizer=path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
     if isinstance(source, ImageFolder):

@@ -102,8 +102,8 @@ class Lines:
         return f"{origin} padded to {lengths} tokens" + (f", {self._cut} of them cut" if self._cut else "")
 
 
-def _roles(inputs: Sequence[TensorSpec]) -> dict[str, str]:
-    """Return what each input takes, by its name."""
+def roles_of(inputs: Sequence[TensorSpec]) -> dict[str, str]:
+    """Return what each input of a text model takes, by its name."""
     roles = {}
     for spec in inputs:
         name = spec.name.lower()
@@ -113,6 +113,12 @@ def _roles(inputs: Sequence[TensorSpec]) -> dict[str, str]:
             roles[spec.name] = "padding" if "pad" in name else "mask"
         elif "int" in spec.dtype:
             roles[spec.name] = "types" if re.search("type|segment", name) else "places" if "position" in name else "ids"
+    return roles
+
+
+def _roles(inputs: Sequence[TensorSpec]) -> dict[str, str]:
+    """Return the roles, if one input takes the ids and none is left without data."""
+    roles = roles_of(inputs)
     candidates = [name for name, role in roles.items() if role == "ids"]
     ids = "input_ids" if "input_ids" in candidates else candidates[0] if len(candidates) == 1 else None
     if ids is None:

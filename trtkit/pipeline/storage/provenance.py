@@ -55,7 +55,7 @@ def usable_cache(spec: BuildSpec, workload: Workload) -> CachedCalibration | Non
     if path is None:
         return None
     if isinstance(spec.data, RandomData) and not Path(path).exists():
-        log.warning("%s is not written: ranges from random data must not be taken for real ones.", path)
+        log.warning("%s is not written: ranges from synthetic data must not be taken for real ones.", path)
         return None
     why = None
     if cached := read_cache(path):
