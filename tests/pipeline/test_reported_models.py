@@ -8,7 +8,8 @@ import pytest
 
 import trtkit
 from tests.support import models
-from tests.support.lowering import assert_same_answers, build, integers, with_domain
+from tests.support.decoders import SHAPES, decoder, steps
+from tests.support.lowering import assert_same_answers, build, with_domain
 from tests.support.models import normal, weight
 from trtkit.core.shapes import TensorSpec, resolve_profiles
 from trtkit.data.batching import open_data
@@ -127,39 +128,17 @@ def test_an_input_that_is_named_a_length_gets_that_of_its_sequence():
         assert [feed["audio_len"].item(), feed["text_lengths"].item()] == lengths and feed["max_len"].item() <= 1
 
 
-def decoder():
-    """One step of attention over a cache of keys and one of values."""
-    text = """(int64[1, S] input_ids, float[1, 1, P, 32] past_key, float[1, 1, P, 32] past_value)
-        => (float[1, 1, S, 50] logits, float[1, 1, T, 32] present_key, float[1, 1, T, 32] present_value) {
-        flat = Gather (table, input_ids)
-        h = Unsqueeze (flat, one)
-        k = MatMul (h, wk)
-        present_key = Concat <axis = 2> (past_key, k)
-        present_value = Concat <axis = 2> (past_value, h)
-        keys = Transpose <perm = [0, 1, 3, 2]> (present_key)
-        scores = MatMul (h, keys)
-        shares = Softmax (scores)
-        mixed = MatMul (shares, present_value)
-        logits = MatMul (mixed, out)
-    }"""
-    return models.model(text, table=weight(50, 32), wk=weight(32, 32), out=weight(32, 50), one=integers(1))
-
-
-def steps(pasts):
-    for seed, past in enumerate(pasts):
-        cache = {f"past_{name}": normal(1, 1, past, 32, seed=seed + len(name)) / 4 for name in ("key", "value")}
-        yield {"input_ids": np.random.default_rng(seed).integers(50, size=(1, 1 if past else 6)), **cache}
-
-
-SHAPES = ["input_ids:1x1..1x1..1x8", "past_*:1x1x0x32..1x1x4x32..1x1x16x32"]
-
-
 @pytest.mark.parametrize("precision", [FP16, INT8])
 @pytest.mark.parametrize("pasts", [[0, 6, 7] * 4, [0] * 12])
 def test_an_empty_cache_is_valid_data(precision, pasts):
     result = quantize(decoder(), precision, data=list(steps(pasts)), shapes=SHAPES)
     assert result.accuracy.error < 0.05 and "past_key:1x1x16x32" in result.accuracy.shapes[-1]
     assert trtkit.evaluate("out.onnx", reference="given.onnx", data=steps(pasts)).samples == 12
+
+
+def test_with_no_data_a_cache_is_not_taken_for_a_picture():
+    result = quantize(decoder(), FP16, shapes=[SHAPES[0], "past_*:1x1x0x32..1x1x16x32..1x1x32x32"])
+    assert "pictures" not in result.data and result.accuracy.error < 0.01
 
 
 def test_a_profile_for_prompts_has_an_empty_cache():

@@ -163,7 +163,7 @@ shape_option = click.option(
     "shapes",
     multiple=True,
     metavar="NAME:SHAPE",
-    help="1x3x224x224 or MIN..OPT..MAX. Repeat a name for more profiles.",
+    help="1x3x224x224 or MIN..OPT..MAX. NAME may be a glob. Repeat it for more profiles.",
 )
 weights_option = click.option("--weights", type=FILE, help="A Caffe model's weights [the .caffemodel beside it].")
 plugin_option = click.option("--plugin", "plugins", type=FILE, multiple=True, help="A plugin library or Python file.")

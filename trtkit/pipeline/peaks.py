@@ -9,7 +9,8 @@ from itertools import chain
 from trtkit.core.arrays import Arrays, peak
 from trtkit.core.errors import TrtkitError
 from trtkit.core.serialization import plain
-from trtkit.data.dataset import Dataset, open_dataset
+from trtkit.data.batching import open_data
+from trtkit.data.dataset import Dataset
 from trtkit.data.samples import dtype_of, is_float
 from trtkit.evaluation.corners import largest_feeds
 from trtkit.execution.onnx_runner import CannotRun
@@ -68,10 +69,8 @@ def _noise_within(workload: Workload, noise: Dataset, ranges: Mapping[str, float
     floats = [spec.name for spec in noise.inputs if is_float(dtype_of(spec)) and ranges.get(spec.name)]
     if workload.source is not None or not floats:
         return noise
-    shapes = {name: each.opt for name, each in workload.profiles[0].items()}
-    return open_dataset(
-        RandomData(ranges={name: (-ranges[name], ranges[name]) for name in floats}), noise.inputs, shapes
-    )
+    bounded = RandomData(ranges={name: (-ranges[name], ranges[name]) for name in floats})
+    return open_data(bounded, noise.inputs, workload.profiles[0], workload.model)
 
 
 def _on_samples(workload: Workload, data: Dataset) -> Mapping[str, float]:
