@@ -28,6 +28,27 @@ def test_boxes_are_named_in_the_pictures_pixels_and_drawn(cli):
     assert "32   16     48      32  [b]green" in printed and "blue" not in printed
 
 
+@pytest.mark.parametrize(
+    ("extras", "key", "points"),
+    [
+        (lambda x, y: [x + 1, y, 1 + 0 * x], "keypoints", [[42, 24, 1]]),
+        (lambda x, y: [np.pi / 2 + 0 * x], "corners", [[48, 16], [48, 32], [32, 32], [32, 16]]),
+    ],
+)
+def test_what_goes_with_a_box_is_in_the_pictures_pixels(extras, key, points):
+    picture()
+    [answer] = trtkit.run(detector(named=False, extras=extras), "a.png", output="out").samples
+    np.testing.assert_allclose(answer["boxes"][0][key], points, atol=0.01)
+
+
+def test_your_own_preprocessing_is_taken_to_stretch():
+    def transform(image):
+        return np.asarray(image)[:, ::2].transpose(2, 0, 1) / 255
+
+    [answer] = trtkit.Predictor(detector(), preprocess=transform)(picture())
+    assert answer["boxes"][0]["box"] == [32, 16, 48, 24]
+
+
 def test_no_picture_is_lost(cli):
     for folder in "ab":
         Path(folder).mkdir()

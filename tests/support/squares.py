@@ -9,19 +9,21 @@ NAMES = {0: "red", 1: "[b]green", 2: "blue"}
 BOXES = [[32, 16, 48, 32], [96, 32, 112, 48]]  # a green and a blue one
 
 
-def detector(path="squares.onnx", batch=1, named=True):
+def detector(path="squares.onnx", batch=1, named=True, extras=lambda x, y: []):
     """Each cell of 8 x 8 pixels is a candidate, whose score for a class is how much that colour outshines the rest."""
     rows, columns = np.divmod(np.arange(64), 8)
+    centres = [8.0 * columns + 4, 8.0 * rows + 4]
+    boxes = np.vstack([*centres, np.full((2, 64), 8), np.zeros((3, 64)), *extras(*centres)])
     proto = models.model(
-        f"""(float[{batch}, 3, 64, 64] images) => (float[{batch}, 7, 64] output0) {{
+        f"""(float[{batch}, 3, 64, 64] images) => (float[{batch}, {len(boxes)}, 64] output0) {{
             maps = Conv <strides = [8, 8]> (images, colours, bias)  cells = Reshape (maps, flat)
             scores = Sigmoid (cells)  padded = Pad (scores, pads)  output0 = Add (padded, boxes)
         }}""",
         colours=np.tile((2 * np.eye(3) - 1)[..., None, None], (8, 8)) / 8,
         bias=np.array([-4.0, -4.0, -5.0]),
         flat=[0, 3, 64],
-        pads=[0, 4, 0, 0, 0, 0],
-        boxes=np.vstack([8.0 * columns + 4, 8 * rows + 4, np.full((2, 64), 8), np.zeros((3, 64))]),
+        pads=[0, 4, 0, 0, len(boxes) - 7, 0],
+        boxes=boxes,
     )
     for key, value in {"task": "detect", "names": str(NAMES)}.items() if named else ():
         proto.metadata_props.add(key=key, value=value)

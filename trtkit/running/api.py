@@ -13,9 +13,9 @@ from typing import Any
 from trtkit.core import files, progress, scratch
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
-from trtkit.core.names import UniqueNames
+from trtkit.core.names import UniqueNames, listing
 from trtkit.core.scores import TaskScore
-from trtkit.core.shapes import Shapes
+from trtkit.core.shapes import Shapes, show
 from trtkit.core.values import Values
 from trtkit.data import batching
 from trtkit.data.finding import ARRAY_SUFFIXES, IMAGE_SUFFIXES, RAW_SUFFIXES
@@ -28,7 +28,7 @@ from trtkit.running.drawing import draw
 from trtkit.running.predictor import Predictor
 from trtkit.sources.info import informed_run
 from trtkit.sources.info_files import Names
-from trtkit.spec.data import DataFiles, FoundImages, ImageFolder, Preprocess, TextFile
+from trtkit.spec.data import DataFiles, FoundImages, ImageFolder, Preprocess, TextFile, lacks_preprocessing
 from trtkit.spec.models import Model
 from trtkit.spec.options import BuilderOptions
 
@@ -139,13 +139,16 @@ def _for_pictures(
                     raise predictor._which_convention()
                 if len(best := {predictor._reader.best(each[row][2]) for each in (ours, *theirs)}) > 1:
                     raise predictor._which_convention(f": {answer['name']} is {' or '.join(sorted(best))}")
-                if targets:
-                    drawn = draw(pictures[row], predictor._reader.view(case, sample, answer), answer)
+                view = predictor._reader.view(case, sample, answer) if targets else None
+                if view and (view.text or answer.keys() & {"boxes", "classes"}):
+                    drawn = draw(pictures[row], view, answer)
                     with files.atomic(target := targets[start + row]) as file:
                         drawn.save(file, "PNG" if target.suffix.lower() == ".png" else "JPEG", quality=95)
                     written.append(target)
                 advance(1)
                 yield answer
+    if targets and not written:
+        log.warning("Nothing is drawn, since the model gives no boxes or classes.")
     if others:
         log.warning(
             "Nothing says how the pictures are prepared. The best class is the same under each way that is left, "
@@ -165,8 +168,13 @@ def _preprocessing(predictor: Predictor) -> str:
     data, way = predictor._data, predictor._conventions[0]
     if not isinstance(way, PictureInput):
         return "your own preprocessing"
-    source = f"preprocessing found ({data.evidence})" if isinstance(data, FoundImages) else None
-    return f"{source or 'by ' + (data.preprocess._source or 'the options')}: {way.describe()}"
+    if predictor._front:
+        return way.describe()
+    if isinstance(data, FoundImages):
+        return f"preprocessing found ({data.evidence}): {way.describe()}"
+    return (
+        f"by {data.preprocess._source or ('default' if lacks_preprocessing(data) else 'the options')}: {way.describe()}"
+    )
 
 
 def _for_data(
@@ -175,6 +183,9 @@ def _for_data(
     """Return the answers for files of texts or arrays, and what those were. Texts that were `typed` name their own."""
     samples, described, side, feed = list[Answer](), [], predictor._side, predictor._data.feed
     for path in paths:
+        if not _holds_arrays(path) and (path.is_dir() or path.suffix.lower() in IMAGE_SUFFIXES):
+            takes = listing(f"'{spec.name}' ({spec.dtype} {show(spec.shape)})" for spec in side.inputs)
+            raise InputError(f"{path} is no file of texts or arrays, and the model takes {takes}.")
         source = DataFiles(path, feed=feed) if _holds_arrays(path) else TextFile(path, tokenizer, feed=feed)
         data = predictor._loader.data([side], informed_run([predictor._path], source, ())[0], None)[0]
         described.append(data.description.replace(f" from {path}", "") if typed else data.description)

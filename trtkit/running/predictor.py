@@ -75,9 +75,11 @@ class Predictor:
         """Return an answer for each sample.
 
         `given` is a picture, as a uint8 array of height x width x 3 or as Pillow's, or a list or an array of them.
-        An array is RGB, or in the engine's `frame_order`. Anything else is taken as the model's own input, or its inputs
-        by name. Those, and the frames of an engine that takes them, may be on the engine's GPU.
+        An array is RGB, or in the engine's `frame_order`. Anything else is taken as the model's own input, or its
+        inputs by name. Those, and the frames of an engine that takes them, may be on the engine's GPU.
         """
+        if given is None or isinstance(given, str | Path):
+            raise InputError(f"{given!r} is no picture or tensor. For files and texts, use `trtkit.run`.")
         with self._lock:
             if (frames := self._as_frames(given)) is not None:
                 if self._reader.has_final_boxes and not self._fed:
@@ -199,5 +201,7 @@ def _as_pictures(given: Any) -> list[Any] | None:
     several = isinstance(given, list | tuple) or (isinstance(given, np.ndarray) and given.ndim == 4)
     found = list(given) if several else [given]
     arrays = (each for each in found if not isinstance(each, Image.Image))
-    are_pictures = all(isinstance(a, np.ndarray) and a.dtype == np.uint8 and a.shape[2:] == (3,) for a in arrays)
+    are_pictures = all(
+        isinstance(a, np.ndarray) and a.dtype == np.uint8 and a.shape[2:] == (3,) and a.size for a in arrays
+    )
     return found if are_pictures else None

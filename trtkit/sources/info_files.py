@@ -65,8 +65,11 @@ def read_names(given: Names) -> tuple[str, ...]:
     text = files.read_text(given)
     with suppress(*_MALFORMED):
         if Path(given).suffix.lower() not in (".yaml", ".yml", ".json"):
-            return tuple(line.strip() for line in text.splitlines() if line.strip())
-        return _names(stated["names"] if "names" in (stated := _parse_yaml(text)) else stated)
+            names = tuple(line.strip() for line in text.splitlines() if line.strip())
+        else:
+            names = _names(stated["names"] if "names" in (stated := _parse_yaml(text)) else stated)
+        if names:
+            return names
     raise InputError(f"{given} names no classes. Give a name on each line, or Ultralytics' YAML with `names`.")
 
 
