@@ -146,6 +146,11 @@ def test_an_engine_that_nothing_describes_asks(cli, machine):
     assert "Nothing says how" in cli("run", "bare.trt", "a.png").err
 
 
+def test_picture_options_of_a_build_without_pictures_are_kept(cli, machine):
+    picture(), cli("build", detector(), "--fp16", "--bgr")
+    assert [box["class"] for box in trtkit.run("squares.trt", "a.png").samples[0]["boxes"]] == [1, 0]
+
+
 def test_the_names_of_a_builds_labels_are_kept(cli, machine):
     Path("set/images/val").mkdir(parents=True), Path("set/labels/val").mkdir(parents=True)
     picture("set/images/val/a.png")

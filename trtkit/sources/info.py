@@ -69,6 +69,8 @@ def _as_built(data: Data, record: Record) -> Data:
         return with_info(data, info)
     if is_default(given) and isinstance(built.data, FoundImages):
         data = with_found(data, built.data)
+    elif is_default(given) and isinstance(built.data, SyntheticData) and not is_default(built.data.preprocess):
+        data = replace(data, preprocess=replace(built.data.preprocess, _source="the engine's record"))
     elif not info.preprocessing:
         return data
     elif is_default(given) and isinstance(built.data, ImageFolder) and isinstance(built.data.preprocess, Preprocess):
