@@ -34,7 +34,9 @@ from trtkit.spec.tasks import TaskOptions
 
 log = logging.getLogger(__name__)
 
-CANDIDATES = 1024  # that enter NMS, which compares every pair. More detections than MAX_BOXES bring more
+# That enter NMS, which compares every pair. On 128 COCO pictures YOLOv8n has at most 339 from a score of 0.1, and on
+# nine in ten under 1,800 from 0.001.
+CANDIDATES = 1024
 BEST_CLASSES = 5
 _EXTRAS = {"pose": ("keypoints",), "rotated": ("angles",), "instances": ("mask_weights", "prototypes", "prototype_box")}
 
@@ -105,7 +107,8 @@ def _main_task(tasks: TaskSet, outputs: dict[str, Output]) -> Task:
 
 
 def _candidates(most: int, confidence: float) -> int:
-    return MAX_K if confidence < BENCHMARK_CONFIDENCE else min(MAX_K, CANDIDATES * max(most, MAX_BOXES) // MAX_BOXES)
+    least = CANDIDATES * (2 if confidence < BENCHMARK_CONFIDENCE else 1)
+    return min(MAX_K, max(least, CANDIDATES * most // MAX_BOXES))
 
 
 def _settings(asked: BuilderOptions, confidence: float, overlap: float, classes: int | None) -> BackEnd:

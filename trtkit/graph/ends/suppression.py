@@ -10,7 +10,7 @@ from trtkit.graph.edit import constant, operand, remove_node
 from trtkit.graph.ends.tensors import DECODING, FLOAT, INT32, INT64, Nodes, Tensor
 from trtkit.graph.layers import before_layers
 
-PASSES = 12
+PASSES = 12  # YOLOv8n on 128 COCO pictures needs at most 2 from a score of 0.1, and 8 from 0.001
 _TINY = 1e-6
 
 
