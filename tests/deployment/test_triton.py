@@ -170,7 +170,7 @@ def test_bad_usage(cli):
         (("absent.trt", "--triton", "r"), "Cannot read"),
         (("model.trt", "--triton", "r", "--name", "../up"), "--name"),
         (("model.trt", "--triton", "model.onnx"), "is a file"),
-        (("model.trt", "--deepstream", "n.txt"), "Build it with --images"),
+        (("model.trt", "--deepstream", "n.txt"), "Build it with the picture options"),
     ]:
         done = cli("export", *arguments)
         assert done.code == 2 and words in done.err, done.err

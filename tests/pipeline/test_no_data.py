@@ -15,14 +15,16 @@ UNIT = pictures.tensor(4)
 IMAGENET = ((UNIT - 0.45) / 0.225).astype(np.float32)
 
 
-def convolutions(name="x", channels=3, front="Identity ({})", shape="{}, 16, 16", kind="float", top=255.0):
+def convolutions(
+    name="x", channels=3, front="Identity ({})", shape="{}, 16, 16", kind="float", top=255.0, gain=1, bias=0.1
+):
     """Two convolutions behind the node `front`, whose result is NCHW."""
     return models.model(
         f"""({kind}[N, {shape.format(channels)}] {name}) => (float[N, 16, H, W] y) {{
             front = {front.format(name)}  first = Conv (front, w0, b0)  bent = Relu (first)  y = Conv (bent, w1)
         }}""",
-        w0=models.weight(16, channels, 3, 3),
-        b0=models.weight(16) / 10,
+        w0=gain * models.weight(16, channels, 3, 3),
+        b0=bias * models.weight(16),
         w1=models.weight(16, 16, 3, 3),
         **({"top": top} if "top" in front else {}),
     )
@@ -165,3 +167,8 @@ def test_a_front_end_takes_the_one_convention_that_the_model_shows(tmp_path):
     assert result.int8.share == 1 and result.accuracy.error < 0.05
     with pytest.raises(trtkit.InputError, match=r"--preprocess imagenet.*; or --preprocess yolo"):
         trtkit.quantize(models.save(convolutions(), path), tmp_path / "framed.onnx", options=options)
+
+
+def test_fp16_is_not_planned_for_bytes_that_the_biases_rule_out(tmp_path):
+    assert not quantize(tmp_path, convolutions(gain=100, bias=100), None, format="fp16").result.fp32_nodes
+    assert quantize(tmp_path, convolutions(gain=100, bias=0), None, format="fp16").result.fp32_nodes

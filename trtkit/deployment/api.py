@@ -25,7 +25,7 @@ from trtkit.execution.outputs import require_outputs
 from trtkit.runtime.inference.header import split_header
 from trtkit.sources.info_files import Names, read_names
 from trtkit.spec.build import built_with
-from trtkit.spec.data import FoundImages, ImageFolder, Preprocess
+from trtkit.spec.data import FoundImages, ImageFolder, Preprocess, SyntheticData, is_default
 from trtkit.spec.options import BuilderOptions, is_python
 
 log = logging.getLogger(__name__)
@@ -136,12 +136,16 @@ def _preprocessing(engine: Path, record: Record | None) -> Preprocess:
     """Return what turns a picture into the engine's own input."""
     spec = built_with(record)
     data = spec.data
+    if isinstance(data, SyntheticData) and not is_default(data.preprocess):
+        data = ImageFolder("", data.preprocess)
+    elif record and record.ends.front and not isinstance(data, ImageFolder):
+        data = ImageFolder("", Preprocess(**record.ends.front.preprocessing))
     if not isinstance(data, ImageFolder) and spec.info and spec.info.preprocessing:
         data = ImageFolder("", Preprocess(**spec.info.preprocessing))
     if not (isinstance(data, ImageFolder) and isinstance(data.preprocess, Preprocess)):
         raise InputError(
             f"No record of {engine} says how a picture becomes its input, and nvinfer must be told. "
-            "Build it with --images and the picture options, such as --preprocess imagenet."
+            "Build it with the picture options, such as --preprocess imagenet."
         )
     if isinstance(data, FoundImages):
         data.require_one("--deepstream", "Build the engine again with")

@@ -44,7 +44,7 @@ Left = tuple[Sequence[Preprocess], str]
 
 
 class Evidence(NamedTuple):
-    """The `conventions` that a model leaves, and the `rest`. Their scale is `certain` if its structure shows it."""
+    """The `conventions` that a model leaves, and the `rest`. Their scale is `certain` if the model shows it."""
 
     conventions: Sequence[Preprocess]
     text: str
@@ -155,7 +155,9 @@ def _by_the_model(
     if needs_bytes:
         return usual.large, evidence, False
     left = [each for each in usual.near_one if each == usual.unit or not probe.explodes(each)]
-    return left, evidence if left == usual.near_one else "the activations explode under others", False
+    evidence = evidence if left == usual.near_one else "the activations explode under others"
+    # One channel may be a spectrogram, whose values lie between the two scales.
+    return left, evidence, not usual.grey and probe.refuses_bytes()
 
 
 def _has_yolo_head(case: Case) -> bool:

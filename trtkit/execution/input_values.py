@@ -34,6 +34,7 @@ SMALL_FILTERS = 0.1  # their median norm, which is 0.15 or more near 1, and at m
 # YOLOX-nano's median layer does not grow at all.
 MOST_GROWTH = 9
 LARGE_VALUES = 9  # the median layer's size. From 0 to 255 it is over 11 in the trained models that grow
+LEAST_BIAS = 0.5  # of the median layer's size from 0 to 1, on a black picture. Eight trained models have 0.77 to 1.1
 _DEAD = 1e-3  # of the largest filter. Weight decay leaves unused ones near 0
 _WATCHED = 7  # layers, evenly spread over the first three quarters. A head's values may be nearly constant.
 
@@ -86,6 +87,11 @@ class Probe:
             return False
         unit, large = self._response(self._unit, self._run(1, 1)), self._response(self._large, self._run(1, 255))
         return bool(unit * min(self._filters / SMALL_FILTERS, 1) < LEAST_RESPONSE * large)
+
+    def refuses_bytes(self) -> bool:
+        """Return whether the biases count from 0 to 1, as training makes them, while 0 to 255 drowns them."""
+        large, black = (np.median(self._growth(run)) for run in (self._large, self._run(0, 0)))
+        return bool(not large <= MOST_GROWTH and black >= LEAST_BIAS)
 
     def explodes(self, settings: Preprocess) -> bool:
         """Return whether some layer is NaN or far larger under this normalization than it is from 0 to 1."""

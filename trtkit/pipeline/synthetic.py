@@ -61,19 +61,19 @@ def source_of_samples(spec: BuildSpec, workload: Workload) -> Data:
     if stored or timed or (unreduced and not spec.check.gated and spec.check.check_on != "engine"):
         return RandomData(given.samples, given.seed, given.ranges, given.feed) if timed and given else given
     data = FoundSynthetic(**vars(given or SyntheticData()))
-    if precision.quantized and data.samples is None:  # as many calibrate, select and test
-        step = fixed_batch(input_specs(workload.model)) or 1
-        data = replace(data, samples=3 * math.ceil(DEFAULT_SAMPLES / step) * step)
-    if noise_only:
-        return data
-    data = replace(data, tokenizer=data.tokenizer or _tokenizer(spec, workload))
+    if not noise_only:
+        data = replace(data, tokenizer=data.tokenizer or _tokenizer(spec, workload))
     if front := workload.ends.front:
-        return replace(data, pictures={front.input: "nhwc"})
-    stated = workload.found.conventions if workload.found else _stated(spec)
-    data = _with_pictures(data, workload.runnable(workload.model), workload.profiles[0], stated)
-    if data.others and data.evidence:
+        data = replace(data, pictures={front.input: "nhwc"})
+    elif not noise_only:
+        stated = workload.found.conventions if workload.found else _stated(spec)
+        data = _with_pictures(data, workload.runnable(workload.model), workload.profiles[0], stated)
+    if data.others and data.evidence and precision.quantized:
         log.info("Nothing says how pictures are prepared. For tighter ranges, give %s.", _choices(data))
-    return data
+    # As many samples calibrate, select and test. A check takes each once under every convention.
+    parts, each = (3, DEFAULT_SAMPLES) if precision.quantized else (1, DEFAULT_SAMPLES / len(data.conventions))
+    step = fixed_batch(input_specs(workload.model)) or 1
+    return replace(data, samples=data.samples or parts * math.ceil(each / step) * step)
 
 
 def for_front_end(spec: BuildSpec, model: ir.Model, profile: ShapeProfile, data: Data) -> Data:
