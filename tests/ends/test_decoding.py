@@ -166,3 +166,31 @@ def test_what_cannot_be_decoded_is_refused(workdir, cli):
     assert "is for detectors, classifiers and embedders" in cli("build", "maps.onnx", "--decode").err
     assert "only applies to --decode" in cli("build", "model.onnx", "--confidence", 0.5).err
     assert "from 1 to 3840" in cli("build", "model.onnx", "--decode", "--max-detections", 5000).err
+
+
+def test_an_nms_behind_a_filter_on_the_score_is_replaced_too(tmp_path):
+    """As Ultralytics exports it. The filter's threshold is the default confidence."""
+    text = """(float[1, 3, 8, 8] x) => (float[M, 6] found) {
+        level = ReduceMean <keepdims = 0> (x)
+        score = Mul (best, level)
+        sure = Greater (score, least)
+        where = NonZero (sure)
+        rows = Transpose (where)
+        box = GatherND (corners, rows)
+        left = GatherND (score, rows)
+        boxes = Unsqueeze (box, first)
+        scores = Unsqueeze (left, both)
+        picked = NonMaxSuppression (boxes, scores, most, overlap)
+        keep = Gather <axis = 1> (picked, last)
+        column = Unsqueeze (left, second)
+        class = Floor (column)
+        table = Concat <axis = 1> (box, column, class)
+        found = Gather (table, keep) }"""
+    corners, best = np.arange(20.0)[:, None] * [2, 0, 2, 0] + [0, 0, 9, 9], np.linspace(0.1, 0.9, 20)
+    numbers = {"least": 0.4, "first": [0], "second": [1], "both": [0, 1], "most": [99], "overlap": [0.5], "last": 2}
+    raw = models.save(models.model(text, corners=corners, best=best, **numbers), tmp_path / "m.onnx")
+    model = decoded(raw, [{"x": np.full((1, 3, 8, 8), 0.1)}])
+    assert not {"NonZero", "NonMaxSuppression"} & {node.op_type for node in onnx.load(model).graph.node}
+    for level, count in ((1, 6), (0.1, 0)):
+        got, want = (models.run(each, {"x": np.full((1, 3, 8, 8), level, np.float32)}) for each in (model, raw))
+        assert got["num_dets"] == count and got["boxes"][0, :count].tolist() == want["found"][:, :4].tolist()

@@ -28,6 +28,8 @@ def coordinate_nodes(nodes: Sequence[ir.Node]) -> Iterator[ir.Node]:
         places.update(value for value in sizing_operands(node) if not floats([value]))
         if node.op_type in (*_SAMPLERS, *_INDEXERS):
             places.update(node.inputs[1:2])
+        elif node.op_type == "NonMaxSuppression":  # whose boxes are often moved apart by their classes
+            places.add(node.inputs[0])
 
 
 def _is_transform(node: ir.Node) -> bool:

@@ -12,7 +12,7 @@ from trtkit.data.images.frames import take_frames
 from trtkit.evaluation.decoding.detections import BoxHead, add_detections
 from trtkit.graph.edit import name_of
 from trtkit.graph.ends.front import Side
-from trtkit.graph.ends.suppression import final_nms, replace_nms
+from trtkit.graph.ends.own_nms import OwnNms
 from trtkit.graph.ends.tensors import DECODING, OPSET, Nodes
 from trtkit.graph.ends.vectors import VectorHead, add_best_classes, add_embedding
 from trtkit.graph.inference import infer_types
@@ -37,8 +37,8 @@ def with_ends(model: ir.Model, ends: Ends) -> ir.Model:
 def _add_back(model: ir.Model, back: BackEnd, sides: list[Side]) -> None:
     graph = model.graph
     head = restore(BoxHead, back.head) if "layout" in back.head else restore(VectorHead, back.head)
-    if isinstance(head, BoxHead) and head.own_nms and (nms := final_nms(model)):
-        replace_nms(model, nms, back, head.own_nms)
+    if isinstance(head, BoxHead) and head.own_nms and (nms := OwnNms.of(model)):
+        nms.replace(model, back, head.own_nms)
     op = Nodes(model, DECODING if isinstance(head, BoxHead) else "trtkit/answer")
     tensors = {name_of(value): op.tensor(value) for value in (*graph.inputs, *graph.outputs)}
     others = [value for value in graph.outputs if value.name in back.head["kept"]]

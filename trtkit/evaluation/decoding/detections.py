@@ -37,7 +37,8 @@ def add_detections(
 ) -> None:
     """Give the decoded outputs. `tensors` has the model's inputs and outputs, and `sides` the front end's placement."""
     assert back.candidates and back.max_detections and back.confidence is not None
-    layout, count, most = head.layout, back.candidates, back.max_detections
+    layout, most = head.layout, back.max_detections
+    count = most if head.own_nms else back.candidates
     samples, padding = tensors[head.picture].size(0), max(0, count - (head.rows or 0))
     sizes = [op.sizes(side.canvas) for side in sides] or [tensors[head.picture].size(axis) for axis in head.axes or ()]
     canvas = op.join(sizes[::-1]).cast(FLOAT) if sizes else op.tensor([1, 1])

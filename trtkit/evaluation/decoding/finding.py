@@ -25,7 +25,7 @@ from trtkit.evaluation.tasks.pose import Pose
 from trtkit.evaluation.vectors import are_probabilities
 from trtkit.execution.workload import Workload
 from trtkit.graph.edit import input_specs, name_of
-from trtkit.graph.ends.suppression import final_nms, replace_nms, settings_of
+from trtkit.graph.ends.own_nms import OwnNms
 from trtkit.graph.ends.vectors import Pooling, VectorHead
 from trtkit.graph.lowerings.partial_sort import MAX_K
 from trtkit.graph.sizes import SIZED_BY_DATA
@@ -46,15 +46,14 @@ def find_back_end(workload: Workload, names: Sequence[str], options: TaskOptions
     model, data, asked = workload.model, workload.data, workload.options
     if workload.beyond_cpu:
         raise InputError("--decode must run the model to read its outputs, which come from a plugin. Leave it out.")
-    own = _own_nms(workload)
-    if own:  # so that there are boxes to go by, whatever the samples show
-        nms = final_nms(model := model.clone())
-        assert nms
-        replace_nms(model, nms, replace(own, confidence=0), own.classes or 1)
-    runner, rows = (
-        workload.runner(model),
-        min(2, *(ranges.max[0] for ranges in workload.profiles[0].values() if ranges.max)),
-    )
+    own = None
+    if nms := OwnNms.of(model := model.clone()):
+        name = name_of(nms.nodes[0].inputs[1])  # type: ignore[arg-type]
+        classes = workload.runner(model, [name]).run(next(data.batches(1)).feed)[name].shape[1]
+        own = _settings(asked, nms.confidence or CONFIDENT, nms.overlap, classes)
+        nms.replace(model, replace(own, confidence=0), classes)  # so that there are boxes, whatever the samples show
+    rows = min(2, *(ranges.max[0] for ranges in workload.profiles[0].values() if ranges.max))
+    runner = workload.runner(model)
     cases = [
         Case(each, runner.run(each.feed), data.inputs) for each in islice(data.batches(rows), FIRST_SAMPLES // rows)
     ]
@@ -115,15 +114,6 @@ def _settings(asked: BuilderOptions, confidence: float, overlap: float, classes:
     confidence = confidence if asked.confidence is None else asked.confidence
     most, overlap = asked.max_detections or MAX_BOXES, overlap if asked.overlap is None else asked.overlap
     return BackEnd("detect", DETECTIONS, classes, confidence, overlap, most, _candidates(most, confidence))
-
-
-def _own_nms(workload: Workload) -> BackEnd | None:
-    """Return the settings of the model's own NMS, where it is to be replaced."""
-    if (nms := final_nms(workload.model)) is None or nms.inputs[1] is None:
-        return None
-    scores = workload.runner(workload.model, [name_of(nms.inputs[1])]).run(next(workload.data.batches(1)).feed)
-    _, overlap, confidence = settings_of(nms)
-    return _settings(workload.options, confidence or CONFIDENT, overlap, next(iter(scores.values())).shape[1])
 
 
 def _for_boxes(task: Detect, workload: Workload, cases: Sequence[Case], own: BackEnd | None) -> BackEnd:

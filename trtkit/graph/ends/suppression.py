@@ -1,17 +1,9 @@
 """Greedy non-maximum suppression with fixed shapes."""
 
-from collections.abc import Sequence
-
-import numpy as np
-import onnx_ir as ir
-
-from trtkit.core.ends import BackEnd
-from trtkit.graph.edit import constant, operand, remove_node
-from trtkit.graph.ends.tensors import DECODING, FLOAT, INT32, INT64, Nodes, Tensor
-from trtkit.graph.layers import before_layers
+from trtkit.graph.ends.tensors import FLOAT, INT32, Tensor
 
 PASSES = 12  # YOLOv8n on 128 COCO pictures needs at most 2 from a score of 0.1, and 8 from 0.001
-_TINY = 1e-6
+_TINY, _HUGE = 1e-6, 1e12
 
 
 def best_candidates(
@@ -44,12 +36,15 @@ def clashes(boxes: Tensor, classes: Tensor, count: int, overlap: float, angles: 
         shared = across * down
     else:
         shared = _shared_when_turned((left + right) / 2, (top + bottom) / 2, width, height, angles)
-    # A builder flag may put a comparison in FP16, so only the sign of a difference is left to it.
+    # A builder flag may put a comparison in FP16, so that gets a difference, which is too large to underflow.
     limit = width * height * (overlap / (1 + overlap))
-    over = shared - (limit + _row(limit)) > 0
-    ranks = boxes.op.count(count)
-    better = ranks.unsqueeze(0, 1) < ranks.unsqueeze(0, 2)
-    return (over & classes.unsqueeze(1).equals(classes.unsqueeze(2)) & better).cast(FLOAT)
+    return (((shared - (limit + _row(limit))) * _HUGE > 0) & rivals(classes, count)).cast(FLOAT)
+
+
+def rivals(classes: Tensor, count: int) -> Tensor:
+    """Return whether the column's box is better than the row's, and of its class."""
+    ranks = classes.op.count(count)
+    return classes.unsqueeze(1).equals(classes.unsqueeze(2)) & (ranks.unsqueeze(0, 1) < ranks.unsqueeze(0, 2))
 
 
 def _row(column: Tensor) -> Tensor:
@@ -99,45 +94,3 @@ def survivors(clash: Tensor, count: int) -> Tensor:
 
 def confident(scores: Tensor, confidence: float) -> Tensor:
     return (scores - confidence >= 0) & (scores > 0)
-
-
-def final_nms(model: ir.Model) -> ir.Node | None:
-    """Return the model's own last NonMaxSuppression, if it can be replaced: the data must not choose its candidates."""
-    found = [node for node in model.graph if node.op_type == "NonMaxSuppression" and node not in before_layers(model)]
-    if len(found) != 1 or any(each is not None and constant(each) is None for each in found[0].inputs[2:]):
-        return None
-    earlier = list(model.graph)[: list(model.graph).index(found[0])]
-    return None if any(node.op_type in ("Compress", "NonZero") for node in earlier) else found[0]
-
-
-def settings_of(nms: ir.Node) -> Sequence[float]:
-    """Return its most boxes for a class, its overlap and its confidence."""
-    return [
-        0 if (array := constant(operand(nms, index))) is None else float(str(array.ravel()[0])) for index in (2, 3, 4)
-    ]
-
-
-def replace_nms(model: ir.Model, nms: ir.Node, back: BackEnd, classes: int) -> None:
-    """Select `max_detections` boxes in place of the node. The best one fills the places that are left over."""
-    assert back.candidates and back.max_detections and back.overlap is not None and back.confidence is not None
-    op, count, most = Nodes(model, DECODING, nms), back.candidates, settings_of(nms)[0]
-    boxes, scores = (op.tensor(each).cast(FLOAT) for each in nms.inputs[:2])
-    best, rows, labels = best_candidates(scores.transpose(0, 2, 1), classes, count, count, several=True)
-    boxes = boxes.padded(count, 3).take(rows, 4)
-    first, second = boxes.slice(0, 2), boxes.slice(2, 4)
-    if nms.attributes.get_int("center_point_box", 0):
-        first, second = first - second / 2, first + second / 2
-    kept = survivors(
-        clashes(op.join([first.at_most(second), first.at_least(second)]), labels, count, back.overlap), count
-    )
-    if most < back.max_detections:
-        ranks = op.count(count)
-        peers = labels.unsqueeze(1).equals(labels.unsqueeze(2)) & (ranks.unsqueeze(0, 1) < ranks.unsqueeze(0, 2))
-        kept &= (peers.cast(FLOAT) @ kept.cast(FLOAT).unsqueeze(2)).reshape(0, count) < most
-    best, places = (kept & confident(best, back.confidence)).where(best, 0).top(back.max_detections)
-    places = (best > 0).where(places, 0)
-    rows = rows.take(places).at_most(scores.size(2).cast(INT32) - 1)
-    columns = op.count(scores.size(0)).unsqueeze(1) + rows * 0, labels.take(places), rows
-    selected = op("Reshape", op.join([each.unsqueeze(2) for each in columns]), np.array([-1, 3], np.int64))
-    nms.outputs[0].replace_all_uses_with(op.value(selected.cast(INT64)), replace_graph_outputs=True)
-    remove_node(nms)
