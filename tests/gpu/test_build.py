@@ -239,3 +239,11 @@ def test_native_reports_a_collapse(native, tmp_path, caplog):
     assert record.precision == "INT8"
     assert (accuracy.ran_on, accuracy.collapsed) == ("engine", True)
     assert "ACCURACY COLLAPSED" in caplog.text
+
+
+def test_int8_with_no_data_is_right_on_pictures(project, tmp_path):
+    precision = trtkit.Precision(int8=True, fp16=True)
+    result = trtkit.build(project.model, tmp_path / "model.trt", precision=precision, shapes=RANGE, options=QUICK)
+    accuracy = result.record.accuracy
+    assert (accuracy.ran_on, accuracy.synthetic, result.record.timing_only) == ("engine", True, False)
+    assert result.record.int8.share > 0.85 and error_of(result.engine) < 0.05

@@ -172,3 +172,8 @@ def test_a_front_end_takes_the_one_convention_that_the_model_shows(tmp_path):
 def test_fp16_is_not_planned_for_bytes_that_the_biases_rule_out(tmp_path):
     assert not quantize(tmp_path, convolutions(gain=100, bias=100), None, format="fp16").result.fp32_nodes
     assert quantize(tmp_path, convolutions(gain=100, bias=0), None, format="fp16").result.fp32_nodes
+
+
+def test_a_model_that_takes_a_logarithm_is_checked_on_positive_noise(tmp_path):
+    result = quantize(tmp_path, convolutions("power", 1, "Log ({})"), None, format="fp16").result
+    assert "power 0.01 to 1" in result.data and 0 < result.accuracy.error < 0.01

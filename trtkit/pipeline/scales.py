@@ -13,6 +13,7 @@ from trtkit.core.names import listing
 from trtkit.core.reasons import Reason
 from trtkit.data.dataset import Dataset
 from trtkit.data.samples import is_float
+from trtkit.data.synthetic.samples import POSITIVE
 from trtkit.execution.input_values import RESCALED, layers_after
 from trtkit.execution.workload import Workload
 from trtkit.graph.edit import name_of
@@ -33,13 +34,14 @@ MOST_ALONE = 4  # inputs that are also scaled alone, since a ratio of two is ste
 
 
 def spanning(feed: Arrays, names: Collection[str], bounds: tuple[float, float]) -> Arrays:
-    """Return the feed with these inputs stretched to the bounds."""
+    """Return the feed with these inputs stretched to the bounds. One that is all positive stays so."""
 
     def stretched(array: Array) -> Array:
         values = array.astype(np.float64)
         spread = float(np.ptp(values)) if array.size > 1 else 0
         share = (values - values.min()) / spread if spread else np.ones_like(values)
         low, high = bounds if is_float(array.dtype) else (0, min(math.ceil(bounds[1]), BYTES[1]))
+        low = high * POSITIVE[0] if low <= 0 < values.min(initial=1) else low
         return np.asarray(low + share * (high - low)).astype(array.dtype)
 
     return {name: stretched(array) if name in names else array for name, array in feed.items()}

@@ -8,9 +8,10 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
-from trtkit.core.errors import InputError, UnsupportedError
+from trtkit.core.errors import InputError, TrtkitError, UnsupportedError
 from trtkit.core.names import fits_any
 from trtkit.core.shapes import Dims, ShapeProfile, TensorSpec
 from trtkit.data.batching import open_data
@@ -68,6 +69,8 @@ def source_of_samples(spec: BuildSpec, workload: Workload) -> Data:
     elif not noise_only:
         stated = workload.found.conventions if workload.found else _stated(spec)
         data = _with_pictures(data, workload.runnable(workload.model), workload.profiles[0], stated)
+    if not front and _gives_nan(workload, data) and not _gives_nan(workload, replace(data, positive=True)):
+        data = replace(data, positive=True)
     if data.others and data.evidence and precision.quantized:
         log.info("Nothing says how pictures are prepared. For tighter ranges, give %s.", _choices(data))
     # As many samples calibrate, select and test. A check takes each once under every convention.
@@ -93,6 +96,18 @@ def for_front_end(spec: BuildSpec, model: ir.Model, profile: ShapeProfile, data:
             f"or with no data, give its picture options, such as {_choices(found) or '--preprocess imagenet'}."
         )
     return found
+
+
+def _gives_nan(workload: Workload, data: FoundSynthetic) -> bool:
+    """Return whether noise of unknown scale makes an output NaN, as negative numbers do under a logarithm."""
+    model = workload.model
+    if not any(node.op_type in ("Log", "Pow", "Sqrt") for node in model.graph.all_nodes()):
+        return False
+    with suppress(TrtkitError):
+        if (samples := open_data(data, input_specs(model), workload.profiles[0], model)).unscaled:
+            outputs = workload.runner(model, workload.checked).run(next(samples.batches(1)).feed)
+            return any(np.isnan(array).any() for array in outputs.values())
+    return False
 
 
 def _choices(data: FoundSynthetic) -> str:

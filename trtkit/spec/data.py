@@ -277,6 +277,7 @@ class FoundSynthetic(SyntheticData):
     others: tuple[Preprocess, ...] = ()
     evidence: str = ""
     certain: bool = True
+    positive: bool = False  # noise of unknown scale stays above 0
 
     @property
     def conventions(self) -> tuple[Preprocess, ...]:

@@ -20,6 +20,7 @@ from trtkit.spec.data import FoundSynthetic, Layout, Preprocess, SyntheticData, 
 
 LEAST_SIDE = 8  # pixels. An axis that is shorter counts something else
 LONG_TEXTS = 16  # one text in so many has the profile's greatest length
+POSITIVE = 0.01, 1
 NO_PICTURES = "The picture options apply to no input: none has the shape of a picture of 1 or 3 channels."
 
 
@@ -80,6 +81,7 @@ class Synthetic(Noise):
         self._sizes = [spec.name for spec in free if layouts and _holds_size(spec)]
         rest = [spec for spec in free if spec.name not in (*self._roles, *self._sizes, *index_limits)]
         self.unscaled = tuple(spec.name for spec in rest if not is_mask(spec.name) and dtype_of(spec).itemsize > 1)
+        self.bounds |= {name: POSITIVE for name in self.unscaled if data.positive and self.bounds[name][0] < 0}
         # These get the convention, since neither a range nor their type says what their values are.
         self.prepared = tuple(spec.name for spec in pictured if spec.name not in self.given and spec.dtype != "uint8")
 
@@ -97,6 +99,7 @@ class Synthetic(Noise):
             parts.append(f"tokens in texts of mixed lengths, with special tokens {special}")
         noisy = [name for name in self._names if name not in (*self._layouts, *self._roles, *self._sizes)]
         if parts:
+            noisy = [name for name in noisy if not is_mask(name)]
             parts += [f"noise in {self.describe(noisy)}"] if noisy else []
         guess = f", a guess that --range replaces for {listing(self.unscaled)}" if self.unscaled else ""
         return f"synthetic samples (seed {self._seed}): {'; '.join(parts) or self.describe(noisy)}{guess}"
