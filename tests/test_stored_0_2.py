@@ -26,6 +26,8 @@ CACHES = {
     "corrected": ("model.onnx --int8", "--data pictures.npy"),
     "bert": ("bert.onnx --int8 --fp16 --layer-precision up0*:fp8 --layer-precision down0*:int4", "--data tokens.npz"),
 }
+FP16_BUILD = "gelu.onnx -o fp16.plan --fp16 --keep-fp32 y_node --save-onnx gelu.fp16.onnx"
+INT8_BUILD = f"{' '.join(CACHES['gated'])} -o int8.plan --calib-cache gated.cache"
 TUNE = "model.onnx --data pictures.npy --shape input:4x3x16x16 --max-error 0.2 --optimization-level 0"
 TUNE_BERT = "bert.onnx --data tokens.npz --shape input_ids:4x16 --shape attention_mask:4x16 --max-error 0.5"
 
@@ -136,8 +138,8 @@ def test_a_record_is_shown(cli, engine, lines):
     "line",
     [
         "model.onnx -o fp32.plan --shape input:1x3x16x16..2x3x16x16..4x3x16x16",
-        "gelu.onnx -o fp16.plan --fp16 --keep-fp32 y_node --save-onnx gelu.fp16.onnx",
-        f"{' '.join(CACHES['gated'])} -o int8.plan --calib-cache gated.cache",
+        f"{FP16_BUILD} --no-gate",
+        f"{INT8_BUILD} --no-fp16",
     ],
 )
 def test_only_the_new_release_makes_the_engine_of_a_record_stale(run, gpu, line, monkeypatch):
@@ -145,6 +147,11 @@ def test_only_the_new_release_makes_the_engine_of_a_record_stale(run, gpu, line,
         patch.setattr("trtkit.pipeline.reuse.__version__", "0.2.0")
         assert run(f"build {line}").result["reused"]
     assert run(f"build {line}").result["rebuilt_because"] == "trtkit changed"
+
+
+@pytest.mark.parametrize(("line", "reason"), [(FP16_BUILD, "gates changed"), (INT8_BUILD, "precision options changed")])
+def test_a_changed_default_makes_the_engine_of_a_record_stale(run, gpu, line, reason):
+    assert reason in run(f"build {line}").result["rebuilt_because"]
 
 
 @pytest.mark.parametrize("with_data", [True, False])

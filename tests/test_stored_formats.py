@@ -53,7 +53,7 @@ def test_a_gated_cache_is_used_without_calibrating_again(with_data):
 
 
 def test_an_option_at_its_default_is_no_part_of_a_key():
-    stored = {"max_error": 0.05, "min_int8_share": 0.5, "mask": None}
+    stored = {"max_error": 0.05, "check_on": "auto", "mask": None}
     assert without_defaults(trtkit.Check, stored) == without_defaults(trtkit.Check, plain(trtkit.Check(max_error=0.05)))
     assert without_defaults(trtkit.Check, stored) == {"max_error": 0.05}
 
@@ -73,7 +73,7 @@ def test_a_config():
     builds = trtkit.build_config()
     assert {name: (each.engine.as_posix(), each.record.precision) for name, each in builds.items()} == {
         "half": ("half.trt", "FP16"),
-        "cached": ("engines/cached.plan", "INT8"),
+        "cached": ("engines/cached.plan", "INT8+FP16"),
     }
     assert builds["half"].record.profiles == ({"input": "1x3x16x16..2x3x16x16..4x3x16x16"},)
 

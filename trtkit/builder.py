@@ -16,9 +16,9 @@ from trtkit.core.ends import Ends
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike, read_bytes
 from trtkit.core.record import Record, Target, read_record
-from trtkit.core.results import Accuracy, FormatSummary, Sparsity
+from trtkit.core.results import Accuracy, FormatSummary, Gate, Sparsity
 from trtkit.core.shapes import Shapes
-from trtkit.pipeline.advice import advise, warn_of_accuracy
+from trtkit.pipeline.advice import advise, warn_of_accuracy, warn_of_lost_formats
 from trtkit.pipeline.preflight.requirements import choose_tensorrt
 from trtkit.pipeline.reuse import build_key, why_rebuild
 from trtkit.pipeline.storage.tuned_plan import with_plan
@@ -73,6 +73,7 @@ class QuantizeResult:
     sparsity: Sparsity | None = None
     modules: dict[str, str] = field(default_factory=dict)
     ends: Ends = field(default_factory=Ends)
+    gate: Gate | None = None
 
 
 def build(
@@ -113,6 +114,7 @@ def run_build(spec: BuildSpec) -> BuildResult:
     spec = resolved(spec)
     read_bytes(spec.model, 1)
     spec = informed(with_plan(spec))
+    spec = replace(spec, precision=spec.precision.with_default_fp16())
     backend, target = choose_tensorrt(spec)
     engine = spec.destination
     old = read_record(engine)
@@ -176,7 +178,7 @@ def reduce_precision(
     target: Target | None = None,
     splits: "Splits | None" = None,
 ) -> "Verdict":
-    """Calibrate and simulate, and return layers to float until the gates hold. If they cannot, raise GateError.
+    """Calibrate and simulate, and return layers to a wider type until the gate holds, or else raise GateError.
 
     `target` is that of the engine, if one follows. The test samples of `splits` take the place of the spec's own.
     """
@@ -191,27 +193,28 @@ def reduce_precision(
     if not (simulated := check_in_simulation(spec, candidate, target)):
         return Verdict(candidate)
     verdict = control_accuracy(spec, *simulated)
-    require_gates(spec.check, verdict)
+    require_gates(spec, verdict)
     return explain_collapse(spec, verdict)
 
 
 def _compile_and_check(
     spec: BuildSpec, simulated: "Verdict", backend: Backend, validator: "Validator"
 ) -> "tuple[Built, Verdict]":
-    """Compile and check the engine. One that narrowly misses a gate is built once more, with more layers in float."""
-    from trtkit.evaluation.gates import missed
-    from trtkit.pipeline.accuracy_control import after_narrow_miss
+    """Compile and check the engine. One that misses the gate is built again, with more layers in a wider type."""
     from trtkit.pipeline.compile import compile_candidate
+    from trtkit.pipeline.engine_miss import after_engine_miss
     from trtkit.pipeline.validate import require_gates
 
-    built = compile_candidate(spec, simulated.candidate, backend)
-    verdict = validator.on_engine(simulated, built.engine)
-    if verdict.accuracy and (safer := after_narrow_miss(spec, simulated, verdict, validator)):
-        log.info("On the engine, %s. Building again with more layers in float.", missed(verdict.accuracy, spec.check))
-        built = compile_candidate(spec, safer.candidate, backend)
-        verdict = validator.on_engine(safer, built.engine)
-    require_gates(spec.check, verdict)
-    return built, verdict
+    retries = 0
+    while True:
+        built = compile_candidate(spec, simulated.candidate, backend)
+        verdict = validator.on_engine(simulated, built.engine)
+        reason = verdict.missed(spec.check)
+        if not (reason and (safer := after_engine_miss(spec, simulated, verdict, validator, retries))):
+            require_gates(spec, verdict)
+            return built, verdict
+        log.info("On the engine, %s. Building again with more layers in a wider type.", reason)
+        simulated, retries = safer, retries + 1
 
 
 def load_or_build(
@@ -294,7 +297,8 @@ def run_quantize(spec: BuildSpec, portable: bool = False) -> QuantizeResult:
     candidate = verdict.candidate
     save_model(with_ends(candidate.typed, workload.ends), spec.destination)
     save_cache(spec, candidate)
-    warn_of_accuracy(spec.check, candidate.timing_only, verdict.accuracy, verdict.summaries)
     found, formats = findings(spec, verdict, candidate.typed), built_formats(candidate.typed, candidate.recipe.plan)
     found["data"] = found["data"] or "none"
+    warn_of_lost_formats(spec, label_of(formats), found["gate"])
+    warn_of_accuracy(spec.check, candidate.timing_only, verdict.accuracy, verdict.summaries)
     return QuantizeResult(spec.destination, label_of(formats), **found)

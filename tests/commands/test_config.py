@@ -61,7 +61,7 @@ def test_builds_share_the_defaults(write):
         ("layer-precision = {'/head/*' = 'fp16'}", "--layer-precision /head/*:fp16"),
         ("range = {x = [0, 9]}\nseed = 0", "--range x:0,9"),
         ("images = 'p'\nmean = [0.5, 0.4, 0.3]\nstd = 0.25\nbgr = true", "--images p --mean .5,.4,.3 --std .25 --bgr"),
-        ("backend = ' rtx '\nfp16 = false\nplugin = []", "--backend rtx"),
+        ("backend = ' rtx '\nfp16 = false\ngate = false\nplugin = []", "--backend rtx --no-fp16 --no-gate"),
     ],
 )
 def test_a_key_means_what_its_flag_does(write, keys, flags):

@@ -14,7 +14,7 @@ from tests.support.models import normal, weight
 from tests.support.quantizing import uneven_depthwise
 
 DATA = normal(16, 16, 8, 8)
-PLAIN = ("--int8", "--method", "max", "--min-int8-share", 1, "--data", "data.npy", "--val-data", "data.npy")
+PLAIN = ("--int8", "--method", "max", "--no-gate", "--data", "data.npy", "--val-data", "data.npy")
 
 
 @pytest.fixture(autouse=True)

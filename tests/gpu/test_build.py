@@ -19,6 +19,7 @@ pytestmark = pytest.mark.gpu
 QUICK = trtkit.BuilderOptions(optimization_level=0)
 RANGE = ["input:1x3x16x16..4x3x16x16..8x3x16x16"]
 CORNERS = {f"input:{batch}x3x16x16" for batch in (1, 4, 8)}
+NO_GATE = trtkit.Check(gate=False)
 FIXED = ["input:4x3x16x16"]
 FEED = {"input": pictures.tensor()[:4]}
 
@@ -118,7 +119,7 @@ def test_timings_are_kept_by_default_and_combined(tmp_path, monkeypatch, caplog)
 def test_int8_with_fp16_from_the_command_line(project, cli):
     engine = project.folder / "int8.trt"
     result = cli(
-        "build", project.model, "-o", engine, "--int8", "--fp16", "--images", project.images.path,
+        "build", project.model, "-o", engine, "--int8", "--images", project.images.path,
         "--preprocess", "yolo", "--shape", *RANGE, "--optimization-level", 0, "--max-error", 0.1, "--json",
     )  # fmt: skip
     assert result.code == 0, result.err
@@ -135,7 +136,7 @@ def test_precision_by_hand_reaches_the_engine(project, tmp_path):
     )
     result = trtkit.build(
         project.model, tmp_path / "model.trt", precision=precision, data=project.images, shapes=FIXED,
-        options=replace(QUICK, extra_outputs=["conv1"]),
+        options=replace(QUICK, extra_outputs=["conv1"]), check=NO_GATE,
     )  # fmt: skip
     assert (result.record.int8.layers, result.record.int8.source) == (1, "given ranges")
 
@@ -176,10 +177,10 @@ def native(project):
     if not load_backend().can.native_calibrator:
         pytest.skip("this TensorRT has no calibrators")
 
-    def build(folder, data, model=project.model, shapes=FIXED, options=QUICK, **arguments):
-        precision = trtkit.Precision(int8=True, calibrator="native", calib_cache=folder / "model.cache")
+    def build(folder, data, model=project.model, shapes=FIXED, options=QUICK, check=NO_GATE):
+        precision = trtkit.Precision(int8=True, fp16=False, calibrator="native", calib_cache=folder / "model.cache")
         engine = folder / "model.trt"
-        return trtkit.build(model, engine, precision=precision, data=data, shapes=shapes, options=options, **arguments)
+        return trtkit.build(model, engine, precision=precision, data=data, shapes=shapes, options=options, check=check)
 
     return build
 
@@ -224,7 +225,7 @@ def test_native_with_a_source_that_fails_midway_leaves_nothing(native, tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["images"]
 
 
-def test_native_reports_a_collapse(native, tmp_path, caplog):
+def test_a_native_collapse_is_written_only_with_no_gate(native, tmp_path, caplog):
     # TensorRT takes INT8 only where it is faster, so the layers are large and it gets to time them.
     layers = " ".join(f"t{n + 1} = Conv <pads = [1, 1, 1, 1]> (t{n}, w{n})" for n in range(4))
     proto = models.model(
@@ -239,6 +240,8 @@ def test_native_reports_a_collapse(native, tmp_path, caplog):
     assert record.precision == "INT8"
     assert (accuracy.ran_on, accuracy.collapsed) == ("engine", True)
     assert "ACCURACY COLLAPSED" in caplog.text
+    record = native(tmp_path, data, model, (), trtkit.BuilderOptions(), trtkit.Check()).record
+    assert record.precision == "FP32" and record.gate.first_miss and record.accuracy.error < 0.01
 
 
 def test_int8_with_no_data_is_right_on_pictures(project, tmp_path):

@@ -18,7 +18,7 @@ def test_fp16_engine_survives_what_would_overflow(case, tmp_path):
         data=[feed],
         options=trtkit.BuilderOptions(optimization_level=0, optimize=False),
     )
-    assert at_risk <= set(result.record.fp32_nodes)
+    assert at_risk <= set(result.record.fp32_nodes) and result.record.gate.first_miss is None
     with trtkit.Engine(out) as engine:
         got = engine.infer(feed)["y"]
     assert got.dtype == np.float32

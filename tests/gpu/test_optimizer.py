@@ -18,7 +18,7 @@ def test_a_small_bert_in_int8_has_the_error_of_its_simulation(tmp_path, optimize
     source = models.save(encoders.bert(blocks=2, width=128, head=64, length=64, batch=8), tmp_path / "bert.onnx")
     precision = trtkit.Precision(int8=True, fp16=True, method="max")
     given = {"precision": precision, "data": [TOKENS], "options": trtkit.BuilderOptions(optimize=optimize)}
-    record = trtkit.build(source, **given, save_onnx=tmp_path / "built.onnx").record
+    record = trtkit.build(source, **given, check=trtkit.Check(gate=False), save_onnx=tmp_path / "built.onnx").record
     assert bool(record.fp32_nodes) != optimize and record.latency.median_ms > 0
     feed = {name: array[:8] for name, array in TOKENS.items()}
     with trtkit.Engine(tmp_path / "bert.trt") as engine:

@@ -101,7 +101,8 @@ def test_a_standard_plugin_builds_in_int8_and_is_profiled_from_a_new_process(tmp
     model, engine = models.save(detector(), tmp_path / "nms.onnx"), tmp_path / "nms.trt"
     data = [{"images": models.normal(1, 3, 16, 16, seed=seed)} for seed in range(8)]
     options = trtkit.BuilderOptions(optimization_level=0)
-    trtkit.build(model, engine, precision=trtkit.Precision(int8=True), data=data, options=options)
+    precision, check = trtkit.Precision(int8=True, fp16=False), trtkit.Check(gate=False)
+    trtkit.build(model, engine, precision=precision, data=data, check=check, options=options)
     with trtkit.Engine(engine) as loaded:
         found = loaded.infer(data[0])
     count = found["count"].item()

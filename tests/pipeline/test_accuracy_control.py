@@ -1,4 +1,4 @@
-"""Layers that return to float, for a gate or after a collapse."""
+"""Layers that return to a wider type until a gate holds, be it the user's or the default."""
 
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,7 @@ import trtkit
 from tests.support import models
 from tests.support.models import normal, weight
 from tests.support.quantizing import error_on, quantize, uneven_depthwise
-from trtkit.core.reasons import Reason
+from trtkit.core.reasons import FP32_FOR_A_GATE, Reason
 
 DATA = normal(48, 16, 8, 8)
 FRESH = {"x": normal(200, 16, 8, 8, seed=1)}
@@ -31,38 +31,75 @@ def classifier():
     return ending_in("float[N, 10] logits", "flat = Flatten (y)  logits = MatMul (flat, w)", w=weight(1024, 10))
 
 
-def test_a_collapse_is_mended_and_the_change_is_told(tmp_path, caplog):
-    got = quantize(tmp_path, uneven_depthwise(), DATA, method="entropy")
-    assert got.result.int8.float_nodes == {"depthwise_node": "returned to float, since INT8 lost too much accuracy"}
-    assert "returned depthwise_node to float" in caplog.text and "COLLAPSED" not in caplog.text
-    assert error_on(got, FRESH) == pytest.approx(got.result.accuracy.error, rel=0.3) and error_on(got, FRESH) < 0.1
+def cancelling():
+    """`y` is a small difference of large values, which neither INT8 nor half precision can hold."""
+    twin = weight(16, 16, 1, 1)
+    return models.model(
+        """(float[N, 16, 8, 8] x) => (float[N, 16, 8, 8] y) {
+            first = Conv <pads = [1, 1, 1, 1]> (x, w0)  active = Relu (first)
+            twins = Conv (active, w1)  y = Conv (twins, w2)
+        }""",
+        w0=weight(16, 16, 3, 3),
+        w1=np.concatenate([twin, twin + weight(16, 16, 1, 1, seed=1) / 5000]),
+        w2=np.hstack([np.eye(16), -np.eye(16)])[..., None, None] * 5000,
+    )
+
+
+@pytest.mark.parametrize("count", [8, 48])
+@pytest.mark.parametrize("decades", [1.1, 2], ids=["a loss", "a collapse"])
+def test_the_default_gate_returns_the_worst_layer(tmp_path, caplog, count, decades):
+    proto, data = uneven_depthwise(decades), DATA[:count]
+    assert error_on(quantize(tmp_path, proto, data, method="max"), FRESH) > 0.1
+    assert ("COLLAPSED" in caplog.text and "depthwise_node" in caplog.text) == (decades == 2)
+    caplog.clear()
+    got = quantize(tmp_path, proto, data, {}, method="max")
+    gate, accuracy = got.result.gate, got.result.accuracy
+    assert got.result.int8.reasons == {"depthwise_node": Reason.GATE} and not caplog.text
+    assert gate.default and gate.first_miss and gate.nearest.value < gate.nearest.most
+    assert accuracy.held_out and not accuracy.helped_choose and error_on(got, FRESH) < 0.1
 
 
 @pytest.mark.parametrize(
-    ("check", "precision"),
+    ("check", "precision", "option"),
     [
-        ({"min_int8_share": 1}, {}),
-        ({"min_int8_share": 0.99}, {}),
-        ({}, {"layer_precision": {"depthwise_node": "int8"}}),
-        ({}, {"tensor_ranges": {"spread": 900.0}}),
+        ({"min_int8_share": 0.99}, {}, "--min-int8-share 0.99"),
+        ({}, {"layer_precision": {"depthwise_node": "int8"}}, "--layer-precision"),
+        ({}, {"tensor_ranges": {"spread": 900.0}}, "--tensor-range"),
     ],
 )
-def test_a_collapse_that_may_not_be_mended_is_a_warning_that_names_the_worst_layer(tmp_path, caplog, check, precision):
-    result = quantize(tmp_path, uneven_depthwise(), DATA, check, method="entropy", **precision).result
-    assert next(iter(result.int8.worst_layers)) == "depthwise_node" and not result.int8.float_nodes
-    assert result.accuracy.collapsed and "ACCURACY COLLAPSED" in caplog.text and "depthwise_node" in caplog.text
+def test_only_the_users_own_options_make_a_gate_fail(tmp_path, check, precision, option):
+    with pytest.raises(trtkit.GateError, match=f"under {option}.*worst layers are depthwise_node"):
+        quantize(tmp_path, uneven_depthwise(), DATA, check, method="max", **precision)
+    assert not (tmp_path / "int8.onnx").exists()
 
 
-def test_the_cache_keeps_what_was_mended_unless_that_is_forbidden(tmp_path):
+@pytest.mark.parametrize(
+    ("formats", "label"),
+    [({"format": "fp16"}, "FP16"), ({"format": "bf16"}, "BF16"), ({"fp16": True, "method": "max"}, "INT8+FP16")],
+)
+def test_half_precision_returns_to_fp32_only_where_it_must(tmp_path, formats, label):
+    assert quantize(tmp_path, cancelling(), DATA, **formats).result.accuracy.error > 0.35
+    result = quantize(tmp_path, cancelling(), DATA, {}, **formats).result
+    assert result.fp32_nodes == dict.fromkeys(["twins_node", "y_node"], FP32_FOR_A_GATE)
+    assert result.precision == label and result.accuracy.error < 0.05
+
+
+@pytest.mark.parametrize(("error", "label"), [(0.003, "FP16"), (1e-5, "FP32")])
+def test_all_layers_return_if_need_be_and_the_label_says_so(tmp_path, caplog, error, label):
+    check = {"max_error": error, "min_int8_share": 0}
+    got = quantize(tmp_path, uneven_depthwise(0), DATA, check, method="max", fp16=True)
+    assert (got.result.precision, got.result.int8, got.ranges) == (label, None, {})
+    assert f"The result is {label}, as the gate leaves no layer in INT8" in caplog.text and error_on(got, FRESH) < error
+
+
+def test_the_cache_keeps_the_gates_layers_unless_there_is_no_gate(tmp_path):
     np.save(tmp_path / "data.npy", DATA)
     data, precision = trtkit.DataFiles(tmp_path / "data.npy"), {"method": "max", "calib_cache": tmp_path / "m.cache"}
-    first = quantize(tmp_path, uneven_depthwise(), data, **precision)
-    again = quantize(tmp_path, uneven_depthwise(), None, **precision)
-    assert again.result.data == "none"
-    assert again.model == first.model and again.result.int8.float_nodes == {
-        "depthwise_node": "returned to float, since INT8 lost too much accuracy"
-    }
-    assert not quantize(tmp_path, uneven_depthwise(), data, {"min_int8_share": 1}, **precision).result.int8.float_nodes
+    first = quantize(tmp_path, cancelling(), data, {}, fp16=True, **precision)
+    again = quantize(tmp_path, cancelling(), None, {}, fp16=True, **precision)
+    assert again.result.data == "none" and again.model == first.model and again.result.fp32_nodes
+    assert again.result.int8.reasons == {"twins_node": Reason.GATE, "y_node": Reason.GATE}
+    assert not quantize(tmp_path, cancelling(), data, **precision).result.int8.float_nodes
 
 
 def test_a_large_error_is_no_collapse_while_the_text_is_read_right(tmp_path, caplog):
@@ -84,24 +121,21 @@ def test_a_task_that_is_only_guessed_excuses_no_large_error(tmp_path):
     proto = models.model("(float[N, 16, 8, 8] x) => (float[N, 5, 8, 8] y) { y = Conv (x, w) }", w=kernel)
     path, precision = models.save(proto, tmp_path / "m.onnx"), trtkit.Precision(int8=True, tensor_ranges={"x": 5.0})
     run = partial(trtkit.quantize, path, tmp_path / "q.onnx", precision=precision, data=data)
-    assert run().accuracy.collapsed and run().accuracy.metrics["miou"].value == 1
+    ungated = run(check=trtkit.Check(gate=False)).accuracy
+    assert ungated.collapsed and ungated.metrics["miou"].value == 1
+    with pytest.raises(trtkit.GateError, match="collapse"):
+        run()
     with pytest.raises(trtkit.GateError, match="unless --task"):
         run(check=trtkit.Check(max_drop=0.01))
     assert not run(check=trtkit.Check(max_drop=0.01), task=trtkit.TaskOptions(tasks="segment")).accuracy.collapsed
 
 
-def test_a_rare_kind_of_sample_is_not_lost_by_being_set_aside(tmp_path, caplog):
+def test_a_rare_kind_of_sample_is_not_lost_by_being_set_aside(tmp_path):
     proto = models.model("(float[N, 16, 8, 8] x) => (float[N, 16, 8, 8] y) { y = Conv (x, w) }", w=weight(16, 16, 1, 1))
-    told = 0
     for rare in range(8):
         data = DATA[:8].copy()
         data[rare] *= 20
-        caplog.clear()
-        got = quantize(tmp_path, proto, data, method="max")
-        assert got.ranges["x"] == pytest.approx(np.abs(data).max())
-        assert got.result.accuracy.held_out != ("unlike the rest" in caplog.text)
-        told += not got.result.accuracy.held_out
-    assert told == 2
+        assert error_on(quantize(tmp_path, proto, data, {}, method="max"), {"x": data[[rare]]}) < 0.05
 
 
 def test_a_gate_returns_only_the_worst_layer_to_float(tmp_path):
@@ -186,7 +220,7 @@ def test_a_detector_gets_float_layers_for_its_scores_though_its_error_is_small(t
         head = Concat <axis = 1> (placed, scores)"""
     weights = {"shape": [0, 16, 64], "bias": np.float32(9), "boxes": boxes, "zero": [0], "four": [4], "one": [1]}
     proto = ending_in("float[N, 20, 64] head", tail, **weights)
-    wrong = quantize(tmp_path, proto, DATA, {"min_int8_share": 1}, method="max").result.accuracy
+    wrong = quantize(tmp_path, proto, DATA, method="max").result.accuracy
     assert wrong.error < 0.01 and wrong.collapsed and wrong.metrics["map"].value < 0.75
     for check in ({}, {"max_error": 0.01}):
         result = quantize(tmp_path, proto, DATA, check, method="max").result

@@ -34,7 +34,7 @@ def test_a_gate_that_does_not_apply(cli):
 
 def test_a_collapse_is_reported_also_when_the_engine_is_reused(build):
     for verb in ("Built", "Up to date"):
-        done = build(*INT8, *IMAGES, "--tensor-range", "pooled:0.001")
+        done = build(*INT8, *IMAGES, "--tensor-range", "pooled:0.001", "--no-gate")
         assert done.out.startswith(verb) and "COLLAPSED" in done.out
         assert "ACCURACY COLLAPSED" in done.err and "conv1_node" in done.err
 

@@ -93,7 +93,7 @@ def test_an_old_projects_cache_builds_with_no_images(build, header):
     CACHE.write_bytes(content)
     done = build()
     assert "covers 4 of the 4 tensors" in done.err and "ranges only" in done.err
-    assert (done.record.precision, done.record.int8.layers, done.record.timing_only) == ("INT8", 3, False)
+    assert (done.record.precision, done.record.int8.layers, done.record.timing_only) == ("INT8+FP16", 3, False)
     assert error_of(done.saved) < 0.05
     assert CACHE.read_bytes() == content and not COMPANION.exists()
 
@@ -108,7 +108,8 @@ def test_a_layer_that_the_cache_does_not_cover_stays_float(build):
 def test_another_tools_cache_is_used_and_checked_but_never_overwritten(build):
     CACHE.write_text(OLD)
     models.save(models.cnn(gain=50), "model.onnx")
-    assert "ACCURACY COLLAPSED" in build(*IMAGES).err
+    assert "ACCURACY COLLAPSED" in build(*IMAGES, "--no-gate").err
+    assert error_of(build(*IMAGES).saved, gain=50) < 0.1
     assert CACHE.read_text() == OLD and not COMPANION.exists()
 
 
@@ -116,7 +117,7 @@ def test_a_cache_mended_by_hand_is_kept(build):
     build(*IMAGES)
     cache = caches.read(CACHE)
     CACHE.write_text(mended := caches.render(replace(cache, ranges=cache.ranges | {"relu1": 0.001})))
-    done = build(*IMAGES, "--min-int8-share", 1)
+    done = build(*IMAGES, "--no-gate")
     assert "ranges only" in done.err and error_of(done.saved) > 0.1
     assert CACHE.read_text() == mended
 

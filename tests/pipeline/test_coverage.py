@@ -70,7 +70,7 @@ def test_a_reference_that_is_not_finite_passes_no_gate(tmp_path, caplog, bounds)
     with pytest.raises(trtkit.GateError, match="NaN"):
         reduce(tmp_path, proto, data=noise, max_error=0.1)
     assert not (tmp_path / "q.onnx").exists()
-    reduce(tmp_path, proto, data=noise)
+    assert reduce(tmp_path, proto, data=noise).precision == ("FP16" if bounds[0] == -0.01 else "FP32")
     assert "The check means little" in caplog.text
     assert reduce(tmp_path, proto, data=trtkit.RandomData(ranges={"x": (2, 9)}), max_error=0.1).accuracy.error > 0
 
@@ -140,7 +140,8 @@ def test_int8_that_clips_at_the_largest_shape_returns_to_float(tmp_path):
     precision = trtkit.Precision(int8=True, method="max", layer_precision={"y_node": "int8"})
     result = reduce(tmp_path, summing(1), precision, normal(30, 16, 32), shapes, **check)
     assert list(result.int8.float_nodes) == ["y_node"] and result.accuracy.shapes == ("x:1x512x32",)
-    assert reduce(tmp_path, summing(1), precision, normal(30, 16, 32), shapes).accuracy.collapsed_at == "x:1x512x32"
+    ungated = reduce(tmp_path, summing(1), precision, normal(30, 16, 32), shapes, gate=False)
+    assert ungated.accuracy.collapsed_at == "x:1x512x32"
 
 
 def test_a_shape_that_is_too_large_to_simulate_is_named(tmp_path, caplog, monkeypatch):

@@ -30,7 +30,7 @@ def _perceptron(workdir):
 @pytest.mark.parametrize(("format", "least"), [("fp8", 8.9), ("int4", 8.0)])
 def test_an_encoder_builds_for_the_gpus_that_have_the_format(build, cli, given, format, least, half):
     np.savez("tokens.npz", **encoders.tokens(24))
-    flags = (f"--{format}", *([f"--{half}"] if half else []), "--data", "tokens.npz")
+    flags = (f"--{format}", f"--{half or 'no-fp16'}", "--no-gate", "--data", "tokens.npz")
     record = build(*flags, model=models.save(encoders.bert(), "bert.onnx")).record
     assert record.precision == f"{format}+{half}".strip("+").upper() and getattr(record, format).layers == 6
     gpus = record.target.compute_capabilities
@@ -40,7 +40,7 @@ def test_an_encoder_builds_for_the_gpus_that_have_the_format(build, cli, given, 
 
 
 def test_a_cnn_builds_in_fp8(build):
-    done = build("--fp8", "--fp16", *IMAGES)
+    done = build("--fp8", "--no-gate", *IMAGES)
     assert done.record.precision == "FP8+FP16" and "FP8        2 layers" in done.out
 
 
@@ -49,7 +49,7 @@ def test_int4_builds_whatever_the_size_of_a_layer(build, inputs, outputs, label)
     text = f"(float[2, 4, {inputs}] x) => (float[2, 4, {outputs}] y) {{ wide = MatMul (x, w)  y = Tanh (wide) }}"
     np.save("data.npy", models.normal(32, 4, inputs))
     proto = models.model(text, w=models.weight(inputs, outputs) / 9)
-    assert build("--int4", "--fp16", *DATA, model=models.save(proto, "odd.onnx")).record.precision == label
+    assert build("--int4", "--no-gate", *DATA, model=models.save(proto, "odd.onnx")).record.precision == label
 
 
 @pytest.mark.parametrize(("format", "least"), [("fp8", 8.9), ("int4", 8.0)])
@@ -133,7 +133,7 @@ def test_evaluate_dump_and_compare_see_the_format(cli, format):
 
 @pytest.mark.parametrize("other", [["dump"], ["q.onnx", *DATA]])
 def test_compare_blames_an_fp8_range_and_finds_a_better_one(cli, other):
-    flags = ("--fp8", "--tensor-range", "active:0.1", "--min-int8-share", 1, *DATA)
+    flags = ("--fp8", "--tensor-range", "active:0.1", "--no-gate", *DATA)
     cli("quantize", "mlp.onnx", "-o", "q.onnx", *flags)
     cli("dump-tensors", "mlp.onnx", *flags, "--runtime", "onnxruntime", "-o", "dump")
     result = cli("compare", "mlp.onnx", *other, "--json").json["result"]

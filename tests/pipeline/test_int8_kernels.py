@@ -28,7 +28,7 @@ def build(workdir, machine, cli):
 
     def run(layers, *arguments):
         machine.on_build(lambda engine: engine.information.update(Layers=layers))
-        done = cli("build", "model.onnx", *IMAGES, "--force", *(arguments or INT8))
+        done = cli("build", "model.onnx", *IMAGES, "--force", "--no-gate", *(arguments or INT8))
         assert done.code == 0
         return read_record("model.trt").int8, " ".join(done.out.split())
 

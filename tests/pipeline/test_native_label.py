@@ -25,7 +25,7 @@ def in_float(text):
 def test_the_label_follows_the_layers(machine, cli, text, label):
     machine.install("8.6").on_build(lambda engine: engine.information.update(json.loads(text)["inspector"]))
     for reused in (False, True):
-        done = cli("build", "model.onnx", "--int8", "--calibrator", "native", *IMAGES, "--json")
+        done = cli("build", "model.onnx", "--int8", "--no-fp16", "--calibrator", "native", *IMAGES, "--json")
         assert (done.json["result"]["reused"], done.json["result"]["record"]["precision"]) == (reused, label)
         assert ("No layer runs in INT8" in done.err) == (label == "FP32")
 

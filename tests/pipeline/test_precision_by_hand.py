@@ -32,9 +32,9 @@ def test_layer_precision_needs_no_flag_and_the_last_glob_wins(build, given):
 
 def test_a_range_by_hand_overrides_the_file_which_overrides_calibration(build):
     Path("ranges.txt").write_bytes(b"\xef\xbb\xbf# from training\r\n\r\ninput: 2\r\nrelu1: 3\r\n")
-    saved = build(*INT8, *IMAGES, "--tensor-ranges", "ranges.txt", "--tensor-range", "relu1:7.5").saved
+    saved = build(*INT8, "--no-fp16", *IMAGES, "--tensor-ranges", "ranges.txt", "--tensor-range", "relu1:7.5").saved
     assert (range_of(saved, "input"), range_of(saved, "relu1")) == pytest.approx((2, 7.5))
-    assert range_of(saved, "pooled") == range_of(build(*INT8, *IMAGES).saved, "pooled")
+    assert range_of(saved, "pooled") == range_of(build(*INT8, "--no-fp16", *IMAGES).saved, "pooled")
 
 
 def test_ranges_for_every_tensor_need_no_data(build):

@@ -21,8 +21,8 @@ pytestmark = pytest.mark.usefixtures("workdir")
     [
         ((), "FP32", "FLOAT", 0, 1e-6),
         (("--fp16",), "FP16", "HALF", 1e-5, 3e-3),
-        (INT8, "INT8", "FLOAT", 1e-3, 0.03),
-        ((*INT8, "--fp16"), "INT8+FP16", "HALF", 1e-3, 0.03),
+        ((*INT8, "--no-fp16"), "INT8", "FLOAT", 1e-3, 0.03),
+        (INT8, "INT8+FP16", "HALF", 1e-3, 0.03),
     ],
 )
 def test_each_precision(build, given, flags, label, conv_type, least, most):
@@ -37,7 +37,7 @@ def test_each_precision(build, given, flags, label, conv_type, least, most):
     error = models.error(logits(done.saved), logits(models.cnn()))
     assert least <= error < most
     assert "TensorRT-RTX" in done.out and "compute capability 8.0" in done.out and RANGE in done.out
-    assert ("is the fast choice" in done.err) == (label == "INT8")
+    assert ("the default is met" in done.out) == bool(flags)
     if flags:
         if label == "FP16":  # only ONNX's own evaluator rounds the activations too
             error = models.error(ReferenceEvaluator(done.saved).run(None, FEED)[0], logits(models.cnn()))
@@ -112,7 +112,8 @@ def test_the_library_builds_from_an_iterable():
     batches = ({"input": FEED["input"][start : start + 5]} for start in range(0, 12, 5))
     precision = trtkit.Precision(int8=True, method="max")
     result = trtkit.build("model.onnx", "new/folder/é 1.plan", precision=precision, data=batches)
-    assert (result.engine, result.reused, result.record.int8.samples) == (Path("new/folder/é 1.plan"), False, 9)
+    assert (result.engine, result.reused, result.record.int8.samples) == (Path("new/folder/é 1.plan"), False, 6)
+    assert result.record.precision == "INT8+FP16" and result.record.gate.default
     assert read_record(result.engine) == result.record
 
 

@@ -131,7 +131,7 @@ def test_an_input_that_is_named_a_length_gets_that_of_its_sequence():
 @pytest.mark.parametrize("precision", [FP16, INT8])
 @pytest.mark.parametrize("pasts", [[0, 6, 7] * 4, [0] * 12])
 def test_an_empty_cache_is_valid_data(precision, pasts):
-    result = quantize(decoder(), precision, data=list(steps(pasts)), shapes=SHAPES)
+    result = quantize(decoder(), precision, data=list(steps(pasts)), shapes=SHAPES, check=trtkit.Check(gate=False))
     assert result.accuracy.error < 0.05 and "past_key:1x1x16x32" in result.accuracy.shapes[-1]
     assert trtkit.evaluate("out.onnx", reference="given.onnx", data=steps(pasts)).samples == 12
 

@@ -74,7 +74,8 @@ def test_a_fresh_copy_of_the_project_builds_nothing(again, tmp_path_factory, mon
 @pytest.mark.parametrize(
     ("more", "reason"),
     [
-        (["--fp16"], "the precision options changed"),
+        (["--no-fp16"], "the precision options changed"),
+        (["--no-gate"], "the check or its gates changed"),
         (["--keep-float", "stem_node"], "the precision options changed"),
         (["--shape", "2x3x16x16"], "the shapes changed"),
         (["--max-error", 0.5], "the check or its gates changed"),

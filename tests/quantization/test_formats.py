@@ -132,7 +132,7 @@ def test_a_gate_returns_layers_to_float(tmp_path, format):
     check = {"max_error": 0.85 * loose, "min_int8_share": 0.3}
     got = quantize(tmp_path, perceptron(), DATA, check, format=format)
     assert getattr(got.result, format).float_nodes and got.result.accuracy.error <= 0.85 * loose
-    with pytest.raises(trtkit.GateError, match=f"less {format.upper()} than"):
+    with pytest.raises(trtkit.GateError, match="under --min-int8-share"):
         quantize(tmp_path, perceptron(), DATA, {"max_error": 1e-4}, format=format)
 
 
@@ -166,7 +166,7 @@ def test_the_simulation_keeps_the_activation_before_an_fp8_pair(tmp_path, activa
         a = {activation}  b = Conv (a, w)  c = Relu (b)  y = Conv (c, w)
     }}"""
     proto, data = models.model(text, w=weight(32, 32, 1, 1), low=0.0, high=1.0), normal(16, 32, 4, 4)
-    got = quantize(tmp_path, proto, data, {"min_int8_share": 1}, format="fp8")
+    got = quantize(tmp_path, proto, data, format="fp8")
     (want,) = ReferenceEvaluator(got.model).run(None, {"x": data[:2]})
     assert models.error(simulated(got.model, {"x": data[:2]})["y"], want) < 1e-3 and got.result.accuracy.error < 0.1
 

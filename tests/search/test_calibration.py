@@ -21,7 +21,7 @@ from trtkit.quantization.smoothing import rescale
 from trtkit.search import ranges
 from trtkit.search.gptq import FeedbackRounder
 
-UNMENDED = {"min_int8_share": 1}
+UNMENDED = {"gate": False}
 
 
 def one_convolution(batch="N", size=32):

@@ -27,7 +27,7 @@ OPTIONS = trtkit.BuilderOptions(backend="rtx", optimization_level=0, target_gpus
 def build(folder, images):
     return trtkit.build(
         folder / "model.onnx",
-        precision=trtkit.Precision(int8=True, method="max", calib_cache=folder / "model.cache"),
+        precision=trtkit.Precision(int8=True, fp16=False, method="max", calib_cache=folder / "model.cache"),
         data=images and trtkit.ImageFolder(folder / images, trtkit.Preprocess("yolo")),
         check=trtkit.Check(check_on="simulation"),
         options=OPTIONS,

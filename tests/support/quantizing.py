@@ -14,9 +14,11 @@ def quantize(folder, proto, data, check=None, validation=None, format="int8", **
     """Gives trtkit's `result`, the `model` written, and `ranges` by quantized activation.
 
     With the data as its own `validation`, every sample both calibrates and checks.
+    There is no default gate unless `check` is given, so that a method's own result shows.
     """
     source, output = models.save(proto, folder / "float.onnx"), folder / f"{format}.onnx"
-    precision, check = trtkit.Precision(**{format: True}, **precision), trtkit.Check(**(check or {}))
+    precision = trtkit.Precision(**{format: True}, **precision)
+    check = trtkit.Check(gate=False) if check is None else trtkit.Check(**check)
     result = trtkit.quantize(source, output, precision=precision, data=data, check=check, validation=validation)
     model = onnx.load(output)
     onnx.checker.check_model(model, full_check=True)

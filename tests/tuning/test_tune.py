@@ -2,6 +2,7 @@
 
 import html
 import os
+import shlex
 import time
 from pathlib import Path
 
@@ -94,11 +95,17 @@ def test_a_failed_build_is_a_row_and_is_tried_again_by_the_next_run(tune, gpu):
     assert verdicts(tune("--json"))["FP16"] == "slower"
 
 
-def test_with_no_gate_it_states_the_default_for_the_task(tune):
+def test_with_no_gate_it_states_the_default_for_the_task(tune, cli):
     done = tune("--budget", "0", gate=())
-    assert "--max-drop 0.03, the default for the task" in done.out and "classify" in done.err
-    assert read_record("model.trt").settings["check"]["max_drop"] == 0.03
-    assert "--max-drop 0.03" in next(line for line in done.out.splitlines() if "trtkit build" in line)
+    assert "Gate: the default for the task" in done.out and "Loss / limit" in done.out
+    assert read_record("model.trt").gate.default
+    command = next(line for line in done.out.splitlines() if "trtkit build" in line)
+    assert "Up to date" in cli(*shlex.split(command)[1:]).out
+
+
+def test_with_no_fp16_the_float_layers_are_fp32(tune):
+    rows = tune("--no-fp16", "--json").json["result"]["candidates"]
+    assert rows[0]["name"] == "FP32" and {row["precision"] for row in rows} - {None, "FP8"} == {"FP32", "INT8"}
 
 
 def test_the_budget_is_kept_to_within_a_build_and_the_next_run_calibrates_and_builds_nothing_twice(tune, gpu):

@@ -41,8 +41,8 @@ def command(out: Output, only_list: bool, markdown: Path | None, **_: Any) -> No
     \b
     Examples:
       trtkit build model.onnx --fp16
-      trtkit build yolo.onnx --int8 --fp16 --images photos
-      trtkit build resnet.onnx --int8 --fp16 --images photos --preprocess imagenet
+      trtkit build yolo.onnx --int8 --images photos
+      trtkit build resnet.onnx --int8 --images photos --preprocess imagenet
 
     Defaults are in [brackets]. trtexec's common spellings work too.
     """

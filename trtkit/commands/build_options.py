@@ -110,7 +110,7 @@ def _precision(
         kinds[glob] = kind.lower()
     ranges = read_ranges(range_file) if range_file else {}
     ranges |= dict(parse_range(text, "--tensor-range") for text in tensor_range)
-    if int8_by_default and not {*REDUCED} & {*rest, *kinds.values()}:
+    if int8_by_default and not {*REDUCED} & {*filter(rest.get, rest), *kinds.values()}:
         rest["int8"] = True
     return Precision(layer_precision=kinds, tensor_ranges=ranges, **rest)
 
@@ -119,7 +119,7 @@ _PRECISION = [
     _flag("--int8", help="Run convolutions and matrix products in INT8."),
     _flag("--fp8", help="Run them in FP8, and attention too. Needs Ada or later."),
     _flag("--int4", help="Store the weights of matrix products in INT4. Needs Ampere or later."),
-    _flag("--fp16", help="Run in FP16 where the values fit. With --int8, this is the fast choice."),
+    click.option("--fp16/--no-fp16", default=None, help="Run in FP16 where values fit [in a quantized build: on]."),
     _flag("--bf16", help="Run in BF16."),
     _flag("--sparsity", help="Let TensorRT use weights that already have the 2:4 pattern."),
     click.option("--method", type=choice(Method), help="How ranges are chosen [auto]."),
@@ -147,11 +147,10 @@ check_options = option_group(
         ),
         click.option("--max-error", type=float, help="Gate: the largest relative L2 error of any output."),
         click.option("--min-agreement", type=float, help="Gate: the least share of top-1 classes or boxes that agree."),
+        click.option("--gate/--no-gate", default=None, help="With none of those, lose about a point at most [on]."),
+        click.option("--min-int8-share", type=float, help="Fail if less work stays quantized [0; 0.5 for your gate]."),
         click.option(
-            "--min-int8-share", type=float, help="The least work that accuracy control leaves quantized [0.5]."
-        ),
-        click.option(
-            "--check-samples", type=int, help="The most samples that judge [32; 1000 for --max-drop or --val-*]."
+            "--check-samples", type=int, help="The most samples that judge [up to 192; 1000 for --max-drop or --val-*]."
         ),
         click.option("--check-on", type=_choice(Check, "check_on"), help="engine demands a check on the GPU [auto]."),
         click.option("--mask", metavar="INPUT", help="Leave out the output positions where this input is 0."),

@@ -53,8 +53,8 @@ def command(budget: float, html: Path | None, out: Output, **values: Any) -> Non
       trtkit tune resnet.onnx --images photos --preprocess imagenet --shape input:32x3x224x224
       trtkit tune yolo.onnx --images train --val-images val --labels data.yaml --max-drop 0.01 --budget 30
 
-    It starts from FP16, INT8 and, where the GPU has it, FP8. --int4 adds that. With no gate, it takes a default for the
-    task. A second run goes on from the first.
+    It starts from FP16, INT8 and, where the GPU has it, FP8. --int4 adds that. The gate is that of `build`. A
+    second run goes on from the first.
     """
     context = click.get_current_context()
     given = {name: values[name] for name in values if context.get_parameter_source(name) is ParameterSource.COMMANDLINE}
@@ -96,8 +96,6 @@ def command(budget: float, html: Path | None, out: Output, **values: Any) -> Non
 def _options_to_repeat(typed: Mapping[str, Any], result: "TuneResult") -> Typed:
     options = {"model": typed["model"], "output": str(result.engine), "plan": str(result.plan)}
     options |= {name: typed[name] for name in PARAMETERS if name in typed and name not in _NOT_REPEATED}
-    if result.default_gate:
-        options["max_drop"] = f"{result.gate.max_drop:g}"
     from trtkit.runtime.building.timing_cache import cache_folder
 
     if result.timing_cache and result.timing_cache.parent != cache_folder():  # which a build finds by itself

@@ -13,13 +13,14 @@ class Reason(str, Enum):
     UNSCALED = "unscaled"
     UNCACHED = "uncached"
     UNCOMPARED = "uncompared"
-    ACCURACY = "accuracy"  # accuracy control, with no gate
+    ACCURACY = "accuracy"  # trtkit 0.2's accuracy control, with no gate
     GATE = "gate"
     GATE_RETRY = "gate-retry"  # the test samples had refused an earlier choice, and so had a say in this one
     TUNED = "tuned"
 
 
 FOR_A_GATE = {Reason.GATE, Reason.GATE_RETRY}
+FP32_FOR_A_GATE = "returned to FP32 to meet the gate"  # as a plan's `fp32_nodes` store it, so it never changes
 
 # The JSON of a result has the sentences too, which is why they are here and not in `report/`.
 _SENTENCES = {

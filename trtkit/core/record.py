@@ -11,7 +11,7 @@ from trtkit.core.ends import Ends
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
 from trtkit.core.model_info import ModelInfo
-from trtkit.core.results import Accuracy, BuildLatency, FormatSummary, Sparsity
+from trtkit.core.results import Accuracy, BuildLatency, FormatSummary, Gate, Sparsity
 from trtkit.core.serialization import plain, read_json, restore, to_json
 from trtkit.core.shapes import TensorSpec
 
@@ -90,6 +90,7 @@ class Record:
     info: ModelInfo | None = None
     ends: Ends = field(default_factory=Ends)
     class_names: tuple[str, ...] = ()  # by the build's labels
+    gate: Gate | None = None
 
 
 def record_path(engine: PathLike) -> Path:

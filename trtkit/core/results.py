@@ -90,6 +90,27 @@ class Accuracy:
 
 
 @dataclass(frozen=True)
+class Limit:
+    """A figure that a gate holds, where less is better, with the `most` that it allows."""
+
+    name: str
+    value: float
+    most: float
+
+
+@dataclass(frozen=True)
+class Gate:
+    """A gate that was met: the `default` one or the user's. `nearest` is the figure with the least room to spare.
+
+    `first_miss` says how it was missed before layers returned to a wider type.
+    """
+
+    default: bool
+    nearest: Limit | None = None
+    first_miss: str | None = None
+
+
+@dataclass(frozen=True)
 class FormatSummary:
     """What runs in one quantized format.
 

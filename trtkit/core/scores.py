@@ -40,7 +40,8 @@ class TaskScore:
     boxes or positions. `near_chance` is about the reference, or the model where it stands alone. `other_drops` are
     those of further figures that `--max-drop` holds, and `deviations` hold the values that no figure speaks for.
     A task is `certain` if the user, the labels or the outputs' values leave no other reading. `source` is the
-    model's file that names the task, if the user does not.
+    model's file that names the task, if the user does not. The default gate holds the smooth `stand_ins`, and the
+    `unlabelled_drops`, each with how many decisions it counts, which is 0 for a smooth one.
     """
 
     kind: str
@@ -60,4 +61,6 @@ class TaskScore:
     deviations: tuple[Deviation, ...] = ()
     certain: bool = False
     source: str | None = None
+    stand_ins: dict[str, float] = field(default_factory=dict)
+    unlabelled_drops: dict[str, tuple[float, int]] = field(default_factory=dict)
     _class_names: tuple[str, ...] = field(default=(), compare=False, repr=False)  # by the labels, for the record

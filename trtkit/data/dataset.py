@@ -122,6 +122,10 @@ class Dataset:
     def subset(self, indices: Iterable[int]) -> "Dataset":
         return replace(self, _indices=[self._indices[index] for index in indices])
 
+    def joined(self, other: "Dataset") -> "Dataset":
+        """Return these samples with those of another subset of the same data, in the data's order."""
+        return replace(self, _indices=sorted({*self._indices, *other._indices}))
+
     def split(self, count: int, seed: int = 0) -> tuple["Dataset", "Dataset"]:
         """Return a seeded draw of `count` samples, and the rest. A fixed batch size rounds it up to whole batches."""
         step = math.lcm(fixed_batch(self.inputs) or 1, 1 + self.paired)

@@ -10,6 +10,7 @@ from trtkit.core.results import OutputError
 from trtkit.core.shapes import Dims
 
 COLLAPSE_ERROR = 0.35  # an eighth of the output's energy is then noise, far more than rounding leaves in a sound model
+DEFAULT_ERROR = 0.1  # what the default gate allows an output of unknown meaning; a cosine of 0.99 is an error of 0.14
 LOST_ERROR = 0.9  # a channel that has become all zeros has an error of 1
 FAINT = 100  # a channel with this many times less energy than another has a tenth of its size
 CHANNEL_SHARE = 10  # the channels' mean error is divided by this in the loss, so that the whole tensor's leads

@@ -153,7 +153,7 @@ class Evaluator:
         """Run every sample and corner, and add up the results. The tasks' scores go to `scorecard`, if one is given."""
 
         def start() -> Tally:
-            card = scorecard or (Scorecard(self.tasks) if self.tasks else None)
+            card = scorecard or (Scorecard(self.tasks, for_gate=True) if self.tasks else None)
             return Tally(self.shapes, self._agreements, self._losses, card, self._error_intervals, self._order)
 
         tallies = defaultdict[str | None, Tally](start)

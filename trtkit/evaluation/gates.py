@@ -1,13 +1,14 @@
-"""Whether a measured accuracy meets the user's gates."""
+"""Whether a measured accuracy meets the user's gates, or else the default one."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from trtkit.core.errors import InputError
 from trtkit.core.names import listing
-from trtkit.core.results import Accuracy, OutputError
+from trtkit.core.results import Accuracy, Limit, OutputError
 from trtkit.core.scores import Deviation, Figure, TaskScore
 from trtkit.evaluation.advice import task_class
+from trtkit.evaluation.limits import ONE_POINT, Scaled, default_limits
 from trtkit.spec.options import Check
 
 ROUNDING = 1e-12  # one sample in a hundred is a drop of 0.01, whatever the subtraction's rounding makes of it
@@ -18,6 +19,9 @@ ROUNDING = 1e-12  # one sample in a hundred is a drop of 0.01, whatever the subt
 POINT_DEVIATION = 0.2
 SLICE_EXCESS = 2  # times that, for one slice
 LEAST_DROP = 0.0025  # a gate of no changed decision is still no gate of no rounding
+# Under the default gate, scores that only look like classes have the deviation of this drop, which is 0.35. Most of a
+# classifier's logits hardly vary, as EfficientNet-B0's above.
+GUESSED_CLASSES = 0.03
 MOST_DEVIATION = 0.9  # for any gate of decisions, since one answer for every input has about 1
 
 
@@ -34,9 +38,10 @@ def under(convention: str | None, reason: str) -> str:
 
 
 def _missed_alone(accuracy: Accuracy, check: Check) -> str | None:
-    if not check.gated:
+    if not (check.gated or check.gate):
         return None
-    if reason := unfounded(accuracy):
+    # The default gate goes by the values that the float model does define.
+    if (reason := unfounded(accuracy)) and (check.gated or nothing_compared(accuracy)):
         return reason
     if check.min_agreement is not None and accuracy.agreement is None:
         raise InputError(
@@ -46,12 +51,16 @@ def _missed_alone(accuracy: Accuracy, check: Check) -> str | None:
     if accuracy.error == math.inf:
         where = f" at {accuracy.collapsed_at}" if accuracy.collapsed_at else ""
         return f"an output has NaN, infinity or a shape that the float model's lacks{where}"
+    if check.by_default:
+        worst, _ = max(_limits(accuracy, check), key=_excess, default=(Limit("", 0, 1), 1))
+        over = f"{worst.name} is {worst.value:.3g}, over the default limit of {worst.most:.3g}"
+        return _collapse(accuracy) or (None if worst.value <= worst.most + ROUNDING else over)
     if check.max_error is not None and accuracy.error > check.max_error:
         return f"the error is {accuracy.error:.4g}, over --max-error {check.max_error:g}"
     if check.min_agreement is not None and (accuracy.agreement or 0) < check.min_agreement:
         judged = [output for output in accuracy.outputs if output.agreement is not None]
-        worst = next(output for output in judged if output.agreement == accuracy.agreement)
-        subject = f"the agreement of '{worst.name}'" if len(judged) > 1 else "agreement"
+        least = next(output for output in judged if output.agreement == accuracy.agreement)
+        subject = f"the agreement of '{least.name}'" if len(judged) > 1 else "agreement"
         return f"{subject} is {accuracy.agreement:.4g}, under --min-agreement {check.min_agreement:g}"
     if check.max_drop is not None and (reason := missed_drop(accuracy.tasks, accuracy.metrics, check.max_drop)):
         return reason
@@ -72,9 +81,58 @@ def _without_agreement(accuracy: Accuracy, check: Check) -> str | None:
 
 def missed_deviation(accuracy: Accuracy, check: Check) -> str | None:
     """Return how the values that no metric speaks for miss the gates, if they do. `--max-error` has its own limit."""
+    found = (_deviates([task], drop) for task in _all_tasks(accuracy) if (drop := _drop_for(task, check)) is not None)
+    return next(filter(None, found), None)
+
+
+def _all_tasks(accuracy: Accuracy) -> list[TaskScore]:
+    return [task for each in accuracy.each for task in each.tasks]
+
+
+def _drop_for(task: TaskScore, check: Check) -> float | None:
+    """Return the drop that decides how far a task's values may deviate, if the gate has one."""
+    if check.by_default:
+        return GUESSED_CLASSES if task_class(task).picks_a_class else ONE_POINT
     drops = [check.max_drop, None if check.min_agreement is None else 1 - check.min_agreement]
-    given = [drop for drop in drops if drop is not None]
-    return _deviates([task for each in accuracy.each for task in each.tasks], min(given)) if given else None
+    return min((drop for drop in drops if drop is not None), default=None)
+
+
+def _limits(accuracy: Accuracy, check: Check) -> Iterator[Scaled]:
+    """Yield the gate's figures with their limits."""
+    if check.by_default:
+        yield from default_limits(accuracy)
+    if check.max_error is not None:
+        yield Limit("the error", accuracy.error, check.max_error), 2
+    if check.min_agreement is not None and accuracy.agreement is not None:
+        yield Limit("the disagreement", 1 - accuracy.agreement, 1 - check.min_agreement), 2
+    for task in gated_tasks(accuracy.tasks) if check.max_drop is not None else ():
+        for name, drop in {str(task.metric): task.drop or 0.0, **task.other_drops}.items():
+            yield Limit(f"the drop of {name}", drop, check.max_drop or 0.0), 2 if task_class(task).held_whole else 1
+    for task in accuracy.tasks:
+        for each in task.deviations if (allowed := _drop_for(task, check)) is not None else ():
+            yield Limit(f"the deviation of '{each.output}'", scaled(each), deviation_limit(allowed or 0)), 2
+
+
+def _excess(figure: Scaled) -> float:
+    limit, power = figure
+    return math.inf if math.isnan(limit.value) else min(max(limit.value, 0) / (limit.most + ROUNDING), 1e100) ** power
+
+
+def nearest_limit(accuracy: Accuracy, check: Check) -> Limit | None:
+    """Return the figure that has the least room to spare, or is furthest over its limit."""
+    figures = [figure for each in accuracy.each for figure in _limits(each, check)]
+    return max(figures, key=_excess)[0] if figures and not nothing_compared(accuracy) else None
+
+
+def excess(accuracy: Accuracy, check: Check) -> float:
+    """Return the worst figure over its limit, on a scale that adds up over layers. It is over 1 if the gate is missed.
+
+    It is infinite if no figure says by how much, or if the samples lack the boxes that `--min-agreement` counts.
+    """
+    if check.min_agreement is not None and accuracy.agreement is None:
+        return math.inf
+    worst = max((_excess(figure) for each in accuracy.each for figure in _limits(each, check)), default=0.0)
+    return (worst if worst > 1 else math.inf) if missed(accuracy, check) else min(worst, 1)
 
 
 def where_checked(accuracy: Accuracy) -> str:
@@ -86,9 +144,13 @@ def unfounded(accuracy: Accuracy) -> str | None:
     for output in accuracy.outputs:
         if output.undefined:
             return f"the float model itself gives NaN or infinity in '{output.name}', so that cannot be compared"
-    if all(output.compared == 0 for output in accuracy.outputs):
+    if nothing_compared(accuracy):
         return "the float model gives no finite value for these samples, so nothing was compared"
     return None
+
+
+def nothing_compared(accuracy: Accuracy) -> bool:
+    return all(output.compared == 0 for output in accuracy.outputs)
 
 
 def scaled(deviation: Deviation) -> float:
@@ -144,7 +206,7 @@ def _collapse(accuracy: Accuracy) -> str | None:
 
 def undecided(accuracy: Accuracy, check: Check) -> str | None:
     """Return a sentence, if a 95% interval has a gate inside it and no other gate is clearly missed."""
-    if accuracy.collapsed or missed_deviation(accuracy, check):
+    if not check.gated or accuracy.collapsed or missed_deviation(accuracy, check):
         return None
     accuracy = next((each for each in accuracy.others if _missed_alone(each, check)), accuracy)
     intervals = list(_drop_intervals(accuracy.tasks, check.max_drop))

@@ -1,4 +1,4 @@
-"""The kinds of figure that a task can have: metrics, an agreement and a search loss."""
+"""The kinds of figure that a task can have: metrics, a stand-in, an agreement and a search loss."""
 
 import math
 from abc import ABC, abstractmethod
@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from trtkit.core.arrays import Array, Arrays
-from trtkit.evaluation.sample import Case
+from trtkit.evaluation.sample import Case, Sample
 
 REPLACED = 0.9  # of an output's squared error; the rest counts for what a task does not read, such as a head's masks
 MAX_DECIBELS = 100.0  # equal values have no finite figure
@@ -86,6 +86,18 @@ class Decibels(Mean):
     def drop(self, value: float, reference: float | None) -> float:
         """Return the root mean square error as a fraction of the scale, so that 0.01 is 40 dB."""
         return 0.0 if value >= MAX_DECIBELS else math.pow(10, -value / 20)
+
+
+class StandIn(ABC):
+    """Smooth figures against the reference, which the default gate holds in a metric's place. Less is better."""
+
+    @abstractmethod
+    def measure(self, got: Arrays, want: Arrays, sample: Sample, answers: tuple[Any, Any]) -> Any:
+        """Return what is kept of a sample, from the outputs for its batch or from the two sides' `answers`."""
+
+    @abstractmethod
+    def values(self, kept: Sequence[Any]) -> dict[str, float]:
+        """Return the figures by name, or none if the samples gave nothing to judge by."""
 
 
 class Ratio(ABC):

@@ -37,10 +37,14 @@ class Scores:
 
 
 class Scorecard:
-    """One model's `scores`: each task's metrics, the main one first. Those without labels need a reference."""
+    """One model's `scores`: each task's metrics, the main one first. Those without labels need a reference.
 
-    def __init__(self, tasks: TaskSet, has_reference: bool = True) -> None:
-        self.tasks = tasks
+    With `for_gate` it also measures what the default gate holds.
+    """
+
+    def __init__(self, tasks: TaskSet, has_reference: bool = True, for_gate: bool = False) -> None:
+        self.tasks, self._for_gate = tasks, for_gate
+        self._stand_ins: dict[Task, list[Any]] = defaultdict(list)
         self.scores: dict[Task, list[Scores]] = defaultdict(list)
         self._deviations: dict[Task, dict[int, DeviationSums]] = defaultdict(dict)
         for task in tasks.chosen:
@@ -58,7 +62,11 @@ class Scorecard:
         readable = {**matched, **{name: np.full(case.want[name].shape, np.nan, np.float32) for name in wrong}}
         for each in expected:
             task, outputs = each.task, matched if each.task.ragged else readable
-            self._add_sample(each, got if task.has_boxes or task.kind == "metric" else outputs)
+            answer, _ = self._add_sample(each, got if task.has_boxes or task.kind == "metric" else outputs)
+            if self._for_gate and task.stand_in:
+                self._stand_ins[task].append(
+                    task.stand_in.measure(outputs, case.want, each.sample, (answer, each.answer))
+                )
             if case.want and task.kind != "metric":
                 self._add_unread(task, outputs, case.want, each.sample)
 
@@ -124,7 +132,21 @@ class Scorecard:
             if isinstance(task, UserTask):
                 named = replace(named, other_drops=_unread_drops(verdicts.values(), task.with_labels.read))
             verdicts[task] = self._with_deviations(_verdict(named, task, self.scores[task], figures), task)
+            if self._for_gate:
+                verdicts[task] = self._with_gate_figures(verdicts[task], task, figures)
         return {task: verdicts[task] for task in self.tasks.chosen}, metrics
+
+    def _with_gate_figures(self, verdict: TaskScore, task: Task, figures: list[dict[str, Figure]]) -> TaskScore:
+        """Add the task's stand-ins, and the drops against the reference that they do not stand for."""
+        kept, drops = self._stand_ins.get(task), dict[str, tuple[float, int]]()
+        unlabelled = [pair for pair in zip(self.scores[task], figures, strict=True) if not pair[0].labelled]
+        for place, (scores, found) in enumerate([] if task.has_boxes else unlabelled):
+            (name, figure), metric = next(iter(found.items())), scores.metric
+            held = name in task.gated or not (place or task.stand_in)
+            if held and figure.value is not None and (drop := metric.drop(figure.value, figure.reference)) is not None:
+                drops[name] = drop, metric.judged(scores.kept) if metric.counts_hits else 0
+        stand_ins = task.stand_in.values(kept) if task.stand_in and kept else {}
+        return replace(verdict, stand_ins=stand_ins, unlabelled_drops=drops)
 
     def _with_deviations(self, verdict: TaskScore, task: Task) -> TaskScore:
         """Add the task's deviations. The user's metric speaks for the outputs that it reads, short of a collapse."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from trtkit.core.arrays import Array, Arrays
 from trtkit.data.samples import Size, is_cache
-from trtkit.evaluation.metric import Agreement, Loss, Metric
+from trtkit.evaluation.metric import Agreement, Loss, Metric, StandIn
 from trtkit.evaluation.sample import Case, Sample
 
 FEW = 8  # near-ties flip under any rounding, so fewer decisions than this prove nothing
@@ -98,7 +98,8 @@ class Task(ABC):
     held_whole: ClassVar[bool] = False  # its metric is a mean error, which one ruined slice hardly moves
     floor: ClassVar[float]  # the main figure without labels under which it has collapsed
     evidence: ClassVar[int] = 1  # how many samples, boxes or positions it takes to show that
-    # The default --max-drop without labels. Every changed answer then counts as a loss, though many turn right.
+    # What the default gate allows its `stand_in`, or else its main figure without labels. There every changed answer
+    # counts as a loss, though many turn right.
     default_drop: ClassVar[float] = 0.05
     # What to check if the reference scores near chance.
     chance_causes: ClassVar[str] = "the preprocessing (--preprocess, --mean, --std, --bgr) and the labels' class order"
@@ -113,6 +114,7 @@ class Task(ABC):
     without_labels: Sequence[Metric] = ()  # the main one first
     gated: Sequence[str] = ()  # further figures whose drop --max-drop holds
     agreement: Agreement | None = None
+    stand_in: StandIn | None = None
 
     @classmethod
     @abstractmethod

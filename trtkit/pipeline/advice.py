@@ -4,9 +4,8 @@ import logging
 from collections.abc import Mapping
 
 from trtkit.core.names import listing
-from trtkit.core.reasons import Reason
 from trtkit.core.record import Record
-from trtkit.core.results import Accuracy, FormatSummary, Split, summaries_of
+from trtkit.core.results import Accuracy, FormatSummary, Gate, Split, summaries_of
 from trtkit.evaluation.advice import warn_of_chance
 from trtkit.evaluation.gates import describe_deviation, undecided, unfounded
 from trtkit.pipeline.storage.tuned_plan import read_plan
@@ -29,26 +28,35 @@ def advise(spec: BuildSpec, backend: Backend, record: Record) -> None:
     gpu = find_gpu(options.device)
     if gpu and (reason := why_not_here(record.target, gpu)):
         log.warning("%s", reason)
-    if precision.calibrator == "native" and "INT8" not in record.precision:
+    widened = record.gate and record.gate.first_miss
+    if precision.calibrator == "native" and "INT8" not in record.precision and not widened:
         log.warning(
             "No layer runs in INT8: after its own calibration, TensorRT takes INT8 only where it times that as faster. "
             "--calibrator explicit puts INT8 in the graph."
         )
-    if precision.int8 and record.precision == "INT8":
-        log.info("The layers that are not INT8 run in FP32. --int8 --fp16 is the fast choice.")
-    elif record.precision in ("FP8", "INT4") and precision.quantized:
-        log.info("All that is not %s runs in FP32. Add --fp16 to have it in half precision.", record.precision)
     if record.sparsity and not record.sparsity.layers:
         log.warning("--sparsity changes nothing: no layer's weights have the 2:4 pattern. trtkit does not prune.")
     elif record.sparsity and record.precision == "FP32":
         log.warning("TensorRT has no sparse kernels for FP32. Add --fp16 or --int8.")
     if spec.plan and (tuned_for := read_plan(spec.plan).target) != record.target:
         log.warning("%s was tuned for %s. Another plan may be faster here.", spec.plan, tuned_for)
-    if precision.int8 and not spec.plan and not record.timing_only:
+    if record.int8 and not spec.plan and not record.timing_only:
         log.info("INT8 is not faster for every model and GPU. `trtkit tune` measures whether it pays.")
     if spec.data is not None and record.data is None and precision.label == "FP32":
         log.info("An FP32 build is not checked on the data unless it has a gate or --check-on engine.")
+    warn_of_lost_formats(spec, record.precision, record.gate)
     warn_of_accuracy(spec.check, record.timing_only, record.accuracy, summaries_of(record))
+
+
+def warn_of_lost_formats(spec: BuildSpec, label: str, gate: Gate | None) -> None:
+    """Warn if the gate has left no layer in a format that was asked for. The `label` names those that are left."""
+    lost = [each for each in spec.precision.label.split("+") if each not in ("FP32", *label.split("+"))]
+    if lost and gate and gate.first_miss:
+        log.warning(
+            "The result is %s, as the gate leaves no layer in %s. At first %s. To accept more loss, %s.",
+            *(label, " or ".join(lost), gate.first_miss),
+            "give --max-drop, --max-error or --no-gate" if gate.default else "loosen the gate",
+        )
 
 
 def warn_of_accuracy(
@@ -61,12 +69,6 @@ def warn_of_accuracy(
             label or "The model",
         )
         return
-    if first and (returned := [name for name, reason in first.reasons.items() if reason is Reason.ACCURACY]):
-        log.warning(
-            "%s lost too much accuracy, so trtkit returned %s to float, which leaves %s of the work in %s. "
-            "--min-int8-share limits this, and 1 turns it off.",
-            *(label, listing(returned), f"{sum(each.share or 0 for each in summaries.values()):.1%}", label),
-        )
     if accuracy is None:
         return
     if warn_of_chance(accuracy.tasks, accuracy.metrics):
@@ -96,10 +98,4 @@ def _warn_of_collapse(accuracy: Accuracy, summary: FormatSummary | None) -> None
         signs += [describe_deviation(each) for each in task.deviations if each.collapsed]
     signs += [f"'{each.name}' lost {each.lost_channels} channels" for each in accuracy.outputs if each.lost_channels]
     worst = f" The worst layers are {listing(summary.worst_layers)}." if summary and summary.worst_layers else ""
-    if summary is None:
-        remedy = "Find the cause with `trtkit compare`, and use --keep-fp32"
-    elif summary.method != "auto":
-        remedy = "Calibrate with --calibrator explicit --method auto, the defaults"
-    else:
-        remedy = "Use --keep-float, or a lower --min-int8-share"
-    log.warning("ACCURACY COLLAPSED: %s.%s %s. trtkit has not tried that.", ", ".join(signs), worst, remedy)
+    log.warning("ACCURACY COLLAPSED: %s.%s Without --no-gate, layers return to a wider type.", ", ".join(signs), worst)

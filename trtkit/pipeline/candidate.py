@@ -6,8 +6,9 @@ from functools import cached_property
 
 import onnx_ir as ir
 
-from trtkit.core.results import Accuracy, FormatSummary, RangeSource, Split
+from trtkit.core.results import Accuracy, FormatSummary, Gate, RangeSource, Split
 from trtkit.data.dataset import Dataset
+from trtkit.evaluation.gates import missed, nearest_limit, nothing_compared
 from trtkit.execution.workload import Workload
 from trtkit.graph.origins import origins_of
 from trtkit.graph.parser_forms import for_every_parser
@@ -18,6 +19,7 @@ from trtkit.quantization.formats import FORMATS, Format
 from trtkit.quantization.recipe import Recipe
 from trtkit.quantization.rewrite import portable_model, typed_model
 from trtkit.quantization.smoothing import rescaled_name
+from trtkit.spec.options import Check
 
 
 @dataclass(frozen=True)
@@ -88,13 +90,32 @@ class Candidate:
 class Verdict:
     """A candidate with what its check found.
 
-    `worst_layers` has the error that each causes alone, and `box_loss` is a detector's, from a simulation.
+    `worst_layers` has the error that each causes alone. `first_miss` says how the gate was missed before layers
+    returned to a wider type.
     """
 
     candidate: Candidate
     accuracy: Accuracy | None = None
     worst_layers: Mapping[str, float] = field(default_factory=dict)
-    box_loss: float = 0
+    first_miss: str | None = None
+
+    def is_gated(self, check: Check) -> bool:
+        """Return whether a gate holds it. An engine for timing has no default one."""
+        return self.accuracy is not None and (check.gated or (check.gate and not self.candidate.timing_only))
+
+    def missed(self, check: Check) -> str | None:
+        """Return how it misses its gate, if it does. Where nothing can be compared, only FP32 meets the default."""
+        if not (self.accuracy and self.is_gated(check)):
+            return None
+        plan = self.candidate.recipe.plan
+        trivial = check.by_default and nothing_compared(self.accuracy) and not (plan.needs_ranges or plan.half)
+        return None if trivial else missed(self.accuracy, check)
+
+    def gate(self, check: Check) -> Gate | None:
+        """Return the gate that it has met, if it had one."""
+        if not (self.accuracy and self.is_gated(check)):
+            return None
+        return Gate(check.by_default, nearest_limit(self.accuracy, check), self.first_miss)
 
     @property
     def summaries(self) -> dict[str, FormatSummary]:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from trtkit.core import files
@@ -35,9 +35,10 @@ class Matrix:
 
 
 def matrix_of(builds: Mapping[str, BuildSpec]) -> Matrix:
+    specs = {name: replace(spec, precision=spec.precision.with_default_fp16()) for name, spec in builds.items()}
     listed = (
         ListedBuild(name, spec.model, spec.destination, spec.precision.label, _key(name, spec))
-        for name, spec in builds.items()
+        for name, spec in specs.items()
     )
     return Matrix(tuple(listed))
 

@@ -9,8 +9,7 @@ from dataclasses import replace
 
 from trtkit.core import files
 from trtkit.core.record import Record, write_engine
-from trtkit.core.serialization import to_json
-from trtkit.evaluation.gates import missed
+from trtkit.core.serialization import plain
 from trtkit.graph.save import serialized
 from trtkit.pipeline.candidate import Candidate, Verdict
 from trtkit.pipeline.validate import Validator
@@ -37,10 +36,10 @@ def recheck(spec: BuildSpec, old: Record, simulated: Verdict, validator: Validat
     engine = files.read_bytes(spec.destination)
     if hashlib.sha256(engine).hexdigest() != old.plan_sha256:  # another build has finished meanwhile
         return None
-    accuracy = (validator.on_engine(simulated, engine) if validator else simulated).accuracy
-    if accuracy and missed(accuracy, spec.check):  # a build may still meet the gate, with more layers in float
+    verdict = validator.on_engine(simulated, engine) if validator else simulated
+    if verdict.missed(spec.check):  # a build may still meet the gate, with more layers in float
         return None
-    record = replace(old, accuracy=accuracy)
-    if to_json(accuracy) != to_json(old.accuracy):
+    record = replace(old, accuracy=verdict.accuracy, gate=verdict.gate(spec.check))
+    if plain(record) != plain(old):
         write_engine(spec.destination, engine, record)
     return record

@@ -7,7 +7,7 @@ from dataclasses import replace
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
 from trtkit.core.names import listing
-from trtkit.core.reasons import Reason
+from trtkit.core.reasons import FP32_FOR_A_GATE, Reason
 from trtkit.execution.workload import Workload
 from trtkit.pipeline.candidate import Calibration
 from trtkit.pipeline.planning import with_fp32_nodes
@@ -39,6 +39,9 @@ def _from_recipe(workload: Workload, start: Recipe, cached: Recipe, origin: str)
             "calibration. Give --images, --data or --text."
         )
     plan = start.plan.with_reasons({**cached.plan.float_nodes, **start.plan.float_nodes})
+    if plan.half:
+        for_gate = {name: why for name, why in cached.plan.fp32_nodes.items() if why == FP32_FOR_A_GATE}
+        plan = replace(plan, fp32_nodes={**for_gate, **plan.fp32_nodes})
     # Rounded weights mean nothing in another format, and INT8's ranges clip more than FP8 has need to.
     for name, format in plan.quantized.items():
         if name in workload.work and (stored := cached.plan.quantized.get(name, INT8)) is not format:

@@ -22,7 +22,7 @@ from trtkit.data.fingerprints import fingerprint
 from trtkit.evaluation.labels.places import behind_yaml
 from trtkit.spec.build import FEW_SAMPLES, BuildSpec
 from trtkit.spec.data import Data, path_of
-from trtkit.spec.options import changed
+from trtkit.spec.options import GATED_SHARE, changed
 from trtkit.spec.tasks import TaskOptions, metric_file
 
 # These count only where they are given, which keeps the hashes of trtkit 0.2.
@@ -75,18 +75,22 @@ def cache_key(spec: BuildSpec, target: Target, model_digest: str) -> str | None:
 
 def shaping_options(spec: BuildSpec) -> dict[str, Any]:
     """Return the options that shape the engine. Files are left out, since they count by their content."""
-    # The hashes of trtkit 0.2 have 32 for no --check-samples, so a 32 that makes a difference is set apart.
-    samples = spec.check_key.get("check_samples")
-    samples = FEW_SAMPLES if samples is None else [samples] if samples == FEW_SAMPLES else samples
     options = replace(
         spec.options, freeze={}, plugins=(), timing_cache=None, backend="auto", device=0, measure_latency=True
     )
     given = changed(options)
+    check, precision = plain(spec.check), replace(spec.precision, calib_cache=None, fp16=bool(spec.precision.fp16))
+    # The hashes of trtkit 0.2 have these values for an option that was not given, so a given one is set apart.
+    for name, absent in {"check_samples": FEW_SAMPLES, "min_int8_share": GATED_SHARE}.items():
+        value = spec.check_key.get(name)
+        check[name] = absent if value is None else [value] if value == absent else value
+    if "gate" not in spec.check_key:
+        del check["gate"]
     return {
         # The order of the globs matters.
-        "precision": (replace(spec.precision, calib_cache=None), list(spec.precision.layer_precision)),
+        "precision": (precision, list(spec.precision.layer_precision)),
         "shapes": spec.shapes,
-        "check": plain(spec.check) | {"check_samples": samples},
+        "check": check,
         "options": {name: value for name, value in plain(options).items() if name in given or name not in _OF_ENDS},
     }
 

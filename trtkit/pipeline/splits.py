@@ -14,10 +14,14 @@ from trtkit.pipeline.ends import open_source
 from trtkit.pipeline.preflight.samples import require_fitting, require_variety, without_copies
 from trtkit.pipeline.storage.cache import CachedCalibration
 from trtkit.pipeline.storage.tuned_plan import TunedPlan, split_key
-from trtkit.spec.build import FEW_SAMPLES, BuildSpec
+from trtkit.spec.build import BuildSpec
 from trtkit.spec.data import with_found
 
 log = logging.getLogger(__name__)
+
+# Under the default gate, a sixteenth of a large set tests, up to MOST_TESTED. Every trial of a search runs on the
+# samples that select, so those stay fewer.
+MOST_TESTED, MOST_SELECTING = 128, 64
 
 
 @dataclass(frozen=True)
@@ -46,9 +50,10 @@ def split_data(spec: BuildSpec, workload: Workload, fitted: bool, cached: Cached
     if spec.validation is not None:
         splits = _with_validation(spec, workload, fitted, cached is not None)
     elif fitted and not data.timing_only and (cached is None or cached.provenance is not None):
-        splits = _set_aside(spec, data, cached)
-        if gated and calibrating:
-            splits = _without_copies(splits)
+        splits = (_set_aside_thirds if gated else _set_aside_quarters)(spec, data, cached)
+        apart = spec.check.gate and varied and not data.synthetic and splits.used_for == Split.TEST
+        if calibrating and (gated or apart):
+            splits = _without_copies(splits, gated)
     else:
         splits = _split_unfitted(spec, data, data, Split.of(calibration=fitted))
     reasons = cached.reasons if cached else set()
@@ -80,32 +85,56 @@ def without_check(spec: BuildSpec, workload: Workload) -> Splits:
     return Splits(workload.data, None, Split.CALIBRATION)
 
 
-def _set_aside(spec: BuildSpec, data: Dataset, cached: CachedCalibration | None) -> Splits:
-    """Set a third of the samples aside to test a gate, and another to select. With no gate, a quarter tests."""
-    limit, gated = spec.check_samples, spec.check.gated
-    test, rest = data.split(min(limit, max(1, len(data) // 3) if gated else len(data) // 4), seed=1)
-    if gated and not len(rest):
+def _set_aside_thirds(spec: BuildSpec, data: Dataset, cached: CachedCalibration | None) -> Splits:
+    """Set a third of the samples aside to test the user's gate, and another to select."""
+    limit = spec.check_samples
+    test, rest = data.split(min(limit, max(1, len(data) // 3)), seed=1)
+    if not len(rest):
         raise InputError("A gate needs samples besides those that calibrate. Give more data.")
-    if not len(test) or not len(rest) or (cached and cached.samples > len(rest)):
-        drawn = data.split(limit, seed=1)[0]
-        return Splits(data, drawn, Split.of(calibration=True), drawn, drawn)
+    if cached and cached.samples > len(rest):
+        return _all_at_once(data, limit)
     selection, calibration = rest.split(min(limit, len(rest) // 2), seed=2)
-    if not (gated and len(selection) and len(calibration)):
+    if not (len(selection) and len(calibration)):
         return Splits(rest, test, Split.TEST, rest.split(limit, seed=2)[0], test)
     # trtkit 0.1 calibrated on all the rest, and let the test samples select too.
     selected = bool(cached and cached.samples > len(calibration) and cached.reasons & FOR_A_GATE)
     return Splits(calibration, test, Split.of(selection=selected), selection, test)
 
 
-def _without_copies(splits: Splits) -> Splits:
+def _set_aside_quarters(spec: BuildSpec, data: Dataset, cached: CachedCalibration | None) -> Splits:
+    """Set a quarter of the samples aside to test and, under the default gate, another to select.
+
+    That gate's figures are smooth, and need few samples. Until it is missed, both quarters check.
+    """
+    check, limit = spec.check, spec.check_samples
+    if check.gate and check.check_samples is None:
+        limit = max(limit, min(len(data) // 16, MOST_TESTED))
+    unseen = len(data) - (cached.samples if cached else 0)
+    test, rest = data.split(min(limit, len(data) // 4, unseen), seed=1)
+    if not len(test) or not len(rest) or (cached and cached.samples > len(rest)):
+        return _all_at_once(data, limit)
+    selection, calibration = rest.split(min(len(test), MOST_SELECTING), seed=2)
+    if not (check.gate and len(calibration)) or (cached and cached.samples > len(calibration)):
+        return Splits(rest, test, Split.TEST, selection, test)
+    return Splits(calibration, test if check.check_samples else test.joined(selection), Split.TEST, selection, test)
+
+
+def _all_at_once(data: Dataset, limit: int) -> Splits:
+    drawn = data.split(limit, seed=1)[0]
+    return Splits(data, drawn, Split.of(calibration=True), drawn, drawn)
+
+
+def _without_copies(splits: Splits, gated: bool) -> Splits:
     assert splits.test is not None and splits.selection is not None
     test = without_copies(splits.test, splits.calibration, splits.selection)
-    if not len(test):
+    if len(test):
+        return replace(splits, check=test if splits.check is splits.test else test.joined(splits.selection), test=test)
+    if gated:
         raise InputError(
             "The data is too uniform for a gate: each sample that was set aside to judge it is a copy of one that "
             "calibrates. Give more samples that differ."
         )
-    return replace(splits, check=test, test=test)
+    return replace(splits, used_for=Split.of(calibration=True))
 
 
 def _with_validation(spec: BuildSpec, workload: Workload, fitted: bool, cached: bool) -> Splits:
@@ -128,11 +157,9 @@ def _split_unfitted(spec: BuildSpec, calibration: Dataset, data: Dataset, used_f
     """Split the data that calibration does not use into selection and test sets. Until a gate is missed, all checks."""
     limit = spec.check_samples
     drawn = data.split(limit, seed=1)[0]
-    if not spec.check.gated:
-        selection = calibration.split(spec.check.check_samples or FEW_SAMPLES, seed=2)[0]
-        return Splits(calibration, drawn, used_for, selection, drawn)
     test, rest = data.split(min(limit, (len(data) + 1) // 2), seed=1)
-    return Splits(calibration, drawn, used_for, rest.split(limit, seed=2)[0] if len(rest) else test, test)
+    selection = rest.split(limit if spec.check.gated else min(limit, MOST_SELECTING), seed=2)[0]
+    return Splits(calibration, drawn, used_for, selection if len(rest) else test, test)
 
 
 def _announce(workload: Workload, data: Dataset, title: str) -> None:

@@ -11,7 +11,7 @@ from trtkit.data.dataset import Dataset
 from trtkit.evaluation.check import Simulator, engine_evaluator
 from trtkit.evaluation.corners import beyond_simulation
 from trtkit.evaluation.evaluator import Evaluator
-from trtkit.evaluation.gates import missed, undecided, unfounded, where_checked
+from trtkit.evaluation.gates import nothing_compared, undecided, unfounded, where_checked
 from trtkit.execution.engine_runner import EngineRunner
 from trtkit.execution.noise import own_noise, random_nodes
 from trtkit.execution.onnx_runner import CannotRun
@@ -19,10 +19,9 @@ from trtkit.execution.workload import Workload
 from trtkit.pipeline.candidate import Candidate, Verdict
 from trtkit.pipeline.ends import outer
 from trtkit.quantization.existing import is_quantized
-from trtkit.quantization.formats import label_of
 from trtkit.runtime.target import usable_gpu
 from trtkit.spec.build import BuildSpec
-from trtkit.spec.options import Check
+from trtkit.spec.options import QUANTIZED
 from trtkit.spec.tasks import TaskOptions
 
 log = logging.getLogger(__name__)
@@ -96,7 +95,7 @@ def checks_on_engine(spec: BuildSpec, candidate: Candidate, target: Target | Non
 def simulate(candidate: Candidate, simulator: Simulator) -> Verdict:
     """Simulate the candidate on the samples of its check, which the `simulator` has."""
     outcome = simulator.simulate(candidate.typed, "Checking against the float model", intervals=True)
-    return Verdict(candidate, outcome.accuracy.on_samples(candidate.used_for), box_loss=outcome.box_loss)
+    return Verdict(candidate, outcome.accuracy.on_samples(candidate.used_for))
 
 
 def check_in_simulation(
@@ -153,26 +152,40 @@ def _note_limits(candidate: Candidate, data: Dataset) -> None:
         )
 
 
-def require_gates(check: Check, verdict: Verdict) -> None:
-    """Raise GateError, with a remedy, if the verdict misses a gate."""
+def require_gates(spec: BuildSpec, verdict: Verdict) -> None:
+    """Raise GateError, with what stands in the way, if the verdict misses its gate."""
     accuracy = verdict.accuracy
-    if accuracy is None or not (reason := missed(accuracy, check)):
+    if accuracy is None or not (reason := verdict.missed(spec.check)):
         return
-    if unfounded(accuracy):
+    if unfounded(accuracy) and (spec.check.gated or nothing_compared(accuracy)):
         remedy = "Give data that the model can take: --images, --data, --text, or --range for random data."
     elif noise := own_noise(verdict.candidate.workload.original, accuracy.ran_on == "engine"):
         remedy = noise
-    elif any(task.near_chance for task in accuracy.tasks):
+    elif spec.check.gated and any(task.near_chance for task in accuracy.tasks):
         remedy = "Check the preprocessing and the labels' class order."
-    elif verdict.worst_layers and accuracy.ran_on == "simulation":
-        remedy = (
-            f"Meeting it would leave less {label_of(verdict.candidate.recipe.plan.formats)} than "
-            f"--min-int8-share {check.min_int8_share:g}. "
-            f"The worst layers are {listing(verdict.worst_layers)}."
-        )
     else:
-        remedy = "Keep more in higher precision with --keep-float or --keep-fp32, or loosen the gate."
-    if doubt := undecided(accuracy, check):
+        remedy = _obstacles(spec, verdict)
+    if doubt := undecided(accuracy, spec.check):
         remedy = f"{doubt} {remedy}"
     result = {"accuracy": accuracy, "int8": None, **verdict.summaries}
     raise GateError(f"The gate is missed {where_checked(accuracy)}: {reason}. {remedy} Nothing was written.", result)
+
+
+def _obstacles(spec: BuildSpec, verdict: Verdict) -> str:
+    """Name the user's options that keep layers from returning to a wider type."""
+    check, precision, plan = spec.check, spec.precision, verdict.candidate.recipe.plan
+    reduced = plan.needs_ranges or (plan.half and check.gated)
+    share = f"--min-int8-share {check.least_share:g}"
+    binding = {
+        share + ", the default beside your own gate" * (check.min_int8_share is None): reduced and check.least_share,
+        "--layer-precision": {*precision.layer_precision.values()} - {"fp32", *(QUANTIZED if check.gated else ())},
+        "--tensor-range": plan.quantized and precision.tensor_ranges and not check.gated,
+        "--io-type fp16": plan.half_io,
+    }
+    options = ["--plan"] if spec.plan else [option for option, binds in binding.items() if binds]
+    loosen = "loosen the gate" if check.gated else "accept the loss with --max-drop, --max-error or --no-gate"
+    if not options:
+        tf32 = verdict.accuracy and verdict.accuracy.ran_on == "engine" and spec.options.tf32
+        return f"FP32 misses it too. {f'Try --no-tf32, or {loosen}' if tf32 else loosen.capitalize()}."
+    worst = f" The worst layers are {listing(verdict.worst_layers)}." if verdict.worst_layers else ""
+    return f"No more may return to a wider type under {listing(options)}. Lift that, or {loosen}.{worst}"

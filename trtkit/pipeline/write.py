@@ -96,6 +96,7 @@ def findings(spec: BuildSpec, verdict: Verdict, model: ir.Model) -> dict[str, An
         "sparsity": count_sparse(model) if spec.precision.sparsity else None,
         "fp32_nodes": candidate.fp32_nodes,
         "accuracy": verdict.accuracy and replace(verdict.accuracy, synthetic=synthetic),
+        "gate": verdict.gate(spec.check),
         "rewrites": dict(candidate.workload.rewrites),
         "ends": candidate.workload.ends or ends_in(model.metadata_props),
         "modules": unsaid_modules(candidate.workload.original),
@@ -108,11 +109,13 @@ def save_cache(spec: BuildSpec, candidate: Candidate, native_text: str | None = 
     path, text = spec.precision.calib_cache, native_text
     if path is None or calibration.cached or candidate.timing_only or not spec.has_real_data:
         return
-    if recipe.plan.quantized:
+    # Where the gate has returned every layer, the cache still spares the next build the search.
+    explicit = bool(recipe.plan.quantized or recipe.ranges)
+    if explicit:
         known = tensors(workload.original)
         text = render(TextCache(HEADER, {name: limit for name, limit in recipe.ranges.items() if name in known}))
     if text is not None:
-        stored = for_original(recipe, workload) if recipe.plan.quantized else None
+        stored = for_original(recipe, workload) if explicit else None
         write_cache(path, text, provenance_of(spec, workload), stored, calibration.peaks, calibration.samples)
 
 

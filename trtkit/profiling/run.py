@@ -144,6 +144,7 @@ def _saved(source: Source, information: dict[str, Any] | None) -> Profile:
 
 def _build(model: Path, precision: Precision, options: BuilderOptions, **inputs: Any) -> Path:
     require_gpu(options.device, "Profiling")
+    precision = precision.with_default_fp16()
     # A name of its own: MODEL.trt may be an engine that the user built with other options.
     output = default_engine(model).with_suffix(f".{precision.label.lower().replace('+', '-')}.profile.trt")
     if (precision.input_type == "uint8" or options.frame) and inputs["data"] is None and not precision.calib_cache:

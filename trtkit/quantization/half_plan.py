@@ -79,6 +79,11 @@ def nodes_for_fp32(
     return {name_of(node): reasons[node] for node in nodes if node in reasons}
 
 
+def nodes_in_half(model: ir.Model, fp32_nodes: Collection[str]) -> list[str]:
+    """Return the nodes that compute in half precision if these stay FP32, in graph order."""
+    return [name_of(node) for node in model.graph.all_nodes() if node.name not in fp32_nodes and _computes_floats(node)]
+
+
 def _computes_floats(node: ir.Node) -> bool:
     if node.op_type in (*QDQ, "Shape", "Size") or subgraphs(node):
         return False

@@ -22,12 +22,13 @@ class Selection:
     """The nodes that the user's globs name.
 
     `unquantized` maps nodes to the option that asks for it, and `quantized` to the format that a glob asks for.
-    `only_half` is None when every node may go to half precision.
+    `half` has those that a glob puts in half precision, and `only_half` is None when every node may go there.
     """
 
     unquantized: dict[str, InFloat]
     quantized: dict[str, Format]
     fp32: set[str]
+    half: set[str]
     only_half: set[str] | None
 
 
@@ -55,13 +56,13 @@ def select(model: ir.Model, precision: Precision, removed: Sequence[str]) -> Sel
     unquantized |= dict.fromkeys(matching(precision.keep_float, "--keep-float"), "--keep-float")
     kept = matching(precision.keep_fp32, "--keep-fp32")
     unquantized |= dict.fromkeys(kept, "--keep-fp32")
+    half = {name for name, kind in kinds.items() if kind == precision.half}
     return Selection(
         {name: InFloat(Reason.OPTION, option) for name, option in unquantized.items()},
         quantized={name: FORMATS[kind] for name, kind in kinds.items() if kind in QUANTIZED},
         fp32={*kept, *(name for name, kind in kinds.items() if kind == "fp32")},
-        only_half=None
-        if precision.fp16 or precision.bf16
-        else {n for n, kind in kinds.items() if kind == precision.half},
+        half=half,
+        only_half=None if precision.fp16 or precision.bf16 else half,
     )
 
 

@@ -10,7 +10,7 @@ from trtkit.builder import BuildResult, QuantizeResult
 from trtkit.core.ends import Ends
 from trtkit.core.names import listing
 from trtkit.core.record import Record
-from trtkit.core.results import Accuracy, FormatSummary, Split, summaries_of
+from trtkit.core.results import Accuracy, FormatSummary, Gate, Split, summaries_of
 from trtkit.core.shapes import ShapeRange, show
 from trtkit.evaluation.gates import where_checked
 from trtkit.report.scores import describe, describe_held, figure_cells
@@ -88,6 +88,8 @@ def _print_rows(console: Console, rows: list[tuple[str, str]]) -> None:
 
 def _precision_rows(result: Record | QuantizeResult) -> Rows:
     yield "Precision", result.precision + (" (timing only: calibrated on random data)" if result.timing_only else "")
+    if result.gate:
+        yield from _gate_rows(result.gate)
     if result.data:
         yield "Data", result.data
     if result.rewrites:
@@ -101,6 +103,11 @@ def _precision_rows(result: Record | QuantizeResult) -> Rows:
         yield from _accuracy_rows(
             result.accuracy, calibrated=any(each.source != "the weights" for each in summaries.values())
         )
+
+
+def _gate_rows(gate: Gate) -> Rows:
+    figure = gate.nearest and f": {gate.nearest.name} is {gate.nearest.value:.3g}, of {gate.nearest.most:.3g} allowed"
+    yield "Gate", f"{'the default' if gate.default else 'yours'} is met{figure or ''}"
 
 
 def _quantized_rows(summaries: Mapping[str, FormatSummary], modules: Mapping[str, str]) -> Rows:

@@ -3,7 +3,7 @@
 from rich.console import Console
 
 from trtkit.core.results import Accuracy
-from trtkit.evaluation.gates import gated_tasks
+from trtkit.evaluation.gates import gated_tasks, nearest_limit
 from trtkit.report.build import show_record
 from trtkit.report.text import number, print_line, print_prose, print_rows, size
 from trtkit.spec.build import built_with
@@ -39,9 +39,10 @@ def show_tuning(console: Console, result: TuneResult) -> None:
 
 
 def gate_of(result: TuneResult) -> str:
+    if not result.gate.gated:
+        return "the default for the task" if result.default_gate else "none"
     limits = {name: getattr(result.gate, name) for name in ("max_drop", "min_agreement", "max_error")}
-    text = " ".join(f"{flag(name)} {limit:g}" for name, limit in limits.items() if limit is not None)
-    return text + (", the default for the task" if result.default_gate else "")
+    return " ".join(f"{flag(name)} {limit:g}" for name, limit in limits.items() if limit is not None)
 
 
 def note_of(result: TuneResult) -> str | None:
@@ -53,6 +54,9 @@ def note_of(result: TuneResult) -> str | None:
 
 def loss_of(accuracy: Accuracy, gate: Check) -> tuple[str, float | None, float]:
     """Return the figure that the gate holds, where less is better: its name, its value and its limit."""
+    if gate.by_default:
+        nearest = nearest_limit(accuracy, gate)
+        return "Loss / limit", nearest.value / nearest.most if nearest else None, 1
     if gate.max_drop is not None:
         tasks = [task for task in gated_tasks(accuracy.tasks) if task.drop is not None]
         worst = max(tasks, key=lambda task: task.drop or 0, default=None)
@@ -68,7 +72,7 @@ def loss_name(result: TuneResult) -> str:
 
 
 def _shows_loss(gate: Check) -> bool:
-    return gate.max_drop is not None or gate.min_agreement is not None
+    return gate.by_default or gate.max_drop is not None or gate.min_agreement is not None
 
 
 def headings_of(result: TuneResult) -> list[str]:

@@ -14,7 +14,7 @@ from trtkit.core.shapes import Shapes, as_texts
 from trtkit.core.values import with_absolute_paths
 from trtkit.spec.data import Data, FoundImages, ImageFolder, Preprocess, RandomData, Source, kind_of, located
 from trtkit.spec.models import default_engine
-from trtkit.spec.options import BuilderOptions, Check, Precision, is_python, without_defaults
+from trtkit.spec.options import GATED_SHARE, BuilderOptions, Check, Precision, is_python, without_defaults
 from trtkit.spec.tasks import TaskOptions, require_task_options, task_settings
 from trtkit.spec.transforms import LostTransform, TransformFile, describe_transform
 
@@ -22,7 +22,8 @@ Options = TypeVar("Options")
 
 _SOURCES: dict[str, type] = {kind.__name__: kind for kind in get_args(Source)}
 # Of a record's `settings`. Version 1, which names none, has a `check_samples` of 32 where none was given.
-# Before 3, pictures have `bgr` off and `scale` on where those were not given.
+# Before 3, pictures have `bgr` off and `scale` on where those were not given, `min_int8_share` is likewise 0.5,
+# and there is no default gate.
 _SETTINGS_VERSION = 3
 
 FEW_SAMPLES = 32  # enough for an output's error, which is a sum over many values in each sample
@@ -100,7 +101,10 @@ class BuildSpec:
         """Return the check's options that make a difference, as JSON values."""
         unset = replace(self, check=replace(self.check, check_samples=None))
         same = self.check_samples == unset.check_samples == FEW_SAMPLES
-        return without_defaults(Check, plain(unset.check if same else self.check))
+        check = unset.check if same else self.check
+        if check.least_share == replace(check, min_int8_share=None).least_share:
+            check = replace(check, min_int8_share=None)
+        return without_defaults(Check, plain(replace(check, gate=check.gate or check.gated)))
 
     @property
     def cache_files(self) -> list[Path]:
@@ -117,10 +121,11 @@ class BuildSpec:
         """Return the serialized form, with absolute paths, so that the build can be repeated in any folder."""
         options = replace(self.options, freeze=with_absolute_paths(self.options.freeze))
         plugins = [Path(path).resolve() for path in options.plugins]
+        cache = _absolute(self.precision.calib_cache)
         settings: dict[str, Any] = plain(
             {
                 "version": _SETTINGS_VERSION,
-                "precision": replace(self.precision, calib_cache=_absolute(self.precision.calib_cache)),
+                "precision": replace(self.precision, calib_cache=cache, fp16=bool(self.precision.fp16)),
                 "options": replace(options, plugins=plugins, timing_cache=_absolute(options.timing_cache)),
                 "check": self.check,
                 "shapes": self.shapes,
@@ -145,12 +150,15 @@ class BuildSpec:
             return kind(**{name: value for name, value in values.items() if strict or name in plain(kind())})
 
         try:
-            check = options(Check, stored["check"])
+            check, precision = options(Check, stored["check"]), options(Precision, stored["precision"])
             if "version" not in stored and check.check_samples == FEW_SAMPLES:
                 check = replace(check, check_samples=None)
+            if stored.get("version", 1) < 3:
+                share = None if check.min_int8_share == GATED_SHARE else check.min_int8_share
+                check = replace(check, min_int8_share=share, gate=check.gated or precision.label == "FP32")
             return cls(
                 Path(record.model),
-                precision=options(Precision, stored["precision"]),
+                precision=precision if precision.fp16 or precision.quantized else replace(precision, fp16=None),
                 data=_restore_data(stored.get("data"), stored.get("version", 1)),
                 shapes=stored["shapes"],
                 check=check,

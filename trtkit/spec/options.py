@@ -1,5 +1,6 @@
 """What the user asks of a build, as frozen values. Each field is the command-line option of the same name."""
 
+import copy
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -22,6 +23,7 @@ REDUCED = (*QUANTIZED, "fp16", "bf16")
 BackendName = Literal["auto", "tensorrt", "rtx"]
 # Far beyond any GPU, so that only a slip of the keyboard is refused.
 MAX_WORKSPACE, MAX_AUX_STREAMS = 2**50, 64
+GATED_SHARE = 0.5  # who gives a gate wants the build to fail, and not to pass with little of the precision left
 MAX_DETECTIONS = 3840  # the largest K of TensorRT's TopK
 
 # A list is named in the plural, and a switch that is on by default is set by its opposite.
@@ -30,6 +32,7 @@ _FLAGS = {
     "extra_outputs": "--extra-output",
     "debug_tensors": "--debug-tensor",
     "preset": "--preprocess",
+    "gate": "--no-gate",
     "tf32": "--no-tf32",
     "layer_detail": "--no-layer-detail",
     "optimize": "--no-optimize",
@@ -100,10 +103,13 @@ def _within(name: str, value: float | None, low: float, high: float = math.inf) 
 
 @dataclass(frozen=True, kw_only=True)
 class Precision(_Options):
-    """Which number formats the engine computes in, and how the quantized ones are calibrated."""
+    """Which number formats the engine computes in, and how the quantized ones are calibrated.
+
+    Beside `int8`, `fp8` or `int4`, `build` takes `fp16` to be true unless it is False or there is `bf16`.
+    """
 
     int8: bool = False
-    fp16: bool = False
+    fp16: bool | None = None
     bf16: bool = False
     method: Method = "auto"
     percentile: float = 99.99
@@ -147,6 +153,14 @@ class Precision(_Options):
     def _kinds(self) -> set[str]:
         return {kind for kind in REDUCED if getattr(self, kind)} | {*self.layer_precision.values()}
 
+    def with_default_fp16(self, fp16: bool = True) -> "Precision":
+        """Return the precision with this choice for what it does not quantize, unless the user has made one."""
+        if self.fp16 is not None or self.half == "bf16" or not any(getattr(self, kind) for kind in QUANTIZED):
+            return self
+        chosen = copy.copy(self)  # `replace` would forget what the user named
+        object.__setattr__(chosen, "fp16", fp16)
+        return chosen
+
     @property
     def quantized(self) -> tuple[str, ...]:
         """Return the quantized formats that a flag or a glob asks for."""
@@ -170,16 +184,18 @@ class Precision(_Options):
 class Check(_Options):
     """How a reduced-precision model is compared with its original, and the gates that it must meet.
 
-    With no `check_samples`, 32 samples judge, or 1,000 under `max_drop` or with validation data.
+    With none of the three gates, the tasks' default holds, unless `gate` is False. With no `check_samples`, 32 to 192
+    samples judge, or 1,000 under `max_drop` or with validation data.
     """
 
     max_error: float | None = None
     min_agreement: float | None = None
-    min_int8_share: float = 0.5
+    min_int8_share: float | None = None
     check_samples: int | None = None
     check_on: Literal["auto", "simulation", "engine"] = "auto"
     mask: str | None = None
     max_drop: float | None = None
+    gate: bool = True
 
     def __post_init__(self) -> None:
         tidy_fields(self)
@@ -191,7 +207,18 @@ class Check(_Options):
 
     @property
     def gated(self) -> bool:
+        """Return whether the user has given a gate."""
         return any(gate is not None for gate in (self.max_error, self.min_agreement, self.max_drop))
+
+    @property
+    def least_share(self) -> float:
+        """Return the part of the work that accuracy control must leave quantized."""
+        return GATED_SHARE * self.gated if self.min_int8_share is None else self.min_int8_share
+
+    @property
+    def by_default(self) -> bool:
+        """Return whether the default gate holds."""
+        return self.gate and not self.gated
 
 
 @dataclass(frozen=True, kw_only=True)

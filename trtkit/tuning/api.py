@@ -19,7 +19,6 @@ from trtkit.execution.outputs import require_outputs
 from trtkit.pipeline import splits
 from trtkit.pipeline.advice import advise
 from trtkit.pipeline.compile import require_buildable
-from trtkit.pipeline.default_gate import with_gate
 from trtkit.pipeline.preflight.requirements import choose_tensorrt, inputs_of, require_writable
 from trtkit.pipeline.prepare import prepare
 from trtkit.pipeline.reuse import inputs_key, shaping_options
@@ -91,7 +90,7 @@ def run_tune(spec: BuildSpec, budget: float) -> TuneResult:
         raise InputError(
             "A gate means nothing on random data, so tuning needs your own. Give --images, --data or --text."
         )
-    bases, default_gate = bases_of(spec), not spec.check.gated
+    bases = bases_of(spec)
     candidates = _candidates(spec, backend, target, bases[0])
     spec, deadline = candidates.spec, started + 60 * budget - min(FINAL_SECONDS, FINAL_SHARE * 60 * budget)
     shared = _report_other_work(spec.options.device)
@@ -108,7 +107,7 @@ def run_tune(spec: BuildSpec, budget: float) -> TuneResult:
                 plan=plan_path(spec.destination) if record else None,
                 timing_cache=_timing_cache(spec, backend, record),
                 gate=spec.check,
-                default_gate=default_gate,
+                default_gate=spec.check.by_default,
                 candidates=rows_of(search),
                 conclusion=conclusion_of(search, bases),
                 stopped=stopped,
@@ -178,7 +177,6 @@ def _candidates(spec: BuildSpec, backend: Backend, target: Target, half: str) ->
     require_writable(spec, workload.files)
     require_buildable(workload, backend)
     select(workload.original, spec.precision, workload.removed_nodes)
-    spec = with_gate(spec, workload)
     inputs = inputs_key(spec, target, workload.digest) | {"trtkit": TRIALS_SINCE}
     inputs["data"] = fingerprint(with_found(spec.data, workload.found))
     # Nothing shows that the user's code gives the same data, or the same verdicts, again.

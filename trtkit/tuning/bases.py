@@ -15,11 +15,15 @@ _CALIBRATION = ("method", "percentile", "calib_cache", "tensor_ranges")
 
 def bases_of(spec: BuildSpec) -> list[str]:
     """Return half precision, the format that is asked for, INT8, and FP8 where this machine has it."""
-    bases = [spec.precision.half or "fp16", _asked(spec.precision), "int8"]
+    bases = [_float_format(spec.precision), _asked(spec.precision), "int8"]
     with suppress(UnsupportedError):
         choose_tensorrt(spec_of(spec, "fp8"))
         bases.append("fp8")
     return list(dict.fromkeys(bases))
+
+
+def _float_format(precision: Precision) -> str:
+    return precision.half or (FP32 if precision.fp16 is False else "fp16")
 
 
 def _asked(precision: Precision) -> str:
@@ -28,8 +32,9 @@ def _asked(precision: Precision) -> str:
 
 def spec_of(spec: BuildSpec, base: str) -> BuildSpec:
     """Return a base's spec, with the options that apply to it. Those for calibration go to the format asked for."""
-    given, half = spec.precision, spec.precision.half or "fp16"
-    settings: dict[str, Any] = {name: name == base for name in QUANTIZED} | {half: base != FP32}
+    given, half = spec.precision, _float_format(spec.precision)
+    settings: dict[str, Any] = {name: name == base for name in QUANTIZED}
+    settings |= {} if half == FP32 else {half: base != FP32}
     dropped = [] if base == _asked(given) else [*_CALIBRATION]
     if base not in QUANTIZED:
         dropped += ["calibrate_on", "keep_float"]

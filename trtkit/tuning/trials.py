@@ -8,13 +8,14 @@ from dataclasses import replace
 
 from trtkit.core.errors import GateError, InputError, TrtkitError
 from trtkit.core.names import listing
+from trtkit.core.reasons import FOR_A_GATE
 from trtkit.core.record import Record
 from trtkit.core.results import Accuracy, Split
 from trtkit.evaluation.gates import missed, where_checked
 from trtkit.execution.onnx_runner import CannotRun
-from trtkit.pipeline.accuracy_control import after_narrow_miss
 from trtkit.pipeline.candidate import Candidate, Verdict
 from trtkit.pipeline.compile import Built
+from trtkit.pipeline.engine_miss import after_narrow_miss
 from trtkit.pipeline.latency import benched, brief_latency
 from trtkit.pipeline.reuse import build_key
 from trtkit.pipeline.storage.tuned_plan import plan_path, with_plan
@@ -59,6 +60,8 @@ class EngineTrials:
     def _run(self, choice: Choice, in_time: Callable[[], bool]) -> Trial | None:
         candidate = self._candidates.get(choice)
         if choice.base in QUANTIZED and not candidate.recipe.plan.quantized:
+            if any(each.reason in FOR_A_GATE for each in candidate.recipe.plan.float_nodes.values()):
+                return Trial(choice, "missed", "in simulation, the gate leaves no layer quantized")
             return Trial(choice, "unpromising", "it quantizes no layer")
         if dropped := self._simulated_miss(choice, candidate) or self._cut_outs.refusal(choice, in_time):
             return dropped

@@ -82,8 +82,8 @@ def dump_tensors(
     """Run an engine or a model on the first batch of `data`, and write its tensors into the folder `output`.
 
     `tensors` holds globs; with none, all that can be dumped is. With no `formats`, only the summary is written.
-    A model gets a debug engine, or a simulation in onnxruntime, as `precision` and `check` would have it built, or as
-    the engine `like` was.
+    A model gets a debug engine, or a simulation in onnxruntime, in just that `precision` and with no default gate, or
+    as the engine `like` was built.
     """
     source, output = resolve(source), Path(output)
     globs = [*([tensors] if isinstance(tensors, str) else tensors), *options.debug_tensors]
@@ -96,7 +96,9 @@ def dump_tensors(
     )
     from_engine = is_engine(source)
     _check_request(source, from_engine, runtime, spec, like)
-    if like is not None:
+    if like is None:  # a default gate would hide the fault that the dump is to show
+        spec = replace(spec, precision=precision.with_default_fp16(False), check=replace(check, gate=False))
+    else:
         spec = spec_like(Path(like), spec)
         data, shapes = spec.data if data is None else data, shapes or spec.shapes
     shapes = without_frozen(shapes, spec.options.freeze)

@@ -85,7 +85,8 @@ class SelfTest:
         source, scales = self._save("calibrated", models.network()), []
         for where in ("cpu", "gpu"):
             precision, written = replace(INT8, fp16=False, calibrate_on=where), self.folder / f"{where}.onnx"
-            quantize(source, written, precision=precision, data=[models.samples(models.PICTURE)], options=self.options)
+            data = [models.samples(models.PICTURE)]
+            quantize(source, written, precision=precision, data=data, check=Check(gate=False), options=self.options)
             weights = onnx.load(written).graph.initializer
             scales.append([onnx.numpy_helper.to_array(w) for w in weights if w.name.endswith("/scale") and not w.dims])
         return _within(np.array(scales[1]), np.array(scales[0]), FP16_ERROR, "The ranges differ from the CPU's by")
@@ -133,7 +134,7 @@ class SelfTest:
             precision=precision,
             data=DataFiles(data),
             shapes={"x": (BATCH, *sample)},
-            check=Check(check_on="engine" if self.runs else "simulation", check_samples=2 * BATCH),
+            check=Check(check_on="engine" if self.runs else "simulation", check_samples=2 * BATCH, gate=False),
             options=options or self.options,
         )
 

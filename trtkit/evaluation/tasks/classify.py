@@ -11,6 +11,7 @@ from trtkit.core.arrays import Array, Arrays
 from trtkit.core.shapes import Dims
 from trtkit.evaluation.metric import Agreement, Loss, Mean
 from trtkit.evaluation.sample import Case, Sample
+from trtkit.evaluation.stand_ins import Flips
 from trtkit.evaluation.task import FEW, ClassNames, Output, Task, Unread, View
 from trtkit.evaluation.vectors import (
     REGRESSION_NAMES,
@@ -69,6 +70,7 @@ class Classify(Task):
         self.outputs, self.classes, self._threshold = (output,), classes, threshold
         self.description = f"{classes:,} classes" if classes else "the class itself"
         self.with_labels = TopClasses(top1=1, top5=5) if classes and classes > 5 else TopClasses(top1=1)
+        self.stand_in = Flips(self._score_rows) if classes and classes > 1 else None
 
     @classmethod
     def find(cls, output: Output, others: Sequence[Output], given: bool) -> Task | None:
@@ -108,6 +110,12 @@ class Classify(Task):
         elif not (scores.min() >= 0 and scores.max() <= 1.001):
             scores = (powers := np.exp(scores - scores.max())) / powers.sum()
         return np.arange(len(scores)), scores
+
+    def _score_rows(self, outputs: Arrays, sample: Sample) -> Array:
+        scores = sample.part(outputs[self.outputs[0]]).reshape(1, -1)
+        if self._threshold is None:
+            return scores
+        return np.hstack([1 - scores if self._threshold else np.zeros_like(scores), scores])
 
     def unread(self, got: Arrays, want: Arrays, sample: Sample, confirmed: bool) -> Iterator[Unread]:
         return probability_sums(self.everything(got, want, sample) if self.classes and not confirmed else (), None)

@@ -17,6 +17,7 @@ from trtkit.evaluation.boxes.recognition import find_layout
 from trtkit.evaluation.grids import WHOLE
 from trtkit.evaluation.metric import Agreement, Loss, Mean
 from trtkit.evaluation.sample import Case, Sample
+from trtkit.evaluation.stand_ins import BoxChange
 from trtkit.evaluation.task import FEW, ClassNames, Output, Task, Unread, View
 
 MIN_SCORE, MAX_OVERLAP = 0.001, 0.65  # as COCO's benchmark is usually run
@@ -109,7 +110,7 @@ class Detect(Task):
     has_boxes = True
     floor = 0.75
     evidence = FEW
-    default_drop = 0.1
+    default_drop = 0.04
     chance_causes = (
         "the preprocessing (--preprocess, --bgr, --no-scale), the labels' class order, and that the outputs "
         "are read as they should be"
@@ -124,7 +125,7 @@ class Detect(Task):
         self.agreement, self._overlap = BoxAgreement(self), self.criteria[-1].similarity
         self.with_labels = AveragePrecision(*self.criteria)
         self.without_labels = AveragePrecision(*self.criteria, truth_from=CONFIDENT), BoxesKept(self._overlap)
-        self._reads_extras = True
+        self.stand_in, self._reads_extras = BoxChange(self.criteria), True
         labels = [
             layout.labels.of(part)
             for each in outputs

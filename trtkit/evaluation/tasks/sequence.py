@@ -9,6 +9,7 @@ import numpy as np
 from trtkit.core.arrays import Array, Arrays
 from trtkit.evaluation.metric import Agreement, Loss, Mean
 from trtkit.evaluation.sample import Case, Sample
+from trtkit.evaluation.stand_ins import Flips
 from trtkit.evaluation.task import FEW, ClassNames, Output, Task, Unread, View
 from trtkit.evaluation.vectors import (
     WIDEST_EMBEDDING,
@@ -94,7 +95,7 @@ class Tokens(Task):
         self.certain, self._softmax = certain or softmax, softmax
         self.outputs, self.classes, self._blank = (output,), classes, blank
         self.without_labels = [PositionAgreement(), *([] if blank is None else [Reading(blank)])]
-        self.agreement = TokenAgreement(self)
+        self.agreement, self.stand_in = TokenAgreement(self), Flips(self._score_rows) if classes else None
         self.description = f"{classes:,} classes at each position" if classes else "a token at each position"
         self.description += "" if blank is None else f", with {blank} as the blank"
 
@@ -118,6 +119,10 @@ class Tokens(Task):
     def read(self, outputs: Arrays, sample: Sample) -> Array:
         part = sample.unpadded(outputs[self.outputs[0]])
         return (winners(part, -1) if self.classes else part).ravel().astype(np.int64)
+
+    def _score_rows(self, outputs: Arrays, sample: Sample) -> Array:
+        part = sample.unpadded(outputs[self.outputs[0]])
+        return part.reshape(-1, part.shape[-1])
 
     def unread(self, got: Arrays, want: Arrays, sample: Sample, confirmed: bool) -> Iterator[Unread]:
         return probability_sums(self.everything(got, want, sample) if self._softmax and not confirmed else (), -1)

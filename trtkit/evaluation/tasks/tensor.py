@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from trtkit.core.arrays import Array, Arrays
 from trtkit.core.shapes import show
-from trtkit.evaluation.error import COLLAPSE_ERROR, squares
+from trtkit.evaluation.error import COLLAPSE_ERROR, DEFAULT_ERROR, squares
 from trtkit.evaluation.metric import Mean
 from trtkit.evaluation.sample import Sample
 from trtkit.evaluation.task import Output, Task
@@ -33,6 +33,7 @@ class Tensor(Task):
     beside_boxes = True
     ragged = True
     held_whole = True
+    default_drop = DEFAULT_ERROR
     without_labels = (Error(),)
 
     def __init__(self, output: Output) -> None:

@@ -22,6 +22,7 @@ from trtkit.pipeline.storage.archive import Archive, StoredRecipe, migrated_reci
 from trtkit.pipeline.storage.recipes import pack_recipe, unpack_recipe
 from trtkit.quantization.recipe import Recipe
 from trtkit.spec.build import FEW_SAMPLES
+from trtkit.spec.options import GATED_SHARE
 
 log = logging.getLogger(__name__)
 
@@ -71,8 +72,10 @@ class _Companion:
 
 def _migrate(about: dict[str, Any]) -> dict[str, Any]:
     """Read versions 1 and 2, which had other names for two kinds of array, and left out the layers in INT8."""
-    if (check := about["provenance"]["settings"].get("check")) and check.get("check_samples") == FEW_SAMPLES:
-        del check["check_samples"]  # which version 1 stored where none was given
+    check = about["provenance"]["settings"].get("check") or {}
+    for name, absent in {"check_samples": FEW_SAMPLES, "min_int8_share": GATED_SHARE}.items():
+        if check.get(name) == absent:  # which version 1 stored where none was given
+            del check[name]
     prefixes = {"smoothing": "factors", "weights": "codes"}
     prefixes |= {kind: kind for kind in ("biases", "value_channels", "scales")}
     if old := about["recipe"]:

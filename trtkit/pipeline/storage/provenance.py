@@ -32,8 +32,8 @@ def provenance_of(spec: BuildSpec, workload: Workload) -> Provenance:
         settings["judging"] = key
     if spec.options.frame:  # whose resize the samples went through
         settings["frame"] = spec.options.frame
-    if not spec.check.gated and spec.check.min_int8_share != Check.min_int8_share:
-        settings["min_int8_share"] = spec.check.min_int8_share
+    if not spec.check.gated:
+        settings |= {name: value for name, value in spec.check_key.items() if name in ("min_int8_share", "gate")}
     return Provenance(model_key(spec, workload), fingerprint(workload.source), _chosen(settings))
 
 
