@@ -3,7 +3,6 @@
 A value's bin is the top 15 bits of its float32 magnitude, which gives 128 bins to each power of two.
 """
 
-import sys
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,8 +12,7 @@ from trtkit.runtime.inference.histogram import BINS
 
 INFINITY_BIN = 0x7F80
 EDGES = (np.arange(INFINITY_BIN + 1, dtype=np.uint32) << 16).view(np.float32).astype(np.float64)
-_HIGH_HALF = int(sys.byteorder == "little")
-_CHUNK = 1 << 20  # bincount takes 64 bits a value; smaller chunks have threads queue for the interpreter more often
+_CHUNK = 1 << 18  # bincount takes 64 bits a value; smaller chunks have threads queue for the interpreter more often
 
 
 @dataclass
@@ -29,10 +27,11 @@ class Histogram:
 
     def add(self, array: Array) -> bool:
         """Count the values, and say whether all were finite."""
-        high = np.ascontiguousarray(array, np.float32).reshape(-1).view(np.uint16)[_HIGH_HALF::2]
+        bits = np.ascontiguousarray(array, np.float32).reshape(-1).view(np.uint32)
         top = 0
-        for start in range(0, len(high), _CHUNK):
-            counts = np.bincount(np.bitwise_and(high[start : start + _CHUNK], BINS - 1, dtype=np.intp))
+        for start in range(0, len(bits), _CHUNK):
+            bins = bits[start : start + _CHUNK] << 1  # without the sign
+            counts = np.bincount(np.right_shift(bins, 17, out=bins))
             self.counts[1 : len(counts)] += counts[1:]
             top = max(top, len(counts) - 1)
         if top >= INFINITY_BIN or EDGES[top + 1] > self.peak:  # or another pass could find no new peak

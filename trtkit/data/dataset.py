@@ -92,6 +92,7 @@ class Dataset:
     convention: str | None = None  # as options, for one of several that the caller may use
     _conventions: Mapping[str, Samples] = field(default_factory=dict)  # the pictures under each, if there are several
     _frames: "Dataset | None" = None  # what a front end has made these samples of
+    _seam: int = 0  # where a batch must end
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -100,6 +101,11 @@ class Dataset:
     def description(self) -> str:
         share = "" if len(self) == len(self._samples) else f"{len(self)} of "
         return f"{share}{len(self._samples)} {self._origin}"
+
+    @property
+    def positions(self) -> Sequence[int]:
+        """Where the samples are in the whole source, as a batch's `indices` have them."""
+        return self._indices
 
     def source_names(self) -> list[str]:
         """Return the name of every sample in the source, also of those that were not drawn."""
@@ -120,11 +126,11 @@ class Dataset:
         return self if self._frames is None else replace(self._frames, _indices=self._indices)
 
     def subset(self, indices: Iterable[int]) -> "Dataset":
-        return replace(self, _indices=[self._indices[index] for index in indices])
+        return replace(self, _indices=[self._indices[index] for index in indices], _seam=0)
 
     def joined(self, other: "Dataset") -> "Dataset":
-        """Return these samples with those of another subset of the same data, in the data's order."""
-        return replace(self, _indices=sorted({*self._indices, *other._indices}))
+        """Return these samples and then the rest of another subset of the same data. No batch has some of both."""
+        return replace(self, _indices=list(dict.fromkeys([*self._indices, *other._indices])), _seam=len(self))
 
     def split(self, count: int, seed: int = 0) -> tuple["Dataset", "Dataset"]:
         """Return a seeded draw of `count` samples, and the rest. A fixed batch size rounds it up to whole batches."""
@@ -195,7 +201,8 @@ class Dataset:
         return {name: (rows, *shape[1:]) if name in batched else shape for name, shape in shapes.items()}
 
     def _groups(self, size: int) -> Iterator[list[int]]:
-        for kind, alike in groupby(self._indices, self._samples.kind):
+        parts = self._indices[: self._seam], self._indices[self._seam :]
+        for kind, alike in (group for part in parts for group in groupby(part, self._samples.kind)):
             run, step = list(alike), 1 if kind is None else size
             yield from (run[start : start + step] for start in range(0, len(run), step))
 

@@ -10,12 +10,11 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from trtkit.core import progress
 from trtkit.core.errors import TrtkitError
 from trtkit.core.names import listing
 from trtkit.data.dataset import Batch, Dataset, batch_inputs
 from trtkit.evaluation.corners import corner_shapes, label_of, simulated_corners
-from trtkit.evaluation.evaluator import Evaluator, Outcome, Reference
+from trtkit.evaluation.evaluator import Evaluator, IsClear, Outcome, Reference
 from trtkit.evaluation.recognition import seen_outputs
 from trtkit.evaluation.sample import Case, require_mask_fits
 from trtkit.evaluation.task_set import FIRST_SAMPLES, TaskSet
@@ -76,12 +75,28 @@ class Simulator(Evaluator):
         simulator.workload = workload
         return simulator
 
-    def simulate(self, model: ir.Model, title: str = "Simulating", intervals: bool = False) -> Outcome:
+    @property
+    def outputs(self) -> list[str]:
+        """The tensors that a simulation must give."""
+        return list(dict.fromkeys([*self.shapes, *_read_by(self.tasks)]))
+
+    def on_samples(self, data: Dataset, check: Check) -> "Simulator":
+        """Return a check's simulator for other samples of its source. The float model runs only if it has to."""
+        held, wanted = self.reference.held, set(data.positions)
+        batches = [index for index, case in enumerate(held) if wanted.issuperset(case.batch.indices)]
+        if self.reference.runner or wanted != {each for index in batches for each in held[index].batch.indices}:
+            return Simulator.for_check(self.workload, data, check, self.tasks)
+        part = self.on_part(batches)
+        part.corners = self.corners
+        return part
+
+    def simulate(
+        self, model: ir.Model, title: str = "Simulating", intervals: bool = False, is_clear: IsClear = None
+    ) -> Outcome:
         """Open a model in onnxruntime and `evaluate` it."""
-        read = _read_by(self.tasks)
-        with progress.track(title, self.steps) as advance:
-            tally = self.tally(self.workload.runner(model, [*self.shapes, *read], self.reference.count), advance)
-        return self._outcome(tally, "simulation", intervals)
+        return self.evaluate(
+            self.workload.runner(model, self.outputs, self.reference.count), title, intervals, is_clear
+        )
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from statistics import fmean
@@ -27,6 +27,8 @@ from trtkit.evaluation.tally import Tally
 from trtkit.evaluation.task_set import Expected, TaskSet
 from trtkit.execution.runner import Runner
 from trtkit.graph.edit import tensors
+
+PREVIEW, FEWEST_PREVIEWED = 4, 8  # a preview has one in four of the samples, and at least eight
 
 Self = TypeVar("Self", bound="Evaluator")
 Tallies = Mapping[str | None, Tally]
@@ -95,6 +97,11 @@ class Outcome:
     loss: float
     box_loss: float
     decided: frozenset[str]
+    is_preview: bool = False
+
+
+IsClear = Callable[[Outcome], bool] | None
+"""Whether the outcome of a preview is enough."""
 
 
 class Evaluator:
@@ -134,23 +141,40 @@ class Evaluator:
         """The number of samples and corners in a comparison, for its progress."""
         return self.reference.count + len(self.corners)
 
-    def on_first(self: Self, batches: int) -> Self:
-        """Return an evaluator of only the first few of the batches that are held."""
-        part, held = copy.copy(self), self.reference.held[:batches]
-        part.reference, part._expected = (
-            replace(self.reference, held=held, count=_count(held)),
-            self._expected[:batches],
-        )
+    def on_part(self: Self, batches: Iterable[int]) -> Self:
+        """Return an evaluator of only these of the batches that are held, and of no corners."""
+        part, chosen = copy.copy(self), list(batches)
+        held = [self.reference.held[index] for index in chosen]
+        part.reference = replace(self.reference, held=held, count=_count(held))
+        part._expected, part.corners = [self._expected[index] for index in chosen], ()
         return part
 
-    def evaluate(self, runner: Runner, title: str, intervals: bool = False) -> Outcome:
-        """Compare a runner with the reference, as an activity with this title. The 95% `intervals` are slow."""
-        with progress.track(title, self.steps) as advance:
-            tallies = self.tally(runner, advance)
-        return self._outcome(tallies, runner.ran_on, intervals)
+    def evaluate(self, runner: Runner, title: str | None, intervals: bool = False, is_clear: IsClear = None) -> Outcome:
+        """Compare a runner with the reference, as an activity if it has a title. The 95% `intervals` are slow.
 
-    def tally(self, runner: Runner, advance: progress.Advance, scorecard: Scorecard | None = None) -> Tallies:
-        """Run every sample and corner, and add up the results. The tasks' scores go to `scorecard`, if one is given."""
+        If the outcome of a preview, about a quarter of the samples, `is_clear`, the rest do not run.
+        """
+        stopped = False
+
+        def stops(tallies: Tallies) -> bool:
+            nonlocal stopped
+            return (stopped := bool(is_clear and is_clear(self._outcome(tallies, runner.ran_on, False))))
+
+        with progress.track(title, self.steps) if title else nullcontext(lambda steps, left=None: None) as advance:
+            tallies = self.tally(runner, advance, None, stops if is_clear else None)
+        return replace(self._outcome(tallies, runner.ran_on, intervals), is_preview=stopped)
+
+    def tally(
+        self,
+        runner: Runner,
+        advance: progress.Advance,
+        scorecard: Scorecard | None = None,
+        stops: Callable[[Tallies], bool] | None = None,
+    ) -> Tallies:
+        """Run every sample and corner, and add up the results. The tasks' scores go to `scorecard`, if one is given.
+
+        The samples after the preview are left out if that `stops` it.
+        """
 
         def start() -> Tally:
             card = scorecard or (Scorecard(self.tasks, for_gate=True) if self.tasks else None)
@@ -165,17 +189,27 @@ class Evaluator:
             yield from map_ahead(run, cases, runner.workers)
 
         # After an error too, their threads must have ended before an engine is closed.
-        with closing(self._cases()) as cases, closing(runs()) as results:
-            for case, expected, got in results:
+        with closing(self._cases(preview := self._preview() if stops else ())) as cases, closing(runs()) as results:
+            for done, (case, expected, got) in enumerate(results, 1):
                 tallies[case.batch.convention].add(case, expected, got)
                 advance(case.batch.count)
+                if stops and done == len(preview) and stops(tallies):
+                    advance(0, left=len(self.corners))
+                    break
         for case in self.corners:
             next(iter(tallies.values())).add_corner(label_of(case.batch.feed), case, runner.run(case.batch.feed))
             advance(1)
         return tallies
 
-    def _cases(self) -> Generator[tuple[Case, Sequence[Expected]], None, None]:
-        yield from zip(self.reference.held, self._expected, strict=True)
+    def _preview(self) -> Sequence[int]:
+        """Return which of the held batches make a preview, if any. They are spread, since data is often sorted."""
+        held, count = self.reference.held, self.reference.count
+        chosen = range(0, len(held), max(int(_count(held) / max(count / PREVIEW, FEWEST_PREVIEWED)), 1))
+        return chosen if FEWEST_PREVIEWED <= _count(held[index] for index in chosen) <= count / 2 else ()
+
+    def _cases(self, first: Sequence[int]) -> Generator[tuple[Case, Sequence[Expected]], None, None]:
+        for index in dict.fromkeys([*first, *range(len(self._expected))]):
+            yield self.reference.held[index], self._expected[index]
         with closing(self.reference.rest()) as rest:
             yield from ((case, self._expect(case)) for case in rest)
 

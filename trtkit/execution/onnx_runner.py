@@ -31,6 +31,14 @@ _SETTINGS = {
     "session.disable_double_qdq_remover": "1",
     "session.intra_op.allow_spinning": "0",
 }
+CUDA = "CUDAExecutionProvider"
+_CUDA_SETTINGS = {
+    "use_tf32": 0,  # whose rounding would be counted as the layers'
+    # Many sessions are open at once, and each runs only a few times.
+    "cudnn_conv_algo_search": "HEURISTIC",
+    "cudnn_conv_use_max_workspace": 0,
+    "arena_extend_strategy": "kSameAsRequested",
+}
 # It drops a Relu before an FP8 QuantizeLinear, as if that type had no negative numbers.
 WRONG_REWRITES = {"ReluQuantRewrite", "ClipQuantRewrite"}
 
@@ -43,10 +51,18 @@ class OnnxRunner(Runner):
     """Computes `outputs`, which are any of the main graph's tensors, or else the model's own outputs.
 
     Each input is converted to the type that the model declares. The cores are shared between the `workers`,
-    of which a large model has only one.
+    of which a large model has only one. A model that `is_stage` is one of many that are open at once.
+    With the index of a `gpu` it runs there, or raises CannotRun.
     """
 
-    def __init__(self, model: ir.Model, outputs: Sequence[str] | None = None, workers: int = 1) -> None:
+    def __init__(
+        self,
+        model: ir.Model,
+        outputs: Sequence[str] | None = None,
+        workers: int = 1,
+        is_stage: bool = False,
+        gpu: int | None = None,
+    ) -> None:
         known = {**model.graph.initializers, **tensors(model)}
         self.workers = workers = 1 if is_large(model) else workers
         self._types = {name_of(value): value.dtype.numpy() for value in model.graph.inputs if value.dtype}
@@ -55,7 +71,7 @@ class OnnxRunner(Runner):
             if name not in known:
                 raise InputError(f"The model has no tensor '{name}'. {suggest(name, known)}")
         self._computed = [name for name in self.outputs if not known[name].is_graph_input()]
-        part = _part(model, self._computed)
+        part = part_for(model, self._computed)
         self._inputs = [name_of(value) for value in part.graph.inputs]
         # The half-precision tensors that cross the boundary as float32.
         self._widened: dict[str, np.dtype[Any]] = {}
@@ -66,10 +82,10 @@ class OnnxRunner(Runner):
         # onnxruntime silently computes FP16 in FP32, and has few BF16 kernels, so both are simulated.
         if not typed:
             # Its fusions swallow casts, and with them the rounding and overflow that are being simulated.
-            self._session, self._weights = _open(part, workers, optimize=not halves)
+            self._session, self._weights = _open(part, workers, is_stage, gpu, optimize=not halves)
             return
         self._widened = {name_of(value): dtype.numpy() for value, dtype in halves.items() if dtype is not None}
-        self._session, self._weights = _open(simulate_half(part), workers, optimize=False)
+        self._session, self._weights = _open(simulate_half(part), workers, is_stage, gpu, optimize=False)
 
     def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
         for name in (*self._inputs, *set(self.outputs).difference(self._computed)):
@@ -96,7 +112,7 @@ def _is_rounding(value: ir.Value) -> bool:
     return not value.is_graph_output() and all(node is not None and node.op_type == "Cast" for node in nodes)
 
 
-def _part(model: ir.Model, outputs: Sequence[str]) -> ir.Model:
+def part_for(model: ir.Model, outputs: Sequence[str]) -> ir.Model:
     """Return a copy with only what the outputs need, and without declared shapes, which may be stale, or noise."""
     model = model.clone()
     fix_noise(model)
@@ -122,7 +138,7 @@ def _part(model: ir.Model, outputs: Sequence[str]) -> ir.Model:
     return model
 
 
-def _open(model: ir.Model, workers: int, optimize: bool) -> tuple[Any, list[Any]]:
+def _open(model: ir.Model, workers: int, is_stage: bool, gpu: int | None, optimize: bool) -> tuple[Any, list[Any]]:
     """Open a session, and return it with the arrays that must outlive it."""
     proto, omitted = skeleton(model, lambda tensor: is_big(tensor) and tensor.dtype.numpy().isbuiltin == 1)
     for opset in proto.opset_import:
@@ -142,14 +158,15 @@ def _open(model: ir.Model, workers: int, optimize: bool) -> tuple[Any, list[Any]
     # Graphs are reference cycles, so those of earlier runners would keep their weights until a full collection.
     if sum(tensor.nbytes for tensor in omitted.values()) > 64 << 20:
         gc.collect()
+    # Or each stage would keep all that it ever needed.
+    options.enable_cpu_mem_arena = not (is_stage or is_large(model))
     if is_large(model):
-        options.enable_cpu_mem_arena = False  # or each stage would keep all that it ever needed
-        return StagedSession(model, proto, omitted, partial(_session, options)), []
+        return StagedSession(model, proto, omitted, partial(_session, options, gpu)), []
     arrays = [np.require(tensor.numpy(), requirements=["C", "A"]) for tensor in omitted.values()]
     values = [ort.OrtValue.ortvalue_from_numpy(array) for array in arrays]
     if values:
         options.add_external_initializers(list(omitted), values)
-    return _session(options, proto), [arrays, values]
+    return _session(options, gpu, proto), [arrays, values]
 
 
 def _level(model: ir.Model) -> Any:
@@ -162,18 +179,22 @@ def _level(model: ir.Model) -> Any:
     return ort.GraphOptimizationLevel.ORT_ENABLE_ALL if grouped else ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
 
 
-def _session(options: Any, proto: onnx.ModelProto) -> Any:
+def _session(options: Any, gpu: int | None, proto: onnx.ModelProto) -> Any:
+    first = [] if gpu is None else [(CUDA, {"device_id": gpu, **_CUDA_SETTINGS})]
     try:
-        return ort.InferenceSession(
+        session = ort.InferenceSession(
             proto.SerializeToString(),
             options,
-            providers=["CPUExecutionProvider"],
+            providers=[*first, "CPUExecutionProvider"],
             enable_fallback=0,
             disabled_optimizers=WRONG_REWRITES,
         )
     except Exception as error:
         # It also refuses some valid models, so whether this one is invalid is for TensorRT's parser to say.
         raise CannotRun(f"onnxruntime cannot run this model: {_reason(error)}.") from error
+    if first and CUDA not in session.get_providers():
+        raise CannotRun("onnxruntime cannot load CUDA or cuDNN.")
+    return session
 
 
 def _reason(error: Exception) -> str:

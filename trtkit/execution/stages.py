@@ -44,7 +44,7 @@ class StagedSession:
         wanted = set(model.graph.outputs)
         for group in reversed(groups):
             made = {value: None for node in group for value in node.outputs if value.name}
-            read = dict.fromkeys(value for node in group for value in _reads(node) if value not in made)
+            read = dict.fromkeys(value for node in group for value in reads(node) if value not in made)
             outputs = [name_of(value) for value in made if value in wanted]
             inputs = [declared.get(name_of(value)) or _info(value) for value in read if value.name not in stored]
             wanted = wanted.difference(made).union(read)
@@ -76,14 +76,14 @@ def _info(value: ir.Value) -> onnx.ValueInfoProto:
     return onnx.helper.make_tensor_value_info(name_of(value), int(value.dtype), None)
 
 
-def _reads(node: ir.Node) -> Iterator[ir.Value]:
+def reads(node: ir.Node) -> Iterator[ir.Value]:
     """Yield the main graph's values that a node reads, also from inside its branches."""
     inner = [each for graph in subgraphs(node) for each in (graph, *graph.subgraphs())]
     nested = [value for graph in inner for value in (*graph.outputs, *(v for each in graph for v in each.inputs))]
     return (value for value in (*node.inputs, *nested) if value is not None and value.graph is node.graph)
 
 
-def _can_cross(value: ir.Value) -> bool:
+def can_cross(value: ir.Value) -> bool:
     return isinstance(value.type, ir.TensorType) and value.dtype is not None and value.dtype.numpy().isbuiltin == 1
 
 
@@ -91,31 +91,29 @@ def _groups(model: ir.Model) -> Iterator[list[ir.Node]]:
     """Yield the nodes of each stage. One that only prepares a weight goes with each that reads it."""
     preparing: set[ir.Node | None] = set()
     for node in model.graph:
-        is_fixed = all(value.is_initializer() or value.producer() in preparing for value in _reads(node))
+        is_fixed = all(value.is_initializer() or value.producer() in preparing for value in reads(node))
         is_inner = not any(value.is_graph_output() for value in node.outputs)
         if is_fixed and is_inner and node.op_type in ("Cast", "DequantizeLinear", "QuantizeLinear", "Transpose"):
             preparing.add(node)
 
     def with_preparations(nodes: Iterable[Any]) -> Iterator[ir.Node]:
         for node in nodes:
-            yield from with_preparations(value.producer() for value in _reads(node) if value.producer() in preparing)
+            yield from with_preparations(value.producer() for value in reads(node) if value.producer() in preparing)
             yield node
 
     main = [node for node in model.graph if node not in preparing]
-    last_read = {value: index for index, node in enumerate(main) for value in _reads(node)}
+    last_read = {value: index for index, node in enumerate(main) for value in reads(node)}
     group: dict[ir.Node, None] = {}
     size = closed_until = 0
     for index, node in enumerate(main):
         own = list(with_preparations([node]))
         added = sum(
-            4 * value.const_value.size for each in own for value in _reads(each) if value.const_value is not None
+            4 * value.const_value.size for each in own for value in reads(each) if value.const_value is not None
         )
         if size and size + added > STAGE_BYTES and index > closed_until:
             yield list(group)
             group, size = {}, 0
         group |= dict.fromkeys(own)
         size += added
-        closed_until = max(
-            [closed_until, *(last_read.get(value, 0) for value in node.outputs if not _can_cross(value))]
-        )
+        closed_until = max([closed_until, *(last_read.get(value, 0) for value in node.outputs if not can_cross(value))])
     yield list(group)

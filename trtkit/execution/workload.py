@@ -27,6 +27,9 @@ from trtkit.spec.data import Data, FoundImages
 from trtkit.spec.options import BuilderOptions
 
 WORKER_BUDGET = 1536 << 20  # bytes of activations in all workers together
+# The multiply-adds that take as long as all else that is done to one element of a layer's input. YOLOX-nano, with 0.5
+# billion multiply-adds and 11 million such elements, takes a sixth of the time of DINOv2-S, with 5.5 and 11.
+ELEMENT_WORK = 50
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,7 @@ class Workload:
     late_passes: Sequence[Pass] = ()
     setting: Setting = field(default_factory=Setting)
     found: FoundImages | None = None  # the preprocessing of pictures that were given none
+    gpu: int | None = None  # the one that onnxruntime may use for a search
     ends: Ends = field(default_factory=Ends)  # which the model gets last, on its way to the compiler
 
     @property
@@ -65,7 +69,7 @@ class Workload:
 
     def runner(self, model: ir.Model, outputs: Sequence[str] | None = None, samples: int = 1) -> Runner:
         """Open the model or a rewriting of it on the CPU, with as many workers as that many samples keep busy."""
-        return OnnxRunner(self.runnable(model), outputs, self._workers(samples))
+        return OnnxRunner(self.runnable(model), outputs, self.workers(samples))
 
     @cached_property
     def beyond_cpu(self) -> set[str]:
@@ -166,11 +170,15 @@ class Workload:
             work[layer.origin] = work.get(layer.origin, 0) + layer.work(self.sizes[layer.input])
         return work
 
+    def cpu_work(self, layer: WeightedLayer) -> float:
+        """Return roughly how long a layer takes to simulate on one sample, in multiply-adds."""
+        return layer.work(self.sizes[layer.input]) + ELEMENT_WORK * self.sizes[layer.input]
+
     def batch_size(self, budget: int = 64 << 20, limit: int = 16) -> int:
         """Return how many samples' activations fit in about `budget` bytes."""
         return max(1, min(limit, budget // self._sample_bytes))
 
-    def _workers(self, samples: int) -> int:
+    def workers(self, samples: int) -> int:
         """Return how many batches to run side by side, which keeps many cores busier than sharing each layer."""
         if samples <= 1:
             return 1

@@ -12,6 +12,7 @@ from trtkit.graph.edit import Editor, name_of
 
 LARGE_MODEL = 768 << 20  # bytes of FP32 weights (200 million), past which each further copy costs most of a GB
 SMALL_TENSOR = 256  # elements, well above the scales, pads and sizes whose values shape inference reads
+_LARGE = "trtkit.large"
 
 
 class ExternalWeight(ir.LazyTensor):
@@ -50,7 +51,12 @@ def derive(
 
 def is_large(model: ir.Model) -> bool:
     """Return whether the weights are too many to be held in several forms at once."""
-    return 4 * sum(tensor.size for _, tensor in initializers(model)) > LARGE_MODEL
+    return _LARGE in model.metadata_props or 4 * sum(tensor.size for _, tensor in initializers(model)) > LARGE_MODEL
+
+
+def mark_large(part: ir.Model) -> None:
+    """Have a part of a large model treated as the whole is."""
+    part.metadata_props[_LARGE] = ""
 
 
 class WeightMaker:

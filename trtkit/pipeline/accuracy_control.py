@@ -15,7 +15,7 @@ from itertools import islice, tee
 from trtkit.core.reasons import FP32_FOR_A_GATE, Reason
 from trtkit.core.results import Accuracy, Split
 from trtkit.evaluation.check import Simulator
-from trtkit.evaluation.evaluator import Outcome
+from trtkit.evaluation.evaluator import IsClear, Outcome
 from trtkit.evaluation.gates import excess, missed_deviation, unfounded
 from trtkit.graph.origins import origins_of
 from trtkit.pipeline.calibrate import recalibrate
@@ -25,15 +25,14 @@ from trtkit.quantization.half_plan import nodes_in_half
 from trtkit.quantization.placement import place
 from trtkit.quantization.rewrite import typed_model
 from trtkit.quantization.selection import select
-from trtkit.search.sensitivity import Layers, Ranking, fewest, worst_first, worst_layers
+from trtkit.search.selection import Excess, Layers, cheapest
+from trtkit.search.sensitivity import OFFERED_SAMPLES, Ranking, fewest, worst_first, worst_layers
+from trtkit.search.simulation import Simulation
 from trtkit.spec.build import BuildSpec
 from trtkit.spec.options import GATED_SHARE
 
 log = logging.getLogger(__name__)
 
-# Each layer's sensitivity takes a simulation of its own, so few samples measure it, and half as many in a model of
-# over LARGE_MODEL multiply-adds per sample.
-RANKING_SAMPLES, LARGE_MODEL = 8, 1e10
 WORST_SHOWN = 3  # layers, enough for a message
 MAX_COLLAPSING = 24  # layers; a collapse that more of them share is no matter of a few bad ones
 HALF_SUSPECTS = 6  # nodes that are looked for one by one; the others return to FP32 by stretches of the graph
@@ -41,6 +40,10 @@ HALF_SUSPECTS = 6  # nodes that are looked for one by one; the others return to 
 AIM = 0.85  # of the default gate. A choice that only just meets it would miss it on every second set of other samples
 # What each further choice leaves of the loss of the last, which the test samples refused. Then all layers return.
 TIGHTER = (0.75, 0.5, 0.25)
+# A trial ends after a quarter of the samples if that is this many times over the gate, or under it. Counted answers
+# scatter more, and none may have changed so far, so there only a model as good as exact passes early.
+CLEAR, CLEAR_COUNT, AS_EXACT = 2, 8, 1e-4
+MOST_FOR_HALF = 0.5  # of the gate, that the choice of layers leaves for half precision, which its trials leave out
 
 
 def control_accuracy(spec: BuildSpec, verdict: Verdict, simulator: Simulator) -> Verdict:
@@ -55,8 +58,8 @@ def control_accuracy(spec: BuildSpec, verdict: Verdict, simulator: Simulator) ->
     log.info("The gate is missed: %s. Looking for the layers that cause it.", reason)
     search = LayerSearch.of(spec, candidate, simulator, accuracy)
     if splits.test is not splits.check:
-        simulator = Simulator.for_check(candidate.workload, splits.test, spec.check, simulator.tasks)
-    for attempt, (chooser, layers) in enumerate(_choices(search)):
+        simulator = simulator.on_samples(splits.test, spec.check)
+    for attempt, (chooser, layers) in enumerate(_choices(search, any(each.collapsed for each in accuracy.each))):
         tested = chooser.verdict(layers, Reason.GATE_RETRY if attempt else Reason.GATE, simulator)
         if not tested.missed(spec.check):
             return replace(tested, first_miss=reason)
@@ -129,6 +132,7 @@ class Search(ABC):
     ) -> None:
         self.spec, self.candidate, self.returned = spec, candidate, returned
         self.simulator, self.ranker = simulator, ranker
+        self.reserved = 0.0  # of the gate
         self._outcomes: dict[frozenset[str], Outcome] = {}
 
     @cached_property
@@ -141,8 +145,11 @@ class Search(ABC):
         """Return the candidate with these layers in the wider type."""
 
     @abstractmethod
-    def ranked(self) -> Iterable[str]:
-        """Return the free layers, the most sensitive first."""
+    def choose(self, excess: Excess) -> Layers:
+        """Return few layers that bring the excess down to 1 or, if none do, as many as are allowed."""
+
+    @abstractmethod
+    def _simulate(self, layers: Layers, is_clear: IsClear) -> Outcome: ...
 
     @abstractmethod
     def allowed(self, layers: Layers) -> bool:
@@ -152,17 +159,31 @@ class Search(ABC):
         """Return the error that each layer in float caused alone, where that is known."""
         return dict(self.returned)
 
-    def outcome(self, layers: Layers) -> Outcome:
-        """Simulate the candidate with these layers in the wider type."""
-        if (key := frozenset(layers)) not in self._outcomes:
-            model = typed_model(self.candidate.workload.model, self.widened(layers).recipe)
-            self._outcomes[key] = self.simulator.simulate(model)
+    def outcome(self, layers: Layers, is_clear: IsClear = None) -> Outcome:
+        """Simulate the candidate with these layers in the wider type, on all samples unless a preview `is_clear`."""
+        known = self._outcomes.get(key := frozenset(layers))
+        if known is None or (known.is_preview and not (is_clear and is_clear(known))):
+            self._outcomes[key] = self._simulate(layers, is_clear)
         return self._outcomes[key]
 
-    def holds(self, layers: Layers, most: float = math.inf) -> bool:
-        """Return whether these layers meet the gate with room to spare, and leave a loss of at `most` this."""
-        check, outcome = self.spec.check, self.outcome(layers)
-        return excess(outcome.accuracy, check) <= (1 if check.gated else AIM) and not outcome.loss > most
+    def excess(self, layers: Layers, most: float = math.inf) -> float:
+        """Return 1 or less if these layers meet the gate with room to spare, and leave a loss of at `most` this."""
+        check = self.spec.check
+
+        def of(outcome: Outcome) -> float:
+            own = excess(outcome.accuracy, check) / (1 if check.gated else AIM) / (1 - self.reserved)
+            return own if most == math.inf or not outcome.loss else max(own, outcome.loss / (most or math.ulp(1)))
+
+        def is_clear(outcome: Outcome) -> bool:
+            found, error = of(outcome), outcome.accuracy.error
+            if check.max_drop is None and check.min_agreement is None:
+                return found < 1 / CLEAR or CLEAR < found < math.inf or error == math.inf
+            return (found <= 1 and error < AS_EXACT) or CLEAR_COUNT < found < math.inf or error == math.inf
+
+        return of(self.outcome(layers, is_clear))
+
+    def holds(self, layers: Layers) -> bool:
+        return self.excess(layers) <= 1
 
     def choices(self) -> Iterator[Layers]:
         """Yield ever more layers, for as long as the test samples refuse them. The last are all that may return."""
@@ -171,7 +192,7 @@ class Search(ABC):
             # Where the selection samples are content and the test samples are not, only a smaller loss can help.
             for part in TIGHTER if self.holds([]) else (math.inf, *TIGHTER):
                 most = part * self.outcome(refused).loss if math.isfinite(part) else part
-                layers = fewest(self.ranked(), partial(self.holds, most=most), self.allowed)
+                layers = self.choose(partial(self.excess, most=most))
                 if {*layers} == {*refused} or not self.holds(layers):
                     break
                 yield (refused := layers)
@@ -197,9 +218,10 @@ class LayerSearch(Search):
         """
         workload, splits, tasks = candidate.workload, candidate.splits, checked.tasks
         assert splits is not None and splits.selection is not None
-        data, work = splits.selection, sum(workload.work.values())
-        simulator = Simulator.for_check(workload, data, spec.check, tasks)
-        ranking = data.split(RANKING_SAMPLES // 2 if work > LARGE_MODEL else RANKING_SAMPLES)[0]
+        simulator, ranking = (
+            checked.on_samples(splits.selection, spec.check),
+            splits.selection.split(OFFERED_SAMPLES)[0],
+        )
         deviates = bool(missed_deviation(refused, spec.check))
         ranker = Simulator.for_search(workload, ranking, spec.check.mask, tasks if deviates else None)
         simulator.follows_deviations = ranker.follows_deviations = deviates
@@ -216,8 +238,15 @@ class LayerSearch(Search):
     def widened(self, layers: Layers, reason: Reason = Reason.GATE) -> Candidate:
         return replace(self.candidate, recipe=self.candidate.recipe.with_float(layers, reason))
 
-    def ranked(self) -> Iterable[str]:
-        return self.ranking
+    def choose(self, excess: Excess) -> Layers:
+        return cheapest(self.ranking.losses, self.ranking.costs, excess, self.allowed)
+
+    @cached_property
+    def _simulation(self) -> Simulation:
+        return Simulation(self.simulator, self.candidate.recipe)
+
+    def _simulate(self, layers: Layers, is_clear: IsClear) -> Outcome:
+        return self._simulation.outcome(layers, is_clear)
 
     def allowed(self, layers: Layers) -> bool:
         share = self.widened(layers).recipe.plan.share(self.candidate.workload.work)
@@ -229,7 +258,7 @@ class LayerSearch(Search):
 
     def worst(self) -> dict[str, float]:
         """Return the few most sensitive layers, with their errors."""
-        return self.errors(list(islice(self.ranking, WORST_SHOWN)))
+        return self.errors(list(islice(self.ranking.losses, WORST_SHOWN)))
 
     def after_collapse(self) -> "LayerSearch | None":
         """Put the few layers that cause a collapse in float for good, if there is one and they do.
@@ -238,11 +267,11 @@ class LayerSearch(Search):
         """
 
         def ends_it(layers: Layers) -> bool:
-            return not self.outcome(layers).accuracy.collapsed
+            return not self.outcome(layers, lambda preview: preview.accuracy.collapsed).accuracy.collapsed
 
         if self.candidate.recipe.method != "auto" or ends_it([]) or not self.holds(self.free):
             return None
-        layers = fewest(islice(self.ranking, MAX_COLLAPSING), ends_it, self.allowed, MAX_COLLAPSING)
+        layers = fewest(islice(self.ranking.losses, MAX_COLLAPSING), ends_it, self.allowed, MAX_COLLAPSING)
         if not ends_it(layers) or len(layers) == len(self.free):
             return None
         first = self.widened(layers)
@@ -271,9 +300,13 @@ class HalfSearch(Search):
     def allowed(self, layers: Layers) -> bool:
         return keeps_enough_half(self.spec, self.widened(layers))
 
-    def ranked(self) -> Iterable[str]:
+    def choose(self, excess: Excess) -> Layers:
         self._ranking, ranking = tee(self._ranking)
-        return ranking
+        return fewest(ranking, lambda nodes: excess(nodes) <= 1, self.allowed)
+
+    def _simulate(self, layers: Layers, is_clear: IsClear) -> Outcome:
+        model = typed_model(self.candidate.workload.model, self.widened(layers).recipe)
+        return self.simulator.simulate(model, is_clear=is_clear)
 
     @cached_property
     def _ranking(self) -> Iterator[str]:
@@ -287,21 +320,24 @@ class HalfSearch(Search):
         return (name for name, *_ in worst_first(self.free, alone, runs))
 
 
-def _choices(search: LayerSearch) -> Iterator[tuple[Search, Layers]]:
-    """Yield ever wider choices, each with the search that made it."""
+def _choices(search: LayerSearch, collapsed: bool) -> Iterator[tuple[Search, Layers]]:
+    """Yield ever wider choices, each with the search that made it. The first check may have `collapsed`."""
     half = HalfSearch.after(search, search.free)
+    nodes: Layers = []
     if search.free and half.free and not half.holds([]) and half.holds(half.free):
         # Half precision alone misses the gate. Once that is mended, most layers may well stay quantized.
-        candidate = with_fp32(search.candidate, next(half.choices(), []))
+        candidate = with_fp32(search.candidate, nodes := next(half.choices(), []))
         search = LayerSearch(search.spec, candidate, search.simulator, search.ranker, {})
         if search.holds([]):
             yield search, []
-    if recalibrated := search.after_collapse():
+    if collapsed and (recalibrated := search.after_collapse()):
         search = recalibrated
         if search.holds([]):
             yield search, []
+    if search.free and half.free and half.holds(nodes):
+        search.reserved = min(half.excess(nodes), MOST_FOR_HALF)
     layers: Layers = []
     for layers in search.choices():
         yield search, layers
     half = HalfSearch.after(search, layers)
-    yield from ((half, nodes) for nodes in half.choices())
+    yield from ((half, each) for each in half.choices())

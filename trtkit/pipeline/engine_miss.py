@@ -3,6 +3,7 @@
 Each try takes a build, so the steps are few and large.
 """
 
+import math
 from contextlib import suppress
 from dataclasses import replace
 
@@ -22,7 +23,6 @@ from trtkit.pipeline.accuracy_control import (
 )
 from trtkit.pipeline.candidate import Candidate, Verdict
 from trtkit.pipeline.validate import FAULTY, Validator, simulate
-from trtkit.search.sensitivity import fewest
 from trtkit.spec.build import BuildSpec
 
 NARROW_RETRIES = 2  # builds with a few more layers in float, before all of them return
@@ -57,7 +57,7 @@ def after_narrow_miss(spec: BuildSpec, simulated: Verdict, on_engine: Verdict, v
     simulator = validator.simulator(candidate.splits.test)
     search = LayerSearch.of(spec, candidate, simulator, after)
     most = TIGHTER[0] * min(before.error / after.error, 1) ** 2 * search.outcome([]).loss
-    layers = fewest(search.ranking, lambda each: search.outcome(each).loss <= most, search.allowed)
+    layers = search.choose(lambda each: search.outcome(each).loss / most) if 0 < most < math.inf else []
     # Where --min-int8-share allows less than that margin, it may still be enough.
     if not search.outcome(layers).loss < search.outcome([]).loss:
         return None

@@ -87,6 +87,7 @@ def prepare(spec: BuildSpec, backend: Backend | None = None) -> Workload:
         open_data,
         half_nodes=halves,
         found=found,
+        gpu=None if precision.calibrate_on == "cpu" else spec.options.device,
         ends=ends,
     )
     # With no engine to build and no --shape, the profile is only a default, which the written model must outlive.

@@ -130,7 +130,7 @@ def _refine(best: _Best, names: Sequence[str], histograms: Mapping[str, Histogra
     """
     groups, whole = min(groups, len(names)), best.simulator
     third = len(whole.reference.held) // 3
-    preview = whole.on_first(third)
+    preview = whole.on_part(range(third))
     to_beat = _loss(preview, best.recipe) if third and groups > 0 else math.inf
     for index in range(groups):
         stretch = names[index * len(names) // groups : (index + 1) * len(names) // groups]

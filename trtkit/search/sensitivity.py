@@ -3,8 +3,8 @@
 import heapq
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from operator import length_hint
 
 from trtkit.core import progress
@@ -12,15 +12,19 @@ from trtkit.data.dataset import Dataset
 from trtkit.evaluation.check import Simulator
 from trtkit.execution.workload import Workload
 from trtkit.quantization.recipe import Recipe
-from trtkit.quantization.rewrite import apply_recipe
+from trtkit.search.selection import Layers
+from trtkit.search.simulation import Simulation
 
-Layers = Sequence[str]
 Measure = Callable[[Layers], tuple[float, float]]
 """The loss and the output error with only these layers quantized."""
 
-RANKING_BUDGET = 3e12  # multiply-adds, in all of a ranking's runs
+# On YOLOX-nano, DEIMv2 and EfficientNet-B0, layers that two pictures chose left as little loss on other pictures as
+# those that four chose, to within a tenth. Outputs of few values need more samples, and a cheap model affords them all.
+FEWEST_SAMPLES, FEWEST_VALUES, OFFERED_SAMPLES = 2, 16, 8
+AMPLE_BUDGET, RANKING_BUDGET = 1e11, 3e12  # in `cpu_work`: what more samples may take, and what all the runs may
+SWITCH_COST = 0.2  # of the mean layer's work: what a layer in float costs beyond its own, for its reformats
+MOST_LOSS = 1e6  # stands for NaN and infinity, so that losses add up
 PRUNING_RUNS = 8  # spent on dropping layers that were not needed, in groups if there are more
-CHEAP_WORK, CHEAP_NODES = 1e9, 1000  # a model under both is quick to run and to open, so a warning affords more runs
 
 
 def worst_first(layers: Layers, measure: Measure, runs: float) -> Iterator[tuple[str, float | None, float]]:
@@ -51,61 +55,72 @@ def worst_first(layers: Layers, measure: Measure, runs: float) -> Iterator[tuple
         yield from ((name, error if len(group) == 1 else None, -negated / len(group)) for name in group)
 
 
-def _runs_to_find_one(recipe: Recipe) -> int:
-    return 2 * math.ceil(math.log2(len(recipe.plan.quantized) + 1))
-
-
-def _ranked(simulator: Simulator, recipe: Recipe, runs: float) -> Iterator[tuple[str, float | None, float]]:
-    """Yield `worst_first`. Its runs are an activity only while the next layer is being looked for."""
-    layers, made = list(recipe.plan.quantized), 0
-    most = min(2 * math.ceil(runs / 2), max(2 * len(layers) - 2, 1))
-
-    def alone(group: Layers) -> tuple[float, float]:
-        nonlocal made
-        model = apply_recipe(simulator.workload.model, recipe.with_float({*layers} - {*group}), weight_pairs=False)
-        outcome, made = simulator.simulate(model), made + 1
-        advance(1)
-        return outcome.loss, outcome.accuracy.error
-
-    ranked = worst_first(layers, alone, runs)
-    for _ in layers:
-        with progress.track("Measuring the layers' sensitivity", most - made, at_most=True) as advance:
-            found = next(ranked)
-        yield found
-
-
-def worst_layers(workload: Workload, data: Dataset, mask: str | None, recipe: Recipe) -> dict[str, float]:
-    """Return the few most sensitive layers with their errors, quickly enough to go with a warning."""
-    cheap = sum(workload.work.values()) < CHEAP_WORK and len(workload.model.graph) < CHEAP_NODES
-    simulator = Simulator.for_search(workload, data.split(16 if cheap else 3)[0], mask)
-    ranked = _ranked(simulator, recipe, _runs_to_find_one(recipe) * (3 if cheap else 1))
-    return {name: error for name, error, _ in islice(ranked, 3) if error is not None}
-
-
 class Ranking:
-    """The layers by sensitivity, as `worst_first` yields them: measured only once, and as far as they are read.
+    """The loss that each quantized layer causes alone, and what it `costs` in float, as a share of the work.
 
-    `losses` has the layers so far, and `errors` those of them that were measured alone.
+    The losses are measured when first read, on the worst of the simulator's samples and a few others.
     """
 
     def __init__(self, simulator: Simulator, recipe: Recipe) -> None:
-        self._count = len(recipe.plan.quantized)
-        self.errors: dict[str, float] = {}
-        self.losses: dict[str, float] = {}
-        cost = sum(simulator.workload.work.values()) * simulator.reference.count
-        runs = max(2 * _runs_to_find_one(recipe), RANKING_BUDGET / max(cost, 1))
-        self._rest = _ranked(simulator, recipe, runs)
+        self._simulator, self._recipe = simulator, recipe
+        work, layers = simulator.workload.work, recipe.plan.quantized
+        total, mean = sum(work.values()) or 1, 1 / max(len(layers), 1)
+        # Attention has no part in the share of the work, and counts as a layer like the others.
+        self.costs = {name: (work[name] / total if name in work else mean) + SWITCH_COST * mean for name in layers}
 
-    def __len__(self) -> int:
-        return self._count
+    @cached_property
+    def losses(self) -> dict[str, float]:
+        """Each layer's loss, the largest first."""
+        return {name: loss for name, _, loss in self._measured}
 
-    def __iter__(self) -> Iterator[str]:
-        yield from list(self.losses)
-        for name, error, loss in self._rest:
-            self.losses[name] = loss
-            if error is not None:
-                self.errors[name] = error
-            yield name
+    @cached_property
+    def errors(self) -> dict[str, float]:
+        """The output error of each layer that was measured alone, in the order of the losses."""
+        return {name: error for name, error, _ in self._measured if error is not None}
+
+    @cached_property
+    def _measured(self) -> list[tuple[str, float | None, float]]:
+        layers, workload = list(self.costs), self._simulator.workload
+        # A run starts at the layer's own stage, which on average saves half of it.
+        work = max(sum(map(workload.cpu_work, workload.layers.values())) / 2, 1)
+        with progress.track("Measuring the layers' sensitivity", len(layers), at_most=True) as advance:
+            simulation = Simulation(self._simulator, self._recipe, len(layers))
+            batches = self._batches(simulation, AMPLE_BUDGET / work / max(len(layers), 1))
+            runs = RANKING_BUDGET / work / self._simulator.on_part(batches).reference.count
+
+            def measure(groups: Iterable[Layers]) -> Iterator[tuple[float, float]]:
+                for outcome in simulation.each_alone(groups, batches):
+                    advance(1)
+                    yield outcome.loss if outcome.loss < MOST_LOSS else MOST_LOSS, outcome.accuracy.error
+
+            found: list[tuple[str, float | None, float]]
+            if (runs := max(runs, 4 * len(layers).bit_length())) < len(layers):
+                advance(0, left=math.ceil(runs) + 1)
+                found = list(worst_first(layers, lambda group: next(measure([group])), runs))
+            else:
+                each = zip(layers, measure([name] for name in layers), strict=True)
+                found = [(name, error, loss) for name, (loss, error) in each]
+        return sorted(found, key=lambda each: -each[2])
+
+    def _batches(self, simulation: Simulation, affordable: float) -> list[int]:
+        """Return the batches to measure on. The worst has any rare value that ruins a layer."""
+        simulator, held = self._simulator, self._simulator.reference.held
+        values = sum(held[0].want[name].size for name in simulator.shapes) / held[0].batch.count
+        # A deviation is measured against the variation between samples.
+        samples = max(
+            FEWEST_SAMPLES * (1 + simulator.follows_deviations), FEWEST_VALUES / max(values, 1), int(affordable)
+        )
+        if (count := math.ceil(samples * len(held) / simulator.reference.count)) >= len(held):
+            return list(range(len(held)))
+        losses = simulation.by_batch()
+        order = sorted(range(len(held)), key=lambda index: -losses[index] if losses[index] < MOST_LOSS else -MOST_LOSS)
+        return sorted(order[index * len(held) // count] for index in range(count))
+
+
+def worst_layers(workload: Workload, data: Dataset, mask: str | None, recipe: Recipe) -> dict[str, float]:
+    """Return the three most sensitive layers with their errors, to go with a warning."""
+    ranking = Ranking(Simulator.for_search(workload, data.split(OFFERED_SAMPLES)[0], mask), recipe)
+    return dict(list(ranking.errors.items())[:3])
 
 
 def _most_runs(count: int) -> int:
