@@ -1,6 +1,6 @@
 """The search alone, against engines whose latencies are known."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -22,6 +22,9 @@ class Table:
     def __init__(self, times, proposals=(), missing=(), disturb=lambda: 1):
         self.times, self.proposals, self.missing, self.disturb = times, tuple(proposals), missing, disturb
         self.built, self.kept, self.stored, self.drops = [], [], [], {}
+
+    def preparing(self, bases, in_time):
+        return nullcontext()
 
     def run(self, choice, in_time):
         self.built.append(name := str(choice))

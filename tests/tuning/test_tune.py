@@ -3,8 +3,10 @@
 import html
 import os
 import shlex
+import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,7 +16,9 @@ from tests.support import models, pictures
 from tests.support.builds import IMAGES, INPUTS, INT8, int8_layers, listed
 from tests.support.machine import H100, Refusal
 from tests.support.progress import watching
+from trtkit.core import progress
 from trtkit.core.record import read_record
+from trtkit.tuning import candidates, trials
 
 
 def rows(done):
@@ -254,3 +258,45 @@ def test_a_model_with_nothing_to_quantize_gets_fp16(tune):
 
 def test_an_int8_build_points_to_tune(workdir, cli):
     assert "`trtkit tune`" in cli("build", "model.onnx", *INT8, *IMAGES).err
+
+
+@pytest.fixture
+def slow_calibration(gpu, monkeypatch):
+    """INT8's calibration makes steps until it is `ended`, and no build ends before the first."""
+    state = SimpleNamespace(done=0, begun=threading.Event(), ended=threading.Event())
+
+    def reduce_precision(spec, *rest, real=candidates.reduce_precision):
+        with progress.track("Calibrating", None) as advance:
+            while spec.precision.int8 and not state.ended.wait(0.001):
+                state.done += 1
+                state.begun.set()
+                advance(1)
+        return real(spec, *rest)
+
+    monkeypatch.setattr(candidates, "reduce_precision", reduce_precision)
+    gpu.on_build(lambda _: state.begun.wait(60) or state.ended.set())
+    yield state
+    assert state.begun.is_set()
+
+
+def test_int8_is_calibrated_while_fp16_builds_and_stands_still_while_it_is_timed(tune, slow_calibration, monkeypatch):
+    timed = []
+
+    def brief_latency(bench, real=trials.brief_latency):
+        before = slow_calibration.done
+        time.sleep(0.05)
+        timed.append(slow_calibration.done - before)
+        slow_calibration.ended.set()
+        return real(bench)
+
+    monkeypatch.setattr(trials, "brief_latency", brief_latency)
+    done = tune("--json")
+    assert verdicts(done)["INT8"] in ("winner", "tied") and timed == [0, 0, 0]
+
+
+def test_a_calibration_that_the_budget_leaves_no_build_for_is_abandoned(tune, gpu, slow_calibration):
+    gpu.seconds = 100
+    assert verdicts(tune("--json", "--budget", "1")) == {"FP16": "winner", "INT8": "untried"}
+    assert not any(each.name.startswith("trtkit-background") for each in threading.enumerate())
+    slow_calibration.ended.set()
+    assert verdicts(tune("--json"))["INT8"] != "untried"

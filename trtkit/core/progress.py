@@ -1,13 +1,15 @@
 """Progress as log records, so that library code needs no display and the command line can draw bars."""
 
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 log = logging.getLogger("trtkit.progress")
 Item = TypeVar("Item")
+_on_step: ContextVar[Callable[[], None] | None] = ContextVar("on_step", default=None)
 
 
 class Advance(Protocol):
@@ -40,6 +42,8 @@ class Activity:
             self.total = None
         self.done = done
         log.debug("%s: %d of %s", self.title, done, self.total or "?", extra={"activity": self})
+        if not self.finished and (on_step := _on_step.get()):
+            on_step()
 
     def finish(self) -> None:
         self.finished = True
@@ -57,6 +61,16 @@ def track(
         yield activity.advance
     finally:
         activity.finish()
+
+
+@contextmanager
+def at_each_step(function: Callable[[], None]) -> Iterator[None]:
+    """Call a function at each step that this thread makes. It may hold the work up, or end it by raising."""
+    token = _on_step.set(function)
+    try:
+        yield
+    finally:
+        _on_step.reset(token)
 
 
 def each(title: str, items: Collection[Item]) -> Iterator[Item]:

@@ -142,6 +142,13 @@ def _rare_peaks(simulator: Simulator, model: ir.Model, histograms: Mapping[str, 
     return {name: ranges[name] for name in peaked if name not in seen}
 
 
+def prefers_gpu(workload: Workload, data: Dataset, where: str) -> bool:
+    """Return whether `--calibrate-on` has the data go through an engine, even if onnxruntime could run the model."""
+    cpu_seconds = len(data) * sum(workload.work.values()) / CPU_MULTIPLY_ADDS_PER_CORE / thread_count()
+    cheaper = where == "auto" and cpu_seconds > GPU_START_SECONDS and not why_no_engines(workload.options)
+    return where == "gpu" or cheaper
+
+
 def observe(
     workload: Workload, model: ir.Model, counted: Sequence[str], watched: Sequence[str], data: Dataset, where: str
 ) -> Observed:
@@ -153,9 +160,7 @@ def observe(
         )
     if where == "gpu" and (reason := why_no_engines(workload.options)):
         raise UnsupportedError(f"--calibrate-on gpu needs a GPU that runs engines, but {reason}.")
-    cpu_seconds = len(data) * sum(workload.work.values()) / CPU_MULTIPLY_ADDS_PER_CORE / thread_count()
-    cheaper = where == "auto" and cpu_seconds > GPU_START_SECONDS and not why_no_engines(workload.options)
-    if needs_gpu or where == "gpu" or cheaper:
+    if needs_gpu or prefers_gpu(workload, data, where):
         size = workload.batch_size(budget=1536 << 20, limit=32)
         try:
             with exposing(model, [*counted, *watched], data.profile(size), workload.options) as engine:

@@ -83,6 +83,9 @@ class Trial:
 class Trials(Protocol):
     """What the search needs of a model and a GPU."""
 
+    def preparing(self, bases: Sequence[Choice], in_time: Callable[[], bool]) -> AbstractContextManager[None]:
+        """While it is open, calibrate these bases ahead of their trials. Each starts only if it is still `in_time`."""
+
     def run(self, choice: Choice, in_time: Callable[[], bool]) -> Trial | None:
         """Simulate, build, check and time. Return None if it was no longer `in_time` when the build was to start."""
 
@@ -145,7 +148,11 @@ class Search:
     def run(self, bases: Sequence[str], fallback: str) -> None:
         """Search, and try `fallback` if no base meets the gate. The time limit holds once there is an answer."""
         self._bases = [Choice(base) for base in bases]
-        with progress.track("Trying formats", len(self._bases), outline=True) as advance:
+        later = [choice for choice in self._bases[1:] if choice not in self.done]
+        with (
+            progress.track("Trying formats", len(self._bases), outline=True) as advance,
+            self._trials.preparing(later, lambda: self._seconds_left() > 0),
+        ):
             for choice in self._bases:
                 self._start(choice)
                 advance(1)

@@ -1,18 +1,23 @@
 """From a choice to a model that is ready to build. Each base is calibrated once, and every change is made to that."""
 
-from collections.abc import Collection
+import logging
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from trtkit.builder import reduce_precision
 from trtkit.calibrators.histogram import Histogram
 from trtkit.calibrators.methods import choose_range, with_headroom
+from trtkit.core.errors import TrtkitError
 from trtkit.core.reasons import Reason
 from trtkit.core.record import Target
 from trtkit.execution.workload import Workload
 from trtkit.graph.passes import PASSES
+from trtkit.graph.weights import is_large
 from trtkit.pipeline.candidate import Candidate
 from trtkit.pipeline.compile import Built, compile_candidate, target_for
 from trtkit.pipeline.optimize import optimize
@@ -29,11 +34,14 @@ from trtkit.quantization.half_ranges import observed_tensors
 from trtkit.quantization.recipe import Recipe
 from trtkit.quantization.smoothing import rescale
 from trtkit.runtime.backend import Backend
-from trtkit.search.calibration import observe
+from trtkit.search.calibration import observe, prefers_gpu
 from trtkit.search.fastest import Choice
 from trtkit.spec.build import BuildSpec
+from trtkit.tuning.background import Background
 from trtkit.tuning.bases import spec_of
 from trtkit.tuning.journal import Journal
+
+log = logging.getLogger(__name__)
 
 
 class Candidates:
@@ -46,6 +54,8 @@ class Candidates:
         self.journal, self.half, self.first = journal, half, first
         self._prepared = {half: first}
         self._made: dict[Choice, Candidate] = {}
+        self._ahead: dict[Choice, Future[Candidate | None]] = {}
+        self.background = Background()
 
     @cached_property
     def splits(self) -> Splits:
@@ -71,22 +81,64 @@ class Candidates:
     def save(self, choice: Choice, candidate: Candidate, path: Path) -> None:
         save_plan(self.spec_of(choice), self.target_of(choice), candidate, str(choice), path)
 
-    def _optimized(self, base: str, skipped: Collection[str] = ()) -> Workload:
-        spec = spec_of(self.spec, base)
+    @contextmanager
+    def preparing(self, bases: Sequence[Choice], in_time: Callable[[], bool]) -> Iterator[None]:
+        """Calibrate these bases in the background. What is done by the end is stored, also if it was never built."""
+
+        def reduce(choice: Choice) -> Candidate | None:
+            if not in_time():
+                return None
+            log.info("Calibrating %s in the meantime.", choice)
+            spec, workload = self.spec_of(choice), replace(self._optimized(choice.base), gpu=None)
+            return self._reduced(replace(spec, precision=replace(spec.precision, calibrate_on="cpu")), workload)
+
+        try:
+            for choice in bases if in_time() and self._can_overlap() else ():
+                with suppress(TrtkitError):  # which the base's own trial will report
+                    if not self.journal.plan(choice.base).is_file() and not self._needs_gpu(choice):
+                        self._ahead[choice] = self.background.start(partial(reduce, choice))
+            yield
+        finally:
+            self.background.close()
+            left, self._ahead = self._ahead, {}
+        for choice, job in left.items():
+            if not job.cancelled() and not job.exception() and (candidate := job.result()):
+                self._store(choice, candidate)
+
+    def _can_overlap(self) -> bool:
+        """Return whether the memory has room for two jobs, and no metric of the user's would be called by both."""
+        return not (is_large(self.first.model) or self.spec.task.metric or self.first.beyond_cpu)
+
+    def _needs_gpu(self, choice: Choice) -> bool:
+        where = self.spec_of(choice).precision.calibrate_on
+        return prefers_gpu(self._prepare(choice.base), self.splits.calibration, where)
+
+    def _prepare(self, base: str) -> Workload:
         if base not in self._prepared:
-            self._prepared[base] = replace(prepare(spec, self.backend), open_data=self.first.open_data)
-        return optimize(spec, self._prepared[base], self.dialect, [each for each in PASSES if each.id not in skipped])
+            workload = prepare(spec_of(self.spec, base), self.backend)
+            self._prepared[base] = replace(workload, open_data=self.first.open_data)
+        return self._prepared[base]
+
+    def _optimized(self, base: str, skipped: Collection[str] = ()) -> Workload:
+        passes = [each for each in PASSES if each.id not in skipped]
+        return optimize(spec_of(self.spec, base), self._prepare(base), self.dialect, passes)
 
     def _base(self, choice: Choice) -> Candidate:
-        spec, workload, path = self.spec_of(choice), self._optimized(choice.base), self.journal.plan(choice.base)
+        spec, path = self.spec_of(choice), self.journal.plan(choice.base)
         if path.is_file():
-            tuned, recipe, calibration = restore_tuned(spec, workload, path)
+            tuned, recipe, calibration = restore_tuned(spec, workload := self._optimized(choice.base), path)
             return Candidate(workload, recipe, calibration, None).checked_on(self.splits, tuned.used_for)
-        candidate = reduce_precision(spec, workload, self.dialect, self.target, self.splits).candidate
-        save_cache(spec, candidate)
-        self.save(choice, candidate, path)
-        self.journal.register(path)
+        job = self._ahead.pop(choice, None)
+        self._store(choice, candidate := (job and job.result()) or self._reduced(spec, self._optimized(choice.base)))
         return candidate
+
+    def _reduced(self, spec: BuildSpec, workload: Workload) -> Candidate:
+        return reduce_precision(spec, workload, self.dialect, self.target, self.splits).candidate
+
+    def _store(self, choice: Choice, candidate: Candidate) -> None:
+        save_cache(self.spec_of(choice), candidate)
+        self.save(choice, candidate, path := self.journal.plan(choice.base))
+        self.journal.register(path)
 
     def _changed(self, choice: Choice) -> Candidate:
         spec, base = self.spec_of(choice), self.get(Choice(choice.base))

@@ -2,8 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 
 from trtkit.core.errors import GateError, InputError, TrtkitError
@@ -41,6 +41,9 @@ class EngineTrials:
         self._spec, self._journal = candidates.spec, candidates.journal
         self.record: Record | None = None
 
+    def preparing(self, bases: Sequence[Choice], in_time: Callable[[], bool]) -> AbstractContextManager[None]:
+        return self._candidates.preparing(bases, in_time)
+
     def run(self, choice: Choice, in_time: Callable[[], bool]) -> Trial | None:
         log.info("Trying %s.", choice)
         started = time.perf_counter()
@@ -75,12 +78,12 @@ class EngineTrials:
         seconds, verdict = time.perf_counter() - started, self._check(candidate, built.engine)
         accuracy = verdict.accuracy
         assert accuracy is not None
-        with benched(candidate.workload, built.engine) as bench:
-            trial = Trial(
-                choice, "met", "", accuracy, built.precision, len(built.engine), brief_latency(bench), seconds
-            )
-        if not choice.changes:
-            trial = replace(trial, proposals=self._propose(trial, candidate, built.engine))
+        with self._candidates.background.paused():
+            with benched(candidate.workload, built.engine) as bench:
+                latency = brief_latency(bench)
+            trial = Trial(choice, "met", "", accuracy, built.precision, len(built.engine), latency, seconds)
+            if not choice.changes:
+                trial = replace(trial, proposals=self._propose(trial, candidate, built.engine))
         if reason := missed(accuracy, self._spec.check):
             # More float for the gate alone makes nothing faster.
             faster = all(ms_of(trial) < ms_of(each) for each in self._journal.trials if each.outcome == "met")
