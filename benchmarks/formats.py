@@ -100,7 +100,7 @@ def int4_size(model: Path) -> Row:
 
 
 def _quantize(case: Pictures | Text, format: str, output: Path) -> Row:
-    command = [*TRTKIT, "quantize", str(case.model), f"--output={output}", f"--{format}", *case.flags]
+    command = [*TRTKIT, "quantize", str(case.model), f"--output={output}", f"--{format}", "--no-gate", *case.flags]
     return run_command(command, output.with_suffix(".log"))
 
 

@@ -57,7 +57,7 @@ def main() -> None:
         write_model(model, given.blocks, given.width, given.dtype, not given.one_file)
         size = sum(path.stat().st_size for path in Path(name).glob("model.onnx*")) / 1e9
         flags = [f"--output={name}/quantized.onnx", f"--data={model.with_suffix('.npy')}", *given.flags.split()]
-        row = run_command([*TRTKIT, "quantize", model, *flags], log)
+        row = run_command([*TRTKIT, "quantize", model, "--no-gate", *flags], log)
         print(log.read_text())
     print_table(f"{size:.2f} GB", {given.flags: row | {"of the model's size": float(row["peak GB"]) / size}})
 

@@ -70,4 +70,4 @@ def _command(name: str, work: Workload, arrays: Path, output: Path, peer_python:
         script = Path(__file__).with_name("onnxruntime_quantizer.py")
         return [sys.executable, script, work.model, arrays, work.input.name, str(work.shape(PEER_BATCH)[0]), output]
     method = {"trtkit-entropy": ["--method=entropy"], "trtkit-portable": ["--portable"]}.get(name, [])
-    return [*TRTKIT, "quantize", work.model, "-o", output, *work.flags, *method]
+    return [*TRTKIT, "quantize", work.model, "-o", output, "--no-gate", *work.flags, *method]

@@ -34,8 +34,8 @@ def tune(gpu, cli):
 def encoder(gpu):
     """Writes a text encoder, and gives the arguments that tune it."""
 
-    def write(blocks=1):
-        models.save(encoders.bert(blocks, batch=4), "bert.onnx")
+    def write(blocks=1, **sizes):
+        models.save(encoders.bert(blocks, batch=4, **sizes), "bert.onnx")
         np.savez("tokens.npz", **encoders.tokens(24))
         return "bert.onnx", "--data", "tokens.npz", "--max-error", "0.5", "--optimization-level", "0"
 

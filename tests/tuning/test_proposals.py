@@ -50,7 +50,7 @@ def test_an_encoder_with_every_change_is_right_and_is_built_again(encoder, gpu, 
     gpu.install(tensorrt, gpu=RTX_2080, cuda="12.0")
     times = (200 * 0.8**count for count in itertools.count())
     gpu.latency = lambda _: next(times)
-    result = cli("tune", *encoder(), "--json").json["result"]
+    result = cli("tune", *encoder(head=64), "--json").json["result"]
     (winner,) = (row for row in result["candidates"] if row["verdict"] == "winner")
     assert {row["verdict"] for row in result["candidates"]} == {"winner", "slower"}
     assert attention in winner["name"] and winner["accuracy"]["error"] < 0.1
