@@ -82,25 +82,9 @@ def test_a_models_own_nms_is_replaced_and_gives_the_same_boxes(workdir, cli):
 
 def test_a_quantized_engine_has_float_ends_that_its_record_and_evaluate_know(machine, workdir, cli):
     models.save(detectors.detector(), "d.onnx"), detectors.frames(Path("frames"))
-    flags = (
-        "d.onnx",
-        "--frame",
-        FRAMES,
-        "--decode",
-        "--max-detections",
-        20,
-        *YOLO,
-        "--int8",
-        "--fp16",
-        "--io-type",
-        "fp16",
-    )
-    built = cli("build", *flags, "--max-drop", 0.5, "--save-onnx", "q.onnx")
-    assert (
-        built.code == 0
-        and "at most 20 boxes" in built.out
-        and "Up to date" in cli("build", *flags, "--max-drop", 0.5).out
-    )
+    line = f"build d.onnx --frame {FRAMES} --decode --max-detections 20 --int8 --method max --io-type fp16 --no-gate"
+    built, again = (cli(*line.split(), *YOLO, "--save-onnx", "q.onnx") for _ in range(2))
+    assert "at most 20 boxes" in built.out and "as by --preprocess yolo\n" in built.out and "Up to date" in again.out
     graph = onnx.shape_inference.infer_shapes(onnx.load("q.onnx")).graph
     types = {each.name: each.type.tensor_type.elem_type for each in (*graph.value_info, *graph.output)}
     halves = [node.op_type for node in graph.node if node.name.startswith("trtkit/") and types[node.output[0]] == 10]

@@ -1,5 +1,8 @@
 """`--frame` and `--input-type uint8`."""
 
+import json
+from pathlib import Path
+
 import cv2
 import numpy as np
 import onnx
@@ -10,12 +13,16 @@ from PIL import Image
 import trtkit
 from tests.support import models
 from trtkit import BuilderOptions, DataFiles, ImageFolder, InputError, Precision, Preprocess
+from trtkit.core.record import read_record
 from trtkit.core.shapes import TensorSpec
 from trtkit.data.dataset import open_dataset
 from trtkit.data.images.picture import place
 from trtkit.graph.edit import input_specs
 from trtkit.pipeline.ends import outer
 from trtkit.pipeline.prepare import prepare
+from trtkit.pipeline.storage.recipes import for_optimized
+from trtkit.quantization.plan import Plan
+from trtkit.quantization.recipe import Recipe
 from trtkit.spec.build import BuildSpec
 from trtkit.spec.data import resolve
 
@@ -132,3 +139,15 @@ def test_it_builds(workdir, more):
 def test_what_cannot_be_a_front_end_is_refused(tmp_path, declaration, data, frame, message):
     with pytest.raises(InputError, match=message):
         negation(tmp_path, declaration, data, options=BuilderOptions(frame=frame), **BYTES)
+
+
+def test_what_0_2_stored_for_uint8_is_read_as_a_front_end(workdir):
+    """Its record had only the option, and its cache had the input's range under the name of the last added tensor."""
+    data = ImageFolder("images", IMAGENET_BGR)
+    record = trtkit.build("model.onnx", data=data, **BYTES).record
+    workload = prepare(BuildSpec(Path("model.onnx"), data=data, **BYTES))
+    stored = json.loads(Path("model.trt.json").read_text())
+    Path("model.trt.json").write_text(json.dumps({name: each for name, each in stored.items() if name != "ends"}))
+    front = read_record("model.trt").ends.front
+    assert front.input == "input" and front.preprocessing | {"layout": "nchw"} == record.ends.front.preprocessing
+    assert for_optimized(Recipe(Plan(), ranges={"input/shifted": 2.5}), workload).ranges == {"input": 2.5}

@@ -134,12 +134,12 @@ def export(
 
 def _preprocessing(engine: Path, record: Record | None) -> Preprocess:
     """Return what turns a picture into the engine's own input."""
+    if record and record.ends.front:
+        return ahead_of(record.ends.front, Preprocess())
     spec = built_with(record)
     data = spec.data
     if isinstance(data, SyntheticData) and not is_default(data.preprocess):
         data = ImageFolder("", data.preprocess)
-    elif record and record.ends.front and not isinstance(data, ImageFolder):
-        data = ImageFolder("", Preprocess(**record.ends.front.preprocessing))
     if not isinstance(data, ImageFolder) and spec.info and spec.info.preprocessing:
         data = ImageFolder("", Preprocess(**spec.info.preprocessing))
     if not (isinstance(data, ImageFolder) and isinstance(data.preprocess, Preprocess)):
@@ -150,8 +150,7 @@ def _preprocessing(engine: Path, record: Record | None) -> Preprocess:
     if isinstance(data, FoundImages):
         data.require_one("--deepstream", "Build the engine again with")
     assert isinstance(data.preprocess, Preprocess)
-    front = record.ends.front if record else None
-    return ahead_of(front, data.preprocess) if front else data.preprocess
+    return data.preprocess
 
 
 def _relative(path: PathLike, config: PathLike) -> str:

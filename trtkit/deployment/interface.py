@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
-from dataclasses import astuple, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from trtkit.core.ends import Ends
+from trtkit.core.ends import Ends, ends_in
 from trtkit.core.errors import TrtkitError
 from trtkit.core.record import Independence, Record
-from trtkit.core.shapes import Dims, ShapeRange, TensorSpec, across_profiles, parse_shape
+from trtkit.core.shapes import Dims, ShapeRange, across_profiles, parse_shape
 from trtkit.data.dataset import Batch
 from trtkit.data.samples import dtype_of
+from trtkit.evaluation.decoding.attach import with_ends
 from trtkit.evaluation.recognition import find_tasks, seen_outputs
 from trtkit.evaluation.sample import Case
 from trtkit.evaluation.task import Task
@@ -63,7 +64,9 @@ class Interface:
 
     @cached_property
     def _model(self) -> ir.Model | None:
-        return recorded_model(self._record, self._plugins)
+        """The model as the engine has it, between its ends."""
+        model = recorded_model(self._record, self._plugins)
+        return model if model is None or ends_in(model.metadata_props) else with_ends(model, self.ends)
 
     def class_scores(self, classes: int) -> str | None:
         """Return the output that has a score for each of so many classes, if there is just one."""
@@ -94,13 +97,7 @@ class Interface:
             return Independence(False, f"the model has no tensor '{absent[0]}'")
         model.graph.outputs.clear()
         model.graph.outputs.extend(known[spec.name] for spec in self.outputs)  # with those of --extra-output
-        ranges = [
-            {
-                spec.name: ShapeRange(*(self._as_in_model(spec, shape) for shape in astuple(profile[spec.name])))
-                for spec in input_specs(model)
-            }
-            for profile in self.profiles
-        ]
+        ranges = [{spec.name: profile[spec.name] for spec in input_specs(model)} for profile in self.profiles]
         return prove_independence(model, ranges)
 
     def output_shapes(self, shapes: Mapping[str, Dims]) -> dict[str, Dims] | None:
@@ -117,19 +114,11 @@ class Interface:
         by_data = {value.name for value in from_data(model)[1]}
         found = {spec.name: spec.shape for spec in self._record.outputs}
         wanted = [name for name, shape in found.items() if -1 in shape and name not in by_data]
-        specs = input_specs(model)
-        feed = {spec.name: np.zeros(self._as_in_model(spec, shapes[spec.name]), dtype_of(spec)) for spec in specs}
+        feed = {spec.name: np.zeros(shapes[spec.name], dtype_of(spec)) for spec in input_specs(model)}
         try:
             return found | {name: array.shape for name, array in OnnxRunner(model, wanted).run(feed).items()}
         except TrtkitError:
             return None
-
-    def _as_in_model(self, spec: TensorSpec, shape: Dims) -> Dims:
-        """Return an input's shape as the model has it. An engine that takes bytes has a picture's channels last."""
-        built = built_with(self._record)
-        is_picture = spec.name not in getattr(built.data, "feed", ())
-        moved = built.precision.input_type == "uint8" and is_picture and spec.shape[-1] != shape[-1]
-        return (*shape[:-3], shape[-1], *shape[-3:-1]) if moved else shape
 
 
 def _stored_range(text: str) -> ShapeRange:

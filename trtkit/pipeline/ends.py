@@ -1,5 +1,6 @@
 """The ends of a build. Every step up to the compiler works on the model between them, so neither is quantized."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -9,7 +10,7 @@ import onnx_ir as ir
 from trtkit.core.arrays import Array
 from trtkit.core.ends import Ends, FrontEnd, ends_in
 from trtkit.core.errors import InputError
-from trtkit.core.names import fits_any
+from trtkit.core.names import fits_any, listing
 from trtkit.core.serialization import plain
 from trtkit.core.shapes import ShapeProfile, ShapeRange, TensorSpec, knowing, parse_frames, show
 from trtkit.data.batching import open_data
@@ -27,6 +28,8 @@ from trtkit.graph.ends.tensors import OPSET
 from trtkit.spec.build import BuildSpec
 from trtkit.spec.data import Data, Preprocess, resolve
 from trtkit.spec.tasks import TaskOptions
+
+log = logging.getLogger(__name__)
 
 
 def own_frames(spec: BuildSpec, model: ir.Model) -> list[str]:
@@ -60,6 +63,8 @@ def find_front_end(spec: BuildSpec, model: ir.Model, data: Data, profiles: Seque
     shapes = [shape for profile in profiles for shape in (profile[name].min, profile[name].max)]
     settings = replace(settings, layout=find_layout(name, shapes[0], settings.layout))
     normalization(settings, shapes[0][-3 if settings.layout == "nchw" else -1])  # for its refusals
+    if evidence := getattr(data, "evidence", None):
+        log.info("%s builds in the preprocessing that was found (%s).", option, evidence)
     front = FrontEnd(name, plain(settings), options.frame_order or "rgb")
     if options.frame is None:
         return front
@@ -81,6 +86,12 @@ def with_back_end(spec: BuildSpec, workload: Workload, outputs: Sequence[str]) -
     back, front = find_back_end(workload, outputs, spec.task), workload.ends.front
     if back.task == "rotated" and front and front.frames and front.preprocessing["resize"] == "stretch":
         raise InputError("A rotated box is no rectangle once it is stretched onto the frame. Leave out --frame.")
+    if back.candidates and front and front.frames and (others := workload.profiles[0].keys() - {front.input}):
+        log.warning(
+            "The boxes are moved onto the frame from the model's own %s. If %s scales them, give it that size and not "
+            "the frame's, best with --freeze.",
+            *(show(front.size or ()), listing(map(repr, sorted(others)))),
+        )
     return replace(workload, ends=Ends(front, back))
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from rich.console import Console
@@ -15,7 +16,7 @@ from trtkit.core.shapes import ShapeRange, show
 from trtkit.evaluation.gates import where_checked
 from trtkit.report.scores import describe, describe_held, figure_cells
 from trtkit.report.text import print_line, print_wrapped, size, with_module
-from trtkit.spec.data import Preprocess, resolve
+from trtkit.spec.data import Preprocess, as_options
 
 Rows = Iterator[tuple[str, str]]
 
@@ -59,9 +60,13 @@ def record_rows(record: Record) -> list[tuple[str, str]]:
 
 
 def _end_rows(ends: Ends) -> Rows:
-    if (front := ends.front) and front.frames and front.size:
-        way = f"{resolve(Preprocess(**front.preprocessing)).resize} to {show(front.size)}"
-        yield "Frames", f"uint8 {front.order.upper()}, {ShapeRange(*front.frames)} (height x width), {way} in the model"
+    if front := ends.front:
+        way = "normalized"
+        if front.frames and front.size:
+            way = f"{ShapeRange(*front.frames)} (height x width), fitted to {show(front.size)}"
+        given = Preprocess(**front.preprocessing)
+        options = as_options(replace(given, preset=given.preset or "yolo", layout=None))
+        yield "Frames", f"uint8 {front.order.upper()}, {way} as by {options}"
     if back := ends.back:
         most = back.max_detections
         what = f"at most {most} boxes from a score of {back.confidence:g}" if back.candidates else f"the best {most}"
