@@ -80,3 +80,11 @@ def test_a_modules_path_names_its_tensors(workdir):
     dump = trtkit.dump_tensors("net.onnx", "dump", tensors=["blocks", "logits"], runtime="onnxruntime")
     assert [each.name for each in dump.tensors] == ["conv1", "conv2", "logits"]
     assert [each.name for each in trtkit.compare("net.onnx", "dump", tensors="blocks.1").tensors] == ["conv2"]
+
+
+@pytest.mark.parametrize("glob", ["blocks.0.conv", "blocks.0.first"])
+def test_a_convolution_with_its_batch_norm_folded_in_answers_to_both_modules(tmp_path, glob):
+    save_exported(tmp_path / "net.onnx")
+    model = load_model(tmp_path / "net.onnx")
+    model.graph.node("node_conv1").inputs[1].name = "blocks.0.conv.weight"
+    assert select(model, Precision(fp16=True, keep_fp32=[glob]), ()).fp32 == {"node_conv1"}

@@ -7,7 +7,7 @@ from contextlib import suppress
 import onnx_ir as ir
 
 from trtkit.core.names import fits
-from trtkit.graph.edit import tensors
+from trtkit.graph.edit import operand, tensors
 
 SCOPES = "pkg.torch.onnx.name_scopes"
 _NO_MODULE = "_empty_nn_module_stack"  # how torch starts the scope of a node that one of its own passes made
@@ -18,8 +18,16 @@ def modules_of(node: ir.Node) -> list[str]:
     with suppress(KeyError, ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         # The first is the model itself, and the last is the operation.
         scopes = ast.literal_eval(node.metadata_props[SCOPES])[:-1]
-        return [path for path in scopes if isinstance(path, str) and path and not path.startswith(_NO_MODULE)]
+        paths = [path for path in scopes if isinstance(path, str) and path and not path.startswith(_NO_MODULE)]
+        return paths + _own_convolution(node, paths[-1]) if paths else []
     return []
+
+
+def _own_convolution(node: ir.Node, scope: str) -> list[str]:
+    """Return the module of a Conv that has the `scope` of a BatchNorm that was folded in. Its weight tells."""
+    weight = operand(node, 1) if node.op_type in ("Conv", "ConvTranspose") else None
+    path, _, last = ((weight and weight.name) or "").rpartition(".")
+    return [path] if last == "weight" and path != scope and path.rpartition(".")[0] == scope.rpartition(".")[0] else []
 
 
 def nodes_by_module(model: ir.Model) -> dict[str, list[str]]:
