@@ -5,8 +5,9 @@ import math
 import numpy as np
 import pytest
 
-from trtkit.search.selection import MOST_TRIALS, cheapest
+from trtkit.search.selection import LAST_TRIALS, MOST_TRIALS, cheapest
 
+MOST = MOST_TRIALS + LAST_TRIALS
 NAMES = [f"layer{index:03}" for index in range(120)]
 
 
@@ -24,11 +25,11 @@ def choose(losses, costs, figure, allowed=lambda _: True, ranked=None):
 
 FIGURES = {
     "in proportion": (lambda part: part, 4),
-    "a root": (math.sqrt, MOST_TRIALS + 1),
-    "a square": (lambda part: part**2, MOST_TRIALS + 1),
-    "over a floor": (lambda part: 0.8 + 0.2 * part, MOST_TRIALS + 1),
-    "counted": (lambda part: math.floor(part) * 2, MOST_TRIALS + 1),
-    "yes or no": (lambda part: math.inf if part > 1 else 0, MOST_TRIALS + 1),
+    "a root": (math.sqrt, MOST),
+    "a square": (lambda part: part**2, MOST),
+    "over a floor": (lambda part: 0.8 + 0.2 * part, MOST),
+    "counted": (lambda part: math.floor(part) * 2, MOST),
+    "yes or no": (lambda part: math.inf if part > 1 else 0, MOST),
 }
 
 
@@ -51,10 +52,15 @@ def test_a_large_layer_that_is_enough_alone_takes_no_small_ones_with_it():
     assert choose(losses, costs, lambda left: left / 10, lambda each: sum(map(costs.get, each)) <= 0.9)[0] == ["large"]
 
 
+def test_small_layers_take_the_place_of_a_large_one_of_which_little_is_needed():
+    losses, costs = {"large": 10, "a": 1, "b": 0.9, "c": 0.8}, {"large": 0.4, "a": 0.1, "b": 0.1, "c": 0.4}
+    assert choose(losses, costs, lambda left: left / 11.5)[0] == ["a", "b"]
+
+
 def test_a_ranking_that_saw_nothing_still_ends_in_a_choice_that_holds():
     losses, costs = dict.fromkeys(NAMES, 0) | {NAMES[40]: 5}, dict.fromkeys(NAMES, 1 / 120)
     chosen, trials, holds = choose(losses, costs, float, ranked=dict.fromkeys(NAMES, 0))
-    assert holds and len(chosen) < 64 and trials <= MOST_TRIALS + 1
+    assert holds and len(chosen) < 64 and trials <= MOST
 
 
 def test_a_gate_that_cannot_hold_is_given_up_after_few_trials():

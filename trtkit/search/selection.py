@@ -19,13 +19,14 @@ AIM, CLOSE_AIM = 0.92, 0.97
 BLIND_STEP = 4  # the loss is divided by this after a miss that does not say by how much
 NEGLIGIBLE = 0.005  # of the work: a choice that costs only this much less is not worth a trial
 MOST_TRIALS = 8  # after which the first choice that holds is taken
+LAST_TRIALS = 2  # of cheaper choices that depart from the order
 
 
 def cheapest(
     losses: Mapping[str, float], costs: Mapping[str, float], excess: Excess, allowed: Callable[[Layers], bool]
 ) -> Layers:
     """Return layers of little cost that, in float, meet the gate. If none that are `allowed` do, as many as are."""
-    with progress.track("Returning layers to float", MOST_TRIALS + 1, at_most=True) as advance:
+    with progress.track("Returning layers to float", MOST_TRIALS + LAST_TRIALS, at_most=True) as advance:
 
         def counted(layers: Layers) -> float:
             found = excess(layers)
@@ -50,7 +51,7 @@ def _while_allowed(names: Layers, allowed: Callable[[Layers], bool]) -> Layers:
 def _first_that_hold(
     order: Layers, losses: Mapping[str, float], costs: Mapping[str, float], excess: Excess
 ) -> Layers | None:
-    """Return the first few layers of the `order` that meet the gate, without those that they can spare."""
+    """Return the first few layers of the `order` that meet the gate, or a cheaper choice near them."""
     staying = sum(losses[name] for name in losses.keys() - set(order))
     left = list(accumulate((losses[name] for name in reversed(order)), initial=staying))[::-1]
     spent = list(accumulate((costs[name] for name in order), initial=0.0))
@@ -76,15 +77,42 @@ def _first_that_hold(
         few, enough = (few, count) if found[count] <= 1 else (count, enough)
     if enough is None:
         return None
-    # A large layer comes late in the order, and may do alone what the small ones before it could not.
-    room = _between(left[few], found[few], left[enough], found[enough]) - left[enough]
-    fewer = list(order[:enough])
-    for name in reversed(order[: enough - 1]):
+    target = _between(left[few], found[few], left[enough], found[enough])
+    gap = spent[enough] - spent[few]
+    others = [
+        _without_spare(order[:enough], losses, target - left[enough]),
+        *(_topped_up(order, few, losses, costs, left[few] - target, gap * part) for part in (1 / 4, 1 / 2, 3 / 4)),
+    ]
+    prices = {tuple(each): sum(costs[name] for name in each) for each in others if each}
+    cheaper = sorted((each for each in prices if prices[each] <= spent[enough] - NEGLIGIBLE), key=prices.__getitem__)
+    return next((list(each) for each in cheaper[:LAST_TRIALS] if excess(each) <= 1), order[:enough])
+
+
+def _without_spare(chosen: Layers, losses: Mapping[str, float], room: float) -> Layers:
+    """Drop the layers whose losses fit in the `room`. A large last one may do alone what those before could not."""
+    fewer = list(chosen)
+    for name in reversed(chosen[:-1]):
         if losses[name] <= room:
             room -= losses[name]
             fewer.remove(name)
-    saves = spent[enough] - sum(costs[name] for name in fewer) >= NEGLIGIBLE
-    return fewer if saves and excess(fewer) <= 1 else order[:enough]
+    return fewer
+
+
+def _topped_up(
+    order: Layers, count: int, losses: Mapping[str, float], costs: Mapping[str, float], lacking: float, budget: float
+) -> Layers:
+    """Return the first `count` layers with later ones that have the `lacking` loss within the budget, or else none.
+
+    That passes over a large layer, of whose loss only a part is needed.
+    """
+    chosen = list(order[:count])
+    for name in order[count:]:
+        if costs[name] <= budget:
+            chosen.append(name)
+            budget -= costs[name]
+            if (lacking := lacking - losses[name]) <= 0:
+                return chosen
+    return []
 
 
 def _between(missing: float, over: float, holding: float, under: float) -> float:
