@@ -12,6 +12,7 @@ from tests.evaluation import lookup, test_detection, test_heads
 from tests.evaluation.test_detection import photos  # noqa: F401
 from tests.support import detectors, models, pictures
 from trtkit import BuilderOptions, TaskOptions
+from trtkit.core.ends import ends_in
 from trtkit.core.model_info import ModelInfo
 from trtkit.core.record import read_record
 from trtkit.pipeline.ends import outer
@@ -88,10 +89,13 @@ def test_a_quantized_engine_has_float_ends_that_its_record_and_evaluate_know(mac
     graph = onnx.shape_inference.infer_shapes(onnx.load("q.onnx")).graph
     types = {each.name: each.type.tensor_type.elem_type for each in (*graph.value_info, *graph.output)}
     halves = [node.op_type for node in graph.node if node.name.startswith("trtkit/") and types[node.output[0]] == 10]
+    assert {node.op_type for node in graph.node if "images" in node.input} == {"Cast"}  # as TensorRT 8.6 needs
     assert halves == ["Cast"] and [types[each.name] for each in graph.output] == [6, 1, 1, 1]
     result = trtkit.evaluate("d.trt", data=trtkit.ImageFolder("frames"))
     assert result.tasks[0].kind == "detect" and 0.8 < result.metrics["map50"].value <= 1
-    assert trtkit.build("q.onnx").record.ends == read_record("d.trt").ends
+    again, record = prepare(BuildSpec(Path("q.onnx"))), read_record("d.trt")
+    assert ends_in(again.model.metadata_props) == record.ends
+    assert str(again.profiles[0]["images"]) == record.profiles[0]["images"]
     assert "has its ends already" in cli("build", "q.onnx", "--decode").err
 
 

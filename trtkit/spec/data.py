@@ -194,9 +194,6 @@ def with_found(data: "Data", found: FoundImages | None) -> "Data":
     return FoundImages.of(data, found.conventions, found.evidence) if found and lacks_preprocessing(data) else data
 
 
-_SWITCHES = {"scale": ("--no-scale", "--scale"), "bgr": ("--rgb", "--bgr")}
-
-
 def as_options(settings: Preprocess) -> str:
     """Return the command line's options for the settings."""
     plain, words = Preprocess(settings.preset), []
@@ -204,10 +201,8 @@ def as_options(settings: Preprocess) -> str:
         if name == "preset" or (value != getattr(plain, name) and not name.startswith("_")):
             numbers = isinstance(value, tuple) and (value[:1] if len(set(value)) == 1 else value)
             text = ",".join(f"{each:g}" for each in numbers) if numbers else value
-            if name not in _SWITCHES:
-                words += [flag(name), str(text)]
-            elif value != getattr(resolve(plain), name):
-                words.append(_SWITCHES[name][value])
+            switch = {"scale": ["--no-scale"] * (not value), "bgr": ["--bgr"] * bool(value)}.get(name)
+            words += [flag(name), str(text)] if switch is None else switch
     return " ".join(words)
 
 

@@ -67,7 +67,8 @@ class Tensor:
         """Return the size of an axis as a vector of one, which is a constant if the size is declared."""
         if (shape := self.content.shape) is not None and isinstance(size := shape[axis], int) and size > 0:
             return self.op.sizes(size)
-        return self.op("Gather", self.op("Shape", self), np.array([axis], np.int64))
+        source = self.cast(FLOAT) if self.dtype == ir.DataType.UINT8 else self  # which TensorRT takes only into a Cast
+        return self.op("Gather", self.op("Shape", source), np.array([axis], np.int64))
 
     def reduce(self, kind: str, axis: int, keep: bool = False) -> "Tensor":
         if kind == "Sum" or opset_of(self.op.model) >= 18:
