@@ -1,16 +1,19 @@
 """A build with no data is right on data that it never saw."""
 
 import json
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import trtkit
-from tests.support import encoders, models, pictures
-from tests.support.quantizing import error_on, quantize
+from tests.support import encoders, models, pictures, quantizing
+from tests.support.quantizing import error_on
 from trtkit.core.reasons import Reason
 
+quantize = partial(quantizing.quantize, check={})  # under the default gate
 UNIT = pictures.tensor(4)
 IMAGENET = ((UNIT - 0.45) / 0.225).astype(np.float32)
 
@@ -177,3 +180,22 @@ def test_fp16_is_not_planned_for_bytes_that_the_biases_rule_out(tmp_path):
 def test_a_model_that_takes_a_logarithm_is_checked_on_positive_noise(tmp_path):
     result = quantize(tmp_path, convolutions("power", 1, "Log ({})"), None, format="fp16").result
     assert "power 0.01 to 1" in result.data and 0 < result.accuracy.error < 0.01
+
+
+@pytest.mark.parametrize(("limit", "passes"), [(8, True), (0.1, False)])
+def test_the_gate_holds_the_scores_of_a_detector_that_finds_nothing(tmp_path, limit, passes):
+    """The boxes are in pixels, and so drown any error of the scores."""
+    proto = models.model(
+        """(float[1, 3, 64, 64] images) => (float[1, 12, 256] output0) {
+            cells = Conv <strides = [4, 4]> (images, w0)  bent = Relu (cells)  logits = Conv (bent, w1, b1)
+            scores = Sigmoid (logits)  rows = Reshape (scores, flat)  output0 = Concat <axis = 1> (boxes, rows)
+        }""",
+        w0=models.weight(32, 3, 4, 4),
+        w1=6 * models.weight(8, 32, 1, 1),
+        b1=np.full(8, -14.0),
+        flat=[1, 8, 256],
+        boxes=np.vstack([4.0 * np.indices((16, 16))[::-1].reshape(2, 256) + 2, np.full((2, 256), 8)])[None],
+    )
+    with nullcontext() if passes else pytest.raises(trtkit.GateError, match="logarithms"):
+        result = quantize(tmp_path, proto, None, tensor_ranges={"bent": limit}).result
+        assert result.int8.share == 1 and result.accuracy.tasks[0].kind == "detect"

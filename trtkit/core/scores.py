@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field
 
+# The stand-ins whose limits differ on synthetic samples.
+FLIPS, SCORE_ERROR = "the expected share of changed answers", "the error of the scores' logarithms"
+
 
 @dataclass(frozen=True)
 class Figure:

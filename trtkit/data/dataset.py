@@ -57,7 +57,7 @@ class Batch:
     """`count` real samples, named by `labels`. Any further rows repeat them, to fill a batch of fixed size.
 
     `indices` are their positions in the whole source, and `placements` has those that are pictures, by row.
-    A `whole` feed is one sample, whatever its first axis is. `convention` is that of its dataset.
+    A `whole` feed is one sample, whatever its first axis is. `convention` and `synthetic` are its dataset's.
     """
 
     feed: dict[str, Array]
@@ -67,6 +67,7 @@ class Batch:
     placements: dict[int, Placement] = field(default_factory=dict)
     whole: bool = False
     convention: str | None = None
+    synthetic: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -226,7 +227,7 @@ class Dataset:
                     batch.placements.setdefault(row, placement)
 
         labels = [self._samples.label(index) for index in group]
-        batch = Batch(feed, len(group), labels, group, whole=not batched, convention=self.convention)
+        batch = Batch(feed, len(group), labels, group, {}, not batched, self.convention, self.synthetic)
         full = all(array.shape[:1] == (len(group),) for array in feed.values())
         if full and isinstance(self._samples, ArraySamples) and self._samples.adjoin(group):
             return batch, [pool.submit(self._samples.fill_all, group, feed)]

@@ -129,11 +129,11 @@ def _find_tasks(
     cases: Sequence[Case],
     compared: Sequence[str],
 ) -> TaskSet | None:
-    """Return the tasks of the model's outputs, or None on random data.
+    """Return the tasks of the model's outputs, or None on noise.
 
     Where the outputs past NMS or the like mean nothing known, the tasks are those of the `compared` tensors.
     """
-    if data.synthetic:
+    if data.synthetic and not data.lifelike:
         return None
     cases = [case for case in cases if case.batch.convention == cases[0].batch.convention]
     first = cases[: math.ceil(FIRST_SAMPLES / max(cases[0].batch.count, 1))]

@@ -8,7 +8,7 @@ from trtkit.core.names import listing
 from trtkit.core.results import Accuracy, Limit, OutputError
 from trtkit.core.scores import Deviation, Figure, TaskScore
 from trtkit.evaluation.advice import task_class
-from trtkit.evaluation.limits import ONE_POINT, Scaled, default_limits
+from trtkit.evaluation.limits import ONE_POINT, Scaled, default_limits, leniency
 from trtkit.spec.options import Check
 
 ROUNDING = 1e-12  # one sample in a hundred is a drop of 0.01, whatever the subtraction's rounding makes of it
@@ -81,18 +81,14 @@ def _without_agreement(accuracy: Accuracy, check: Check) -> str | None:
 
 def missed_deviation(accuracy: Accuracy, check: Check) -> str | None:
     """Return how the values that no metric speaks for miss the gates, if they do. `--max-error` has its own limit."""
-    found = (_deviates([task], drop) for task in _all_tasks(accuracy) if (drop := _drop_for(task, check)) is not None)
-    return next(filter(None, found), None)
+    drops = ((task, _drop_for(task, each, check)) for each in accuracy.each for task in each.tasks)
+    return next(filter(None, (_deviates([task], drop) for task, drop in drops if drop is not None)), None)
 
 
-def _all_tasks(accuracy: Accuracy) -> list[TaskScore]:
-    return [task for each in accuracy.each for task in each.tasks]
-
-
-def _drop_for(task: TaskScore, check: Check) -> float | None:
+def _drop_for(task: TaskScore, accuracy: Accuracy, check: Check) -> float | None:
     """Return the drop that decides how far a task's values may deviate, if the gate has one."""
     if check.by_default:
-        return GUESSED_CLASSES if task_class(task).picks_a_class else ONE_POINT
+        return GUESSED_CLASSES * leniency(accuracy) if task_class(task).picks_a_class else ONE_POINT
     drops = [check.max_drop, None if check.min_agreement is None else 1 - check.min_agreement]
     return min((drop for drop in drops if drop is not None), default=None)
 
@@ -109,7 +105,7 @@ def _limits(accuracy: Accuracy, check: Check) -> Iterator[Scaled]:
         for name, drop in {str(task.metric): task.drop or 0.0, **task.other_drops}.items():
             yield Limit(f"the drop of {name}", drop, check.max_drop or 0.0), 2 if task_class(task).held_whole else 1
     for task in accuracy.tasks:
-        for each in task.deviations if (allowed := _drop_for(task, check)) is not None else ():
+        for each in task.deviations if (allowed := _drop_for(task, accuracy, check)) is not None else ():
             yield Limit(f"the deviation of '{each.output}'", scaled(each), deviation_limit(allowed or 0)), 2
 
 

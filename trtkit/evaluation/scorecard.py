@@ -12,7 +12,7 @@ from trtkit.core.arrays import Arrays
 from trtkit.core.scores import Figure, TaskScore
 from trtkit.evaluation.deviation import DeviationSums
 from trtkit.evaluation.intervals import figures_of
-from trtkit.evaluation.metric import Metric
+from trtkit.evaluation.metric import Metric, StandIn
 from trtkit.evaluation.sample import Case, Sample
 from trtkit.evaluation.task import FEW, Task
 from trtkit.evaluation.task_set import Expected, TaskSet
@@ -43,7 +43,7 @@ class Scorecard:
     """
 
     def __init__(self, tasks: TaskSet, has_reference: bool = True, for_gate: bool = False) -> None:
-        self.tasks, self._for_gate = tasks, for_gate
+        self.tasks, self._for_gate, self._synthetic = tasks, for_gate, False
         self._stand_ins: dict[Task, list[Any]] = defaultdict(list)
         self.scores: dict[Task, list[Scores]] = defaultdict(list)
         self._deviations: dict[Task, dict[int, DeviationSums]] = defaultdict(dict)
@@ -58,17 +58,19 @@ class Scorecard:
 
         An output of the wrong shape is as wrong as one of NaN.
         """
+        self._synthetic = case.batch.synthetic
         wrong = (name for name, want in case.want.items() if name in got and got[name].shape != want.shape)
         readable = {**matched, **{name: np.full(case.want[name].shape, np.nan, np.float32) for name in wrong}}
         for each in expected:
             task, outputs = each.task, matched if each.task.ragged else readable
             answer, _ = self._add_sample(each, got if task.has_boxes or task.kind == "metric" else outputs)
-            if self._for_gate and task.stand_in:
-                self._stand_ins[task].append(
-                    task.stand_in.measure(outputs, case.want, each.sample, (answer, each.answer))
-                )
+            if self._for_gate and (stand_in := self._stand_in(task)):
+                self._stand_ins[task].append(stand_in.measure(outputs, case.want, each.sample, (answer, each.answer)))
             if case.want and task.kind != "metric":
                 self._add_unread(task, outputs, case.want, each.sample)
+
+    def _stand_in(self, task: Task) -> StandIn | None:
+        return (task.synthetic_stand_in if self._synthetic else None) or task.stand_in
 
     def _add_unread(self, task: Task, got: Arrays, want: Arrays, sample: Sample) -> None:
         confirmed = self.tasks.confirms(task)
@@ -145,7 +147,7 @@ class Scorecard:
             held = name in task.gated or not (place or task.stand_in)
             if held and figure.value is not None and (drop := metric.drop(figure.value, figure.reference)) is not None:
                 drops[name] = drop, metric.judged(scores.kept) if metric.counts_hits else 0
-        stand_ins = task.stand_in.values(kept) if task.stand_in and kept else {}
+        stand_ins = stand_in.values(kept) if (stand_in := self._stand_in(task)) and kept else {}
         return replace(verdict, stand_ins=stand_ins, unlabelled_drops=drops)
 
     def _with_deviations(self, verdict: TaskScore, task: Task) -> TaskScore:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from trtkit.core.arrays import Array, Arrays
+from trtkit.core.scores import FLIPS, SCORE_ERROR
 from trtkit.evaluation.boxes.geometry import CONFIDENT, Boxes, compare
 from trtkit.evaluation.boxes.precision import Criterion
 from trtkit.evaluation.metric import StandIn
@@ -23,6 +24,8 @@ LEAST_PROBABILITY = 1e-4  # half precision keeps few digits of a smaller one, an
 
 SEEN = 0.1  # a box with a lower score is seldom right, and has little weight in mAP
 ENOUGH_BOXES = 2 * 8 * CONFIDENT**2  # in squared scores: eight barely confident boxes on each side, or one sure one
+LIKELIEST = 100  # candidates in a picture, as many as COCO scores
+LEAST_SCORE = 1e-6  # near the least that FP16 holds
 _SHAPES = {"mask_map": "masks", "keypoint_map": "keypoints"}
 
 
@@ -69,7 +72,32 @@ class Flips(StandIn):
         unit = 1 if mean >= 1 else min(np.median(leads[:, -1]) / LAST_RIVAL, 1)
         close *= min(MOST_CLOSE_CALLS * count / (kernel.sum() + PRIOR / mean) / max(unit, 1e-30), 1)
         clear = (changed * (lead > 2 * CLOSE * mean)).mean()
-        return {"the expected share of changed answers": float(close + clear) if np.isfinite(moved).all() else math.inf}
+        return {FLIPS: float(close + clear) if np.isfinite(moved).all() else math.inf}
+
+
+class UnsureFlips(Flips):
+    """The same for synthetic samples, where nearly every call is close. Real data is taken to have the usual share."""
+
+    def values(self, kept: Sequence[Array]) -> dict[str, float]:
+        table = np.concatenate([each for each in kept if each.shape[1] == kept[0].shape[1]])
+        moved = np.hsplit(table[np.isfinite(table[:, 1]), 1:], 2)[1]
+        return {FLIPS: float(np.nan_to_num(MOST_CLOSE_CALLS * moved.mean() / 2, nan=math.inf))} if moved.size else {}
+
+
+class ScoreError(StandIn):
+    """The relative error of the logarithms of the likeliest candidates' scores, which needs no box in the samples."""
+
+    def __init__(self, scores: Callable[[Arrays, Sample], Array]) -> None:
+        self._scores = scores
+
+    def measure(self, got: Arrays, want: Arrays, sample: Sample, answers: tuple[Any, Any]) -> tuple[float, float]:
+        ours, theirs = (np.log(np.maximum(self._scores(each, sample), LEAST_SCORE)) for each in (got, want))
+        best = np.argsort(-np.maximum(ours, theirs))[:LIKELIEST]
+        return float(np.square(ours - theirs)[best].sum()), float(np.maximum(np.square(theirs[best]), 1).sum())
+
+    def values(self, kept: Sequence[tuple[float, float]]) -> dict[str, float]:
+        error, size = np.sum(kept, 0).tolist()
+        return {SCORE_ERROR: math.sqrt(error / size)} if size else {}
 
 
 class BoxChange(StandIn):

@@ -37,6 +37,7 @@ class Tally:
     ) -> None:
         self._shapes, self._agreements, self._losses, self._scorecard = shapes, agreements, losses, scorecard
         self._error_intervals, self._order, self._samples = error_intervals, order, 0
+        self._synthetic = False
         self._errors: dict[str, RelativeError] = {}
         self._sums: dict[Ratio, tuple[float, float]] = dict.fromkeys([*agreements, *losses], (0, 0))
         self._corners: dict[str, dict[str, RelativeError]] = defaultdict(dict)
@@ -46,7 +47,7 @@ class Tally:
 
     def add(self, case: Case, expected: Iterable[Expected], got: Arrays) -> None:
         """Count one batch. `got` has the model's outputs for it."""
-        self._samples += case.batch.count
+        self._samples, self._synthetic = self._samples + case.batch.count, case.batch.synthetic
         matched = self._order.matched(got, case.want) if case.want else got
         self._add_errors(self._errors, case, matched)
         for sample in case.samples if self._error_intervals else ():
@@ -130,9 +131,13 @@ class Tally:
             tasks=tasks,
             metrics=metrics,
             collapsed_at=next(iter(broken), None),
+            synthetic=self._synthetic,
         )
 
     def _is_slight(self, task: Task) -> bool:
+        """Return whether changed answers prove no collapse. On synthetic samples, most answers are close calls."""
+        if self._synthetic:
+            return task.picks_a_class or task.has_boxes
         errors = [self._errors[name].value for name in task.outputs if name in self._errors]
         return task.picks_a_class and max(errors, default=math.inf) <= SLIGHT_ERROR
 
@@ -160,7 +165,12 @@ class Tally:
 
     def _looks_collapsed(self, output: OutputError, agreement: Agreement | None) -> bool:
         """Return whether an output that no task's figure judges has collapsed."""
-        disagrees = agreement is not None and output.decisions >= FEW and (output.agreement or 0) < agreement.floor
+        disagrees = (
+            not self._synthetic
+            and agreement is not None
+            and output.decisions >= FEW
+            and (output.agreement or 0) < agreement.floor
+        )
         # The largest value of an embedding or a regression decides nothing.
         disagrees &= (task := self._task_of.get(output.name)) is None or task.kind == "classify" or task.has_boxes
         return output.error > COLLAPSE_ERROR or output.lost_channels > 0 or (disagrees and output.error > SLIGHT_ERROR)

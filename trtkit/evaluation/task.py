@@ -115,6 +115,7 @@ class Task(ABC):
     gated: Sequence[str] = ()  # further figures whose drop --max-drop holds
     agreement: Agreement | None = None
     stand_in: StandIn | None = None
+    synthetic_stand_in: StandIn | None = None  # in its place, where samples that hold no object need another
 
     @classmethod
     @abstractmethod

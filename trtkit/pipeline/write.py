@@ -87,7 +87,6 @@ def write_files(
 def findings(spec: BuildSpec, verdict: Verdict, model: ir.Model) -> dict[str, Any]:
     """Return the fields that an engine's record and the result of `quantize` share."""
     candidate = verdict.candidate
-    synthetic = candidate.check_data is not None and candidate.check_data.synthetic
     return {
         **dict.fromkeys(QUANTIZED),
         **verdict.summaries,
@@ -95,7 +94,7 @@ def findings(spec: BuildSpec, verdict: Verdict, model: ir.Model) -> dict[str, An
         "data": candidate.workload.data.description if candidate.check_data is not None else None,
         "sparsity": count_sparse(model) if spec.precision.sparsity else None,
         "fp32_nodes": candidate.fp32_nodes,
-        "accuracy": verdict.accuracy and replace(verdict.accuracy, synthetic=synthetic),
+        "accuracy": verdict.accuracy,
         "gate": verdict.gate(spec.check),
         "rewrites": dict(candidate.workload.rewrites),
         "ends": candidate.workload.ends or ends_in(model.metadata_props),

@@ -11,7 +11,7 @@ from trtkit.core.arrays import Array, Arrays
 from trtkit.core.shapes import Dims
 from trtkit.evaluation.metric import Agreement, Loss, Mean
 from trtkit.evaluation.sample import Case, Sample
-from trtkit.evaluation.stand_ins import Flips
+from trtkit.evaluation.stand_ins import Flips, UnsureFlips
 from trtkit.evaluation.task import FEW, ClassNames, Output, Task, Unread, View
 from trtkit.evaluation.vectors import (
     REGRESSION_NAMES,
@@ -71,6 +71,7 @@ class Classify(Task):
         self.description = f"{classes:,} classes" if classes else "the class itself"
         self.with_labels = TopClasses(top1=1, top5=5) if classes and classes > 5 else TopClasses(top1=1)
         self.stand_in = Flips(self._score_rows) if classes and classes > 1 else None
+        self.synthetic_stand_in = self.stand_in and UnsureFlips(self._score_rows)
 
     @classmethod
     def find(cls, output: Output, others: Sequence[Output], given: bool) -> Task | None:

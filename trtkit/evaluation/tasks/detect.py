@@ -17,7 +17,7 @@ from trtkit.evaluation.boxes.recognition import find_layout
 from trtkit.evaluation.grids import WHOLE
 from trtkit.evaluation.metric import Agreement, Loss, Mean
 from trtkit.evaluation.sample import Case, Sample
-from trtkit.evaluation.stand_ins import BoxChange
+from trtkit.evaluation.stand_ins import BoxChange, ScoreError
 from trtkit.evaluation.task import FEW, ClassNames, Output, Task, Unread, View
 
 MIN_SCORE, MAX_OVERLAP = 0.001, 0.65  # as COCO's benchmark is usually run
@@ -126,6 +126,8 @@ class Detect(Task):
         self.with_labels = AveragePrecision(*self.criteria)
         self.without_labels = AveragePrecision(*self.criteria, truth_from=CONFIDENT), BoxesKept(self._overlap)
         self.stand_in, self._reads_extras = BoxChange(self.criteria), True
+        if layout.needs_nms:  # so each candidate keeps its place
+            self.synthetic_stand_in = ScoreError(lambda outputs, sample: layout.candidates(outputs, sample).scores)
         labels = [
             layout.labels.of(part)
             for each in outputs

@@ -9,7 +9,7 @@ import numpy as np
 from trtkit.core.arrays import Array, Arrays
 from trtkit.evaluation.metric import Agreement, Loss, Mean
 from trtkit.evaluation.sample import Case, Sample
-from trtkit.evaluation.stand_ins import Flips
+from trtkit.evaluation.stand_ins import Flips, UnsureFlips
 from trtkit.evaluation.task import FEW, ClassNames, Output, Task, Unread, View
 from trtkit.evaluation.vectors import (
     WIDEST_EMBEDDING,
@@ -96,6 +96,7 @@ class Tokens(Task):
         self.outputs, self.classes, self._blank = (output,), classes, blank
         self.without_labels = [PositionAgreement(), *([] if blank is None else [Reading(blank)])]
         self.agreement, self.stand_in = TokenAgreement(self), Flips(self._score_rows) if classes else None
+        self.synthetic_stand_in = self.stand_in and UnsureFlips(self._score_rows)
         self.description = f"{classes:,} classes at each position" if classes else "a token at each position"
         self.description += "" if blank is None else f", with {blank} as the blank"
 
