@@ -145,6 +145,7 @@ class Tally:
         # A class's score may well vanish when none of a few samples is near that class.
         task = self._task_of.get(name)
         scores = is_class_scores(name, self._shapes[name]) or (task is not None and task.picks_a_class)
+        scores |= self._synthetic and task is not None and task.has_boxes
         output = self._errors[name].summary(name, count_lost=not scores)
         if agreement and (decisions := int(self._sums[agreement][1])):
             output = replace(output, agreement=self._value(agreement), decisions=decisions)
