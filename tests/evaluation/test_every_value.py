@@ -245,11 +245,11 @@ def test_a_detector_that_finds_nothing_says_why_it_passes_no_gate():
     assert "no boxes to find" in missed(judge(want)(want), POINT)
 
 
-def test_a_gate_that_half_precision_alone_misses_says_so(tmp_path, caplog):
+def test_a_gate_that_half_precision_alone_misses_returns_nodes_to_fp32(tmp_path):
     text, weights = fragile("float[1, 16, 8, 8] main, float[1, 16, 8, 8] fine", "")
     twin = weights["w2"][:16]
     weights |= {"w2": np.concatenate([twin, 1.0002 * twin]), "offset": np.float32(0)}
     proto = models.model(text, **weights)
-    with pytest.raises(trtkit.GateError):
-        quantize(tmp_path, proto, normal(48, 16, 8, 8), {"max_drop": 0.04}, method="max", fp16=True)
-    assert "half precision may be the cause" in caplog.text
+    check = {"max_drop": 0.04, "min_int8_share": 0.1}
+    result = quantize(tmp_path, proto, normal(48, 16, 8, 8), check, method="max", fp16=True).result
+    assert result.precision == "INT8+FP16" and result.fp32_nodes and result.gate.nearest.value < 0.04

@@ -101,6 +101,8 @@ def _precision_rows(result: Record | QuantizeResult) -> Rows:
         yield "Rewritten", ", ".join(f"{kind}: {count}" for kind, count in result.rewrites.items())
     if summaries := summaries_of(result):
         yield from _quantized_rows(summaries, result.modules)
+        if not result.gate and (worst := _with_modules(next(iter(summaries.values())).worst_layers, result.modules)):
+            yield "Worst", listing(f"{name} (error {error:.3g} alone)" for name, error in worst.items())
     if result.sparsity:
         yield "Sparsity", f"{result.sparsity.layers} of {result.sparsity.total} layers have the 2:4 pattern"
     yield from _by_reason("FP32", _with_modules(result.fp32_nodes, result.modules))
@@ -108,6 +110,7 @@ def _precision_rows(result: Record | QuantizeResult) -> Rows:
         yield from _accuracy_rows(
             result.accuracy, calibrated=any(each.source != "the weights" for each in summaries.values())
         )
+        yield from _metric_rows(result.accuracy, result.gate)
 
 
 def _gate_rows(gate: Gate) -> Rows:
@@ -130,8 +133,6 @@ def _quantized_rows(summaries: Mapping[str, FormatSummary], modules: Mapping[str
     yield "Rounding" if summaries.keys() == {"int4"} else "Ranges", f"{method}from {samples}{first.source}{repairs}"
     label = "Float" if others else f"Not {next(iter(summaries)).upper()}"
     yield from _by_reason(label, _with_modules(first.float_nodes, modules))
-    if worst := _with_modules(first.worst_layers, modules):
-        yield "Worst", listing(f"{name} (error {error:.3g} alone)" for name, error in worst.items())
 
 
 def _with_modules(by_node: Mapping[str, Any], modules: Mapping[str, str]) -> dict[str, Any]:
@@ -185,7 +186,12 @@ def _accuracy_rows(accuracy: Accuracy, calibrated: bool) -> Rows:
         yield "", held
     for task in accuracy.tasks:
         yield "Task", describe(task)
-    for name, figure in accuracy.metrics.items():
+
+
+def _metric_rows(accuracy: Accuracy, gate: Gate | None) -> Rows:
+    """Yield the tasks' figures. Those that the default gate has a stand-in for would only show the samples' luck."""
+    stood_in = gate and gate.default and all(task.stand_ins and not task.labelled for task in accuracy.tasks)
+    for name, figure in () if stood_in else accuracy.metrics.items():
         value, reference, _, interval = figure_cells(figure)
         if name.rpartition(":")[2] != "error":  # which stands above
             against = f" against {reference}; the change's" if reference else "; its"
