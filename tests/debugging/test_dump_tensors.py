@@ -195,10 +195,10 @@ def test_like_takes_the_precision_and_the_data_from_the_record(cli, model):
     pytest.importorskip("tensorrt_rtx")
     np.save("calibration.npy", models.normal(12, 3, 16, 16))
     settings = "--int8", "--method", "max", "--data", "calibration.npy"
-    assert cli("build", model, *settings, *RTX).code == 0
+    assert cli("build", model, *settings, "--no-gate", *RTX).code == 0
     like = cli("dump-tensors", model, "-o", "like", *CPU, "--like", "model.trt", "--json")
-    assert like.json["result"]["precision"] == "INT8" and like.json["result"]["like"]["shows"]
-    assert cli("dump-tensors", model, "-o", "same", *CPU, *settings).code == 0
+    assert like.json["result"]["precision"] == "INT8+FP16" and like.json["result"]["like"]["shows"]
+    assert cli("dump-tensors", model, "-o", "same", *CPU, *settings, "--fp16").code == 0
     assert trtkit.compare("like", "same").error == 0
 
 

@@ -43,7 +43,7 @@ def test_the_default_keeps_rare_peaks(tmp_path):
 def test_the_default_keeps_a_peak_that_the_samples_it_tries_lack(tmp_path, index):
     data = normal(400, 8, 2, 2)
     data[index, 0, 0, 0] = 50
-    assert quantize(tmp_path, one_convolution(size=2), data).ranges["x"] > 40
+    assert quantize(tmp_path, one_convolution(size=2), data, validation=data[:8]).ranges["x"] > 40
 
 
 def test_a_collapse_of_entropy_is_noticed_and_a_safer_range_taken(tmp_path):
@@ -210,7 +210,7 @@ def test_samples_of_several_lengths_all_count(cli, tmp_path):
         np.save(tmp_path / "data" / f"{length}.npy", np.full((1, length, 16), 100 / length, np.float32))
     cache = tmp_path / "ranges.cache"
     options = "--data", tmp_path / "data", "--shape", "x:1x7x16", "--method", "max", "--calib-cache", cache
-    done = cli("quantize", models.save(proto, tmp_path / "m.onnx"), "-o", tmp_path / "q.onnx", *options)
+    done = cli("quantize", models.save(proto, tmp_path / "m.onnx"), "-o", tmp_path / "q.onnx", "--no-gate", *options)
     assert done.code == 0 and "from 3 samples" in done.out
     assert cli("inspect", cache).out.count("33.3") == 1
 
