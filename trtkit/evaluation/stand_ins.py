@@ -104,7 +104,8 @@ class BoxChange(StandIn):
     """The squared errors of matched boxes' scores and overlaps, over the squares of the scores, by each criterion.
 
     A box that the other side lacks is wrong by its whole score. On 128 labelled pictures of COCO, YOLOv8n lost 0, 0.6,
-    1.6 and 5.9 points of mAP at 0.014, 0.039, 0.049 and 0.12, and YOLOX-nano 0.1 at 0.047.
+    1.6 and 5.9 points of mAP at 0.014, 0.039, 0.049 and 0.12. DEIMv2 lost 0.6, 1.2 and 3.3 at 0.053, 0.12 and 0.15, and
+    YOLOX-nano 0.1 at 0.047.
     """
 
     def __init__(self, criteria: Sequence[Criterion]) -> None:
