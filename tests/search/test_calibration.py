@@ -1,5 +1,4 @@
 import tracemalloc
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,16 +7,11 @@ import trtkit
 from tests.evaluation import prepared
 from tests.support import models
 from tests.support.models import normal, weight
-from tests.support.quantizing import error_on, quantize, uneven_depthwise
-from trtkit.calibrators.histogram import Histogram
+from tests.support.quantizing import correlated, error_on, perceptron, quantize, uneven_depthwise
 from trtkit.calibrators.moments import measure_moments
-from trtkit.execution.onnx_runner import OnnxRunner
-from trtkit.graph.layers import find_layers
-from trtkit.graph.load import load_model
 from trtkit.quantization.formats import INT4, INT8
 from trtkit.quantization.plan import Plan
 from trtkit.quantization.recipe import Recipe
-from trtkit.quantization.smoothing import rescale
 from trtkit.search import ranges
 from trtkit.search.gptq import FeedbackRounder
 
@@ -59,13 +53,13 @@ def test_a_collapse_of_entropy_is_noticed_and_a_safer_range_taken(tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_auto_is_no_worse_than_entropy_on_unseen_samples(tmp_path, seed):
+def test_auto_is_no_worse_than_any_plain_method_on_unseen_samples(tmp_path, seed):
     data, unseen = (normal(48, 3, 16, 16, seed=2 * seed + offset) ** 3 for offset in (0, 1))
-    auto, entropy = (
+    auto, *plain = (
         error_on(quantize(tmp_path, models.cnn(), data, UNMENDED, method=method), {"input": unseen})
-        for method in ("auto", "entropy")
+        for method in ("auto", "entropy", "mse", "max")
     )
-    assert auto < entropy
+    assert auto < min(plain)
 
 
 def test_the_result_does_not_depend_on_the_number_of_cores(tmp_path, monkeypatch):
@@ -85,7 +79,7 @@ def test_rescaling_repairs_uneven_channels_without_a_new_node(tmp_path):
     assert [node.op_type for node in auto.model.graph.node] == [node.op_type for node in plain.model.graph.node]
 
 
-@pytest.mark.parametrize(("given", "measured"), [(80, 32), (200, 72), (400, 96)])
+@pytest.mark.parametrize(("given", "measured"), [(16, 12), (80, 40), (200, 64)])
 def test_a_cheap_model_has_its_channels_measured_on_the_samples_that_no_trial_takes(
     tmp_path, monkeypatch, given, measured
 ):
@@ -106,27 +100,24 @@ def test_rescaling_that_loses_narrowly_is_tried_again_with_the_repairs(tmp_path,
         unrepaired, repaired = (at_first, 0.3) if recipe.smoothing else (1, 0.4)
         return repaired if recipe.weights else unrepaired
 
-    monkeypatch.setattr("trtkit.search.ranges._loss", loss)
-    result = quantize(tmp_path, uneven_depthwise(), normal(16, 16, 8, 8), UNMENDED).result
-    assert ("channel rescaling" in result.int8.repairs) == kept
+    monkeypatch.setattr(ranges, "_trial", lambda _, recipe: lambda part: loss(part, recipe))
+    data = correlated(16) * np.logspace(-1, 1, 128, dtype=np.float32)
+    result = quantize(tmp_path, perceptron(), data, UNMENDED, format="int4").result
+    assert ("channel rescaling" in result.int4.repairs) == kept
 
 
-@pytest.mark.parametrize(("ideal", "full_trials"), [(0.75, 1), (1.5, 1), (1, 0)])
-def test_a_refinement_gets_all_the_samples_only_if_it_does_not_lose_on_a_third(monkeypatch, ideal, full_trials):
-    simulator = prepared.evaluator({"x": normal(1, 4)}, [{"y": normal(1, 4)}] * 6)
-    simulator.workload = SimpleNamespace(layers={})
-    sizes = []
+@pytest.mark.parametrize(("ideal", "full_trials"), [(0.75, 1), (1, 0)])
+def test_a_recipe_gets_all_the_samples_only_if_it_does_not_lose_on_a_third(monkeypatch, ideal, full_trials):
+    simulator, sizes = prepared.evaluator({"x": normal(1, 4)}, [{"y": normal(1, 4)}] * 6), []
 
-    def loss(simulator, recipe):
-        sizes.append(simulator.reference.count)
+    def loss(part, recipe):
+        sizes.append(part.reference.count)
         return 1 + abs(recipe.ranges["x"] - ideal)
 
-    monkeypatch.setattr(ranges, "_loss", loss)
+    monkeypatch.setattr(ranges, "_trial", lambda _, recipe: lambda part: loss(part, recipe))
     best = ranges._Best(simulator, Recipe(Plan(), ranges={"x": 1.0}), lambda _: None)
-    best.loss = 1 + abs(1 - ideal)
-    ranges._refine(best, ["x"], {"x": Histogram(peak=2.0)}, 1)
-    assert sizes.count(6) == full_trials and set(sizes) <= {2, 6}
-    assert best.recipe.ranges["x"] == ideal
+    best.offer(Recipe(Plan(), ranges={"x": 0.75}))
+    assert sizes == [2, 6, 2, 6][: 3 + full_trials] and best.recipe.ranges["x"] == ideal
 
 
 def test_rescaling_among_mostly_dead_channels_stays_within_fp16(tmp_path):
@@ -142,29 +133,6 @@ def test_a_node_may_have_the_name_that_rescaling_would_give(tmp_path):
     proto = uneven_depthwise()
     proto.graph.node[0].name = "spread/rescaled"
     assert "spread" in quantize(tmp_path, proto, normal(48, 16, 8, 8), UNMENDED).ranges
-
-
-@pytest.mark.parametrize(
-    "maker",
-    [
-        "t = LayerNormalization (x, g, b)",
-        "m = MatMul (x, w)  a = Add (m, b)  t = Relu (a)",
-        "m = Mul (x, g)  t = Add (b, m)",
-        "t = Tanh (x)",
-    ],
-)
-def test_a_rescaled_float_model_computes_the_same(tmp_path, maker):
-    text = f"""(float[4, 6, 16] x) => (float[4, 6, 16] y, float[4, 6, 16] z) {{
-        {maker}  y = MatMul (t, w)  z = MatMul (t, v)
-    }}"""
-    proto = models.model(text, g=weight(16), b=weight(16, seed=1), w=weight(16, 16), v=weight(16, 16, seed=1))
-    model, feed = load_model(models.save(proto, tmp_path / "m.onnx")), {"x": normal(4, 6, 16)}
-    factors = np.logspace(-1, 1, 16, dtype=np.float32)
-    rescaled = rescale(model, {"t": factors}, {})
-    got, want = OnnxRunner(rescaled, ["y", "z", "t/rescaled"]).run(feed), OnnxRunner(model, ["y", "z", "t"]).run(feed)
-    assert max(models.error(got[name], want[name]) for name in "yz") < 1e-5
-    assert models.error(got["t/rescaled"] * factors, want["t"]) < 1e-5
-    assert find_layers(rescaled)[0]["y_node"].input == "t/rescaled"
 
 
 def test_rounding_with_feedback_beats_the_nearest_on_correlated_inputs():

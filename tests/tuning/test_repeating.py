@@ -87,7 +87,7 @@ def test_a_plan_that_does_not_fit_is_refused(tuned, cli):
         return " ".join(done.err.split())
 
     Path("short.tuned").write_bytes(Path(tuned["plan"]).read_bytes()[:200])
-    np.savez("later.npz", about=np.frombuffer(b'{"format": "trtkit.plan", "version": 3}', np.uint8))
+    np.savez("later.npz", about=np.frombuffer(b'{"format": "trtkit.plan", "version": 99}', np.uint8))
     np.save("array.npy", np.zeros(3))
     for plan in ("short.tuned", "array.npy", tuned["engine"]):
         assert "is not a plan" in refusal(plan)

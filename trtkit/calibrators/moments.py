@@ -15,6 +15,7 @@ from trtkit.graph.layers import WeightedLayer
 
 BLOCK = 288  # columns whose covariance is kept together: 32 channels of a 3x3 kernel
 ROWS = 4096  # patches drawn for each layer, over all samples: 14 to each column of a block, for a steady covariance
+FEWEST_ROWS = 1024  # for a layer with few columns, such as a depthwise one
 # Coarser formats leave more error to make up for, and so are worth more columns to do it with.
 WIDE_BLOCK, WIDE_ROWS = 1024, 8192
 
@@ -23,18 +24,25 @@ WIDE_BLOCK, WIDE_ROWS = 1024, 8192
 class Moments:
     """The statistics of a layer's input.
 
-    By channel: the peak in each half of the samples, the share of values that are not zero, and the variance.
+    By channel: the lowest and the highest value in each half of the samples, the share of values that are not zero,
+    and the variance.
 
     By column of the layer's matrix: `means`, and `covariances` as groups x blocks x columns x columns. A block
     has at most `block` columns.
     """
 
-    peaks: Array
+    lows: Array
+    highs: Array
     active: Array
     variances: Array
     means: Array
     covariances: Array
     block: int
+
+    @property
+    def peaks(self) -> Array:
+        """Return the largest magnitude in each half of the samples."""
+        return np.maximum(self.highs, -self.lows)
 
 
 def blocked(columns: Array, most: int) -> Array:
@@ -50,22 +58,26 @@ def blocked(columns: Array, most: int) -> Array:
 class _Sums:
     def __init__(self, layer: WeightedLayer, block: int) -> None:
         self.layer, self.block = layer, block
+        columns = layer.inputs // layer.groups * layer.taps
+        self.wanted = WIDE_ROWS if block == WIDE_BLOCK else min(max(ROWS * columns // BLOCK, FEWEST_ROWS), ROWS)
         self.rows = 0
         self.batches = 0
-        self.peaks = np.zeros((2, layer.inputs), np.float32)
+        self.lows, self.highs = (np.full((2, layer.inputs), end, np.float32) for end in (np.inf, -np.inf))
         self.active: Array | float = 0.0
         self.first: Array | float = 0.0
         self.second: Array | float = 0.0
         self.origin: Array | None = None
         self.waiting: list[Array] = []
 
-    def add(self, array: Array, count: int) -> None:
-        layer = self.layer
+    def add(self, array: Array, share: float) -> None:
+        """Count a batch, which has this share of the samples."""
+        layer, count = self.layer, math.ceil(self.wanted * share)
         if not array.size:
             return
         others = tuple(axis for axis in range(array.ndim) if axis != layer.channel_axis % array.ndim)
-        halves = self.peaks[self.batches % 2]
-        np.maximum(halves, np.maximum(array.max(others), -array.min(others)), out=halves)
+        lows, highs = self.lows[self.batches % 2], self.highs[self.batches % 2]
+        np.minimum(lows, array.min(others), out=lows)
+        np.maximum(highs, array.max(others), out=highs)
         self.batches += 1
         patches = _patches(layer, array, count, np.random.default_rng(self.batches))
         self.rows += len(patches)
@@ -95,9 +107,11 @@ class _Sums:
         self.second = 0.0
         by_column = np.einsum("gbii->gbi", covariances).reshape(self.layer.groups, -1)[:, : offset.shape[1]]
         variances = np.maximum(by_column, 0).reshape(self.layer.inputs, -1).mean(1)
-        peaks = self.peaks if self.batches > 1 else self.peaks[[0, 0]]
+        halves = [0, int(self.batches > 1)]
         active = np.asarray(self.active) / self.rows
-        return Moments(peaks, active, variances, self.origin + offset, covariances, self.block)
+        return Moments(
+            self.lows[halves], self.highs[halves], active, variances, self.origin + offset, covariances, self.block
+        )
 
 
 def _patches(layer: WeightedLayer, array: Array, count: int, generator: np.random.Generator) -> Array:
@@ -142,8 +156,7 @@ def measure_moments(
     batches = data.batches(min(workload.batch_size(), math.ceil(len(data) / 2)))
     with thread_pool() as pool, progress.track("Measuring channels", len(data)) as advance:
         for count, arrays in map_ahead(lambda batch: (batch.count, runner.run(batch.feed)), batches, runner.workers):
-            rows = {BLOCK: math.ceil(ROWS * count / len(data)), WIDE_BLOCK: math.ceil(WIDE_ROWS * count / len(data))}
-            for job in [pool.submit(each.add, arrays[each.layer.input], rows[each.block]) for each in sums.values()]:
+            for job in [pool.submit(each.add, arrays[each.layer.input], count / len(data)) for each in sums.values()]:
                 job.result()
             peaks = {name: max(size, peak(arrays[name])) for name, size in peaks.items()}
             advance(count)

@@ -33,7 +33,7 @@ def restore_cached(workload: Workload, start: Recipe, cached: CachedCalibration,
 
 
 def _from_recipe(workload: Workload, start: Recipe, cached: Recipe, origin: str) -> Recipe:
-    if clash := [name for name in start.ranges if name in cached.smoothing]:
+    if clash := [name for name in start.ranges if name in cached.rescaled]:
         raise InputError(
             f"The cache has rescaled '{clash[0]}' into '{rescaled_name(clash[0])}', so a range for it needs a new "
             "calibration. Give --images, --data or --text."
@@ -103,5 +103,5 @@ def fitted_to(spec: BuildSpec, workload: Workload, recipe: Recipe, peaks: Mappin
 
 def unranged(workload: Workload, recipe: Recipe) -> list[str]:
     """Return the tensors that the recipe must quantize and has no range for, by their names after rescaling."""
-    model = rescale(workload.model, recipe.smoothing, recipe.value_channels)
+    model = rescale(workload.model, recipe)
     return sorted(place(model, recipe.plan).required_tensors - recipe.ranges.keys())

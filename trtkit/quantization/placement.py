@@ -7,11 +7,11 @@ import onnx_ir as ir
 
 from trtkit.core.shapes import Dims
 from trtkit.graph.attention import find_attention
-from trtkit.graph.edit import name_of
+from trtkit.graph.edit import constant, name_of
 from trtkit.graph.excitation import Excitation, excitation_at
 from trtkit.graph.layers import WeightedLayer, before_layers, find_layers, is_large_depthwise
 from trtkit.graph.origins import origins_of
-from trtkit.graph.patterns import readers
+from trtkit.graph.patterns import only_reader, readers, scalar
 from trtkit.quantization.formats import FP8, INT8, Format
 from trtkit.quantization.plan import Plan
 
@@ -85,7 +85,9 @@ def place(model: ir.Model, plan: Plan) -> Placement:
             ]
         elif origins.is_among(name, plan.float_nodes):
             continue
-        elif (source := _activated(node)) in fused:
+        elif (source := _activated(node)) in fused or (
+            node.op_type == "Mul" and name_of(result).endswith("/rescaled") and (source := _scaled(node)) in fused
+        ):
             fused[result] = fused[source]
         elif node.op_type == "Add" and node in body and (edge := _skip_edge(node, fused, order)):
             edges += [edge, *(_branch_edges(node, edge) if plan.quantized[edge.owner] is INT8 else ())]
@@ -171,6 +173,11 @@ def _activated(node: ir.Node) -> ir.Value | None:
     return None
 
 
+def _scaled(node: ir.Node) -> ir.Value | None:
+    """Return what SmoothQuant's Mul scales, which is still a part of the activation before it."""
+    return node.inputs[0] if constant(node.inputs[1]) is not None else None
+
+
 def _skip_edge(add: ir.Node, fused: dict[ir.Value, str], order: dict[ir.Node, int]) -> QuantizedInput | None:
     """Return the skip input to quantize.
 
@@ -204,7 +211,10 @@ def _excitation_edges(block: Excitation, owner: str, layers: Mapping[str, Weight
 
     A depthwise kernel and a pool read INT8 only if they also write it, and the Mul only if both its inputs are INT8.
     """
-    if not all(name_of(node) in layers for node in readers(block.scaling.outputs[0])):
+    result = block.scaling.outputs[0]
+    if (add := only_reader(result, "Add")) and scalar(add.inputs[1]) is not None:  # which centres it
+        result = add.outputs[0]
+    if not all(name_of(node) in layers for node in readers(result)):
         return []
     pooled = [use for use in block.pool.outputs[0].uses() if name_of(use.node) not in layers]
     uses = [(block.pool, 0), (block.scaling, 0), (block.scaling, 1), *pooled]

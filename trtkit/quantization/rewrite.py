@@ -7,12 +7,13 @@ import numpy as np
 import onnx_ir as ir
 
 from trtkit.core.arrays import Array
-from trtkit.graph.edit import Editor, constant, name_of, operand
+from trtkit.graph.edit import Editor, name_of
 from trtkit.graph.layers import WeightedLayer, weight_of
 from trtkit.graph.normal_form import drop_unused_weights
 from trtkit.graph.ops import FLOAT
 from trtkit.graph.opsets import upgrade
 from trtkit.graph.weights import WeightMaker
+from trtkit.quantization.biases import add_to_bias, bias_slot
 from trtkit.quantization.formats import MIN_SCALE, Format
 from trtkit.quantization.half_conversion import convert_half, convert_io
 from trtkit.quantization.placement import Placement, place
@@ -58,7 +59,7 @@ def apply_recipe(model: ir.Model, recipe: Recipe, *, weight_pairs: bool = True) 
 
 def float_model(model: ir.Model, recipe: Recipe) -> ir.Model:
     """Return the copy that the pairs go into. It computes what the model does."""
-    model = rescale(model, recipe.smoothing, recipe.value_channels)
+    model = rescale(model, recipe)
     return upgrade(model, max((format.opset for format in recipe.plan.formats), default=0))
 
 
@@ -97,8 +98,8 @@ def write_pairs(model: ir.Model, placement: Placement, recipe: Recipe, *, weight
         node.replace_input_with(1, rounded)
         if layer.is_convolution:  # TensorRT 8.6 reads the size only from weights that are constants
             node.attributes["kernel_shape"] = ir.AttrInt64s("kernel_shape", layer.shape[2:])
-        if name in recipe.biases:
-            _add_to_bias(editor, node, recipe.biases[name])
+        if name in recipe.biases and (slot := bias_slot(node)):
+            add_to_bias(editor, slot, recipe.biases[name])
     drop_unused_weights(model)
 
 
@@ -149,24 +150,3 @@ def _pair(
     grid = editor.constant(f"{name}/scale", scale), editor.constant(f"{name}/zero", zero)
     quantized = editor.insert(before, "QuantizeLinear", [source, *grid], f"{name}/quantize", format.dtype, **axis)
     return editor.insert(before, "DequantizeLinear", [quantized, *grid], f"{name}/dequantize", FLOAT, **axis)
-
-
-def bias_slot(node: ir.Node) -> tuple[ir.Node, int] | None:
-    """Return the node and input that hold a layer's bias, or could. A MatMul's is in the Add that follows it."""
-    if node.op_type != "MatMul":
-        plain = all(node.attributes.get_float(name, 1.0) == 1 for name in ("alpha", "beta"))
-        return (node, 2) if plain and (operand(node, 2) is None or constant(node.inputs[2]) is not None) else None
-    uses = list(node.outputs[0].uses())
-    if len(uses) != 1 or node.outputs[0].is_graph_output() or uses[0].node.op_type != "Add":
-        return None
-    add, index = uses[0]
-    return (add, 1 - index) if add.graph is node.graph and constant(add.inputs[1 - index]) is not None else None
-
-
-def _add_to_bias(editor: Editor, layer: ir.Node, correction: Array) -> None:
-    if slot := bias_slot(layer):
-        node, index = slot
-        bias = constant(operand(node, index))
-        node.resize_inputs(max(len(node.inputs), index + 1))
-        corrected = correction if bias is None else bias + correction
-        node.replace_input_with(index, editor.constant(f"{name_of(layer)}/bias", corrected.astype(np.float32)))

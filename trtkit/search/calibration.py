@@ -26,13 +26,15 @@ from trtkit.quantization.placement import place
 from trtkit.quantization.recipe import Recipe
 from trtkit.quantization.smoothing import attention_by_result, rescaled_name, with_rescaled
 from trtkit.runtime.target import why_no_engines
-from trtkit.search.ranges import samples_to_search, search_ranges
-from trtkit.search.smoothing import choose_smoothing, trace_value_channels
+from trtkit.search.ranges import BUDGET, FEWEST_SAMPLES, samples_to_search, search_ranges
+from trtkit.search.smoothing import Proposal, choose_smoothing, trace_value_channels
 from trtkit.spec.options import Check, Precision
 
 log = logging.getLogger(__name__)
 
 MOMENT_SAMPLES, FP8_MOMENT_SAMPLES = 32, 256  # the fewest that measure the channels, and the most in FP8
+MOST_TRIED, MOST_TRIED_IF_SMALL = 32, 256  # samples in a trial
+TRIED_VALUES = 5e7  # in the layers' inputs over a small model's trial, which take a fraction of a second
 RARE_PEAK = 8  # times the 99.9th percentile: such a range leaves nearly all values only 16 of INT8's 127 steps
 # Rough costs, which only have to tell a job of seconds from one of minutes.
 GPU_START_SECONDS = 25
@@ -58,25 +60,25 @@ def calibrate(
     # Noise says nothing about which recipe is better, and a model that cannot be simulated cannot be tried.
     searching = precision.method == "auto" and not data.synthetic and bool(workload.checked)
     moments: dict[str, Moments] = {}
-    smoothing, seen = {}, dict[str, float]()
-    count = samples_to_search(sum(workload.work.values()))
+    proposal, seen = Proposal(start), dict[str, float]()
+    count = min(samples_to_search(sum(workload.work.values())), MOST_TRIED)
     counted = list(dict.fromkeys([*placement.tensors, *spare]))
     # FP8's ranges need only peaks. So the pass that measures the channels can find those, and take more samples.
     one_pass = searching and plan.formats == {FP8} and not workload.beyond_cpu
-    # The channels' peaks are known better from more samples, and a cheap model can afford as many as a run takes.
-    more = min(len(data) - count, FP8_MOMENT_SAMPLES if one_pass else count)
-    probe, rest = data.split(max(MOMENT_SAMPLES, more))
+    # The channels' peaks are known better from more samples, which a cheap model can afford.
+    most = FP8_MOMENT_SAMPLES if one_pass else max(MOMENT_SAMPLES, 2 * count)
+    # A trial on samples that the corrections were fitted to would favour them.
+    count = min(count, max(len(data) // 3, FEWEST_SAMPLES))
+    apart = len(data) >= 2 * count
+    probe, rest = data.split(min(most, len(data) - count) if apart else len(data))
     if searching:
         coarse = [name for name, layer in placement.layers.items() if plan.quantized[layer.origin] is not INT8]
         wide, peaked = () if is_large(workload.model) else coarse, [*counted, *watched] if one_pass else []
         moments, seen = measure_moments(workload, placement.layers, probe, wide, peaked)
         value_channels = trace_value_channels(workload) if plan.formats != {FP8} else {}
-        smoothing = choose_smoothing(workload.model, plan, moments, _unranged(workload, value_channels, start))
-        smoothing = {name: each for name, each in smoothing.items() if name not in start.ranges}
-        start = replace(
-            start, value_channels={name: each for name, each in value_channels.items() if name in smoothing}
-        )
-    model = with_rescaled(workload.model, smoothing, start.value_channels)
+        traced = replace(start, value_channels=_unranged(workload, value_channels, start))
+        proposal = choose_smoothing(workload.model, traced, moments)
+    model = with_rescaled(workload.model, proposal.recipe)
     added = tensors(model).keys() - tensors(workload.model).keys()
     counted += [name for name in map(rescaled_name, counted) if name in added]
     in_int8 = {edge.tensor for edge in placement.edges if plan.quantized[edge.owner] is INT8}
@@ -101,15 +103,18 @@ def calibrate(
         }
         return replace(start, method=method, ranges={**ranges, **start.ranges}), peaks
     histograms = {name: each for name, each in observed.histograms.items() if name not in in_fp8}
-    simulator = Simulator.for_search(workload, (rest if len(rest) >= count else data).split(count)[0], check.mask)
+    # A small model's peaks rest on few values, and a trial that lacks them finds clipping free. It can afford them all.
+    affordable = min(TRIED_VALUES / sum(workload.sizes.values()), BUDGET / 8 / sum(workload.work.values()))
+    tried = (rest if apart else data).split(count)[0]
+    if in_int8 and affordable >= min(len(data), MOST_TRIED_IF_SMALL):
+        tried = data.split(MOST_TRIED_IF_SMALL)[0]
+    simulator = Simulator.for_search(workload, tried, check.mask)
+    given = _fp8_ranges(workload.model, {name: sizes[name] for name in in_fp8}) | {**start.ranges}
     if not in_int8:  # so no run depends on the ranges that are left
-        start = replace(start, ranges={name: each.peak or 1.0 for name, each in histograms.items()} | {**start.ranges})
-        histograms = {}
-    settled = _rare_peaks(simulator, model, histograms) | _fp8_ranges(
-        workload.model, {name: sizes[name] for name in in_fp8}
-    )
-    start = replace(start, ranges={**settled, **start.ranges})
-    return search_ranges(simulator, start, histograms, moments, smoothing), peaks
+        given, histograms = {name: each.peak or 1.0 for name, each in histograms.items()} | given, {}
+    settled = _rare_peaks(simulator, model, histograms) | given
+    proposal = replace(proposal, recipe=replace(proposal.recipe, ranges=settled))
+    return search_ranges(simulator, proposal, histograms, moments, probe.split(count)[0], given), peaks
 
 
 def _fp8_ranges(model: ir.Model, peaks: Mapping[str, float]) -> dict[str, float]:

@@ -14,9 +14,10 @@ from trtkit.core import progress
 from trtkit.core.arrays import Array
 from trtkit.core.threads import thread_pool
 from trtkit.graph.layers import WeightedLayer, weight_of
+from trtkit.quantization.biases import bias_slot
 from trtkit.quantization.formats import FP8, INT8, Format
 from trtkit.quantization.recipe import Recipe
-from trtkit.quantization.rewrite import bias_slot, stays_sparse
+from trtkit.quantization.rewrite import stays_sparse
 from trtkit.search.smoothing import column_factors, smoothed_nodes
 
 # What is added to a column's variance: a share of its own, and of a typical one. A wide block's covariance is known

@@ -1,37 +1,49 @@
 """`--method auto`: ranges, SmoothQuant, GPTQ and bias correction, chosen by their effect on the outputs."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from functools import cache, partial
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
 from trtkit.calibrators.histogram import Histogram
-from trtkit.calibrators.methods import by_squared_error, choose_range
+from trtkit.calibrators.methods import by_percentile, by_squared_error, choose_range
 from trtkit.calibrators.moments import Moments
 from trtkit.core import progress
-from trtkit.core.arrays import Array
-from trtkit.core.threads import map_ahead, thread_count
+from trtkit.data.dataset import Dataset
 from trtkit.evaluation.check import Simulator
-from trtkit.quantization.placement import place
+from trtkit.execution.workload import Workload
+from trtkit.graph.attention import find_attention
+from trtkit.graph.weights import is_large
+from trtkit.quantization.formats import INT8
 from trtkit.quantization.recipe import Recipe
 from trtkit.quantization.rewrite import apply_recipe
-from trtkit.quantization.smoothing import rescale
-from trtkit.search.bias_correction import bias_corrections
+from trtkit.quantization.smoothing import rescaled_name
+from trtkit.search.bias_correction import measured_corrections, rounding_corrections
 from trtkit.search.gptq import with_gptq
+from trtkit.search.smoothing import Proposal
 
 # The search is bounded by arithmetic and not by the clock, so that its result is the same on any machine.
 BUDGET = 5e11  # multiply-adds
 FEWEST_SAMPLES, MOST_SAMPLES = 8, 96
-MAX_REFINEMENTS = 8
-# How many runs `search_ranges` makes before the refinements, for its progress.
-FEWEST_RUNS, MOST_RUNS, MOST_WITHOUT_RANGES = 6, 9, 4
-SMALL_MODEL = 64e6  # weights, of which several copies at once are no burden
-MIN_GAIN = 0.03  # a change of ranges that gains less is as likely to be the luck of the samples
-DOUBT = 0.25  # GPTQ seldom harms FP8 and INT4, so a loss that is less than this much larger counts as luck
+MOST_RUNS, MOST_WITHOUT_RANGES = 19, 4  # for the progress
+MIN_GAIN = 0.03  # a change that gains less is as likely to be the luck of the samples
+DOUBT = 0.25  # GPTQ seldom does harm, so a loss that is less than this much larger counts as luck in FP8 and INT4
 CLOSE = 1.1  # times the least loss: SmoothQuant that loses by less is tried again with GPTQ and bias correction
-REFINEMENTS = (0.75, 1.5)  # what a refinement multiplies its ranges by
+# The weights of clipping against rounding, in each direction, and the caps as multiples of the 99.9th percentile.
+# DEIMv2's rare outliers mean little to its answers: the first cap takes its loss from 0.15 to 0.04.
+WIDER, NARROWER, CAPS = (8, 1000), (1 / 4, 1 / 16), (4, 2)
+# Most of attention's probabilities round to zero. In DINOv2-S a weight of 1/16 for them halves their error.
+PROBABILITIES = 1 / 16, 1 / 64, 1
+LONG_TAIL = 1.5  # times the 99.9th percentile, about the peak of a million Gaussian values
+ROOM = 1.2  # for the peaks of other samples, in a tensor with a long tail
+TAILS = 0.1  # the gain that narrower ranges must show, since other samples will have peaks that these lack
+# A node after a GELU doubles the time of the MatMul before it, on TensorRT 8.6. So of the tensors that need one, the
+# least of these shares is changed that keeps the loss small, or within `NODES_GAIN` of that with the last share.
+NODE_SHARES = (0, 0.25, 0.5, 1)
+SMALL_LOSS = 0.008  # DINOv2-S has a cosine of 0.995 at a loss of 0.011, so 0.99 at about three times this
+NODES_GAIN = 0.1
 
 
 def samples_to_search(work: float) -> int:
@@ -39,110 +51,192 @@ def samples_to_search(work: float) -> int:
     return int(np.clip(BUDGET / 8 / max(work, 1), FEWEST_SAMPLES, MOST_SAMPLES))
 
 
-def _loss(simulator: Simulator, recipe: Recipe) -> float:
-    return simulator.simulate(apply_recipe(simulator.workload.model, recipe, weight_pairs=False)).loss
-
-
 class _Best:
-    """The recipe that has measured best so far."""
+    """The recipe that has measured best so far, with its loss."""
 
     def __init__(self, simulator: Simulator, first: Recipe, advance: progress.Advance) -> None:
-        self.simulator, self.advance = simulator, advance
-        self.losses: list[float] = []
-        self.recipe, self.loss = first, math.inf
+        self._whole, self._advance = simulator, advance
+        third = len(simulator.reference.held) // 3
+        self._preview = simulator.on_part(range(third)) if third else None
+        self.recipe, self.loss, self._previewed, self.last = first, math.inf, math.inf, math.inf
+        self.offer(first)
 
-    def offer(self, *makers: Callable[[], Recipe], min_gain: float = 0) -> bool:
-        """Try each recipe, and say whether one was kept."""
-        # With cores to spare, one run's model is rewritten and opened while another's runs.
-        weights = sum(math.prod(layer.shape) for layer in self.simulator.workload.layers.values())
-        workers = 3 if thread_count() >= 8 and weights < SMALL_MODEL else 1
-        before = self.recipe
-        for recipe, loss in map_ahead(lambda make: (made := make(), _loss(self.simulator, made)), makers, workers):
-            self.losses.append(loss)
-            self.advance(1)
-            if loss < self.loss * (1 - min_gain):
-                self.recipe, self.loss = recipe, loss
-        return self.recipe is not before
+    def offer(self, recipe: Recipe, min_gain: float = MIN_GAIN, to_beat: float | None = None) -> bool:
+        """Keep the recipe if its loss is less by that share, or else less than `to_beat`, and say whether it was."""
+        to_beat = self.loss * (1 - min_gain) if to_beat is None else to_beat
+        self.last, previewed = self.loss_of(recipe, to_beat)
+        if kept := self.last < to_beat:
+            self.recipe, self.loss, self._previewed = recipe, self.last, previewed
+        return kept
+
+    def loss_of(self, recipe: Recipe, to_beat: float) -> tuple[float, float]:
+        """Return the loss, and that on a third of the samples. Most recipes lose there, and then count as infinite."""
+        leeway = max(to_beat / self.loss, 1) * CLOSE if 0 < self.loss < math.inf else math.inf
+        loss_on = _trial(self._whole, recipe)
+        previewed = loss_on(self._preview) if self._preview else 0
+        loss = math.inf if previewed > self._previewed * leeway else loss_on(self._whole)
+        self._advance(1)
+        return loss, previewed
+
+
+def _trial(simulator: Simulator, recipe: Recipe) -> Callable[[Simulator], float]:
+    """Open the recipe's model, and return what gives its loss on the simulator's samples or on some of them."""
+    workload = simulator.workload
+    model = apply_recipe(workload.model, recipe, weight_pairs=False)
+    runner = workload.runner(model, list(simulator.shapes), simulator.reference.count)
+    return lambda part: part.evaluate(runner, "Simulating").loss
+
+
+@dataclass(frozen=True)
+class _Choice:
+    """The `weight` of clipping against rounding, the `cap` on ranges, and the share of the new `nodes`.
+
+    Attention's probabilities have a weight of their own. With no share at all, nothing is scaled or shifted.
+    """
+
+    nodes: float | None
+    weight: float = 1
+    cap: float = math.inf
+    attention: float = PROBABILITIES[0]
+
+
+class _Recipes:
+    """Makes recipes from a proposal. Each has its biases corrected for the rounding of its weights."""
+
+    def __init__(
+        self,
+        workload: Workload,
+        proposal: Proposal,
+        histograms: Mapping[str, Histogram],
+        moments: Mapping[str, Moments],
+    ) -> None:
+        self._workload, self._histograms, self._moments = workload, histograms, moments
+        self.proposal, self.plain = proposal, proposal.without({*proposal.recipe.rescaled, *proposal.floors})
+        blocks = find_attention(workload.model)
+        self._probabilities = {block.operands[2][2].name for block in blocks}
+        self.quantizes_attention = any(block.name in proposal.recipe.plan.quantized for block in blocks)
+        self._by_error = cache(lambda name, weight: by_squared_error(histograms[name], weight))
+
+    def chosen(self, choice: _Choice) -> Recipe:
+        gains, own, ranges = self.proposal.gains, self.plain, {}
+        if choice.nodes is not None:
+            ranked = sorted(gains, key=gains.__getitem__, reverse=True)
+            own = self.proposal.without(ranked[math.ceil(choice.nodes * len(ranked)) :])
+        halved = {_uncentred(own.recipe, name) for name in own.floors}  # whose steps make a quarter of the error
+        for name, histogram in self._histograms.items():
+            weight, cap = (choice.attention, math.inf) if name in self._probabilities else (choice.weight, choice.cap)
+            widest = cap * by_percentile(histogram, 99.9) if cap < math.inf and histogram.counts.any() else math.inf
+            ranges[name] = min(self._by_error(name, 4 * weight if name in halved else weight), widest)
+        ranges |= own.recipe.ranges
+        return self._centred(own.recipe, ranges, {name: ranges[_uncentred(own.recipe, name)] for name in own.floors})
+
+    def stretched(self, recipe: Recipe, names: Collection[str], factor: float) -> Recipe:
+        """Multiply the ranges of these tensors. Of a centred one, only the upper end moves."""
+        tops = {}
+        for name in (name for name in self.proposal.floors if name in recipe.shifts):
+            top = recipe.shifts[name].item() + recipe.ranges[rescaled_name(name)]
+            tops[name] = top * factor if _uncentred(recipe, name) in names else top
+        return self._centred(recipe, {**recipe.ranges, **{name: recipe.ranges[name] * factor for name in names}}, tops)
+
+    def rounded(self, recipe: Recipe) -> Recipe:
+        return self._corrected(with_gptq(self._workload.model, recipe, self._workload.layers, self._moments))
+
+    def _centred(self, recipe: Recipe, ranges: Mapping[str, float], tops: Mapping[str, float]) -> Recipe:
+        """Give the recipe these ranges, and centre tensors between their floors and these `tops`."""
+        grids = {name: centred(self.proposal.floors[name], top) for name, top in tops.items()}
+        shifts = {name: np.array([shift], np.float32) for name, (shift, _) in grids.items()}
+        halves = {rescaled_name(name): half for name, (_, half) in grids.items()}
+        return self._corrected(replace(recipe, ranges={**ranges, **halves}, shifts={**recipe.shifts, **shifts}))
+
+    def _corrected(self, recipe: Recipe) -> Recipe:
+        model, layers = self._workload.model, self._workload.layers
+        return replace(recipe, biases=rounding_corrections(model, recipe, layers, self._moments))
 
 
 def search_ranges(
     simulator: Simulator,
-    start: Recipe,
+    proposal: Proposal,
     histograms: Mapping[str, Histogram],
     moments: Mapping[str, Moments],
-    smoothing: Mapping[str, Array],
+    samples: Dataset,
+    given: Mapping[str, float],
 ) -> Recipe:
-    """Start from entropy and keep each change that measures better. Ranges in `start` stay.
+    """Keep each part of the proposal, and each change of the ranges, that measures better.
 
-    Only INT8's tensors have `histograms`. Without any, the weights are all there is to try.
+    Only INT8's tensors have `histograms`. Without any, the weights are all there is to try. The proposal's ranges are
+    not searched, and those that are `given` never change. Biases are corrected on the `samples`.
     """
     workload = simulator.workload
-
-    @cache
-    def weighted(weight: float) -> dict[str, float]:
-        return {name: by_squared_error(histogram, weight) for name, histogram in histograms.items()} | {**start.ranges}
-
-    def reweighted(recipe: Recipe, *weights: float) -> list[Callable[[], Recipe]]:
-        return [partial(replace, recipe, ranges=weighted(weight)) for weight in weights]
-
-    def rounded(recipe: Recipe) -> Recipe:
-        return with_gptq(workload.model, recipe, workload.layers, moments)
-
-    def corrected(recipe: Recipe) -> Recipe:
-        return replace(recipe, biases=bias_corrections(workload.model, recipe, workload.layers, moments))
-
-    def refinements(made: int) -> int:
-        """Return how many stretches of the graph the budget allows, with two runs each, after `made` runs."""
-        cost = sum(workload.work.values()) * simulator.reference.count
-        return max(min(MAX_REFINEMENTS, int(BUDGET / max(cost, 1)) - made) // 2, 0)
-
-    most = MOST_RUNS + 2 * refinements(FEWEST_RUNS) if histograms else MOST_WITHOUT_RANGES
+    recipes = _Recipes(workload, proposal, histograms, moments)
+    most = MOST_RUNS if histograms else MOST_WITHOUT_RANGES
     with progress.track("Trying ranges, SmoothQuant and GPTQ", most, at_most=True) as advance:
-        entropy = {name: choose_range(each, "entropy") for name, each in histograms.items()} | {**start.ranges}
-        best = _Best(simulator, replace(start, ranges=entropy), advance)
-        rescaled = reweighted(replace(start, smoothing=smoothing), 1) if smoothing else []
-        best.offer(partial(replace, best.recipe), *(reweighted(start, 1) if histograms else ()), *rescaled)
-        close_call = bool(rescaled and not best.recipe.smoothing and best.losses[-1] < CLOSE * best.loss)
-        if histograms and best.offer(*reweighted(best.recipe, 1 / 4, 4), min_gain=MIN_GAIN):
-            further = 1 / 16 if best.recipe.ranges == weighted(1 / 4) else 32
-            best.offer(*reweighted(best.recipe, further), min_gain=MIN_GAIN)
+        if not histograms:
+            best = _Best(simulator, recipes.plain.recipe, advance)
+            lost = bool(proposal.recipe.smoothing) and not best.offer(proposal.recipe, 0)
+            close_call = lost and best.last < CLOSE * best.loss
+            best.offer(recipes.rounded(best.recipe), -DOUBT)
+            if close_call:  # the bias that they remove can hide what rescaling gains
+                best.offer(recipes.rounded(proposal.recipe), 0)
+            return best.recipe
+        best = _Best(simulator, recipes.chosen(choice := _Choice(NODE_SHARES[-1])), advance)
+        _choose(best, choice, recipes)
+        # The search must earn its place beside what `--method mse` and `--method max` give.
+        for method in ("mse", "max"):
+            ranges = {name: choose_range(each, method) for name, each in histograms.items()}
+            best.offer(replace(recipes.plain.recipe, ranges={**ranges, **given}), -MIN_GAIN)
+        # Narrower ranges stand for louder samples than these. Wider ones add at most the square of their factor.
+        tailed = [name for name, each in histograms.items() if name not in given and _has_long_tail(each)]
+        most_lost = best.loss * ROOM**2
+        if tailed and best.loss_of(recipes.stretched(best.recipe, tailed, 1 / ROOM), most_lost)[0] > most_lost:
+            best.offer(recipes.stretched(best.recipe, tailed, ROOM), to_beat=math.inf)
         # What GPTQ and bias correction gain shows best once the activations' noise is least.
-        plain = best.recipe
-        corrections = [lambda: corrected(plain), lambda: corrected(rounded(plain))]
-        if close_call:  # the bias that they remove can hide what rescaling gains
-            corrections.append(lambda: corrected(rounded(replace(plain, smoothing=smoothing))))
-        if histograms:
-            best.offer(*corrections)
-        else:
-            best.offer(corrections[1], min_gain=-DOUBT)
-            best.offer(*corrections[2:])
-        used = place(rescale(workload.model, best.recipe.smoothing, start.value_channels), start.plan).tensors
-        names, groups = [name for name in used if name not in start.ranges], refinements(len(best.losses))
-        advance(0, left=2 * min(groups, len(names)))
-        _refine(best, names, histograms, groups)
+        best.offer(recipes.rounded(best.recipe), 0)
+        if not is_large(workload.model):
+            best.offer(replace(best.recipe, biases=measured_corrections(workload, best.recipe, samples)))
     return best.recipe
 
 
-def _refine(best: _Best, names: Sequence[str], histograms: Mapping[str, Histogram], groups: int) -> None:
-    """Narrow or widen the ranges of one stretch of the graph at a time: of single tensors, in a small model.
+def _choose(best: _Best, choice: _Choice, recipes: _Recipes) -> None:
+    """Change one thing at a time, and go on in a direction while that gains."""
+    proposal = recipes.proposal
 
-    Most such changes lose, and a third of the samples shows that.
-    """
-    groups, whole = min(groups, len(names)), best.simulator
-    third = len(whole.reference.held) // 3
-    preview = whole.on_part(range(third))
-    to_beat = _loss(preview, best.recipe) if third and groups > 0 else math.inf
-    for index in range(groups):
-        stretch = names[index * len(names) // groups : (index + 1) * len(names) // groups]
-        for change in REFINEMENTS:
-            ranges = best.recipe.ranges
-            moved = {name: min(ranges[name] * change, histograms[name].peak or 1.0) for name in stretch}
-            if not moved.items() - ranges.items():
-                continue
-            changed = replace(best.recipe, ranges={**ranges, **moved})
-            loss = _loss(preview, changed) if third else math.inf
-            if not loss <= to_beat:
-                best.advance(1)
-            elif best.offer(partial(replace, changed), min_gain=MIN_GAIN):
-                to_beat = loss
+    def follow(changes: list[_Choice], min_gain: float = MIN_GAIN) -> bool:
+        nonlocal choice
+        before = choice
+        for changed in changes:
+            recipe = recipes.chosen(changed)
+            if recipe.ranges != best.recipe.ranges or changed.nodes != choice.nodes:
+                if not best.offer(recipe, min_gain):
+                    break
+                choice = changed
+        return choice != before
+
+    if recipes.quantizes_attention:
+        any(follow([replace(choice, attention=weight)]) for weight in PROBABILITIES[1:])
+    follow([replace(choice, cap=cap) for cap in CAPS], TAILS)
+    if not follow([replace(choice, weight=weight) for weight in WIDER], -MIN_GAIN):
+        follow([replace(choice, weight=weight) for weight in NARROWER], TAILS)
+    if (proposal.recipe.rescaled or proposal.floors) and follow([replace(choice, nodes=None)]):
+        return
+    to_beat = max(SMALL_LOSS, best.loss / (1 - NODES_GAIN))
+    # Of shares that come to the same tensors, one is enough.
+    shares = sorted({math.ceil(share * len(proposal.gains)): share for share in NODE_SHARES}.values())[:-1]
+    if shares and not best.offer(recipes.chosen(replace(choice, nodes=0)), to_beat=to_beat):
+        for share in reversed(shares[1:]):
+            if not best.offer(recipes.chosen(replace(choice, nodes=share)), to_beat=to_beat):
                 break
+
+
+def _uncentred(recipe: Recipe, name: str) -> str:
+    """Return the name of the histogram that shows a tensor before it is centred."""
+    return rescaled_name(name) if name in recipe.smoothing else name
+
+
+def _has_long_tail(histogram: Histogram) -> bool:
+    return bool(histogram.counts.any()) and histogram.peak > LONG_TAIL * by_percentile(histogram, 99.9)
+
+
+def centred(low: float, high: float) -> tuple[float, float]:
+    """Return the shift and the range that cover the values between two ends. Zero stays exact, as most are near it."""
+    step = (max(high, -low) - low) / (2 * INT8.largest)
+    return round((max(high, -low) + low) / 2 / step) * step, step * INT8.largest

@@ -1,71 +1,162 @@
-"""Choosing the smoothing scales that even out a tensor's channels, as SmoothQuant does (Xiao et al., 2022)."""
+"""Choosing the scales and shifts that even out a tensor's channels.
 
-from collections.abc import Mapping, Sequence
+The scales are SmoothQuant's (Xiao et al., 2022). A depthwise layer has a scale of its own for each channel's weights,
+so it absorbs any of them at no loss.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import numpy as np
 import onnx_ir as ir
 
 from trtkit.calibrators.moments import Moments
 from trtkit.core import progress
-from trtkit.core.arrays import Array
+from trtkit.core.arrays import Array, peak
 from trtkit.execution.workload import Workload
-from trtkit.graph.attention import find_attention, projection_of
-from trtkit.graph.edit import Editor, name_of, tensors
+from trtkit.graph.attention import Attention, find_attention, projection_of
+from trtkit.graph.edit import Editor, all_values, name_of, tensors
 from trtkit.graph.layers import WeightedLayer, weight_of
 from trtkit.graph.origins import origins_of
-from trtkit.quantization.formats import INT8
+from trtkit.graph.patterns import made_by
+from trtkit.quantization.biases import bias_slot
+from trtkit.quantization.formats import FP16, INT8
 from trtkit.quantization.placement import place
-from trtkit.quantization.plan import Plan
 from trtkit.quantization.recipe import Recipe
-from trtkit.quantization.smoothing import attention_by_result, find_folds, rescale, rescaled_name, smoothed_readers
+from trtkit.quantization.smoothing import (
+    attention_by_result,
+    can_shift,
+    excitation_before,
+    find_folds,
+    is_private,
+    own_bias,
+    rescale,
+    rescaled_name,
+    smoothed_readers,
+)
 
-# The exponents of a channel's peak and of its largest weight, and the floor under peaks relative to the median.
-_CHOICES = [
-    (*exponents, floor) for exponents in ((0.5, 0), (0.75, 0), (1, 0), (0.5, 0.5), (0.75, 0.25)) for floor in (1e-4, 1)
-]
+Item = TypeVar("Item")
+
+# The last steps of an activation function. What follows them element by element can join their kernel.
+_POINTWISE = ("Clip", "Div", "Elu", "Gelu", "HardSwish", "Mish", "Mul")
+# The exponents of a channel's peak and of its largest weight.
+_EXPONENTS = ((0.5, 0), (0.75, 0), (1, 0), (0.5, 0.5), (0.75, 0.25))
+_FLOORS = (1, 1 / 16, 1e-4)  # under a channel's peak, relative to the median
 # The exponents of a channel's typical value and of its mean weight.
 _BLOCK_CHOICES = ((0.25, 0), (0.5, 0), (0.25, 0.25), (0.5, 0.5), (0.25, 0.5), (0.375, 0.625))
 _ROWS = 256  # of a matrix, which are enough to predict its noise
 WORTHWHILE = 0.9  # of the noise without smoothing; the prediction is too rough to trust a smaller gain
+LARGEST_OFFSET = FP16.largest / 16  # that centring may add to a layer's sums, which half precision must hold
 SELDOM_ACTIVE = 0.01  # the share of values under which a channel's peak rests on too few to be trusted
 
 
-def choose_smoothing(
-    model: ir.Model, plan: Plan, moments: Mapping[str, Moments], value_channels: Mapping[str, Array]
-) -> dict[str, Array]:
-    """Return smoothing scales for each layer's input where they are nearly free to run and predicted to help.
+@dataclass(frozen=True)
+class Proposal:
+    """A `recipe` with all the scales and shifts that are predicted to help.
+
+    `floors` has the lowest value of each tensor that is worth centring, as its scales leave it. The shift that does so
+    depends on its range. `gains` has the tensors whose change needs a new node, each with the noise that this is
+    predicted to take from its readers' results, relative to their variance.
+    """
+
+    recipe: Recipe
+    floors: dict[str, float] = field(default_factory=dict)
+    gains: dict[str, float] = field(default_factory=dict)
+
+    def without(self, names: Collection[str]) -> "Proposal":
+        """Return the proposal with these tensors left as they are."""
+
+        def kept(by_tensor: Mapping[str, Item]) -> dict[str, Item]:
+            return {name: each for name, each in by_tensor.items() if name not in names}
+
+        old = self.recipe
+        new = replace(old, smoothing=kept(old.smoothing), shifts=kept(old.shifts))
+        return Proposal(replace(new, value_channels=kept(old.value_channels)), kept(self.floors), kept(self.gains))
+
+
+def choose_smoothing(model: ir.Model, start: Recipe, moments: Mapping[str, Moments]) -> Proposal:
+    """Propose scales and shifts for the layers' inputs. Tensors that have a range in `start` stay as they are.
 
     FP8 gets none, since it is as precise for a small channel as for a large one.
     """
-    editor, known, placement = Editor(model), tensors(model), place(model, plan)
-    barred = {edge.tensor for edge in placement.edges if edge.node not in moments}.union(*placement.ties)
+    plan, value_channels = start.plan, start.value_channels
+    known, placement = tensors(model), place(model, plan)
+    in_use = {each.name for each in all_values(model)} | {node.name for node in model.graph.all_nodes()}
+    barred = {edge.tensor for edge in placement.edges if edge.node not in moments}.union(*placement.ties, start.ranges)
     barred |= {edge.tensor for edge in placement.edges if plan.quantized[edge.owner] is not INT8}
     # A Mul there would come between a fused kernel and the Q that it ends in.
     barred |= {name_of(block.path_to_result()[-1]) for block in find_attention(model)} - value_channels.keys()
-    origins = origins_of(model)
+    origins, blocks = origins_of(model), attention_by_result(model)
     inputs = [origins.of_tensor(layer.input) for layer in placement.layers.values()]
-    rounded, scales = placement.tensors, {}
+    rounded, changes = placement.tensors, dict[str, _Change]()
     for name in progress.each("Choosing SmoothQuant's scales", dict.fromkeys([*rounded, *inputs])):
-        readers = list(smoothed_readers(known[name]))
-        taken = editor.name(rescaled_name(name)) != rescaled_name(name)
+        value, readers = known[name], list(smoothed_readers(known[name]))
+        passed = [block.source, block.pool.outputs[0]] if (block := excitation_before(value)) else []
+        renamed = [name, *map(name_of, passed)]
+        taken = any(rescaled_name(each) in in_use or each in start.ranges for each in renamed)
         if name in barred or taken or len({layer.channel_axis for _, layer in readers}) != 1:
-            continue
-        # Before a MatMul, a Mul joins the kernel that quantizes. Between convolutions it would split a fused kernel.
-        if readers[0][1].is_convolution and not find_folds(known[name], readers[0][1]):
             continue
         quantized = [(placement.layers[each.name], weight_of(node)) for node, each in readers if each.name in moments]
         if not quantized:
             continue
-        seen, block = moments[quantized[0][0].name], plan.quantized[quantized[0][0].origin].block
-        best = _best_scales(quantized, seen) if name in rounded else _scales_for_blocks(quantized, seen, block)
-        if best is not None:
-            scales[name] = best
-    return scales
+        first, seen = quantized[0][0], moments[quantized[0][0].name]
+        if name not in rounded:
+            changes[name] = _Change(_scales_for_blocks(quantized, seen, plan.quantized[first.origin].block))
+        elif seen.peaks.any(1).all() and np.isfinite(seen.peaks).all():
+            shiftable = len(quantized) == len(readers) and can_shift(value)
+            block_before = blocks[name] if name in value_channels else None
+            changes[name] = _best_change(value, first, _Noise(quantized, seen), block_before, shiftable)
+    scales = {name: each.scales for name, each in changes.items() if each.scales is not None}
+    shifts = {name: each.shifts for name, each in changes.items() if each.shifts is not None}
+    value_channels = {name: each for name, each in value_channels.items() if name in scales or name in shifts}
+    return Proposal(
+        replace(start, smoothing=scales, shifts=shifts, value_channels=value_channels),
+        {name: each.floor for name, each in changes.items() if each.floor is not None},
+        {name: each.gain for name, each in changes.items() if each.gain is not None},
+    )
+
+
+@dataclass(frozen=True)
+class _Change:
+    """What a `Proposal` has for one tensor."""
+
+    scales: Array | None = None
+    shifts: Array | None = None
+    floor: float | None = None
+    gain: float | None = None
+
+
+def _best_change(
+    value: ir.Value, reader: WeightedLayer, noise: "_Noise", attention: Attention | None, shiftable: bool
+) -> _Change:
+    seen = noise.moments
+    if attention or find_folds(value, reader):
+        scales, least = noise.best_scales(seen.peaks)
+        projection = projection_of(attention.path_from_projection()[0])[0] if attention else None
+        if shiftable and (bias_slot(projection) if projection else own_bias(value, reader)):
+            # Rounded probabilities add up to less than 1, which does no harm to values whose mean is zero.
+            middles = seen.means.reshape(-1) if attention else (seen.lows.min(0) + seen.highs.max(0)) / 2
+            shifted, less = noise.best_scales(np.maximum(seen.highs - middles, middles - seen.lows))
+            if less < (1 / WORTHWHILE if attention else WORTHWHILE) * least:
+                return _Change(shifted, middles if shifted is None else middles / shifted)
+        return _Change(scales)
+    # A node before a MatMul joins the kernel that quantizes. One between convolutions needs an activation's kernel.
+    activated = bool(made_by(value, *_POINTWISE)) and is_private(value)
+    takes_mul = not reader.is_convolution or (activated and (reader.groups > 1 or excitation_before(value)))
+    scales, least = noise.best_scales(seen.peaks) if takes_mul else (None, noise.of(seen.peaks))
+    divisors = np.ones(reader.inputs, np.float32) if scales is None else scales
+    low, high = min(float((seen.lows / divisors).min()), 0), float((seen.highs / divisors).max())
+    floor = None
+    if activated and shiftable and -low < high / 2 and noise.offset(divisors) * high < LARGEST_OFFSET:
+        floor, least = low, noise.of(seen.peaks * (high - low) / high / 2, divisors)
+    gain = (noise.of(seen.peaks) - least) / noise.signal
+    return _Change(scales, floor=floor, gain=None if scales is None and floor is None else gain)
 
 
 def smoothed_nodes(model: ir.Model, recipe: Recipe, moments: Mapping[str, Moments]) -> dict[str, ir.Node]:
     """Return the nodes that have `moments`, with their weights as the recipe's smoothing leaves them."""
-    rescaled = rescale(model, recipe.smoothing, recipe.value_channels)
+    rescaled = rescale(model, recipe)
     return {name_of(node): node for node in rescaled.graph if node.name in moments}
 
 
@@ -106,44 +197,62 @@ def trace_value_channels(workload: Workload) -> dict[str, Array]:
     return traced
 
 
-def _best_scales(readers: Sequence[tuple[WeightedLayer, Array]], moments: Moments) -> Array | None:
-    """Try ways to share the unevenness between activation and weights, under a model of rounding noise."""
-    halves = moments.peaks.astype(np.float64)
-    peaks = halves.max(0)
-    if not halves.any(1).all() or not np.isfinite(peaks).all():
-        return None
-    gains = sum(np.square(_by_channel(layer, weight)).sum((1, 3)).reshape(-1) for layer, weight in readers)
-    magnitudes = [(layer, np.abs(_by_channel(layer, weight)).max(3)) for layer, weight in readers]
-    columns = np.max([magnitude.max(1).reshape(-1) for _, magnitude in magnitudes], axis=0)
-    columns = np.maximum(columns, columns.max() * 1e-4 + 1e-30)
+class _Noise:
+    """A model of the noise that rounding a tensor, and the weights that read it, puts into its readers' results."""
 
-    def scales_from(seen: Array, activation: float, weight: float, floor: float) -> Array:
-        # A channel that was quiet in these samples may be loud in others, so none is taken to be under a floor.
-        typical = np.median(seen[seen > 0])
-        lowest = np.where(moments.active < SELDOM_ACTIVE, max(floor, 1), floor) * typical
-        result: Array = np.maximum(seen, lowest) ** activation / columns**weight
-        return result
+    def __init__(self, readers: Sequence[tuple[WeightedLayer, Array]], moments: Moments) -> None:
+        self.moments, self._readers = moments, readers
+        self._gains = sum(np.square(_by_channel(layer, weight)).sum((1, 3)).reshape(-1) for layer, weight in readers)
+        self._magnitudes = [(layer, np.abs(_by_channel(layer, weight)).max(3)) for layer, weight in readers]
+        self.signal = float(np.sum(self._gains * moments.variances.astype(np.float64))) + 1e-300
 
-    def noise(scales: Array) -> float:
-        total = (peaks / scales).max() ** 2 * (scales**2 * gains * moments.active).sum()
-        for layer, magnitude in magnitudes:
+    def of(self, peaks: Array, scales: Array | None = None) -> float:
+        """Return the noise if channels with these peaks are divided by the scales."""
+        scales = np.ones(peaks.shape[-1]) if scales is None else scales.astype(np.float64)
+        total = (peaks / scales).max() ** 2 * (scales**2 * self._gains * self.moments.active).sum()
+        for layer, magnitude in self._magnitudes:
             steps = (magnitude * scales.astype(np.float32).reshape(layer.groups, 1, -1)).max(2).astype(np.float64)
-            energy = (moments.variances / scales**2).reshape(layer.groups, -1).sum(1) * layer.taps
+            energy = (self.moments.variances / scales**2).reshape(layer.groups, -1).sum(1) * layer.taps
             total += np.square(steps).sum(1) @ energy
         return float(total)
 
-    # Scales made from half of the samples are judged on the peaks of all, which shows when they trust too much.
-    predicted = {choice: noise(scales_from(halves[0], *choice)) for choice in _CHOICES}
-    choice = min(predicted, key=predicted.__getitem__)
-    if not predicted[choice] < WORTHWHILE * noise(np.ones_like(peaks)):
-        return None
-    best = scales_from(peaks, *choice)
-    best = best / np.median(best)
-    # Where most channels are all but dead, the median would take the live ones down to where FP16 has no digits.
-    if (shrunk := (peaks / best).max() / min(peaks.max(), 1)) < 1 / 64:
-        best *= shrunk
-    result: Array = best.astype(np.float32)
-    return result
+    def offset(self, scales: Array) -> float:
+        """Return the most that a result moves if each scaled channel does by 1."""
+        return max(peak(layer.as_matrix(each) @ layer.per_column(scales)[..., None]) for layer, each in self._readers)
+
+    def best_scales(self, halves: Array) -> tuple[Array | None, float]:
+        """Try ways to share the unevenness between activation and weights. `halves` has the peaks of half the samples.
+
+        Return the scales, if any are worthwhile, and the noise.
+        """
+        halves = halves.astype(np.float64)
+        peaks, plain = halves.max(0), self.of(halves)
+        if not halves.any(1).all():
+            return None, plain
+        columns = np.max([magnitude.max(1).reshape(-1) for _, magnitude in self._magnitudes], axis=0)
+        columns = np.maximum(columns, columns.max() * 1e-4 + 1e-30)
+
+        def scales_from(seen: Array, exponents: tuple[float, float], floor: float) -> Array:
+            # A channel that was quiet in these samples may be loud in others, so none is taken to be under a floor.
+            typical = np.median(seen[seen > 0])
+            lowest = np.where(self.moments.active < SELDOM_ACTIVE, max(floor, 1), floor) * typical
+            result: Array = np.maximum(seen, lowest) ** exponents[0] / columns ** exponents[1]
+            return result
+
+        choice, least = None, plain
+        for floor in _FLOORS:  # each is less safe than the last, and so must be worthwhile beside it
+            # Scales made from half of the samples are judged on the peaks of all, which shows when they trust too much.
+            noise, exponents = min((self.of(peaks, scales_from(halves[0], each, floor)), each) for each in _EXPONENTS)
+            if noise < WORTHWHILE * least:
+                choice, least = (exponents, floor), noise
+        if choice is None:
+            return None, plain
+        best = scales_from(peaks, *choice)
+        best = best / np.median(best)
+        # Where most channels are all but dead, the median would take the live ones down to where FP16 has no digits.
+        if (shrunk := (peaks / best).max() / min(peaks.max(), 1)) < 1 / 64:
+            best *= shrunk
+        return best.astype(np.float32), least
 
 
 def _scales_for_blocks(readers: Sequence[tuple[WeightedLayer, Array]], moments: Moments, block: int) -> Array | None:

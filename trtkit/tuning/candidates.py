@@ -151,7 +151,7 @@ class Candidates:
         recipe = _unsmoothed(_replanned(base.recipe, choice), base.workload, choice.names("unsmooth"))
         recipe = fitted_to(spec, workload, for_original(recipe, base.workload), calibration.peaks)
         if lacking := unranged(workload, recipe):
-            model = rescale(workload.model, recipe.smoothing, recipe.value_channels)
+            model = rescale(workload.model, recipe)
             histograms = observe(workload, model, lacking, [], data, where).histograms
             ranges = {name: _range_of(histogram, FORMATS[choice.base]) for name, histogram in histograms.items()}
             recipe = replace(recipe, ranges={**recipe.ranges, **ranges})
@@ -178,6 +178,7 @@ def _unsmoothed(recipe: Recipe, workload: Workload, names: Collection[str]) -> R
     return replace(
         recipe,
         smoothing={name: each for name, each in recipe.smoothing.items() if name not in names},
+        shifts={name: each for name, each in recipe.shifts.items() if name not in names},
         weights={name: each for name, each in recipe.weights.items() if name not in readers},
         biases={name: each for name, each in recipe.biases.items() if name not in readers},
         scales={name: each for name, each in recipe.scales.items() if name not in readers},

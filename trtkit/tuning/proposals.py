@@ -80,11 +80,11 @@ def _quantized_changes(
 
 
 def _unsmoothings(candidate: Candidate) -> Iterator[Change]:
-    """Propose to drop SmoothQuant where its scales cost a Mul. Each place in a repeated block is decided alone."""
+    """Propose to drop SmoothQuant where it costs a node. Each place in a repeated block is decided alone."""
     workload, recipe = candidate.workload, candidate.recipe
     known, folded = tensors(workload.model), attention_by_result(workload.model).keys() & recipe.value_channels.keys()
     places: dict[Hashable, list[str]] = {}
-    for name in recipe.smoothing:
+    for name in recipe.rescaled:
         reader = next(smoothed_readers(known[name]))[1]
         if name not in folded and not find_folds(known[name], reader):
             places.setdefault(role_of(workload, reader), []).append(name)

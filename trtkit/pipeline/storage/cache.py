@@ -71,7 +71,12 @@ class _Companion:
 
 
 def _migrate(about: dict[str, Any]) -> dict[str, Any]:
-    """Read versions 1 and 2, which had other names for two kinds of array, and left out the layers in INT8."""
+    """Read an earlier version. 3 only lacks shifts.
+
+    1 and 2 had other names for two kinds of array, and left out the layers in INT8.
+    """
+    if about["version"] == 3:
+        return about
     check = about["provenance"]["settings"].get("check") or {}
     for name, absent in {"check_samples": FEW_SAMPLES, "min_int8_share": GATED_SHARE}.items():
         if check.get(name) == absent:  # which version 1 stored where none was given
@@ -86,7 +91,7 @@ def _migrate(about: dict[str, Any]) -> dict[str, Any]:
 
 _ARCHIVE = Archive(
     "trtkit.calibration",
-    3,
+    4,
     _Companion,
     _migrate,
     if_later="delete it to use only the ranges",

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from trtkit.core.arrays import Array, Arrays
+from trtkit.core.arrays import Array, Arrays, peak
 from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
 from trtkit.core.names import listing
 from trtkit.execution.workload import Workload
-from trtkit.graph.attention import find_attention
+from trtkit.graph.attention import find_attention, projection_of
 from trtkit.graph.edit import name_of, tensors
 from trtkit.graph.layers import WeightedLayer, find_layers
 from trtkit.graph.origins import origins_of
@@ -26,7 +26,8 @@ from trtkit.pipeline.storage.archive import StoredRecipe, numbered
 from trtkit.quantization.formats import FORMATS, FP8
 from trtkit.quantization.plan import Plan
 from trtkit.quantization.recipe import Recipe
-from trtkit.quantization.smoothing import smoothed_readers
+from trtkit.quantization.smoothing import attention_by_result, can_shift, rescaled_name, smoothed_readers
+from trtkit.search.smoothing import trace_value_channels
 
 _ARRAY_FIELDS = [item.name for item in fields(Recipe) if item.type == Mapping[str, Array]]
 
@@ -76,8 +77,7 @@ def for_optimized(recipe: Recipe, workload: Workload) -> Recipe:
     if front := workload.ends.front:
         ranges, smoothing = _on_input(recipe.ranges, front.input), _on_input(recipe.smoothing, front.input)
         recipe = replace(recipe, ranges=ranges, smoothing=smoothing)
-    weights, known = dict(recipe.weights), tensors(workload.model)
-    biases, scales = dict(recipe.biases), dict(recipe.scales)
+    weights, biases, scales = dict(recipe.weights), dict(recipe.biases), dict(recipe.scales)
     for whole, parts in _parts(workload).items():
         if whole.name in weights:
             matrix = whole.as_matrix(weights.pop(whole.name))
@@ -85,18 +85,37 @@ def for_optimized(recipe: Recipe, workload: Workload) -> Recipe:
         for by_output in (biases, scales):
             if (array := by_output.pop(whole.name, None)) is not None:
                 by_output |= {part.name: array[rows] for part, rows in parts}
-    # The layers of a branch that is never taken may be gone.
-    smoothing = {
-        name: each for name, each in recipe.smoothing.items() if name in known and any(smoothed_readers(known[name]))
-    }
     ranges = {**_across_scales(recipe.ranges, workload), **recipe.ranges}
-    return replace(recipe, ranges=ranges, smoothing=smoothing, weights=weights, biases=biases, scales=scales)
+    return _rescalable(replace(recipe, ranges=ranges, weights=weights, biases=biases, scales=scales), workload)
 
 
 def _on_input(by_tensor: Mapping[str, Any], name: str) -> dict[str, Any]:
     """Give the input what trtkit 0.1 and 0.2 stored for the last tensor of `--input-type uint8`."""
     old = re.compile(f"^({re.escape(name)})/(float|planar|reversed|scaled|shifted|typed)(?=$|/rescaled$)")
     return {old.sub(r"\1", tensor): each for tensor, each in by_tensor.items()}
+
+
+def _rescalable(recipe: Recipe, workload: Workload) -> Recipe:
+    """Fit the scales and shifts to this form of the model."""
+    known, ranges, biases = tensors(workload.model), dict(recipe.ranges), dict(recipe.biases)
+    # The layers of a branch that is never taken may be gone.
+    read = {name for name in recipe.rescaled if name in known and any(smoothed_readers(known[name]))}
+    smoothing, shifts = ({name: own[name] for name in own if name in read} for own in (recipe.smoothing, recipe.shifts))
+    for name in [name for name in shifts if not can_shift(known[name])]:  # a bias is no longer folded into a constant
+        shift, key = shifts.pop(name), rescaled_name(name)
+        ranges[key] = ranges[key] + peak(shift)
+        for _, layer in smoothed_readers(known[name]):
+            biases.pop(layer.name, None)
+    channels = dict(recipe.value_channels)
+    for name, block in (attention_by_result(workload.model) if channels else {}).items():
+        # One form has a projection for the values alone, and another has one for the queries and keys too.
+        if name in channels and projection_of(block.path_from_projection()[0])[1].outputs != len(channels[name]):
+            channels |= trace_value_channels(workload)
+            break
+        if name in channels:
+            channels[name] = channels[name] - channels[name].min()
+    channels = {name: each for name, each in channels.items() if name in recipe.value_channels}
+    return replace(recipe, ranges=ranges, smoothing=smoothing, shifts=shifts, biases=biases, value_channels=channels)
 
 
 def _across_scales(ranges: Mapping[str, float], workload: Workload) -> dict[str, float]:

@@ -52,7 +52,9 @@ def migrated_pass_id(name: str) -> str:
 
 
 def _migrate(about: dict[str, Any]) -> dict[str, Any]:
-    """Read version 1, which had the recipe's fields among its own."""
+    """Read an earlier version. 2 only lacks shifts, and 1 had the recipe's fields among its own."""
+    if about["version"] == 2:
+        return about
     entries = {kind: numbered(kind, names) for kind, names in about.get("repairs", {}).items()}
     return about | {
         "recipe": migrated_recipe(about, entries),
@@ -63,7 +65,7 @@ def _migrate(about: dict[str, Any]) -> dict[str, Any]:
 
 ARCHIVE = Archive(
     "trtkit.plan",
-    2,
+    3,
     TunedPlan,
     _migrate,
     if_later="run `trtkit tune` again",
