@@ -10,6 +10,7 @@ import trtkit
 from tests.support import encoders, models
 from tests.support.quantizing import quantize
 from trtkit.execution import stages
+from trtkit.execution.cutting import cut
 from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.graph import weights
 from trtkit.graph.load import load_model
@@ -34,12 +35,17 @@ def test_stages_carry_sequences_branches_and_shared_weights(tmp_path, lower_the_
         >
     }"""
     proto = models.model(text, w=models.weight(32, 32), v=models.weight(32, 32, seed=1), zero=0)
+    model = load_model(models.save(proto, tmp_path / "m.onnx"))
+    parts = [OnnxRunner(each) for each in cut(model, ["y", "first"], {}, 99)]
     lower_the_limits()
-    runner = OnnxRunner(load_model(models.save(proto, tmp_path / "m.onnx")))
+    runner = OnnxRunner(model)
     for flag in (True, False):
         feed = {"x": models.normal(3, 32), "flag": np.array(flag)}
         got, want = runner.run(feed), models.run(proto, feed)
         assert all(models.error(got[name], want[name]) < 1e-6 for name in want)
+        for part in parts:
+            feed |= part.run(feed)
+        assert len(parts) > 1 and all(models.error(feed[name], want[name]) < 1e-6 for name in want)
 
 
 @pytest.mark.parametrize("format", ["int8", "fp8", "int4"])

@@ -50,9 +50,15 @@ def _groups(model: ir.Model, costs: Mapping[str, float], count: int) -> Iterator
             yield nodes[start:index]
             start, spent = index, 0
         spent += (costs.get(name_of(node), 0) / total + 1 / len(nodes)) / 2
-        tied = [
-            value for value in node.outputs if not can_cross(value) or (is_weighted(node) and len(value.uses()) == 1)
-        ]
+        tied = [value for value in node.outputs if not can_cross(value) or (is_weighted(node) and _has_epilogue(value))]
         closed_until = max([closed_until, *(last_read.get(value, 0) for value in tied)])
     if nodes:
         yield nodes[start:]
+
+
+def _has_epilogue(value: ir.Value) -> bool:
+    """Return whether a layer's result goes only to a node that reads no other tensor, such as the Add of its bias."""
+    readers = value.consumers()
+    if len(readers) != 1 or is_weighted(readers[0]) or readers[0].graph is not value.graph:
+        return False
+    return all(each is value or each.is_initializer() for each in reads(readers[0]))

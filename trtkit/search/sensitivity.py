@@ -22,7 +22,7 @@ Measure = Callable[[Layers], tuple[float, float]]
 # those that four chose, to within a tenth. Outputs of few values need more samples, and a cheap model affords them all.
 FEWEST_SAMPLES, FEWEST_VALUES, OFFERED_SAMPLES = 2, 16, 8
 AMPLE_BUDGET, RANKING_BUDGET = 1e11, 3e12  # in `cpu_work`: what more samples may take, and what all the runs may
-SWITCH_COST = 0.2  # of the mean layer's work: what a layer in float costs beyond its own, for its reformats
+SWITCH_COST = 0.2  # of the mean layer's work: an estimate of what the reformats around a layer in float cost
 MOST_LOSS = 1e6  # stands for NaN and infinity, so that losses add up
 PRUNING_RUNS = 8  # spent on dropping layers that were not needed, in groups if there are more
 
