@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 
+import trtkit
 from tests.support import models
 from tests.support.models import normal, weight
 from tests.support.quantizing import error_on, quantize
+from trtkit.pipeline.storage.cache import read_cache
 from trtkit.search import ranges
 
 GAINS = np.logspace(-1, 1.3, 16)[:, None, None, None]
@@ -57,3 +59,50 @@ def test_centring_covers_both_ends_and_keeps_zero_exact(low, high):
     step = limit / 127
     assert shift - limit <= low + step / 2 and shift + limit >= high - step / 2
     assert shift / step == pytest.approx(round(shift / step)) and limit <= (max(high, -low) - low) / 2 * 1.001
+
+
+def test_bias_correction_removes_the_mean_error_of_rounded_activations(tmp_path):
+    # The given range has a step of 1, so that every input rounds down by about 0.3.
+    text = """(float[N, 16, 4, 4] x) => (float[N, 16, 4, 4] y) { a = Conv (x, w0)  r = Relu (a)  y = Conv (r, w1) }"""
+    proto = models.model(text, w0=weight(16, 16, 1, 1), w1=weight(16, 16, 1, 1, seed=1))
+    data, unseen = (1.3 + normal(32, 16, 4, 4, seed=seed) / 100 for seed in (0, 1))
+    plain, auto = (quantize(tmp_path, proto, data, method=each, tensor_ranges={"x": 127}) for each in ("mse", "auto"))
+    assert auto.ranges["x"] == pytest.approx(127)
+    assert error_on(auto, {"x": unseen}) < 0.03 < 0.2 < error_on(plain, {"x": unseen})
+
+
+def attention():
+    """One projection for queries, keys and values, which the optimizer splits. The values are uneven and off centre."""
+    gains = np.concatenate([np.ones(128), np.logspace(-1, 1, 64)])
+    return models.model(
+        """(float[N, 6, 64] x) => (float[N, 6, 64] y) {
+            product = MatMul (x, w0)  all = Add (product, b0)  parts = Reshape (all, by_head)
+            stacked = Transpose <perm = [2, 0, 3, 1, 4]> (parts)
+            q = Gather (stacked, zero)  k = Gather (stacked, one)  v = Gather (stacked, two)
+            keys = Transpose <perm = [0, 1, 3, 2]> (k)  scores = MatMul (q, keys)
+            weights = Softmax <axis = -1> (scores)
+            context = MatMul (weights, v)  by_token = Transpose <perm = [0, 2, 1, 3]> (context)
+            joined = Reshape (by_token, flat)  last = MatMul (joined, w1)  y = Add (last, b1)
+        }""",
+        w0=weight(64, 192) * gains / 2,
+        b0=np.concatenate([np.zeros(128), 3 * normal(64)]) * gains,
+        w1=weight(64, 64) / gains[128:, None],
+        b1=weight(64),
+        **{"by_head": [0, 0, 3, 2, 32], "flat": [0, 0, 64], "zero": 0, "one": 1, "two": 2},
+    )
+
+
+@pytest.mark.parametrize("optimized_first", [False, True])
+def test_a_cache_shifts_the_values_whether_or_not_their_projection_is_split(tmp_path, optimized_first):
+    source, feed = models.save(attention(), tmp_path / "m.onnx"), {"x": normal(8, 6, 64, seed=1)}
+    precision, answers = trtkit.Precision(int8=True, calib_cache=tmp_path / "cache"), []
+    for data, optimize in ((normal(48, 6, 64), optimized_first), (None, not optimized_first)):
+        options, check = trtkit.BuilderOptions(optimize=optimize), trtkit.Check(gate=False)
+        result = trtkit.quantize(
+            source, tmp_path / "q.onnx", precision=precision, data=data, check=check, options=options
+        )
+        assert ("split projections" in result.rewrites) == optimize
+        answers.append(models.run(result.model, feed)["y"])
+    assert "joined" in read_cache(tmp_path / "cache").recipe.shifts
+    assert models.error(answers[0], models.run(source, feed)["y"]) < 0.02
+    assert models.error(answers[1], answers[0]) < 2e-3
