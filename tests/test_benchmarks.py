@@ -65,7 +65,7 @@ def test_calibration_builds_and_timing_can_each_have_a_run(benchmark, machine, c
     assert len(machine.engines) == 4 and machine.engines[-1].profiles[0]["input"][0] == (1, 3, 16, 16)
     for row in (rows["int8"], rows["int8-dynamic"]):
         assert row["of flags"] == pytest.approx(0.75, rel=0.05) and row["error"] > rows["fp16"]["error"]
-        assert (row["metric"], row["samples"], row["jobs"], row["ranges"]) == ("top1", 12, 2, "6 samples, from cache")
+        assert (row["metric"], row["samples"], row["jobs"], row["ranges"]) == ("top1", 12, 2, "4 samples, from cache")
     assert rows["flags"]["samples"] == 6 and rows["flags"]["score"] == rows["flags"]["float model"]
     assert "several at once" in capsys.readouterr().out
 

@@ -199,7 +199,7 @@ def test_ruined_extras_miss_the_gates_though_the_boxes_are_kept(tmp_path, photos
     evaluator = prepared.evaluator({"images": np.zeros((COUNT, 3, SIDE, SIDE))}, [want], with_tasks=True)
     same, wrong = (prepared.outcome(evaluator, each) for each in (want, got))
     assert same.accuracy.agreement == 1 and wrong.accuracy.agreement < 1 and wrong.accuracy.collapsed
-    assert form == "final" or (same.box_loss == pytest.approx(0) and wrong.box_loss > 0.3)
+    assert form == "final" or (same.loss == pytest.approx(0) and wrong.loss > 0.3)
 
 
 @pytest.mark.parametrize("kind", MAIN)

@@ -37,6 +37,17 @@ def test_under_a_gate_no_two_sets_share_a_sample(tmp_path, batch, validation, ch
     assert members(sets.check).isdisjoint(three[0]) and (validation is None or len(three[0]) == len(DATA))
 
 
+@pytest.mark.parametrize(
+    ("count", "sizes"), [(8, [4, 2, 2]), (32, [16, 8, 8]), (200, [136, 32, 32]), (2000, [1811, 64, 125])]
+)
+def test_the_default_gate_leaves_most_samples_to_calibrate_and_shares_none(tmp_path, count, sizes):
+    spec = BuildSpec(models.save(one_layer(), tmp_path / "m.onnx"), None, MAX, normal(count, 16, 8, 8))
+    sets = split_data(spec, prepare(spec), True, None)
+    three = [members(each) for each in (sets.calibration, sets.selection, sets.test)]
+    assert list(map(len, three)) == sizes and len(set.union(*three)) == count
+    assert members(sets.check) == three[1] | three[2]
+
+
 def test_with_no_gate_the_error_is_that_of_new_samples(tmp_path):
     """On so few samples with such long tails, those that calibrate show a far smaller error."""
     draw = np.random.default_rng(0).standard_t

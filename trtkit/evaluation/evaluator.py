@@ -88,14 +88,13 @@ class Reference:
 
 @dataclass(frozen=True)
 class Outcome:
-    """The figures of one comparison. `loss` is what a search minimizes, and `box_loss` a detector's own part in it.
+    """The figures of one comparison. `loss` is what a search minimizes.
 
     `decided` has the outputs whose task is certain, and has seen enough to say whether they have collapsed.
     """
 
     accuracy: Accuracy
     loss: float
-    box_loss: float
     decided: frozenset[str]
     is_preview: bool = False
 
@@ -226,7 +225,7 @@ class Evaluator:
             accuracy = replace(accuracy, shapes=tuple(sorted(shapes)))
         deviations = (each for task in accuracy.tasks if self.follows_deviations for each in task.deviations)
         loss = tally.loss() + sum(scaled(each) ** 2 for each in deviations)
-        return Outcome(accuracy, loss, tally.box_loss(), tally.decided())
+        return Outcome(accuracy, loss, tally.decided())
 
 
 def _worst(outcomes: Sequence[Outcome]) -> Outcome:
@@ -244,8 +243,7 @@ def _worst(outcomes: Sequence[Outcome]) -> Outcome:
     accuracy = replace(
         worst.accuracy, shapes=outcomes[0].accuracy.shapes, others=tuple(each.accuracy for each in others)
     )
-    loss, box_loss = fmean(each.loss for each in left), max(each.box_loss for each in left)
-    return replace(worst, accuracy=accuracy, loss=loss, box_loss=box_loss)
+    return replace(worst, accuracy=accuracy, loss=fmean(each.loss for each in left))
 
 
 def _count(cases: Iterable[Case]) -> int:

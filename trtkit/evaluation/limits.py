@@ -60,7 +60,7 @@ def _against_reference(task: TaskScore, accuracy: Accuracy) -> Iterator[Scaled]:
         if decisions:  # a count passes unless it is too high to be bad luck
             yield Limit(f"the drop of {name}", drop, kind.default_drop + math.sqrt(kind.default_drop / decisions)), 2
         else:
-            title = {"cosine": "1 - cosine", "error": "the error"}.get(name, f"the error by {name}")
+            title = {"cosine": "1 - cosine", "psnr": "the error over the full scale"}.get(name, "the error")
             power = 1 if name == "cosine" else 2
             yield Limit(title, drop, kind.default_drop / (1 + ERROR_SCATTER / root) ** (1 / power)), power
 

@@ -89,10 +89,6 @@ class Tally:
             total = loss.amend(total, self._value(loss), sum(self._errors[name].loss() for name in loss.outputs))
         return total
 
-    def box_loss(self) -> float:
-        """Return a detector's own loss, or 0 for any other model."""
-        return next((self._value(loss) for loss in self._losses if loss.of_boxes), 0)
-
     def decided(self) -> frozenset[str]:
         """Return the outputs whose task is certain, and has seen enough to say whether they have collapsed."""
         return self._scorecard.decided() if self._scorecard else frozenset()

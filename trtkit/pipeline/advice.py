@@ -53,9 +53,9 @@ def warn_of_lost_formats(spec: BuildSpec, label: str, gate: Gate | None) -> None
     lost = [each for each in spec.precision.label.split("+") if each not in ("FP32", *label.split("+"))]
     if lost and gate and gate.first_miss:
         log.warning(
-            "The result is %s, as the gate leaves no layer in %s. At first %s. To accept more loss, %s.",
+            "The result is %s, as the gate leaves no layer in %s. At first %s.%s",
             *(label, " or ".join(lost), gate.first_miss),
-            "give --max-drop, --max-error or --no-gate" if gate.default else "loosen the gate",
+            " --no-gate accepts that loss." * gate.default,
         )
 
 

@@ -176,16 +176,19 @@ def _obstacles(spec: BuildSpec, verdict: Verdict) -> str:
     check, precision, plan = spec.check, spec.precision, verdict.candidate.recipe.plan
     reduced = plan.needs_ranges or (plan.half and check.gated)
     share = f"--min-int8-share {check.least_share:g}"
+    share += " (the default beside your own gate; 0 lifts it)" * (check.min_int8_share is None)
     binding = {
-        share + ", the default beside your own gate" * (check.min_int8_share is None): reduced and check.least_share,
+        share: reduced and check.least_share,
         "--layer-precision": {*precision.layer_precision.values()} - {"fp32", *(QUANTIZED if check.gated else ())},
         "--tensor-range": plan.quantized and precision.tensor_ranges and not check.gated,
         "--io-type fp16": plan.half_io,
     }
     options = ["--plan"] if spec.plan else [option for option, binds in binding.items() if binds]
     loosen = "loosen the gate" if check.gated else "accept the loss with --max-drop, --max-error or --no-gate"
+    if verdict.accuracy and verdict.accuracy.collapsed:  # which no gate allows
+        loosen = f"accept the collapse with --no-gate{' in place of your gate' * check.gated}"
     if not options:
         tf32 = verdict.accuracy and verdict.accuracy.ran_on == "engine" and spec.options.tf32
         return f"FP32 misses it too. {f'Try --no-tf32, or {loosen}' if tf32 else loosen.capitalize()}."
     worst = f" The worst layers are {listing(verdict.worst_layers)}." if verdict.worst_layers else ""
-    return f"No more may return to a wider type under {listing(options)}. Lift that, or {loosen}.{worst}"
+    return f"No more may return to a wider type under {listing(options)}. Change that, or {loosen}.{worst}"

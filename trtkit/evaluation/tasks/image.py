@@ -32,7 +32,7 @@ class Image(Task):
     kind = "image"
     held_whole = True
     floor = 20.0
-    default_drop = 0.0063  # 44 dB, which costs 0.1 dB against a true picture that the float model meets at 28 dB
+    default_drop = 0.0063  # 44 dB. At 47 dB, EFDN lost 0.065 of its 28 dB against 25 true pictures
 
     def __init__(self, output: str, span: float) -> None:
         self.outputs, self.without_labels = (output,), (Psnr(span),)
