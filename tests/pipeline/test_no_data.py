@@ -63,6 +63,16 @@ def test_what_the_model_or_the_user_says_of_the_values_is_followed(tmp_path, pro
     assert error_on(got, {proto.graph.input[0].name: values}) < 0.08
 
 
+def test_ranges_leave_room_beyond_the_synthetic_samples(tmp_path):
+    proto = models.model(
+        "(float[N, 4, 64] x) => (float[N, 4, 64] y) { first = MatMul (x, w0)  y = MatMul (first, w1) }",
+        w0=np.eye(64),
+        w1=models.weight(64, 64),
+    )
+    ranges = quantize(tmp_path, proto, trtkit.RandomData(ranges={"x": (-1, 1)})).ranges
+    assert ranges == pytest.approx({"x": 1, "first": 1.5}, rel=0.05)
+
+
 def test_the_models_files_give_the_convention(tmp_path):
     files = {"do_resize": True, "size": {"height": 16, "width": 16}, "do_rescale": False, "do_normalize": False}
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(files))

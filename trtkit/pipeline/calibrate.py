@@ -25,7 +25,6 @@ from trtkit.quantization.placement import place
 from trtkit.quantization.plan import Plan
 from trtkit.quantization.recipe import Recipe
 from trtkit.search.calibration import calibrate as search_recipe
-from trtkit.search.headroom import widened
 from trtkit.spec.build import BuildSpec
 from trtkit.spec.options import Precision
 
@@ -161,8 +160,6 @@ def _with_ranges(
     if path and start.plan.weights_only:  # TensorRT's text format must hold some ranges
         spare += [layer.input for layer in workload.layers.values() if layer.input not in workload.beyond_cpu]
     recipe, peaks = search_recipe(workload, start, data, spec.precision, spec.check, watched, spare)
-    if calibration.source == "synthetic data" and spec.precision.method == "auto":
-        recipe = widened(workload.model, recipe, data, start.ranges)
     return recipe, replace(calibration, peaks=peaks)
 
 

@@ -26,6 +26,7 @@ from trtkit.quantization.placement import place
 from trtkit.quantization.recipe import Recipe
 from trtkit.quantization.smoothing import attention_by_result, rescaled_name, with_rescaled
 from trtkit.runtime.target import why_no_engines
+from trtkit.search.headroom import headroom
 from trtkit.search.ranges import BUDGET, FEWEST_SAMPLES, samples_to_search, search_ranges
 from trtkit.search.smoothing import Proposal, choose_smoothing, trace_value_channels
 from trtkit.spec.options import Check, Precision
@@ -58,7 +59,8 @@ def calibrate(
     plan = start.plan
     placement = place(workload.model, plan)
     # Noise says nothing about which recipe is better, and a model that cannot be simulated cannot be tried.
-    searching = precision.method == "auto" and not data.synthetic and bool(workload.checked)
+    searching = precision.method == "auto" and not data.timing_only and bool(workload.checked)
+    room = headroom(workload.model, plan, data) if precision.method == "auto" else {}
     moments: dict[str, Moments] = {}
     proposal, seen = Proposal(start), dict[str, float]()
     count = min(samples_to_search(sum(workload.work.values())), MOST_TRIED)
@@ -98,7 +100,7 @@ def calibrate(
     method = "mse" if precision.method == "auto" else precision.method
     if not searching:
         ranges = {
-            name: choose_range(each, method, precision.percentile, FP8 if name in in_fp8 else INT8)
+            name: choose_range(each, method, precision.percentile, FP8 if name in in_fp8 else INT8) * room.get(name, 1)
             for name, each in progress.each("Choosing ranges", observed.histograms.items())
         }
         return replace(start, method=method, ranges={**ranges, **start.ranges}), peaks
@@ -109,12 +111,12 @@ def calibrate(
     if in_int8 and affordable >= min(len(data), MOST_TRIED_IF_SMALL):
         tried = data.split(MOST_TRIED_IF_SMALL)[0]
     simulator = Simulator.for_search(workload, tried, check.mask)
-    given = _fp8_ranges(workload.model, {name: sizes[name] for name in in_fp8}) | {**start.ranges}
+    given = _fp8_ranges(workload.model, {name: sizes[name] * room.get(name, 1) for name in in_fp8}) | {**start.ranges}
     if not in_int8:  # so no run depends on the ranges that are left
         given, histograms = {name: each.peak or 1.0 for name, each in histograms.items()} | given, {}
-    settled = _rare_peaks(simulator, model, histograms) | given
+    settled = _rare_peaks(simulator, model, {} if room else histograms) | given
     proposal = replace(proposal, recipe=replace(proposal.recipe, ranges=settled))
-    return search_ranges(simulator, proposal, histograms, moments, probe.split(count)[0], given), peaks
+    return search_ranges(simulator, proposal, histograms, moments, probe.split(count)[0], given, room), peaks
 
 
 def _fp8_ranges(model: ir.Model, peaks: Mapping[str, float]) -> dict[str, float]:

@@ -1,7 +1,4 @@
-"""Widening the ranges that synthetic samples gave, since real data excites a model more."""
-
-from collections.abc import Collection
-from dataclasses import replace
+"""Room for the ranges that synthetic samples give, since real data excites a model more."""
 
 import onnx_ir as ir
 
@@ -10,7 +7,7 @@ from trtkit.graph.edit import name_of
 from trtkit.graph.layers import is_weighted
 from trtkit.quantization.formats import INT8
 from trtkit.quantization.placement import place
-from trtkit.quantization.recipe import Recipe
+from trtkit.quantization.plan import Plan
 from trtkit.quantization.smoothing import rescaled_name
 
 # Early layers see edges and colours, which synthetic pictures have, and late ones objects, which they lack. In
@@ -22,21 +19,22 @@ NOISE = 1.5  # real values are correlated, which makes their sums larger than th
 FLOATING = 4  # for FP8, which loses only its smallest values by that
 
 
-def widened(model: ir.Model, recipe: Recipe, data: Dataset, given: Collection[str]) -> Recipe:
-    """Return the recipe with wider ranges. Those of the inputs and the `given` ones stay."""
+def headroom(model: ir.Model, plan: Plan, data: Dataset) -> dict[str, float]:
+    """Return what each tensor's range is multiplied by. Real data, and noise for timing, get none."""
+    if data.timing_only or not data.synthetic:
+        return {}
     depths: dict[str, int] = {}
     for node in model.graph:
         before = max((depths.get(name_of(value), 0) for value in node.inputs if value is not None), default=0)
         depths |= {value.name: before + is_weighted(node) for value in node.outputs if value.name}
     deepest, factors = max(max(depths.values()) - 1, 1), {}
-    for edge in place(model, recipe.plan).edges:
+    for edge in place(model, plan).edges:
         depth = depths.get(edge.tensor, 0)
-        if recipe.plan.quantized[edge.owner] is not INT8:
+        if plan.quantized[edge.owner] is not INT8:
             factor: float = FLOATING
         elif data.lifelike and not data.of_texts:
             factor = PICTURES[0] + (PICTURES[1] - PICTURES[0]) * (depth / deepest) ** 2 if depth else 1
         else:
             factor = TEXTS if data.of_texts else NOISE if edge.tensor in depths else 1
         factors[edge.tensor] = factors[rescaled_name(edge.tensor)] = factor
-    wider = {name: limit * factors.get(name, 1) for name, limit in recipe.ranges.items() if name not in given}
-    return replace(recipe, ranges={**recipe.ranges, **wider})
+    return factors

@@ -109,8 +109,9 @@ class _Recipes:
         proposal: Proposal,
         histograms: Mapping[str, Histogram],
         moments: Mapping[str, Moments],
+        room: Mapping[str, float],
     ) -> None:
-        self._workload, self._histograms, self._moments = workload, histograms, moments
+        self._workload, self._histograms, self._moments, self.room = workload, histograms, moments, room
         self.proposal, self.plain = proposal, proposal.without({*proposal.recipe.rescaled, *proposal.floors})
         blocks = find_attention(workload.model)
         self._probabilities = {block.operands[2][2].name for block in blocks}
@@ -126,7 +127,8 @@ class _Recipes:
         for name, histogram in self._histograms.items():
             weight, cap = (choice.attention, math.inf) if name in self._probabilities else (choice.weight, choice.cap)
             widest = cap * by_percentile(histogram, 99.9) if cap < math.inf and histogram.counts.any() else math.inf
-            ranges[name] = min(self._by_error(name, 4 * weight if name in halved else weight), widest)
+            fitted = self._by_error(name, 4 * weight if name in halved else weight)
+            ranges[name] = min(fitted, widest) * self.room.get(name, 1)
         ranges |= own.recipe.ranges
         return self._centred(own.recipe, ranges, {name: ranges[_uncentred(own.recipe, name)] for name in own.floors})
 
@@ -160,14 +162,16 @@ def search_ranges(
     moments: Mapping[str, Moments],
     samples: Dataset,
     given: Mapping[str, float],
+    room: Mapping[str, float],
 ) -> Recipe:
     """Keep each part of the proposal, and each change of the ranges, that measures better.
 
     Only INT8's tensors have `histograms`. Without any, the weights are all there is to try. The proposal's ranges are
-    not searched, and those that are `given` never change. Biases are corrected on the `samples`.
+    not searched, and those that are `given` never change. Biases are corrected on the `samples`. Ranges from
+    synthetic samples are multiplied by their `room`, and no others are tried.
     """
     workload = simulator.workload
-    recipes = _Recipes(workload, proposal, histograms, moments)
+    recipes = _Recipes(workload, proposal, histograms, moments, room)
     most = MOST_RUNS if histograms else MOST_WITHOUT_RANGES
     with progress.track("Trying ranges, SmoothQuant and GPTQ", most, at_most=True) as advance:
         if not histograms:
@@ -181,11 +185,11 @@ def search_ranges(
         best = _Best(simulator, recipes.chosen(choice := _Choice(NODE_SHARES[-1])), advance)
         _choose(best, choice, recipes)
         # The search must earn its place beside what `--method mse` and `--method max` give.
-        for method in ("mse", "max"):
+        for method in () if room else ("mse", "max"):
             ranges = {name: choose_range(each, method) for name, each in histograms.items()}
             best.offer(replace(recipes.plain.recipe, ranges={**ranges, **given}), -MIN_GAIN)
         # Narrower ranges stand for louder samples than these. Wider ones add at most the square of their factor.
-        tailed = [name for name, each in histograms.items() if name not in given and _has_long_tail(each)]
+        tailed = [name for name, each in histograms.items() if not (room or name in given) and _has_long_tail(each)]
         most_lost = best.loss * ROOM**2
         if tailed and best.loss_of(recipes.stretched(best.recipe, tailed, 1 / ROOM), most_lost)[0] > most_lost:
             best.offer(recipes.stretched(best.recipe, tailed, ROOM), to_beat=math.inf)
@@ -213,9 +217,10 @@ def _choose(best: _Best, choice: _Choice, recipes: _Recipes) -> None:
 
     if recipes.quantizes_attention:
         any(follow([replace(choice, attention=weight)]) for weight in PROBABILITIES[1:])
-    follow([replace(choice, cap=cap) for cap in CAPS], TAILS)
-    if not follow([replace(choice, weight=weight) for weight in WIDER], -MIN_GAIN):
-        follow([replace(choice, weight=weight) for weight in NARROWER], TAILS)
+    if not recipes.room:
+        follow([replace(choice, cap=cap) for cap in CAPS], TAILS)
+        if not follow([replace(choice, weight=weight) for weight in WIDER], -MIN_GAIN):
+            follow([replace(choice, weight=weight) for weight in NARROWER], TAILS)
     if (proposal.recipe.rescaled or proposal.floors) and follow([replace(choice, nodes=None)]):
         return
     to_beat = max(SMALL_LOSS, best.loss / (1 - NODES_GAIN))
