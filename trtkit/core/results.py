@@ -72,7 +72,7 @@ class Accuracy:
     collapsed_at: str | None = None
     synthetic: bool = False  # trtkit made the samples
     convention: str | None = None
-    others: tuple["Accuracy", ...] = ()
+    others: "tuple[Accuracy, ...]" = ()  # quoted whole, or Python 3.10 leaves the inner name a string
 
     @property
     def each(self) -> tuple["Accuracy", ...]:
