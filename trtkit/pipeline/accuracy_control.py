@@ -40,9 +40,10 @@ HALF_SUSPECTS = 6  # nodes that are looked for one by one; the others return to 
 AIM = 0.85  # of the default gate. A choice that only just meets it would miss it on every second set of other samples
 # What each further choice leaves of the loss of the last, which the test samples refused. Then all layers return.
 TIGHTER = (0.75, 0.5, 0.25)
-# A trial ends after a quarter of the samples if that is this many times over the gate, or under it. Counted answers
-# scatter more, and none may have changed so far, so there only a model as good as exact passes early.
-CLEAR, CLEAR_COUNT, AS_EXACT = 2, 8, 1e-4
+# A trial ends after a quarter of the samples if that is this far over the gate, or under it. The quarter's error alone
+# then misses the gate, even in a figure that is squared.
+# Where answers are counted, none may have changed so far, so only a model as good as exact passes early.
+CLEAR_MISS, CLEAR_PASS, AS_EXACT = 16, 0.25, 1e-4
 MOST_FOR_HALF = 0.5  # of the gate, that the choice of layers leaves for half precision, which its trials leave out
 
 
@@ -176,9 +177,9 @@ class Search(ABC):
 
         def is_clear(outcome: Outcome) -> bool:
             found, error = of(outcome), outcome.accuracy.error
-            if check.max_drop is None and check.min_agreement is None:
-                return found < 1 / CLEAR or CLEAR < found < math.inf or error == math.inf
-            return (found <= 1 and error < AS_EXACT) or CLEAR_COUNT < found < math.inf or error == math.inf
+            smooth = check.max_drop is None and check.min_agreement is None
+            passes = found < CLEAR_PASS and (smooth or error < AS_EXACT)
+            return passes or CLEAR_MISS < found < math.inf or error == math.inf
 
         return of(self.outcome(layers, is_clear))
 
