@@ -287,6 +287,21 @@ def test_the_gate_the_table_and_the_page(cli, pair, tmp_path):
     assert "identical" in cli("compare", pair[0], pair[0], "--html", "page.html").out
 
 
+def test_the_terminal_leads_with_the_verdict_and_leaves_most_tensors_to_the_files(cli, tmp_path):
+    errors = [0] * 20 + [0.5] + [0.6 + index / 100 for index in range(30)] + [0.1]
+    for folder, share in (("a", 0), ("b", 1)):
+        with trtkit.DebugWriter(tmp_path / folder) as writer:
+            for index, error in enumerate(errors):
+                writer.write(f"t{index}", np.float32([1, 2]) * (1 + share * error))
+    sides = tmp_path / "a", tmp_path / "b"
+    out = cli("compare", *sides, "--html", tmp_path / "page.html").out
+    assert out.startswith("First wrong tensor: t20") and len(out.splitlines()) < 32
+    assert re.findall(r" t(\d+)$", out.partition("have all 52")[2], re.M) == ["20", *map(str, range(45, 52))]
+    assert len(cli("compare", *sides, "--json").json["result"]["tensors"]) == 52
+    page = (tmp_path / "page.html").read_text()
+    assert all(f">t{index}<" in page for index in range(52)) and "<code>--model</code>" in page
+
+
 def test_names_stay_text(cli, tmp_path):
     name = "<script>[bold]\x1b[2J"
     for folder, value in (("a", 1), ("b", np.nan)):

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -57,8 +58,9 @@ def test_the_flags_that_are_printed_reach_the_figure_that_is_printed(cli, proto,
     before = error_after(cli, *extra)
     remedy = trtkit.compare("float.onnx", "int8.onnx", data=[DATA]).remedies[0]
     assert remedy.flags == ("--keep-float", layer) and remedy.errors[0] == pytest.approx(before, rel=0.02)
-    out = cli("compare", "float.onnx", "int8.onnx", "--data", "data.npy").out
+    out = cli("compare", "float.onnx", "int8.onnx", "--data", "data.npy", "--html", "page.html").out
     assert f"--keep-float {layer}  (error from" in out and "--tensor-range" not in out
+    assert f"<pre>--keep-float {layer}  (error from" in Path("page.html").read_text()
     assert error_after(cli, *extra, *remedy.flags) == pytest.approx(remedy.errors[1], rel=0.1)
 
 

@@ -26,6 +26,15 @@ def test_int8_from_random_data_is_labelled_wherever_it_goes(build, cli, given):
     assert gated.code == 2 and "random data" in gated.err
 
 
+def test_the_report_leads_with_the_verdict_and_stays_short_for_many_outputs(cli):
+    outputs = ", ".join(f"float[4, 8] y{index}" for index in range(40))
+    nodes = " ".join(f"y{index} = Tanh (x)" for index in range(40))
+    models.save(models.model(f"(float[4, 8] x) => ({outputs}) {{ {nodes} }}"), "many.onnx")
+    lines = cli("build", "many.onnx", "--fp16").out.splitlines()
+    assert [line.split()[0] for line in lines[:4]] == ["Built", "Precision", "Gate", "Latency"]
+    assert len(lines) < 25 and any(line.endswith("and 36 more, which --json lists") for line in lines)
+
+
 def test_a_gate_that_does_not_apply(cli):
     proto = models.model("(float[N, 4, 4, 4] x) => (float[N, 4, 4, 4] y) { y = Tanh (x) }")
     done = cli("build", models.save(proto, "map.onnx"), "--fp16", "--min-agreement", 0.9)

@@ -40,8 +40,6 @@ def advise(spec: BuildSpec, backend: Backend, record: Record) -> None:
         log.warning("TensorRT has no sparse kernels for FP32. Add --fp16 or --int8.")
     if spec.plan and (tuned_for := read_plan(spec.plan).target) != record.target:
         log.warning("%s was tuned for %s. Another plan may be faster here.", spec.plan, tuned_for)
-    if record.int8 and not spec.plan and not record.timing_only:
-        log.info("INT8 is not faster for every model and GPU. `trtkit tune` measures whether it pays.")
     if spec.data is not None and record.data is None and precision.label == "FP32":
         log.info("An FP32 build is not checked on the data unless it has a gate or --check-on engine.")
     warn_of_lost_formats(spec, record.precision, record.gate)

@@ -1,7 +1,7 @@
 """What `build` and `quantize` print."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from trtkit.builder import BuildResult, QuantizeResult
 from trtkit.core.ends import Ends
 from trtkit.core.names import listing
 from trtkit.core.record import Record
-from trtkit.core.results import Accuracy, FormatSummary, Gate, Split, summaries_of
+from trtkit.core.results import Accuracy, FormatSummary, Gate, OutputError, Split, summaries_of
 from trtkit.core.shapes import ShapeRange, show
 from trtkit.evaluation.gates import where_checked
 from trtkit.report.scores import describe, describe_held, figure_cells
@@ -20,7 +20,8 @@ from trtkit.spec.data import Preprocess, as_options
 
 Rows = Iterator[tuple[str, str]]
 
-MOST_REASONS = 6  # rows of each kind, so that the result stays on one screen
+MOST_ROWS = 4  # of each kind, so that the result stays on one screen
+MOST_NAMES = 3  # in a row
 
 
 def show_build(console: Console, result: BuildResult) -> None:
@@ -45,13 +46,13 @@ def show_record(console: Console, record: Record) -> None:
 
 
 def record_rows(record: Record) -> list[tuple[str, str]]:
-    rows = [("For", str(record.target))]
+    """Return the verdict first, then what the engine takes and gives, then how it was checked and made."""
+    rows = [*_verdict_rows(record), ("Latency", _latency(record)), ("For", str(record.target))]
     for index, profile in enumerate(record.profiles):
-        shapes = "  ".join(f"{name}:{ranges}" for name, ranges in profile.items())
-        rows.append((f"Profile {index}" if len(record.profiles) > 1 else "Shapes", shapes))
+        shapes = [f"{name}:{ranges}" for name, ranges in profile.items()]
+        rows.append((f"Profile {index}" if len(record.profiles) > 1 else "Shapes", listing(shapes)))
     rows += _end_rows(record.ends)
-    rows += _precision_rows(record)
-    rows.append(("Latency", _latency(record)))
+    rows += _detail_rows(record)
     if record.plugins:
         rows.append(("Plugins", listing(record.plugins)))
     if record.debug_tensors:
@@ -76,14 +77,14 @@ def _end_rows(ends: Ends) -> Rows:
 
 def _latency(record: Record) -> str:
     if (latency := record.latency) is None:
-        return "not timed; `trtkit profile` times the engine on a GPU that runs it"
-    shapes = " ".join(f"{name}:{shape}" for name, shape in latency.shapes.items())
+        return "not timed"
+    shapes = listing((f"{name}:{shape}" for name, shape in latency.shapes.items()), MOST_NAMES)
     return f"{latency.median_ms:.4g} ms on {latency.gpu} at {shapes}, without transfers"
 
 
 def show_quantize(console: Console, result: QuantizeResult) -> None:
     print_line(console, f"Wrote {result.model}", "bold")
-    _print_rows(console, [*_end_rows(result.ends), *_precision_rows(result)])
+    _print_rows(console, [*_verdict_rows(result), *_end_rows(result.ends), *_detail_rows(result)])
 
 
 def _print_rows(console: Console, rows: list[tuple[str, str]]) -> None:
@@ -91,26 +92,38 @@ def _print_rows(console: Console, rows: list[tuple[str, str]]) -> None:
         print_wrapped(console, f"  {label:<10} ", text.split(" "))
 
 
-def _precision_rows(result: Record | QuantizeResult) -> Rows:
+def _verdict_rows(result: Record | QuantizeResult) -> Rows:
     yield "Precision", result.precision + (" (timing only: calibrated on random data)" if result.timing_only else "")
     if result.gate:
         yield from _gate_rows(result.gate)
+
+
+def _detail_rows(result: Record | QuantizeResult) -> Rows:
+    summaries = summaries_of(result)
     if result.data:
         yield "Data", result.data
-    if result.rewrites:
-        yield "Rewritten", ", ".join(f"{kind}: {count}" for kind, count in result.rewrites.items())
-    if summaries := summaries_of(result):
-        yield from _quantized_rows(summaries, result.modules)
-        if not result.gate and (worst := _with_modules(next(iter(summaries.values())).worst_layers, result.modules)):
-            yield "Worst", listing(f"{name} (error {error:.3g} alone)" for name, error in worst.items())
-    if result.sparsity:
-        yield "Sparsity", f"{result.sparsity.layers} of {result.sparsity.total} layers have the 2:4 pattern"
-    yield from _by_reason("FP32", _with_modules(result.fp32_nodes, result.modules))
     if result.accuracy:
         yield from _accuracy_rows(
             result.accuracy, calibrated=any(each.source != "the weights" for each in summaries.values())
         )
-        yield from _metric_rows(result.accuracy, result.gate)
+        yield from _at_most(_metric_rows(result.accuracy, result.gate), 2 * MOST_ROWS)
+    if summaries:
+        yield from _quantized_rows(summaries, result.modules)
+        if not result.gate and (worst := _with_modules(next(iter(summaries.values())).worst_layers, result.modules)):
+            yield "Worst", listing((f"{name} (error {error:.3g} alone)" for name, error in worst.items()), MOST_NAMES)
+    if result.sparsity:
+        yield "Sparsity", f"{result.sparsity.layers} of {result.sparsity.total} layers have the 2:4 pattern"
+    yield from _by_reason("FP32", _with_modules(result.fp32_nodes, result.modules))
+    if result.rewrites:
+        yield "Rewritten", ", ".join(f"{kind}: {count}" for kind, count in result.rewrites.items())
+
+
+def _at_most(rows: Iterable[tuple[str, str]], most: int = MOST_ROWS) -> Rows:
+    """Yield the first rows and a count of the rest, unless that count would stand for a single row."""
+    every = list(rows)
+    if len(every) > most + 1:
+        every[most:] = [("", f"and {len(every) - most} more, which --json lists")]
+    yield from every
 
 
 def _gate_rows(gate: Gate) -> Rows:
@@ -150,10 +163,8 @@ def _by_reason(label: str, nodes: Mapping[str, str]) -> Rows:
     grouped = defaultdict(list)
     for name, reason in nodes.items():
         grouped[reason].append(name)
-    for reason, names in list(grouped.items())[:MOST_REASONS]:
-        yield label, f"{listing(names, 4)}: {reason}"
-    if len(grouped) > MOST_REASONS:
-        yield label, "and more, which --json lists"
+    largest_first = sorted(grouped.items(), key=lambda group: -len(group[1]))
+    yield from _at_most((label, f"{listing(names, MOST_NAMES)}: {reason}") for reason, names in largest_first)
 
 
 def _other_uses(used_for: Split, calibrated: bool) -> str:
@@ -175,17 +186,20 @@ def _accuracy_rows(accuracy: Accuracy, calibrated: bool) -> Rows:
         yield "", f"under {accuracy.convention}" + (f", the worst. The error is {others}" if others else "")
     if len(accuracy.shapes) > (accuracy.ran_on == "engine"):
         yield "", f"{'at' if accuracy.ran_on == 'engine' else 'and at'} {listing(accuracy.shapes, 4)}"
-    for output in accuracy.outputs:
-        text = f"{output.name}: error {output.error:.3g}"
-        if output.worst_channel_error is not None:
-            text += f", worst channel {output.worst_channel} at {output.worst_channel_error:.3g}"
-        yield "", text + (f", {output.lost_channels} channels lost" if output.lost_channels else "")
+    worst_first = sorted(accuracy.outputs, key=lambda output: (-output.lost_channels, -output.error))
+    yield from _at_most(("", _output_error(output)) for output in worst_first)
     if accuracy.agreement is not None:
         yield "", f"{accuracy.agreement_kind} agreement {accuracy.agreement:.1%}"
     if held := describe_held(accuracy.tasks):
         yield "", held
-    for task in accuracy.tasks:
-        yield "Task", describe(task)
+    yield from _at_most(("Task", describe(task)) for task in accuracy.tasks)
+
+
+def _output_error(output: OutputError) -> str:
+    text = f"{output.name}: error {output.error:.3g}"
+    if output.worst_channel_error is not None:
+        text += f", worst channel {output.worst_channel} at {output.worst_channel_error:.3g}"
+    return text + (f", {output.lost_channels} channels lost" if output.lost_channels else "")
 
 
 def _metric_rows(accuracy: Accuracy, gate: Gate | None) -> Rows:

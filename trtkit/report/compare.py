@@ -2,6 +2,7 @@
 
 import math
 import shlex
+from collections.abc import Sequence
 
 from rich.console import Console
 
@@ -11,22 +12,40 @@ from trtkit.debugging.comparison.results import Comparison, Remedy, Suspect, Ten
 from trtkit.debugging.dumping.selection import RESCALED
 from trtkit.report.text import Number, number, print_line, print_prose, print_rows, printable
 
+MOST_TENSORS = 8  # in the terminal, so that the result stays on one screen
+
 
 def show_comparison(console: Console, result: Comparison) -> None:
     wrong = result.first_wrong.tensor if result.first_wrong else None
-    headings = ("Error", "Added", "Largest", "Cosine", "Worst channel", "NaN", "Inf", "Op", "Tensor")
-    print_rows(console, headings, ((_row(row), "bold red" if row.name == wrong else None) for row in result.tensors))
+    headline, *details = verdict(result)
+    print_prose(console, headline, "bold red" if wrong else "bold")
+    for line in details:
+        (print_line if is_remedy(line) else print_prose)(console, line)
     if result.suspects:
         console.print("\nThe largest sources of error")
         rows = ([*errors_of(each), source_of(each), tensor_of(each, result)] for each in result.suspects[:5])
         print_rows(console, ("Adds", "At outputs", "Source", "Tensor"), ((row, None) for row in rows))
     console.print()
+    shown = _telling(result.tensors, wrong)
+    if len(shown) < len(result.tensors):
+        print_prose(console, f"The worst tensors, and the last. --html and --json have all {len(result.tensors):,}.")
+    headings = ("Error", "Added", "Largest", "Cosine", "Worst channel", "NaN", "Inf", "Op", "Tensor")
+    print_rows(console, headings, ((_row(row), "bold red" if row.name == wrong else None) for row in shown))
+    console.print()
     for label, value in facts_of(result).items():
         print_prose(console, f"{label}: {value}")
-    headline, *details = verdict(result)
-    print_prose(console, headline, "bold red" if wrong else "bold")
-    for line in details:
-        (print_line if line.startswith(" ") else print_prose)(console, line)  # a remedy is there to be copied
+
+
+def is_remedy(line: str) -> bool:
+    """Return whether a line of the verdict holds options to copy, and so must not be broken."""
+    return line.startswith(" ")
+
+
+def _telling(rows: Sequence[TensorDifference], wrong: str | None) -> list[TensorDifference]:
+    """Return the first wrong tensor, the last one and those with the largest errors, in the graph's order."""
+    ranked = sorted(rows, key=lambda row: (row.name != wrong, row is not rows[-1], -row.error))
+    names = {row.name for row in ranked[:MOST_TENSORS]}
+    return [row for row in rows if row.name in names]
 
 
 def _row(row: TensorDifference) -> list[str]:

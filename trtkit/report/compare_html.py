@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterator
+from itertools import groupby
 
 from trtkit.core.shapes import show
 from trtkit.debugging.comparison.results import Comparison, Histograms, TensorDifference
-from trtkit.report.compare import both, errors_of, facts_of, name_of, source_of, tensor_of, verdict
-from trtkit.report.page import Html, cell, facts, page, svg, table, tag
+from trtkit.report.compare import both, errors_of, facts_of, is_remedy, name_of, source_of, tensor_of, verdict
+from trtkit.report.page import Html, cell, facts, page, prose, svg, table, tag
 from trtkit.report.text import number
 
 _STYLE = """
@@ -34,8 +35,12 @@ def comparison_page(result: Comparison) -> str:
 
 def _body(result: Comparison) -> Iterator[Html]:
     headline, *details = verdict(result)
-    yield tag("h2", headline, class_="bad" if result.first_wrong else None)
-    yield tag("p", " ".join(details))
+    yield tag("h2", prose(headline), class_="bad" if result.first_wrong else None)
+    for remedies, lines in groupby(details, is_remedy):
+        if remedies:
+            yield from (tag("pre", line.strip()) for line in lines)
+        else:
+            yield tag("p", prose(" ".join(lines)))
     yield facts(facts_of(result))
     yield tag("h2", "Error along the graph")
     yield _legend("Relative error of each tensor", "Error that its node or its Q/DQ pair adds")

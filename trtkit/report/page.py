@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import html
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
 
@@ -27,6 +28,12 @@ def tag(name: str, /, *children: object, **attributes: object) -> Html:
         if value is not None
     )
     return Html(f"<{name}{pairs}>{''.join(map(escape, children))}</{name}>")
+
+
+def prose(text: str) -> Html:
+    """Return sentences in which no option is broken at its hyphens."""
+    parts = re.split(r"(?<!\S)(--[a-z][a-z0-9-]*)", text)
+    return Html("".join(tag("code", part) if index % 2 else escape(part) for index, part in enumerate(parts)))
 
 
 def cell(*children: object, **attributes: object) -> Html:

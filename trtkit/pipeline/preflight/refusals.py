@@ -92,7 +92,7 @@ def _kind(node: ir.Node | None) -> str:
 
 
 def _place(kind: str, nodes: list[str]) -> str:
-    return f"{'nodes' if len(nodes) > 1 else 'node'} {listing(nodes, len(nodes))} ({kind})" if nodes else kind
+    return f"{'nodes' if len(nodes) > 1 else 'node'} {listing(nodes)} ({kind})" if nodes else kind
 
 
 def _require_fixed_sizes(workload: Workload) -> None:
