@@ -120,8 +120,9 @@ def test_yolo(follow, gpu):
 def test_classifier(follow, gpu):
     write_classifier("resnet50.onnx")
     _, variables = follow("classifier")
-    record = trtkit.inspect("resnet50.trt").record
-    assert record.precision == "INT8+FP16" and record.accuracy.metrics["top1"].value == 1
+    record, held = (trtkit.inspect(name).record for name in ("resnet50.trt", "held.trt"))
+    assert record.precision == held.precision == "INT8+FP16" and record.gate.default
+    assert held.accuracy.metrics["top1"].value == 1
     assert not gpu or variables["classes"].shape == (8,)
 
 

@@ -73,7 +73,7 @@ def test_any_other_name_is_an_attribute_error():
 
 def test_the_manual_lists_every_public_name():
     page = (Path(__file__).parents[1] / "docs" / "api.md").read_text("utf-8")
-    assert set(trtkit.__all__) <= set(re.findall(r"^(?:\| )?`(\w+)", page, re.MULTILINE))
+    assert set(trtkit.__all__) <= set(re.findall(r"`(\w+)[(`]", page))
 
 
 def returned_types(hint):

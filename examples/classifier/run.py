@@ -14,7 +14,7 @@ import trtkit
 
 BUILD = (
     "build digits.onnx --int8 --images calibration --preprocess yolo "
-    "--shape image:1x1x8x8..50x1x8x8..400x1x8x8 --min-agreement 0.95 --save-onnx digits.int8.onnx"
+    "--shape image:1x1x8x8..50x1x8x8..400x1x8x8 --save-onnx digits.int8.onnx"
 )
 
 
