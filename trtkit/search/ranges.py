@@ -30,6 +30,7 @@ FEWEST_SAMPLES, MOST_SAMPLES = 8, 96
 MOST_RUNS, MOST_WITHOUT_RANGES = 19, 4  # for the progress
 MIN_GAIN = 0.03  # a change that gains less is as likely to be the luck of the samples
 DOUBT = 0.25  # GPTQ seldom does harm, so a loss that is less than this much larger counts as luck in FP8 and INT4
+INT8_DOUBT = 0.1  # likewise. Any change to the weights rounds every later activation anew
 CLOSE = 1.1  # times the least loss: SmoothQuant that loses by less is tried again with GPTQ and bias correction
 # The weights of clipping against rounding, in each direction, and the caps as multiples of the 99.9th percentile.
 # DEIMv2's rare outliers mean little to its answers: the first cap takes its loss from 0.15 to 0.04.
@@ -194,7 +195,7 @@ def search_ranges(
         if tailed and best.loss_of(recipes.stretched(best.recipe, tailed, 1 / ROOM), most_lost)[0] > most_lost:
             best.offer(recipes.stretched(best.recipe, tailed, ROOM), to_beat=math.inf)
         # What GPTQ and bias correction gain shows best once the activations' noise is least.
-        best.offer(recipes.rounded(best.recipe), 0)
+        best.offer(recipes.rounded(best.recipe), -INT8_DOUBT)
         if not is_large(workload.model):
             best.offer(replace(best.recipe, biases=measured_corrections(workload, best.recipe, samples)))
     return best.recipe
