@@ -106,3 +106,12 @@ def test_a_cache_shifts_the_values_whether_or_not_their_projection_is_split(tmp_
     assert "joined" in read_cache(tmp_path / "cache").recipe.shifts
     assert models.error(answers[0], models.run(source, feed)["y"]) < 0.02
     assert models.error(answers[1], answers[0]) < 2e-3
+
+
+def test_a_mul_that_joins_the_quantizing_kernel_stays_however_small_the_loss(tmp_path):
+    # The large bias hides the error from the trials, as a classifier's confident answers do.
+    text = "(float[N, 8, 32] x) => (float[N, 8, 32] y) { product = MatMul (x, w)  y = Add (product, b) }"
+    gains = np.logspace(-1, 1, 32, dtype=np.float32)
+    proto = models.model(text, w=weight(32, 32) / gains[:, None], b=np.full(32, 100.0))
+    got = quantize(tmp_path, proto, normal(48, 8, 32) * gains)
+    assert added(got) == {"x/rescaled": "Mul"}

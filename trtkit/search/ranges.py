@@ -43,7 +43,7 @@ TAILS = 0.1  # the gain that narrower ranges must show, since other samples will
 # A node after a GELU doubles the time of the MatMul before it, on TensorRT 8.6. So of the tensors that need one, the
 # least of these shares is changed that keeps the loss small, or within `NODES_GAIN` of that with the last share.
 NODE_SHARES = (0, 0.25, 0.5, 1)
-SMALL_LOSS = 0.008  # DINOv2-S has a cosine of 0.995 at a loss of 0.011, so 0.99 at about three times this
+SMALL_LOSS = 0.016  # DINOv2-S has a cosine of 0.995 at a loss of 0.011, so the default gate's 0.99 at 0.022
 NODES_GAIN = 0.1
 
 
@@ -193,10 +193,11 @@ def search_ranges(
         tailed = [name for name, each in histograms.items() if not (room or name in given) and _has_long_tail(each)]
         most_lost = best.loss * ROOM**2
         if tailed and best.loss_of(recipes.stretched(best.recipe, tailed, 1 / ROOM), most_lost)[0] > most_lost:
-            best.offer(recipes.stretched(best.recipe, tailed, ROOM), to_beat=math.inf)
+            best.offer(recipes.stretched(best.recipe, tailed, ROOM), to_beat=most_lost * CLOSE)
         # What GPTQ and bias correction gain shows best once the activations' noise is least.
         best.offer(recipes.rounded(best.recipe), -INT8_DOUBT)
-        if not is_large(workload.model):
+        # Padding would make up most of a mean: DistilBERT's loss grows tenfold by it, and MiniLM gains nothing.
+        if not is_large(workload.model) and simulator.reference.mask is None:
             best.offer(replace(best.recipe, biases=measured_corrections(workload, best.recipe, samples)))
     return best.recipe
 
@@ -222,7 +223,7 @@ def _choose(best: _Best, choice: _Choice, recipes: _Recipes) -> None:
         follow([replace(choice, cap=cap) for cap in CAPS], TAILS)
         if not follow([replace(choice, weight=weight) for weight in WIDER], -MIN_GAIN):
             follow([replace(choice, weight=weight) for weight in NARROWER], TAILS)
-    if (proposal.recipe.rescaled or proposal.floors) and follow([replace(choice, nodes=None)]):
+    if (proposal.recipe.rescaled or proposal.floors) and follow([replace(choice, nodes=None)], DOUBT):
         return
     to_beat = max(SMALL_LOSS, best.loss / (1 - NODES_GAIN))
     # Of shares that come to the same tensors, one is enough.

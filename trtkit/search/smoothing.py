@@ -48,6 +48,8 @@ _BLOCK_CHOICES = ((0.25, 0), (0.5, 0), (0.25, 0.25), (0.5, 0.5), (0.25, 0.5), (0
 _ROWS = 256  # of a matrix, which are enough to predict its noise
 WORTHWHILE = 0.9  # of the noise without smoothing; the prediction is too rough to trust a smaller gain
 LARGEST_OFFSET = FP16.largest / 16  # that centring may add to a layer's sums, which half precision must hold
+# Of a result's variance. A few confident answers can hide such noise from a trial, so a node that removes it stays.
+LARGE_GAIN = 0.05
 SELDOM_ACTIVE = 0.01  # the share of values under which a channel's peak rests on too few to be trusted
 
 
@@ -56,8 +58,8 @@ class Proposal:
     """A `recipe` with all the scales and shifts that are predicted to help.
 
     `floors` has the lowest value of each tensor that is worth centring, as its scales leave it. The shift that does so
-    depends on its range. `gains` has the tensors whose change needs a new node, each with the noise that this is
-    predicted to take from its readers' results, relative to their variance.
+    depends on its range. `gains` has the tensors whose change needs a node after an activation function, and may be
+    left out. Each has the noise that it is predicted to take from its readers' results, relative to their variance.
     """
 
     recipe: Recipe
@@ -150,8 +152,9 @@ def _best_change(
     floor = None
     if activated and shiftable and -low < high / 2 and noise.offset(divisors) * high < LARGEST_OFFSET:
         floor, least = low, noise.of(seen.peaks * (high - low) / high / 2, divisors)
-    gain = (noise.of(seen.peaks) - least) / noise.signal
-    return _Change(scales, floor=floor, gain=None if scales is None and floor is None else gain)
+    gain = (noise.of(seen.peaks) - least) / noise.signal / (12 * INT8.largest**2)
+    optional = activated and gain < LARGE_GAIN and not (scales is None and floor is None)
+    return _Change(scales, floor=floor, gain=gain if optional else None)
 
 
 def smoothed_nodes(model: ir.Model, recipe: Recipe, moments: Mapping[str, Moments]) -> dict[str, ir.Node]:
