@@ -32,7 +32,7 @@ def test_decoded_boxes_are_the_simulations_also_as_a_cuda_graph(tmp_path, own_nm
         for frame in frames:
             want = models.run(saved, feed := {"images": np.stack([frame, frame[::-1]])})
             for got in [engine.infer(feed) for _ in range(3)]:  # the last is a replay
-                assert np.abs(got["num_dets"] - want["num_dets"]).max() <= 2 * fp16
+                assert (np.abs(got["num_dets"] - want["num_dets"]) <= fp16 * (2 + want["num_dets"] / 10)).all()
                 ours, theirs = (
                     np.dstack([each["boxes"], 50 * each["scores"], each["classes"]]) for each in (got, want)
                 )

@@ -7,7 +7,7 @@ which is FP16's own rounding of a 1.
 import numpy as np
 import onnx_ir as ir
 
-from trtkit.graph.edit import source_of
+from trtkit.graph.edit import constant, source_of
 from trtkit.graph.passes.gelu import CUBIC, ROOT, ROUNDED, Gelu, find_gelus
 from trtkit.graph.passes.rewriter import Rewriter
 from trtkit.graph.patterns import either_order, made_by, readers
@@ -32,9 +32,12 @@ def _follows_product(rewriter: Rewriter, value: ir.Value) -> bool:
 
 
 def _is_smoothed(value: ir.Value) -> bool:
-    """Return whether a Mul stands before the Q. Neither form is then an epilogue, and the Erf is the quicker."""
-    after = (later for node in readers(value) if node.op_type == "Mul" for later in node.successors())
-    return any(node.op_type == "QuantizeLinear" for node in after)
+    """Return whether a Mul or an Add stands before the Q. Neither form is then an epilogue, and Erf is the quicker."""
+    between = (
+        node for node in readers(value) if node.op_type in ("Add", "Mul") and constant(node.inputs[1]) is not None
+    )
+    ends = (later for node in between for step in (node, *node.successors()) for later in step.successors())
+    return any(node.op_type == "QuantizeLinear" for node in ends)
 
 
 def _tanh_form(rewriter: Rewriter, gelu: Gelu) -> ir.Value:
