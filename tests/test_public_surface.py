@@ -31,7 +31,7 @@ def test_every_released_name_parameter_and_attribute_remains():
     unset = {"Check(check_samples=32)", "Preprocess(bgr=False) at 5", "Preprocess(scale=True) at 9"}
     unset |= {"Check(min_int8_share=0.5)", "Precision(fp16=False)"}
     assert released("python") - names == unset  # defaults that could not be told from given values
-    assert {re.sub(r"=\w+", "=None", each) for each in unset} <= names
+    assert {re.sub(r"=[\w.]+", "=None", each) for each in unset} <= names
 
 
 def test_every_released_flag_remains():

@@ -82,6 +82,14 @@ def test_a_graph_that_normalizes_0_to_1_leaves_one_convention(front, constants):
     assert error_on(UNIT) < 0.03
 
 
+def test_dumps_and_comparisons_get_the_convention_that_a_build_would():
+    model, data = network("s = Div (x, full)", full=255.0), trtkit.ImageFolder("photos")
+    trtkit.dump_tensors(model, "dump", data=data, runtime="onnxruntime")
+    assert np.load("dump/dump_inputs.npz")["x"].max() > 100
+    assert trtkit.compare(model, "dump", data=data).error == 0
+    assert "0 to 255" in trtkit.compare(model, model, data=data).data
+
+
 def test_a_graph_that_normalizes_each_picture_by_itself_shows_no_scale():
     model = network("s = InstanceNormalization (x, g, z)", g=np.ones(3), z=np.zeros(3))
     assert "the graph normalizes" not in quantize(model).data

@@ -17,7 +17,7 @@ import onnx_ir as ir
 from trtkit.core import progress
 from trtkit.core.errors import InputError, TrtkitError
 from trtkit.core.names import fits_any
-from trtkit.core.shapes import Dims, TensorSpec
+from trtkit.core.shapes import Dims, Shapes, TensorSpec
 from trtkit.data import batching
 from trtkit.data.dataset import Batch, Dataset
 from trtkit.data.images.folder import find_layout
@@ -31,7 +31,7 @@ from trtkit.execution.input_values import Probe, Scale, layers_after
 from trtkit.execution.onnx_runner import CannotRun, OnnxRunner
 from trtkit.execution.runner import Runner
 from trtkit.graph.edit import input_specs, output_shapes
-from trtkit.spec.data import FoundImages, ImageFolder, Layout, Preprocess, Resize
+from trtkit.spec.data import Data, FoundImages, ImageFolder, Layout, Preprocess, Resize, lacks_preprocessing
 from trtkit.spec.tasks import TaskOptions
 
 # The labelled samples in each round, and the lead over a convention that ends its chances. Two conventions that differ
@@ -96,6 +96,14 @@ def find_conventions(
             score = partial(_score, OnnxRunner(model), partial(open_under, labelled), shapes, task)
             left, evidence = _by_labels(left, score) or _by_labels(found.rest, score) or (left, evidence)
     return FoundImages.of(data, [replace(each, layout=layout) for each in left], evidence)
+
+
+def as_the_model_takes(data: Data, model: ir.Model | None, shapes: Shapes) -> Data:
+    """Return pictures that lack preprocessing under the conventions that the model leaves, and other data as it is."""
+    if model is None or not lacks_preprocessing(data):
+        return data
+    wanted = batching.wanted_shapes(input_specs(model), shapes)
+    return find_conventions(model, data, wanted, TaskOptions(), None) or data
 
 
 def conventions_by_model(

@@ -15,6 +15,7 @@ from trtkit.data import batching
 from trtkit.data.dataset import batch_inputs
 from trtkit.data.tensor_files.encoding import widen
 from trtkit.debugging.comparison.sides import TracedSide
+from trtkit.evaluation.conventions import as_the_model_takes
 from trtkit.execution.loader import Loader, require_same_inputs, takes_same_data
 from trtkit.graph.edit import input_specs
 from trtkit.spec.data import Data
@@ -44,6 +45,8 @@ def choose_feeds(
     if recordings:
         description, held = _recorded(recordings, inputs, live, data, loader.data_shapes, model)
         return description, sum(feed.samples or 1 for feed in held), iter(held)
+    if all(side.model for side in live):  # an engine's record has had its say
+        data = as_the_model_takes(data, model, loader.data_shapes)
     dataset, wanted = loader.data(live, data, model)
     if getattr(data, "samples", None) is None:
         dataset = dataset.subset([0]) if dataset.synthetic else dataset.split(MAX_SAMPLES, getattr(data, "seed", 0))[0]
@@ -88,7 +91,8 @@ def _recorded(
             require_same_inputs(reader, replace(side, inputs=specs), _SAME_OPTIONS)
         if data is not None and inputs:
             sizes = {spec.name: given[0][spec.name].shape for spec in inputs}
-            if not _same(batching.open_data(data, inputs, sizes, model).feed(sizes), given[0]):
+            ways = data, as_the_model_takes(data, model, sizes)  # a dump of 0.2 has the first
+            if not any(_same(batching.open_data(way, inputs, sizes, model).feed(sizes), given[0]) for way in ways):
                 raise InputError(
                     f"{side.name} was made from other data than this. Leave out the data options to use its own."
                 )

@@ -25,6 +25,7 @@ from trtkit.debug_writer import DebugWriter, check_formats
 from trtkit.debugging.dumping import selection
 from trtkit.debugging.dumping.like import Reproduction, reproduce, spec_like
 from trtkit.debugging.dumping.sources import build_debug_engine, open_engine, simulate
+from trtkit.evaluation.conventions import as_the_model_takes
 from trtkit.execution.outputs import require_inputs_kept, require_outputs
 from trtkit.execution.runnable import load_runnable, recorded_model
 from trtkit.graph.edit import input_specs, name_of
@@ -121,6 +122,8 @@ def dump_tensors(
                 feed = _first_batch(data, input_specs(model), shapes, (), model)[0].feed
                 dynamic = {spec.name: feed[spec.name].shape for spec in input_specs(model) if -1 in spec.shape}
                 spec = replace(spec, shapes=[*as_texts(spec.shapes), *as_texts(dynamic)])
+            if like is None and not spec.front_option:
+                data = as_the_model_takes(data, model, without_frozen(spec.shapes, spec.options.freeze))
             if runtime == "onnxruntime":
                 opened = simulate(spec, model, globs, kept, scratch)
             else:
