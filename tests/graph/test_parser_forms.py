@@ -146,3 +146,15 @@ def test_a_model_that_was_exported_in_half_precision(tmp_path):
 def test_an_ordinary_model_is_not_copied(tmp_path):
     model = load_model(models.save(models.cnn(), tmp_path / "model.onnx"))
     assert for_every_parser(model) is model
+
+
+@pytest.mark.parametrize("shifted", ["s = Mul (x, factors)", "m = Mul (x, factors)  s = Add (m, step)"])
+def test_a_mul_by_channel_reaches_its_q_with_a_shift_for_each_channel(tmp_path, shifted):
+    text = f"""(float[2, 16, 4, 4] x) => (float[2, 16, 4, 4] y) {{
+        {shifted}  q = QuantizeLinear (s, step)  y = DequantizeLinear (q, step)
+    }}"""
+    proto = models.model(text, factors=WEIGHTS["gain"].reshape(16, 1, 1), step=0.1)
+    result = rewritten(tmp_path, proto)
+    (add,) = result.graph[-2].predecessors()
+    assert add.op_type == "Add" and add.inputs[1].shape == (16, 1, 1) and for_every_parser(result) is result
+    np.testing.assert_array_equal(*(models.run(each, {"x": X})["y"] for each in (ir.to_proto(result), proto)))

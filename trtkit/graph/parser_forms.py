@@ -1,4 +1,4 @@
-"""Rewriting the valid ONNX that the parsers of TensorRT 10 misread or refuse, into forms that every parser reads.
+"""Rewriting the valid ONNX that some TensorRT misreads or refuses, into forms that every parser reads.
 
 Each rule names what it rests on in onnxOpImporters.cpp of github.com/onnx/onnx-tensorrt, as released with 10.2.
 """
@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from trtkit.core.arrays import Array
 from trtkit.graph.edit import Editor, cast_after, constant, name_of, operand, replace_output, source_of
 from trtkit.graph.ops import FLOAT, HALF_TYPES
 from trtkit.graph.opsets import opset_of
 from trtkit.graph.origins import origins_of, set_origins
-from trtkit.graph.patterns import made_by
+from trtkit.graph.patterns import made_by, scalar
 
 Operand = ir.Value | np.ndarray[Any, Any] | np.generic | float | None
 
@@ -79,6 +80,26 @@ def _rules(node: ir.Node, opset: int) -> Iterator[Callable[["_NodeEditor"], obje
         yield lambda edit: edit.node.replace_input_with(0, edit.add("Max", *[edit.node.inputs[0]] * 2))
     elif half and parsed_only_in_fp32(node, half):
         yield _NodeEditor.widen
+    elif op == "QuantizeLinear" and _channel_factors(data) is not None:
+        yield _shift_each_channel
+
+
+def _channel_factors(value: ir.Value | None) -> Array | None:
+    """Return the factors of a Mul by channel that makes a feature map, if at most one number is then added to it."""
+    if (add := made_by(value, "Add")) and scalar(add.inputs[1]) is not None:
+        value = add.inputs[0]
+    factors = constant(mul.inputs[1]) if (mul := made_by(value, "Mul")) else None
+    return factors if factors is not None and factors.ndim > 1 and 1 < len(factors) == factors.size else None
+
+
+def _shift_each_channel(edit: "_NodeEditor") -> None:
+    """Give such a Mul a shift for each channel, without which TensorRT 8.6 fails an assertion in merging it with Q."""
+    value = edit.node.inputs[0]
+    shifts = np.zeros_like(_channel_factors(value))
+    if add := made_by(value, "Add"):
+        add.replace_input_with(1, edit.editor.constant(f"{add.name}/shifts", shifts + constant(add.inputs[1])))
+    else:
+        edit.node.replace_input_with(0, edit.add("Add", value, shifts))
 
 
 class _NodeEditor:

@@ -41,8 +41,9 @@ def weak_typing(original: ir.Model, model: ir.Model, plan: Plan, formats: set[Fo
 
 
 def make_masks_finite(model: ir.Model, plan: Plan, backend: Backend) -> None:
-    """Replace minus infinity in the masks of FP16 attention, on which TensorRT 8.6's fused kernels can give NaN.
+    """Replace minus infinity in the masks of FP16 attention, for TensorRT 8.6.
 
+    Its fused attention gave DistilBERT NaN, most likely from a tile of keys that are all hidden.
     Only a mask that leaves something of every row is changed, so the same scores get no weight.
     """
     editor, blocks = Editor(model), find_attention(model) if plan.half is FP16 and not backend.can.strong_typing else []
