@@ -139,8 +139,8 @@ def quantized(cli):
 
 
 def test_padding_is_left_out_of_the_check(quantized):
-    result = quantized(encoder()).json["result"]
-    masked = quantized(encoder(), "--mask", "attention_mask").json["result"]
+    result = quantized(encoder(), "--no-gate").json["result"]
+    masked = quantized(encoder(), "--no-gate", "--mask", "attention_mask").json["result"]
     assert result["int8"]["layers"] == 1 and "lines.txt" in result["data"]
     assert result["accuracy"]["error"] == masked["accuracy"]["error"] > 0.05
 
@@ -165,7 +165,11 @@ def test_an_engine_is_reused_until_the_text_changes(cli):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["--text", "a"], "needs --tokenizer"), (["--tokenizer", "a"], "--text"), (["--text", "a", "--data", "b"], "one")],
+    [
+        (["--text", "a"], "needs --tokenizer"),
+        (["--tokenizer", "a", "--data", "b"], "--text"),
+        (["--text", "a", "--data", "b"], "one"),
+    ],
 )
 def test_the_options_go_together(cli, arguments, message):
     models.save(models.cnn(), Path("model.onnx"))
