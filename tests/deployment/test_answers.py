@@ -31,6 +31,8 @@ def test_a_classifier_gets_its_labels(cli):
     assert keys_in("a.txt")["network-type"] == "1" and Path("a.labels.txt").read_text() == "a;b;c;d;e;f;g;h;i;j\n"
     assert '[ 1, 10 ]\n  label_filename: "labels.txt"' in Path("models/model/config.pbtxt").read_text()
     assert Path("models/model/labels.txt").read_text().split() == list("abcdefghij")
+    with pytest.raises(trtkit.InputError, match="has 10 classes"):
+        trtkit.export("model.trt", triton="models", names=["a"])
 
 
 @pytest.mark.parametrize(("named", "names"), [(True, ["[b]green", "blue"]), (False, "12")])

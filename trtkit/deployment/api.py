@@ -25,7 +25,7 @@ from trtkit.execution.outputs import require_outputs
 from trtkit.runtime.inference.header import split_header
 from trtkit.sources.info_files import Names, read_names
 from trtkit.spec.build import built_with
-from trtkit.spec.data import FoundImages, ImageFolder, Preprocess, SyntheticData, is_default
+from trtkit.spec.data import FoundImages, ImageFolder, Preprocess, is_default
 from trtkit.spec.options import BuilderOptions, is_python
 
 log = logging.getLogger(__name__)
@@ -78,14 +78,16 @@ def export(
     plugins = record.plugins if record else tuple(map(str, options.plugins))
     obstacles = list(_obstacles(record, plugins, folder, deepstream is not None))
 
-    classes = read_names(names) or (record and ((record.info and record.info.class_names) or record.class_names)) or ()
-    if names and record and record.ends.back and record.ends.back.classes not in (None, len(classes)):
-        raise InputError(f"--names gives {len(classes)} names, and the model has {record.ends.back.classes} classes.")
-
+    stated = record.info.class_names if record and record.info else ()
+    classes = read_names(names) or stated or (record.class_names if record else ())
     written: dict[Path, bytes] = {}
     differences: list[str] = []
     with ExitStack() as stack:
         interface = Interface(engine, record, options, stack)
+        back, (first, *others) = interface.ends.back, interface.outputs
+        count = back.classes if back else first.shape[1] if len(first.shape) == 2 and not others else len(stated)
+        if names and count and count > 1 and count != len(classes):
+            raise InputError(f"--names gives {len(classes)} names, and the model has {count} classes.")
         obstacles += triton_obstacles(interface) if folder else ()
         obstacles += nvinfer_obstacles(interface) if preprocess else ()
         if obstacles:
@@ -137,20 +139,18 @@ def _preprocessing(engine: Path, record: Record | None) -> Preprocess:
     if record and record.ends.front:
         return ahead_of(record.ends.front, Preprocess())
     spec = built_with(record)
-    data = spec.data
-    if isinstance(data, SyntheticData) and not is_default(data.preprocess):
-        data = ImageFolder("", data.preprocess)
-    if not isinstance(data, ImageFolder) and spec.info and spec.info.preprocessing:
-        data = ImageFolder("", Preprocess(**spec.info.preprocessing))
-    if not (isinstance(data, ImageFolder) and isinstance(data.preprocess, Preprocess)):
+    data, stated = spec.data, spec.info and spec.info.preprocessing
+    if isinstance(data, FoundImages):
+        data.require_one("--deepstream", "Build the engine again with")
+    given = getattr(data, "preprocess", None)
+    if not isinstance(data, ImageFolder) and (given is None or is_default(given)):
+        given = stated and Preprocess(**stated)
+    if not isinstance(given, Preprocess):
         raise InputError(
             f"No record of {engine} says how a picture becomes its input, and nvinfer must be told. "
             "Build it with the picture options, such as --preprocess imagenet."
         )
-    if isinstance(data, FoundImages):
-        data.require_one("--deepstream", "Build the engine again with")
-    assert isinstance(data.preprocess, Preprocess)
-    return data.preprocess
+    return given
 
 
 def _relative(path: PathLike, config: PathLike) -> str:

@@ -38,13 +38,8 @@ def ultralytics_header(interface: Interface, names: Sequence[str], data: Data) -
             metadata[key] = ast.literal_eval(metadata[key])
     if not {"task", "names"} <= metadata.keys():
         metadata = _of_the_head(interface)
-    metadata = {
-        "stride": STRIDE,
-        **metadata,
-        "channels": shapes.opt[1],
-        "batch": shapes.max[0],
-        "imgsz": shapes.opt[2:],
-    }
+    metadata.setdefault("stride", STRIDE)
+    metadata.update(channels=shapes.opt[1], batch=shapes.max[0], imgsz=shapes.opt[2:])
     if names and len(metadata.get("names", names)) != len(names):
         raise InputError(f"There are {len(names)} names for {len(metadata['names'])} classes. Give all with --names.")
     metadata |= {"names": dict(enumerate(names))} if names else {}
