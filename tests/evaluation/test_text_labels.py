@@ -216,7 +216,7 @@ def test_validation_texts_in_a_config_need_no_others(cli):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [([], "--val-text needs --tokenizer"), (["--val-data", "b"], "--val-data and --val-text are both given")],
+    [([], "Text needs --tokenizer"), (["--val-data", "b"], "--val-data and --val-text are both given")],
 )
 def test_validation_texts_go_with_a_tokenizer_alone(cli, arguments, message):
     models.save(models.cnn(), Path("model.onnx"))

@@ -22,7 +22,7 @@ from trtkit.spec.data import (
     SyntheticData,
     TextFile,
     is_default,
-    with_found,
+    lacks_preprocessing,
 )
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ def informed(spec: BuildSpec) -> BuildSpec:
         _require_usable(info)
     if info.shapes and not spec.shapes:
         log.info("The shapes are %s, by %s. Use --shape for others.", " ".join(info.shapes), info.sources["shapes"])
-    data, validation = with_info(spec.data, info), with_info(spec.validation, info, "--val-text")
+    data, validation = with_info(spec.data, info), with_info(spec.validation, info)
     task = replace(spec.task, _info=info)
     return replace(spec, data=data, validation=validation, shapes=spec.shapes or info.shapes, task=task, info=info)
 
@@ -62,22 +62,16 @@ def _decoded(info: ModelInfo, ends: Ends) -> ModelInfo:
 
 
 def _as_built(data: Data, record: Record) -> Data:
-    info, built = record.info or ModelInfo(), built_with(record)
-    if isinstance(data, TextFile) and isinstance(built.data, TextFile):
-        return replace(data, tokenizer=data.tokenizer or built.data.tokenizer)
-    if not (isinstance(data, ImageFolder) and isinstance(given := data.preprocess, Preprocess)):
-        return with_info(data, info)
-    if is_default(given) and isinstance(built.data, FoundImages):
-        data = with_found(data, built.data)
-    elif is_default(given) and isinstance(built.data, SyntheticData) and not is_default(built.data.preprocess):
-        data = replace(data, preprocess=replace(built.data.preprocess, _source="the engine's record"))
-    elif not info.preprocessing:
-        return data
-    elif is_default(given) and isinstance(built.data, ImageFolder) and isinstance(built.data.preprocess, Preprocess):
-        data = replace(data, preprocess=replace(built.data.preprocess, _source="the engine's record"))
-    else:
-        data = with_info(data, info)
-    return data
+    """Fill in the tokenizer or the preprocessing of an engine's build."""
+    info, built = record.info or ModelInfo(), built_with(record).data
+    if isinstance(data, TextFile) and (tokenizer := getattr(built, "tokenizer", None)):
+        return replace(data, tokenizer=data.tokenizer or tokenizer)
+    if lacks_preprocessing(data):
+        if isinstance(built, FoundImages):
+            return FoundImages.of(data, built.conventions, built.evidence)
+        if isinstance(own := getattr(built, "preprocess", None), Preprocess) and not is_default(own):
+            return replace(data, preprocess=replace(own, _source="the engine's record"))
+    return data if isinstance(data, ImageFolder) and not info.preprocessing else with_info(data, info)
 
 
 def _announced(info: ModelInfo) -> ModelInfo:
@@ -91,12 +85,12 @@ def _require_usable(info: ModelInfo) -> None:
         raise InputError(f"{reason} Correct it, or give --images with --preprocess.")
 
 
-def with_info(data: Data, info: ModelInfo, option: str = "--text") -> Data:
+def with_info(data: Data, info: ModelInfo) -> Data:
     """Give texts the model's tokenizer, and pictures its preprocessing, as far as the user has given none."""
     data = replace(data, _most_tokens=info.max_tokens) if isinstance(data, TextFile) else data
     if isinstance(data, TextFile) and data.tokenizer is None:
         if info.tokenizer is None:
-            raise InputError(f"{option} needs --tokenizer, since the model has none with it.")
+            raise InputError("Text needs --tokenizer, since the model has none with it.")
         log.info("The tokenizer is the model's %s.", info.sources["tokenizer"])
         return replace(data, tokenizer=info.tokenizer)
     if not (isinstance(data, ImageFolder | SyntheticData) and isinstance(given := data.preprocess, Preprocess)):

@@ -50,7 +50,7 @@ class Lines:
         for row in table.rows.values():
             self._texts += row if self.paired or len(row) == 1 else [tuple(row)]
         if data.tokenizer is None:
-            raise InputError("--text needs --tokenizer.")
+            raise InputError("Text needs --tokenizer.")
         self._tokenizer = Tokenizer(data.tokenizer)
         ids = next(spec for spec in inputs if self._roles[spec.name] == "ids")
         encoded = list(map(self._tokenizer.encode, self._texts))
