@@ -47,6 +47,8 @@ def test_your_own_preprocessing_is_taken_to_stretch():
 
     [answer] = trtkit.Predictor(detector(), preprocess=transform)(picture())
     assert answer["boxes"][0]["box"] == [32, 16, 48, 24]
+    with pytest.raises(trtkit.InputError, match="gives 64x128x3"):
+        trtkit.run("squares.onnx", "a.png", preprocess=np.asarray)
 
 
 def test_no_picture_is_lost(cli):
@@ -56,8 +58,9 @@ def test_no_picture_is_lost(cli):
     result = trtkit.run(detector(batch=3), "a", "b/x.png", output="out")
     assert [each["name"] for each in result.samples] == ["a/x.png", "b/x.png"]
     assert result.files == (Path("out/a/x.png"), Path("out/b/x.png"))
-    before = Path("a/x.png").read_bytes()
-    assert cli("run", "squares.onnx", "a", "-o", "a").code == 2 and Path("a/x.png").read_bytes() == before
+    before, _ = Path("a/x.png").read_bytes(), picture("a/x.bmp")
+    for given in ("a", "a/x.bmp"):
+        assert cli("run", "squares.onnx", given, "-o", "a").code == 2 and Path("a/x.png").read_bytes() == before
 
 
 def brightness(limit):
@@ -87,11 +90,13 @@ def test_texts_give_their_pooled_vectors():
     Path("vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\na\nb\n")
     Path("lines.txt").write_text("a b\nb a b a a\n")
     short, _ = trtkit.run(models.save(proto, "text.onnx"), "lines.txt", tokenizer="vocab.txt").samples
-    [typed] = trtkit.run("text.onnx", "a b", tokenizer="vocab.txt").samples
+    typed, _ = trtkit.run("text.onnx", "a b", "see a.com", tokenizer="vocab.txt").samples
     feed = {name: np.zeros((1, 4), int) + ("mask" in name) for name in encoders.tokens(1)}
-    mean = models.run("text.onnx", feed | {"input_ids": np.array([[2, 4, 5, 3]])})["last_hidden_state"][0].mean(0)
-    for answer in (short, typed):
-        assert models.error(answer["embedding"], mean / np.linalg.norm(mean)) < 1e-4
+    [tokens] = models.run("text.onnx", feed | {"input_ids": np.array([[2, 4, 5, 3]])})["last_hidden_state"]
+    Path("1_Pooling").mkdir(), Path("1_Pooling/config.json").write_text('{"pooling_mode": "cls"}')
+    [first] = trtkit.run("text.onnx", "a b").samples
+    for answer, vector in ((short, tokens.mean(0)), (typed, tokens.mean(0)), (first, tokens[0])):
+        assert models.error(answer["embedding"], vector / np.linalg.norm(vector)) < 1e-4
 
 
 def test_outputs_that_no_task_reads_are_listed():
@@ -104,6 +109,7 @@ def test_outputs_that_no_task_reads_are_listed():
     ("arguments", "words"),
     [
         ("b.png", "b.png does not exist"),
+        ("a.png ", "is empty"),
         ("a.png --confidence 25", "from 0 to 1"),
         ("a.png --names two.txt", "2 names, and the model has 3"),
         ("x.npy -o out", "is for pictures"),
@@ -111,7 +117,7 @@ def test_outputs_that_no_task_reads_are_listed():
 )
 def test_bad_input(cli, arguments, words):
     picture(), np.save("x.npy", [1]), Path("two.txt").write_text("a\nb\n")
-    done = cli("run", detector(), *arguments.split())
+    done = cli("run", detector(), *arguments.split(" "))
     assert done.code == 2 and words in done.err
 
 
@@ -133,8 +139,11 @@ def test_frames_keep_their_order_and_may_be_on_the_gpu_or_of_another_size(cli, m
     cli("build", detector(), "--frame", "64x128", "--frame-order", "bgr", "--decode")
     frame = picture()[..., ::-1]
     with trtkit.Predictor("squares.trt") as predictor:
+        assert predictor([]) == []
         assert_found(predictor(frame)[0])
-        assert_found(predictor(Image.open("a.png"))[0])
+        turned = Image.open("a.png").rotate(180)
+        turned.getexif()[274] = 3
+        assert_found(predictor(turned)[0])
         assert_found(predictor(InterfaceTensor(gpu.array(frame[None])))[0])
         [larger] = predictor(frame.repeat(2, 0).repeat(2, 1))
     assert (larger["boxes"][0]["class"], larger["boxes"][0]["box"]) == (1, [64, 32, 96, 64])
@@ -156,8 +165,5 @@ def test_the_names_of_a_builds_labels_are_kept(cli, machine):
     picture("set/images/val/a.png")
     Path("set/labels/val/a.txt").write_text("1 0.3125 0.375 0.125 0.25\n")
     Path("set/data.yaml").write_text("val: images/val\nnames: [r, g, b]\n")
-    assert (
-        cli("build", detector(named=False), "--images", "set/images/val", "--labels", "set/data.yaml", "--fp16").code
-        == 0
-    )
+    assert not cli("build", detector(named=False), "--images=set/images/val", "--labels=set/data.yaml", "--fp16").code
     assert_found(trtkit.run("squares.trt", "set/images/val").samples[0], "gb")

@@ -12,20 +12,21 @@ ENDS = "trtkit.ends"  # the key in an ONNX model's metadata, which holds `Ends` 
 DETECTIONS = ("num_dets", "boxes", "scores", "classes")  # a decoded detector's first outputs, in this order
 # A lower confidence is for measuring mAP, so a box may then have several classes, as it has in `evaluate`.
 BENCHMARK_CONFIDENCE = 0.1
+Frames = tuple[tuple[int, int], tuple[int, int], tuple[int, int]]  # the smallest, usual and largest height and width
 
 
 @dataclass(frozen=True)
 class FrontEnd:
     """The `input` takes uint8 pictures with their channels last and in this `order`, and the engine normalizes them.
 
-    `preprocessing` holds the fields of the model's `Preprocess`. With `frames`, the smallest, usual and largest height
-    and width, the engine also resizes each frame to the model's `size`. Without, that is left to the caller.
+    `preprocessing` holds the fields of the model's `Preprocess`. With `frames`, the engine also resizes each frame
+    to the model's `size`. Without, that is left to the caller.
     """
 
     input: str
     preprocessing: dict[str, Any] = field(hash=False)
     order: Literal["rgb", "bgr"] = "rgb"
-    frames: tuple[tuple[int, int], tuple[int, int], tuple[int, int]] | None = None
+    frames: Frames | None = None
     size: tuple[int, int] | None = None
 
 

@@ -1,5 +1,6 @@
 """What a model's own files say of its inputs and outputs."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,3 +25,8 @@ class ModelInfo:
     sources: dict[str, str] = field(default_factory=dict, hash=False)
     unusable: dict[str, str] = field(default_factory=dict, hash=False)
     ignored: tuple[str, ...] = ()
+
+    @property
+    def pooling_mode(self) -> str:
+        """The pooling's short name, as for a vector of unit length."""
+        return re.sub(" sqrt len| tokens?", "", self.pooling or "")

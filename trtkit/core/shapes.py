@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, field, replace
 
-from trtkit.core.ends import Ends
+from trtkit.core.ends import Ends, Frames
 from trtkit.core.errors import InputError
 from trtkit.core.names import by_name, fits, suggest
 
@@ -16,9 +16,6 @@ Dims = tuple[int, ...]
 Shapes = Sequence[str] | Mapping[str, str | Sequence[int]]
 """`["input:1x3x224x224"]`, or `{"input": (1, 3, 224, 224)}`; the text forms also take `MIN..OPT..MAX`.
 A name may be a glob."""
-
-Frames = tuple[tuple[int, int], tuple[int, int], tuple[int, int]]
-"""The smallest, usual and largest height and width."""
 
 MAX_FRAME_SIDE = 8192  # which holds 8K video, and keeps a front end's arithmetic within INT32
 MAX_ELEMENTS = 2**31 - 1  # TensorRT's own limit for most layers

@@ -78,13 +78,13 @@ def find_pictures(path: PathLike) -> list[Path]:
         return find_files(path, IMAGE_SUFFIXES)
     kind = sniff.kind(path)
     if path.suffix.lower() in (".yaml", ".yml", ".json"):
-        raise InputError(f"{path} describes a data set. Give --images the pictures' folder, and --labels this file.")
+        raise InputError(f"{path} describes a data set. Give the pictures' folder, and --labels this file.")
     if path.suffix.lower() in _LISTS or kind == "text":
         return _read_list(path)
     if kind in ("numpy", "zip", "archive", "lfs", "empty"):
         raise InputError(sniff.explain(path))
     if kind not in ("image", "unknown") or path.suffix.lower() in (".mp4", ".mov", ".avi", ".mkv", ".webm", ".tar"):
-        raise InputError(f"{path} is not a picture. Give --images a folder of them, or a text file that lists them.")
+        raise InputError(f"{path} is not a picture. Give a folder of them, or a text file that lists them.")
     return [path]
 
 

@@ -29,7 +29,7 @@ _POOLINGS: dict[str, Callable[[Array], Array]] = {
     "mean": lambda tokens: tokens.mean(0),
     "max": lambda tokens: tokens.max(0),
     "cls": lambda tokens: tokens[0],
-    "last": lambda tokens: tokens[-1],
+    "lasttoken": lambda tokens: tokens[-1],
 }
 
 
@@ -57,9 +57,7 @@ class Reader:
         self._back = back = side.ends.back
         self._least = back.confidence if back and back.confidence is not None else CONFIDENT
         if back and back.confidence and confidence is not None and confidence < back.confidence:
-            raise InputError(
-                f"The engine gives no box under {back.confidence:g}. Build it with --confidence {confidence:g}."
-            )
+            raise InputError(f"The engine gives no box under {back.confidence:g}. Build it with a lower --confidence.")
         self._labelled = side.record.class_names if side.record else ()
         self.tasks, self._names, self._settled = TaskSet({}), dict[Task, ClassNames](), False
 
@@ -79,7 +77,7 @@ class Reader:
         masked = (replace(case, mask=self.tasks.mask) if self.tasks.mask else case for case in cases)
         samples = enumerate((case, sample) for case in masked for sample in case.samples)
         found = [(case, sample, self._answer(str(number), case.want, sample)) for number, (case, sample) in samples]
-        if not self._settled:
+        if cases and not self._settled:
             sure = set(self.tasks.chosen.values()) != {"unsure"}
             self._settled = bool(self._back) or any(answer.get("boxes", sure) for *_, answer in found)
         return found
@@ -154,7 +152,7 @@ class Reader:
         """Return what makes one vector of the output, if that is known. A text's tokens give one of unit length."""
         if not task.by_token:
             return np.ravel
-        pool = _POOLINGS.get((self.tasks.info.pooling or "mean").removesuffix("s").removesuffix("token").strip())
+        pool = _POOLINGS.get(self.tasks.info.pooling_mode or "mean")
         if pool is None or sample.mask is None:
             return None
         return lambda tokens: (vector := pool(tokens[0])) / np.linalg.norm(vector)
@@ -177,11 +175,8 @@ def _listed(boxes: Boxes, names: ClassNames, width: int, height: int) -> list[di
         columns["mask"] = [_at_size(extras.encoded(row), height, width) for row in range(len(boxes))]
     elif extras is not None:
         columns["corners"] = (extras * (width, height)).tolist()
-    entries = _entries(boxes.classes, boxes.scores, names)
-    for key, column in columns.items():
-        for entry, value in zip(entries, column, strict=True):
-            entry[key] = value
-    return entries
+    entries = enumerate(_entries(boxes.classes, boxes.scores, names))
+    return [entry | {key: column[row] for key, column in columns.items()} for row, entry in entries]
 
 
 def _at_size(mask: Any, height: int, width: int) -> dict[str, Any]:

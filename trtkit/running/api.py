@@ -36,6 +36,7 @@ log = logging.getLogger(__name__)
 
 AT_ONCE = 8  # pictures or batches: enough to find the tasks from, and few enough for the memory
 MOST_VALUES = 4096  # of a tensor are listed. More would bury the answers
+_FILE_NAME = r"^\S*\w\.\w{3,5}$|\w\.(txt|[ct]sv|jsonl|np[yz])$"  # a mistyped path, and no sentence
 
 
 @dataclass(frozen=True)
@@ -71,17 +72,14 @@ def run(
     """
     if not inputs:
         raise InputError("Give pictures, a folder, texts or arrays to run the model on.")
-    settings: Any = {"feed": feed, "shapes": shapes, "weights": weights, "options": options}
-    with (
-        Predictor(
-            model, confidence=confidence, names=names, tasks=tasks, preprocess=preprocess, **settings
-        ) as predictor,
-        scratch.temporary() as folder,
-    ):
+    settings: Any = {"tasks": tasks, "preprocess": preprocess, "feed": feed, "shapes": shapes, "options": options}
+    predictor = Predictor(model, confidence=confidence, names=names, weights=weights, **settings)
+    with predictor, scratch.temporary() as folder:
         takes_text = all(len(spec.shape) <= 2 for spec in predictor._side.inputs)
         paths, written = list(map(Path, inputs)), list[Path]()
-        # What ends like a file's name is a mistyped path, and no sentence.
-        typed = [each for each in filterfalse(os.path.exists, map(str, inputs)) if not re.search(r"\w\.\w{3,5}$", each)]
+        typed = [each for each in map(str, inputs) if not (os.path.exists(each) or re.search(_FILE_NAME, each))]  # noqa: PTH110
+        if not all(map(str.strip, typed)):
+            raise InputError("An input is empty. Leave it out.")
         if takes_text and len(typed) == len(paths):
             (paths := [folder / "texts.jsonl"])[0].write_text("\n".join(json.dumps({"text": each}) for each in typed))
         for path in filterfalse(os.path.exists, paths):
@@ -98,17 +96,9 @@ def run(
             answer["outputs"][name] = {"shape": array.shape, "values": array if array.size <= MOST_VALUES else None}
     read, info = predictor._reader.tasks.chosen.items(), predictor._reader.tasks.info
     source = {info.task: info.sources.get("task")}
-    found = tuple(
-        TaskScore(
-            t.kind,
-            t.outputs,
-            t.description.replace("their mean", info.pooling or "their mean"),
-            how,
-            source=source.get(t.kind),
-        )
-        for t, how in read
-    )
-    return Run(str(predictor._path), predictor._runner.ran_on, data, found, tuple(samples), tuple(written))
+    mean = "their mean", info.pooling or "their mean"
+    found = (TaskScore(t.kind, t.outputs, t.description.replace(*mean), h, source=source.get(t.kind)) for t, h in read)
+    return Run(str(predictor._path), predictor._runner.ran_on, data, tuple(found), tuple(samples), tuple(written))
 
 
 def _holds_arrays(path: Path) -> bool:
@@ -125,21 +115,21 @@ def _for_pictures(
         found = [(file.as_posix(), file) for _, file in found]
     unique = UniqueNames()
     targets = [Path(output, _file_name(name, unique)) for name, _ in found] if output else []
+    if any(target.parent.resolve() == file.parent.resolve() for target, (_, file) in zip(targets, found, strict=False)):
+        raise InputError(f"-o {output} is the pictures' own folder. Choose another.")
     require_outputs(targets, [predictor._path, *map(ImageFolder, paths)])
-    first, *others = predictor._conventions
+    ways, reader = predictor._conventions, predictor._reader
     with progress.track("Running", len(found)) as advance:
         for start in range(0, len(found), AT_ONCE):
             pictures = [open_picture(file, "RGB") for _, file in found[start : start + AT_ONCE]]
-            ours, *theirs = (
-                predictor._reader.read(list(predictor._run_pictures(pictures, w))) for w in (first, *others)
-            )
+            ours, *theirs = (reader.read(list(predictor._run_pictures(pictures, way))) for way in ways)
             for row, (case, sample, answer) in enumerate(ours):
                 answer["name"] = found[start + row][0]
-                if others and answer.keys() != {"name", "classes"}:
+                if theirs and answer.keys() != {"name", "classes"}:
                     raise predictor._which_convention()
-                if len(best := {predictor._reader.best(each[row][2]) for each in (ours, *theirs)}) > 1:
+                if len(best := {reader.best(each[row][2]) for each in (ours, *theirs)}) > 1:
                     raise predictor._which_convention(f": {answer['name']} is {' or '.join(sorted(best))}")
-                view = predictor._reader.view(case, sample, answer) if targets else None
+                view = reader.view(case, sample, answer) if targets else None
                 if view and (view.text or answer.keys() & {"boxes", "classes"}):
                     drawn = draw(pictures[row], view, answer)
                     with files.atomic(target := targets[start + row]) as file:
@@ -149,7 +139,7 @@ def _for_pictures(
                 yield answer
     if targets and not written:
         log.warning("Nothing is drawn, since the model gives no boxes or classes.")
-    if others:
+    if len(ways) > 1:
         log.warning(
             "Nothing says how the pictures are prepared. The best class is the same under each way that is left, "
             "and the scores are those of the first: %s.",
@@ -172,9 +162,8 @@ def _preprocessing(predictor: Predictor) -> str:
         return way.describe()
     if isinstance(data, FoundImages):
         return f"preprocessing found ({data.evidence}): {way.describe()}"
-    return (
-        f"by {data.preprocess._source or ('default' if lacks_preprocessing(data) else 'the options')}: {way.describe()}"
-    )
+    source = data.preprocess._source or ("default" if lacks_preprocessing(data) else "the options")
+    return f"by {source}: {way.describe()}"
 
 
 def _for_data(

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
+from PIL.ImageOps import exif_transpose
 
 from trtkit.core import scratch
 from trtkit.core.errors import InputError
@@ -21,7 +22,7 @@ from trtkit.data.arrays.feeds import as_numbers
 from trtkit.data.batching import wanted_shapes
 from trtkit.data.dataset import Batch
 from trtkit.data.fixed_values import fixed_arrays
-from trtkit.data.images.folder import PictureInput
+from trtkit.data.images.folder import PictureInput, transformed
 from trtkit.data.samples import Placement, allocate, batch_inputs, fixed_batch, is_mask
 from trtkit.evaluation.conventions import find_conventions
 from trtkit.evaluation.pairing import with_recorded_preprocessing
@@ -126,42 +127,36 @@ class Predictor:
                 raise self._which_convention()
             with scratch.temporary() as folder:  # the search runs on test cards, and needs only some picture
                 Image.new("RGB", (64, 64), "grey").save(folder / "grey.png")
-                self._data = data = (
-                    find_conventions(model, replace(data, path=folder), shapes, TaskOptions(), None) or data
-                )
+                found = find_conventions(model, replace(data, path=folder), shapes, TaskOptions(), None)
+            self._data = data = found or data
         return [PictureInput(each, self._input, shapes) for each in getattr(data, "conventions", ())] or [given]
 
     def _which_convention(self, evidence: str = "") -> InputError:
-        choices = (
-            f"probably {self._data.choices}" if isinstance(self._data, FoundImages) else "such as --preprocess yolo"
-        )
+        choices = getattr(self._data, "choices", "--preprocess yolo")
         return InputError(
             f"Nothing says how {self._path} takes its pictures, and the answer depends on it{evidence}. "
-            f"Give the preprocessing that it was trained with, {choices}."
+            f"Give the preprocessing that it was trained with, such as {choices}."
         )
 
     def _run_pictures(self, pictures: Sequence[Any], way: PictureInput | Callable[[Any], Any]) -> Iterator[Case]:
         """Prepare the pictures, and run them in batches that the model takes."""
         spec, tensors, placements = self._input, [], []
+        step = -1 if self._front and self._front.order == "bgr" else 1
         for each in pictures:
-            step = -1 if self._front and self._front.order == "bgr" else 1
-            picture = each if isinstance(each, Image.Image) else Image.fromarray(each[..., ::step])
+            picture = Image.fromarray(each[..., ::step]) if isinstance(each, np.ndarray) else exif_transpose(each)
             if isinstance(way, PictureInput):
                 tensors.append(allocate(spec, way.shape_for(picture.size)))
                 placements.append(way.fit(picture, tensors[-1], Path()))
             else:  # the user's function is taken to stretch the picture
-                result = way(picture.convert("RGB"))
-                tensor = as_numbers(result[spec.name] if isinstance(result, Mapping) else result, "the preprocessing")
-                tensors.append(tensor[np.newaxis] if tensor.ndim < len(spec.shape) else tensor)
+                tensors.append(tensor := transformed(way, picture.convert("RGB"), "a picture", spec))
                 canvas = (tensor.shape[-3:-1] if tensor.shape[-1] == 3 else tensor.shape[-2:])[::-1]
                 placements.append(Placement(picture.size, canvas, canvas, path=Path()))
         fixed = fixed_batch([spec]) if len(spec.shape) == 4 else 1
         least, most = (fixed or self._shapes(end).get(spec.name, (1,))[0] for end in ("min", "max"))
         while tensors:
             count = len(list(takewhile(lambda each: each.shape == tensors[0].shape, tensors[:most])))
-            yield self._run(
-                {spec.name: np.concatenate(tensors[:count] + tensors[:1] * (least - count))}, placements[:count]
-            )
+            batch = np.concatenate(tensors[:count] + tensors[:1] * (least - count))
+            yield self._run({spec.name: batch}, placements[:count])
             del tensors[:count], placements[:count]
 
     def _run(self, given: Mapping[str, Any], placements: Sequence[Placement] = ()) -> Case:
@@ -201,7 +196,5 @@ def _as_pictures(given: Any) -> list[Any] | None:
     several = isinstance(given, list | tuple) or (isinstance(given, np.ndarray) and given.ndim == 4)
     found = list(given) if several else [given]
     arrays = (each for each in found if not isinstance(each, Image.Image))
-    are_pictures = all(
-        isinstance(a, np.ndarray) and a.dtype == np.uint8 and a.shape[2:] == (3,) and a.size for a in arrays
-    )
+    are_pictures = all(isinstance(a, np.ndarray) and a.dtype == "u1" and a.shape[2:] == (3,) and a.size for a in arrays)
     return found if are_pictures else None

@@ -175,9 +175,7 @@ class TransformedPictures(PictureFiles):
 
     def __init__(self, source: Path, transform: Callable[[Any], Any], spec: TensorSpec) -> None:
         super().__init__(source)
-        self._transform, self._spec = transform, spec
-        # Three axes may be one picture, with its channels first.
-        self.batched = bool(batch_inputs([spec])) and (len(spec.shape) != 3 or spec.shape[0] != 3)
+        self._transform, self._spec, self.batched = transform, spec, _is_batched(spec)
         first = self._tensor(0)
         self.shape = first.shape
         if not np.array_equal(first, self._tensor(0), equal_nan=is_float(first.dtype)):
@@ -206,24 +204,32 @@ class TransformedPictures(PictureFiles):
         return describe_transform(self._transform)
 
     def _tensor(self, index: int) -> Array:
-        """Return what the function makes of a picture, as a batch of one."""
-        picture, label, spec = open_picture(self._paths[index], "RGB"), self.label(index), self._spec
-        with _turn, users_code():
-            try:
-                result = self._transform(picture)
-            except TrtkitError:
-                raise
-            except (Exception, SystemExit) as error:
-                raise TrtkitError(f"The preprocessing failed on {label}: {type(error).__name__}: {error}") from error
-            if isinstance(result, Mapping) and spec.name not in result:
-                raise InputError(f"The preprocessing gives nothing for '{spec.name}'. {suggest(spec.name, result)}")
-            result = result[spec.name] if isinstance(result, Mapping) else result
-            given = as_numbers(result, f"the preprocessing of {label}").copy()  # it may use its buffer again
-        wanted = (1, *spec.shape[1:]) if self.batched else spec.shape
-        array = given[np.newaxis] if given.ndim == len(wanted) - 1 else given
-        if array.ndim != len(wanted) or any(a not in (-1, b) for a, b in zip(wanted, array.shape, strict=True)):
-            raise InputError(
-                f"The preprocessing gives {show(given.shape)} for {label}, but the input '{spec.name}' is "
-                f"{show(spec.shape)}. Check its size, and whether the channels come first."
-            )
-        return array
+        return transformed(self._transform, open_picture(self._paths[index], "RGB"), self.label(index), self._spec)
+
+
+def _is_batched(spec: TensorSpec) -> bool:
+    # Three axes may be one picture, with its channels first.
+    return bool(batch_inputs([spec])) and (len(spec.shape) != 3 or spec.shape[0] != 3)
+
+
+def transformed(transform: Callable[[Any], Any], picture: Image.Image, label: str, spec: TensorSpec) -> Array:
+    """Return what the function makes of a picture, as a batch of one."""
+    with _turn, users_code():
+        try:
+            result = transform(picture)
+        except TrtkitError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise TrtkitError(f"The preprocessing failed on {label}: {type(error).__name__}: {error}") from error
+        if isinstance(result, Mapping) and spec.name not in result:
+            raise InputError(f"The preprocessing gives nothing for '{spec.name}'. {suggest(spec.name, result)}")
+        result = result[spec.name] if isinstance(result, Mapping) else result
+        given = as_numbers(result, f"the preprocessing of {label}").copy()  # it may use its buffer again
+    wanted = (1, *spec.shape[1:]) if _is_batched(spec) else spec.shape
+    array = given[np.newaxis] if given.ndim == len(wanted) - 1 else given
+    if array.ndim != len(wanted) or any(a not in (-1, b) for a, b in zip(wanted, array.shape, strict=True)):
+        raise InputError(
+            f"The preprocessing gives {show(given.shape)} for {label}, but the input '{spec.name}' is "
+            f"{show(spec.shape)}. Check its size, and whether the channels come first."
+        )
+    return array

@@ -12,8 +12,8 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from trtkit.core import sniff
+from trtkit.core.ends import Frames
 from trtkit.core.errors import InputError
-from trtkit.core.shapes import Frames
 from trtkit.data.samples import Placement, Size
 from trtkit.spec.data import CROP_FRACTION, Preprocess
 

@@ -162,10 +162,9 @@ def _for_vectors(task: Task, tasks: TaskSet, output: Output, asked: BuilderOptio
         width = output.shape[-1] if task.by_token else output.parts[0].size
         pooling: Any = None
         if task.by_token:
-            stated = (tasks.info.pooling or "").replace("mean sqrt len", "mean").replace("_sqrt_len_tokens", "")
-            pooling = stated.partition(" token")[0] or ("mean" if output.padded else "cls")
-            if " and " in stated or pooling not in get_args(Pooling):
-                raise InputError(f"--decode cannot pool by {stated}. Export the model with its pooling.")
+            pooling = tasks.info.pooling_mode or ("mean" if output.padded else "cls")
+            if pooling not in get_args(Pooling):
+                raise InputError(f"--decode cannot pool by {pooling}. Export the model with its pooling.")
             source = tasks.info.sources.get("pooling", "default, since the model's files name none")
             log.info("The tokens' pooling is '%s', by %s.", pooling, source)
         head = VectorHead(output.name, width, pooling=pooling, mask=tasks.mask if output.padded else None)
