@@ -290,6 +290,14 @@ LOWERED = [
         block=[2, 2],
     ),
     case("AffineGrid", "float[2, 2, 3] x", "y = AffineGrid <align_corners = 0> (x, size)", 20, size=[2, 1, 3, 4]),
+    case("Einsum's capitals", ROWS, 'y = Einsum <equation = "nLi,iJ->nJL"> (x, w)'),
+    case("flat STFT signals", "float[N, 16] x", "y = STFT <onesided = 1> (x, hop, gain)", hop=4),
+    case(
+        "zero points",
+        ROWS,
+        "q = QuantizeLinear (x, half, centre)  y = DequantizeLinear (q, half, centre)",
+        centre=np.uint8(128),
+    ),
     case("uint8 nodes", "uint8[N, L] x", "sum = Add (x, k)  y = Cast <to = 1> (sum)", k=np.uint8(200)),
     case(
         "antialiased Resize",
@@ -419,7 +427,7 @@ def answers(proto):
     """Return the feeds that the model takes, each with its outputs."""
     found = []
     try:
-        onnx.shape_inference.infer_shapes(proto, strict_mode=True)
+        onnx.shape_inference.infer_shapes(proto, strict_mode=proto.graph.node[0].op_type not in ("Einsum", "STFT"))
         original = session(proto)
     except Exception:
         return found
