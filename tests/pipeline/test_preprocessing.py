@@ -217,6 +217,14 @@ def test_bytes_as_input_ask_also_where_there_are_no_pictures(cli):
     assert done.code == 2 and "; or --preprocess yolo" in done.err
 
 
+def test_a_cache_brings_the_convention_that_was_built_in(cli):
+    line = ("quantize", network(), "--input-type", "uint8", "--calib-cache", "c", "-o")
+    assert cli(*line, "a.onnx", "--images", "photos", "--preprocess", "imagenet").code == cli(*line, "b.onnx").code == 0
+    assert Path("a.onnx").read_bytes() == Path("b.onnx").read_bytes()
+    Path("c.trtkit").unlink()
+    assert "nothing says which" in cli(*line, "b.onnx").err
+
+
 def test_bytes_as_input_take_the_one_convention_that_is_left():
     quantize(network("h = Sub (x, m) s = Div (h, k)", m=MEAN, k=STD), precision={"input_type": "uint8"})
     got = models.run("int8.onnx", {"x": pictures.pixels(COUNT)})["y"]

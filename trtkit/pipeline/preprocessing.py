@@ -4,6 +4,7 @@ import logging
 
 import onnx_ir as ir
 
+from trtkit.core.serialization import restore
 from trtkit.core.shapes import ShapeProfile
 from trtkit.data.fingerprints import fingerprint
 from trtkit.evaluation.conventions import find_conventions
@@ -41,6 +42,18 @@ def find_preprocessing(spec: BuildSpec, model: ir.Model, profile: ShapeProfile) 
     return found
 
 
+def stored_convention(spec: BuildSpec) -> tuple[Preprocess, ...]:
+    """Return the preprocessing that was built in when the plan or cache was made, if that is known."""
+    path = spec.precision.calib_cache
+    if not (stored := read_plan(spec.plan) if spec.plan else read_cache(path) if path else None):
+        return ()
+    # trtkit 0.2 stored none, but its peaks show whether the bytes were only divided by 255.
+    steps = {name.rpartition("/")[2]: size for name, size in stored.peaks.items()}
+    if stored.front or (steps.get("scaled", 2) < 1.01 and "shifted" not in steps and not spec.options.frame):
+        return (restore(Preprocess, stored.front or {"preset": "yolo"}),)
+    return ()
+
+
 def _is_unit(settings: Preprocess) -> bool:
     settings = resolve(settings)
     return bool(settings.scale) and set(settings.mean or ()) == {0}
@@ -49,6 +62,7 @@ def _is_unit(settings: Preprocess) -> bool:
 def _has_ranges_for_yolo(spec: BuildSpec) -> bool:
     """Return whether a stored plan or cache was made under the preset `yolo`, which was the default up to 0.2."""
     if spec.plan:
-        return not read_plan(spec.plan).found_preprocessing
+        plan = read_plan(spec.plan)
+        return not (plan.found_preprocessing or plan.front)
     cached = read_cache(spec.precision.calib_cache) if spec.precision.calib_cache else None
     return bool(cached and cached.provenance and cached.provenance.data == fingerprint(spec.data))

@@ -25,6 +25,7 @@ from trtkit.execution.input_values import layers_after
 from trtkit.execution.workload import Workload
 from trtkit.graph.edit import input_specs, operand
 from trtkit.graph.indices import index_limits
+from trtkit.pipeline.preprocessing import stored_convention
 from trtkit.plugins.equivalents import substitute
 from trtkit.spec.build import BuildSpec
 from trtkit.spec.data import (
@@ -85,10 +86,8 @@ def for_front_end(spec: BuildSpec, model: ir.Model, profile: ShapeProfile, data:
     if not spec.front_option or isinstance(data, ImageFolder) or (isinstance(data, RandomData) and not untold):
         return data
     found = FoundSynthetic(**vars(data if isinstance(data, SyntheticData) else SyntheticData()))
-    if stated := _stated(spec):
+    if stated := (untold and stored_convention(spec)) or _stated(spec):
         return replace(found, preprocess=stated[0]) if untold else data
-    if untold and not spec.options.frame and (spec.plan or spec.precision.calib_cache):
-        return None  # stored ranges bring the convention that they were made under
     found = _with_pictures(found, substitute(model, spec.options.plugins), profile, ()) if untold else found
     if found.others or not found.evidence:
         raise InputError(

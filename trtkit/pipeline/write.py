@@ -137,6 +137,7 @@ def save_plan(spec: BuildSpec, target: Target, candidate: Candidate, title: str,
         split=None if Split.CALIBRATION in candidate.used_for else split_key(spec),
         used_for=candidate.used_for,
         found_preprocessing=workload.found is not None,
+        front=workload.ends.front.preprocessing if workload.ends.front else None,
     )
     files.write(path, ARCHIVE.pack(tuned, arrays))
 

@@ -36,6 +36,7 @@ class Provenance:
     model: str
     data: str | None
     settings: dict[str, Any]
+    front: dict[str, Any] | None = None  # the preprocessing that was built in
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,10 @@ class CachedCalibration:
     peaks: Mapping[str, float] = field(default_factory=dict)
     samples: int = 0
     interrupted: bool = False
+
+    @property
+    def front(self) -> dict[str, Any] | None:
+        return self.provenance.front if self.provenance else None
 
     @property
     def reasons(self) -> set[Reason]:

@@ -34,7 +34,8 @@ def provenance_of(spec: BuildSpec, workload: Workload) -> Provenance:
         settings["frame"] = spec.options.frame
     if not spec.check.gated:
         settings |= {name: value for name, value in spec.check_key.items() if name in ("min_int8_share", "gate")}
-    return Provenance(model_key(spec, workload), fingerprint(workload.source), _chosen(settings))
+    front = workload.ends.front.preprocessing if workload.ends.front else None
+    return Provenance(model_key(spec, workload), fingerprint(workload.source), _chosen(settings), front)
 
 
 def model_key(spec: BuildSpec, workload: Workload) -> str:
