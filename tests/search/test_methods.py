@@ -48,6 +48,13 @@ def test_a_depthwise_block_is_equalized_and_centred_and_its_cache_gives_the_same
     assert quantize(tmp_path, mobile(), None, calib_cache=tmp_path / "cache").model == auto.model
 
 
+def test_a_quantized_squeeze_stays_right_when_the_layer_after_its_block_is_in_float(tmp_path):
+    options = {"calib_cache": tmp_path / "cache", "layer_precision": {"c_node": "int8"}}
+    quantize(tmp_path, mobile(), normal(48, 16, 8, 8), **options)
+    got = quantize(tmp_path, mobile(), None, keep_float=["d_node"], **options)
+    assert error_on(got, {"x": normal(16, 16, 8, 8, seed=1)}) < 0.05
+
+
 def test_no_node_is_added_to_a_model_that_is_accurate_without(tmp_path):
     got = quantize(tmp_path, mobile(np.ones_like(GAINS)), normal(48, 16, 8, 8))
     assert not added(got) and got.result.accuracy.error < 0.09

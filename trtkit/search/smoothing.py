@@ -158,9 +158,14 @@ def _best_change(
 
 
 def smoothed_nodes(model: ir.Model, recipe: Recipe, moments: Mapping[str, Moments]) -> dict[str, ir.Node]:
-    """Return the nodes that have `moments`, with their weights as the recipe's smoothing leaves them."""
-    rescaled = rescale(model, recipe)
-    return {name_of(node): node for node in rescaled.graph if node.name in moments}
+    """Return the nodes that have `moments`, with their weights as the recipe's smoothing leaves them.
+
+    Those that read a rescaled squeeze-excitation's mean are left out: their scales go when another layer is in float.
+    """
+    known = tensors(model)
+    blocks = filter(None, (excitation_before(known[name]) for name in recipe.smoothing))
+    names = moments.keys() - {node.name for block in blocks for node in block.pool.outputs[0].consumers()}
+    return {name_of(node): node for node in rescale(model, recipe).graph if node.name in names}
 
 
 def column_factors(layer: WeightedLayer, recipe: Recipe) -> Array:
