@@ -54,7 +54,7 @@ def _missed_alone(accuracy: Accuracy, check: Check) -> str | None:
     if check.by_default:
         worst, _ = max(_limits(accuracy, check), key=_excess, default=(Limit("", 0, 1), 1))
         over = f"{worst.name} is {worst.value:.3g}, over the default limit of {worst.most:.3g}"
-        return _collapse(accuracy) or (None if worst.value <= worst.most + ROUNDING else over)
+        return describe_collapse(accuracy) or (None if worst.value <= worst.most + ROUNDING else over)
     if check.max_error is not None and accuracy.error > check.max_error:
         return f"the error is {accuracy.error:.4g}, over --max-error {check.max_error:g}"
     if check.min_agreement is not None and (accuracy.agreement or 0) < check.min_agreement:
@@ -64,7 +64,7 @@ def _missed_alone(accuracy: Accuracy, check: Check) -> str | None:
         return f"{subject} is {accuracy.agreement:.4g}, under --min-agreement {check.min_agreement:g}"
     if check.max_drop is not None and (reason := missed_drop(accuracy.tasks, accuracy.metrics, check.max_drop)):
         return reason
-    return _collapse(accuracy) or missed_deviation(accuracy, check) or _without_agreement(accuracy, check)
+    return describe_collapse(accuracy) or missed_deviation(accuracy, check) or _without_agreement(accuracy, check)
 
 
 def _without_agreement(accuracy: Accuracy, check: Check) -> str | None:
@@ -187,7 +187,7 @@ def _collapsed_task(tasks: Sequence[TaskScore]) -> str | None:
     return next((f"'{task.outputs[0]}' has collapsed" for task in tasks if task.collapsed), None)
 
 
-def _collapse(accuracy: Accuracy) -> str | None:
+def describe_collapse(accuracy: Accuracy) -> str | None:
     """Describe the collapse, if there is one. It passes no gate."""
     if not accuracy.collapsed:
         return None

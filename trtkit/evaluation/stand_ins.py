@@ -57,9 +57,7 @@ class Flips(StandIn):
         return np.column_stack([(ours.argmax(1) != theirs.argmax(1))[known], leads, moved])
 
     def values(self, kept: Sequence[Array]) -> dict[str, float]:
-        table = np.concatenate([each for each in kept if each.shape[1] == kept[0].shape[1]])
-        table = table[np.isfinite(table[:, 1])]
-        changed, (leads, moved) = table[:, 0], np.hsplit(table[:, 1:], 2)
+        changed, leads, moved = _columns(kept)
         lead = leads[:, 0]
         if not lead.size or not (mean := lead.mean()):
             return {}
@@ -75,12 +73,17 @@ class Flips(StandIn):
         return {FLIPS: float(close + clear) if np.isfinite(moved).all() else math.inf}
 
 
+def _columns(kept: Sequence[Array]) -> list[Array]:
+    table = np.concatenate([each for each in kept if each.shape[1] == kept[0].shape[1]])
+    table = table[np.isfinite(table[:, 1])]
+    return [table[:, 0], *np.hsplit(table[:, 1:], 2)]
+
+
 class UnsureFlips(Flips):
     """The same for synthetic samples, where nearly every call is close. Real data is taken to have the usual share."""
 
     def values(self, kept: Sequence[Array]) -> dict[str, float]:
-        table = np.concatenate([each for each in kept if each.shape[1] == kept[0].shape[1]])
-        moved = np.hsplit(table[np.isfinite(table[:, 1]), 1:], 2)[1]
+        moved = _columns(kept)[2]
         return {FLIPS: float(np.nan_to_num(MOST_CLOSE_CALLS * moved.mean() / 2, nan=math.inf))} if moved.size else {}
 
 

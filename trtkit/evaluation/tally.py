@@ -162,12 +162,8 @@ class Tally:
 
     def _looks_collapsed(self, output: OutputError, agreement: Agreement | None) -> bool:
         """Return whether an output that no task's figure judges has collapsed."""
-        disagrees = (
-            not self._synthetic
-            and agreement is not None
-            and output.decisions >= FEW
-            and (output.agreement or 0) < agreement.floor
-        )
+        counted = not self._synthetic and output.decisions >= FEW
+        disagrees = counted and agreement is not None and (output.agreement or 0) < agreement.floor
         # The largest value of an embedding or a regression decides nothing.
         disagrees &= (task := self._task_of.get(output.name)) is None or task.kind == "classify" or task.has_boxes
         return output.error > COLLAPSE_ERROR or output.lost_channels > 0 or (disagrees and output.error > SLIGHT_ERROR)

@@ -26,7 +26,7 @@ from trtkit.quantization.placement import place
 from trtkit.quantization.rewrite import typed_model
 from trtkit.quantization.selection import select
 from trtkit.search.selection import Excess, Layers, cheapest
-from trtkit.search.sensitivity import OFFERED_SAMPLES, Ranking, fewest, worst_first, worst_layers
+from trtkit.search.sensitivity import OFFERED_SAMPLES, Ranking, fewest, worst_first
 from trtkit.search.simulation import Simulation
 from trtkit.spec.build import BuildSpec
 from trtkit.spec.options import GATED_SHARE
@@ -64,7 +64,7 @@ def control_accuracy(spec: BuildSpec, verdict: Verdict, simulator: Simulator) ->
         tested = chooser.verdict(layers, Reason.GATE_RETRY if attempt else Reason.GATE, simulator)
         if not tested.missed(spec.check):
             return replace(tested, first_miss=reason)
-    return replace(verdict, worst_layers=search.worst())
+    return replace(verdict, worst_layers=search.errors(list(islice(search.ranking.losses, WORST_SHOWN))))
 
 
 def explain_collapse(spec: BuildSpec, verdict: Verdict) -> Verdict:
@@ -73,8 +73,8 @@ def explain_collapse(spec: BuildSpec, verdict: Verdict) -> Verdict:
     assert accuracy is not None and candidate.check_data is not None
     if verdict.worst_layers or not (accuracy.collapsed and candidate.recipe.plan.quantized) or candidate.timing_only:
         return verdict
-    worst = worst_layers(candidate.workload, candidate.check_data, spec.check.mask, candidate.recipe)
-    return replace(verdict, worst_layers=worst)
+    ranker = Simulator.for_search(candidate.workload, candidate.check_data.split(OFFERED_SAMPLES)[0], spec.check.mask)
+    return replace(verdict, worst_layers=dict(islice(Ranking(ranker, candidate.recipe).errors.items(), WORST_SHOWN)))
 
 
 def is_hopeless(spec: BuildSpec, accuracy: Accuracy) -> bool:
@@ -219,10 +219,8 @@ class LayerSearch(Search):
         """
         workload, splits, tasks = candidate.workload, candidate.splits, checked.tasks
         assert splits is not None and splits.selection is not None
-        simulator, ranking = (
-            checked.on_samples(splits.selection, spec.check),
-            splits.selection.split(OFFERED_SAMPLES)[0],
-        )
+        simulator = checked.on_samples(splits.selection, spec.check)
+        ranking = splits.selection.split(OFFERED_SAMPLES)[0]
         deviates = bool(missed_deviation(refused, spec.check))
         ranker = Simulator.for_search(workload, ranking, spec.check.mask, tasks if deviates else None)
         simulator.follows_deviations = ranker.follows_deviations = deviates
@@ -256,10 +254,6 @@ class LayerSearch(Search):
     def errors(self, layers: Layers) -> dict[str, float]:
         errors = self.ranking.errors
         return {**self.returned, **{name: errors[name] for name in layers if name in errors}}
-
-    def worst(self) -> dict[str, float]:
-        """Return the few most sensitive layers, with their errors."""
-        return self.errors(list(islice(self.ranking.losses, WORST_SHOWN)))
 
     def after_collapse(self) -> "LayerSearch | None":
         """Put the few layers that cause a collapse in float for good, if there is one and they do.
@@ -303,7 +297,7 @@ class HalfSearch(Search):
 
     def choose(self, excess: Excess) -> Layers:
         self._ranking, ranking = tee(self._ranking)
-        return fewest(ranking, lambda nodes: excess(nodes) <= 1, self.allowed)
+        return fewest(ranking, lambda nodes: excess(nodes) <= 1, self.allowed, len(self.free))
 
     def _simulate(self, layers: Layers, is_clear: IsClear) -> Outcome:
         model = typed_model(self.candidate.workload.model, self.widened(layers).recipe)

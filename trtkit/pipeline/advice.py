@@ -7,7 +7,7 @@ from trtkit.core.names import listing
 from trtkit.core.record import Record
 from trtkit.core.results import Accuracy, FormatSummary, Gate, Split, summaries_of
 from trtkit.evaluation.advice import warn_of_chance
-from trtkit.evaluation.gates import describe_deviation, undecided, unfounded
+from trtkit.evaluation.gates import describe_collapse, undecided, unfounded
 from trtkit.pipeline.storage.tuned_plan import read_plan
 from trtkit.runtime.backend import Backend, requested
 from trtkit.runtime.cuda.driver import find_gpu
@@ -67,14 +67,13 @@ def warn_of_accuracy(
             label or "The model",
         )
         return
-    if accuracy is None:
-        return
-    if warn_of_chance(accuracy.tasks, accuracy.metrics):
+    if accuracy is None or warn_of_chance(accuracy.tasks, accuracy.metrics):
         return
     if reason := unfounded(accuracy):
         log.warning("The check means little: %s. Give data that the model can take.", reason)
-    if accuracy.collapsed:
-        _warn_of_collapse(accuracy, first)
+    if signs := describe_collapse(accuracy):
+        worst = f" The worst layers are {listing(first.worst_layers)}." if first and first.worst_layers else ""
+        log.warning("ACCURACY COLLAPSED: %s.%s Without --no-gate, layers return to a wider type.", signs, worst)
     if doubt := undecided(accuracy, check):
         log.warning("%s Give more data, or raise --check-samples.", doubt)
     if Split.SELECTION in accuracy.used_for and check.gated:
@@ -82,18 +81,3 @@ def warn_of_accuracy(
             "The samples that judge the gate had a say in which layers are float, so the figures may flatter. "
             "`trtkit evaluate` on other samples settles it."
         )
-
-
-def _warn_of_collapse(accuracy: Accuracy, summary: FormatSummary | None) -> None:
-    signs = [f"the error is {accuracy.error:.3g}" + (f" at {accuracy.collapsed_at}" if accuracy.collapsed_at else "")]
-    if accuracy.agreement is not None:
-        signs.append(f"{accuracy.agreement_kind} agreement is {accuracy.agreement:.0%}")
-    for task in accuracy.tasks:
-        # With labels, the figure against the float model has another name.
-        figure = accuracy.metrics.get(f"{task.metric}_vs_reference") or accuracy.metrics.get(task.metric or "")
-        if task.collapsed and task.kind not in ("classify", "tensor") and figure and figure.value is not None:
-            signs.append(f"{task.metric} against the float model is {figure.value:.3g}")
-        signs += [describe_deviation(each) for each in task.deviations if each.collapsed]
-    signs += [f"'{each.name}' lost {each.lost_channels} channels" for each in accuracy.outputs if each.lost_channels]
-    worst = f" The worst layers are {listing(summary.worst_layers)}." if summary and summary.worst_layers else ""
-    log.warning("ACCURACY COLLAPSED: %s.%s Without --no-gate, layers return to a wider type.", ", ".join(signs), worst)

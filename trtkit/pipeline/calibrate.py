@@ -151,14 +151,10 @@ def _with_ranges(
     # A cache also serves a later build in half precision, which may have no data to find the peaks on.
     watched = observed_tensors(workload.model) if start.plan.half or path else []
     # A cache serves every TensorRT, also one that quantizes attention.
-    spare = [
-        name
-        for own in _attention_tensors(workload).values()
-        for name in own
-        if path and name not in workload.beyond_cpu
-    ]
+    spare = [name for own in _attention_tensors(workload).values() for name in own if path]
     if path and start.plan.weights_only:  # TensorRT's text format must hold some ranges
-        spare += [layer.input for layer in workload.layers.values() if layer.input not in workload.beyond_cpu]
+        spare += [layer.input for layer in workload.layers.values()]
+    spare = [name for name in spare if name not in workload.beyond_cpu]
     recipe, peaks = search_recipe(workload, start, data, spec.precision, spec.check, watched, spare)
     return recipe, replace(calibration, peaks=peaks)
 

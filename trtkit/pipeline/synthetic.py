@@ -92,7 +92,7 @@ def for_front_end(spec: BuildSpec, model: ir.Model, profile: ShapeProfile, data:
     if found.others or not found.evidence:
         raise InputError(
             f"{spec.front_option} builds the preprocessing in, and nothing says which this model takes. With --images "
-            f"or with no data, give its picture options, such as {_choices(found) or '--preprocess imagenet'}."
+            f"or with no data, give its picture options, such as {_choices(found)}."
         )
     return found
 
@@ -110,7 +110,7 @@ def _gives_nan(workload: Workload, data: FoundSynthetic) -> bool:
 
 
 def _choices(data: FoundSynthetic) -> str:
-    return "; or ".join(map(as_options, data.conventions)) if data.evidence else ""
+    return "; or ".join(map(as_options, data.conventions)) if data.evidence else "--preprocess imagenet"
 
 
 def _tokenizer(spec: BuildSpec, workload: Workload) -> str | None:

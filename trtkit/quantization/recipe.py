@@ -41,6 +41,6 @@ class Recipe:
         parts = {"channel rescaling": self.rescaled, "weight rounding": self.weights, "bias correction": self.biases}
         return tuple(name for name, part in parts.items() if part)
 
-    def with_float(self, names: Iterable[str], reason: Reason = Reason.ACCURACY, detail: str = "") -> "Recipe":
+    def with_float(self, names: Iterable[str], reason: Reason = Reason.GATE) -> "Recipe":
         """Return the recipe with these nodes left unquantized. The default reason is for one that is only measured."""
-        return replace(self, plan=self.plan.with_float(names, reason, detail))
+        return replace(self, plan=self.plan.with_float(names, reason))

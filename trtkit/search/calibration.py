@@ -27,14 +27,15 @@ from trtkit.quantization.recipe import Recipe
 from trtkit.quantization.smoothing import attention_by_result, rescaled_name, with_rescaled
 from trtkit.runtime.target import why_no_engines
 from trtkit.search.headroom import headroom
-from trtkit.search.ranges import BUDGET, FEWEST_SAMPLES, samples_to_search, search_ranges
+from trtkit.search.ranges import search_ranges
 from trtkit.search.smoothing import Proposal, choose_smoothing, trace_value_channels
 from trtkit.spec.options import Check, Precision
 
 log = logging.getLogger(__name__)
 
 MOMENT_SAMPLES, FP8_MOMENT_SAMPLES = 32, 256  # the fewest that measure the channels, and the most in FP8
-MOST_TRIED, MOST_TRIED_IF_SMALL = 32, 256  # samples in a trial
+FEWEST_TRIED, MOST_TRIED, MOST_TRIED_IF_SMALL = 8, 32, 256  # samples in a trial
+TRIED_WORK = 6.25e10  # multiply-adds in a trial. A bound by the clock would give each machine another result
 TRIED_VALUES = 5e7  # in the layers' inputs over a small model's trial, which take a fraction of a second
 RARE_PEAK = 8  # times the 99.9th percentile: such a range leaves nearly all values only 16 of INT8's 127 steps
 # Rough costs, which only have to tell a job of seconds from one of minutes.
@@ -63,14 +64,14 @@ def calibrate(
     room = headroom(workload.model, plan, data) if precision.method == "auto" else {}
     moments: dict[str, Moments] = {}
     proposal, seen = Proposal(start), dict[str, float]()
-    count = min(samples_to_search(sum(workload.work.values())), MOST_TRIED)
+    count = int(np.clip(TRIED_WORK / max(sum(workload.work.values()), 1), FEWEST_TRIED, MOST_TRIED))
     counted = list(dict.fromkeys([*placement.tensors, *spare]))
     # FP8's ranges need only peaks. So the pass that measures the channels can find those, and take more samples.
     one_pass = searching and plan.formats == {FP8} and not workload.beyond_cpu
     # The channels' peaks are known better from more samples, which a cheap model can afford.
     most = FP8_MOMENT_SAMPLES if one_pass else max(MOMENT_SAMPLES, 2 * count)
     # A trial on samples that the corrections were fitted to would favour them.
-    count = min(count, max(len(data) // 3, FEWEST_SAMPLES))
+    count = min(count, max(len(data) // 3, FEWEST_TRIED))
     apart = len(data) >= 2 * count
     probe, rest = data.split(min(most, len(data) - count) if apart else len(data))
     if searching:
@@ -106,7 +107,7 @@ def calibrate(
         return replace(start, method=method, ranges={**ranges, **start.ranges}), peaks
     histograms = {name: each for name, each in observed.histograms.items() if name not in in_fp8}
     # A small model's peaks rest on few values, and a trial that lacks them finds clipping free. It can afford them all.
-    affordable = min(TRIED_VALUES / sum(workload.sizes.values()), BUDGET / 8 / sum(workload.work.values()))
+    affordable = min(TRIED_VALUES / sum(workload.sizes.values()), TRIED_WORK / sum(workload.work.values()))
     tried = (rest if apart else data).split(count)[0]
     if in_int8 and affordable >= min(len(data), MOST_TRIED_IF_SMALL):
         tried = data.split(MOST_TRIED_IF_SMALL)[0]

@@ -24,9 +24,6 @@ from trtkit.search.bias_correction import measured_corrections, rounding_correct
 from trtkit.search.gptq import with_gptq
 from trtkit.search.smoothing import Proposal
 
-# The search is bounded by arithmetic and not by the clock, so that its result is the same on any machine.
-BUDGET = 5e11  # multiply-adds
-FEWEST_SAMPLES, MOST_SAMPLES = 8, 96
 MOST_RUNS, MOST_WITHOUT_RANGES = 19, 4  # for the progress
 MIN_GAIN = 0.03  # a change that gains less is as likely to be the luck of the samples
 DOUBT = 0.25  # GPTQ seldom does harm, so a loss that is less than this much larger counts as luck in FP8 and INT4
@@ -45,11 +42,6 @@ TAILS = 0.1  # the gain that narrower ranges must show, since other samples will
 NODE_SHARES = (0, 0.25, 0.5, 1)
 SMALL_LOSS = 0.016  # DINOv2-S has a cosine of 0.995 at a loss of 0.011, so the default gate's 0.99 at 0.022
 NODES_GAIN = 0.1
-
-
-def samples_to_search(work: float) -> int:
-    """Return how many samples a search runs on: fewer for a model with more `work`, in multiply-adds."""
-    return int(np.clip(BUDGET / 8 / max(work, 1), FEWEST_SAMPLES, MOST_SAMPLES))
 
 
 class _Best:

@@ -8,9 +8,7 @@ from functools import cached_property
 from operator import length_hint
 
 from trtkit.core import progress
-from trtkit.data.dataset import Dataset
 from trtkit.evaluation.check import Simulator
-from trtkit.execution.workload import Workload
 from trtkit.quantization.recipe import Recipe
 from trtkit.search.selection import Layers
 from trtkit.search.simulation import Simulation
@@ -117,20 +115,6 @@ class Ranking:
         return sorted(order[index * len(held) // count] for index in range(count))
 
 
-def worst_layers(workload: Workload, data: Dataset, mask: str | None, recipe: Recipe) -> dict[str, float]:
-    """Return the three most sensitive layers with their errors, to go with a warning."""
-    ranking = Ranking(Simulator.for_search(workload, data.split(OFFERED_SAMPLES)[0], mask), recipe)
-    return dict(list(ranking.errors.items())[:3])
-
-
-def _most_runs(count: int) -> int:
-    """Return an upper bound on the runs of `fewest` among `count` layers: to grow, to bisect and to prune."""
-    growing, size = 1, 1
-    while size < count:
-        growing, size = growing + 1, max(size + 1, size * 3 // 2)
-    return growing + count.bit_length() + min(count, PRUNING_RUNS)
-
-
 def fewest(
     ranking: Iterable[str], passes: Callable[[Layers], bool], allowed: Callable[[Layers], bool], count: int = 0
 ) -> Layers:
@@ -146,7 +130,8 @@ def fewest(
         advance(1)
         return result
 
-    with progress.track("Returning layers to float", _most_runs(length_hint(ranking, count)), at_most=True) as advance:
+    most = 3 * length_hint(ranking, count).bit_length() + PRUNING_RUNS  # to grow, to bisect and to prune
+    with progress.track("Returning layers to float", most, at_most=True) as advance:
         for name in ranking:
             if not allowed([*chosen, name]):
                 continue

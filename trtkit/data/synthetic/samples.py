@@ -123,7 +123,7 @@ class Synthetic(Noise):
             return self._fill_picture(own if random.random() < 0.5 else random, name, out)
         if name in self._roles:
             for row in out.reshape(-1, out.shape[-1]):
-                self._fill_text(random, self._roles[name], row, self._is_long(index))
+                self._fill_text(random, name, row, self._is_long(index))
         elif name in self._sizes:
             first, layout = next(iter(self._layouts.items()))
             out[...] = self._shapes[first][-2:] if layout == "nchw" else self._shapes[first][-3:-1]
@@ -154,7 +154,7 @@ class Synthetic(Noise):
             planes[...] = pixels * multiplier + offset
         return Placement(picture.size, picture.size, picture.size)
 
-    def _fill_text(self, random: np.random.Generator, role: str, out: Array, long: bool) -> None:
+    def _fill_text(self, random: np.random.Generator, name: str, out: Array, long: bool) -> None:
         """Write one input's part of a text. Each input gets the same draws, and so the same text."""
         assert self.ids is not None
         most, vocabulary = len(out), self._vocabularies[random.integers(len(self._vocabularies))]
@@ -164,18 +164,15 @@ class Synthetic(Noise):
         first = length // 2 if "types" in self._roles.values() and random.random() < 0.25 else length
         ids = vocabulary.draw(random, self._table, first)
         ids += vocabulary.draw(random, self._table, length - first + len(vocabulary.start))[len(vocabulary.start) :]
-        places = np.arange(most)
+        places, role = np.arange(most), self._roles[name]
         if role == "ids":
             out[:length], out[length:] = ids, min(vocabulary.padding, self._table - 1)
         elif role == "types":
-            out[...] = (places >= first) & (places < length) & (self.bounds[self._name_of(role)][1] > 0)
+            out[...] = (places >= first) & (places < length) & (self.bounds[name][1] > 0)
         elif role == "places":
             out[...] = places
         else:
             out[...] = (places < length) == (role == "mask")
-
-    def _name_of(self, role: str) -> str:
-        return next(name for name, own in self._roles.items() if own == role)
 
 
 def _values_under(settings: Preprocess) -> str:

@@ -76,10 +76,7 @@ class _Companion:
 
 
 def _migrate(about: dict[str, Any]) -> dict[str, Any]:
-    """Read an earlier version. 3 only lacks shifts.
-
-    1 and 2 had other names for two kinds of array, and left out the layers in INT8.
-    """
+    """Read an earlier version. 3 only lacks shifts; 1 and 2 named two arrays otherwise and listed no INT8 layer."""
     if about["version"] == 3:
         return about
     check = about["provenance"]["settings"].get("check") or {}

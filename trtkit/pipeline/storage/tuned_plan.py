@@ -44,7 +44,7 @@ class TunedPlan:
     used_for: Split
     max_aux_streams: int | None = None
     found_preprocessing: bool = False  # up to trtkit 0.2, pictures with no preset got yolo's
-    front: dict[str, Any] | None = None  # the preprocessing that was built in
+    front: dict[str, Any] | None = None  # as in `Provenance`
 
 
 def migrated_pass_id(name: str) -> str:
