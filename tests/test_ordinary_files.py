@@ -150,7 +150,7 @@ def test_replacing_every_weight_keeps_the_model_external_and_its_source_intact(b
     proto = models.model(text, opset, w=models.weight(32, 32))
     onnx.save(proto, "net.onnx", save_as_external_data=True, location="saved.onnx.data")
     before = (tmp_path / "saved.onnx.data").read_bytes()
-    assert record_of(build("net.onnx", *INT8))["int8"]["layers"] == 1
+    assert record_of(build("net.onnx", *INT8, "--no-fp16", "--range", "x:-1,1"))["int8"]["layers"] == 1
     assert (tmp_path / "saved.onnx.data").read_bytes() == before
     assert (tmp_path / "saved.onnx.2.data").stat().st_size == len(before)
 
@@ -179,7 +179,7 @@ def test_inputs_of_every_type_keep_their_types(build):
         top=255.0,
         w=models.weight(16, 16),
     )
-    record = record_of(build(proto, *INT8, "--fp16"))
+    record = record_of(build(proto, *INT8, "--range", "gain:-1,1", "--range", "wide:-1,1"))
     assert "ids 0 to 4" in record["data"]
     assert (record["int8"]["layers"], record["accuracy"]["collapsed"]) == (1, False)
     graph = proto.graph

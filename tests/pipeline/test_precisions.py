@@ -102,7 +102,7 @@ def test_a_model_with_fp8_pairs_is_labelled_fp8(build):
 def test_a_real_detector_from_photographs(build, shared):
     Path("det.onnx").write_bytes((shared / "models/FastestDet.onnx").read_bytes())
     photographs = ("--images", shared / "images/calibration", "--resize", "stretch", "--samples", 4)
-    record = build(*INT8, "--fp16", *photographs, model="det.onnx").record
+    record = build(*INT8, "--no-gate", *photographs, model="det.onnx").record
     assert (record.precision, record.int8.samples) == ("INT8+FP16", 3)
     assert record.int8.share > 0.9
     assert not record.accuracy.collapsed

@@ -46,7 +46,7 @@ def assert_as_rewritten(simulator, recipe, random, trials):
         staged = simulation.runner(in_float, keeps=random.random() < 0.7)
         for case in simulator.reference.held:
             got, want = staged.run(case.batch.feed), rewritten.run(case.batch.feed)
-            slack = 1e-5 * (in_float == layers)  # a model with nothing quantized is not rescaled
+            slack = 1e-5 * bool(in_float and recipe.rescaled)  # the rewrite does not rescale for a float layer
             for name in want:
                 np.testing.assert_allclose(got[name], want[name], 0, slack, err_msg=f"{name}, {in_float} in float")
 

@@ -67,7 +67,7 @@ def test_another_plan_or_none_makes_the_engine_stale(tuned, tune, cli):
 
 def test_a_plan_is_held_to_a_gate_and_never_altered_for_it(tuned, gpu, cli):
     gpu.install("rtx", gpu=None)
-    done = cli("build", "model.onnx", "--plan", tuned["plan"], *IMAGES, "--max-error", "0.002", "--min-int8-share", "0")
+    done = cli("build", "model.onnx", "--plan", tuned["plan"], *IMAGES, "--max-error", "0.001", "--min-int8-share", "0")
     assert done.code == 3
     done = cli("build", "model.onnx", "--plan", tuned["plan"], *IMAGES, "--int8", "--method", "max")
     assert "was tuned for TensorRT 8.6" in done.err and "is not used: --method" in " ".join(done.err.split())

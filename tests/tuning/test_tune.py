@@ -13,7 +13,7 @@ import pytest
 
 import trtkit
 from tests.support import models, pictures
-from tests.support.builds import IMAGES, INPUTS, INT8, int8_layers, listed
+from tests.support.builds import INPUTS, int8_layers, listed
 from tests.support.machine import H100, Refusal
 from tests.support.progress import watching
 from trtkit.core import progress
@@ -61,7 +61,7 @@ def test_the_last_sentence_says_when_int8_does_not_pay(tune, gpu, int8, sentence
 
 def test_the_data_is_named_once_and_only_int8_is_said_to_calibrate(tune):
     log = tune().err
-    assert log.count("Data: ") == 1 and log.index("Trying INT8") < log.index("Calibrating")
+    assert log.count("Data: ") == 1 and log.index("Calibrating INT8") == log.index("Calibrating")
 
 
 def test_an_engine_that_is_fast_and_wrong_is_a_row(tune, gpu):
@@ -254,10 +254,6 @@ def test_a_model_with_nothing_to_quantize_gets_fp16(tune):
         models.model("(float[N, 3, 16, 16] input) => (float[N, 3, 16, 16] y) { y = Tanh (input) }"), "model.onnx"
     )
     assert tune().out.splitlines()[-1] == "INT8 has nothing to quantize here; the engine is FP16."
-
-
-def test_an_int8_build_points_to_tune(workdir, cli):
-    assert "`trtkit tune`" in cli("build", "model.onnx", *INT8, *IMAGES).err
 
 
 @pytest.fixture

@@ -102,6 +102,8 @@ def pin_to_fp32(
 
 def pin_to_fp16(backend: Backend, network: Any, config: Any, pinned: Collection[str]) -> None:
     """Keep these nodes' own layers in FP16 in a weakly typed network."""
+    if not pinned or not backend.can.precision_flags:
+        return
     trt = backend.trt
     for layer in map(network.get_layer, range(network.num_layers)):
         if layer.name in pinned and layer.get_output(0).dtype == trt.DataType.FLOAT:
