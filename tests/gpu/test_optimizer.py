@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import trtkit
+from tests.search.test_methods import mobile
 from tests.support import encoders, models
 from tests.support.rewriting import CLASSIFIER, CONVNEXT, WEIGHTS
 
@@ -72,3 +73,19 @@ def test_a_row_that_a_mask_hides_altogether_keeps_its_answer(tmp_path, fill, gua
     assert record.rewrites["attention masks"] == 1 and not record.fp32_nodes
     with trtkit.Engine(tmp_path / "model.trt") as engine:
         assert models.error(engine.infer(feed)["y"][1], models.run(source, feed)["y"][1]) < 0.01
+
+
+def test_short_texts_in_a_long_batch_need_no_fp32(tmp_path):
+    """Whole tiles of keys are hidden here."""
+    source = models.save(encoders.bert(width=128, head=64, length=128, batch=8), tmp_path / "bert.onnx")
+    texts = encoders.tokens(16, length=128)
+    texts["attention_mask"][:, 10:] = 0
+    record = trtkit.build(source, precision=trtkit.Precision(fp16=True), data=[texts]).record
+    assert not record.fp32_nodes and record.accuracy.ran_on == "engine"
+
+
+def test_an_equalized_depthwise_block_builds(tmp_path):
+    source, options = models.save(mobile(), tmp_path / "m.onnx"), trtkit.BuilderOptions(optimization_level=0)
+    given = {"precision": trtkit.Precision(int8=True), "data": models.normal(48, 16, 8, 8), "options": options}
+    record = trtkit.build(source, **given).record
+    assert "channel rescaling" in record.int8.repairs and record.accuracy.ran_on == "engine"
