@@ -110,7 +110,7 @@ class Detect(Task):
     has_boxes = True
     floor = 0.75
     evidence = FEW
-    default_drop = 0.045
+    default_drop = 0.025  # YOLOX-nano loses 0.8 point of mAP at 0.019, and 1.2 at 0.032
     chance_causes = (
         "the preprocessing (--preprocess, --bgr, --no-scale), the labels' class order, and that the outputs "
         "are read as they should be"
