@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import trtkit
-from tests.support import surface
+from tests.support import stored, surface
 from trtkit.cli import COMMANDS, run
 from trtkit.core.serialization import plain
 
@@ -23,7 +23,7 @@ def imported_by(code):
 
 
 def released(part):
-    return set((Path(__file__).parent / "fixtures/version-1/surface" / f"{part}.txt").read_text().splitlines())
+    return set((stored.unpacked("version-1") / "surface" / f"{part}.txt").read_text().splitlines())
 
 
 def test_every_released_name_parameter_and_attribute_remains():
