@@ -13,12 +13,14 @@ from functools import partial
 from pathlib import Path
 
 import trtkit
-from benchmarks import engines
+from benchmarks import engines, simulation
 from benchmarks.jobs import run_jobs
 from benchmarks.measure import Row, print_table
 from benchmarks.zoo import ZOO, Case, open_case
 from trtkit.core import files
 from trtkit.runtime.target import why_no_engines
+
+STOPPED: Row = {"stopped": "at the deadline"}
 
 
 def count(text: str) -> int:
@@ -37,6 +39,7 @@ def _arguments() -> argparse.Namespace:
     add("--samples", type=count, help="calibrate on so many; give the same in every run")
     add("--scored", type=count, help="score on so many")
     add("--calibrate", action="store_true", help="only calibrate, also where there is a GPU")
+    add("--simulate", nargs="+", choices=simulation.NAMES, help="only score these INT8 models, on the CPU")
     add("--jobs", type=count, default=1, help="build so many at once, which disturbs the choice of kernels")
     add("--minutes", type=float, default=math.inf, help="then stop the builds, and time what was built")
     add("--rounds", type=count, default=5, help="of timing, each about 0.4 s for an engine")
@@ -76,6 +79,20 @@ def _build(steps: Sequence[tuple[Case, str]], given: argparse.Namespace, deadlin
             engines.write_row(*left[log], engines.read_row(*left[log]) | {"failed": failure})
 
 
+def _simulated_rows(cases: Mapping[str, Case], given: argparse.Namespace, deadline: float) -> Iterator[Row]:
+    """Simulate what has no score yet, and print and yield the rows."""
+    steps = {cases[model].folder / f"{name}.log": (model, name) for model in cases for name in given.simulate}
+    left = {log: (cases[model], name) for log, (model, name) in steps.items()}
+    jobs = {log: partial(simulation.simulate, *step) for log, step in left.items() if not engines.read_row(*step)}
+    failures = dict(run_jobs(jobs, given.jobs, deadline))
+    rows = {
+        steps[log]: engines.read_row(*step) or ({"failed": failures[log]} if log in failures else STOPPED)
+        for log, step in left.items()
+    }
+    print_table("INT8", {", ".join(step): row for step, row in rows.items()})
+    return ({"model": model, "engine": name, **row} for (model, name), row in rows.items())
+
+
 def _timed_rows(cases: Mapping[str, Case], given: argparse.Namespace) -> Iterator[Row]:
     """Time all of a model's engines again if one of them is new, and print and yield its rows."""
     for model, case in cases.items():
@@ -86,7 +103,7 @@ def _timed_rows(cases: Mapping[str, Case], given: argparse.Namespace) -> Iterato
             except trtkit.TrtkitError as error:
                 trouble = {"failed": f"the model's engines are not timed: {error}"}
         rows = {name: row | trouble for name in engines.NAMES if (row := engines.read_row(case, name))}
-        rows |= {name: {"stopped": "at the deadline"} for name in _wanted(case, given.engines) if name not in rows}
+        rows |= {name: STOPPED for name in _wanted(case, given.engines) if name not in rows}
         if rows:
             print_table(f"{model}, batch {case.entry.batch}", rows)
         if any(row.get("jobs", 1) != 1 for row in rows.values()):
@@ -106,12 +123,16 @@ def main() -> int:
     except OSError as error:
         sys.exit(f"The data cannot be prepared: {error}")
     steps = [(case, name) for case in cases.values() for name in _wanted(case, given.engines)]
-    if reason := "--calibrate is given" if given.calibrate else why_no_engines(trtkit.BuilderOptions()):
+    if given.simulate:
+        found = _simulated_rows(cases, given, deadline)
+    elif reason := "--calibrate is given" if given.calibrate else why_no_engines(trtkit.BuilderOptions()):
         print(f"No engines are built: {reason}. Take {given.folder} to a GPU and run this again.", file=sys.stderr)
         return int(not _calibrate(steps, given, deadline))
-    _build(steps, given, deadline)
+    else:
+        _build(steps, given, deadline)
+        found = _timed_rows(cases, given)
     rows = []
-    for row in _timed_rows(cases, given):
+    for row in found:
         rows.append(row)
         if given.json:
             files.write(given.json, json.dumps(rows, indent=1))

@@ -55,7 +55,7 @@ def calibrate(case: Case, name: str, peer_python: str) -> None:
             raise trtkit.TrtkitError(f"ModelOpt wrote no model. See {case.folder}, and check --peer-python.")
     elif name.startswith("int8"):
         output, precision = case.folder / f"{name}.onnx", trtkit.Precision(int8=True, calib_cache=_ranges(case, name))
-        shapes = _shapes(case, name)
+        shapes = shapes_of(case, name)
         trtkit.quantize(case.model, output, precision=precision, data=case.calibration, shapes=shapes, portable=True)
         output.unlink()
 
@@ -72,14 +72,14 @@ def build_and_score(case: Case, name: str, peer_python: str, jobs: int) -> None:
         write_row(case, name, {"build s": round(time.monotonic() - started, 1)} | row | found)
     if name != "implicit":
         row = {column: cell for column, cell in read_row(case, name).items() if column != "failed"}
-        write_row(case, name, row | _score(case, path))
+        write_row(case, name, row | score(case, path))
 
 
 def _ranges(case: Case, name: str) -> Path:
     return case.folder / f"{name}.calibration.cache"
 
 
-def _shapes(case: Case, name: str) -> dict[str, str]:
+def shapes_of(case: Case, name: str) -> dict[str, str]:
     least = {input: (1, *shape[1:]) if name in DYNAMIC else shape for input, shape in case.shapes.items()}
     return {input: str(ShapeRange(least[input], shape, shape)) for input, shape in case.shapes.items()}
 
@@ -88,7 +88,7 @@ def _build(case: Case, name: str, path: Path, options: trtkit.BuilderOptions) ->
     if name in BY_FLAGS:
         files.write(path, _by_flags(case, name, options))
         return {}
-    given: dict[str, Any] = {"data": case.calibration, "shapes": _shapes(case, name), "options": options}
+    given: dict[str, Any] = {"data": case.calibration, "shapes": shapes_of(case, name), "options": options}
     if name == "tuned":
         record = trtkit.tune(case.model, path, **given).record
     else:
@@ -132,7 +132,7 @@ def _by_flags(case: Case, name: str, options: trtkit.BuilderOptions) -> bytes:
     return compile_engine(backend, job).serialized
 
 
-def _score(case: Case, path: Path) -> Row:
+def score(case: Case, path: Path) -> Row:
     """Return the main figure of the model's first task, beside the float model's, on samples that no build has seen."""
     task = trtkit.TaskOptions(labels=case.labels)
     result = trtkit.evaluate(path, reference=case.model, data=case.evaluation, shapes=case.shapes, task=task)

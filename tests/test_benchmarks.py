@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import zoo
+from benchmarks import chart, zoo
 from benchmarks.jobs import run_jobs
 from tests.support import encoders, models, pictures
 from tests.support.builds import int8_layers
@@ -68,6 +68,27 @@ def test_calibration_builds_and_timing_can_each_have_a_run(benchmark, machine, c
         assert (row["metric"], row["samples"], row["jobs"], row["ranges"]) == ("top1", 12, 2, "4 samples, from cache")
     assert rows["flags"]["samples"] == 6 and rows["flags"]["score"] == rows["flags"]["float model"]
     assert "several at once" in capsys.readouterr().out
+
+
+def test_the_chart_has_a_bar_for_each_timed_engine(benchmark, machine, monkeypatch):
+    @machine.install("8.6").on_build
+    def slower_in_int8(engine):
+        engine.latency_ms = 60 if "INT8" in engine.flags else 40
+
+    rows = benchmark("model", "--samples=8", "--engines", "flags", "int8")
+    [axes] = chart.draw([*rows.values(), {"model": "other", "engine": "int8", "failed": "no kernel"}]).axes
+    assert [bar.get_width() for bar in axes.patches] == pytest.approx([1, 1.5], rel=0.05)
+    monkeypatch.setattr(sys, "argv", ["", "rows.json", "chart.svg"])
+    chart.main()
+    assert f"top1 {rows['int8']['score']:.3f}" in Path("chart.svg").read_text()
+
+
+def test_int8_is_scored_in_simulation_with_data_and_without(benchmark):
+    arguments = ("--simulate", "simulated", "simulated-no-data")
+    assert all("stopped" in row for row in benchmark("model", *arguments, "--minutes=0").values())
+    rows = benchmark("model", *arguments)
+    assert all(row["INT8 planned"] > 0.5 and row["agreement"] > 0.8 and row["samples"] == 12 for row in rows.values())
+    assert benchmark("model", *arguments, "--minutes=0") == rows and len(rows) == 2
 
 
 def test_a_failed_build_is_a_row_and_is_tried_again(benchmark, machine):

@@ -1,0 +1,63 @@
+"""Draws the rows that `python -m benchmarks --json` wrote: each engine's latency as a share of the flags'."""
+
+import argparse
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+ENGINES = {
+    "flags": ("TensorRT's FP16", "#b0b0b0"),
+    "modelopt": ("ModelOpt's INT8", "#e69f00"),
+    "fp16": ("trtkit --fp16", "#56b4e9"),
+    "int8": ("trtkit --int8", "#0072b2"),
+}
+
+
+def draw(rows: Sequence[Mapping[str, Any]]) -> Figure:
+    """Return a bar for each engine that was timed beside the flags, with its milliseconds and its score."""
+    timed = [row for row in rows if "of flags" in row and row["engine"] in ENGINES]
+    if not timed:
+        raise ValueError("no engine was timed beside the flags")
+    models = list(dict.fromkeys(row["model"] for row in timed))
+    engines = [name for name in ENGINES if any(row["engine"] == name for row in timed)]
+    figure = Figure((8, 1.2 + 0.22 * len(models) * (len(engines) + 1)), layout="constrained")
+    axes, height = figure.subplots(), 1 / (len(engines) + 1)
+    for index, name in enumerate(engines):
+        own, (label, colour) = [row for row in timed if row["engine"] == name], ENGINES[name]
+        places = [models.index(row["model"]) + (index - (len(engines) - 1) / 2) * height for row in own]
+        bars = axes.barh(places, [row["of flags"] for row in own], height, label=label, color=colour)
+        axes.bar_label(bars, list(map(_caption, own)), padding=4, fontsize=9)
+    jobs = max(row.get("jobs", 1) for row in timed)
+    machines = "; ".join(dict.fromkeys(row["on"] for row in timed)) + f", built {jobs} at once" * (jobs > 1)
+    axes.set_xlabel(f"Latency as a share of TensorRT's FP16 ({machines})")
+    axes.set_yticks(range(len(models)), models)
+    axes.margins(0.3, 0.02)
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=len(engines), frameon=False)
+    return figure
+
+
+def _caption(row: Mapping[str, Any]) -> str:
+    scored = f", {row['metric']} {row['score']:.3f}" if isinstance(row.get("score"), float) else ""
+    return f"{row['ms']:.3g} ms{scored}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.chart", description=__doc__)
+    parser.add_argument("rows", type=Path)
+    parser.add_argument("picture", type=Path, help="an .svg or .png file")
+    given = parser.parse_args()
+    try:
+        with rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):  # text stays text, and the ids repeat
+            draw(json.loads(given.rows.read_bytes())).savefig(given.picture, metadata={"Date": None})
+    except (OSError, ValueError) as error:
+        parser.error(f"{given.rows} is not drawn: {error}")
+
+
+if __name__ == "__main__":
+    main()
