@@ -7,6 +7,7 @@ import pytest
 from tests.support import models
 from trtkit.core.errors import InputError, UnsupportedError
 from trtkit.sources import resolve as resolving
+from trtkit.sources.info_files import read_info
 from trtkit.sources.resolve import resolve
 
 torch = pytest.importorskip("torch", reason="torch is not installed")
@@ -66,6 +67,25 @@ def test_a_picture_model_takes_the_size_that_its_processor_crops_to(tmp_path):
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(processor))
     (picture,) = onnx.load(resolve(tmp_path)).graph.input
     assert [size.dim_param or size.dim_value for size in picture.type.tensor_type.shape.dim] == ["batch", 3, 16, 16]
+
+
+def test_a_speech_model_is_exported_without_the_weight_that_only_training_reads(tmp_path):
+    convolutions = {"conv_dim": [8, 8], "conv_stride": [20, 8], "conv_kernel": [20, 8], "num_conv_pos_embeddings": 4}
+    model = transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(**convolutions, **SMALL)).eval()
+    weights = {name: each for name, each in model.state_dict().items() if "masked_spec_embed" not in name}
+    model.save_pretrained(tmp_path, state_dict=weights)
+    (tmp_path / "preprocessor_config.json").write_text('{"sampling_rate": 8000}')
+    feed, path = {"input_values": models.normal(1, 999)}, resolve(tmp_path)
+    np.testing.assert_allclose(models.run(onnx.load(path), feed)["logits"], result_of(model, feed).logits, atol=1e-4)
+    assert (read_info(path).shapes, read_info(path).task) == (("input_values:1x800..1x40000..1x240000",), "sequence")
+
+
+@pytest.mark.parametrize(("tag", "names"), [("r160_in1k", ("tench, Tinca tinca",)), ("birds", ())])
+def test_a_timm_model_of_imagenet_has_its_names(tmp_path, tag, names):
+    timm = pytest.importorskip("timm", reason="timm is not installed")
+    model = timm.create_model("test_resnet", pretrained_cfg_overlay={"tag": tag})
+    timm.models._hub.save_for_hf(model, tmp_path, safe_serialization=True)
+    assert read_info(resolve(tmp_path)).class_names[:1] == names
 
 
 def test_a_timm_model_has_its_own_weights(tmp_path):

@@ -22,6 +22,7 @@ from trtkit.spec.data import TOKENIZER_FILES, Preprocess
 
 # The default profile for text. Sentences and short passages fit the first, and BERT and its like end at the second.
 USUAL_TOKENS, MOST_TOKENS = 128, 512
+SECONDS = 0.1, 5, 30  # the default profile for a waveform: a syllable, a sentence, and a piece of a long recording
 
 Names = PathLike | Sequence[str] | None
 
@@ -29,7 +30,7 @@ _CONFIG, _PROCESSOR, _YAML = "config.json", "preprocessor_config.json", "metadat
 _ULTRALYTICS = {"classify": "classify", "detect": "detect", "segment": "instances", "pose": "pose", "obb": "rotated"}
 _HEADS = {
     "For(Image|Sequence|Audio)Classification": "classify",
-    "ForTokenClassification": "sequence",
+    "For(TokenClassification|CTC)": "sequence",
     "ForObjectDetection": "detect",
     "ForSemanticSegmentation": "segment",
 }
@@ -234,7 +235,14 @@ class _Reader:
             elif port.is_tokens and (source := info.sources.get("max_tokens") or info.sources.get("tokenizer")):
                 most = min(info.max_tokens or MOST_TOKENS, MOST_TOKENS)
                 shapes.append(f"{port.name}:{ShapeRange((batch, 1), (batch, min(USUAL_TOKENS, most)), (batch, most))}")
+            elif port.name == "input_values" and len(port.shape) == 2 and (rate := self._sampling_rate()):
+                shapes.append(f"{port.name}:{ShapeRange(*((batch, round(rate * each)) for each in SECONDS))}")
+                source = self.find(_PROCESSOR)
         self._set(source, shapes=tuple(shapes))
+
+    def _sampling_rate(self) -> float | None:
+        rate = self._json(_PROCESSOR).get("sampling_rate")
+        return rate if isinstance(rate, int | float) and 10 <= rate < 1e7 else None
 
 
 def _parse_yaml(text: str) -> Any:

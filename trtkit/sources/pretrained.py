@@ -2,33 +2,38 @@
 
 import importlib
 import inspect
-from collections.abc import Mapping
+import json
+import re
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
+from trtkit.core import files
 from trtkit.core.errors import InputError, UnsupportedError
 from trtkit.core.serialization import read_json
 from trtkit.sources.sentences import SentenceEmbedder
 from trtkit.sources.store import GRAPH
-from trtkit.sources.torch_export import Axes, Feed, export_module
+from trtkit.sources.torch_export import Axes, Call, Feed, export_module
 
 _BATCHES = (2, 1, 3)  # the first is traced, where a size of 1 would be taken for fixed. All are checked
 _LENGTHS = (12, 1, 20)
+_WAVE_LENGTHS = (8000, 1600, 12345)
 _SAFE = (".safetensors", ".safetensors.index.json")
 _BY_HAND = "Export it with Optimum, and give the ONNX file."
 
 
 def export_pretrained(folder: Path, target: Path, source: str) -> None:
-    """Write the model in `folder` into `target` as ONNX, with a dynamic batch, and a dynamic length for text."""
+    """Write the model in `folder` into `target` as ONNX. The batch is dynamic, as is the length of text or sound."""
     config = read_json(folder / "config.json")
     try:
         if "architecture" in config and "model_type" not in config:
-            _export_timm(folder, target, source)
+            _export_timm(folder, config, target, source)
         else:
             _export_transformers(folder, config, target, source)
     except SafetensorError as error:
@@ -42,13 +47,18 @@ def _library(name: str, source: str) -> Any:
         raise UnsupportedError(f"Exporting {source} needs {name}. Run `pip install 'trtkit[hub]'`.") from error
 
 
-def _export_timm(folder: Path, target: Path, source: str) -> None:
+def _export_timm(folder: Path, config: Mapping[str, Any], target: Path, source: str) -> None:
     # The weights are loaded here, since timm would turn to a pickle or to an address in the configuration.
     model = _library("timm", source).create_model(f"local-dir:{folder.absolute()}", pretrained=False)
     model.load_state_dict(load_file(folder / "model.safetensors"))
     output = "logits" if model.num_classes else "embedding"
     feeds, axes = _pictures(tuple(model.pretrained_cfg["input_size"]))
     export_module(model, feeds, axes, lambda inner, feed: {output: inner(*feed.values())}, target / GRAPH, source)
+    # timm keeps ImageNet's names itself, and a model's tag says that it was trained on them.
+    data, tag = _library("timm.data", source), model.pretrained_cfg.get("tag") or ""
+    if "label_names" not in config and re.search(r"in\d+k", tag) and (subset := data.infer_imagenet_subset(model)):
+        names = data.ImageNetInfo(subset).label_descriptions()
+        files.write(target / "config.json", json.dumps({**config, "label_names": names}))
 
 
 def _export_transformers(folder: Path, config: Mapping[str, Any], target: Path, source: str) -> None:
@@ -57,15 +67,18 @@ def _export_transformers(folder: Path, config: Mapping[str, Any], target: Path, 
     library.logging.set_verbosity_error()
     library.logging.disable_progress_bar()
     try:
-        model = _load(library, folder, config, source)
+        model, missing = _load(library, folder, config, source)
         takes = inspect.signature(model.forward).parameters
         kinds = [name for name in ("input_ids", "pixel_values") if name in takes]
+        kinds += ["input_values"] * hasattr(model.config, "conv_stride")  # other models give that name to a spectrogram
         if kinds != [model.main_input_name] or "decoder_input_ids" in takes:
             raise InputError(
-                f"{source} is a {type(model).__name__}, which is no model of one text or picture. {_BY_HAND}"
+                f"{source} is a {type(model).__name__}, which is no model of one text, picture or waveform. {_BY_HAND}"
             )
         if kinds == ["pixel_values"]:
             feeds, axes = _pictures((getattr(model.config, "num_channels", 3), *_size(folder, model.config, source)))
+        elif kinds == ["input_values"]:
+            feeds, axes = _waveforms()
         else:
             typed = "token_type_ids" in takes and getattr(model.config, "type_vocab_size", 0) > 1
             feeds, axes = _texts(model.config.vocab_size, "attention_mask" in takes, typed)
@@ -82,6 +95,8 @@ def _export_transformers(folder: Path, config: Mapping[str, Any], target: Path, 
             heads = {name: value for name, value in result.items() if not name.endswith(("_state", "_states"))}
             return heads if "logits" in result else dict(result)
 
+        if missing and _reads(missing, model, call, feeds[0]):
+            raise InputError(f"{source} has no weights for {missing[0]}, which would be random. Save the model again.")
         export_module(model, feeds, axes, call, target / GRAPH, source)
     finally:
         library.logging.set_verbosity(verbosity)
@@ -89,7 +104,18 @@ def _export_transformers(folder: Path, config: Mapping[str, Any], target: Path, 
             library.logging.enable_progress_bar()
 
 
-def _load(library: Any, folder: Path, config: Mapping[str, Any], source: str) -> Any:
+def _reads(weights: Sequence[str], model: Any, call: Call, feed: Feed) -> bool:
+    """Return whether an output depends on these weights, which become NaN. Some serve only in training."""
+    with torch.no_grad():
+        for name in weights:
+            if (weight := model.state_dict()[name]).is_floating_point():
+                weight.fill_(np.nan)
+        outputs = call(model, {name: torch.tensor(array) for name, array in feed.items()})
+    return any(torch.is_tensor(each) and each.isnan().any() for each in outputs.values())
+
+
+def _load(library: Any, folder: Path, config: Mapping[str, Any], source: str) -> tuple[Any, list[str]]:
+    """Return the model, and the weights that its files lack."""
     name = next(iter(config.get("architectures") or ()), "AutoModel")
     kind = getattr(library, name, None)
     known = isinstance(kind, type) and (name == "AutoModel" or issubclass(kind, library.PreTrainedModel))
@@ -114,10 +140,8 @@ def _load(library: Any, folder: Path, config: Mapping[str, Any], source: str) ->
     )  # fmt: skip
     missing = sorted(found["missing_keys"])
     if missing and all(key.startswith("pooler.") for key in missing):
-        model.pooler = None  # as an encoder that was saved without one
-    elif missing:
-        raise InputError(f"{source} has no weights for {missing[0]}, which would be random. Save the model again.")
-    return model.float()
+        model.pooler, missing = None, []  # as an encoder that was saved without one
+    return model.float(), missing
 
 
 def _size(folder: Path, config: Any, source: str) -> tuple[int, int]:
@@ -137,6 +161,12 @@ def _pictures(shape: tuple[int, ...]) -> tuple[list[Feed], Axes]:
     random = np.random.default_rng(0)
     feeds: list[Feed] = [{"pixel_values": random.standard_normal((rows, *shape), np.float32)} for rows in _BATCHES[:2]]
     return feeds, {"pixel_values": {0: "batch"}}
+
+
+def _waveforms() -> tuple[list[Feed], Axes]:
+    random, shapes = np.random.default_rng(0), zip(_BATCHES, _WAVE_LENGTHS, strict=True)
+    feeds: list[Feed] = [{"input_values": random.standard_normal(shape, np.float32)} for shape in shapes]
+    return feeds, {"input_values": {0: "batch", 1: "samples"}}
 
 
 def _texts(words: int, masked: bool, typed: bool) -> tuple[list[Feed], Axes]:
