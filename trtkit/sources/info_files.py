@@ -221,7 +221,8 @@ class _Reader:
 
     def default_shapes(self) -> None:
         """Give the inputs a size where more than their batch is open."""
-        info, shapes, source = self.info, [], None
+        info, shapes = self.info, []
+        source: Path | str | None = None
         for port in self._outline.inputs:
             if -1 not in port.shape[1:]:
                 continue
