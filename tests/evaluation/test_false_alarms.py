@@ -9,9 +9,9 @@ from tests.evaluation import prepared
 from tests.support import models
 from tests.support.models import normal
 from tests.support.quantizing import quantize
-from trtkit.evaluation.row_order import RowOrder
 from trtkit.execution.noise import own_noise
 from trtkit.execution.onnx_runner import OnnxRunner
+from trtkit.execution.row_order import RowOrder
 from trtkit.graph.inference import infer_types
 
 

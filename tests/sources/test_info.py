@@ -255,6 +255,14 @@ def test_with_no_pictures_bytes_and_deepstream_get_the_files_normalization(cli):
     assert "offsets=123.675;116.28;103.53" in Path("infer.txt").read_text()
 
 
+@pytest.mark.parametrize(("kind", "longest"), [("bert", 130), ("roberta", 128), ("mpnet", 128)])
+def test_the_longest_text_fits_the_table_of_positions(kind, longest):
+    write("m/config.json", {"model_type": kind, "vocab_size": 6, "hidden_size": 4, "max_position_embeddings": 130})
+    text = "(int64[N, L] input_ids) => (float[N, L, 4] y) { y = Gather(table, input_ids) }"
+    onnx.save(models.model(text, table=models.weight(6, 4)), "m/model.onnx")
+    assert read_info(Path("m/model.onnx")).shapes == (f"input_ids:1x1..1x128..1x{longest}",)
+
+
 def test_text_gets_the_models_tokenizer_and_a_profile(cli):
     pytest.importorskip("tokenizers")
     text = "(int64[N, L] input_ids) => (float[N, L, 4] y) { y = Gather(table, input_ids) }"

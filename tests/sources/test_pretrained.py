@@ -49,8 +49,9 @@ def test_a_classifier_is_exported_once_with_its_files(tmp_path, monkeypatch):
         resolve(tmp_path)
 
 
-def test_a_sentence_model_pools_and_normalizes(tmp_path):
-    model = bert(tmp_path)
+@pytest.mark.parametrize("named", ["BertModel", "BertForMaskedLM"])
+def test_a_sentence_model_pools_and_normalizes(tmp_path, named):
+    model = bert(tmp_path, architectures=[named])
     steps = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
     listed = [{"type": f"sentence_transformers.models.{kind}", "path": path} for kind, path in steps.items()]
     (tmp_path / "modules.json").write_text(json.dumps(listed))

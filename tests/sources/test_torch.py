@@ -95,6 +95,15 @@ def test_an_exported_program_keeps_its_dynamic_axes():
     np.testing.assert_allclose(got, net(x).detach(), atol=1e-5)
 
 
+def test_rows_that_tie_in_a_top_k_may_come_in_another_order():
+    # All scores tie, and torch and onnxruntime then pick in different orders.
+    picking = Function(lambda x: x.gather(1, (x[..., :1] > 99).float().topk(40, 1).indices.expand(-1, -1, 3)))
+    x = models.normal(1, 40, 3)
+    (got,) = models.run(onnx.load(as_path(picking, [torch.tensor(x)], ())[0]), {"x": x}).values()
+    assert not np.array_equal(got, picking(torch.tensor(x)))
+    np.testing.assert_array_equal(np.sort(got, 1), np.sort(x, 1))
+
+
 def test_an_export_that_differs_at_an_end_of_the_range_is_refused():
     branching = Function(lambda x: x * 2 if x.shape[1] > 6 else x + 1)
     with pytest.raises(TrtkitError, match=r"differs from it on x 1x8: 'output' has a relative error"):

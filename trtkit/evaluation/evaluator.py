@@ -20,11 +20,11 @@ from trtkit.data.dataset import Batch, Dataset
 from trtkit.evaluation.corners import label_of
 from trtkit.evaluation.gates import scaled, unfounded
 from trtkit.evaluation.recognition import find_agreements, find_losses, find_tasks, seen_outputs
-from trtkit.evaluation.row_order import RowOrder
 from trtkit.evaluation.sample import Case
 from trtkit.evaluation.scorecard import Scorecard
 from trtkit.evaluation.tally import Tally
 from trtkit.evaluation.task_set import Expected, TaskSet
+from trtkit.execution.row_order import RowOrder
 from trtkit.execution.runner import Runner
 from trtkit.graph.edit import tensors
 

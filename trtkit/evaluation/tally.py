@@ -11,13 +11,13 @@ from trtkit.core.shapes import Dims
 from trtkit.evaluation.error import COLLAPSE_ERROR, RelativeError, channel_axis
 from trtkit.evaluation.intervals import figures_of
 from trtkit.evaluation.metric import Agreement, Loss, Ratio
-from trtkit.evaluation.row_order import RowOrder
 from trtkit.evaluation.sample import Case
 from trtkit.evaluation.scorecard import Scorecard
 from trtkit.evaluation.task import FEW, Task
 from trtkit.evaluation.task_set import Expected
 from trtkit.evaluation.tasks.classify import is_class_scores
 from trtkit.evaluation.tasks.tensor import Error
+from trtkit.execution.row_order import RowOrder
 
 SLIGHT_ERROR = 0.02  # near-ties flip under any rounding, so decisions that differ under this error prove no collapse
 CORNER_EXCESS = 4  # times the samples' error; a corner is one sample, and single samples scatter about their mean

@@ -34,6 +34,8 @@ _HEADS = {
     "ForObjectDetection": "detect",
     "ForSemanticSegmentation": "segment",
 }
+# These number their positions from 2, so the table has two more rows than a text may have tokens.
+_POSITIONS_FROM_TWO = ("roberta", "xlm-roberta", "camembert", "mpnet", "longformer", "data2vec-text", "esm")
 _WIDTHS = ("hidden_sizes", "num_features", "hidden_size", "d_model", "dim", "n_embd")
 _MALFORMED = (InputError, KeyError, TypeError, ValueError, AttributeError, ArithmeticError, IndexError, RecursionError)
 
@@ -205,10 +207,13 @@ class _Reader:
         if tokenizer := next(filter(None, map(self.find, TOKENIZER_FILES)), None):
             self._set(tokenizer, tokenizer=os.path.abspath(tokenizer))  # noqa: PTH100, a link's target has no suffix
         sentences, tokens = "sentence_bert_config.json", "tokenizer_config.json"
+        positions = config.get("max_position_embeddings") or config.get("n_positions")
+        if isinstance(positions, int) and config.get("model_type") in _POSITIONS_FROM_TWO:
+            positions -= 2
         limits = [
             (self._json(sentences).get("max_seq_length"), sentences),
             (self._json(tokens).get("model_max_length"), tokens),
-            (config.get("max_position_embeddings") or config.get("n_positions"), _CONFIG),
+            (positions, _CONFIG),
         ]
         # A tokenizer with no limit states 1e30.
         if known := [(limit, name) for limit, name in limits if isinstance(limit, int) and 0 < limit < 1 << 31]:

@@ -88,7 +88,8 @@ def _export_transformers(folder: Path, config: Mapping[str, Any], target: Path, 
             model.sentence = embedder
 
         def call(inner: Any, feed: dict[str, Any]) -> Any:
-            result = inner(**feed, **fixed, return_dict=True)
+            # A sentence model pools the body's states, whatever head its configuration still names.
+            result = (inner.base_model if embedder else inner)(**feed, **fixed, return_dict=True)
             if embedder:
                 return {"sentence_embedding": inner.sentence(result.last_hidden_state, feed["attention_mask"])}
             # A model with a head also returns its body's states, which nobody deploys it for.

@@ -19,6 +19,7 @@ from trtkit.core.names import UniqueNames, listing
 from trtkit.core.scripts import users_code
 from trtkit.core.shapes import show
 from trtkit.execution.onnx_runner import OnnxRunner
+from trtkit.execution.row_order import RowOrder
 from trtkit.graph.load import load_model
 from trtkit.graph.modules import SCOPES, modules_of
 from trtkit.graph.save import save_model
@@ -165,13 +166,16 @@ def _save(model: ir.Model, path: Path, wrapper: str) -> None:
 
 
 def _check(path: Path, feeds: Sequence[Feed], expected: Sequence[Mapping[str, Any]], source: str) -> None:
-    with OnnxRunner(load_model(path)) as runner:
+    model = load_model(path)
+    order = RowOrder.of(model, (str(value.name) for value in model.graph.outputs))
+    with OnnxRunner(model) as runner:
         for feed, wanted in zip(feeds, expected, strict=True):
             try:
                 outputs = runner.run(feed)
             except TrtkitError as error:
                 raise InputError(f"The export of {source} does not run on {_shown(feed)}. {error}") from error
-            for (name, got), want in zip(outputs.items(), wanted.values(), strict=True):
+            matched = order.matched(outputs, dict(zip(outputs, map(_array, wanted.values()), strict=True)))
+            for (name, got), want in zip(matched.items(), wanted.values(), strict=True):
                 if fault := _difference(got, _array(want), _MAX_ERROR.get(want.dtype, _MAX_ERROR[torch.float32])):
                     raise TrtkitError(
                         f"The export of {source} differs from it on {_shown(feed)}: '{name}' {fault}. An export cannot "

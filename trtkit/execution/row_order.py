@@ -9,12 +9,12 @@ import numpy as np
 import onnx_ir as ir
 
 from trtkit.core.arrays import Array, Arrays
-from trtkit.evaluation.task import FEW
 from trtkit.graph.edit import constant, operand
 from trtkit.graph.layers import before_layers
 
 AT_THE_CUT = 10  # the last of this many parts of the rows may lose their places to candidates that nearly tied
 OTHER_ROW = 10  # times the median distance of matched rows; rounding alone does not move one row so much further
+FEWEST_ROWS = 8  # fewer results in the middle of a model are its experts or neighbours, and no rows of an output
 MOST_ROWS = 8192  # every pair of rows is compared, which for more takes over half a gigabyte
 
 
@@ -31,8 +31,7 @@ class RowOrder:
             return cls()
         body, behind = before_layers(model), dict[ir.Value, tuple[int, int]]()
         for place, node in enumerate(model.graph):
-            # A few results in the middle of a model are its experts or neighbours, and no rows of an output.
-            if node.op_type == "TopK" and (FEW if node in body else 2) <= (rows := _k_of(node)) <= MOST_ROWS:
+            if node.op_type == "TopK" and (FEWEST_ROWS if node in body else 2) <= (rows := _k_of(node)) <= MOST_ROWS:
                 behind |= dict.fromkeys(node.outputs, (place, rows))
             elif node.op_type not in ("Shape", "Size"):
                 for source in sorted((each for each in node.inputs if each in behind), key=behind.__getitem__):
