@@ -70,6 +70,19 @@ def test_a_picture_model_takes_the_size_that_its_processor_crops_to(tmp_path):
     assert [size.dim_param or size.dim_value for size in picture.type.tensor_type.shape.dim] == ["batch", 3, 16, 16]
 
 
+def test_a_detector_gives_only_its_last_stage(tmp_path, monkeypatch):
+    forward = transformers.YolosForObjectDetection.forward
+
+    def staged(self, pixel_values, return_dict):
+        result = forward(self, pixel_values, return_dict=return_dict)
+        return {**result, "intermediate_logits": result.logits / 2, "enc_topk_bboxes": result.pred_boxes / 2}
+
+    monkeypatch.setattr(transformers.YolosForObjectDetection, "forward", staged)
+    config = transformers.YolosConfig(image_size=[16, 16], patch_size=8, **SMALL)
+    transformers.YolosForObjectDetection(config).save_pretrained(tmp_path)
+    assert [output.name for output in onnx.load(resolve(tmp_path)).graph.output] == ["logits", "pred_boxes"]
+
+
 def test_a_speech_model_is_exported_without_the_weight_that_only_training_reads(tmp_path):
     convolutions = {"conv_dim": [8, 8], "conv_stride": [20, 8], "conv_kernel": [20, 8], "num_conv_pos_embeddings": 4}
     model = transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(**convolutions, **SMALL)).eval()

@@ -25,6 +25,8 @@ _BATCHES = (2, 1, 3)  # the first is traced, where a size of 1 would be taken fo
 _LENGTHS = (12, 1, 20)
 _WAVE_LENGTHS = (8000, 1600, 12345)
 _SAFE = (".safetensors", ".safetensors.index.json")
+# A model with a head also returns its body's states, and a detector its earlier stages. Nobody deploys it for those.
+_BESIDE_A_HEAD = re.compile(r"_states?$|^(intermediate|enc|init|initial|auxiliary)_")
 _BY_HAND = "Export it with Optimum, and give the ONNX file."
 
 
@@ -92,8 +94,7 @@ def _export_transformers(folder: Path, config: Mapping[str, Any], target: Path, 
             result = (inner.base_model if embedder else inner)(**feed, **fixed, return_dict=True)
             if embedder:
                 return {"sentence_embedding": inner.sentence(result.last_hidden_state, feed["attention_mask"])}
-            # A model with a head also returns its body's states, which nobody deploys it for.
-            heads = {name: value for name, value in result.items() if not name.endswith(("_state", "_states"))}
+            heads = {name: value for name, value in result.items() if not _BESIDE_A_HEAD.search(name)}
             return heads if "logits" in result else dict(result)
 
         if missing and _reads(missing, model, call, feeds[0]):
