@@ -76,3 +76,12 @@ def test_the_change_of_the_boxes(got, passes):
     figure = BoxChange([Criterion()])
     [value] = figure.values([figure.measure({}, {}, None, (got, WANT))]).values()
     assert (value < Detect.default_drop) == passes
+
+
+@pytest.mark.parametrize(("score", "passes"), [(0.2, True), (0.3, False)])
+def test_only_confident_boxes_count_behind_a_pictures_best(score, passes):
+    corners, scores = np.tile(CORNERS[0], (100, 1)), np.r_[np.full(20, 0.9), np.full(80, score)]
+    want = Boxes(corners, np.arange(100), scores)
+    figure = BoxChange([Criterion()])
+    [value] = figure.values([figure.measure({}, {}, None, (want[:20], want))]).values()
+    assert (value < Detect.default_drop) == passes

@@ -23,6 +23,7 @@ LAST_RIVAL = 6  # logits behind the winner, which is about where an ImageNet cla
 LEAST_PROBABILITY = 1e-4  # half precision keeps few digits of a smaller one, and no answer depends on it
 
 SEEN = 0.1  # a box with a lower score is seldom right, and has little weight in mAP
+BEST_BOXES = 20  # behind so many in its picture, the same goes for any box that is not confident. A DETR gives hundreds
 ENOUGH_BOXES = 2 * 8 * CONFIDENT**2  # in squared scores: eight barely confident boxes on each side, or one sure one
 LIKELIEST = 100  # candidates in a picture, as many as COCO scores
 LEAST_SCORE = 1e-6  # near the least that FP16 holds
@@ -106,9 +107,7 @@ class ScoreError(StandIn):
 class BoxChange(StandIn):
     """The squared errors of matched boxes' scores and overlaps, over the squares of the scores, by each criterion.
 
-    A box that the other side lacks is wrong by its whole score. On 128 labelled pictures of COCO, YOLOv8n lost 0, 0.6,
-    1.6 and 5.9 points of mAP at 0.014, 0.039, 0.049 and 0.12. DEIMv2 lost 0.6, 1.2 and 3.3 at 0.053, 0.12 and 0.15, and
-    YOLOX-nano 0.1 at 0.047.
+    A box that the other side lacks is wrong by its whole score. docs/gates.md has the mAP that was lost at each figure.
     """
 
     def __init__(self, criteria: Sequence[Criterion]) -> None:
@@ -118,7 +117,8 @@ class BoxChange(StandIn):
         """Return the sum of the errors by each criterion, and then that of the squared scores."""
         sums = np.zeros(len(self._criteria) + 1)
         for first, second in (answers, answers[::-1]):
-            seen, others = first[first.scores >= SEEN], second[second.scores >= SEEN / 4]
+            least = np.clip(np.sort(first.scores)[-BEST_BOXES:].min(initial=1), SEEN, CONFIDENT)
+            seen, others = first[first.scores >= least], second[second.scores >= SEEN / 4]
             squares = np.square(seen.scores.astype(np.float64))
             for index, criterion in enumerate(self._criteria):
                 lost = 1 - compare(others, seen, criterion.similarity).clip(0, 1)

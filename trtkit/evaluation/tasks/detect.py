@@ -110,7 +110,7 @@ class Detect(Task):
     has_boxes = True
     floor = 0.75
     evidence = FEW
-    default_drop = 0.025  # YOLOX-nano loses 0.8 point of mAP at 0.019, and 1.2 at 0.032
+    default_drop = 0.025  # a point of mAP is 0.026 for YOLOX-nano, and 0.036 for DEIMv2
     chance_causes = (
         "the preprocessing (--preprocess, --bgr, --no-scale), the labels' class order, and that the outputs "
         "are read as they should be"
