@@ -144,6 +144,17 @@ def test_int8_that_clips_at_the_largest_shape_returns_to_float(tmp_path):
     assert ungated.accuracy.collapsed_at == "x:1x512x32"
 
 
+def test_a_close_call_at_the_smallest_shape_is_no_collapse(tmp_path):
+    text = """(float[N, L, 32] x) => (float[N, 2] logits) {
+        a = MatMul (x, w0)  mean = ReduceMean <keepdims = 0, axes = [1]> (a)  b = MatMul (mean, w1)  logits = Sub (b, tie)
+    }"""
+    data, head = normal(60, 4, 32), W["w1"][:, :2].copy()
+    proto = models.model(text, w0=W["w0"], w1=head, tie=data[0, 0] @ W["w0"] @ head + np.float32(1e-4))
+    data[:, 0] = data[0, 0]  # all that the smallest shape keeps of a sample
+    result = reduce(tmp_path, proto, trtkit.Precision(int8=True), data, "x:1x1x32..1x4x32..1x4x32")
+    assert result.accuracy.shapes == ("x:1x1x32",) and "a_node" not in result.int8.float_nodes
+
+
 def test_a_shape_that_is_too_large_to_simulate_is_named(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(corners, "CPU_BYTES", 1 << 20)
     reduce(tmp_path, summing(1), shapes="x:1x1x32..1x64x32..1x4096x32")

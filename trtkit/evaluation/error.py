@@ -36,6 +36,11 @@ class RelativeError:
     def value(self) -> float:
         return float(_ratio(self.squares[0].sum(), self.squares[1].sum()))
 
+    def beside(self, usual: "RelativeError") -> float:
+        """Return the error relative to the size of the `usual` values, if those are larger than its own."""
+        least = usual.squares[1].sum() * self.compared / max(usual.compared, 1)
+        return float(_ratio(self.squares[0].sum(), np.maximum(self.squares[1].sum(), least)))
+
     def loss(self) -> float:
         """Return the squared error with a part for each channel, so that no search trades scores for coordinates."""
         return self.value**2 + float(np.square(np.minimum(_per_channel(*self.squares[:2]), 1)).mean()) / CHANNEL_SHARE

@@ -40,7 +40,7 @@ class Tally:
         self._synthetic = False
         self._errors: dict[str, RelativeError] = {}
         self._sums: dict[Ratio, tuple[float, float]] = dict.fromkeys([*agreements, *losses], (0, 0))
-        self._corners: dict[str, dict[str, RelativeError]] = defaultdict(dict)
+        self._corners: dict[str, dict[str, float]] = {}
         self._by_sample: dict[str, list[tuple[float, float]]] = defaultdict(list)
         tasks = scorecard.tasks.chosen if scorecard else {}
         self._task_of = {name: task for task in tasks if task.kind != "metric" for name in task.outputs}
@@ -62,8 +62,17 @@ class Tally:
             self._add_ratios([agreement], case, got if agreement.kind == "boxes" else matched)
 
     def add_corner(self, label: str, case: Case, got: Arrays) -> None:
-        """Count a feed at an end of a profile, of which only the errors matter."""
-        self._add_errors(self._corners[label], case, self._order.matched(got, case.want))
+        """Count a feed at an end of a profile, after the samples. Only its errors matter.
+
+        A few values may all lie near zero by chance, as the logits of a close call do. So those are measured against
+        the samples' size.
+        """
+        errors: dict[str, RelativeError] = {}
+        self._add_errors(errors, case, self._order.matched(got, case.want))
+        few = {name for name in errors.keys() & self._errors.keys() if math.prod(case.want[name].shape[1:]) < FEW}
+        self._corners[label] = {
+            name: error.beside(self._errors[name]) if name in few else error.value for name, error in errors.items()
+        }
 
     def _add_errors(self, errors: dict[str, RelativeError], case: Case, got: Arrays) -> None:
         for name, shape in self._shapes.items():
@@ -150,14 +159,13 @@ class Tally:
             output = replace(output, low=figure.low, high=figure.high)
         return output
 
-    def _breaks_at(self, corner: Mapping[str, RelativeError]) -> bool:
+    def _breaks_at(self, corner: Mapping[str, float]) -> bool:
         return any(
-            error.value > max(COLLAPSE_ERROR, CORNER_EXCESS * self._errors[name].value)
-            for name, error in corner.items()
+            error > max(COLLAPSE_ERROR, CORNER_EXCESS * self._errors[name].value) for name, error in corner.items()
         )
 
     def _with_corners(self, output: OutputError) -> OutputError:
-        worst = max((errors[output.name].value for errors in self._corners.values()), default=0)
+        worst = max((errors[output.name] for errors in self._corners.values()), default=0)
         return replace(output, error=worst, low=None, high=None) if worst > output.error else output
 
     def _looks_collapsed(self, output: OutputError, agreement: Agreement | None) -> bool:
