@@ -70,6 +70,20 @@ def test_the_error_of_a_plain_tensor(compare):
     assert values(compare(1.1 * normal(8, 4), normal(8, 4))) == pytest.approx({"error": 0.1}, 1e-4)
 
 
+@pytest.mark.parametrize(
+    ("names", "tasks"), [(("start_logits", "end_logits"), ()), (("end_logits", "start_logits"), ()), ("ab", "span")]
+)
+def test_an_answer_in_a_text_is_judged_by_its_two_ends(tmp_path, names, tasks):
+    start, end = 9 * np.eye(20)[:10], 9 * np.eye(20)[3:13]
+    late = np.vstack([end[:8], np.roll(end[8:], 1, 1)])
+    tables = {"got": (start, late), "want": (start, end)}
+    model, reference = (
+        lookup.model(tmp_path / f"{side}.onnx", **dict(zip(names, each, strict=True))) for side, each in tables.items()
+    )
+    result = evaluate(model, lookup.pictures(tmp_path / "images", 10), reference, tasks=tasks)
+    assert [task.kind for task in result.tasks] == ["span"] and values(result) == pytest.approx({"agreement": 0.9})
+
+
 def test_a_ctc_model_is_judged_by_what_it_reads(compare):
     def read(tokens):
         return softmax(9 * np.eye(30)[np.tile(tokens, (4, 1))])

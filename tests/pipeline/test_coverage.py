@@ -146,7 +146,8 @@ def test_int8_that_clips_at_the_largest_shape_returns_to_float(tmp_path):
 
 def test_a_close_call_at_the_smallest_shape_is_no_collapse(tmp_path):
     text = """(float[N, L, 32] x) => (float[N, 2] logits) {
-        a = MatMul (x, w0)  mean = ReduceMean <keepdims = 0, axes = [1]> (a)  b = MatMul (mean, w1)  logits = Sub (b, tie)
+        a = MatMul (x, w0)  mean = ReduceMean <keepdims = 0, axes = [1]> (a)
+        b = MatMul (mean, w1)  logits = Sub (b, tie)
     }"""
     data, head = normal(60, 4, 32), W["w1"][:, :2].copy()
     proto = models.model(text, w0=W["w0"], w1=head, tie=data[0, 0] @ W["w0"] @ head + np.float32(1e-4))

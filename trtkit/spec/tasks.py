@@ -24,6 +24,7 @@ KINDS = (
     "image",
     "multilabel",
     "rank",
+    "span",
     "signal",
     "tensor",
 )

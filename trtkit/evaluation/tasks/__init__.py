@@ -13,6 +13,7 @@ from trtkit.evaluation.tasks.rotated import Rotated
 from trtkit.evaluation.tasks.segment import Segment
 from trtkit.evaluation.tasks.sequence import Tokens
 from trtkit.evaluation.tasks.signal import Signal
+from trtkit.evaluation.tasks.span import Span
 from trtkit.evaluation.tasks.tensor import Tensor
 
 # An output has the first that it looks like. `KINDS` of `spec/tasks.py` has the same names, for --help.
@@ -25,6 +26,7 @@ TASKS: dict[str, type[Task]] = {
         Detect,
         Multilabel,
         Signal,
+        Span,
         Classify,
         Rank,
         Tokens,
