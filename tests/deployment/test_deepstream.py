@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import trtkit
-from tests.support import models
+from tests.support import models, pictures
 from tests.support.builds import IMAGES, RANGE, edit_record, listed, record_version_compatibility
 from trtkit.core import files
 from trtkit.core.shapes import TensorSpec
@@ -189,6 +189,17 @@ def test_another_input_is_refused_and_the_remedy_works(export, inputs):
     done = export(*shape, "--feed", "gain:2", text=text)
     assert (done.code, done.keys) == (2, None) and "--freeze gain:VALUE" in done.err
     assert export(*shape, "--freeze", "gain:2").keys["batch-size"] == "8"
+
+
+def test_all_that_the_next_build_needs_is_named_at_once(cli):
+    text = """(float[1, 1, 1, 1] gain, float[1, 3, 16, 16] x) => (float[1, 4, 14, 14] y) {
+        c = Conv (x, w)  y = Mul (c, gain)
+    }"""
+    models.save(models.model(text, w=models.weight(4, 3, 3, 3)), "net.onnx")
+    pictures.folder(Path("photos"), 8)
+    assert cli("build", "net.onnx", "--fp16", "--images", "photos", "--feed", "gain:2").code == 0
+    done = cli("export", "net.trt", "--deepstream", "nvinfer.txt")
+    assert done.code == 2 and "--freeze gain:VALUE" in done.err and "--preprocess imagenet" in done.err
 
 
 def test_the_dla_core_and_the_plugin_library_are_named(export):

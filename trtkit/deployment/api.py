@@ -140,8 +140,6 @@ def _preprocessing(engine: Path, record: Record | None) -> Preprocess:
         return ahead_of(record.ends.front, Preprocess())
     spec = built_with(record)
     data, stated = spec.data, spec.info and spec.info.preprocessing
-    if isinstance(data, FoundImages):
-        data.require_one("--deepstream", "Build the engine again with")
     given = getattr(data, "preprocess", None)
     if not isinstance(data, ImageFolder) and (given is None or is_default(given)):
         given = stated and Preprocess(**stated)
@@ -169,6 +167,8 @@ def _obstacles(record: Record | None, plugins: Sequence[str], folder: Path | Non
         )
     if nvinfer and len(libraries := [plugin for plugin in plugins if not is_python(plugin)]) > 1:
         yield f"nvinfer loads one library, and the engine has {listing(libraries)}. Link them, and build again."
+    if nvinfer and isinstance(data := built_with(record).data, FoundImages) and data.others:
+        yield data.question("--deepstream", "Build the engine again with")
     if nvinfer and built_with(record).options.version_compatible:
         yield "nvinfer does not load a version-compatible engine. Build it without --version-compatible."
     versions = [int(path.name) for path in folder.glob("*/") if path.name.isdecimal()] if folder else []

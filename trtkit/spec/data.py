@@ -175,13 +175,16 @@ class FoundImages(ImageFolder):
         """The options that name each convention."""
         return "; or ".join(map(as_options, self.conventions))
 
-    def require_one(self, subject: str, remedy: str = "Give") -> None:
-        """Ask which convention is right, if several are left and the `subject` must build one in."""
+    def question(self, subject: str, remedy: str = "Give") -> str:
+        """Return the sentences that ask which convention is right, for a `subject` that must build one in."""
+        return (
+            f"{subject} builds the preprocessing in, and nothing says which this model takes. "
+            f"{remedy} the one that it was trained with, which is probably {self.choices}."
+        )
+
+    def require_one(self, subject: str) -> None:
         if self.others:
-            raise InputError(
-                f"{subject} builds the preprocessing in, and nothing says which this model takes. "
-                f"{remedy} the one that it was trained with, which is probably {self.choices}."
-            )
+            raise InputError(self.question(subject))
 
 
 def lacks_preprocessing(data: object) -> TypeGuard[ImageFolder]:
