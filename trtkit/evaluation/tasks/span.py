@@ -18,7 +18,8 @@ class Span(Task):
     picks_a_class = True
     floor = 0.7
     evidence = FEW
-    default_drop = 0.015  # half a classifier's, since an answer changes with either of its ends
+    # Half a classifier's, since an answer changes with either end. At 0.007, DistilBERT changed 1.2% of 253 answers.
+    default_drop = 0.015
     description = "the tokens at which an answer starts and ends"
     without_labels = (PositionAgreement(),)
 
