@@ -165,12 +165,14 @@ def _obstacles(record: Record | None, plugins: Sequence[str], folder: Path | Non
             f"Neither Triton nor DeepStream loads the Python plugin {plugin}. "
             "Build with the plugin as a shared library, or with ONNX's own operators in its place."
         )
-    if nvinfer and len(libraries := [plugin for plugin in plugins if not is_python(plugin)]) > 1:
-        yield f"nvinfer loads one library, and the engine has {listing(libraries)}. Link them, and build again."
-    if nvinfer and isinstance(data := built_with(record).data, FoundImages) and data.others:
-        yield data.question("--deepstream", "Build the engine again with")
-    if nvinfer and built_with(record).options.version_compatible:
-        yield "nvinfer does not load a version-compatible engine. Build it without --version-compatible."
+    if nvinfer:
+        spec = built_with(record)
+        if len(libraries := [plugin for plugin in plugins if not is_python(plugin)]) > 1:
+            yield f"nvinfer loads one library, and the engine has {listing(libraries)}. Link them, and build again."
+        if isinstance(spec.data, FoundImages) and spec.data.others:
+            yield spec.data.question("--deepstream", "Build the engine again with")
+        if spec.options.version_compatible:
+            yield "nvinfer does not load a version-compatible engine. Build it without --version-compatible."
     versions = [int(path.name) for path in folder.glob("*/") if path.name.isdecimal()] if folder else []
     if (latest := max(versions, default=1)) > 1:
         yield (

@@ -108,10 +108,11 @@ def _export_transformers(folder: Path, config: Mapping[str, Any], target: Path, 
 
 def _reads(weights: Sequence[str], model: Any, call: Call, feed: Feed) -> bool:
     """Return whether an output depends on these weights, which become NaN. Some serve only in training."""
+    state = model.state_dict()
     with torch.no_grad():
         for name in weights:
-            if (weight := model.state_dict()[name]).is_floating_point():
-                weight.fill_(np.nan)
+            if state[name].is_floating_point():
+                state[name].fill_(np.nan)
         outputs = call(model, {name: torch.tensor(array) for name, array in feed.items()})
     return any(torch.is_tensor(each) and each.isnan().any() for each in outputs.values())
 

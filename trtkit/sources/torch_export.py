@@ -174,9 +174,9 @@ def _check(path: Path, feeds: Sequence[Feed], expected: Sequence[Mapping[str, An
                 outputs = runner.run(feed)
             except TrtkitError as error:
                 raise InputError(f"The export of {source} does not run on {_shown(feed)}. {error}") from error
-            matched = order.matched(outputs, dict(zip(outputs, map(_array, wanted.values()), strict=True)))
-            for (name, got), want in zip(matched.items(), wanted.values(), strict=True):
-                if fault := _difference(got, _array(want), _MAX_ERROR.get(want.dtype, _MAX_ERROR[torch.float32])):
+            arrays = dict(zip(outputs, map(_array, wanted.values()), strict=True))
+            for (name, got), want in zip(order.matched(outputs, arrays).items(), wanted.values(), strict=True):
+                if fault := _difference(got, arrays[name], _MAX_ERROR.get(want.dtype, _MAX_ERROR[torch.float32])):
                     raise TrtkitError(
                         f"The export of {source} differs from it on {_shown(feed)}: '{name}' {fault}. An export cannot "
                         "follow random numbers, state between calls, or Python's branches on a size."
