@@ -88,7 +88,7 @@ def main() -> int:
     given = parser.parse_args()
     given.folder.mkdir(parents=True, exist_ok=True)
     jobs = {given.folder / f"{name}.log": partial(build, given, name) for name in ("raw", "decoded")}
-    if any(dict(run_jobs(jobs, len(jobs), math.inf)).values()):
+    if any(dict(run_jobs(jobs, 1, math.inf)).values()):
         return 1
     if reason := why_no_engines(trtkit.BuilderOptions()):
         sys.exit(f"Nothing is measured: {reason}.")

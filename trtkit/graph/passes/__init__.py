@@ -20,6 +20,7 @@ from trtkit.graph.passes.grouped_depthwise import group_depthwise
 from trtkit.graph.passes.masks import narrow_masks
 from trtkit.graph.passes.normalizations import RMS_OPSET, fuse_layer_norms, fuse_rms_norms
 from trtkit.graph.passes.patch_embedding import patches_as_matmul
+from trtkit.graph.passes.projection_shortcuts import merge_shortcuts
 from trtkit.graph.passes.rewriter import Rewriter, Setting
 from trtkit.graph.passes.row_moves import gather_moved_rows
 from trtkit.graph.passes.space_to_depth import stack_by_transpose
@@ -89,6 +90,7 @@ PASSES = (
     Pass("unread-rows", "products with unread rows", skip_unread_rows, either_way=True, late=True),
     Pass("flat-products", "flattened products", flatten_products, either_way=True, late=True),
     Pass("grouped-depthwise", "grouped depthwise layers", group_depthwise, either_way=True, late=True),
+    Pass("projection-shortcuts", "projection shortcuts", merge_shortcuts, either_way=True, late=True),
     Pass("window-masks", "window masks", windows_as_heads, either_way=True, needs="one bias", late=True),
     Pass("gelu-epilogues", "GELU epilogues", gelus_as_epilogues, needs="tanh epilogue", late=True, exact=False),
 )

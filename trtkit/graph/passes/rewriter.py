@@ -22,6 +22,7 @@ class Setting:
 
     The `kept` tensors must survive, and no operator may be newer than `opset`. Only a model that is `reduced` in
     precision may get a rewrite that is nearly exact. With `half`, all but the `fp32_nodes` run in half precision.
+    With `own_pairs`, the Q/DQ pairs are trtkit's and not the user's, so their weights may be rounded anew.
     """
 
     kept: Collection[str] = ()
@@ -29,6 +30,7 @@ class Setting:
     reduced: bool = False
     half: bool = False
     fp32_nodes: Collection[str] = ()
+    own_pairs: bool = False
 
 
 class Rewriter(Editor):
@@ -39,12 +41,12 @@ class Rewriter(Editor):
 
     def __init__(self, model: ir.Model, setting: Setting) -> None:
         super().__init__(model)
-        self.kept, self.opset, self.reduced, self._setting = setting.kept, setting.opset, setting.reduced, setting
+        self.kept, self.opset, self.reduced, self.setting = setting.kept, setting.opset, setting.reduced, setting
         self.known, self.origins = Analysis(model), deepcopy(origins_of(model))
         self._places = {node: place for place, node in enumerate(model.graph)}
 
     def is_half(self, node: ir.Node) -> bool:
-        return self._setting.half and node.name not in self._setting.fp32_nodes
+        return self.setting.half and node.name not in self.setting.fp32_nodes
 
     def nodes(self, *op_types: str) -> list[ir.Node]:
         """The main graph's standard nodes of these types, as they are now."""
