@@ -40,7 +40,7 @@ def _arguments() -> argparse.Namespace:
     add("--scored", type=count, help="score on so many")
     add("--calibrate", action="store_true", help="only calibrate, also where there is a GPU")
     add("--simulate", nargs="+", choices=simulation.NAMES, help="only score these INT8 models, on the CPU")
-    add("--jobs", type=count, default=1, help="build so many at once, which disturbs the choice of kernels")
+    add("--jobs", type=count, default=1, help="work on so many models at once; TensorRT builds for one at a time")
     add("--minutes", type=float, default=math.inf, help="then stop the builds, and time what was built")
     add("--rounds", type=count, default=5, help="of timing, each about 0.4 s for an engine")
     add("--json", type=Path, help="write the rows here too")
@@ -73,7 +73,7 @@ def _calibrate(steps: Sequence[tuple[Case, str]], given: argparse.Namespace, dea
 
 def _build(steps: Sequence[tuple[Case, str]], given: argparse.Namespace, deadline: float) -> None:
     left = {case.folder / f"{name}.log": (case, name) for case, name in steps if not engines.is_done(case, name)}
-    work = partial(engines.build_and_score, peer_python=given.peer_python, jobs=min(given.jobs, len(left)))
+    work = partial(engines.build_and_score, peer_python=given.peer_python)
     for log, failure in run_jobs({log: partial(work, *step) for log, step in left.items()}, given.jobs, deadline):
         if failure:
             engines.write_row(*left[log], engines.read_row(*left[log]) | {"failed": failure})
@@ -106,8 +106,6 @@ def _timed_rows(cases: Mapping[str, Case], given: argparse.Namespace) -> Iterato
         rows |= {name: STOPPED for name in _wanted(case, given.engines) if name not in rows}
         if rows:
             print_table(f"{model}, batch {case.entry.batch}", rows)
-        if any(row.get("jobs", 1) != 1 for row in rows.values()):
-            print("\nEngines with `jobs` over 1 were built several at once, which disturbs the choice of kernels.")
         for name, row in rows.items():
             yield {"model": model, "engine": name, "batch": case.entry.batch, **row}
 

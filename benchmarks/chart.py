@@ -31,8 +31,7 @@ def draw(rows: Sequence[Mapping[str, Any]]) -> Figure:
         places = [models.index(row["model"]) + (index - (len(engines) - 1) / 2) * height for row in own]
         bars = axes.barh(places, [row["of flags"] for row in own], height, label=label, color=colour)
         axes.bar_label(bars, list(map(_caption, own)), padding=4, fontsize=9)
-    jobs = max(row.get("jobs", 1) for row in timed)
-    machines = "; ".join(dict.fromkeys(row["on"] for row in timed)) + f", built {jobs} at once" * (jobs > 1)
+    machines = "; ".join(dict.fromkeys(row["on"] for row in timed))
     axes.set_xlabel(f"Latency as a share of TensorRT's FP16 ({machines})")
     axes.set_yticks(range(len(models)), models)
     axes.margins(0.3, 0.02)

@@ -10,6 +10,7 @@ from typing import Any
 
 import trtkit
 from benchmarks import quantizers
+from benchmarks.jobs import Turns
 from benchmarks.measure import Row
 from benchmarks.workload import Workload
 from benchmarks.zoo import CNN, DYNAMIC, Case
@@ -60,16 +61,18 @@ def calibrate(case: Case, name: str, peer_python: str) -> None:
         output.unlink()
 
 
-def build_and_score(case: Case, name: str, peer_python: str, jobs: int) -> None:
-    """Build an engine and score it, and store its row after each step. `jobs` is how many builds share the GPU."""
+def build_and_score(case: Case, name: str, peer_python: str) -> None:
+    """Build an engine and score it, and store its row after each step."""
     path, timings = case.folder / f"{name}.trt", case.folder / "timing.cache"
     if not is_built(case, name):
         if name == "modelopt":
             calibrate(case, name, peer_python)
-        row: Row = {"timing cache": "warm" if timings.exists() else "empty", "jobs": jobs}
-        started = time.monotonic()
-        found = _build(case, name, path, trtkit.BuilderOptions(timing_cache=timings))
-        write_row(case, name, {"build s": round(time.monotonic() - started, 1)} | row | found)
+        row: Row = {"timing cache": "warm" if timings.exists() else "empty"}
+        started, turns = time.monotonic(), Turns(case.folder.parent / "builder.lock")
+        options = trtkit.BuilderOptions(timing_cache=timings, measure_latency=name == "tuned")
+        with turns.taken():
+            found = _build(case, name, path, options)
+        write_row(case, name, {"build s": round(time.monotonic() - started - turns.waited, 1)} | row | found)
     if name != "implicit":
         row = {column: cell for column, cell in read_row(case, name).items() if column != "failed"}
         write_row(case, name, row | score(case, path))

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from filelock import FileLock, Timeout
 
 from benchmarks import __main__ as command
 from benchmarks import chart, zoo
@@ -60,14 +61,23 @@ def test_calibration_builds_and_timing_can_each_have_a_run(benchmark, machine, c
     first = benchmark("model", "--samples=8", "--scored=6", "--engines", "flags", "fp16")
     assert list(first) == ["flags", "fp16"] and [row["timing cache"] for row in first.values()] == ["empty", "warm"]
     assert "stopped" in benchmark("model", "--samples=8", "--minutes=0")["int8"] and len(machine.engines) == 2
-    assert "several at once" not in capsys.readouterr().out
     rows = benchmark("model", "--samples=8", "--jobs=4")
     assert len(machine.engines) == 4 and machine.engines[-1].profiles[0]["input"][0] == (1, 3, 16, 16)
     for row in (rows["int8"], rows["int8-dynamic"]):
         assert row["of flags"] == pytest.approx(0.75, rel=0.05) and row["error"] > rows["fp16"]["error"]
-        assert (row["metric"], row["samples"], row["jobs"], row["ranges"]) == ("top1", 12, 2, "4 samples, from cache")
+        assert (row["metric"], row["samples"], row["ranges"]) == ("top1", 12, "4 samples, from cache")
     assert rows["flags"]["samples"] == 6 and rows["flags"]["score"] == rows["flags"]["float model"]
-    assert "several at once" in capsys.readouterr().out
+
+
+def test_tensorrt_builds_for_one_job_at_a_time(benchmark, machine):
+    @machine.install("8.6").on_build
+    def is_kept_waiting(_):
+        with pytest.raises(Timeout):
+            FileLock("out/builder.lock").acquire(0)
+
+    assert "ms" in benchmark("model", "--engines", "flags", "fp16")["fp16"] and len(machine.engines) == 2
+    with FileLock("out/builder.lock", 0) as lock:
+        assert lock.is_locked
 
 
 def test_the_chart_has_a_bar_for_each_timed_engine(benchmark, machine, monkeypatch):

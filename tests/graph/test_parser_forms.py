@@ -148,13 +148,13 @@ def test_an_ordinary_model_is_not_copied(tmp_path):
     assert for_every_parser(model) is model
 
 
+@pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize("shifted", ["s = Mul (x, factors)", "m = Mul (x, factors)  s = Add (m, step)"])
-def test_a_mul_by_channel_reaches_its_q_with_a_shift_for_each_channel(tmp_path, shifted):
+def test_a_mul_by_channel_before_a_q_has_its_factors_computed(tmp_path, shifted, sign):
     text = f"""(float[2, 16, 4, 4] x) => (float[2, 16, 4, 4] y) {{
         {shifted}  q = QuantizeLinear (s, step)  y = DequantizeLinear (q, step)
     }}"""
-    proto = models.model(text, factors=WEIGHTS["gain"].reshape(16, 1, 1), step=0.1)
+    proto = models.model(text, factors=sign * abs(WEIGHTS["gain"]).reshape(16, 1, 1), step=0.1)
     result = rewritten(tmp_path, proto)
-    (add,) = result.graph[-2].predecessors()
-    assert add.op_type == "Add" and add.inputs[1].shape == (16, 1, 1) and for_every_parser(result) is result
+    assert result.graph[1].inputs[1].producer() is result.graph[0] and for_every_parser(result) is result
     np.testing.assert_array_equal(*(models.run(each, {"x": X})["y"] for each in (ir.to_proto(result), proto)))

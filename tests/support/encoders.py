@@ -40,7 +40,7 @@ def _block(source, n):
         total{n} = Add (down{n}, middle{n})  {_norm(f"total{n}", f"state{n}")}"""
 
 
-def bert(blocks=1, width=64, head=32, length=16, batch="N"):
+def bert(blocks=1, width=64, head=32, length=16, batch="N", causal=False):
     """LayerNorm and GELU are in pieces, the mask is float32's most negative number, and the values are uneven."""
     weights = {}
     for n in range(blocks):
@@ -53,11 +53,13 @@ def bert(blocks=1, width=64, head=32, length=16, batch="N"):
         weights[f"b_v{n}"] *= gains
         weights[f"w_o{n}"] /= gains[:, None]
     body = "".join(_block(f"state{n - 1}" if n else "embedded", n) for n in range(blocks))
+    weights |= {"past": np.tri(length)} if causal else {}
+    seen = "keys = Cast <to = 1> (spread)  seen = Mul (keys, past)" if causal else "seen = Cast <to = 1> (spread)"
     return models.model(
         f"""(int64[{batch}, {length}] input_ids, int64[{batch}, {length}] attention_mask)
             => (float[{batch}, {length}, {width}] state{blocks - 1}) {{
             words = Gather (table, input_ids)  {_norm("words", "embedded")}
-            spread = Unsqueeze (attention_mask, mask_axes)  seen = Cast <to = 1> (spread)
+            spread = Unsqueeze (attention_mask, mask_axes)  {seen}
             unseen = Sub (one, seen)  hidden = Mul (unseen, lowest)
             {body}
         }}""",

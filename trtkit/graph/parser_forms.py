@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from trtkit.core.arrays import Array
 from trtkit.graph.edit import Editor, cast_after, constant, name_of, operand, replace_output, source_of
+from trtkit.graph.layers import weight_of
 from trtkit.graph.ops import FLOAT, HALF_TYPES
 from trtkit.graph.opsets import opset_of
 from trtkit.graph.origins import origins_of, set_origins
@@ -80,26 +80,30 @@ def _rules(node: ir.Node, opset: int) -> Iterator[Callable[["_NodeEditor"], obje
         yield lambda edit: edit.node.replace_input_with(0, edit.add("Max", *[edit.node.inputs[0]] * 2))
     elif half and parsed_only_in_fp32(node, half):
         yield _NodeEditor.widen
-    elif op == "QuantizeLinear" and _channel_factors(data) is not None:
-        yield _shift_each_channel
+    elif op == "QuantizeLinear" and _mul_by_channel(data):
+        yield _compute_factors
 
 
-def _channel_factors(value: ir.Value | None) -> Array | None:
-    """Return the factors of a Mul by channel that makes a feature map, if at most one number is then added to it."""
+def _mul_by_channel(value: ir.Value | None) -> ir.Node | None:
+    """Return the Mul by a constant for each channel that makes a feature map, if at most one number is then added."""
     if (add := made_by(value, "Add")) and scalar(add.inputs[1]) is not None:
         value = add.inputs[0]
     factors = constant(mul.inputs[1]) if (mul := made_by(value, "Mul")) else None
-    return factors if factors is not None and factors.ndim > 1 and 1 < len(factors) == factors.size else None
+    return mul if factors is not None and factors.ndim > 1 and 1 < len(factors) == factors.size else None
 
 
-def _shift_each_channel(edit: "_NodeEditor") -> None:
-    """Give such a Mul a shift for each channel, without which TensorRT 8.6 fails an assertion in merging it with Q."""
-    value = edit.node.inputs[0]
-    shifts = np.zeros_like(_channel_factors(value))
-    if add := made_by(value, "Add"):
-        add.replace_input_with(1, edit.editor.constant(f"{add.name}/shifts", shifts + constant(add.inputs[1])))
-    else:
-        edit.node.replace_input_with(0, edit.add("Add", value, shifts))
+def _compute_factors(edit: "_NodeEditor") -> None:
+    """Have such a Mul's factors computed, so that TensorRT 8.6 takes it into the activation's kernel.
+
+    With constants it becomes a Scale layer, which fails an assertion beside a Q, or else needs two reformats.
+    """
+    mul = _mul_by_channel(edit.node.inputs[0])
+    assert mul is not None
+    factors = weight_of(mul)
+    op_type, stored = ("Abs", factors) if factors.min() >= 0 else ("Neg", -factors)
+    numbers = edit.editor.constant(f"{mul.name}/factors", stored)
+    mul.replace_input_with(1, computed := edit.editor.insert(mul, op_type, [numbers], f"{mul.name}/{op_type}"))
+    edit.added.append(_producer(computed))
 
 
 class _NodeEditor:

@@ -79,7 +79,7 @@ class Candidate:
         plan, setting = self.recipe.plan, self.workload.setting
         kept = {*setting.kept, *map(rescaled_name, setting.kept)}
         setting = replace(setting, kept=kept, half=plan.half is not None, fp32_nodes=plan.fp32_nodes)
-        setting = replace(setting, own_pairs=bool(plan.quantized))
+        setting = replace(setting, before_int8=False, own_pairs=bool(plan.quantized))
         for each in self.workload.late_passes:
             model = each.apply(model, setting)[0]
         if self.timing_only:

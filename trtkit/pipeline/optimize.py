@@ -56,6 +56,7 @@ def optimize(spec: BuildSpec, workload: Workload, dialect: Dialect, passes: Sequ
     kept = {*_named_tensors(spec, workload.model), *workload.checked}
     half = bool(spec.precision.half or workload.half_nodes)
     setting = Setting(kept, dialect.opset, reduced=half or spec.precision.label != "FP32", half=half)
+    setting = replace(setting, before_int8="int8" in spec.precision.quantized)
     done = _run(passes, start, setting, lambda _: None)
     if not done:
         return workload

@@ -23,7 +23,7 @@ class Dialect:
 
 # TensorRT 8.6 runs float attention unfused and in TF32 there, which takes six times as long as its INT8 kernel.
 # It fuses Swin's attention only with the scale on the scores, where the guide of TensorRT 11 wants that on Q or K.
-PORTABLE = Dialect(opset=17, int8_attention=True, forms=("scaled scores", "one bias", "tanh epilogue"))
+PORTABLE = Dialect(opset=17, int8_attention=True, forms=("scaled scores", "flat INT8", "one bias", "tanh epilogue"))
 # What every TensorRT from 10 on reads.
 TYPED = Dialect(opset=GELU_OPSET, int8_attention=False)
 

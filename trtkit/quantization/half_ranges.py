@@ -8,6 +8,7 @@ import onnx_ir as ir
 from trtkit.core.arrays import Array, peak
 from trtkit.graph.edit import constant, name_of, operand
 from trtkit.graph.ops import FLOAT, MOVING, floats
+from trtkit.graph.patterns import made_by
 from trtkit.quantization.half_types import half_inputs
 
 _UNIT = {"Cos", "Erf", "HardSigmoid", "Hardmax", "Sigmoid", "Sign", "Sin", "Softmax", "Softsign", "Tanh"}
@@ -21,8 +22,18 @@ _CARRYING = _NO_LARGER | {"Add", "Cast", "CastLike", "Mul", "ScatterElements", "
 
 def observed_tensors(model: ir.Model) -> list[str]:
     """Return the main graph's float tensors, inputs included, whose peak magnitude does not follow from others'."""
-    computed = [value for node in model.graph if node.op_type not in _UNIT | _NO_LARGER for value in node.outputs]
+    nodes = (node for node in model.graph if node.op_type not in _UNIT | _NO_LARGER and not _adds_a_mask(node))
+    computed = [value for node in nodes for value in node.outputs]
     return [name_of(value) for value in floats([*model.graph.inputs, *computed]) if value.name]
+
+
+def _adds_a_mask(node: ir.Node) -> bool:
+    """Return whether it adds only zeros and infinities. Measured on TensorRT 8.6, such a sum seems to need FP32."""
+    for mask in node.inputs if node.op_type == "Add" else ():
+        arrays = list(map(constant, where.inputs[1:] if (where := made_by(mask, "Where")) else [mask]))
+        if all(each is not None and not peak(each) for each in arrays):
+            return True
+    return False
 
 
 def constants_of(node: ir.Node) -> list[Array]:

@@ -2,8 +2,8 @@ import pytest
 
 from tests.support import models
 from tests.support.models import normal, weight
-from tests.support.rewriting import rewritten
-from trtkit.graph.passes.flat_products import flatten_products
+from tests.support.rewriting import CLASSIFIER, WEIGHTS, rewritten
+from trtkit.graph.passes.flat_products import flatten_products, flatten_projections
 
 MLP = """h = MatMul (x, w0)  b = Add (bias, h)  gate = Sigmoid (b)  a = Mul (b, gate)  {}  o = MatMul (c, w1)
     y = Add (o, x)"""
@@ -34,3 +34,11 @@ def test_three_axes_are_left_alone():
 def test_a_tensor_that_the_user_names_keeps_its_shape():
     kinds = {value.name: value.type.tensor_type for value in flattened(kept=["a"]).model.graph.value_info}
     assert len(kinds["a"].shape.dim) == 4
+
+
+@pytest.mark.parametrize(("before_int8", "count"), [(True, 2), (False, 0)])
+def test_projections_of_one_input_are_flattened_only_for_int8(before_int8, count):
+    got = rewritten(
+        flatten_projections, models.model(CLASSIFIER, **WEIGHTS), {"x": normal(2, 8, 32)}, before_int8=before_int8
+    )
+    assert got.count == count

@@ -154,3 +154,26 @@ def test_empty_rows_are_cleared_after_the_projection_if_the_heads_share_their_ma
     assert not mask.any(-1).all()
     got = rewritten(narrow_masks, proto, {"x": normal(3, 2, 3, 4), "mask": mask})
     assert [node.op_type for node in got.model.graph.node if node.name.endswith("live_rows")] == [after]
+
+
+REPEATS = {
+    "expanded": "seen = Expand (keys, square)",
+    "tested": "all = GreaterOrEqual (places, start)  seen = And (all, keys)",
+    "causal": "past = GreaterOrEqual (places, count)  seen = And (past, keys)",
+    "late": "some = GreaterOrEqual (places, step)  seen = And (some, keys)",
+}
+
+
+@pytest.mark.parametrize(("form", "size"), [("expanded", 1), ("tested", 1), ("causal", 4), ("late", 4)])
+def test_the_scores_get_a_factor_for_each_sample_or_for_each_score(form, size):
+    """TensorRT 8.6 misreads one for each query."""
+    text = f"""(float[N, S, 4] x, int64[N, 1, S] mask) => (float[N, S, S] y) {{
+        k = Transpose <perm = [0, 2, 1]> (x)  scores = MatMul (x, k)  square = Shape (scores)
+        size = Gather (square, step)  count = Range (start, size, step)  places = Unsqueeze (count, axes)
+        keys = Cast <to = 9> (mask)  {REPEATS[form]}
+        bias = Where (seen, zero, fill)  masked = Add (scores, bias)  y = Softmax (masked)
+    }}"""
+    got = narrowed(models.model(text, start=0, step=1, axes=[0, 2], zero=0.0, fill=LOWEST)).model
+    (factor,) = (node.input[1] for node in got.graph.node if node.name.endswith("visible_rows"))
+    got.graph.output.add(name=factor)
+    assert models.run(got, {"x": normal(4, 4, 4), "mask": MASK})[factor].shape == (4, size, size)

@@ -223,6 +223,15 @@ OPTIMIZED = [
         "h = MatMul (x, w)  b = Add (h, gain)  e = Erf (b)  g = Mul (b, e)  o = MatMul (g, v)  y = Add (o, x)",
         v=weight(8, 8, seed=1),
     ),
+    case("flattened projections", ROWS, "q = MatMul (x, w)  b = Add (q, gain)  k = MatMul (x, w)  y = Mul (b, k)"),
+    case(
+        "projection shortcuts",
+        "float[N, 32, L, 2] x",
+        """inner = Conv (x, narrow)  h = Relu (inner)  branch = Conv <pads = [0, 0, 0, 0]> (h, wide)
+        skip = Conv <strides = [1, 1], group = 1> (x, wide)  y = Add (branch, skip)""",
+        narrow=weight(32, 32, 1, 1),
+        wide=weight(128, 32, 1, 1),
+    ),
     case(
         "grouped depthwise layers",
         "float[N, 16, L, 2] x",
@@ -466,7 +475,7 @@ def check(proto, apply, allowed=0):
 @pytest.mark.parametrize(("name", "proto"), OPTIMIZED)
 def test_the_optimizer(name, proto):
     (each,) = (each for each in PASSES if each.name == name)
-    setting = Setting((), 23, reduced=name == "attention masks", half=True)
+    setting = Setting((), 23, reduced=name == "attention masks", half=True, before_int8=True)
     check(proto, lambda model: each.apply(model, setting), 0 if each.exact else 5e-4)
 
 

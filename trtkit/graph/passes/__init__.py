@@ -12,7 +12,7 @@ from trtkit.graph.opsets import upgrade
 from trtkit.graph.origins import Origins, set_origins
 from trtkit.graph.passes.attention_scales import move_attention_scales
 from trtkit.graph.passes.box_distributions import weigh_bins_in_place
-from trtkit.graph.passes.flat_products import flatten_products
+from trtkit.graph.passes.flat_products import flatten_products, flatten_projections
 from trtkit.graph.passes.fold_constants import fold_constants
 from trtkit.graph.passes.gelu import GELU_OPSET, fuse_gelus
 from trtkit.graph.passes.gelu_epilogue import gelus_as_epilogues
@@ -32,7 +32,7 @@ from trtkit.graph.passes.window_masks import windows_as_heads
 LEAST_OPSET = 13  # the passes read and write operators in the form that they have from here on
 _SINCE = {"LayerNormalization": 17, "Gelu": GELU_OPSET, "RMSNormalization": RMS_OPSET}
 
-Form = Literal["scaled scores", "one bias", "tanh epilogue"]
+Form = Literal["scaled scores", "flat INT8", "one bias", "tanh epilogue"]
 """A form of graph that only some TensorRTs make fast."""
 
 
@@ -89,6 +89,7 @@ PASSES = (
     Pass("row-moves", "rolls and merges", gather_moved_rows, either_way=True),
     Pass("unread-rows", "products with unread rows", skip_unread_rows, either_way=True, late=True),
     Pass("flat-products", "flattened products", flatten_products, either_way=True, late=True),
+    Pass("flat-projections", "flattened projections", flatten_projections, True, needs="flat INT8", late=True),
     Pass("grouped-depthwise", "grouped depthwise layers", group_depthwise, either_way=True, late=True),
     Pass("projection-shortcuts", "projection shortcuts", merge_shortcuts, either_way=True, late=True),
     Pass("window-masks", "window masks", windows_as_heads, either_way=True, needs="one bias", late=True),

@@ -1,9 +1,11 @@
-"""Linear layers on tensors of four axes or more, as products of two matrices.
+"""Linear layers as products of two matrices.
 
-TensorRT gives a MatMul on four axes slow batched kernels, which are 60% of ConvNeXt's time. What follows the product
-element by element is flattened with it, so that it still joins the product's kernel.
+TensorRT gives a MatMul on four axes slow batched kernels, which are 60% of ConvNeXt's time. Where 8.6 joins INT8
+products on three axes, it adds small copies to every run, which take a tenth of DINOv2-S's time. What follows a
+product element by element is flattened with it, so that it still joins the product's kernel.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +14,7 @@ import onnx_ir as ir
 from trtkit.graph.edit import name_of
 from trtkit.graph.ops import ELEMENTWISE, QDQ
 from trtkit.graph.passes.rewriter import Rewriter
-from trtkit.graph.patterns import constant_shape, readers
+from trtkit.graph.patterns import constant_shape, made_by, readers
 from trtkit.graph.symbolic.operands import Shape
 
 
@@ -25,10 +27,26 @@ class _Rows(NamedTuple):
 
 
 def flatten_products(rewriter: Rewriter) -> int:
-    """Run each such product, and the nodes that go with it, on a tensor of rows."""
+    """Flatten the products on four axes or more."""
+    return _flatten(rewriter, lambda source: len(rewriter.known.shape(source) or ()) > 3)
+
+
+def flatten_projections(rewriter: Rewriter) -> int:
+    """Flatten the INT8 products that share an input, as attention's do. In FP16 that would cost time."""
+
+    def is_shared(source: ir.Value) -> bool:
+        products = sum(node.op_type == "MatMul" for node in readers(source))
+        quantized = rewriter.setting.before_int8 or made_by(source, "DequantizeLinear")
+        return bool(quantized) and products > 1 and len(rewriter.known.shape(source) or ()) == 3
+
+    return _flatten(rewriter, is_shared)
+
+
+def _flatten(rewriter: Rewriter, is_chosen: Callable[[ir.Value], bool]) -> int:
+    """Run each product whose input is chosen, and the nodes that go with it, on a tensor of rows."""
     known, nodes = rewriter.known, rewriter.nodes("MatMul", *ELEMENTWISE, *QDQ)
     sources = {node: found for node in nodes if (found := _row_operands(rewriter, node))}
-    products = [node for node in sources if node.op_type == "MatMul" and len(known.shape(node.inputs[0]) or ()) > 3]
+    products = [node for node in sources if node.op_type == "MatMul" and is_chosen(sources[node][0])]
     entries = {first for product in products for first in _with_quantization(product, sources)}
     flat: dict[ir.Value, ir.Value] = {}  # the tensors that later nodes may read as rows
     results: dict[ir.Value, _Rows] = {}

@@ -12,7 +12,7 @@ A Where on the scores would be simpler, and makes MiniLM 20% slower on an H200 w
 """
 
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -32,13 +32,15 @@ from trtkit.graph.passes.mask_levels import (
     mask_unit,
     masked_nodes,
 )
-from trtkit.graph.passes.rewriter import Rewriter
+from trtkit.graph.passes.mask_repeats import Unrepeater
+from trtkit.graph.passes.rewriter import Operand, Rewriter
 from trtkit.graph.patterns import either_order, made_by, only_reader, readers, scalar, scaling
 
 LARGEST = float(np.finfo(np.float32).max)
 # Up to here, adding the constant rounds a score no more than FP16 would. Between this and SWALLOWING, the answer for a
 # hidden row lies in FP32's own rounding, so the mask is left to FP32.
 SHIFTING = 2**17
+_TYPES: dict[type, type] = {float: np.float32, int: np.int32, tuple: np.int64}
 _COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 
 
@@ -63,11 +65,11 @@ class _Masks:
     def __init__(self, rewriter: Rewriter) -> None:
         self._rewriter, self._known = rewriter, rewriter.known
         self._splitter = cache(lambda unit: Splitter(rewriter, unit))
+        self._unrepeater = cache(lambda scores: Unrepeater(rewriter, scores))
         self._masking: ir.Node  # the last node of the mask in hand, which the new ones stand for
         guards = {node for softmax in rewriter.nodes("Softmax") for node in _guard_of(softmax)}
         self._tests_for_nan = not guards.issuperset(rewriter.nodes("IsNaN"))
-        self._scaled: dict[tuple[ir.Value, float], ir.Value] = {}
-        self._rows: dict[tuple[ir.Value, int], tuple[ir.Value, ir.Value, dict[int, ir.Value | None]]] = {}
+        self._add = lru_cache(None, typed=True)(self._new_step)
 
     def rewrite(self, softmax: ir.Node) -> None:
         rewriter, guard = self._rewriter, _guard_of(softmax)
@@ -91,11 +93,15 @@ class _Masks:
         if split.level is not None:
             if len(self._known.shape(split.level) or ()) < -axis:
                 raise NoMaskError
-            if unit >= SWALLOWING and (visible := self._within(split.level, axis, 0)):
-                scores = self._times(scores, visible)
+            level = self._unrepeater(self._known.shape(scores) or ()).of(split.level)
+            hidden = self._add("Less", level, self._best(level, axis))
+            if unit >= SWALLOWING and (visible := self._within(level, axis, 0)):
+                # TensorRT 8.6's fused attention gives NaN with a factor for each query, but not for each score.
+                queries = (1, *(self._known.shape(level) or ()))[-2]
+                scores = self._times(scores, visible if queries == 1 else self._add("Where", hidden, 0.0, visible))
             if guard and endless:
-                live = self._within(split.level, axis, min(int(LARGEST / (unit or LARGEST)), ENDLESS // 2))
-            bias = self._of_rows(split.level, axis)[1]
+                live = self._within(level, axis, min(int(LARGEST / (unit or LARGEST)), ENDLESS // 2))
+            bias = self._add("Where", hidden, -np.inf, 0.0)
             reader.replace_input_with(0, rewriter.add("Add", [scores, bias], [self._masking], "masked"))
         if guard:
             self._replace_guard(softmax, guard, live, axis)
@@ -104,9 +110,7 @@ class _Masks:
         """Multiply the scores by each row's 1 or 0. That joins their scale, since each step costs the fused kernel."""
         if (found := scaling(scores)) and self._rewriter.may_remove(found[:1]) and 1 / MAX_FACTOR <= found[2] <= 1:
             node, product, factor = found
-            if (visible, factor) not in self._scaled:
-                self._scaled[visible, factor] = self._add("Mul", visible, np.float32(factor))
-            return self._rewriter.add("Mul", [product, self._scaled[visible, factor]], [node], "visible_rows")
+            return self._rewriter.add("Mul", [product, self._add("Mul", visible, factor)], [node], "visible_rows")
         return self._rewriter.add("Mul", [scores, visible], [self._masking], "visible_rows")
 
     def _masked_at(self, softmax: ir.Node, reshapes: bool) -> tuple[ir.Node, int, float]:
@@ -126,29 +130,24 @@ class _Masks:
             reader, factor = node, factor * step
         return reader, axis, factor
 
-    def _of_rows(self, level: ir.Value, axis: int) -> tuple[ir.Value, ir.Value, dict[int, ir.Value | None]]:
-        """Return each row's best level, the bias that hides the others, and the store of `_within`."""
-        if (level, axis) not in self._rows:
-            if opset_of(self._rewriter.model) >= 18:
-                best = self._add("ReduceMax", level, np.array([axis], np.int64))
-            else:
-                best = self._add("ReduceMax", level, axes=[axis])
-            bias = self._add("Where", self._add("Less", level, best), np.float32(-np.inf), np.float32(0))
-            self._rows[level, axis] = best, bias, {}
-        return self._rows[level, axis]
+    def _best(self, level: ir.Value, axis: int) -> ir.Value:
+        """Return each row's best level."""
+        if opset_of(self._rewriter.model) >= 18:
+            return self._add("ReduceMax", level, (axis,))
+        return self._add("ReduceMax", level, axes=(axis,))
 
     def _within(self, level: ir.Value, axis: int, limit: int) -> ir.Value | None:
         """Return 1 for each row whose best level is within `limit` of zero and 0 for the rest, or None if all are."""
-        best, _, made = self._of_rows(level, axis)
-        if limit not in made:
-            inside = self._add("Less", self._add("Abs", best), np.int32(limit + 1))
-            always = (fixed := constant(inside)) is not None and fixed.all()
-            made[limit] = None if always else self._add("Cast", inside, to=FLOAT)
-        return made[limit]
+        inside = self._add("Less", self._add("Abs", self._best(level, axis)), limit + 1)
+        always = (fixed := constant(inside)) is not None and fixed.all()
+        return None if always else self._add("Cast", inside, to=FLOAT)
 
-    def _add(self, op_type: str, source: ir.Value, *others: Any, **attributes: Any) -> ir.Value:
+    def _new_step(self, op_type: str, *operands: ir.Value | float | tuple[int], **attributes: Any) -> ir.Value:
         """Add a step of a mask's arithmetic, as a constant if it is one."""
-        result = self._rewriter.add(op_type, [source, *others], [self._masking], op_type.lower(), **attributes)
+        values: list[Operand] = [
+            each if isinstance(each, ir.Value) else np.array(each, _TYPES[type(each)]) for each in operands
+        ]
+        result = self._rewriter.add(op_type, values, [self._masking], op_type.lower(), **attributes)
         fixed = self._known.value(result)
         return result if fixed is None else self._rewriter.constant(f"{result.name}/stored", fixed)
 
@@ -184,7 +183,7 @@ class _Masks:
         last = add if add and bias else projection
         if not rewriter.may_remove([context, turn, merge, projection], last.outputs[0]):
             return False
-        by_token = self._add("Cast", self._add("Squeeze", live, np.array([1], np.int64)), to=ir.DataType.BOOL)
+        by_token = self._add("Cast", self._add("Squeeze", live, (1,)), to=ir.DataType.BOOL)
         rewriter.follow(last.outputs[0], "Where", [by_token, bias or np.float32(0)], guard, "live_rows", position=1)
         return True
 

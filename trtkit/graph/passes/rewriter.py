@@ -22,7 +22,8 @@ class Setting:
 
     The `kept` tensors must survive, and no operator may be newer than `opset`. Only a model that is `reduced` in
     precision may get a rewrite that is nearly exact. With `half`, all but the `fp32_nodes` run in half precision.
-    With `own_pairs`, the Q/DQ pairs are trtkit's and not the user's, so their weights may be rounded anew.
+    `before_int8`, its Q/DQ pairs are still to come. With `own_pairs` they have come from trtkit and not from the user,
+    so their weights may be rounded anew.
     """
 
     kept: Collection[str] = ()
@@ -30,6 +31,7 @@ class Setting:
     reduced: bool = False
     half: bool = False
     fp32_nodes: Collection[str] = ()
+    before_int8: bool = False
     own_pairs: bool = False
 
 

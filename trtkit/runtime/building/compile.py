@@ -23,6 +23,8 @@ from trtkit.spec.options import BuilderOptions
 
 log = logging.getLogger(__name__)
 
+BUILDING = "Building the engine"
+
 
 @dataclass(frozen=True)
 class WeakTyping:
@@ -220,7 +222,7 @@ def _build(backend: Backend, builder: Any, network: Any, config: Any) -> bytes:
     guard = Guard()
     with (
         collect_errors() as errors,
-        progress.track("Building the engine", None, seconds=0) as advance,
+        progress.track(BUILDING, None, seconds=0) as advance,
         closing(BuildPhases(advance)) as phases,
         guard.watching(),
     ):
