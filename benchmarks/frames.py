@@ -25,10 +25,9 @@ CONFIDENCE, OVERLAP, FRAMES = 0.25, 0.7, 8
 
 
 def build(given: argparse.Namespace, name: str) -> None:
-    """Build one engine. The decoded one keeps faint boxes too, which mAP counts, and which cost it no time."""
-    ends: Any = (
-        {"frame": given.frame, "frame_order": "bgr", "decode": True, "confidence": 0.001} if name != "raw" else {}
-    )
+    """Build one engine. The `faint` one is decoded too, and keeps the weak boxes that mAP counts."""
+    ends: Any = {"frame": given.frame, "frame_order": "bgr", "decode": True} if name != "raw" else {}
+    ends |= {"confidence": 0.001} if name == "faint" else {}
     options = trtkit.BuilderOptions(
         optimization_level=given.optimization_level, timing_cache=given.timing_cache, **ends
     )
@@ -59,14 +58,14 @@ def measure(given: argparse.Namespace) -> dict[str, Row]:
     pictures = trtkit.ImageFolder(folder := given.coco / "images/val2017", samples=given.scored)
     frames = [cv2.resize(cv2.imread(str(each)), (1920, 1080)) for each in sorted(folder.iterdir())[:FRAMES]]  # type: ignore[arg-type]
     turns, rows = cycle(frames), dict[str, Any]()
-    with trtkit.Engine(paths["raw"]) as raw, trtkit.Predictor(paths["decoded"], confidence=CONFIDENCE) as decoded:
+    with trtkit.Engine(paths["raw"]) as raw, trtkit.Predictor(paths["decoded"]) as decoded:
         ways: dict[str, Any] = {"raw": partial(with_opencv, raw), "decoded": lambda frame: decoded(frame)[0]["boxes"]}
         rounds = [{n: milliseconds(lambda: ways[n](next(turns)), lambda: None) for n in ways} for _ in range(ROUNDS)]  # noqa: B023
         for name, way in ways.items():
             boxes = sum(len(way(frame)) for frame in frames)
             rows[name] = {"frame to boxes, ms": statistics.median(each[name] for each in rounds), "boxes": boxes}
     timed = [{n: trtkit.profile(paths[n], timing=trtkit.Timing(duration=0.5)).latency for n in paths} for _ in range(3)]
-    for name, path in paths.items():
+    for name, path in (paths | {"decoded": given.folder / "faint.trt"}).items():
         rows[name]["engine, ms"] = statistics.median(getattr(each[name], "median_ms", math.nan) for each in timed)
         scored = trtkit.evaluate(path, data=pictures, task=trtkit.TaskOptions(labels=given.coco / "config.yaml"))
         rows[name]["mAP"] = scored.metrics["map"].value
@@ -87,7 +86,7 @@ def main() -> int:
     add("--folder", type=Path, default=Path("build/frames"))
     given = parser.parse_args()
     given.folder.mkdir(parents=True, exist_ok=True)
-    jobs = {given.folder / f"{name}.log": partial(build, given, name) for name in ("raw", "decoded")}
+    jobs = {given.folder / f"{name}.log": partial(build, given, name) for name in ("raw", "decoded", "faint")}
     if any(dict(run_jobs(jobs, 1, math.inf)).values()):
         return 1
     if reason := why_no_engines(trtkit.BuilderOptions()):

@@ -79,5 +79,6 @@ def _logged(job: Callable[[], None], log: Path) -> None:
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+    logging.root.handlers[0].setLevel(logging.INFO)  # `Turns` has each step of progress logged
     logging.getLogger("trtkit.tensorrt").setLevel(logging.ERROR)
     job()

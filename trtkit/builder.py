@@ -132,7 +132,7 @@ def run_build(spec: BuildSpec) -> BuildResult:
 
 def _make_engine(spec: BuildSpec, backend: Backend, target: Target, old: Record | None) -> BuildResult:
     """Take all the steps. `old` is the record of an engine that is up to date, if it passes its check again."""
-    from trtkit.pipeline.compile import compile_candidate, require_buildable, target_for
+    from trtkit.pipeline.compile import require_buildable, target_for
     from trtkit.pipeline.latency import time_briefly
     from trtkit.pipeline.optimize import optimize
     from trtkit.pipeline.prepare import prepare
@@ -162,10 +162,7 @@ def _make_engine(spec: BuildSpec, backend: Backend, target: Target, old: Record 
         if reason:
             log.info("Rebuilding %s: %s.", spec.destination, reason)
         files.require_distinct(spec.written, ())  # against what the user's scripts have read
-        if on_engine:
-            built, verdict = _compile_and_check(spec, verdict, backend, validator)
-        else:
-            built = compile_candidate(spec, verdict.candidate, backend)
+        built, verdict = _compile_and_check(spec, verdict, backend, target, validator)
     latency = time_briefly(spec, workload, target, built.engine)
     record = write_files(spec, target, verdict, built, latency, key)
     return BuildResult(spec.destination, record, rebuilt_because=reason)
@@ -198,7 +195,7 @@ def reduce_precision(
 
 
 def _compile_and_check(
-    spec: BuildSpec, simulated: "Verdict", backend: Backend, validator: "Validator"
+    spec: BuildSpec, simulated: "Verdict", backend: Backend, target: Target, validator: "Validator"
 ) -> "tuple[Built, Verdict]":
     """Compile and check the engine. One that misses the gate is built again, with more layers in a wider type."""
     from trtkit.pipeline.compile import compile_candidate
@@ -208,7 +205,7 @@ def _compile_and_check(
     retries = 0
     while True:
         built = compile_candidate(spec, simulated.candidate, backend)
-        verdict = validator.on_engine(simulated, built.engine)
+        verdict = validator.judge(simulated, built.engine, target)
         reason = verdict.missed(spec.check)
         if not (reason and (safer := after_engine_miss(spec, simulated, verdict, validator, retries))):
             require_gates(spec, verdict)

@@ -22,15 +22,19 @@ def engine_and_model(folder, proto, preprocess, precision, shapes, **options):
     return trtkit.Engine(built.engine, cuda_graph=True), folder / "saved.onnx", frames
 
 
-@pytest.mark.parametrize(("own_nms", "fp16"), [(False, False), (False, True), (True, False)])
-def test_decoded_boxes_are_the_simulations_also_as_a_cuda_graph(tmp_path, own_nms, fp16):
+@pytest.mark.parametrize(
+    ("own_nms", "fp16", "batch"), [(False, False, 2), (False, True, 2), (True, False, 2), (False, True, 1)]
+)
+def test_decoded_boxes_are_the_simulations_also_as_a_cuda_graph(tmp_path, own_nms, fp16, batch):
+    """TensorRT 8.6 compiles a fixed batch of 1 otherwise. That one also keeps faint boxes of several classes."""
     proto, yolo, precision = detectors.detector(own_nms), trtkit.Preprocess("yolo"), trtkit.Precision(fp16=fp16)
     options = {"frame": FRAMES, "decode": True, "overlap": 0.3, "tf32": False}
-    engine, saved, frames = engine_and_model(tmp_path, proto, yolo, precision, BATCHES, **options)
+    options, shapes = (options, BATCHES) if batch > 1 else (options | {"confidence": 0.001}, ())
+    engine, saved, frames = engine_and_model(tmp_path, proto, yolo, precision, shapes, **options)
     found = wanted = 0
     with engine:
         for frame in frames:
-            want = models.run(saved, feed := {"images": np.stack([frame, frame[::-1]])})
+            want = models.run(saved, feed := {"images": np.stack([frame, frame[::-1]][:batch])})
             for got in [engine.infer(feed) for _ in range(3)]:  # the last is a replay
                 assert (np.abs(got["num_dets"] - want["num_dets"]) <= fp16 * (2 + want["num_dets"] / 10)).all()
                 ours, theirs = (

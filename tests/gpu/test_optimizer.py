@@ -79,11 +79,11 @@ def test_a_row_that_a_mask_hides_altogether_keeps_its_answer(tmp_path, fill, gua
 def test_short_texts_in_a_long_batch_need_no_fp32(tmp_path, causal):
     """Whole tiles of keys are hidden here, on either side. In the causal model, so are whole rows."""
     model = encoders.bert(width=128, head=64, length=256, batch=8, causal=causal)
-    texts, options = encoders.tokens(16, length=256), trtkit.BuilderOptions(optimization_level=0)
+    texts = encoders.tokens(16, length=256)
     texts["attention_mask"][:] = np.arange(256) < 10
     texts["attention_mask"][::2] = np.arange(256) > 245
     source = models.save(model, tmp_path / "bert.onnx")
-    record = trtkit.build(source, precision=trtkit.Precision(fp16=True), data=[texts], options=options).record
+    record = trtkit.build(source, precision=trtkit.Precision(fp16=True), data=[texts]).record
     assert not record.fp32_nodes and record.accuracy.ran_on == "engine"
 
 

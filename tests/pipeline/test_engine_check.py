@@ -1,8 +1,12 @@
 """The check on the engine itself."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
+import trtkit
+from tests.support import detectors, models
 from tests.support.builds import IMAGES, INPUTS, INT8, RANGE, listed
 
 pytestmark = pytest.mark.usefixtures("workdir")
@@ -24,3 +28,22 @@ def test_a_fault_at_one_end_of_the_profile_misses_the_gate(cli, machine, batch, 
     done = cli("build", "model.onnx", *INT8, *IMAGES, "--shape", RANGE, "--max-error", 0.1, "--calib-cache", "a.cache")
     assert done.code == 3 and message in done.err
     assert listed() == INPUTS
+
+
+@pytest.mark.parametrize("own_nms", [False, True])
+@pytest.mark.parametrize(("faulty", "precision"), [("never", "FP16"), ("in FP16", "FP32"), ("always", None)])
+def test_an_engine_that_loses_boxes_is_caught_though_the_gate_is_simulated(cli, machine, own_nms, faulty, precision):
+    @machine.install("8.6").on_build
+    def lose_boxes(engine):
+        if faulty == "always" or (faulty == "in FP16" and "FP16" in engine.flags):
+            engine.spoil = lambda name, array: array * (np.arange(array.shape[1]) % 2) if name == "scores" else array
+
+    detectors.frames(Path("frames"))
+    model = models.save(detectors.detector(own_nms, batch=1), "detector.onnx")
+    done = cli("build", model, "--fp16", "--decode", "--images", "frames", "--preprocess", "yolo", "--json")
+    assert ("TensorRT may be at fault" in done.err) == (faulty != "never")
+    if precision:
+        record = trtkit.inspect("detector.trt").record
+        assert (record.precision, record.accuracy.ran_on) == (precision, "simulation")
+    else:
+        assert done.code == 3 and "on the engine" in done.err and not Path("detector.trt").exists()

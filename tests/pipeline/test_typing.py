@@ -1,8 +1,6 @@
 """Precision in the graph, or by the builder's flags."""
 
-import numpy as np
 import pytest
-from onnx.numpy_helper import to_array
 
 import trtkit
 from tests.support import encoders, models
@@ -57,17 +55,6 @@ def test_tensorrt_8_gets_float_attention_beside_int8_pinned_to_fp16(machine, rel
 
 
 FP16 = trtkit.Precision(fp16=True)
-
-
-def test_tensorrt_8_gets_a_finite_mask_that_gives_the_same_answers(machine):
-    machine.install("8.6")
-    proto, feed = encoders.bert(batch=8), encoders.tokens(8)
-    feed["attention_mask"][0] = 0
-    trtkit.build(models.save(proto, "bert.onnx"), precision=FP16, data=[encoders.tokens(16)])
-    built = machine.engines[-1].model
-    read = {name for node in built.graph.node for name in node.input}
-    assert all(np.isfinite(to_array(each)).all() for each in built.graph.initializer if each.name in read)
-    assert models.error(*(models.run(each, feed)["state0"] for each in (built, proto))) < 1e-3
 
 
 @pytest.mark.parametrize(

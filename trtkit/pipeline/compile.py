@@ -18,7 +18,7 @@ from trtkit.graph.save import serialized
 from trtkit.pipeline.candidate import Candidate
 from trtkit.pipeline.ends import outer, outer_profiles
 from trtkit.pipeline.preflight.refusals import require_supported
-from trtkit.pipeline.weak_typing import make_masks_finite, weak_typing, without_unsafe_pins
+from trtkit.pipeline.weak_typing import weak_typing, without_unsafe_pins
 from trtkit.plugins.equivalents import plugin_nodes
 from trtkit.quantization.existing import TIMING_ONLY
 from trtkit.quantization.formats import FP16, INT8, Format, formats_in, label_of
@@ -94,7 +94,6 @@ def _compile(spec: BuildSpec, candidate: Candidate, backend: Backend, weak: bool
     model = candidate.portable() if weak else candidate.typed
     if (safe := without_unsafe_pins(model, plan, workload.ends, backend)) is not plan:
         plan, model = safe, replace(candidate, recipe=replace(candidate.recipe, plan=safe)).portable()
-    make_masks_finite(model, plan, backend)
     formats = built_formats(model, plan, weak)
     model = with_ends(model, workload.ends)
     native = _native_calibration(spec, candidate, backend) if plan.implicit else None

@@ -1,17 +1,20 @@
 """Validating: comparing a candidate with its float model, in simulation or on its engine, against the gates."""
 
 import logging
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from trtkit.core.errors import GateError, InputError, UnsupportedError
 from trtkit.core.names import listing
 from trtkit.core.record import Target
+from trtkit.core.results import Accuracy
 from trtkit.data.dataset import Dataset
+from trtkit.evaluation.advice import task_class
 from trtkit.evaluation.check import Simulator, engine_evaluator
 from trtkit.evaluation.corners import beyond_simulation
 from trtkit.evaluation.evaluator import Evaluator
 from trtkit.evaluation.gates import nothing_compared, undecided, unfounded, where_checked
+from trtkit.evaluation.limits import leniency
 from trtkit.execution.engine_runner import EngineRunner
 from trtkit.execution.noise import own_noise, random_nodes
 from trtkit.execution.onnx_runner import CannotRun
@@ -28,6 +31,9 @@ log = logging.getLogger(__name__)
 
 # An engine with this many times its simulation's error has a fault: the two differ only in where they round.
 FAULTY = 2
+# Times the default gate. On any 8 pictures of COCO, YOLOv8n's decoded boxes change by under 2.3 of it in INT8, and nine
+# times in ten by over 5.5 if NMS leaves one box of each class.
+FAR_WORSE = 4
 
 
 class Validator(ExitStack):
@@ -53,14 +59,9 @@ class Validator(ExitStack):
 
     def on_engine(self, simulated: Verdict, engine: bytes) -> Verdict:
         """Return the verdict with the accuracy that its engine has."""
-        check, data = self._spec.check, simulated.candidate.check_data
-        assert data is not None
+        check = self._spec.check
         try:
-            with EngineRunner(engine, self._spec.options) as runner:
-                if data not in self._evaluators:
-                    opening = engine_evaluator(outer(self._workload), data.frames, check, self._engine_task)
-                    self._evaluators[data] = self.enter_context(opening)
-                accuracy = self._evaluators[data].evaluate(runner, "Checking the engine", intervals=True).accuracy
+            accuracy = self._measure(simulated.candidate, engine)
         except CannotRun as error:
             if check.gated or check.check_on == "engine":
                 raise
@@ -76,12 +77,55 @@ class Validator(ExitStack):
                 "Try fewer precision flags, or another TensorRT.",
                 before.error,
             )
-        return replace(simulated, accuracy=accuracy.on_samples(simulated.candidate.used_for))
+        return replace(simulated, accuracy=accuracy)
+
+    def judge(self, simulated: Verdict, engine: bytes, target: Target) -> Verdict:
+        """Return the verdict that stands for an engine.
+
+        Where that is the simulation's, the engine still runs if it can, and its own stands if it shows a fault.
+        """
+        spec, candidate, workload = self._spec, simulated.candidate, self._workload
+        if checks_on_engine(spec, candidate, target):
+            return self.on_engine(simulated, engine)
+        if simulated.first_miss and not simulated.accuracy:
+            simulated = replace(simulated, accuracy=simulate(candidate, self.simulator(candidate.check_data)).accuracy)
+        comparable = spec.check.check_on == "auto" and not (workload.beyond_cpu or random_nodes(workload.model))
+        if comparable and _can_run(spec, candidate, target) and not candidate.timing_only:
+            with suppress(CannotRun):
+                if _shows_a_fault(accuracy := self._measure(candidate, engine), simulated.accuracy):
+                    log.warning("The engine's answers are far worse than in simulation, so TensorRT may be at fault.")
+                    return replace(simulated, accuracy=accuracy)
+        return simulated
+
+    def _measure(self, candidate: Candidate, engine: bytes) -> Accuracy:
+        data = candidate.check_data
+        assert data is not None
+        with EngineRunner(engine, self._spec.options) as runner:
+            if data not in self._evaluators:
+                opening = engine_evaluator(outer(self._workload), data.frames, self._spec.check, self._engine_task)
+                self._evaluators[data] = self.enter_context(opening)
+            outcome = self._evaluators[data].evaluate(runner, "Checking the engine", intervals=True)
+        return outcome.accuracy.on_samples(candidate.used_for)
+
+
+def _shows_a_fault(engine: Accuracy, simulated: Accuracy | None) -> bool:
+    """Return whether the answers are far worse than rounding explains. Errors say nothing of outputs in a new order."""
+    before = {name: value for task in (simulated.tasks if simulated else ()) for name, value in task.stand_ins.items()}
+    for task in engine.tasks:
+        most = FAR_WORSE * task_class(task).default_drop * leniency(engine)
+        if any(value > max(most, FAULTY * before.get(name, 0)) for name, value in task.stand_ins.items()):
+            return True
+    collapsed = any(task.collapsed and task.certain for task in engine.tasks)
+    return collapsed and not (engine.synthetic or (simulated and simulated.collapsed))
+
+
+def _can_run(spec: BuildSpec, candidate: Candidate, target: Target | None) -> bool:
+    return bool(target and candidate.check_data is not None and usable_gpu(target, spec.options.device))
 
 
 def checks_on_engine(spec: BuildSpec, candidate: Candidate, target: Target | None) -> bool:
     """Return whether the candidate's final check is on its engine. With no `target`, none is built."""
-    if target is None or candidate.check_data is None or not usable_gpu(target, spec.options.device):
+    if not _can_run(spec, candidate, target):
         return False
     if candidate.recipe.plan.implicit or spec.check.check_on != "auto":
         return candidate.recipe.plan.implicit or spec.check.check_on == "engine"

@@ -3,15 +3,13 @@
 import logging
 from dataclasses import replace
 
-import numpy as np
 import onnx_ir as ir
 
 from trtkit.core import names
 from trtkit.core.ends import Ends
 from trtkit.graph.attention import find_attention
-from trtkit.graph.edit import Editor, constant, name_of
+from trtkit.graph.edit import name_of
 from trtkit.graph.ends.tensors import DECODING
-from trtkit.graph.patterns import made_by
 from trtkit.quantization.formats import FORMATS, FP16, Format
 from trtkit.quantization.plan import Plan
 from trtkit.quantization.rewrite import pinned_nodes
@@ -19,8 +17,6 @@ from trtkit.runtime.backend import Backend
 from trtkit.runtime.building.compile import WeakTyping
 
 log = logging.getLogger(__name__)
-
-HIDDEN = -32768  # half of FP16's range, so that a score can be added to it
 
 
 def weak_typing(original: ir.Model, model: ir.Model, plan: Plan, formats: set[Format], backend: Backend) -> WeakTyping:
@@ -38,31 +34,6 @@ def weak_typing(original: ir.Model, model: ir.Model, plan: Plan, formats: set[Fo
     flags = [str(each) for each in FORMATS.values() if each in formats]
     asks_for_fp16 = plan.half is FP16 and not backend.can.strong_typing and _has_int8_products(model)
     return WeakTyping(flags, outputs, nodes.keys(), _float_attention(model) if asks_for_fp16 else ())
-
-
-def make_masks_finite(model: ir.Model, plan: Plan, backend: Backend) -> None:
-    """Replace minus infinity in the masks of FP16 attention, for TensorRT 8.6.
-
-    Its fused attention gave DistilBERT NaN, most likely from a tile of keys that are all hidden.
-    Only a mask that leaves something of every row is changed, so the same scores get no weight.
-    """
-    editor, blocks = Editor(model), find_attention(model) if plan.half is FP16 and not backend.can.strong_typing else []
-    steps = (node for block in blocks if block.softmax.name not in plan.fp32_nodes for node in block.masking)
-    for add in (node for node in steps if node.op_type == "Add"):
-        for position, mask in enumerate(add.inputs):
-            node, index = (where, 1) if (where := made_by(mask, "Where")) else (add, position)
-            if (numbers := constant(node.inputs[index])) is None or not np.isneginf(numbers).any():
-                continue
-            if _hides_below_best(where) if where else np.isfinite(np.atleast_1d(numbers)).any(-1).all():
-                finite = np.where(np.isneginf(numbers), np.float32(HIDDEN), numbers)
-                node.replace_input_with(index, editor.constant(f"{node.name}/hidden", finite))
-
-
-def _hides_below_best(where: ir.Node) -> bool:
-    """Return whether it is a mask as the optimizer writes them, which hides what is below the best of its row."""
-    less = made_by(where.inputs[0], "Less")
-    best = made_by(less.inputs[1], "ReduceMax") if less else None
-    return bool(less and best and best.inputs[0] is less.inputs[0])
 
 
 def _float_attention(model: ir.Model) -> set[str]:

@@ -117,9 +117,10 @@ class EngineTrials:
         return Trial(choice, "missed", f"in simulation, {reason}", outcome.accuracy)
 
     def _check(self, candidate: Candidate, engine: bytes) -> Verdict:
-        if checks_on_engine(self._spec, candidate, self._candidates.target):
-            return self._validator.on_engine(Verdict(candidate), engine)
-        return simulate(candidate, self._validator.simulator(candidate.check_data))
+        verdict, target = Verdict(candidate), self._candidates.target
+        if not checks_on_engine(self._spec, candidate, target):
+            verdict = simulate(candidate, self._validator.simulator(candidate.check_data))
+        return self._validator.judge(verdict, engine, target)
 
     def _for_the_gate(self, choice: Choice, verdict: Verdict) -> tuple[Change, ...]:
         """Return accuracy control's answer to a base's engine that missed the gate, as a change to try."""

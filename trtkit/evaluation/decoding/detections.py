@@ -38,7 +38,7 @@ def add_detections(
     """Give the decoded outputs. `tensors` has the model's inputs and outputs, and `sides` the front end's placement."""
     assert back.candidates and back.max_detections and back.confidence is not None
     layout, most = head.layout, back.max_detections
-    count = most if head.own_nms else back.candidates
+    count = most if head.own_nms or back.overlap is None else back.candidates
     samples, padding = tensors[head.picture].size(0), max(0, count - (head.rows or 0))
     sizes = [op.sizes(side.canvas) for side in sides] or [tensors[head.picture].size(axis) for axis in head.axes or ()]
     canvas = op.join(sizes[::-1]).cast(FLOAT) if sizes else op.tensor([1, 1])

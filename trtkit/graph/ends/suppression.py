@@ -1,5 +1,7 @@
 """Greedy non-maximum suppression with fixed shapes."""
 
+import math
+
 from trtkit.graph.ends.tensors import FLOAT, INT32, Tensor
 
 PASSES = 12  # YOLOv8n on 128 COCO pictures needs at most 2 from a score of 0.1, and 8 from 0.001
@@ -20,47 +22,60 @@ def best_candidates(
     table = scores.take(rows, classes)
     if not several:
         return best, rows, scores.op("ArgMax", table, axis=2, keepdims=0).cast(INT32)
-    best, places = table.reshape(0, count * classes).top(count)  # the best pairs lie in the best rows
+    # The best pairs lie in the best rows, and in the best parts of those. A TopK's time grows with all that it reads.
+    part = next(size for size in range(math.isqrt(classes), 0, -1) if classes % size == 0)
+    table = table.reshape(0, count * classes // part, part)
+    best, places = table.reduce("Max", 2).top(count)
+    if part > 1:
+        best, within = table.take(places, part).reshape(0, count * part).top(count)
+        places = places.take(within / part) * part + within - within / part * part
     return best, rows.take(places / classes), places - places / classes * classes
 
 
 def clashes(boxes: Tensor, classes: Tensor, count: int, overlap: float, angles: Tensor | None = None) -> Tensor:
     """Return a matrix with a 1 where the column's box is better than the row's, of its class, and overlaps it."""
-    left, top, right, bottom = (boxes.slice(index, index + 1) for index in range(4))
-    width, height = right - left, bottom - top
+    left, top, right, bottom = (boxes.slice(index, index + 1).reshape(0, count) for index in range(4))
+    x, y, reach, rise = (left + right) / 2, (top + bottom) / 2, (right - left) / 2, (bottom - top) / 2
     if angles is None:
         across, down = (
-            (high.at_most(_row(high)) - low.at_least(_row(low))).at_least(0)
-            for low, high in ((left, right), (top, bottom))
+            (_column(high).at_most(_row(high)) - _column(low).at_least(_row(low))).at_least(0)
+            for low, high in ((x - reach, x + reach), (y - rise, y + rise))
         )
         shared = across * down
     else:
-        shared = _shared_when_turned((left + right) / 2, (top + bottom) / 2, width, height, angles)
+        shared = _shared_when_turned(x, y, reach, rise, angles.reshape(0, count))
     # A builder flag may put a comparison in FP16, so that gets a difference, which is too large to underflow.
-    limit = width * height * (overlap / (1 + overlap))
-    return (((shared - (limit + _row(limit))) * _HUGE > 0) & rivals(classes, count)).cast(FLOAT)
+    limit = reach * rise * (4 * overlap / (1 + overlap))
+    return (((shared - (_column(limit) + _row(limit))) * _HUGE > 0) & rivals(classes, count)).cast(FLOAT)
 
 
 def rivals(classes: Tensor, count: int) -> Tensor:
     """Return whether the column's box is better than the row's, and of its class."""
     ranks = classes.op.count(count)
-    return classes.unsqueeze(1).equals(classes.unsqueeze(2)) & (ranks.unsqueeze(0, 1) < ranks.unsqueeze(0, 2))
+    return _row(classes).equals(_column(classes)) & (ranks.unsqueeze(0, 1) < ranks.unsqueeze(0, 2))
 
 
-def _row(column: Tensor) -> Tensor:
-    return column.reshape(0, 1, -1)
+def _row(numbers: Tensor) -> Tensor:
+    """Lay each sample's numbers along a row. They must have been computed, and not only sliced out of a table.
+
+    Where a sliced column met itself reshaped to a row, TensorRT 8.6 had all the boxes of a class overlap.
+    """
+    return numbers.unsqueeze(1)
 
 
-def _shared_when_turned(x: Tensor, y: Tensor, width: Tensor, height: Tensor, angles: Tensor) -> Tensor:
+def _column(numbers: Tensor) -> Tensor:
+    return numbers.unsqueeze(2)
+
+
+def _shared_when_turned(x: Tensor, y: Tensor, reach: Tensor, rise: Tensor, angles: Tensor) -> Tensor:
     """Return the area that each pair shares: that under the row's edges, pressed into the column's box."""
     op = x.op
-    cos, sin, reach, rise = op("Cos", angles), op("Sin", angles), _row(width / 2), _row(height / 2)
-    corners = []
-    for along, aside in ((-0.5, -0.5), (0.5, -0.5), (0.5, 0.5), (-0.5, 0.5)):
-        dx = x + width * cos * along - height * sin * aside - _row(x)
-        dy = y + width * sin * along + height * cos * aside - _row(y)
+    cos, sin, corners = op("Cos", angles), op("Sin", angles), []
+    for along, aside in ((-1, -1), (1, -1), (1, 1), (-1, 1)):
+        dx = _column(x + reach * cos * along - rise * sin * aside) - _row(x)
+        dy = _column(y + reach * sin * along + rise * cos * aside) - _row(y)
         corners.append((dx * _row(cos) + dy * _row(sin), dy * _row(cos) - dx * _row(sin)))
-    areas = []
+    reach, rise, areas = _row(reach), _row(rise), []
     for (x0, y0), (x1, y1) in zip(corners, (*corners[1:], corners[0]), strict=True):
         start, end = x0.clip(0 - reach, reach), x1.clip(0 - reach, reach)
         run = (op("Abs", x1 - x0) - _TINY > 0).where(x1 - x0, 1)
