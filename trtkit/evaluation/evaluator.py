@@ -135,11 +135,6 @@ class Evaluator:
         scored = progress.each("Scoring the float model", held) if tasks and shapes else held
         self._expected = [self._expect(case) for case in scored]
 
-    @property
-    def steps(self) -> int:
-        """The number of samples and corners in a comparison, for its progress."""
-        return self.reference.count + len(self.corners)
-
     def on_part(self: Self, batches: Iterable[int]) -> Self:
         """Return an evaluator of only these of the batches that are held, and of no corners."""
         part, chosen = copy.copy(self), list(batches)
@@ -159,7 +154,8 @@ class Evaluator:
             nonlocal stopped
             return (stopped := bool(is_clear and is_clear(self._outcome(tallies, runner.ran_on, False))))
 
-        with progress.track(title, self.steps) if title else nullcontext(lambda steps, left=None: None) as advance:
+        steps = self.reference.count + len(self.corners)
+        with progress.track(title, steps) if title else nullcontext(lambda steps, left=None: None) as advance:
             tallies = self.tally(runner, advance, None, stops if is_clear else None)
         return replace(self._outcome(tallies, runner.ran_on, intervals), is_preview=stopped)
 

@@ -114,11 +114,6 @@ class TaskSet:
         fits = task.kind == self.info.task or task.classes == len(self.info.class_names)
         return dict(enumerate(self.info.class_names)) if fits else {}
 
-    def without_labels(self) -> "TaskSet":
-        """Return the tasks without the labels and the user's metric, for samples that those may not know."""
-        chosen = {task: how for task, how in self.chosen.items() if task.kind != "metric"}
-        return TaskSet(chosen, self.mask, info=self.info)
-
     def expect(self, case: Case) -> Iterator[Expected]:
         """Yield what each task expects of each sample."""
         for sample in replace(case, mask=self.mask).samples:
