@@ -191,7 +191,7 @@ def _verdict(named: TaskScore, task: Task, scores: list[Scores], figures: list[d
     drop_low, drop_high = _drops(main, figure)
     enough = any(first.metric.judged(first.kept) >= task.evidence for first, _ in unlabelled[:1])
     labelled = main.labelled and task.kind != "metric"
-    near_chance = main.labelled and judged >= FEW and baseline is not None and baseline < task.chance()
+    near_chance = main.labelled and judged >= FEW and baseline is not None and baseline < task.chance
     as_good = figure.value is not None and figure.reference and figure.value >= KEPT_SCORE * figure.reference
     cleared = labelled and judged >= ENOUGH_LABELS and not near_chance and as_good
     return replace(

@@ -110,6 +110,7 @@ class Task(ABC):
     # The values leave no other reading, as a Softmax's do. Else its metric excuses nothing until it is confirmed.
     certain: bool = False
     classes: int | None = None  # how many the outputs can name, if that is known
+    chance: float = -np.inf  # the main figure with labels under which a model is hardly better than guessing
     with_labels: Metric | None = None
     without_labels: Sequence[Metric] = ()  # the main one first
     gated: Sequence[str] = ()  # further figures whose drop --max-drop holds
@@ -127,9 +128,9 @@ class Task(ABC):
         """Return whether the task is of this kind or extends it, and so takes its labels."""
         return any(vars(each).get("kind") == kind for each in cls.__mro__)
 
-    @abstractmethod
     def read(self, outputs: Arrays, sample: Sample) -> Any:
-        """Return the sample's answer, from the outputs for its batch."""
+        """Return the sample's answer, from the outputs for its batch. By default that is its values as they are."""
+        return sample.unpadded(outputs[self.outputs[0]])
 
     def unread(self, got: Arrays, want: Arrays, sample: Sample, confirmed: bool) -> Iterator[Unread]:
         """Yield the sample's values that the main metric does not speak for, which a gate holds by their error.
@@ -151,10 +152,6 @@ class Task(ABC):
     def collapsed(self, values: Mapping[str, float]) -> bool:
         """Return whether the figures without labels say that the model has collapsed."""
         return next(iter(values.values())) < self.floor
-
-    def chance(self) -> float:
-        """Return the main figure with labels under which a model is hardly better than guessing."""
-        return -np.inf
 
     def view(self, answer: Any, names: ClassNames) -> View:
         """Return an answer, or a label, as a report draws it."""

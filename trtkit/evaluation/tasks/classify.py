@@ -69,6 +69,7 @@ class Classify(Task):
         self.evident, self.certain = evident, certain or classes is None
         self.outputs, self.classes, self._threshold = (output,), classes, threshold
         self.description = f"{classes:,} classes" if classes else "the class itself"
+        self.chance = 0.1 + 0.9 / classes if classes else 0.1
         self.with_labels = TopClasses(top1=1, top5=5) if classes and classes > 5 else TopClasses(top1=1)
         self.stand_in = Flips(self._score_rows) if classes and classes > 1 else None
         self.synthetic_stand_in = self.stand_in and UnsureFlips(self._score_rows)
@@ -120,9 +121,6 @@ class Classify(Task):
 
     def unread(self, got: Arrays, want: Arrays, sample: Sample, confirmed: bool) -> Iterator[Unread]:
         return probability_sums(self.everything(got, want, sample) if self.classes and not confirmed else (), None)
-
-    def chance(self) -> float:
-        return 0.1 + 0.9 / self.classes if self.classes else 0.1
 
     def view(self, answer: Ranking, names: ClassNames) -> View:
         return View(names[answer[0]] if answer else "NaN")

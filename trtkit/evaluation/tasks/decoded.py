@@ -33,6 +33,7 @@ class BestClasses(_Best, Classify):
     def __init__(self, count: int) -> None:
         super().__init__("classes", 6 if count >= 5 else None, certain=True)  # with five there is a top-5
         self.outputs, self.classes, self.description = BEST, None, f"the best {count} classes"
+        self.chance = 0.1  # as for any unknown number of classes
 
     def read(self, outputs: Arrays, sample: Sample) -> Ranking:
         classes, scores = self.scored(outputs, sample)

@@ -111,6 +111,7 @@ class Detect(Task):
     floor = 0.75
     evidence = FEW
     default_drop = 0.025  # a point of mAP is 0.026 for YOLOX-nano, and 0.036 for DEIMv2
+    chance = 0.05
     chance_causes = (
         "the preprocessing (--preprocess, --bgr, --no-scale), the labels' class order, and that the outputs "
         "are read as they should be"
@@ -220,9 +221,6 @@ class Detect(Task):
 
     def collapsed(self, values: Mapping[str, float]) -> bool:
         return any(values[each.name] < self.floor for each in self.criteria) or values["boxes_kept"] < FEWEST_KEPT
-
-    def chance(self) -> float:
-        return 0.05
 
     def view(self, answer: Boxes, names: ClassNames) -> View:
         shown = answer[answer.scores >= CONFIDENT]

@@ -73,6 +73,7 @@ class Embed(Task):
     kind = "embed"
     floor = 0.9
     default_drop = 0.01
+    chance = 0.1
     chance_causes = "the tokenizer, and that a higher label means a closer pair"
     with_labels = PairSpearman()
     without_labels = (Cosine(), Neighbours())
@@ -104,9 +105,6 @@ class Embed(Task):
         yield self.outputs[0], _unit(self.read(got, sample)), _unit(self.read(want, sample))
         if self._pooled:  # some embedders take the first token instead
             yield self.outputs[0], _unit(self._vectors(got, sample)[:1]), _unit(self._vectors(want, sample)[:1])
-
-    def chance(self) -> float:
-        return 0.1
 
     def _vectors(self, outputs: Arrays, sample: Sample) -> Array:
         array = outputs[self.outputs[0]]

@@ -54,6 +54,7 @@ class Multilabel(Task):
     floor = 0.8
     default_drop = 0.03
     evidence = FEW
+    chance = 0.1
     with_labels = F1()
     without_labels = (F1(),)
 
@@ -89,9 +90,6 @@ class Multilabel(Task):
         """Return the findings with their probabilities."""
         scores = sample.part(outputs[self.outputs[0]]).ravel()
         return np.arange(len(scores)), scores if self._threshold else sigmoid(scores)
-
-    def chance(self) -> float:
-        return 0.1
 
     def view(self, answer: Findings, names: ClassNames) -> View:
         return View("NaN" if _NAN in answer else ", ".join(names[index] for index in sorted(answer)[:8]) or "nothing")

@@ -56,6 +56,7 @@ class Rank(Task):
     floor = 0.8
     default_drop = 0.01
     evidence = FEW
+    chance = 0.1
     chance_causes = "the tokenizer or the preprocessing, and that a higher label means a higher score"
 
     def __init__(self, output: str, scores: int) -> None:
@@ -75,9 +76,6 @@ class Rank(Task):
 
     def read(self, outputs: Arrays, sample: Sample) -> Array:
         return sample.unpadded(outputs[self.outputs[0]]).ravel()
-
-    def chance(self) -> float:
-        return 0.1
 
     def view(self, answer: Array | float, names: ClassNames) -> View:
         return View(" ".join(f"{score:.4g}" for score in np.ravel(answer)[:8]))

@@ -119,6 +119,7 @@ class Segment(Task):
         self.evident, self.certain = evident, certain or classes is None
         self.outputs, self.classes, self._axis, self._threshold = (output,), classes, axis, threshold
         self.description = f"{classes:,} classes at each pixel" if classes else "a class at each pixel"
+        self.chance = max(0.1, 1 / classes) if classes else 0.1
 
     @classmethod
     def find(cls, output: Output, others: Sequence[Output], given: bool) -> Task | None:
@@ -163,9 +164,6 @@ class Segment(Task):
         return probability_sums(
             self.everything(got, want, sample) if self.classes and not confirmed else (), self._axis
         )
-
-    def chance(self) -> float:
-        return max(0.1, 1 / self.classes) if self.classes else 0.1
 
     def view(self, answer: ClassMap, names: ClassNames) -> View:
         mask = answer.over_picture(at_most(answer.picture_shape, DRAWN_SIDE))

@@ -5,9 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trtkit.core.arrays import Array, Arrays
 from trtkit.evaluation.metric import Decibels
-from trtkit.evaluation.sample import Sample
 from trtkit.evaluation.task import Output, Task
 from trtkit.evaluation.tasks.tensor import Error
 from trtkit.evaluation.vectors import EMBEDDING_NAMES, SCORE_NAMES, WIDEST_EMBEDDING, have_unit_length
@@ -34,9 +32,6 @@ class Signal(Task):
     @classmethod
     def find(cls, output: Output, others: Sequence[Output], given: bool) -> Task | None:
         return cls(output.name) if all(output.shape) and (given or _looks_like_sound(output)) else None
-
-    def read(self, outputs: Arrays, sample: Sample) -> Array:
-        return sample.unpadded(outputs[self.outputs[0]])
 
 
 def _looks_like_sound(output: Output) -> bool:

@@ -3,11 +3,10 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from trtkit.core.arrays import Array, Arrays
+from trtkit.core.arrays import Array
 from trtkit.core.shapes import show
 from trtkit.evaluation.error import COLLAPSE_ERROR, DEFAULT_ERROR, squares
 from trtkit.evaluation.metric import Mean
-from trtkit.evaluation.sample import Sample
 from trtkit.evaluation.task import Output, Task
 
 
@@ -42,9 +41,6 @@ class Tensor(Task):
     @classmethod
     def find(cls, output: Output, others: Sequence[Output], given: bool) -> Task:
         return cls(output)
-
-    def read(self, outputs: Arrays, sample: Sample) -> Array:
-        return sample.unpadded(outputs[self.outputs[0]])
 
     def collapsed(self, values: Mapping[str, float]) -> bool:
         return values["error"] > COLLAPSE_ERROR
