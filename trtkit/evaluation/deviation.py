@@ -7,7 +7,7 @@ import numpy as np
 
 from trtkit.core.arrays import Array
 from trtkit.core.scores import Deviation
-from trtkit.evaluation.error import channel_axis
+from trtkit.evaluation.error import channel_axis, root_ratio
 from trtkit.evaluation.task import FEW
 
 COLLAPSE_DEVIATION = 0.9  # one answer for every input scores 1, or 0.94 on as few as 8 samples
@@ -65,7 +65,7 @@ class DeviationSums:
             return deviation > COLLAPSE_DEVIATION and bool(large or ignores_input)
 
         varies = freedom.sum() >= FEW - 1 and variation.sum() > CONSTANT**2 * size.sum()
-        whole = float(_root(error.sum(), (variation if varies else size).sum()))
+        whole = float(root_ratio(error.sum(), (variation if varies else size).sum()))
         worst, worst_at, lost = 0.0, None, collapsed(whole)
         for axis, found in _slices(count, total, size, error, negative, variation) if count.max() >= FEW else ():
             order = np.argsort(found).tolist()
@@ -105,13 +105,11 @@ def _slices(
     scale = np.where(scale > 0, scale, scale.mean())
     for axis in (axis for axis, length in enumerate(count.shape) if length > 1 and scale.all()):
         if axis == channel:
-            yield axis, _root(along(error, axis), scale).ravel()
+            yield axis, root_ratio(along(error, axis), scale).ravel()
         else:
             # A place that hardly varies, such as a letterbox's padding, counts as an average one.
             average = along(count / np.maximum(counts, 1), axis)
-            yield axis, _root(along(error / scale, axis), np.maximum(along(variation / scale, axis), average)).ravel()
-
-
-def _root(error: Array, scale: Array) -> Array:
-    with np.errstate(divide="ignore", invalid="ignore"):
-        return np.where(error == 0, 0.0, np.sqrt(error / scale))
+            yield (
+                axis,
+                root_ratio(along(error / scale, axis), np.maximum(along(variation / scale, axis), average)).ravel(),
+            )

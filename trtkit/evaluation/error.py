@@ -34,12 +34,12 @@ class RelativeError:
 
     @property
     def value(self) -> float:
-        return float(_ratio(self.squares[0].sum(), self.squares[1].sum()))
+        return float(root_ratio(self.squares[0].sum(), self.squares[1].sum()))
 
     def beside(self, usual: "RelativeError") -> float:
         """Return the error relative to the size of the `usual` values, if those are larger than its own."""
         least = usual.squares[1].sum() * self.compared / max(usual.compared, 1)
-        return float(_ratio(self.squares[0].sum(), np.maximum(self.squares[1].sum(), least)))
+        return float(root_ratio(self.squares[0].sum(), np.maximum(self.squares[1].sum(), least)))
 
     def loss(self) -> float:
         """Return the squared error with a part for each channel, so that no search trades scores for coordinates."""
@@ -73,7 +73,7 @@ def squares(got: Array, want: Array, axis: int | None) -> Array:
     return np.stack([*sums, np.where(want == 0, 1, -1).sum(others).reshape(-1)])
 
 
-def _ratio(difference: Array, reference: Array) -> Array:
+def root_ratio(difference: Array, reference: Array) -> Array:
     with np.errstate(divide="ignore", invalid="ignore"):
         return np.where(difference == 0, 0.0, np.sqrt(difference / reference))
 
@@ -81,7 +81,7 @@ def _ratio(difference: Array, reference: Array) -> Array:
 def relative_error(got: Array, want: Array) -> float:
     """Return `|got - want| / |want|`: infinite for another shape, or a NaN or infinity that `want` lacks."""
     difference, reference, *_ = squares(got, want, None)
-    return float(_ratio(difference, reference)[0])
+    return float(root_ratio(difference, reference)[0])
 
 
 def channel_axis(shape: Dims) -> int | None:
@@ -93,14 +93,12 @@ def channel_axis(shape: Dims) -> int | None:
     return 1 if len(shape) > 1 and shape[1] > 0 else None
 
 
-def channel_errors(got: Array, want: Array) -> Array | None:
-    axis = channel_axis(want.shape)
-    if axis is None or got.shape != want.shape:
-        return None
-    difference, reference, *_ = squares(got, want, axis)
+def channel_errors(got: Array, want: Array, axis: int) -> Array:
+    got, want = (np.moveaxis(side, axis, -1).reshape(-1, want.shape[axis]) for side in (got, want))
+    difference, reference, *_ = squares(got, want, 1)
     return _per_channel(difference, reference)
 
 
 def _per_channel(difference: Array, reference: Array) -> Array:
     # A channel that is all but zero has no size of its own to be wrong by.
-    return _ratio(difference, np.maximum(reference, reference.mean() * 1e-12))
+    return root_ratio(difference, np.maximum(reference, reference.mean() * 1e-12))

@@ -98,9 +98,7 @@ class Scorecard:
         return frozenset(
             name
             for task, scores in self.scores.items()
-            if task.kind != "tensor"
-            and (task.evident or self.tasks.confirms(task))
-            and any(each.metric.judged(each.kept) >= task.evidence for each in _unlabelled(scores)[:1])
+            if task.kind != "tensor" and (task.evident or self.tasks.confirms(task)) and _has_evidence(task, scores)
             for name in task.outputs
         )
 
@@ -167,8 +165,10 @@ def _unread_drops(verdicts: Iterable[TaskScore], read: set[str]) -> dict[str, fl
     return drops
 
 
-def _unlabelled(scores: list[Scores]) -> list[Scores]:
-    return [each for each in scores if not each.labelled]
+def _has_evidence(task: Task, scores: list[Scores]) -> bool:
+    """Return whether the main figure without labels rests on enough to show a collapse."""
+    main = next((each for each in scores if not each.labelled), None)
+    return main is not None and main.metric.judged(main.kept) >= task.evidence
 
 
 def _drops(scores: Scores, figure: Figure) -> tuple[float | None, float | None]:
@@ -185,11 +185,10 @@ def _drops(scores: Scores, figure: Figure) -> tuple[float | None, float | None]:
 def _verdict(named: TaskScore, task: Task, scores: list[Scores], figures: list[dict[str, Figure]]) -> TaskScore:
     main, figure = scores[0], next(iter(figures[0].values()))
     judged = main.metric.judged(main.kept)
-    unlabelled = [(each, found) for each, found in zip(scores, figures, strict=True) if not each.labelled]
-    values = {name: math.nan if f.value is None else f.value for _, found in unlabelled for name, f in found.items()}
+    unlabelled = [found for each, found in zip(scores, figures, strict=True) if not each.labelled]
+    values = {name: math.nan if f.value is None else f.value for found in unlabelled for name, f in found.items()}
     baseline = figure.value if figure.reference is None else figure.reference
     drop_low, drop_high = _drops(main, figure)
-    enough = any(first.metric.judged(first.kept) >= task.evidence for first, _ in unlabelled[:1])
     labelled = main.labelled and task.kind != "metric"
     near_chance = main.labelled and judged >= FEW and baseline is not None and baseline < task.chance
     as_good = figure.value is not None and figure.reference and figure.value >= KEPT_SCORE * figure.reference
@@ -202,6 +201,6 @@ def _verdict(named: TaskScore, task: Task, scores: list[Scores], figures: list[d
         labelled=labelled,
         judged=judged,
         drop=None if figure.value is None else main.metric.drop(figure.value, figure.reference),
-        collapsed=enough and not cleared and task.collapsed(values),
+        collapsed=_has_evidence(task, scores) and not cleared and task.collapsed(values),
         near_chance=near_chance,
     )

@@ -66,9 +66,7 @@ def describe(name: str, got: Array, want: Array, error: float, declared: Dims) -
         axis = channel_axis(declared) if len(declared) == want.ndim else None
         axis = channel_axis(want.shape) if axis is None else axis
         if error and want.size and axis is not None:
-            channels = channel_errors(
-                *(np.moveaxis(side, axis, -1).reshape(-1, want.shape[axis]) for side in (got, want))
-            )
+            channels = channel_errors(got, want, axis)
     return TensorDifference(
         name=name,
         shapes=(want.shape, got.shape),
