@@ -10,7 +10,7 @@ from pathlib import Path
 from trtkit.core.errors import InputError
 from trtkit.core.model_info import ModelInfo
 from trtkit.core.names import listing
-from trtkit.evaluation.labels.labels import Labels, require_class
+from trtkit.evaluation.labels.labels import Labels, indexed_labels, require_class
 from trtkit.evaluation.labels.matching import SampleFiles
 from trtkit.evaluation.sample import Case, Sample
 from trtkit.evaluation.task import Task
@@ -24,12 +24,8 @@ SHIFTED_ODDS = 4  # answers that are off by one for each that is not: neighbours
 
 def class_labels(description: str, classes: Mapping[int, int], names: Sequence[str] = ()) -> Labels:
     """Return labels that give each sample its class. `classes` is by the sample's index."""
-    return Labels(
-        description,
-        lambda sample: [classes[sample.index]] if sample.index in classes else None,
-        dict(enumerate(names)),
-        classes,
-    )
+    rankings = {index: [each] for index, each in classes.items()}
+    return replace(indexed_labels(description, rankings, names), classes=classes)
 
 
 def spelling(name: str) -> str:

@@ -17,11 +17,7 @@ from trtkit.evaluation.task import Task
 Reader = Callable[[Path, SampleFiles, Task | None], Labels]
 """It takes the task, if there is one, to check the classes against the model's."""
 
-_BY_SUFFIX: dict[str, tuple[str, Reader]] = {
-    ".json": ("detect", coco.read_json_labels),
-    ".yaml": ("detect", yolo.read_yaml),
-    ".yml": ("detect", yolo.read_yaml),
-}
+_BY_SUFFIX: dict[str, Reader] = {".json": coco.read_json_labels, ".yaml": yolo.read_yaml, ".yml": yolo.read_yaml}
 _FORMS = (
     "--labels takes a folder of YOLO text files or of masks, Ultralytics' YAML, COCO's JSON, a table as .csv, .tsv or "
     ".jsonl, a .npy of classes, or the pictures' own folder when its subfolders are the classes."
@@ -41,7 +37,7 @@ def find_reader(path: Path, samples: SampleFiles, wanted: Wanted) -> tuple[str, 
         if samples.texts:
             return _of_columns(texts.read_text_labels(path, samples.texts, samples), wanted)
         if path.suffix.lower() in _BY_SUFFIX and not _holds_rows(path):
-            return _BY_SUFFIX[path.suffix.lower()]
+            return "detect", _BY_SUFFIX[path.suffix.lower()]
         return _of_columns(table.read_table(path, samples), wanted)
     if yolo.has_labels(path, samples):
         return "detect", yolo.read_folder
