@@ -9,7 +9,7 @@ import onnx_ir as ir
 from trtkit.debugging.comparison.sides import TracedSide
 from trtkit.debugging.dumping.pairs import origin
 from trtkit.execution.half_simulation import simulate_half
-from trtkit.graph.edit import Editor, constant, name_of, operand
+from trtkit.graph.edit import Editor, constant, name_of, operand, source_of
 from trtkit.graph.layers import WEIGHTED, is_weighted
 from trtkit.graph.ops import FLOAT, HALF_TYPES, QDQ
 from trtkit.graph.opsets import upgrade
@@ -65,7 +65,8 @@ class Simulation:
 
     def quantized_layers(self) -> set[str]:
         """Return the user's nodes that get an activation or a weight through a DequantizeLinear."""
-        weighted = (node for node in self.model.graph if node.op_type in WEIGHTED and _is_dequantized(node.inputs[1]))
+        layers = (node for node in self.model.graph if node.op_type in WEIGHTED)
+        weighted = (node for node in layers if made_by(source_of(node.inputs[1], "Cast"), "DequantizeLinear"))
         return {self._origins.of_node(name_of(node))[0] for node in weighted} | dict(self.quantized_readers()).keys()
 
     def _tensor(self, value: ir.Value) -> str:
@@ -120,12 +121,6 @@ class Simulation:
 
 def _is_half(node: ir.Node) -> bool:
     return any(value.dtype in HALF_TYPES for value in node.outputs)
-
-
-def _is_dequantized(value: ir.Value | None) -> bool:
-    while value is not None and (maker := value.producer()) is not None and maker.op_type == "Cast":
-        value = maker.inputs[0]
-    return made_by(value, "DequantizeLinear") is not None
 
 
 def _quantized_inputs(node: ir.Node) -> Iterator[tuple[int, ir.Node]]:

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from trtkit.core.arrays import Array, Arrays
+from trtkit.core.arrays import Array, Arrays, peak
 from trtkit.core.errors import TrtkitError
 from trtkit.debugging.comparison.difference import gap, norm, without_masks
 from trtkit.debugging.comparison.experiments import Edge, reads, replay
@@ -212,7 +212,7 @@ def _pair_steps(run: Run, value: ir.Value, groups: Mapping[Grids, list[Edge]]) -
             "quantization",
             norm(delta(grids)) / (norm(want) or 1),
             int8_range=grid.scale * grid.high,
-            largest_value=float(np.abs(want[np.isfinite(want)]).max(initial=0)),
+            largest_value=peak(want),
             format=grid.format.upper(),
         )
         steps.append(Step(suspect, run.errors.get(name, 0.0), True, partial(delta, grids), group))
