@@ -94,8 +94,9 @@ def _print_rows(console: Console, rows: list[tuple[str, str]]) -> None:
 
 def _verdict_rows(result: Record | QuantizeResult) -> Rows:
     yield "Precision", result.precision + (" (timing only: calibrated on random data)" if result.timing_only else "")
-    if result.gate:
-        yield from _gate_rows(result.gate)
+    if gate := result.gate:
+        figure = (limit := gate.nearest) and f": {limit.name} is {limit.value:.3g}, of {limit.most:.3g} allowed"
+        yield "Gate", f"{'the default' if gate.default else 'yours'} is met{figure or ''}"
 
 
 def _detail_rows(result: Record | QuantizeResult) -> Rows:
@@ -124,11 +125,6 @@ def _at_most(rows: Iterable[tuple[str, str]], most: int = MOST_ROWS) -> Rows:
     if len(every) > most + 1:
         every[most:] = [("", f"and {len(every) - most} more, which --json lists")]
     yield from every
-
-
-def _gate_rows(gate: Gate) -> Rows:
-    figure = gate.nearest and f": {gate.nearest.name} is {gate.nearest.value:.3g}, of {gate.nearest.most:.3g} allowed"
-    yield "Gate", f"{'the default' if gate.default else 'yours'} is met{figure or ''}"
 
 
 def _quantized_rows(summaries: Mapping[str, FormatSummary], modules: Mapping[str, str]) -> Rows:

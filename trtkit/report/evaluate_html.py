@@ -14,9 +14,9 @@ from trtkit.data.images.picture import open_picture
 from trtkit.evaluation.results import ClassLoss, Evaluation, SampleLoss
 from trtkit.evaluation.task import View
 from trtkit.report.evaluate import FIGURE_HEADINGS, facts_of, gate_verdict, ranking
-from trtkit.report.page import Html, cell, facts, page, table, tag
+from trtkit.report.page import Html, cell, facts, page, svg, table, tag
 from trtkit.report.scores import describe, figure_cells, shown
-from trtkit.report.text import number
+from trtkit.report.text import Number, number
 from trtkit.running.drawing import coloured
 
 _STYLE = """
@@ -38,10 +38,7 @@ _SIDE = 480  # pixels along a picture's longer side
 def evaluation_page(result: Evaluation) -> str:
     """Return a page that needs no other file. The pictures are read again for it."""
     rows = (
-        [
-            cell(name, class_="name"),
-            *(cell(text, class_="number", data_sort=_sort_key(text)) for text in figure_cells(each)),
-        ]
+        [cell(name, class_="name"), *(Number(text, text.partition(" ")[0] or None) for text in figure_cells(each))]
         for name, each in result.metrics.items()
     )
     body: list[object] = [
@@ -56,10 +53,6 @@ def evaluation_page(result: Evaluation) -> str:
         if samples := [_sample(each) for each in result.worst_samples if each.metric == metric]:
             body += [tag("h2", f"The samples {ranking(result)}, by {metric}"), tag("div", *samples, class_="samples")]
     return page("Evaluation", *body, style=_STYLE)
-
-
-def _sort_key(text: str) -> str | None:
-    return text.partition(" ")[0] or None
 
 
 def _remark(task: TaskScore) -> str:
@@ -130,7 +123,7 @@ def _drawing(picture: Image.Image | None, view: View, side: str | None = None) -
         else:
             parts.append(tag("polygon", points=" ".join(f"{x:.1f},{y:.1f}" for x, y in points)))
         parts.append(tag("text", caption, x=left + 3, y=top + 14))
-    return tag("svg", *parts, viewBox=f"0 0 {width} {height}", role="img", aria_label=view.text, class_=side)
+    return svg(parts, width, height, view.text, class_=side)
 
 
 def _data_url(picture: Image.Image, form: str) -> str:

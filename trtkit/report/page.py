@@ -66,9 +66,9 @@ def facts(values: Mapping[str, object]) -> Html:
     return tag("dl", *pairs)
 
 
-def svg(parts: Iterable[Html], width: int, height: int, label: str) -> Html:
+def svg(parts: Iterable[Html], width: int, height: int, label: str, **named: object) -> Html:
     """Return a picture that scales with the page. `label` is for screen readers."""
-    return tag("svg", *parts, viewBox=f"0 0 {width} {height}", role="img", aria_label=label)
+    return tag("svg", *parts, viewBox=f"0 0 {width} {height}", role="img", aria_label=label, **named)
 
 
 def asset(name: str) -> str:

@@ -1,6 +1,6 @@
 """Builds and evaluations as Markdown, for a CI job's summary."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from trtkit.core.errors import GateError
@@ -12,19 +12,14 @@ if TYPE_CHECKING:
 
 
 def builds_markdown(results: Mapping[str, "BuildResult"], missed: GateError | None = None) -> str:
-    return "\n\n".join(_builds(results, missed)) + "\n"
-
-
-def _builds(results: Mapping[str, "BuildResult"], missed: GateError | None) -> Iterator[str]:
     from trtkit.report.build import headline, record_rows
 
+    blocks = []
     for name, result in results.items():
-        yield f"## {escaped(name)}"
-        yield escaped(headline(result))
-        yield table(("", "Engine"), record_rows(result.record))
+        blocks += [f"## {escaped(name)}", escaped(headline(result)), table(("", "Engine"), record_rows(result.record))]
     if missed:
-        yield "## A gate was missed"
-        yield escaped(str(missed).replace("\n", " "))
+        blocks += ["## A gate was missed", escaped(str(missed).replace("\n", " "))]
+    return "\n\n".join(blocks) + "\n"
 
 
 def evaluation_markdown(result: "Evaluation") -> str:
