@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from trtkit.graph.edit import Editor, cast_after, name_of, replace_output
+from trtkit.graph.edit import Editor, cast_after, name_of, redirect
 from trtkit.graph.ops import FLOAT, MOVING
 from trtkit.graph.widening import widen
 
@@ -27,6 +27,4 @@ def _round(value: ir.Value, half: ir.DataType, editor: Editor) -> None:
     name, uses = name_of(value), list(value.uses())
     rounded = cast_after(cast_after(value, half, f"{name}_half", editor), FLOAT, f"{name}_rounded", editor)
     value.name, rounded.name = editor.name(f"{name}_exact"), name
-    for node, index in uses:
-        node.replace_input_with(index, rounded)
-    replace_output(value, rounded)
+    redirect(value, rounded, uses)

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtkit.core.names import listing
-from trtkit.graph.edit import Editor, name_of, remove_node, replace_output
+from trtkit.graph.edit import Editor, name_of, remove_node
 from trtkit.graph.ops import FLOAT, is_random
 
 DRAWN = 65521  # numbers for each node, which then repeat. A prime, so that no two rows of a tensor get the same
@@ -29,9 +29,7 @@ def fix_noise(model: ir.Model) -> None:
     editor = Editor(model)
     for seed, node in enumerate(nodes):
         old, new = node.outputs[0], _from_table(node, np.random.default_rng(seed), editor)
-        for user, index in list(old.uses()):
-            user.replace_input_with(index, new)
-        replace_output(old, new)
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
         remove_node(node)
         new.name = old.name
 

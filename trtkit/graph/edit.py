@@ -167,9 +167,11 @@ def remove_node(node: ir.Node) -> None:
     node.graph.remove(node, safe=True)
 
 
-def replace_output(old: ir.Value, new: ir.Value) -> None:
-    """Make `new` a graph output wherever `old` is one."""
+def redirect(old: ir.Value, cast: ir.Value, uses: Iterable[tuple[ir.Node, int]] = ()) -> None:
+    """Put a cast of `old` in its place: in these `uses`, and wherever it is a graph output."""
+    for node, index in uses:
+        node.replace_input_with(index, cast)
     if old.is_graph_output() and (graph := old.graph) is not None:
         for index, output in enumerate(graph.outputs):
             if output is old:
-                graph.outputs[index] = new
+                graph.outputs[index] = cast

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from trtkit.graph.edit import Editor, cast_after, constant, name_of, operand, replace_output, source_of
+from trtkit.graph.edit import Editor, cast_after, constant, name_of, operand, redirect, source_of
 from trtkit.graph.layers import weight_of
 from trtkit.graph.ops import FLOAT, HALF_TYPES
 from trtkit.graph.opsets import opset_of
@@ -138,9 +138,7 @@ class _NodeEditor:
                 name, uses = value.name, list(value.uses())
                 narrow = cast_after(value, value.dtype, f"{self.node.name}/narrow", self.editor)
                 value.name, narrow.name, value.type = self.editor.name(f"{name}_fp32"), name, ir.TensorType(FLOAT)
-                for user, index in uses:
-                    user.replace_input_with(index, narrow)
-                replace_output(value, narrow)
+                redirect(value, narrow, uses)
                 self.added.append(_producer(narrow))
 
     def _values(self, inputs: tuple[Operand, ...]) -> list[ir.Value | None]:

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtkit.core.arrays import Array, peak
-from trtkit.graph.edit import Editor, cast_after, constant, name_of, replace_output
+from trtkit.graph.edit import Editor, cast_after, constant, name_of, redirect
 from trtkit.graph.inference import infer_types
 from trtkit.graph.normal_form import drop_unused_weights
 from trtkit.graph.ops import FLOAT, MOVING, QDQ, floats, subgraphs
@@ -139,7 +139,7 @@ class _Retyper:
             if value.is_graph_output():
                 name, restored = name_of(value), self._cast(value, FLOAT)
                 value.name, restored.name = self.editor.name(f"{name}_{self.suffix}"), name
-                replace_output(value, restored)
+                redirect(value, restored)
 
     def _cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
         if value not in self.casts:
@@ -214,6 +214,6 @@ def convert_io(model: ir.Model, all_fp16: bool) -> None:
         if half is None or half.dtype != types[value] or half.is_graph_output() or not half.producer():
             half = cast_after(value, types[value], f"{name}_fp16", editor)
         value.name, half.name = editor.name(f"{name}_fp32"), name
-        replace_output(value, half)
+        redirect(value, half)
         if last and not value.uses():
             graph.remove(last, safe=True)

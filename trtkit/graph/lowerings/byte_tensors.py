@@ -6,7 +6,7 @@ TensorRT takes uint8 only as an input that is cast to float at once, or as an ou
 import numpy as np
 import onnx_ir as ir
 
-from trtkit.graph.edit import cast_after, constant, name_of, replace_output
+from trtkit.graph.edit import cast_after, constant, name_of, redirect
 from trtkit.graph.lowerings.antialiasing import is_antialiased
 from trtkit.graph.lowerings.expansion import Expansion
 from trtkit.graph.ops import FLOAT, MOVING
@@ -77,11 +77,9 @@ def _restore(op: Expansion, value: ir.Value) -> None:
     uses, name = list(value.uses()), name_of(value)
     narrow = _cast(op, value, UINT8, f"{name}/bytes")
     narrow.meta["widened"] = value
-    for reader, index in uses:
-        reader.replace_input_with(index, narrow)
     if value.is_graph_output():
         value.name, narrow.name = op.rewriter.name(f"{name}/float"), name
-        replace_output(value, narrow)
+    redirect(value, narrow, uses)
 
 
 def _as_float(op: Expansion, value: ir.Value) -> ir.Value:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from trtkit.graph.edit import Editor, name_of, replace_output
+from trtkit.graph.edit import Editor, name_of
 from trtkit.graph.layers import WEIGHTED
 from trtkit.graph.origins import origins_of
 from trtkit.graph.symbolic.analysis import Analysis
@@ -116,5 +116,4 @@ class Rewriter(Editor):
         name = name_of(old)
         old.name, new.name = self.name(f"{name}/replaced"), name
         new.type, new.shape = old.type, old.shape
-        replace_output(old, new)
-        old.replace_all_uses_with(new)
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
