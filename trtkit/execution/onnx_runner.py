@@ -78,14 +78,12 @@ class OnnxRunner(Runner):
         if not self._computed:
             return
         halves = {value: value.dtype for value in all_values(part) if value.dtype in HALF_TYPES}
-        typed = {dtype for value, dtype in halves.items() if not _is_rounding(value)}
         # onnxruntime silently computes FP16 in FP32, and has few BF16 kernels, so both are simulated.
-        if not typed:
-            # Its fusions swallow casts, and with them the rounding and overflow that are being simulated.
-            self._session, self._weights = _open(part, workers, is_stage, gpu, optimize=not halves)
-            return
-        self._widened = {name_of(value): dtype.numpy() for value, dtype in halves.items() if dtype is not None}
-        self._session, self._weights = _open(simulate_half(part), workers, is_stage, gpu, optimize=False)
+        if not all(map(_is_rounding, halves)):
+            self._widened = {name_of(value): dtype.numpy() for value, dtype in halves.items() if dtype is not None}
+            part = simulate_half(part)
+        # Its fusions swallow casts, and with them the rounding and overflow that are being simulated.
+        self._session, self._weights = _open(part, workers, is_stage, gpu, optimize=not halves)
 
     def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
         for name in (*self._inputs, *set(self.outputs).difference(self._computed)):

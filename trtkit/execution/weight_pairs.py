@@ -11,7 +11,6 @@ import onnx_ir as ir
 
 from trtkit.core.arrays import Array
 from trtkit.graph.edit import Editor, constant, name_of, operand, remove_node
-from trtkit.graph.normal_form import drop_unused_weights
 from trtkit.graph.patterns import made_by
 from trtkit.graph.weights import WeightMaker
 
@@ -36,7 +35,6 @@ def fold_weight_pairs(model: ir.Model) -> None:
         result.replace_all_uses_with(make_weight(name_of(result), weight, rounding))
         remove_node(second)
         remove_node(first)
-    drop_unused_weights(model)
 
 
 def _is_plain(first: ir.Node, second: ir.Node) -> bool:

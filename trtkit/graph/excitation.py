@@ -15,7 +15,6 @@ class Excitation:
 
     source: ir.Value
     pool: ir.Node
-    gate: ir.Value
     scaling: ir.Node
 
 
@@ -24,7 +23,7 @@ def excitation_at(scaling: ir.Node) -> Excitation | None:
     for source, gate in either_order(scaling) if scaling.op_type == "Mul" else ():
         others = [node for node in readers(source) if node is not scaling]
         if len(others) == 1 and _is_global_mean(pool := others[0]) and _comes_from(gate, pool):
-            return None if source.is_graph_output() else Excitation(source, pool, gate, scaling)
+            return None if source.is_graph_output() else Excitation(source, pool, scaling)
     return None
 
 

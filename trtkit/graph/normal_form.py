@@ -12,7 +12,7 @@ from trtkit.core.names import UniqueNames
 from trtkit.graph.dimensions import forget_unknown_names
 from trtkit.graph.edit import all_values, name_of
 from trtkit.graph.inference import infer_types
-from trtkit.graph.weights import derive
+from trtkit.graph.weights import derive, initializers
 
 _PLAIN = {ir.DataType[name] for name in ("FLOAT", "DOUBLE", "FLOAT16", "BFLOAT16", "INT32", "INT64", "BOOL")}
 
@@ -36,10 +36,8 @@ def normalize(model: ir.Model) -> None:
     for node in list(model.graph.all_nodes()):
         _fold(node)
     drop_unused_weights(model)
-    for graph in model.graphs():
-        for value in graph.initializers.values():
-            if value.const_value is not None:
-                set_weight(value, value.const_value)
+    for value, tensor in initializers(model):
+        set_weight(value, tensor)
     _name_uniquely(model)
     infer_types(model)
 

@@ -1,6 +1,7 @@
 """Writing one node out as several, in whichever graph it lies."""
 
 from collections.abc import Sequence
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -55,10 +56,8 @@ class Expansion:
 
     def sum(self, *indices: int, start: ir.Value | None = None) -> ir.Value:
         """Return the sum of those of the node's inputs that it has."""
-        total, *rest = (each for each in (start, *(operand(self.node, i) for i in indices)) if each is not None)
-        for value in rest:
-            total = self("Add", total, value)
-        return total
+        terms = (each for each in (start, *(operand(self.node, i) for i in indices)) if each is not None)
+        return reduce(partial(self, "Add"), terms)
 
     def reduce(self, op_type: str, value: ir.Value, axes: Sequence[int], **attributes: Any) -> ir.Value:
         """Add a reduction, with its axes as the model's opset wants them."""
