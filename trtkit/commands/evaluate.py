@@ -1,5 +1,5 @@
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -8,9 +8,6 @@ from trtkit.commands.data_options import data_options
 from trtkit.commands.output import MARKDOWN_HELP, Output, output_options
 from trtkit.commands.task_options import task_options
 from trtkit.core import files
-from trtkit.spec.data import Data
-from trtkit.spec.options import BuilderOptions
-from trtkit.spec.tasks import TaskOptions
 
 
 @click.command()
@@ -26,20 +23,7 @@ from trtkit.spec.tasks import TaskOptions
 @weights_option
 @model_options
 @output_options
-def command(
-    model: Path,
-    reference: Path | None,
-    task: TaskOptions,
-    max_drop: float | None,
-    mask: str | None,
-    html: Path | None,
-    markdown: Path | None,
-    data: Data,
-    shapes: tuple[str, ...],
-    weights: Path | None,
-    options: BuilderOptions,
-    out: Output,
-) -> None:
+def command(model: Path, html: Path | None, markdown: Path | None, out: Output, **arguments: Any) -> None:
     """Measure accuracy in the task's own terms, such as mAP or top-1.
 
     A model is simulated on the CPU. It is scored against --labels, a --reference, or both, on --images, --data
@@ -54,19 +38,9 @@ def command(
     from trtkit.report.markdown import write_markdown
     from trtkit.report.summaries import evaluation_markdown
 
-    inputs = [model, reference, weights, data, task, options, *inputs_behind_yaml(task.labels, data)]
-    require_outputs([html, markdown], inputs)
-    run = partial(
-        evaluate,
-        model,
-        data=data,
-        reference=reference,
-        task=task,
-        max_drop=max_drop,
-        mask=mask,
-        shapes=shapes,
-        weights=weights,
-        options=options,
+    inputs = [arguments[name] for name in ("reference", "weights", "data", "task", "options")]
+    require_outputs(
+        [html, markdown], [model, *inputs, *inputs_behind_yaml(arguments["task"].labels, arguments["data"])]
     )
 
     def save(result: Evaluation) -> None:
@@ -75,4 +49,4 @@ def command(
         if markdown:
             write_markdown(markdown, evaluation_markdown(result))
 
-    out.show_gated(run, show_evaluation, save)
+    out.show_gated(lambda: evaluate(model, **arguments), show_evaluation, save)
