@@ -7,7 +7,6 @@ from click.core import ParameterSource
 from trtkit.commands import trtexec
 from trtkit.commands.build_arguments import PARAMETERS, to_spec
 from trtkit.commands.build_options import FILE
-from trtkit.commands.help import SectionedCommand
 from trtkit.commands.output import MARKDOWN_HELP, Output, output_options
 from trtkit.core.errors import GateError
 
@@ -16,11 +15,7 @@ if TYPE_CHECKING:
     from trtkit.spec.build import BuildSpec
 
 
-class _Command(trtexec.Command, SectionedCommand):
-    pass
-
-
-@click.command(cls=_Command, params=[*PARAMETERS.values(), *trtexec.OPTIONS])
+@click.command(cls=trtexec.Command, params=[*PARAMETERS.values(), *trtexec.OPTIONS])
 @click.option(
     "--config",
     type=FILE,

@@ -6,7 +6,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from contextlib import redirect_stdout
+from contextlib import AbstractContextManager, redirect_stdout
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import click
@@ -23,7 +23,7 @@ JSON_VERSION = 1
 MARKDOWN_HELP = "Write a summary for a CI job. $GITHUB_STEP_SUMMARY is added to, and any other file replaced."
 
 
-class Output:
+class Output(AbstractContextManager["Output"]):
     """Results go to standard output, as text or as one JSON object; all else goes to standard error."""
 
     def __init__(self, command: str | None, as_json: bool) -> None:
@@ -34,9 +34,6 @@ class Output:
         self.stdout = sys.stdout
         self._log: Any = None
         self._json_turn = threading.Lock()
-
-    def __enter__(self) -> "Output":
-        return self
 
     def __exit__(self, *_: object) -> None:
         if self._log:

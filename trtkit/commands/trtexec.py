@@ -12,6 +12,7 @@ import click
 
 from trtkit.commands.build_arguments import PARAMETERS
 from trtkit.commands.build_options import parse_size
+from trtkit.commands.help import SectionedCommand
 from trtkit.core.errors import InputError
 from trtkit.core.messages import Lines
 from trtkit.spec.build import BuildSpec
@@ -85,7 +86,7 @@ OPTIONS = [
 ]
 
 
-class Command(click.Command):
+class Command(SectionedCommand):
     """A command that drops those of trtexec's options which change nothing, and explains all others at once."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
