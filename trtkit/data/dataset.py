@@ -76,7 +76,7 @@ class Dataset:
 
     inputs: Sequence[TensorSpec]
     _samples: Samples
-    _indices: Sequence[int]
+    positions: Sequence[int]  # where the samples are in the whole source, as a batch's `indices` have them
     _origin: str
     synthetic: bool = False  # trtkit made the samples
     timing_only: bool = False  # they are noise that nothing has suited to the model
@@ -96,17 +96,12 @@ class Dataset:
     _seam: int = 0  # where a batch must end
 
     def __len__(self) -> int:
-        return len(self._indices)
+        return len(self.positions)
 
     @property
     def description(self) -> str:
         share = "" if len(self) == len(self._samples) else f"{len(self)} of "
         return f"{share}{len(self._samples)} {self._origin}"
-
-    @property
-    def positions(self) -> Sequence[int]:
-        """Where the samples are in the whole source, as a batch's `indices` have them."""
-        return self._indices
 
     def source_names(self) -> list[str]:
         """Return the name of every sample in the source, also of those that were not drawn."""
@@ -124,14 +119,14 @@ class Dataset:
     @property
     def frames(self) -> "Dataset":
         """The same samples as the engine takes them, ahead of any front end."""
-        return self if self._frames is None else replace(self._frames, _indices=self._indices)
+        return self if self._frames is None else replace(self._frames, positions=self.positions)
 
     def subset(self, indices: Iterable[int]) -> "Dataset":
-        return replace(self, _indices=[self._indices[index] for index in indices], _seam=0)
+        return replace(self, positions=[self.positions[index] for index in indices], _seam=0)
 
     def joined(self, other: "Dataset") -> "Dataset":
         """Return these samples and then the rest of another subset of the same data. No batch has some of both."""
-        return replace(self, _indices=list(dict.fromkeys([*self._indices, *other._indices])), _seam=len(self))
+        return replace(self, positions=list(dict.fromkeys([*self.positions, *other.positions])), _seam=len(self))
 
     def split(self, count: int, seed: int = 0) -> tuple["Dataset", "Dataset"]:
         """Return a seeded draw of `count` samples, and the rest. A fixed batch size rounds it up to whole batches."""
@@ -176,7 +171,7 @@ class Dataset:
 
         A sample with an empty array, such as a prompt's cache, has nothing to repeat, so others come before it.
         """
-        indices = [i for i in self._indices if all(map(all, self._samples.shapes(i).values()))] or self._indices
+        indices = [i for i in self.positions if all(map(all, self._samples.shapes(i).values()))] or self.positions
         first = indices[0]
         batched = self._batched(first)
         rows = next((shapes[name][0] for name in sorted(batched) if name in shapes), fixed_batch(self.inputs) or 1)
@@ -202,7 +197,7 @@ class Dataset:
         return {name: (rows, *shape[1:]) if name in batched else shape for name, shape in shapes.items()}
 
     def _groups(self, size: int) -> Iterator[list[int]]:
-        parts = self._indices[: self._seam], self._indices[self._seam :]
+        parts = self.positions[: self._seam], self.positions[self._seam :]
         for kind, alike in (group for part in parts for group in groupby(part, self._samples.kind)):
             run, step = list(alike), 1 if kind is None else size
             yield from (run[start : start + step] for start in range(0, len(run), step))
@@ -270,7 +265,7 @@ def open_dataset(
         origin = f"{dataset._origin}, with --feed for {listing(fed)}"
         each = {name: WithFedInputs(one, fed, inputs, shapes) for name, one in dataset._conventions.items()}
         dataset = replace(
-            dataset, inputs=inputs, _samples=samples, _indices=range(len(samples)), _origin=origin, _conventions=each
+            dataset, inputs=inputs, _samples=samples, positions=range(len(samples)), _origin=origin, _conventions=each
         )
     if not isinstance(data, FileSource) or data.samples is None:
         return dataset
