@@ -44,9 +44,7 @@ def _read(value: Any, subject: str) -> Array:
     stored = open_arrays(value, spool, [])
     if not isinstance(stored, DiskArray):
         raise InputError(f"{subject} needs one array, and {value} is an archive. Write it with numpy.save.")
-    array = np.empty(stored.shape, stored.dtype)
-    stored.read(0, array)
-    return array
+    return stored.load()
 
 
 def _typed(array: Array, spec: TensorSpec, subject: str) -> Array:

@@ -17,6 +17,7 @@ from trtkit.core.shapes import Dims, ShapeRange, Shapes, TensorSpec, as_texts, p
 from trtkit.data.arrays import feeds
 from trtkit.data.arrays.storage import DiskArray, Spool
 from trtkit.data.dataset import open_dataset
+from trtkit.data.samples import repeat_to
 from trtkit.spec.data import Data, DataFiles, ImageFolder, RandomData, TextFile
 
 Feed = dict[str, Array]
@@ -104,7 +105,8 @@ def _examples(first: Feed, ends: dict[str, list[Dims]]) -> tuple[list[Feed], Axe
     for feed in (_with_fewer_rows(end, axes) for end in (traced, *checked)):
         if feed not in wanted and all(map(math.prod, feed.values())):
             wanted.append(feed)
-    return [{name: _resized(array, each[name]) for name, array in first.items()} for each in wanted], axes
+    # Cutting and repeating keep the values ones that the module takes.
+    return [{name: repeat_to(array, each[name]).copy() for name, array in first.items()} for each in wanted], axes
 
 
 def call_with(module: Any, inputs: dict[str, Any]) -> Any:
@@ -146,8 +148,8 @@ def _first(module: Any, data: Data, parameters: Sequence[str], required: Sequenc
         spool, specs = Spool(), [TensorSpec(name, "float32", shapes.get(name, ())) for name in parameters]
         wanted = specs if Path(data.path).suffix.lower() in (".npz", ".py") else [s for s in specs if s.name in names]
         found = next(feeds.from_path(Path(data.path), spool, wanted, shapes), ("", None))[1]
-        item = {name: _read(each) for name, each in found.items() if each} if isinstance(found, Mapping) else found
-        item = _read(item) if isinstance(item, DiskArray) else item
+        item = {name: each.load() for name, each in found.items() if each} if isinstance(found, Mapping) else found
+        item = item.load() if isinstance(item, DiskArray) else item
     elif isinstance(data, Mapping | np.ndarray) or hasattr(data, "detach"):  # a lone feed
         item = data
     else:
@@ -161,12 +163,6 @@ def _first(module: Any, data: Data, parameters: Sequence[str], required: Sequenc
         item = {names[0]: item["arr_0"] if isinstance(item, Mapping) else item}
     taken = [name for name in parameters if name in item and (name in names or name not in _LABELS)]
     return {name: feeds.as_numbers(item[name], f"'{name}' in the data") for name in taken}
-
-
-def _read(stored: DiskArray) -> Array:
-    array = np.empty(stored.shape, stored.dtype)
-    stored.read(0, array)
-    return array
 
 
 def _with_rank(name: str, array: Array, ranges: Ranges) -> Array:
@@ -184,10 +180,3 @@ def _with_fewer_rows(shapes: dict[str, Dims], axes: Axes) -> dict[str, Dims]:
     batched = [shape for name, shape in shapes.items() if 0 in axes[name]]
     most = max(_TRACED, _CHECKED_VALUES // max([1, *(math.prod(shape[1:]) for shape in batched)]))
     return {name: (min(shape[0], most), *shape[1:]) if 0 in axes[name] else shape for name, shape in shapes.items()}
-
-
-def _resized(array: Array, shape: Dims) -> Array:
-    """Cut or repeat an array along each axis, which keeps its values ones that the module takes."""
-    for axis, size in enumerate(shape):
-        array = array.take(np.arange(size), axis, mode="wrap")
-    return array

@@ -14,6 +14,7 @@ _VARIANT = re.compile(
 )
 _FLOAT_VARIANTS = ("", "fp32", "fp16", "half", "bf16")  # best first
 _CONFIGURATION = (".json", ".txt", ".model", ".yaml")
+_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.s")
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 _MODULE_FOLDER = re.compile(r"\d+_\w+")  # sentence-transformers' 1_Pooling
 
@@ -44,7 +45,7 @@ def configuration_files(files: Collection[str], graph: str | None = None) -> lis
 
 def export_weights(files: Collection[str], source: str) -> list[str]:
     """Return the safetensors files of a model that has no ONNX file. Fail if it cannot be exported safely."""
-    weights = [file for file in _within(files, (".safetensors",)) if re.match(r"model(-\d+-of-\d+)?\.s", _name(file))]
+    weights = [file for file in _within(files, (".safetensors",)) if _WEIGHTS.match(PurePosixPath(file).name)]
     if "config.json" in files and any("/" not in file for file in weights):
         return weights
     if pickles := _within(files, _PICKLES):
@@ -56,10 +57,6 @@ def export_weights(files: Collection[str], source: str) -> list[str]:
         f"{source} holds no model: it has no ONNX file, and no config.json with a model.safetensors. "
         "Name the model's own file or folder."
     )
-
-
-def _name(file: str) -> str:
-    return PurePosixPath(file).name
 
 
 def _within(files: Collection[str], suffixes: tuple[str, ...], folder: str = ".") -> list[str]:

@@ -39,6 +39,11 @@ class DiskArray:
         if size != out.nbytes:
             raise InputError(f"{self.path} changed while it was being read. Run the command again.")
 
+    def load(self) -> Array:
+        array = np.empty(self.shape, self.dtype)
+        self.read(0, array)
+        return array
+
 
 class Spool:
     """A temporary file, made on first use and removed with this object."""
