@@ -10,11 +10,16 @@ import pytest
 from tests.support import encoders, models
 from tests.support.machine import RTX_2080
 from trtkit.graph.layers import find_layers, side_share
+from trtkit.profiling.results import Layer
 from trtkit.tuning.cut_outs import longest_repeat
 from trtkit.tuning.proposals import costly_regions
-from trtkit.tuning.timing import Step
 
-LAUNCH = Step((), 9)
+
+def step(nodes, ms, **described):
+    return Layer("step", 1, ms, ms, ms, ms, 0, nodes=nodes, **described)
+
+
+LAUNCH = step((), 9)
 
 
 def kinds(engine):
@@ -22,21 +27,21 @@ def kinds(engine):
 
 
 def layer(name, ms, precision="INT8"):
-    return Step((name,), ms, precision)
+    return step((name,), ms, precision=precision)
 
 
 def test_a_region_whose_reformats_cost_more_than_int8_saves_is_proposed_with_its_repeats():
-    reformat, between = Step((), 2, reformat=True), layer("softmax", 1, "FP16")
+    reformat, between = step((), 2, type="Reformat"), layer("softmax", 1, "FP16")
     ours = [LAUNCH, layer("big", 10), between, reformat, layer("a1", 1), between, reformat, layer("a2", 1), between]
     half = [LAUNCH, layer("big", 20), layer("a1", 2), layer("a2", 2)]
     roles = {"big": "big", "a1": "a", "a2": "a"}
     (change,) = costly_regions(ours, half, roles, roles)
     assert change.names == ("a1", "a2") and change.saving == pytest.approx(2 / 19)
-    assert not costly_regions([step for step in ours if not step.reformat], half, roles, roles)
+    assert not costly_regions([each for each in ours if each is not reformat], half, roles, roles)
 
 
 def test_a_compiled_subgraph_says_nothing_of_its_layers():
-    ours, half = ([LAUNCH, Step(("a", "b"), ms, opaque=True)] for ms in (9, 1))
+    ours, half = ([LAUNCH, step(("a", "b"), ms, type="Myelin")] for ms in (9, 1))
     assert not costly_regions(ours, half, {"a": 1, "b": 2}, "ab")
 
 

@@ -11,12 +11,13 @@ from trtkit.graph.modules import nodes_for
 from trtkit.pipeline.candidate import Candidate
 from trtkit.pipeline.optimize import passes_of
 from trtkit.pipeline.planning import plan_precision
+from trtkit.profiling.join import is_opaque, is_reformat
+from trtkit.profiling.results import Layer
 from trtkit.quantization.dialect import Dialect
 from trtkit.quantization.smoothing import attention_by_result, find_folds, smoothed_readers
 from trtkit.search.fastest import NOISE, Change
 from trtkit.spec.build import BuildSpec
 from trtkit.tuning.cut_outs import role_of
-from trtkit.tuning.timing import Step
 
 HIGHEST_LEVEL = 5
 AUX_STREAMS = 3  # for four branches at once. Each costs memory, since branches that overlap cannot share theirs
@@ -28,7 +29,7 @@ MOST_SAVING = 0.9  # layers' times are noisy and may add up to the whole, though
 
 
 def propose(
-    spec: BuildSpec, candidate: Candidate, dialect: Dialect, steps: Sequence[Step], half_steps: Sequence[Step]
+    spec: BuildSpec, candidate: Candidate, dialect: Dialect, steps: Sequence[Layer], half_steps: Sequence[Layer]
 ) -> tuple[Change, ...]:
     """Return the changes to try. `steps` are the base's layers as they run, and `half_steps` half precision's."""
     workload, plan = candidate.workload, candidate.recipe.plan
@@ -51,7 +52,7 @@ def propose(
 
 
 def _quantized_changes(
-    spec: BuildSpec, candidate: Candidate, dialect: Dialect, steps: Sequence[Step], half_steps: Sequence[Step]
+    spec: BuildSpec, candidate: Candidate, dialect: Dialect, steps: Sequence[Layer], half_steps: Sequence[Layer]
 ) -> Iterator[Change]:
     workload, plan = candidate.workload, candidate.recipe.plan
     globs = spec.precision.layer_precision
@@ -96,7 +97,7 @@ def _unsmoothings(candidate: Candidate) -> Iterator[Change]:
 
 
 def costly_regions(
-    steps: Sequence[Step], half_steps: Sequence[Step], roles: Mapping[str, Hashable], quantized: Collection[str]
+    steps: Sequence[Layer], half_steps: Sequence[Layer], roles: Mapping[str, Hashable], quantized: Collection[str]
 ) -> list[Change]:
     """Propose float for layers that are slower quantized: alone, or as a run between float layers, with reformats.
 
@@ -105,7 +106,7 @@ def costly_regions(
     """
     if len(steps) < 2 or len(half_steps) < 2:
         return []
-    total = sum(step.ms for step in steps[1:])
+    total = sum(step.median_ms for step in steps[1:])
     ours, theirs = _by_layer(steps, roles), _by_layer(half_steps, roles)
     excess = {name: ours[name] - theirs[name] for name in ours if name in theirs}
     regions = [((name,), 0.0) for name in excess]
@@ -130,25 +131,25 @@ def costly_regions(
     ]
 
 
-def _by_layer(steps: Sequence[Step], layers: Collection[str]) -> dict[str, float]:
+def _by_layer(steps: Sequence[Layer], layers: Collection[str]) -> dict[str, float]:
     """Return each layer's time. The first step's includes the delay of the launch, so its layers have none."""
     times: dict[str, float] = {}
     for step in steps[1:]:
-        own = [] if step.reformat or step.opaque else [name for name in step.nodes if name in layers]
+        own = [] if is_reformat(step) or is_opaque(step) else [name for name in step.nodes if name in layers]
         for name in own:
-            times[name] = times.get(name, 0) + step.ms / len(own)
+            times[name] = times.get(name, 0) + step.median_ms / len(own)
     return {name: ms for name, ms in times.items() if name not in steps[0].nodes}
 
 
-def _runs(steps: Sequence[Step], quantized: Collection[str]) -> Iterator[tuple[tuple[str, ...], float]]:
+def _runs(steps: Sequence[Layer], quantized: Collection[str]) -> Iterator[tuple[tuple[str, ...], float]]:
     """Yield the quantized layers between two steps in float, with the time of the reformats among and around them."""
 
-    def in_float(step: Step) -> bool:
-        floating = step.opaque or step.precision in ("FP32", "FP16", "BF16")
-        return floating and not step.reformat and not any(name in quantized for name in step.nodes)
+    def in_float(step: Layer) -> bool:
+        floating = is_opaque(step) or step.precision in ("FP32", "FP16", "BF16")
+        return floating and not is_reformat(step) and not any(name in quantized for name in step.nodes)
 
     for _, members in groupby(steps, in_float):
         run = list(members)
-        names = dict.fromkeys(name for step in run if not step.reformat for name in step.nodes if name in quantized)
+        names = dict.fromkeys(name for step in run if not is_reformat(step) for name in step.nodes if name in quantized)
         if names:
-            yield tuple(names), sum(step.ms for step in run if step.reformat and step is not steps[0])
+            yield tuple(names), sum(step.median_ms for step in run if is_reformat(step) and step is not steps[0])

@@ -21,12 +21,13 @@ from trtkit.pipeline.reuse import build_key
 from trtkit.pipeline.storage.tuned_plan import plan_path, with_plan
 from trtkit.pipeline.validate import Validator, checks_on_engine, simulate
 from trtkit.pipeline.write import write_files
+from trtkit.profiling.results import Layer
 from trtkit.search.fastest import Change, Choice, Stopwatch, Trial, ms_of
 from trtkit.spec.options import QUANTIZED
 from trtkit.tuning.candidates import Candidates
 from trtkit.tuning.cut_outs import CutOuts
 from trtkit.tuning.proposals import propose
-from trtkit.tuning.timing import Step, steps_of, stopwatch
+from trtkit.tuning.timing import steps_of, stopwatch
 
 log = logging.getLogger(__name__)
 
@@ -136,7 +137,7 @@ class EngineTrials:
 
     def _propose(self, trial: Trial, candidate: Candidate, engine: bytes) -> tuple[Change, ...]:
         half = self._journal.trial(Choice(self._candidates.half))
-        steps: list[list[Step]] = [[], []]
+        steps: list[list[Layer]] = [[], []]
         if candidate.recipe.plan.quantized and half and half.outcome == "met":
             try:
                 steps = [
