@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from functools import cache
 
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
@@ -83,7 +84,7 @@ class CutOuts:
 
     def __init__(self, candidates: Candidates) -> None:
         self._candidates = candidates
-        self._engines: dict[Choice, bytes | None] = {}
+        self._engine = cache(self._build)
 
     def refusal(self, choice: Choice, in_time: Callable[[], bool]) -> Trial | None:
         """Return the trial, if a cut-out shows that the choice's last change does not pay."""
@@ -110,14 +111,12 @@ class CutOuts:
         present = {*tensors(shorter.model), *shorter.work, *map(name_of, shorter.model.graph)}
         return change.kind == "skip" or not present.isdisjoint(change.names)
 
-    def _engine(self, choice: Choice) -> bytes | None:
-        if choice not in self._engines:
-            whole, engine = self._candidates.get(choice), None
-            if shorter := cut_out(whole.workload):
-                recipe = for_optimized(for_original(whole.recipe, whole.workload), shorter)
-                try:
-                    engine = self._candidates.build(choice, replace(whole, workload=shorter, recipe=recipe)).engine
-                except TrtkitError as error:
-                    log.info("The whole model is built, since a cut-out of it cannot be: %s", error)
-            self._engines[choice] = engine
-        return self._engines[choice]
+    def _build(self, choice: Choice) -> bytes | None:
+        whole = self._candidates.get(choice)
+        if shorter := cut_out(whole.workload):
+            recipe = for_optimized(for_original(whole.recipe, whole.workload), shorter)
+            try:
+                return self._candidates.build(choice, replace(whole, workload=shorter, recipe=recipe)).engine
+            except TrtkitError as error:
+                log.info("The whole model is built, since a cut-out of it cannot be: %s", error)
+        return None
