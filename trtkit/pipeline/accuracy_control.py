@@ -8,7 +8,7 @@ import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import islice, tee
 
@@ -117,24 +117,20 @@ def keeps_enough_half(spec: BuildSpec, candidate: Candidate) -> bool:
     return not least or (plan.half is not None and in_fp32 <= (1 - least) * sum(workload.work.values()))
 
 
+@dataclass(eq=False)
 class Search(ABC):
     """Measures a candidate on the selection samples, with one set after another of its `free` layers in a wider type.
 
     `returned` has the layers that went to float for good, with the error that each caused.
     """
 
-    def __init__(
-        self,
-        spec: BuildSpec,
-        candidate: Candidate,
-        simulator: Simulator,
-        ranker: Simulator,
-        returned: Mapping[str, float],
-    ) -> None:
-        self.spec, self.candidate, self.returned = spec, candidate, returned
-        self.simulator, self.ranker = simulator, ranker
-        self.reserved = 0.0  # of the gate
-        self._outcomes: dict[frozenset[str], Outcome] = {}
+    spec: BuildSpec
+    candidate: Candidate
+    simulator: Simulator
+    ranker: Simulator
+    returned: Mapping[str, float]
+    reserved: float = field(default=0.0, init=False)  # of the gate
+    _outcomes: dict[frozenset[str], Outcome] = field(default_factory=dict, init=False)
 
     @cached_property
     @abstractmethod
@@ -271,9 +267,7 @@ class LayerSearch(Search):
             return None
         first = self.widened(layers)
         candidates = filter(None, (first, recalibrate(self.spec, first)))
-        searches = (
-            LayerSearch(self.spec, each, self.simulator, self.ranker, self.errors(layers)) for each in candidates
-        )
+        searches = (replace(self, candidate=each, returned=self.errors(layers)) for each in candidates)
         return min(searches, key=lambda each: each.outcome([]).loss)
 
 
@@ -322,7 +316,7 @@ def _choices(search: LayerSearch, collapsed: bool) -> Iterator[tuple[Search, Lay
     if search.free and half.free and not half.holds([]) and half.holds(half.free):
         # Half precision alone misses the gate. Once that is mended, most layers may well stay quantized.
         candidate = with_fp32(search.candidate, nodes := next(half.choices(), []))
-        search = LayerSearch(search.spec, candidate, search.simulator, search.ranker, {})
+        search = replace(search, candidate=candidate, returned={})
         if search.holds([]):
             yield search, []
     if collapsed and (recalibrated := search.after_collapse()):
