@@ -5,7 +5,7 @@ import logging
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -61,18 +61,12 @@ def keeps_timings(device: int) -> bool:
     return not is_busy(device)
 
 
-@contextmanager
-def timing_cache(backend: Backend, config: Any, options: BuilderOptions, sparse: bool) -> Iterator[None]:
+def timing_cache(backend: Backend, config: Any, options: BuilderOptions, sparse: bool) -> AbstractContextManager[None]:
     """Give the build inside the block the stored timings, and store its new ones afterwards."""
     default = default_cache(backend, options, sparse)
     if options.timing_cache and Path(options.timing_cache) != default:
-        with _named(config, Path(options.timing_cache)):
-            yield
-    elif default:
-        with _default(config, default, options.device):
-            yield
-    else:
-        yield
+        return _named(config, Path(options.timing_cache))
+    return _default(config, default, options.device) if default else nullcontext()
 
 
 @contextmanager
