@@ -113,8 +113,4 @@ class DebugEngine:
         return heard
 
     def close(self) -> None:
-        try:
-            with self.loaded.device.active():
-                self._execution.close()
-        finally:
-            self.loaded.close()
+        self.loaded.close_after(self._execution.close)

@@ -43,7 +43,7 @@ class Engine:
         with loaded.device.active():
             self._session = Session(loaded, device, cuda_graph)
         # This also runs at exit, while CUDA is still there.
-        self._close = weakref.finalize(self, _release, self._session)
+        self._close = weakref.finalize(self, loaded.close_after, self._session.close)
 
     def infer(
         self, feed: Mapping[str, Any], *, outputs: Mapping[str, Any] | None = None, stream: object = None
@@ -85,11 +85,3 @@ class Engine:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _release(session: Session) -> None:
-    try:
-        with session.engine.device.active():
-            session.close()
-    finally:
-        session.engine.close()

@@ -2,7 +2,8 @@
 
 import hashlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -43,6 +44,11 @@ class LoadedEngine:
         with self.device.active():
             self.native = None
             self.runtime = None
+
+    def close_after(self, close_context: Callable[[], None]) -> None:
+        """Close an execution context and then the engine, even if the first fails."""
+        with closing(self), self.device.active():
+            close_context()
 
     def holds_shape(self, name: str) -> bool:
         return bool(self.native.is_shape_inference_io(name))
