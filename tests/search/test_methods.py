@@ -44,8 +44,7 @@ def test_a_depthwise_block_is_equalized_and_centred_and_its_cache_gives_the_same
     auto = quantize(tmp_path, mobile(), data, calib_cache=tmp_path / "cache")
     assert error_on(auto, unseen) < plain / 5
     assert added(auto).items() >= {"expanded/rescaled": "Mul", "mixed/rescaled": "Mul"}.items()
-    (shifted,) = (node.output[0] for node in auto.model.graph.node if "mixed/rescaled" in node.input)
-    assert {shifted, "gate"} <= auto.ranges.keys()  # the block stays in INT8
+    assert {"mixed/rescaled", "gate"} <= auto.ranges.keys()  # the block stays in INT8
     assert quantize(tmp_path, mobile(), None, calib_cache=tmp_path / "cache").model == auto.model
 
 

@@ -167,11 +167,11 @@ def remove_node(node: ir.Node) -> None:
     node.graph.remove(node, safe=True)
 
 
-def redirect(old: ir.Value, cast: ir.Value, uses: Iterable[tuple[ir.Node, int]] = ()) -> None:
-    """Put a cast of `old` in its place: in these `uses`, and wherever it is a graph output."""
+def redirect(old: ir.Value, new: ir.Value, uses: Iterable[tuple[ir.Node, int]] = ()) -> None:
+    """Put a tensor that is made from `old` in its place: in these `uses`, and wherever it is a graph output."""
     for node, index in uses:
-        node.replace_input_with(index, cast)
+        node.replace_input_with(index, new)
     if old.is_graph_output() and (graph := old.graph) is not None:
         for index, output in enumerate(graph.outputs):
             if output is old:
-                graph.outputs[index] = cast
+                graph.outputs[index] = new

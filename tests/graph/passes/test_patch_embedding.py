@@ -12,7 +12,9 @@ def embed(tail, result, size=(16, 24), patch=8, attributes=""):
     text = f"""(float[N, 3, {size[0]}, {size[1]}] x) => (float[{result}] y) {{
         map = Conv <strides = [{patch}, {patch}] {attributes}> (x, w, b)  {tail}
     }}"""
-    proto = models.model(text, w=weight(16, 3, patch, patch), b=weight(16), shape=[0, 16, -1])
+    proto = models.model(
+        text, w=weight(16, 3, patch, patch), b=weight(16), shape=[0, 16, -1], zero=[0], one=[1], three=[3]
+    )
     return rewritten(patches_as_matmul, proto, {"x": normal(2, 3, *size)})
 
 
@@ -30,6 +32,11 @@ def test_a_feature_map_stays_a_feature_map():
 def test_small_patches_are_rewritten_only_where_the_channels_go_last_anyway():
     assert embed("y = Relu (map)", "N, 16, 4, 6", patch=4).count == 0
     assert embed("y = Transpose <perm = [0, 2, 3, 1]> (map)", "N, 4, 6, 16", patch=4).count == 1
+
+
+def test_only_the_stem_is_rewritten():
+    tail = "active = Relu (map)  colours = Slice (active, zero, three, one)  y = Conv <strides = [8, 8]> (colours, w)"
+    assert embed(tail, "N, 16, 1, 1", (64, 64)).count == 1
 
 
 def test_a_padded_convolution_takes_no_patches():

@@ -11,7 +11,7 @@ from trtkit.core.arrays import Array, Arrays
 from trtkit.data.tensor_files.encoding import widen
 from trtkit.debugging.comparison.difference import error_of
 from trtkit.execution.onnx_runner import OnnxRunner
-from trtkit.graph.edit import Editor, name_of, replace_output, tensors
+from trtkit.graph.edit import Editor, name_of, redirect, tensors
 
 Edge = tuple[str, int]
 """A node's name, and which of its inputs."""
@@ -78,7 +78,7 @@ def output_errors(model: ir.Model, feed: Arrays, faults: Sequence[Fault]) -> lis
         for node, index in uses:
             node.replace_input_with(index, faulty)
         if not fault.edges:
-            replace_output(tensor, faulty)
+            redirect(tensor, faulty)
     model.graph.sort()
     outputs = [value for value in model.graph.outputs if isinstance(value.type, ir.TensorType | None)]
     runner = OnnxRunner(model, [name_of(value) for value in outputs])

@@ -18,14 +18,14 @@ MIN_PATCH_FOR_MAPS = 8  # where the result must be transposed back into a featur
 
 
 def patches_as_matmul(rewriter: Rewriter) -> int:
-    count, computed = 0, set[ir.Node]()
-    for node in list(rewriter.model.graph):
-        is_stem = not computed.intersection(node.predecessors())
-        if is_weighted(node) or not is_stem:
+    stems, computed = [], set[ir.Node]()
+    for node in rewriter.model.graph:
+        is_first = not computed.intersection(node.predecessors())
+        if is_weighted(node) or not is_first:
             computed.add(node)
-        if is_stem and node.op_type == "Conv" and is_weighted(node) and _takes_patches(node):
-            count += _rewrite(rewriter, node)
-    return count
+        if is_first and node.op_type == "Conv" and is_weighted(node):
+            stems.append(node)
+    return sum(_rewrite(rewriter, node) for node in stems if _takes_patches(node))
 
 
 def _takes_patches(conv: ir.Node) -> bool:
