@@ -47,3 +47,8 @@ def test_an_engine_that_loses_boxes_is_caught_though_the_gate_is_simulated(cli, 
         assert (record.precision, record.accuracy.ran_on) == (precision, "simulation")
     else:
         assert done.code == 3 and "on the engine" in done.err and not Path("detector.trt").exists()
+
+
+def test_the_numbers_of_decoded_classes_are_not_taken_for_scores(build, machine):
+    (task,) = build("--fp16", "--decode", *IMAGES, "--check-on", "engine").record.accuracy.tasks
+    assert not task.stand_ins and "agreement" in task.unlabelled_drops

@@ -90,7 +90,9 @@ class Validator(ExitStack):
         if simulated.first_miss and not simulated.accuracy:
             simulated = replace(simulated, accuracy=simulate(candidate, self.simulator(candidate.check_data)).accuracy)
         comparable = spec.check.check_on == "auto" and not (workload.beyond_cpu or random_nodes(workload.model))
-        if comparable and _can_run(spec, candidate, target) and not candidate.timing_only:
+        # On synthetic pictures YOLOX-nano's few boxes change by 0.19 in a good INT8 model.
+        unsteady = workload.data.synthetic and spec.validation is None and candidate.recipe.plan.quantized
+        if comparable and _can_run(spec, candidate, target) and not (unsteady or candidate.timing_only):
             with suppress(CannotRun):
                 if _shows_a_fault(accuracy := self._measure(candidate, engine), simulated.accuracy):
                     log.warning("The engine's answers are far worse than in simulation, so TensorRT may be at fault.")

@@ -11,7 +11,7 @@ from trtkit.evaluation.boxes.layout import Columns, Layout
 from trtkit.evaluation.boxes.recognition import LARGEST_FRACTION, are_fractions
 from trtkit.evaluation.sample import Sample
 from trtkit.evaluation.task import Output, Task, Unread
-from trtkit.evaluation.tasks.classify import BEST, Classify, Ranking
+from trtkit.evaluation.tasks.classify import BEST, Classify, Ranking, TopClasses
 from trtkit.evaluation.tasks.detect import Detect
 from trtkit.evaluation.tasks.instances import Instances
 from trtkit.evaluation.tasks.multilabel import Findings, Multilabel
@@ -31,9 +31,10 @@ class _Best(Task):
 
 class BestClasses(_Best, Classify):
     def __init__(self, count: int) -> None:
-        super().__init__("classes", 6 if count >= 5 else None, certain=True)  # with five there is a top-5
-        self.outputs, self.classes, self.description = BEST, None, f"the best {count} classes"
-        self.chance = 0.1  # as for any unknown number of classes
+        super().__init__("classes", None)
+        self.outputs, self.description = BEST, f"the best {count} classes"
+        if count >= 5:
+            self.with_labels = TopClasses(top1=1, top5=5)
 
     def read(self, outputs: Arrays, sample: Sample) -> Ranking:
         classes, scores = self.scored(outputs, sample)
