@@ -16,7 +16,7 @@ CHANGING = 0.03  # of the answers, in a model that meets the gate. Chance decide
 # On synthetic pictures a classifier's scores move further than on photographs, and further still under another
 # convention. ResNet-50 in INT8, with a KL divergence of 0.003 on photographs, has an expected share of changed
 # answers of 0.047 under its own and 0.12 under another. For ResNet-18 and DistilBERT the figure is about the real one.
-UNSURE, UNSURE_UNDER_SEVERAL = 2.5, 5
+UNSURE, UNSURE_UNDER_SEVERAL = 3, 6
 # There the error of a detector's log scores is 0.13 for YOLOX-nano and 0.21 for YOLOv8n, whose boxes on photographs
 # change by 0.036 and 0.028. It is 0.33 for a YOLOX-nano that changes them by 0.076, whose outputs' error is then 0.22.
 MOST_SCORE_ERROR, MOST_HEAD_ERROR = 0.3, 0.2

@@ -54,7 +54,7 @@ class Classify(Task):
     beside_boxes = True
     picks_a_class = True
     floor = 0.8
-    default_drop = 0.03
+    default_drop = 0.025  # at 0.03, an EfficientNet-B0 that passed changed 4% of other answers and lost 1.5 points
     evidence = FEW
     without_labels = (TopClasses(agreement=1),)
 

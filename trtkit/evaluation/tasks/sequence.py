@@ -87,7 +87,7 @@ class Tokens(Task):
     gated = ("reading",)  # nearly all positions are blank, so losing letters hardly moves the agreement
     floor = 0.7
     evidence = FEW
-    default_drop = 0.03
+    default_drop = 0.025
 
     def __init__(
         self, output: str, classes: int | None, blank: int | None, certain: bool = True, softmax: bool = False

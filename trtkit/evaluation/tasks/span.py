@@ -19,7 +19,7 @@ class Span(Task):
     floor = 0.7
     evidence = FEW
     # Half a classifier's, since an answer changes with either end. At 0.007, DistilBERT changed 1.2% of 253 answers.
-    default_drop = 0.015
+    default_drop = 0.0125
     description = "the tokens at which an answer starts and ends"
     without_labels = (PositionAgreement(),)
 
