@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 # The stand-ins whose limits differ on synthetic samples.
 FLIPS, SCORE_ERROR = "the expected share of changed answers", "the error of the scores' logarithms"
+MOST_FLIPS = 0.025  # by default. At 0.03, an EfficientNet-B0 that passed changed 4% of other answers
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from trtkit.core.errors import InputError
 from trtkit.core.names import listing
 from trtkit.core.results import Accuracy, Limit, OutputError
-from trtkit.core.scores import Deviation, Figure, TaskScore
+from trtkit.core.scores import MOST_FLIPS, Deviation, Figure, TaskScore
 from trtkit.evaluation.advice import task_class
 from trtkit.evaluation.limits import ONE_POINT, Scaled, default_limits, leniency
-from trtkit.evaluation.tasks.classify import Classify
 from trtkit.spec.options import Check
 
 ROUNDING = 1e-12  # one sample in a hundred is a drop of 0.01, whatever the subtraction's rounding makes of it
@@ -89,7 +88,7 @@ def missed_deviation(accuracy: Accuracy, check: Check) -> str | None:
 def _drop_for(task: TaskScore, accuracy: Accuracy, check: Check) -> float | None:
     """Return the drop that decides how far a task's values may deviate, if the gate has one."""
     if check.by_default:
-        of_classes = max(GUESSED_CLASSES, Classify.default_drop * leniency(accuracy))
+        of_classes = max(GUESSED_CLASSES, MOST_FLIPS * leniency(accuracy))
         return of_classes if task_class(task).picks_a_class else ONE_POINT
     drops = [check.max_drop, None if check.min_agreement is None else 1 - check.min_agreement]
     return min((drop for drop in drops if drop is not None), default=None)

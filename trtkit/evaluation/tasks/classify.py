@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from trtkit.core.arrays import Array, Arrays
+from trtkit.core.scores import MOST_FLIPS
 from trtkit.core.shapes import Dims
 from trtkit.evaluation.metric import Agreement, Loss, Mean
 from trtkit.evaluation.sample import Case, Sample
@@ -54,7 +55,7 @@ class Classify(Task):
     beside_boxes = True
     picks_a_class = True
     floor = 0.8
-    default_drop = 0.025  # at 0.03, an EfficientNet-B0 that passed changed 4% of other answers and lost 1.5 points
+    default_drop = MOST_FLIPS
     evidence = FEW
     without_labels = (TopClasses(agreement=1),)
 

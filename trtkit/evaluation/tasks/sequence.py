@@ -7,6 +7,7 @@ from itertools import groupby
 import numpy as np
 
 from trtkit.core.arrays import Array, Arrays
+from trtkit.core.scores import MOST_FLIPS
 from trtkit.evaluation.metric import Agreement, Loss, Mean
 from trtkit.evaluation.sample import Case, Sample
 from trtkit.evaluation.stand_ins import Flips, UnsureFlips
@@ -87,7 +88,7 @@ class Tokens(Task):
     gated = ("reading",)  # nearly all positions are blank, so losing letters hardly moves the agreement
     floor = 0.7
     evidence = FEW
-    default_drop = 0.025
+    default_drop = MOST_FLIPS
 
     def __init__(
         self, output: str, classes: int | None, blank: int | None, certain: bool = True, softmax: bool = False

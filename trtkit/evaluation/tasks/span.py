@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from trtkit.core.arrays import Array, Arrays
+from trtkit.core.scores import MOST_FLIPS
 from trtkit.evaluation.sample import Sample
 from trtkit.evaluation.stand_ins import Flips, UnsureFlips
 from trtkit.evaluation.task import FEW, ClassNames, Output, Task, View
@@ -19,7 +20,7 @@ class Span(Task):
     floor = 0.7
     evidence = FEW
     # Half a classifier's, since an answer changes with either end. At 0.007, DistilBERT changed 1.2% of 253 answers.
-    default_drop = 0.0125
+    default_drop = MOST_FLIPS / 2
     description = "the tokens at which an answer starts and ends"
     without_labels = (PositionAgreement(),)
 
