@@ -97,7 +97,7 @@ class _Masks:
             hidden = self._add("Less", level, self._best(level, axis))
             if unit >= SWALLOWING and (visible := self._within(level, axis, 0)):
                 # TensorRT 8.6's fused attention gives NaN with a factor for each query, but not for each score.
-                queries = (1, *(self._known.shape(level) or ()))[-2]
+                queries = (None, 1, *(self._known.shape(level) or ()))[-2]
                 scores = self._times(scores, visible if queries == 1 else self._add("Where", hidden, 0.0, visible))
             if guard and endless:
                 live = self._within(level, axis, min(int(LARGEST / (unit or LARGEST)), ENDLESS // 2))
