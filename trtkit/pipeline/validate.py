@@ -51,6 +51,9 @@ class Validator(ExitStack):
             self._simulators[data] = Simulator.for_check(self._workload, data, self._spec.check, self._spec.task)
         return self._simulators[data]
 
+    def in_simulation(self, candidate: Candidate) -> Verdict:
+        return simulate(candidate, self.simulator(candidate.check_data))
+
     @property
     def _engine_task(self) -> TaskOptions:
         """The task's options for the engine's outputs, which a back end has given other names."""
@@ -88,7 +91,7 @@ class Validator(ExitStack):
         if checks_on_engine(spec, candidate, target):
             return self.on_engine(simulated, engine)
         if simulated.first_miss and not simulated.accuracy:
-            simulated = replace(simulated, accuracy=simulate(candidate, self.simulator(candidate.check_data)).accuracy)
+            simulated = replace(simulated, accuracy=self.in_simulation(candidate).accuracy)
         comparable = spec.check.check_on == "auto" and not (workload.beyond_cpu or random_nodes(workload.model))
         # On synthetic pictures YOLOX-nano's few boxes change by 0.19 in a good INT8 model.
         unsteady = workload.data.synthetic and spec.validation is None and candidate.recipe.plan.quantized

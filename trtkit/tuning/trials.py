@@ -19,7 +19,7 @@ from trtkit.pipeline.engine_miss import after_narrow_miss
 from trtkit.pipeline.latency import benched, brief_latency
 from trtkit.pipeline.reuse import build_key
 from trtkit.pipeline.storage.tuned_plan import plan_path, with_plan
-from trtkit.pipeline.validate import Validator, checks_on_engine, simulate
+from trtkit.pipeline.validate import Validator, checks_on_engine
 from trtkit.pipeline.write import write_files
 from trtkit.profiling.results import Layer
 from trtkit.search.fastest import Change, Choice, Stopwatch, Trial, ms_of
@@ -120,7 +120,7 @@ class EngineTrials:
     def _check(self, candidate: Candidate, engine: bytes) -> Verdict:
         verdict, target = Verdict(candidate), self._candidates.target
         if not checks_on_engine(self._spec, candidate, target):
-            verdict = simulate(candidate, self._validator.simulator(candidate.check_data))
+            verdict = self._validator.in_simulation(candidate)
         return self._validator.judge(verdict, engine, target)
 
     def _for_the_gate(self, choice: Choice, verdict: Verdict) -> tuple[Change, ...]:
@@ -129,7 +129,7 @@ class EngineTrials:
         if not (verdict.accuracy and verdict.accuracy.ran_on == "engine" and quantized and candidate.workload.checked):
             return ()
         with suppress(CannotRun):
-            simulated = simulate(candidate, self._validator.simulator(candidate.check_data))
+            simulated = self._validator.in_simulation(candidate)
             if safer := after_narrow_miss(self._candidates.spec_of(choice), simulated, verdict, self._validator):
                 layers = tuple(name for name in quantized if name not in safer.candidate.recipe.plan.quantized)
                 return (Change("float", layers, f"{listing(layers, 1)} in float for the gate"),)
