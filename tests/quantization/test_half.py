@@ -312,3 +312,9 @@ def test_random_graphs_with_random_fp32_nodes(load, seed):
     typed = convert(model, half, plan)
     assert all(node.outputs[0].dtype == FLOAT for node in typed.graph if node.name in plan)
     assert error_of(typed, model, feed) < TOLERANCE[half]
+
+
+@pytest.mark.parametrize(("fill", "measured"), [(-np.inf, False), (-9.0, True)])
+def test_a_sum_with_a_mask_is_as_large_as_the_scores(load, fill, measured):
+    text = "(float[4] x, bool[4] seen) => (float[4] y) { bias = Where (seen, zero, fill)  y = Add (x, bias) }"
+    assert ("y" in observed_tensors(load(models.model(text, zero=0.0, fill=fill)))) == measured
