@@ -9,6 +9,7 @@ from typing import Any
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
+SVG: Any = {"svg.fonttype": "none", "svg.hashsalt": "", "font.sans-serif": ["DejaVu Sans"]}  # as text, with fixed ids
 ENGINES = {
     "flags": ("TensorRT's FP16", "#b0b0b0"),
     "modelopt": ("ModelOpt's INT8", "#e69f00"),
@@ -52,7 +53,7 @@ def main() -> None:
     parser.add_argument("picture", type=Path, help="an .svg or .png file")
     given = parser.parse_args()
     try:
-        with rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):  # text stays text, and the ids repeat
+        with rc_context(SVG):
             draw(json.loads(given.rows.read_bytes())).savefig(given.picture, metadata={"Date": None})
     except (OSError, ValueError) as error:
         parser.error(f"{given.rows} is not drawn: {error}")
