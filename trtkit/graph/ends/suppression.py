@@ -5,6 +5,7 @@ import math
 from trtkit.graph.ends.tensors import FLOAT, INT32, Tensor
 
 PASSES = 12  # YOLOv8n on 128 COCO pictures needs at most 2 from a score of 0.1, and 8 from 0.001
+_FUSED_JUMPS = 4  # in one kernel, each doubles the reads: eleven took 127 µs on an H200
 _TINY, _HUGE = 1e-6, 1e12
 
 
@@ -99,12 +100,14 @@ def survivors(clash: Tensor, count: int) -> Tensor:
     # An entry leads to a box further up its chain: into the other half of the table, if by an odd number of links.
     first = rival.equals(count)
     leads = op.join([first.where(ranks, rival + count), first.where(ranks + count, rival)])
-    for _ in range((count - 1).bit_length()):
+    for step in range((count - 1).bit_length()):
+        if step and not step % _FUSED_JUMPS:  # this reduction changes nothing, but ends a kernel
+            leads = (leads.unsqueeze(2) - [0, 1]).reduce("Max", 2)
         leads = leads.take(leads)
-    kept = (leads.slice(0, count) < count).cast(FLOAT).unsqueeze(2)
+    kept = (leads.slice(0, count) < count).cast(FLOAT)
     for _ in range(PASSES):
-        kept = op("Relu", 1 - clash @ kept)
-    return kept.reshape(0, count) > 0.5
+        kept = 1 - (clash * kept.unsqueeze(1)).reduce("Max", 2)
+    return kept > 0.5
 
 
 def confident(scores: Tensor, confidence: float) -> Tensor:
