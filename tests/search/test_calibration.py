@@ -209,3 +209,28 @@ def test_memory_does_not_grow_with_the_samples(tmp_path):
 def test_the_gpu_cannot_be_forced_where_there_is_none(tmp_path, no_gpu):
     with pytest.raises(trtkit.UnsupportedError, match="--calibrate-on gpu"):
         quantize(tmp_path, one_convolution(), normal(4, 8, 32, 32), calibrate_on="gpu")
+
+
+def test_what_the_padding_holds_changes_no_correction(tmp_path):
+    text = "(float[N, 32, 16] x, int64[N, 32] mask) => (float[N, 32, 16] y) { a = MatMul (x, w)  y = Add (a, b) }"
+    proto, x = models.model(text, w=weight(16, 16), b=weight(16)), normal(48, 32, 16) + 1
+    mask, check = np.tile(np.arange(32) < 4, (48, 1)).astype(np.int64), {"gate": False, "mask": "mask"}
+    first, second = (
+        quantize(tmp_path, proto, {"x": np.where(mask[..., None], x, x * sign), "mask": mask}, check)
+        for sign in (1, -1)
+    )
+    assert first.model.graph == second.model.graph and "bias correction" in first.result.int8.repairs
+
+
+@pytest.mark.parametrize(("classes", "has_nodes"), [(2, True), (64, False)])
+def test_nodes_after_an_activation_are_dropped_only_on_enough_evidence(tmp_path, classes, has_nodes):
+    proto = models.model(
+        f"""(float[N, 8, 32] x) => (float[N, {classes}] y) {{
+            a = MatMul (x, w0)  s = Sigmoid (a)  silu = Mul (a, s)  b = MatMul (silu, w1)  c = Add (b, bias)
+            y = ReduceMean <axes = [1], keepdims = 0> (c)
+        }}""",
+        w0=weight(32, 64) * np.logspace(0, 1, 64),
+        w1=weight(64, classes) / np.logspace(0, 1, 64)[:, None],
+        bias=weight(classes),
+    )
+    assert ("silu/rescaled" in quantize(tmp_path, proto, normal(24, 8, 32)).ranges) == has_nodes

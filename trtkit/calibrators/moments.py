@@ -69,9 +69,11 @@ class _Sums:
         self.origin: Array | None = None
         self.waiting: list[Array] = []
 
-    def add(self, array: Array, share: float) -> None:
-        """Count a batch, which has this share of the samples."""
+    def add(self, array: Array, share: float, real: Array | None = None) -> None:
+        """Count a batch, which has this share of the samples. Its positions that are not `real` are padding."""
         layer, count = self.layer, math.ceil(self.wanted * share)
+        if real is not None and not layer.is_convolution and array.shape[:-1] == real.shape:
+            array = array[real][np.newaxis]
         if not array.size:
             return
         others = tuple(axis for axis in range(array.ndim) if axis != layer.channel_axis % array.ndim)
@@ -139,10 +141,12 @@ def measure_moments(
     data: Dataset,
     wide: Collection[str] = (),
     watched: Sequence[str] = (),
+    mask: str | None = None,
 ) -> tuple[dict[str, Moments], dict[str, float]]:
     """Return the moments by layer, and the peaks of the `watched` tensors.
 
-    The `wide` layers get larger blocks, from more rows.
+    The `wide` layers get larger blocks, from more rows. Positions where the input `mask` is 0 are left out: they are
+    most of a short text, and made the error of a DistilBERT classifier 1.4 times as large.
     """
     # Layers that read one tensor through the same window, as query, key and value do, share their sums.
     views = {
@@ -155,10 +159,11 @@ def measure_moments(
     peaks = dict.fromkeys(watched, 0.0)
     batches = data.batches(min(workload.batch_size(), math.ceil(len(data) / 2)))
     with thread_pool() as pool, progress.track("Measuring channels", len(data)) as advance:
-        for count, arrays in map_ahead(lambda batch: (batch.count, runner.run(batch.feed)), batches, runner.workers):
-            for job in [pool.submit(each.add, arrays[each.layer.input], count / len(data)) for each in sums.values()]:
+        for batch, arrays in map_ahead(lambda batch: (batch, runner.run(batch.feed)), batches, runner.workers):
+            share, real = batch.count / len(data), batch.feed[mask] != 0 if mask else None
+            for job in [pool.submit(each.add, arrays[each.layer.input], share, real) for each in sums.values()]:
                 job.result()
             peaks = {name: max(size, peak(arrays[name])) for name, size in peaks.items()}
-            advance(count)
+            advance(batch.count)
     found = {view: total.moments() for view, total in sums.items() if total.rows}
     return {name: found[view] for name, view in views.items() if view in found}, peaks

@@ -77,7 +77,7 @@ def calibrate(
     if searching:
         coarse = [name for name, layer in placement.layers.items() if plan.quantized[layer.origin] is not INT8]
         wide, peaked = () if is_large(workload.model) else coarse, [*counted, *watched] if one_pass else []
-        moments, seen = measure_moments(workload, placement.layers, probe, wide, peaked)
+        moments, seen = measure_moments(workload, placement.layers, probe, wide, peaked, check.mask or data.mask)
         value_channels = trace_value_channels(workload) if plan.formats != {FP8} else {}
         traced = replace(start, value_channels=_unranged(workload, value_channels, start))
         proposal = choose_smoothing(workload.model, traced, moments)

@@ -42,6 +42,9 @@ TAILS = 0.1  # the gain that narrower ranges must show, since other samples will
 NODE_SHARES = (0, 0.25, 0.5, 1)
 SMALL_LOSS = 0.016  # DINOv2-S has a cosine of 0.995 at a loss of 0.011, so the default gate's 0.99 at 0.022
 NODES_GAIN = 0.1
+# All stay if a trial has fewer output values. The 22 of a DistilBERT classifier gave equally good recipes losses from
+# 0.0004 to 0.02, and let one with no node pass, whose error was four times theirs.
+FEWEST_VALUES = 100
 
 
 class _Best:
@@ -52,6 +55,7 @@ class _Best:
         third = len(simulator.reference.held) // 3
         self._preview = simulator.on_part(range(third)) if third else None
         self.recipe, self.loss, self._previewed, self.last = first, math.inf, math.inf, math.inf
+        self.values = sum(array.size for case in simulator.reference.held for array in case.want.values())
         self.offer(first)
 
     def offer(self, recipe: Recipe, min_gain: float = MIN_GAIN, to_beat: float | None = None) -> bool:
@@ -220,7 +224,11 @@ def _choose(best: _Best, choice: _Choice, recipes: _Recipes) -> None:
     to_beat = max(SMALL_LOSS, best.loss / (1 - NODES_GAIN))
     # Of shares that come to the same tensors, one is enough.
     shares = sorted({math.ceil(share * len(proposal.gains)): share for share in NODE_SHARES}.values())[:-1]
-    if shares and not best.offer(recipes.chosen(replace(choice, nodes=0)), to_beat=to_beat):
+    if (
+        shares
+        and best.values >= FEWEST_VALUES
+        and not best.offer(recipes.chosen(replace(choice, nodes=0)), to_beat=to_beat)
+    ):
         for share in reversed(shares[1:]):
             if not best.offer(recipes.chosen(replace(choice, nodes=share)), to_beat=to_beat):
                 break
