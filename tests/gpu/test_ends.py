@@ -16,7 +16,7 @@ def engine_and_model(folder, proto, preprocess, precision, shapes, **options):
         precision=precision,
         data=trtkit.ImageFolder(folder / "frames", preprocess),
         shapes=shapes,
-        options=trtkit.BuilderOptions(optimization_level=0, **options),
+        options=trtkit.BuilderOptions(**{"optimization_level": 0} | options),
         save_onnx=folder / "saved.onnx",
     )
     return trtkit.Engine(built.engine, cuda_graph=True), folder / "saved.onnx", frames
@@ -53,3 +53,22 @@ def test_a_classifier_takes_frames_or_bytes(tmp_path, options):
         for frame in frames:
             feed, name = {"input": frame[None] if options else frame[None, :16, :16]}, "scores" if options else "logits"
             assert models.error(engine.infer(feed)[name], models.run(saved, feed)[name]) < 0.01
+
+
+@pytest.mark.parametrize("patches", [False, True])
+def test_a_range_of_frames_builds_at_the_default_level(tmp_path, patches):
+    """With patches and no convolution, TensorRT 8.6 compiles both ends and the model as one."""
+    proto = models.model(
+        f"""(float[1, 3, 16, 16] input) => (float[1, 32] logits) {{
+            features = Conv <strides = [{"8, 8" if patches else "4, 4"}]> (input, w)
+            active = Relu (features)
+            logits = ReduceMean <axes = [2, 3], keepdims = 0> (active)
+        }}""",
+        w=models.weight(32, 3, 8, 8),
+    )
+    options = {"frame": FRAMES, "decode": True, "optimization_level": None}
+    yolo, half = trtkit.Preprocess("yolo"), trtkit.Precision(fp16=True)
+    engine, saved, frames = engine_and_model(tmp_path, proto, yolo, half, (), **options)
+    with engine:
+        for feed in ({"input": frame[None]} for frame in frames):
+            assert models.error(engine.infer(feed)["scores"], models.run(saved, feed)["scores"]) < 0.01
