@@ -56,6 +56,10 @@ ShapeProfile = dict[str, ShapeRange]
 """One optimization profile: a range for every input, static ones included."""
 
 
+def opt_shapes(profile: Mapping[str, ShapeRange]) -> dict[str, Dims]:
+    return {name: ranges.opt for name, ranges in profile.items()}
+
+
 def across_profiles(spec: TensorSpec, profiles: Sequence[ShapeProfile]) -> TensorSpec:
     """Return the spec with -1 for each size that any profile varies. TensorRT may report the first's as static."""
     ends = [shape for profile in profiles for shape in (profile[spec.name].min, profile[spec.name].max)]

@@ -11,6 +11,7 @@ from trtkit.calibrators.native import NativeCalibration
 from trtkit.core import names
 from trtkit.core.errors import TrtkitError, UnsupportedError
 from trtkit.core.record import Target
+from trtkit.core.shapes import opt_shapes
 from trtkit.evaluation.decoding.attach import with_ends
 from trtkit.execution.workload import Workload
 from trtkit.graph.edit import name_of, tensors
@@ -172,7 +173,7 @@ def _native_calibration(spec: BuildSpec, candidate: Candidate, backend: Backend)
     return NativeCalibration(
         backend,
         splits.calibration.frames if splits and not cached else None,
-        {name: ranges.opt for name, ranges in outer(candidate.workload).profiles[0].items()},
+        opt_shapes(outer(candidate.workload).profiles[0]),
         algorithm="minmax" if minmax else "entropy2",
         cache=cached.text if cached else None,
         device=spec.options.device,
@@ -191,5 +192,5 @@ def _shape_values(workload: Workload) -> dict[str, Any]:
         small = [name for name in small if name in getattr(workload.source, "feed", ())]
     if not small:
         return {}
-    feed = workload.data.feed({name: ranges.opt for name, ranges in first.items()})
+    feed = workload.data.feed(opt_shapes(first))
     return {name: feed[name].reshape(-1).tolist() for name in small}

@@ -11,7 +11,7 @@ from trtkit.core import progress
 from trtkit.core.errors import TrtkitError
 from trtkit.core.record import Target
 from trtkit.core.results import BuildLatency
-from trtkit.core.shapes import show
+from trtkit.core.shapes import opt_shapes, show
 from trtkit.execution.workload import Workload
 from trtkit.pipeline.ends import outer_profiles
 from trtkit.runtime.inference.loading import load_engine
@@ -44,7 +44,7 @@ def benched(workload: Workload, serialized: bytes) -> Iterator[Bench]:
     """Load an engine on the GPU, with the workload's data at the optimum of the first profile."""
     options = workload.options
     first = outer_profiles(workload.profiles, workload.ends.front)[0]
-    feed = workload.data.frames.feed({name: ranges.opt for name, ranges in first.items()})
+    feed = workload.data.frames.feed(opt_shapes(first))
     with (
         closing(load_engine(serialized, options.backend, options.device, options.plugins)) as engine,
         engine.device.active(),

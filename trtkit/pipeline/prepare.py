@@ -13,7 +13,7 @@ from trtkit.core.arrays import Arrays
 from trtkit.core.ends import Ends
 from trtkit.core.errors import InputError, TrtkitError
 from trtkit.core.names import listing
-from trtkit.core.shapes import ShapeProfile, named_sizes, resolve_profiles
+from trtkit.core.shapes import ShapeProfile, named_sizes, opt_shapes, resolve_profiles
 from trtkit.data.dataset import Dataset
 from trtkit.data.fixed_values import fixed_arrays
 from trtkit.data.freezing import freeze
@@ -135,7 +135,7 @@ def _untie_contradictions(model: ir.Model, profiles: Sequence[ShapeProfile]) -> 
         given = f"--shape gives the dimension {listing(map(repr, clashes))} different sizes in {listing(inputs)}"
         forget_names(model, clashes)
         try:
-            OnnxRunner(model).run(seeded_feed(model, {name: ranges.opt for name, ranges in profile.items()}))
+            OnnxRunner(model).run(seeded_feed(model, opt_shapes(profile)))
         except CannotRun:
             pass
         except TrtkitError as error:
@@ -178,7 +178,7 @@ def _lower(
     except InputError as error:
         log.info("The model is not rewritten. %s", error)
         return workload
-    shapes = {name: ranges.opt for name, ranges in workload.profiles[0].items()}
+    shapes = opt_shapes(workload.profiles[0])
 
     def outputs(each: ir.Model) -> Arrays:
         widen(each := workload.runnable(each).clone())  # in half precision, the two would round at different places

@@ -5,7 +5,7 @@ import logging
 import onnx_ir as ir
 
 from trtkit.core.serialization import restore
-from trtkit.core.shapes import ShapeProfile
+from trtkit.core.shapes import ShapeProfile, opt_shapes
 from trtkit.data.fingerprints import fingerprint
 from trtkit.evaluation.conventions import find_conventions
 from trtkit.graph.inference import is_standard
@@ -26,7 +26,7 @@ def find_preprocessing(spec: BuildSpec, model: ir.Model, profile: ShapeProfile) 
         return None
     if not all(map(is_standard, model.graph.all_nodes())):
         model = substitute(model, spec.options.plugins)
-    shapes = {name: ranges.opt for name, ranges in profile.items()}
+    shapes = opt_shapes(profile)
     labelled = spec.labelled_data
     found = find_conventions(model, data, shapes, spec.task, labelled if lacks_preprocessing(labelled) else None)
     if found is None or (any(map(_is_unit, found.conventions)) and _has_ranges_for_yolo(spec)):

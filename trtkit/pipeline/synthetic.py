@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from trtkit.core.errors import InputError, TrtkitError, UnsupportedError
 from trtkit.core.names import fits_any
-from trtkit.core.shapes import Dims, ShapeProfile, TensorSpec
+from trtkit.core.shapes import Dims, ShapeProfile, TensorSpec, opt_shapes
 from trtkit.data.batching import open_data
 from trtkit.data.dataset import Batch
 from trtkit.data.noise import DEFAULT_SAMPLES, given_ranges
@@ -127,7 +127,7 @@ def _with_pictures(
     data: FoundSynthetic, model: ir.Model, profile: ShapeProfile, stated: Sequence[Preprocess]
 ) -> FoundSynthetic:
     """Add the inputs that take pictures, with the user's preprocessing, the `stated` one, or else what is found."""
-    inputs, shapes = input_specs(model), {name: each.opt for name, each in profile.items()}
+    inputs, shapes = input_specs(model), opt_shapes(profile)
     told, free = not is_default(data.preprocess), [each for each in inputs if not fits_any(each.name, data.feed)]
     ranges = given_ranges(data, [each.name for each in free])
     layout = data.preprocess.layout or (stated[0].layout if stated else None)

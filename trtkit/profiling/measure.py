@@ -10,7 +10,7 @@ from typing import Any
 from trtkit import __version__
 from trtkit.core import progress
 from trtkit.core.errors import InputError
-from trtkit.core.shapes import Dims, Shapes, given_shapes, show
+from trtkit.core.shapes import Dims, Shapes, given_shapes, opt_shapes, show
 from trtkit.data.batching import open_data
 from trtkit.data.dataset import batch_inputs
 from trtkit.profiler import Profiler
@@ -89,7 +89,7 @@ def _choose_shapes(engine: LoadedEngine, wanted: int | None, shapes: Shapes) -> 
     candidates = range(count) if wanted is None else [wanted]
     for index in candidates:
         if all(engine.profiles[index][name].holds(shape) for name, shape in given.items()):
-            return index, {name: ranges.opt for name, ranges in engine.profiles[index].items()} | given
+            return index, opt_shapes(engine.profiles[index]) | given
     takes = "; or ".join(", ".join(f"{name}:{engine.profiles[index][name]}" for name in given) for index in candidates)
     raise InputError(f"The engine takes {takes}. Choose a --shape within that, or build it again.")
 

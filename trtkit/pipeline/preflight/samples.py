@@ -9,6 +9,7 @@ import numpy as np
 from trtkit.core import progress
 from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
+from trtkit.core.shapes import opt_shapes
 from trtkit.data.dataset import Dataset, batch_inputs
 from trtkit.evaluation.corners import label_of
 from trtkit.execution.workload import Workload
@@ -22,7 +23,7 @@ MIN_FLAT_SIZE = 64  # values; a sample with fewer may be a few features that are
 def require_fitting(workload: Workload, data: Dataset, gated: bool) -> None:
     """Warn of arrays whose sizes the engine does not take, or fail if a gate has no others. The batch may differ."""
     batched = batch_inputs(data.inputs)
-    sizes = [{name: ranges.opt for name, ranges in data.subset([i]).profile(1).items()} for i in range(len(data))]
+    sizes = [opt_shapes(data.subset([i]).profile(1)) for i in range(len(data))]
     unfit = [
         shapes
         for shapes in sizes
