@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,9 +16,10 @@ from trtkit.core.shapes import Dims, ShapeProfile
 from trtkit.data.tensor_files.encoding import from_bytes
 from trtkit.data.tensor_files.folder import numbered
 from trtkit.execution.runner import Emit, Runner
+from trtkit.graph.old_parser import for_old_parser
 from trtkit.graph.parser_forms import for_every_parser
 from trtkit.graph.save import serialized
-from trtkit.runtime.backend import load_backend
+from trtkit.runtime.backend import Backend, load_backend
 from trtkit.runtime.building.compile import Job, compile_engine
 from trtkit.runtime.inference.debug_tensors import DebugEngine
 from trtkit.runtime.inference.engine import Engine
@@ -84,5 +87,10 @@ def float_engine(model: ir.Model, profiles: Sequence[ShapeProfile], options: Bui
     """Build an FP32 engine quickly, on the user's TensorRT and for the GPU at hand."""
     quick = BuilderOptions(backend=options.backend, device=options.device, plugins=options.plugins)
     quick = replace(quick, workspace=options.workspace, tf32=options.tf32, optimization_level=0, layer_detail=False)
-    with serialized(for_every_parser(model)) as source:
-        return compile_engine(load_backend(options.backend), Job(source, profiles, for_this_gpu(quick))).serialized
+    with parser_source(for_every_parser(model), backend := load_backend(options.backend)) as source:
+        return compile_engine(backend, Job(source, profiles, for_this_gpu(quick))).serialized
+
+
+def parser_source(model: ir.Model, backend: Backend) -> AbstractContextManager[bytes | Path]:
+    """Serialize a model in the spellings that this TensorRT's parser reads."""
+    return serialized(model if backend.can.opset_18 else for_old_parser(model))

@@ -19,6 +19,7 @@ from trtkit.graph.origins import origins_of, set_origins
 from trtkit.graph.patterns import made_by, scalar
 
 Operand = ir.Value | np.ndarray[Any, Any] | np.generic | float | None
+Rule = Callable[["NodeEditor"], object]
 
 _LAYOUT = ("Cast", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 _STATES = {"GRU": (5,), "LSTM": (5, 6), "RNN": (5,)}
@@ -28,15 +29,20 @@ _CUBIC = {-1: (-0.75, 1.5, -0.75, 0), 0: (1.25, -2.25, 0, 1), 1: (-1.25, 1.5, 0.
 
 def for_every_parser(model: ir.Model) -> ir.Model:
     """Return a copy that computes the same under the same names, or the model itself if it needs no rewrite."""
+    return rewritten(model, _rules)
+
+
+def rewritten(model: ir.Model, rules: Callable[[ir.Node, int], Iterator[Rule]]) -> ir.Model:
+    """Apply the rules that each node has at the model's opset, in a copy, and likewise to the nodes that they add."""
     opset = opset_of(model)
-    if not any(any(_rules(node, opset)) for node in model.graph.all_nodes()):
+    if not any(any(rules(node, opset)) for node in model.graph.all_nodes()):
         return model
     model = model.clone()
     editor, origins = Editor(model), deepcopy(origins_of(model))
     pending = list(model.graph.all_nodes())
     while pending:
-        edit = _NodeEditor(editor, pending.pop())
-        for rule in list(_rules(edit.node, opset)):
+        edit = NodeEditor(editor, pending.pop())
+        for rule in list(rules(edit.node, opset)):
             rule(edit)
         origins.nodes.update({name_of(node): origins.of_node(name_of(edit.node)) for node in edit.added})
         pending += edit.added
@@ -54,7 +60,7 @@ def parsed_only_in_fp32(node: ir.Node, half: ir.DataType) -> bool:
     return op == "Mean"  # the bytes of an FP32 1/n are stored in a constant of the half type, silently
 
 
-def _rules(node: ir.Node, opset: int) -> Iterator[Callable[["_NodeEditor"], object]]:
+def _rules(node: ir.Node, opset: int) -> Iterator[Rule]:
     op, attributes, data = node.op_type, node.attributes, operand(node, 0)
     if node.domain or data is None:
         return
@@ -64,9 +70,9 @@ def _rules(node: ir.Node, opset: int) -> Iterator[Callable[["_NodeEditor"], obje
         # The default means linear to the parser and to every opset.
         yield lambda _: attributes.pop("mode")
     elif op == "GridSample" and attributes.get_string("mode") == "cubic":
-        yield from (_NodeEditor.widen, _cubic_from_nearest)
+        yield from (NodeEditor.widen, _cubic_from_nearest)
     elif op == "ReduceLogSumExp" and data.dtype in (FLOAT, *HALF_TYPES) and not _reduces_nothing(node):
-        yield from (_NodeEditor.widen, _log_sum_exp)
+        yield from (NodeEditor.widen, _log_sum_exp)
     elif op == "GroupNormalization" and opset >= 21 and data.shape is not None:
         yield _group_norm_from_instance_norm
     elif op == "ScatterND" and attributes.get_string("reduction") == "none":
@@ -79,7 +85,7 @@ def _rules(node: ir.Node, opset: int) -> Iterator[Callable[["_NodeEditor"], obje
         # TensorRT-RTX 1.7 moves the Cast into the loop, and fails on its shape. It does not move it past this.
         yield lambda edit: edit.node.replace_input_with(0, edit.add("Max", *[edit.node.inputs[0]] * 2))
     elif half and parsed_only_in_fp32(node, half):
-        yield _NodeEditor.widen
+        yield NodeEditor.widen
     elif op == "QuantizeLinear" and _mul_by_channel(data):
         yield _compute_factors
 
@@ -92,7 +98,7 @@ def _mul_by_channel(value: ir.Value | None) -> ir.Node | None:
     return mul if factors is not None and factors.ndim > 1 and 1 < len(factors) == factors.size else None
 
 
-def _compute_factors(edit: "_NodeEditor") -> None:
+def _compute_factors(edit: "NodeEditor") -> None:
     """Have such a Mul's factors computed, so that TensorRT 8.6 takes it into the activation's kernel.
 
     With constants it becomes a Scale layer, which fails an assertion beside a Q, or else needs two reformats.
@@ -106,7 +112,7 @@ def _compute_factors(edit: "_NodeEditor") -> None:
     edit.added.append(_producer(computed))
 
 
-class _NodeEditor:
+class NodeEditor:
     """Edits around one node, which keeps its name and its results' names."""
 
     def __init__(self, editor: Editor, node: ir.Node) -> None:
@@ -158,7 +164,7 @@ def _integers(*values: int) -> np.ndarray[Any, Any]:
     return np.array(values, np.int64)
 
 
-def _cubic_from_nearest(edit: _NodeEditor) -> None:
+def _cubic_from_nearest(edit: NodeEditor) -> None:
     """Rewrite a cubic GridSample as 16 nearest ones, since no spelling suits both opset 20 and the parser."""
     add, (data, grid), attributes = edit.add, edit.node.inputs, edit.node.attributes
     corners, padding = attributes.get_int("align_corners", 0), attributes.get_string("padding_mode", "zeros")
@@ -194,7 +200,7 @@ def _reduces_nothing(node: ir.Node) -> bool:
     return empty and bool(node.attributes.get_int("noop_with_empty_axes", 0))
 
 
-def _log_sum_exp(edit: _NodeEditor) -> None:
+def _log_sum_exp(edit: NodeEditor) -> None:
     """Expand ReduceLogSumExp. The importer drops the axes input and reduces all, and its Exp overflows at 89."""
     add, (data, *axes) = edit.add, edit.node.inputs
     given = {name: attribute.value for name, attribute in edit.node.attributes.items()}
@@ -206,7 +212,7 @@ def _log_sum_exp(edit: _NodeEditor) -> None:
     edit.become("Add", logarithm, add("ReduceMax", peak, *axes, **given))
 
 
-def _group_norm_from_instance_norm(edit: _NodeEditor) -> None:
+def _group_norm_from_instance_norm(edit: NodeEditor) -> None:
     """Rewrite GroupNormalization as PyTorch exports it. The changelog has per-channel scales only from 10.9."""
     add, (data, scale, bias), attributes = edit.add, edit.node.inputs, edit.node.attributes
     assert data is not None and data.shape is not None
@@ -219,7 +225,7 @@ def _group_norm_from_instance_norm(edit: _NodeEditor) -> None:
     edit.become("Add", add("Mul", normal, add("Reshape", scale, by_channel)), add("Reshape", bias, by_channel))
 
 
-def _gemm_without_factors(edit: _NodeEditor) -> None:
+def _gemm_without_factors(edit: NodeEditor) -> None:
     """Move alpha and beta into Muls. The importer makes them FP32, and strong typing cannot mix that with a half."""
     add, node = edit.add, edit.node
     alpha, beta = (node.attributes.pop(name).as_float() if name in node.attributes else 1 for name in ("alpha", "beta"))
@@ -238,7 +244,7 @@ def _gemm_without_factors(edit: _NodeEditor) -> None:
         edit.become("Add", add("Mul", result, alpha), bias)
 
 
-def _zero_states(edit: _NodeEditor) -> None:
+def _zero_states(edit: NodeEditor) -> None:
     """Give a recurrent node zero initial states. The importer's are FP32 whatever the type, still so in 10.15."""
     add, node, sizes = edit.add, edit.node, ir.DataType.INT64
     data, _, recurrence, *_ = node.inputs

@@ -13,9 +13,9 @@ from trtkit.core.errors import TrtkitError, UnsupportedError
 from trtkit.core.record import Target
 from trtkit.core.shapes import opt_shapes
 from trtkit.evaluation.decoding.attach import with_ends
+from trtkit.execution.engine_runner import parser_source
 from trtkit.execution.workload import Workload
 from trtkit.graph.edit import name_of, tensors
-from trtkit.graph.save import serialized
 from trtkit.pipeline.candidate import Candidate
 from trtkit.pipeline.ends import outer, outer_profiles
 from trtkit.pipeline.preflight.refusals import require_supported
@@ -99,7 +99,7 @@ def _compile(spec: BuildSpec, candidate: Candidate, backend: Backend, weak: bool
     model = with_ends(model, workload.ends)
     native = _native_calibration(spec, candidate, backend) if plan.implicit else None
     debugged = _debug_tensors(workload.model, options)
-    with serialized(model) as source:
+    with parser_source(model, backend) as source:
         job = Job(
             source,
             outer_profiles(workload.profiles, workload.ends.front),

@@ -22,6 +22,7 @@ class Capabilities:
         self.prefers_flags = not rtx and tuple(map(int, trt.__version__.split(".")[:2])) < (10, 12)
         self.precision_flags = hasattr(trt.BuilderFlag, "FP16")
         self.explicit_batch_flag = not self.strong_typing
+        self.opset_18 = self.strong_typing
         self.native_calibrator = hasattr(trt, "IInt8EntropyCalibrator2")
         self.bf16 = hasattr(trt.DataType, "BF16")
         # TensorRT 8.6 has the type already, but on an H100 a single FP8 product had an error of 0.79.

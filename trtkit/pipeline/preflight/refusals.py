@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from trtkit.core.errors import InputError, TrtkitError, UnsupportedError
 from trtkit.core.names import fits_any, listing
+from trtkit.execution.engine_runner import parser_source
 from trtkit.execution.workload import Workload
 from trtkit.graph.edit import constant, name_of, operand
 from trtkit.graph.inference import is_standard
@@ -14,13 +15,13 @@ from trtkit.graph.isolation import alone, form_of
 from trtkit.graph.lowerings.antialiasing import is_antialiased
 from trtkit.graph.lowerings.partial_sort import MAX_K
 from trtkit.graph.lowerings.sequences import SEQUENCE_OPERATORS
+from trtkit.graph.old_parser import ignored_part
 from trtkit.graph.ops import EVERYDAY, subgraphs
 from trtkit.graph.origins import origins_of
 from trtkit.graph.passes import Pass
 from trtkit.graph.passes.fold_constants import fold_constants
 from trtkit.graph.passes.rewriter import Setting
 from trtkit.graph.patterns import integers, made_by
-from trtkit.graph.save import serialized
 from trtkit.graph.sizes import deciding_inputs, inputs_that_size, settling_options
 from trtkit.quantization.existing import is_quantized
 from trtkit.runtime.backend import Backend
@@ -122,12 +123,15 @@ def _faults(model: ir.Model, workload: Workload, backend: Backend) -> list[Fault
     is_ranged = any(ranges.min != ranges.max for profile in workload.profiles for ranges in profile.values())
     unusual = [node for node in model.graph.all_nodes() if not _is_everyday(node)]
     faults = [fault for node in unusual for fault in _known_faults(node, backend, is_ranged)]
+    for node in () if backend.can.opset_18 else model.graph.all_nodes():
+        if ignored := ignored_part(node):
+            faults.append(Fault(node, f"it would ignore its {ignored}", _other_tensorrt(backend), elsewhere=True))
     # Starting a parser takes seconds on some TensorRTs, and it needs a copy of the weights.
     if not unusual:
-        return []
+        return faults
 
     def problems(part: ir.Model) -> list[str]:
-        with serialized(part) as source:
+        with parser_source(part, backend) as source:
             return parser_problems(backend, source, workload.options, strongly_typed=False)
 
     if not (whole := problems(model)):

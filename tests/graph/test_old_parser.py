@@ -1,0 +1,48 @@
+"""TensorRT 8.6 gets nothing that its parser would silently ignore."""
+
+import pytest
+
+import trtkit
+from tests.support import models
+
+X = {"x": models.normal(7, 5, 4)}
+
+
+def build(tmp_path, body):
+    proto = models.model(
+        f"(float[N, 5, 4] x) => (y) {{ {body} }}", 18, first=[0], both=[-1, 0], none=X["x"][0, 0, :0].astype(int)
+    )
+    options = trtkit.BuilderOptions(optimize=False)
+    trtkit.build(models.save(proto, tmp_path / "m.onnx"), shapes=["x:4x5x4..7x5x4..8x5x4"], options=options)
+    return proto
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        *(f"y = Reduce{kind} (x, both)" for kind in ("Mean", "Max", "L2", "LogSumExp", "Sum")),
+        "y = ReduceMin <keepdims = 0> (x, none)",
+        "s = Shape <start = 0, end = -2> (x)  f = Cast <to = 1> (s)  y = Mul (x, f)",
+        "s = Shape <start = -1> (x)  f = Cast <to = 1> (s)  y = Mul (x, f)",
+        *(f"a, y = Split <axis = {axis}, num_outputs = 2> (x)" for axis in (0, 1, -1)),
+    ],
+)
+def test_the_answer_is_the_same_without_what_it_ignores(machine, tmp_path, body):
+    machine.install("8.6")
+    proto, read = build(tmp_path, body), machine.engines[-1].model
+    assert read.opset_import[0].version == 17 or "ReduceSum" in body  # which has no axes input and no num_outputs
+    assert not any(node.attribute for node in read.graph.node if node.op_type == "Shape")
+    assert models.error(models.run(read, X)["y"], models.run(proto, X)["y"]) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("body", "ignored"),
+    [
+        ('i = ArgMax (x)  u = ReduceSum (x, first)  y = ScatterElements <reduction = "add"> (x, i, u)', "reduction"),
+        ("y = ReduceMax <noop_with_empty_axes = 1> (x, none)", "noop_with_empty_axes"),
+    ],
+)
+def test_what_has_no_other_spelling_is_refused(machine, tmp_path, body, ignored):
+    machine.install("8.6")
+    with pytest.raises(trtkit.UnsupportedError, match=f"'y_node'.* it would ignore its {ignored}"):
+        build(tmp_path, body)

@@ -1,0 +1,91 @@
+"""What the parser of TensorRT 8.6 silently ignores in a node, by builtin_op_importers.cpp of onnx-tensorrt's 8.6-EA.
+
+It drops a reduction's axes input and a Shape's range, which torch's exporter writes into nearly every model.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from trtkit.graph.edit import constant, operand
+from trtkit.graph.lowerings.antialiasing import is_antialiased
+from trtkit.graph.opsets import opset_of
+from trtkit.graph.parser_forms import NodeEditor, Rule, rewritten
+
+INT64 = ir.DataType.INT64
+_ASSUMED = {  # attributes that it never reads, with the value that it assumes
+    **dict.fromkeys(("GRU", "LSTM", "RNN"), ("layout", 0)),
+    **dict.fromkeys(("ScatterElements", "ScatterND"), ("reduction", "none")),
+    "Resize": ("keep_aspect_ratio_policy", "stretch"),
+    "SpaceToDepth": ("mode", "DCR"),
+}
+_LATER = {"Cast": ("saturate",), "Resize": ("antialias", "keep_aspect_ratio_policy")}  # idle, or else refused
+
+
+def for_old_parser(model: ir.Model) -> ir.Model:
+    """Return a copy at opset 17 or lower with the same names, or the model itself if the parser reads it rightly."""
+    if (result := rewritten(model, _rules)) is not model and opset_of(model) > 17:
+        result.opset_imports[""] = 17
+        for node in result.graph.all_nodes():
+            for name in _LATER.get("" if node.domain else node.op_type, ()):
+                node.attributes.pop(name, None)
+    return result
+
+
+def ignored_part(node: ir.Node) -> str | None:
+    """Return the attribute or input that the parser would ignore, if `for_old_parser` has no other spelling for it."""
+    op, attributes = "" if node.domain else node.op_type, node.attributes
+    name, assumed = _ASSUMED.get(op, ("", None))
+    if name in attributes and attributes[name].value != assumed:
+        return name
+    if is_antialiased(node):
+        return "antialias"
+    if op == "Resize" and (axes := list(attributes.get_ints("axes", ()))) != sorted(axes):
+        return "axes"  # it refuses a list of fewer than all by itself
+    if op.startswith("Reduce"):
+        given, axes_input = constant(operand(node, 1)), operand(node, 1)
+        if axes_input is not None and given is None:
+            return None if op == "ReduceSum" else "axes"
+        if attributes.get_int("noop_with_empty_axes", 0) and (given is None or not given.size):
+            return "noop_with_empty_axes"
+    return None
+
+
+def _rules(node: ir.Node, opset: int) -> Iterator[Rule]:
+    op, attributes = "" if node.domain else node.op_type, node.attributes
+    if op.startswith("Reduce") and op != "ReduceSum" and opset >= 18 and not ignored_part(node):
+        yield _axes_as_attribute
+    elif op == "Shape" and attributes:
+        yield _sliced_shape
+    elif op == "Split" and "num_outputs" in attributes:
+        yield _listed_sizes
+
+
+def _axes_as_attribute(edit: NodeEditor) -> None:
+    node = edit.node
+    if (axes := constant(operand(node, 1))) is not None and axes.size:
+        node.attributes.add(ir.AttrInt64s("axes", axes.ravel().tolist()))
+    node.attributes.pop("noop_with_empty_axes", None)
+    node.resize_inputs(1)
+
+
+def _sliced_shape(edit: NodeEditor) -> None:
+    ends = [edit.node.attributes.get_int(name, default) for name, default in (("start", 0), ("end", 1 << 30))]
+    edit.become("Slice", edit.add("Shape", edit.node.inputs[0], dtype=INT64), *np.array(ends, np.int64)[:, None])
+
+
+def _listed_sizes(edit: NodeEditor) -> None:
+    """Give a Split its sizes. The parser rounds them down, where ONNX rounds up and leaves the last part less."""
+    node, data = edit.node, edit.node.inputs[0]
+    count, axis = node.attributes.pop("num_outputs").as_int(), node.attributes.get_int("axis", 0)
+    last = (np.arange(count) == count - 1).astype(np.int64)
+    if data is not None and data.shape is not None and isinstance(size := data.shape[axis], int):
+        part = -(-size // count)
+        sizes = edit.editor.constant(f"{node.name}/sizes", part + last * (size - part * count), node.graph)
+    else:
+        whole = edit.add("Gather", edit.add("Shape", data, dtype=INT64), np.array([axis], np.int64))
+        most = edit.add("Div", edit.add("Add", whole, count - 1), count)
+        sizes = edit.add("Add", edit.add("Mul", most, 1 - last * count), edit.add("Mul", whole, last))
+    node.resize_inputs(2)
+    node.replace_input_with(1, sizes)
