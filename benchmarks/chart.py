@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,13 @@ def _caption(row: Mapping[str, Any]) -> str:
     return f"{row['ms']:.3g} ms{scored}"
 
 
+def compact(svg: str) -> str:
+    """Drop what no viewer shows: metadata, groups' names, indents and hundredths of a point."""
+    return re.sub(
+        r'(?s)<metadata>.*</metadata>|(?<=<g) id="\S*"|(?<=\n) +|(?<=\.\d)\d{4,}| transform="rotate\(-0 .*?"', "", svg
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.chart", description=__doc__)
     parser.add_argument("rows", type=Path)
@@ -55,6 +63,8 @@ def main() -> None:
     try:
         with rc_context(SVG):
             draw(json.loads(given.rows.read_bytes())).savefig(given.picture, metadata={"Date": None})
+        if given.picture.suffix == ".svg":
+            given.picture.write_text(compact(given.picture.read_text("utf-8")), "utf-8")
     except (OSError, ValueError) as error:
         parser.error(f"{given.rows} is not drawn: {error}")
 
