@@ -267,6 +267,7 @@ def quantize(
 def run_quantize(spec: BuildSpec, portable: bool = False) -> QuantizeResult:
     """Take the steps up to the compiler, and write the model."""
     from trtkit.evaluation.decoding.attach import with_ends
+    from trtkit.graph.old_parser import for_old_parser
     from trtkit.graph.opsets import opset_of
     from trtkit.graph.save import save_model
     from trtkit.pipeline.compile import built_formats
@@ -292,7 +293,8 @@ def run_quantize(spec: BuildSpec, portable: bool = False) -> QuantizeResult:
     workload = optimize(spec, workload, dialect)
     verdict = reduce_precision(spec, workload, dialect)
     candidate = verdict.candidate
-    save_model(with_ends(candidate.typed, workload.ends), spec.destination)
+    model = with_ends(candidate.typed, workload.ends)
+    save_model(for_old_parser(model) if portable else model, spec.destination)
     save_cache(spec, candidate)
     found, formats = findings(spec, verdict, candidate.typed), built_formats(candidate.typed, candidate.recipe.plan)
     found["data"] = found["data"] or "none"

@@ -1,5 +1,6 @@
 """TensorRT 8.6 gets nothing that its parser would silently ignore."""
 
+import onnx
 import pytest
 
 import trtkit
@@ -46,3 +47,11 @@ def test_what_has_no_other_spelling_is_refused(machine, tmp_path, body, ignored)
     machine.install("8.6")
     with pytest.raises(trtkit.UnsupportedError, match=f"'y_node'.* it would ignore its {ignored}"):
         build(tmp_path, body)
+
+
+def test_the_portable_form_has_the_same_spellings(tmp_path):
+    text = "(float[N, 5, 4] x) => (y) { s = Shape <end = 1> (x)  f = Cast <to = 1> (s)  y = Mul (x, f) }"
+    source, output = models.save(models.model(text), tmp_path / "m.onnx"), tmp_path / "q.onnx"
+    trtkit.quantize(source, output, data=[X], portable=True)
+    assert [len(node.attribute) for node in onnx.load(output).graph.node if node.op_type == "Shape"] == [0]
+    assert models.error(models.run(output, X)["y"], 7 * X["x"]) < 1e-6

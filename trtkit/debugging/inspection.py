@@ -17,9 +17,9 @@ from trtkit.core.files import PathLike
 from trtkit.core.model_info import ModelInfo
 from trtkit.core.record import Record, is_engine, read_record
 from trtkit.core.shapes import ShapeProfile, TensorSpec
+from trtkit.execution.engine_runner import parser_source
 from trtkit.graph.edit import name_of
 from trtkit.graph.load import load_model
-from trtkit.graph.save import serialized
 from trtkit.graph.weights import initializers
 from trtkit.runtime.backend import load_backend, requested
 from trtkit.runtime.building.compile import parser_problems
@@ -140,7 +140,7 @@ def _model(path: Path, weights: PathLike | None, options: BuilderOptions) -> Mod
     parser, rejected, not_parsed = None, [], None
     try:
         backend = load_backend(options.backend)
-        with serialized(model) as source:
+        with parser_source(model, backend) as source:
             parser, rejected = str(backend), parser_problems(backend, source, options)
     except UnsupportedError as error:
         not_parsed = str(error)
