@@ -8,10 +8,11 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from trtkit.graph.edit import constant, operand
+from trtkit.graph.edit import operand
 from trtkit.graph.lowerings.antialiasing import is_antialiased
 from trtkit.graph.opsets import opset_of
-from trtkit.graph.parser_forms import NodeEditor, Rule, rewritten
+from trtkit.graph.parser_forms import NodeEditor, Rule, reduces_nothing, rewritten
+from trtkit.graph.patterns import integers
 
 INT64 = ir.DataType.INT64
 _ASSUMED = {  # attributes that it never reads, with the value that it assumes
@@ -44,10 +45,9 @@ def ignored_part(node: ir.Node) -> str | None:
     if op == "Resize" and (axes := list(attributes.get_ints("axes", ()))) != sorted(axes):
         return "axes"  # it refuses a list of fewer than all by itself
     if op.startswith("Reduce"):
-        given, axes_input = constant(operand(node, 1)), operand(node, 1)
-        if axes_input is not None and given is None:
+        if operand(node, 1) is not None and integers(node, "axes", 1) is None:
             return None if op == "ReduceSum" else "axes"
-        if attributes.get_int("noop_with_empty_axes", 0) and (given is None or not given.size):
+        if reduces_nothing(node):
             return "noop_with_empty_axes"
     return None
 
@@ -64,8 +64,8 @@ def _rules(node: ir.Node, opset: int) -> Iterator[Rule]:
 
 def _axes_as_attribute(edit: NodeEditor) -> None:
     node = edit.node
-    if (axes := constant(operand(node, 1))) is not None and axes.size:
-        node.attributes.add(ir.AttrInt64s("axes", axes.ravel().tolist()))
+    if axes := integers(node, "axes", 1):
+        node.attributes.add(ir.AttrInt64s("axes", axes))
     node.attributes.pop("noop_with_empty_axes", None)
     node.resize_inputs(1)
 

@@ -71,7 +71,7 @@ def _rules(node: ir.Node, opset: int) -> Iterator[Rule]:
         yield lambda _: attributes.pop("mode")
     elif op == "GridSample" and attributes.get_string("mode") == "cubic":
         yield from (NodeEditor.widen, _cubic_from_nearest)
-    elif op == "ReduceLogSumExp" and data.dtype in (FLOAT, *HALF_TYPES) and not _reduces_nothing(node):
+    elif op == "ReduceLogSumExp" and data.dtype in (FLOAT, *HALF_TYPES) and not reduces_nothing(node):
         yield from (NodeEditor.widen, _log_sum_exp)
     elif op == "GroupNormalization" and opset >= 21 and data.shape is not None:
         yield _group_norm_from_instance_norm
@@ -194,7 +194,8 @@ def _cubic_from_nearest(edit: NodeEditor) -> None:
     edit.become("Sum", *terms)
 
 
-def _reduces_nothing(node: ir.Node) -> bool:
+def reduces_nothing(node: ir.Node) -> bool:
+    """Return whether a reduction has no axes, and takes that to mean none and not all."""
     axes = operand(node, 1)
     empty = axes is None or ((known := constant(axes)) is not None and not known.size)
     return empty and bool(node.attributes.get_int("noop_with_empty_axes", 0))
