@@ -200,9 +200,11 @@ def _output_error(output: OutputError) -> str:
 
 def _metric_rows(accuracy: Accuracy, gate: Gate | None) -> Rows:
     """Yield the tasks' figures. Those that the default gate has a stand-in for would only show the samples' luck."""
-    stood_in = gate and gate.default and all(task.stand_ins and not task.labelled for task in accuracy.tasks)
-    for name, figure in () if stood_in else accuracy.metrics.items():
-        value, reference, _, interval = figure_cells(figure)
-        if name.rpartition(":")[2] != "error":  # which stands above
-            against = f" against {reference}; the change's" if reference else "; its"
-            yield "", f"{name} {value}" + (f"{against} 95% interval is {interval}" if interval else "")
+    cells = {name: figure_cells(each) for name, each in accuracy.metrics.items() if name.rpartition(":")[2] != "error"}
+    if gate and gate.default and not any(task.labelled or task.kind == "metric" for task in accuracy.tasks):
+        if cells and not all(task.stand_ins for task in accuracy.tasks):
+            yield "", ", ".join(f"{name} {value}" for name, (value, *_) in cells.items())
+        return
+    for name, (value, reference, _, interval) in cells.items():
+        against = f" against {reference}; the change's" if reference else "; its"
+        yield "", f"{name} {value}" + (f"{against} 95% interval is {interval}" if interval else "")

@@ -36,6 +36,10 @@ def shown(value: float | None) -> str:
 def figure_cells(figure: Figure) -> list[str]:
     if figure.value is None:
         return ["none", shown(figure.reference), "", ""]
-    change, form = ("", ".4f") if figure.reference is None else (f"{figure.value - figure.reference:+.4f}", "+.4f")
-    interval = "" if figure.low is None else f"{figure.low:{form}} to {figure.high:{form}}"
-    return [shown(figure.value), shown(figure.reference), change, interval]
+    change = "" if figure.reference is None else _signed(figure.value - figure.reference)
+    ends = (_signed(end) if change else f"{end:.4f}" for end in (figure.low, figure.high) if end is not None)
+    return [shown(figure.value), shown(figure.reference), change, " to ".join(ends)]
+
+
+def _signed(change: float) -> str:
+    return f"{round(change, 4) + 0.0:+.4f}"  # adding zero takes the sign from one that rounds to it
