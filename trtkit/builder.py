@@ -267,8 +267,8 @@ def quantize(
 def run_quantize(spec: BuildSpec, portable: bool = False) -> QuantizeResult:
     """Take the steps up to the compiler, and write the model."""
     from trtkit.evaluation.decoding.attach import with_ends
-    from trtkit.graph.old_parser import for_old_parser
-    from trtkit.graph.opsets import opset_of
+    from trtkit.graph.old_parser import for_old_parser, require_old_spellings
+    from trtkit.graph.parser_forms import for_every_parser
     from trtkit.graph.save import save_model
     from trtkit.pipeline.compile import built_formats
     from trtkit.pipeline.optimize import optimize
@@ -286,11 +286,11 @@ def run_quantize(spec: BuildSpec, portable: bool = False) -> QuantizeResult:
     if portable and spec.precision.half:
         raise InputError("The portable form holds no half precision. Leave that to the builder's FP16 flag.")
     spec = informed(resolved(spec))
-    workload = replace(prepare(spec), half_nodes={}) if portable else prepare(spec)
-    if portable and opset_of(workload.model) > PORTABLE.opset:
-        raise InputError(f"The portable form needs opset {PORTABLE.opset} or lower. Export the model with that.")
+    workload = replace(prepare(spec, opset=PORTABLE.opset), half_nodes={}) if portable else prepare(spec)
     dialect = PORTABLE if portable else TYPED
     workload = optimize(spec, workload, dialect)
+    if portable:
+        require_old_spellings(for_every_parser(workload.model), valid=True)
     verdict = reduce_precision(spec, workload, dialect)
     candidate = verdict.candidate
     model = with_ends(candidate.typed, workload.ends)

@@ -5,6 +5,8 @@ import pytest
 
 import trtkit
 from tests.support import models
+from trtkit.execution.engine_runner import float_engine
+from trtkit.graph.load import load_model
 
 X = {"x": models.normal(7, 5, 4)}
 
@@ -31,7 +33,7 @@ def build(tmp_path, body):
 def test_the_answer_is_the_same_without_what_it_ignores(machine, tmp_path, body):
     machine.install("8.6")
     proto, read = build(tmp_path, body), machine.engines[-1].model
-    assert read.opset_import[0].version == 17 or "ReduceSum" in body  # which has no axes input and no num_outputs
+    assert read.opset_import[0].version == 17  # which has no axes input and no num_outputs
     assert not any(node.attribute for node in read.graph.node if node.op_type == "Shape")
     assert models.error(models.run(read, X)["y"], models.run(proto, X)["y"]) < 1e-6
 
@@ -47,11 +49,32 @@ def test_what_has_no_other_spelling_is_refused(machine, tmp_path, body, ignored)
     machine.install("8.6")
     with pytest.raises(trtkit.UnsupportedError, match=f"'y_node'.* it would ignore its {ignored}"):
         build(tmp_path, body)
+    with pytest.raises(trtkit.UnsupportedError, match=f"read the {ignored} of node 'y_node'"):
+        float_engine(load_model(tmp_path / "m.onnx"), [], trtkit.BuilderOptions())
 
 
-def test_the_portable_form_has_the_same_spellings(tmp_path):
-    text = "(float[N, 5, 4] x) => (y) { s = Shape <end = 1> (x)  f = Cast <to = 1> (s)  y = Mul (x, f) }"
-    source, output = models.save(models.model(text), tmp_path / "m.onnx"), tmp_path / "q.onnx"
-    trtkit.quantize(source, output, data=[X], portable=True)
-    assert [len(node.attribute) for node in onnx.load(output).graph.node if node.op_type == "Shape"] == [0]
-    assert models.error(models.run(output, X)["y"], 7 * X["x"]) < 1e-6
+def portable(tmp_path, body, opset):
+    proto = models.model(f"(float[N, 5, 4] x) => (y) {{ {body} }}", opset, last=[-1], pads=[1, 1])
+    trtkit.quantize(models.save(proto, tmp_path / "m.onnx"), tmp_path / "q.onnx", data=[X], portable=True)
+    return proto, onnx.load(tmp_path / "q.onnx")
+
+
+@pytest.mark.parametrize(
+    ("body", "opset"),
+    [
+        ("s = Shape <end = 1> (x)  f = Cast <to = 1> (s)  y = Mul (x, f)", 17),
+        ("m = Mish (x)  y = ReduceMean (m, last)", 18),
+        ("y = Gelu (x)", 20),
+    ],
+)
+def test_the_portable_form_has_the_same_spellings(tmp_path, body, opset):
+    proto, written = portable(tmp_path, body, opset)
+    onnx.checker.check_model(written, full_check=True)
+    assert written.opset_import[0].version == 17
+    assert not any(node.attribute for node in written.graph.node if node.op_type == "Shape")
+    assert models.error(models.run(written, X)["y"], models.run(proto, X)["y"]) < 1e-6
+
+
+def test_the_portable_form_refuses_what_opset_17_cannot_say(tmp_path):
+    with pytest.raises(trtkit.UnsupportedError, match="last input of node 'y_node'"):
+        portable(tmp_path, "y = Pad (x, pads, , last)", 18)

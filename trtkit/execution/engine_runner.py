@@ -16,7 +16,7 @@ from trtkit.core.shapes import Dims, ShapeProfile
 from trtkit.data.tensor_files.encoding import from_bytes
 from trtkit.data.tensor_files.folder import numbered
 from trtkit.execution.runner import Emit, Runner
-from trtkit.graph.old_parser import for_old_parser
+from trtkit.graph.old_parser import for_old_parser, require_old_spellings
 from trtkit.graph.parser_forms import for_every_parser
 from trtkit.graph.save import serialized
 from trtkit.runtime.backend import Backend, load_backend
@@ -87,7 +87,9 @@ def float_engine(model: ir.Model, profiles: Sequence[ShapeProfile], options: Bui
     """Build an FP32 engine quickly, on the user's TensorRT and for the GPU at hand."""
     quick = BuilderOptions(backend=options.backend, device=options.device, plugins=options.plugins)
     quick = replace(quick, workspace=options.workspace, tf32=options.tf32, optimization_level=0, layer_detail=False)
-    with parser_source(for_every_parser(model), backend := load_backend(options.backend)) as source:
+    if not (backend := load_backend(options.backend)).can.opset_18:
+        require_old_spellings(model)
+    with parser_source(for_every_parser(model), backend) as source:
         return compile_engine(backend, Job(source, profiles, for_this_gpu(quick))).serialized
 
 

@@ -6,14 +6,17 @@ It drops a reduction's axes input and a Shape's range, which torch's exporter wr
 from collections.abc import Iterator
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
+from trtkit.core.errors import UnsupportedError
 from trtkit.graph.edit import operand
 from trtkit.graph.lowerings.antialiasing import is_antialiased
 from trtkit.graph.opsets import opset_of
 from trtkit.graph.parser_forms import NodeEditor, Rule, reduces_nothing, rewritten
 from trtkit.graph.patterns import integers
 
+OPSET = 17  # the last that it reads whole
 INT64 = ir.DataType.INT64
 _ASSUMED = {  # attributes that it never reads, with the value that it assumes
     **dict.fromkeys(("GRU", "LSTM", "RNN"), ("layout", 0)),
@@ -26,12 +29,39 @@ _LATER = {"Cast": ("saturate",), "Resize": ("antialias", "keep_aspect_ratio_poli
 
 def for_old_parser(model: ir.Model) -> ir.Model:
     """Return a copy at opset 17 or lower with the same names, or the model itself if the parser reads it rightly."""
-    if (result := rewritten(model, _rules)) is not model and opset_of(model) > 17:
-        result.opset_imports[""] = 17
+    result = rewritten(model, _rules)
+    if opset_of(model) > OPSET:
+        result = model.clone() if result is model else result
+        result.opset_imports[""] = OPSET
         for node in result.graph.all_nodes():
             for name in _LATER.get("" if node.domain else node.op_type, ()):
                 node.attributes.pop(name, None)
     return result
+
+
+def require_old_spellings(model: ir.Model, valid: bool = False) -> None:
+    """Fail on a node that the parser would misread. If the result must be `valid`, also on one that opset 17 lacks."""
+    parts = [(node, ignored_part(node)) for node in model.graph.all_nodes()]
+    if valid and opset_of(model) > OPSET:
+        parts += [(node, _later_part(node)) for node in for_old_parser(model).graph.all_nodes() if not node.domain]
+    for node, part in parts:
+        if part:
+            raise UnsupportedError(
+                f"TensorRT 8.6 does not read the {part} of node '{node.name}' ({node.op_type}). "
+                "Export the model without it, or use a later TensorRT and no --portable."
+            )
+
+
+def _later_part(node: ir.Node) -> str | None:
+    """Return what the node has that its operator lacks, or means otherwise, at opset 17."""
+    if not onnx.defs.has(node.op_type, OPSET):
+        return "operator"
+    schema = onnx.defs.get_schema(node.op_type, OPSET)
+    if len(node.inputs) > schema.max_input or (node.op_type == "DFT" and "axis" not in node.attributes):
+        return "last input"
+    if node.op_type in ("GridSample", "Pad") and node.attributes.get_string("mode", "") in ("linear", "cubic", "wrap"):
+        return "mode"
+    return next((name for name in node.attributes if name not in schema.attributes), None)
 
 
 def ignored_part(node: ir.Node) -> str | None:

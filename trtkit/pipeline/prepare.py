@@ -48,8 +48,11 @@ MAX_ROUNDS = 16
 _LAYER_NORM_OPSET = 17
 
 
-def prepare(spec: BuildSpec, backend: Backend | None = None) -> Workload:
-    """Load the model, with the inputs and outputs that the spec asks for, in a form that the `backend` can build."""
+def prepare(spec: BuildSpec, backend: Backend | None = None, opset: int | None = None) -> Workload:
+    """Load the model, with the inputs and outputs that the spec asks for, in a form that the `backend` can build.
+
+    Operators from after the `opset` are replaced by their definitions.
+    """
     precision, data = spec.precision, spec.data
     sources = model_files(spec.model, spec.weights)
     require_writable(spec, sources)
@@ -94,7 +97,8 @@ def prepare(spec: BuildSpec, backend: Backend | None = None) -> Workload:
     binding = profiles if backend or spec.shapes else ()
     require_runnable(workload, binding)
     # An engine takes no shape outside its profiles, but a model that is written takes all that it declares.
-    ready: Workload = _lower(workload, lowerings(_lacks(backend)), binding, bool(backend) and not spec.save_onnx)
+    lacks = _lacks(backend) if opset is None else lambda op: not onnx.defs.has(op, opset)
+    ready: Workload = _lower(workload, lowerings(lacks), binding, bool(backend) and not spec.save_onnx)
     return with_back_end(spec, ready, outputs)
 
 
