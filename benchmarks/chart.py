@@ -49,10 +49,12 @@ def _caption(row: Mapping[str, Any]) -> str:
 
 
 def compact(svg: str) -> str:
-    """Drop what no viewer shows: metadata, groups' names, indents and hundredths of a point."""
-    return re.sub(
-        r'(?s)<metadata>.*</metadata>|(?<=<g) id="\S*"|(?<=\n) +|(?<=\.\d)\d{4,}| transform="rotate\(-0 .*?"', "", svg
+    """Drop what no viewer shows: metadata, groups, clipping, indents and hundredths of a point. Name the font once."""
+    idle = (
+        r'(?s)<metadata>.*</metadata>|<g id="\S*">|</?g>| clip-path=".*?"|(?<=\.\d)\d{4,}| transform="rotate\(-0 .*?"'
     )
+    svg = re.sub(r"\s*\n\s*", "\n", re.sub(rf"{idle}| font-family:.*?;", "", svg))
+    return svg.replace("<svg ", '<svg font-family="DejaVu Sans, sans-serif" ')
 
 
 def main() -> None:
