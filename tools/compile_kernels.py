@@ -6,6 +6,7 @@ comes from the oldest CUDA that TensorRT 8.6 supports. NVRTC has no headers: the
 
 import ctypes
 import importlib.util
+import re
 from pathlib import Path
 
 (folder,) = importlib.util.find_spec("nvidia.cuda_nvrtc").submodule_search_locations
@@ -26,5 +27,5 @@ for source in sorted((Path(__file__).parents[1] / "trtkit").rglob("*.cu")):
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.read_bytes(), source.name.encode(), 0, None, None)
     if nvrtc.nvrtcCompileProgram(program, 1, (ctypes.c_char_p * 1)(b"--gpu-architecture=compute_60")):
         raise SystemExit(fetch(program, "ProgramLog"))
-    source.with_suffix(".ptx").write_text(fetch(program, "PTX"))
+    source.with_suffix(".ptx").write_text(re.sub(r"(?m)^\s+|(?<=[ ,])[ \t]+(?=\S)|(?<=,) ", "", fetch(program, "PTX")))
     print(source.with_suffix(".ptx"))

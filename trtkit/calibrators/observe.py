@@ -79,7 +79,7 @@ def exposing(
             value.type = ir.TensorType(ir.DataType.FLOAT)
             model.graph.outputs.append(value)
     serialized = float_engine(model, [profile], options)
-    with closing(load_engine(serialized, options.backend, options.device, options.plugins)) as engine:
+    with closing(load_engine(serialized, options)) as engine:
         yield engine
 
 

@@ -189,7 +189,7 @@ def _engine(path: Path, options: BuilderOptions) -> EngineInspection:
 
 
 def _contents(path: Path, options: BuilderOptions) -> EngineContents:
-    with closing(load_engine(path, options.backend, options.device, options.plugins)) as engine:
+    with closing(load_engine(path, options)) as engine:
         layers = tuple(map(describe_layer, layer_information(engine)["Layers"]))
         return EngineContents(engine.inputs, engine.outputs, engine.profiles, layers, context_memory(engine))
 

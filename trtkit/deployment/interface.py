@@ -44,7 +44,7 @@ class Interface:
         self._path, self._options, self.ends = path, options, record.ends if record else Ends()
         self._engine: LoadedEngine | None = None
         try:
-            engine = stack.enter_context(closing(load_engine(path, options.backend, options.device, options.plugins)))
+            engine = stack.enter_context(closing(load_engine(path, options)))
         except TrtkitError as error:
             if record is None or not record.inputs:
                 raise type(error)(

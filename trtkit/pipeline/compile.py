@@ -112,7 +112,7 @@ def _compile(spec: BuildSpec, candidate: Candidate, backend: Backend, weak: bool
             sparse_weights=spec.precision.sparsity,
         )
         compiled = compile_engine(backend, job)
-    if native and _chose_no_int8(compiled.serialized, backend, options):
+    if native and _chose_no_int8(compiled.serialized, options):
         formats -= {INT8}
     if unmarked := [name for name in debugged if name not in compiled.debug_tensors]:
         log.warning("TensorRT cannot mark inputs, constants or shapes for debugging: %s.", names.listing(unmarked))
@@ -140,11 +140,11 @@ def target_for(workload: Workload, backend: Backend, target: Target) -> Target:
     return for_formats(target, backend, workload.options, list(map(str, formats_in(workload.model))))
 
 
-def _chose_no_int8(serialized: bytes, backend: Backend, options: BuilderOptions) -> bool:
+def _chose_no_int8(serialized: bytes, options: BuilderOptions) -> bool:
     """Return whether an engine has no INT8 layer. After its own calibration, TensorRT takes only those that pay."""
     if options.dla_core is not None:  # whose layers are opaque
         return False
-    with closing(load_engine(serialized, backend.name, options.device, options.plugins)) as engine:
+    with closing(load_engine(serialized, options)) as engine:
         found = has_int8_layer(layer_information(engine))
     if found is None:
         log.warning("The engine has no layer detail, so nothing shows that TensorRT chose INT8 for any layer.")

@@ -30,7 +30,7 @@ def with_engine_share(summary: FormatSummary, candidate: Candidate, built: Built
     if not options.layer_detail or options.dla_core is not None or not usable_gpu(target, options.device):
         return summary
     try:
-        with closing(load_engine(built.engine, target.backend, options.device, options.plugins)) as engine:
+        with closing(load_engine(built.engine, options)) as engine:
             information = layer_information(engine)
         if not any(isinstance(layer, dict) and "LayerType" in layer for layer in information["Layers"]):
             return summary

@@ -46,7 +46,7 @@ def benched(workload: Workload, serialized: bytes) -> Iterator[Bench]:
     first = outer_profiles(workload.profiles, workload.ends.front)[0]
     feed = workload.data.frames.feed(opt_shapes(first))
     with (
-        closing(load_engine(serialized, options.backend, options.device, options.plugins)) as engine,
+        closing(load_engine(serialized, options)) as engine,
         engine.device.active(),
         runtime_config(engine, None) as config,
     ):

@@ -36,7 +36,7 @@ MAX_LAYER_WARMUP = 10  # iterations. The GPU is warm by then, and only the conte
 
 def measure(path: Path, timing: Timing, data: Data, shapes: Shapes, options: BuilderOptions) -> Profile:
     """Load an engine, time its queries and then its layers, and return the profile."""
-    with closing(load_engine(path, options.backend, options.device, options.plugins)) as engine:
+    with closing(load_engine(path, options)) as engine:
         index, dims = _choose_shapes(engine, timing.profile, shapes)
         dataset = open_data(informed_run([path], data, shapes)[0], engine.inputs, dims, None)
         feed = dataset.feed(dims) | (shape_values(engine, index) if dataset.synthetic else {})

@@ -76,7 +76,7 @@ class DebugEngine:
     """An engine whose debug tensors arrive through the listener, or as outputs on TensorRT 8.6, which has none."""
 
     def __init__(self, path: PathLike, options: BuilderOptions) -> None:
-        self.loaded = load_engine(path, options.backend, options.device, options.plugins)
+        self.loaded = load_engine(path, options)
         self._listener: Any = None
         with self.loaded.device.active():
             self._execution = Execution(self.loaded)

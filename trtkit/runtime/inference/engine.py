@@ -10,7 +10,7 @@ from trtkit.core.files import PathLike
 from trtkit.core.shapes import ShapeProfile, TensorSpec
 from trtkit.runtime.inference.loading import LoadedEngine, load_engine
 from trtkit.runtime.inference.session import Session
-from trtkit.spec.options import BackendName
+from trtkit.spec.options import BackendName, BuilderOptions
 
 
 class Engine:
@@ -35,7 +35,7 @@ class Engine:
         cuda_graph: bool | None = None,
     ) -> None:
         graph = not plugins if cuda_graph is None else cuda_graph
-        self._open(load_engine(source, backend, device, plugins), device, graph)
+        self._open(load_engine(source, BuilderOptions(backend=backend, device=device, plugins=plugins)), device, graph)
 
     def _open(self, loaded: LoadedEngine, device: int, cuda_graph: bool) -> None:
         self.inputs, self.outputs, self.profiles = loaded.inputs, loaded.outputs, loaded.profiles

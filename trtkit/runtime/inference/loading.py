@@ -22,6 +22,7 @@ from trtkit.runtime.dtypes import known_dims, numpy_type
 from trtkit.runtime.inference.header import Header, split_header
 from trtkit.runtime.log import cause, collect_errors, logger_of, needs_newer_driver, not_started
 from trtkit.runtime.plugins.registry import load_plugins
+from trtkit.spec.options import BuilderOptions
 
 log = logging.getLogger(__name__)
 
@@ -65,10 +66,8 @@ class LoadedEngine:
         return replace(self, native=native)
 
 
-def load_engine(
-    source: PathLike | bytes, backend: str = "auto", device: int = 0, plugins: Sequence[PathLike] = ()
-) -> LoadedEngine:
-    """Deserialize an engine on a GPU. With `auto`, the backend is the one that built it, if that is installed."""
+def load_engine(source: PathLike | bytes, options: BuilderOptions = BuilderOptions()) -> LoadedEngine:
+    """Deserialize an engine on a GPU. The backend `auto` is the one that built it, if that is installed."""
     origin = "The engine" if isinstance(source, bytes) else str(source)
     content = source if isinstance(source, bytes) else files.read_bytes(source)
     record = None if isinstance(source, bytes) else read_record(source, hashlib.sha256(content).hexdigest())
@@ -77,13 +76,11 @@ def load_engine(
     if not (header.backend or record or isinstance(source, bytes)) and sniff.kind(source) != "unknown":
         raise InputError(sniff.explain(source))
     built_by = record.target.backend if record else header.backend
-    if requested(backend) == "auto" and built_by in installed():
-        backend = str(built_by)
-    chosen = load_backend(backend)
-    gpu = require_gpu(device, "Running an engine")
-    cuda = open_device(device)
+    is_free = requested(options.backend) == "auto" and built_by in installed()
+    chosen = load_backend(str(built_by) if is_free else options.backend)
+    gpu, cuda = require_gpu(options.device, "Running an engine"), open_device(options.device)
     with cuda.active(), collect_errors() as errors:
-        load_plugins(chosen, plugins)
+        load_plugins(chosen, options.plugins)
         try:
             runtime = chosen.trt.Runtime(logger_of(chosen))
         except TypeError as error:  # what the bindings raise for a null runtime
