@@ -112,6 +112,14 @@ def test_embeddings_that_all_point_one_way_are_a_collapse_at_a_fine_cosine():
     assert accuracy.metrics["cosine"].value > 0.99 and accuracy.collapsed
 
 
+def test_an_embedding_has_intervals_only_under_your_own_gate(cli, workdir):
+    models.save(models.model("(float[N, 32] x) => (y) { y = MatMul (x, w) }", w=normal(32, 64)), "m.onnx")
+    np.save("x.npy", normal(SAMPLES, 32))
+    line = ("quantize", "m.onnx", "-o", "q.onnx", "--fp16", "--data", "x.npy", "--task", "embed")
+    assert "cosine 1.0000, neighbours" in cli(*line).out
+    assert "interval is +0.0000 to +0.0000" in " ".join(cli(*line, "--max-drop", 0.01).out.split())
+
+
 def test_only_a_certain_task_excuses_an_error():
     want = logits(SAMPLES, 10)
     assert "--task classify" in missed(judge({"logits": want})({"logits": 0.7 * want}), POINT)

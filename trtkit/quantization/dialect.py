@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from trtkit.graph.old_parser import OPSET
 from trtkit.graph.passes import Form
 from trtkit.graph.passes.gelu import GELU_OPSET
 from trtkit.graph.passes.normalizations import RMS_OPSET
@@ -23,7 +24,7 @@ class Dialect:
 
 # TensorRT 8.6 runs float attention unfused and in TF32 there, which takes six times as long as its INT8 kernel.
 # It fuses Swin's attention only with the scale on the scores, where the guide of TensorRT 11 wants that on Q or K.
-PORTABLE = Dialect(opset=17, int8_attention=True, forms=("scaled scores", "flat INT8", "one bias", "tanh epilogue"))
+PORTABLE = Dialect(OPSET, int8_attention=True, forms=("scaled scores", "flat INT8", "one bias", "tanh epilogue"))
 # What every TensorRT from 10 on reads.
 TYPED = Dialect(opset=GELU_OPSET, int8_attention=False)
 
