@@ -267,8 +267,7 @@ def quantize(
 def run_quantize(spec: BuildSpec, portable: bool = False) -> QuantizeResult:
     """Take the steps up to the compiler, and write the model."""
     from trtkit.evaluation.decoding.attach import with_ends
-    from trtkit.graph.old_parser import for_old_parser, require_old_spellings
-    from trtkit.graph.parser_forms import for_every_parser
+    from trtkit.graph.old_parser import for_old_parser, require_portable
     from trtkit.graph.save import save_model
     from trtkit.pipeline.compile import built_formats
     from trtkit.pipeline.optimize import optimize
@@ -290,7 +289,7 @@ def run_quantize(spec: BuildSpec, portable: bool = False) -> QuantizeResult:
     dialect = PORTABLE if portable else TYPED
     workload = optimize(spec, workload, dialect)
     if portable:
-        require_old_spellings(for_every_parser(workload.model), valid=True)
+        require_portable(workload.model)
     verdict = reduce_precision(spec, workload, dialect)
     candidate = verdict.candidate
     model = with_ends(candidate.typed, workload.ends)

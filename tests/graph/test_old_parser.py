@@ -71,7 +71,7 @@ def test_the_portable_form_has_the_same_spellings(tmp_path, body, opset):
     proto, written = portable(tmp_path, body, opset)
     onnx.checker.check_model(written, full_check=True)
     assert written.opset_import[0].version == 17
-    assert not any(node.attribute for node in written.graph.node if node.op_type == "Shape")
+    assert [len(node.attribute) for node in written.graph.node if node.op_type == "Shape"] == [0] * body.count("Shape")
     assert models.error(models.run(written, X)["y"], models.run(proto, X)["y"]) < 1e-6
 
 

@@ -3,7 +3,7 @@
 It drops a reduction's axes input and a Shape's range, which torch's exporter writes into nearly every model.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import onnx
@@ -13,7 +13,7 @@ from trtkit.core.errors import UnsupportedError
 from trtkit.graph.edit import operand
 from trtkit.graph.lowerings.antialiasing import is_antialiased
 from trtkit.graph.opsets import opset_of
-from trtkit.graph.parser_forms import NodeEditor, Rule, reduces_nothing, rewritten
+from trtkit.graph.parser_forms import NodeEditor, Rule, for_every_parser, reduces_nothing, rewritten
 from trtkit.graph.patterns import integers
 
 OPSET = 17  # the last that it reads whole
@@ -39,13 +39,21 @@ def for_old_parser(model: ir.Model) -> ir.Model:
     return result
 
 
-def require_old_spellings(model: ir.Model, valid: bool = False) -> None:
-    """Fail on a node that the parser would misread. If the result must be `valid`, also on one that opset 17 lacks."""
-    parts = [(node, ignored_part(node)) for node in model.graph.all_nodes()]
-    if valid and opset_of(model) > OPSET:
-        parts += [(node, _later_part(node)) for node in for_old_parser(model).graph.all_nodes() if not node.domain]
-    for node, part in parts:
-        if part:
+def require_old_spellings(model: ir.Model) -> None:
+    """Fail on a node that the parser would misread."""
+    _refuse(model, ignored_part)
+
+
+def require_portable(model: ir.Model) -> None:
+    """Fail on a node that the parser would misread, or that opset 17 cannot hold."""
+    require_old_spellings(model := for_every_parser(model))
+    if opset_of(model) > OPSET:
+        _refuse(for_old_parser(model), _later_part)
+
+
+def _refuse(model: ir.Model, part_of: Callable[[ir.Node], str | None]) -> None:
+    for node in model.graph.all_nodes():
+        if not node.domain and (part := part_of(node)):
             raise UnsupportedError(
                 f"TensorRT 8.6 does not read the {part} of node '{node.name}' ({node.op_type}). "
                 "Export the model without it, or use a later TensorRT and no --portable."
@@ -59,7 +67,7 @@ def _later_part(node: ir.Node) -> str | None:
     schema = onnx.defs.get_schema(node.op_type, OPSET)
     if len(node.inputs) > schema.max_input or (node.op_type == "DFT" and "axis" not in node.attributes):
         return "last input"
-    if node.op_type in ("GridSample", "Pad") and node.attributes.get_string("mode", "") in ("linear", "cubic", "wrap"):
+    if node.op_type == "Pad" and node.attributes.get_string("mode") == "wrap":
         return "mode"
     return next((name for name in node.attributes if name not in schema.attributes), None)
 
