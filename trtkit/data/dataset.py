@@ -25,7 +25,7 @@ from trtkit.data.arrays.storage import Spool
 from trtkit.data.fixed_values import WithFedInputs, fixed_arrays
 from trtkit.data.images.pairing import PairedPictures
 from trtkit.data.noise import Noise
-from trtkit.data.samples import Placement, Samples, allocate, fixed_batch
+from trtkit.data.samples import ModelInputs, Placement, Samples, allocate, fixed_batch
 from trtkit.data.samples import batch_inputs as batch_inputs
 from trtkit.data.synthetic.samples import Synthetic, suited
 from trtkit.data.text.lines import Lines
@@ -259,7 +259,7 @@ def open_dataset(
     rest = [spec for spec in inputs if spec.name not in fed]
     if not rest and not isinstance(data, RandomData):
         raise InputError("--feed gives every input its value, which leaves none for the data.")
-    dataset = _open(data, rest, shapes, index_limits, largest, pairs)
+    dataset = _open(data, ModelInputs(rest, shapes, largest, index_limits), pairs)
     if fed:
         samples = WithFedInputs(dataset._samples, fed, inputs, shapes)
         origin = f"{dataset._origin}, with --feed for {listing(fed)}"
@@ -276,31 +276,25 @@ def open_dataset(
     return dataset.subset(draw(len(dataset), data.samples, data.seed))
 
 
-def _open(
-    data: Source | Iterable[Any],
-    inputs: Sequence[TensorSpec],
-    shapes: Mapping[str, Dims],
-    index_limits: Mapping[str, int],
-    largest: Mapping[str, Dims],
-    pairs: Pairs,
-) -> Dataset:
+def _open(data: Source | Iterable[Any], model: ModelInputs, pairs: Pairs) -> Dataset:
     """Return all of a source's samples."""
+    inputs, shapes = model.specs, model.shapes
 
     def of(samples: Samples, origin: str, **about: Any) -> Dataset:
         path = path_of(data)
         return Dataset(inputs, samples, range(len(samples)), origin, path=None if path is None else Path(path), **about)
 
     if isinstance(data, TextFile):
-        lines = Lines(data, inputs, shapes, largest, index_limits, pairs)
+        lines = Lines(data, model, pairs)
         return of(lines, lines.describe(data.path), mask=lines.mask, of_texts=True, paired=lines.paired)
     if isinstance(data, SyntheticData) and (found := suited(data, inputs, shapes)):
-        made = {as_options(c): Synthetic(found, inputs, shapes, largest, index_limits, c) for c in found.conventions}
+        made = {as_options(convention): Synthetic(found, model, convention) for convention in found.conventions}
         one = next(iter(made.values()))
         about = {"lifelike": bool(found.pictures or one.ids), "mask": one.mask, "of_texts": bool(one.ids)}
         guesses = {"unscaled": one.unscaled, "guessed": () if found.certain else one.prepared}
         return of(one, one.origin(found), synthetic=True, _conventions=made if found.others else {}, **about, **guesses)
     if isinstance(data, RandomData):
-        noise = Noise(data, inputs, shapes, index_limits)
+        noise = Noise(data, model)
         origin = f"random samples (seed {data.seed}): {noise.describe(noise.bounds)}"
         return of(noise, origin, synthetic=True, timing_only=True)
     if isinstance(data, FoundImages):

@@ -11,7 +11,7 @@ from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError
 from trtkit.core.names import suggest
 from trtkit.core.shapes import Dims, TensorSpec
-from trtkit.data.samples import Placement, batch_inputs, dtype_of, fixed_batch, is_float, is_mask, known_shape
+from trtkit.data.samples import ModelInputs, Placement, batch_inputs, dtype_of, fixed_batch, is_float, is_mask
 from trtkit.spec.data import RandomData
 
 DEFAULT_SAMPLES = 32  # as many as a check takes by default
@@ -30,20 +30,14 @@ def given_ranges(data: RandomData, names: Sequence[str]) -> dict[str, tuple[floa
 class Noise:
     """Uniform noise within each input's `bounds`. With `whole`, no input has a batch axis."""
 
-    def __init__(
-        self,
-        data: RandomData,
-        inputs: Sequence[TensorSpec],
-        shapes: Mapping[str, Dims],
-        index_limits: Mapping[str, int],
-        whole: bool = False,
-    ) -> None:
+    def __init__(self, data: RandomData, model: ModelInputs, whole: bool = False) -> None:
+        inputs, index_limits = model.specs, model.index_limits
         names = [spec.name for spec in inputs]
         self.given = given = given_ranges(data, names)
         self.bounds = {spec.name: _bounds(spec, given.get(spec.name), index_limits.get(spec.name)) for spec in inputs}
         self._seed = data.seed
         self._names = names
-        self._shapes = {spec.name: known_shape(spec, shapes) for spec in inputs}
+        self._shapes = model.known_shapes()
         self._batched = batch_inputs(inputs)
         sizes = {self._shapes[name][0] for name in self._batched}
         if len(sizes) != 1 or 0 in sizes or whole:

@@ -33,6 +33,19 @@ class Placement:
     path: Path | None = None
 
 
+@dataclass(frozen=True)
+class ModelInputs:
+    """The inputs that a source is to fill. See `open_dataset` for their `shapes`, `largest` and `index_limits`."""
+
+    specs: Sequence[TensorSpec]
+    shapes: Mapping[str, Dims]
+    largest: Mapping[str, Dims]
+    index_limits: Mapping[str, int]
+
+    def known_shapes(self) -> dict[str, Dims]:
+        return {spec.name: known_shape(spec, self.shapes) for spec in self.specs}
+
+
 class Samples(Protocol):
     """Numbered samples, which any thread may read in any order."""
 

@@ -12,7 +12,7 @@ from trtkit.core.names import listing
 from trtkit.core.shapes import Dims, TensorSpec
 from trtkit.data.images.folder import find_layout, normalization
 from trtkit.data.noise import Noise
-from trtkit.data.samples import Placement, dtype_of, is_float, is_mask, known_shape
+from trtkit.data.samples import ModelInputs, Placement, dtype_of, is_float, is_mask, known_shape
 from trtkit.data.synthetic.pictures import draw_picture
 from trtkit.data.synthetic.tokens import Vocabulary, likely_vocabularies
 from trtkit.data.text.lines import roles_of
@@ -54,19 +54,11 @@ class Synthetic(Noise):
     `unscaled` has the inputs whose noise is a guess, since nothing bounds them.
     """
 
-    def __init__(
-        self,
-        data: FoundSynthetic,
-        inputs: Sequence[TensorSpec],
-        shapes: Mapping[str, Dims],
-        largest: Mapping[str, Dims],
-        index_limits: Mapping[str, int],
-        preprocess: Preprocess,
-    ) -> None:
-        layouts = data.pictures
+    def __init__(self, data: FoundSynthetic, model: ModelInputs, preprocess: Preprocess) -> None:
+        layouts, inputs, index_limits = data.pictures, model.specs, model.index_limits
         pictured = [spec for spec in inputs if spec.name in layouts]
-        super().__init__(data, inputs, shapes, index_limits, any(len(s.shape) == 3 for s in pictured))
-        self._layouts, self._preprocess, self._largest = layouts, preprocess, largest
+        super().__init__(data, model, any(len(s.shape) == 3 for s in pictured))
+        self._layouts, self._preprocess, self._largest = layouts, preprocess, model.largest
         # A frame has the detail that is left of it behind the front end.
         self._inner = {s.name: s._ends.front.size for s in pictured if s._ends.front and s._ends.front.size}
         free = [spec for spec in inputs if spec.name not in {*layouts, *self.given}]

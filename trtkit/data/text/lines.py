@@ -12,7 +12,7 @@ from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
 from trtkit.core.names import listing
 from trtkit.core.shapes import Dims, TensorSpec, show
-from trtkit.data.samples import is_mask
+from trtkit.data.samples import ModelInputs, is_mask
 from trtkit.data.text.pairs import Pairs
 from trtkit.data.text.reading import read_texts
 from trtkit.data.text.tokenizer import Tokenizer
@@ -24,20 +24,13 @@ DEFAULT_LENGTH = 512  # where neither the model nor --shape gives one: the most 
 
 
 class Lines:
-    """Texts as samples. Each is padded to the length in `shapes` or, if longer, padded or cut to that in `largest`.
+    """Texts as samples. Each is padded to the model's usual length or, if longer, padded or cut to its largest.
 
     With `paired`, samples 2N and 2N + 1 are the two texts of a pair.
     """
 
-    def __init__(
-        self,
-        data: TextFile,
-        inputs: Sequence[TensorSpec],
-        shapes: Mapping[str, Dims],
-        largest: Mapping[str, Dims],
-        index_limits: Mapping[str, int],
-        pairs: Pairs,
-    ) -> None:
+    def __init__(self, data: TextFile, model: ModelInputs, pairs: Pairs) -> None:
+        inputs, index_limits = model.specs, model.index_limits
         self._roles = _roles(inputs)
         self.mask = next((name for name, role in self._roles.items() if role == "mask"), None)
         self._ranks = {spec.name: len(spec.shape) for spec in inputs}
@@ -61,9 +54,9 @@ class Lines:
                 f"{index_limits[ids.name]} tokens. Use the model's own tokenizer."
             )
         counts = [len(each) for each in encoded]
-        usual = shapes.get(ids.name, ids.shape)[-1]
+        usual = model.shapes.get(ids.name, ids.shape)[-1]
         usual = min(max(counts), data._most_tokens or DEFAULT_LENGTH, DEFAULT_LENGTH) if usual < 0 else usual
-        most = max(usual, largest.get(ids.name, (0,))[-1])
+        most = max(usual, model.largest.get(ids.name, (0,))[-1])
         self._lengths = [usual if count <= usual else most for count in counts]
         self._cut = sum(count > most for count in counts)
 
