@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxruntime as ort
+from onnx_ir.passes.common import LiftSubgraphInitializersToMainGraphPass
 
 from trtkit.core.arrays import Array
 from trtkit.core.errors import InputError, TrtkitError, UnsupportedError
@@ -116,8 +117,7 @@ def part_for(model: ir.Model, outputs: Sequence[str]) -> ir.Model:
     fix_noise(model)
     graph = model.graph
     known = {**graph.initializers, **tensors(model)}
-    graph.outputs.clear()
-    graph.outputs.extend(known[name] for name in outputs)
+    graph.outputs[:] = [known[name] for name in outputs]
     for node in reversed(graph):
         for value in node.outputs:
             value.shape = None
@@ -125,14 +125,9 @@ def part_for(model: ir.Model, outputs: Sequence[str]) -> ir.Model:
             remove_node(node)
     fold_weight_pairs(model)
     drop_unused_weights(model)
-    inputs = [value for value in graph.inputs if value.uses()]
-    graph.inputs.clear()
-    graph.inputs.extend(inputs)
+    graph.inputs[:] = [value for value in graph.inputs if value.uses()]
     # onnxruntime takes arrays only for the main graph's weights.
-    for inner in list(graph.subgraphs()):
-        for name, value in list(inner.initializers.items()):
-            if not value.is_graph_output():
-                graph.register_initializer(inner.initializers.pop(name))
+    LiftSubgraphInitializersToMainGraphPass()(model)
     return model
 
 

@@ -22,9 +22,7 @@ def normalize(model: ir.Model) -> None:
     # Before IR version 4 every weight had to be an input too.
     model.ir_version = max(model.ir_version, 4)
     inline_functions(model)
-    inputs = [value for value in model.graph.inputs if not value.is_initializer()]
-    model.graph.inputs.clear()
-    model.graph.inputs.extend(inputs)
+    model.graph.inputs[:] = [value for value in model.graph.inputs if not value.is_initializer()]
     _check_connected(model)
     forget_unknown_names(model)
     model.graph.sort()
