@@ -14,7 +14,7 @@ from trtkit.core.record import companion_path, read_record, record_path
 from trtkit.core.serialization import read_json
 from trtkit.data.finding import ARRAY_SUFFIXES, IMAGE_SUFFIXES, find_arrays, find_files, find_pictures
 from trtkit.spec.build import built_with
-from trtkit.spec.data import DataFiles, ImageFolder, TextFile, path_of, tokenizer_file
+from trtkit.spec.data import DataFiles, ImageFolder, TextFile, tokenizer_file
 
 # What is read from a folder of labels or from a dump. A report that is kept beside those may be written again.
 _READ_FROM_FOLDERS = (*IMAGE_SUFFIXES, *ARRAY_SUFFIXES, ".raw", ".str", ".txt")
@@ -34,7 +34,7 @@ def require_outputs(outputs: Iterable[PathLike | None], inputs: Iterable[object]
 def require_inputs_kept(outputs: Iterable[PathLike | None], inputs: Iterable[object]) -> None:
     """Fail on an output that would replace an input or another output, whether or not it can be written."""
     paths = list(filter(None, outputs))
-    named = {_source_of(item) for each in inputs for item in _named_in(each, text_is_path=isinstance(each, str))}
+    named = {item for each in inputs for item in _named_in(each, text_is_path=isinstance(each, str))}
     # An engine's record counts even if it has none: a file of that name would be taken for it.
     records = [record_path(path) for path, _ in named if paths and _may_be_engine(path)]
     files.require_distinct(paths, [*(path for path, _ in named), *records])
@@ -48,20 +48,16 @@ def _may_be_engine(path: Path) -> bool:
     return False
 
 
-def _source_of(item: Path | ImageFolder | DataFiles) -> tuple[Path, type]:
-    return item if isinstance(item, Path) else Path(path_of(item) or ""), type(item)
-
-
-def _named_in(value: object, text_is_path: bool) -> Iterator[Path | ImageFolder | DataFiles]:
-    """Yield the paths in a value. Options are searched whole, and a field's type tells whether text is a path."""
+def _named_in(value: object, text_is_path: bool) -> Iterator[tuple[Path, type]]:
+    """Yield each path in a value with its kind. Options are searched whole: a field's type says if text is a path."""
     if isinstance(value, ImageFolder):
-        yield from map(ImageFolder, value.folders.values())
+        yield from ((Path(folder or ""), ImageFolder) for folder in value.folders.values())
     elif isinstance(value, DataFiles):
-        yield value
+        yield Path(value.path or ""), type(value)
     elif isinstance(value, TextFile) and (tokenizer := tokenizer_file(value.tokenizer)):
-        yield tokenizer
+        yield tokenizer, Path
     if isinstance(value, os.PathLike) or (isinstance(value, str) and text_is_path):
-        yield Path(re.sub(r"(?<=\.py)\s*::?\s*\w+\s*$", "", os.fspath(value)))  # as in FILE.py:FUNCTION
+        yield Path(re.sub(r"(?<=\.py)\s*::?\s*\w+\s*$", "", os.fspath(value))), Path  # as in FILE.py:FUNCTION
     elif isinstance(value, list | tuple | Mapping):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _named_in(item, text_is_path)
