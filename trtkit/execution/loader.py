@@ -12,7 +12,7 @@ from trtkit.core.errors import InputError
 from trtkit.core.files import PathLike
 from trtkit.core.names import listing
 from trtkit.core.record import Record, is_engine, read_record
-from trtkit.core.shapes import Dims, ShapeProfile, Shapes, TensorSpec, show
+from trtkit.core.shapes import Dims, ShapeProfile, Shapes, TensorSpec, opt_shapes, show
 from trtkit.data import batching
 from trtkit.data.dataset import Dataset
 from trtkit.data.freezing import without_frozen
@@ -99,10 +99,9 @@ class Loader:
         """Open data that suits all the sides, and return it with its shapes. The `model` bounds random indices."""
         # An engine's inputs are the stricter: they have ranges, and may be static where the model's are not.
         strict = max(sides, key=lambda side: (bool(side.profiles), -sum(spec.shape.count(-1) for spec in side.inputs)))
-        wanted = batching.wanted_shapes(strict.inputs, self.data_shapes, strict.profiles)
         profile = batching.wanted_profile(strict.inputs, self.data_shapes, strict.profiles)
         pairs = Pairs.of(sides[-1].output_shapes, task)
-        return batching.open_data(data, strict.inputs, profile, model, pairs), wanted
+        return batching.open_data(data, strict.inputs, profile, model, pairs), opt_shapes(profile)
 
 
 def takes_same_data(first: TensorSpec, second: TensorSpec) -> bool:

@@ -6,10 +6,9 @@ import onnx_ir as ir
 
 from trtkit.graph.edit import constant, name_of, operand
 from trtkit.graph.layers import Product, describe, is_weighted
-from trtkit.graph.ops import FLOAT
+from trtkit.graph.ops import FLOAT, LAYOUT
 from trtkit.graph.patterns import either_order, made_by, only_reader, readers
 
-_LAYOUT = ("Cast", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 _SELECTORS = ("Gather", "Slice", "Split")  # which take the values out of one projection for Q, K and V
 
 
@@ -46,7 +45,7 @@ class Attention:
     def path_to_result(self) -> list[ir.Value]:
         """The tensors from the second product to the one in which the heads are side by side again."""
         path = [self.context.outputs[0]]
-        while node := only_reader(path[-1], *_LAYOUT):
+        while node := only_reader(path[-1], *LAYOUT):
             path.append(node.outputs[0])
         return path
 
@@ -68,7 +67,7 @@ class Attention:
             # Ahead of a selector, the other readers take other channels.
             if len(readers(value)) > 1 and not (shared and all(n.op_type in _SELECTORS for n in readers(value))):
                 break
-            node = made_by(value, *_LAYOUT, *_SELECTORS)
+            node = made_by(value, *LAYOUT, *_SELECTORS)
             if node is None:
                 return path[::-1] if _projection(value) else []
             shared = node.op_type in _SELECTORS

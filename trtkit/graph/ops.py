@@ -7,6 +7,7 @@ import onnx_ir as ir
 FLOAT = ir.DataType.FLOAT
 HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 QDQ = ("QuantizeLinear", "DequantizeLinear")
+LAYOUT = ("Cast", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 # Each element of the result is an element of an input, or zero.
 MOVING = {
     "Compress", "Concat", "DepthToSpace", "Dropout", "Expand", "Flatten", "Gather", "GatherElements", "GatherND",

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from trtkit.graph.edit import Editor, cast_after, constant, name_of, operand, redirect, source_of
 from trtkit.graph.layers import weight_of
-from trtkit.graph.ops import FLOAT, HALF_TYPES
+from trtkit.graph.ops import FLOAT, HALF_TYPES, LAYOUT
 from trtkit.graph.opsets import opset_of
 from trtkit.graph.origins import origins_of, set_origins
 from trtkit.graph.patterns import made_by, scalar
@@ -21,7 +21,6 @@ from trtkit.graph.patterns import made_by, scalar
 Operand = ir.Value | np.ndarray[Any, Any] | np.generic | float | None
 Rule = Callable[["NodeEditor"], object]
 
-_LAYOUT = ("Cast", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 _STATES = {"GRU": (5,), "LSTM": (5, 6), "RNN": (5,)}
 # Keys' cubic kernel with a = -0.75: the weights of the four pixels around a point, as polynomials in its fraction.
 _CUBIC = {-1: (-0.75, 1.5, -0.75, 0), 0: (1.25, -2.25, 0, 1), 1: (-1.25, 1.5, 0.75, 0), 2: (0.75, -0.75, 0, 0)}
@@ -81,7 +80,7 @@ def _rules(node: ir.Node, opset: int) -> Iterator[Rule]:
         yield _gemm_without_factors
     elif half and any(operand(node, index) is None for index in _STATES.get(op, ())):
         yield _zero_states
-    elif op in _STATES and not half and (source := source_of(data, *_LAYOUT)) and source.dtype in HALF_TYPES:
+    elif op in _STATES and not half and (source := source_of(data, *LAYOUT)) and source.dtype in HALF_TYPES:
         # TensorRT-RTX 1.7 moves the Cast into the loop, and fails on its shape. It does not move it past this.
         yield lambda edit: edit.node.replace_input_with(0, edit.add("Max", *[edit.node.inputs[0]] * 2))
     elif half and parsed_only_in_fp32(node, half):
