@@ -75,13 +75,10 @@ def _any_batch(first: Feed, of_texts: bool) -> dict[str, list[Dims]]:
 def _examples(first: Feed, ends: dict[str, list[Dims]]) -> tuple[list[Feed], Axes]:
     """Return the feeds and the dynamic axes for `ends`, an input's least, optimal and largest shape in each profile."""
     leader = next(iter(ends), "")
+    leading = first[leader].shape if leader else ()
     for name, array in first.items():
         if name not in ends:  # it follows the first input that has a shape, in the leading axes that they share
-            shared = 0
-            while leader and shared < min(array.ndim, first[leader].ndim, 2):
-                if array.shape[shared] != first[leader].shape[shared]:
-                    break
-                shared += 1
+            shared = max(count for count in (0, 1, 2) if array.shape[:count] == leading[:count])
             ends[name] = [(*end[:shared], *array.shape[shared:]) for end in ends.get(leader, [(), (), ()])]
     count = max(map(len, ends.values()))
     sizes = {name: list(zip(*(each * count)[:count], strict=True)) for name, each in ends.items()}
