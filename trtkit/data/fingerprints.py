@@ -51,9 +51,8 @@ def fingerprint(data: Data) -> str | None:
     else:
         return None
     identity += [values_key(data.feed)] if data.feed else []
-    return digest_of(
-        ["RandomData" if isinstance(data, RandomData) else kind_of(data), data.samples, data.seed, identity]
-    )
+    kind = "RandomData" if isinstance(data, RandomData) else kind_of(data)
+    return digest_of([kind, data.samples, data.seed, identity])
 
 
 def _identify_settings(settings: Preprocess) -> dict[str, object]:

@@ -33,10 +33,8 @@ def freeze(model: ir.Model, values: Values, shapes: Shapes = ()) -> list[str]:
     if not values:
         return texts
     inputs = input_specs(model)
-    arrays, left = (
-        fixed_arrays(values, inputs, "--freeze"),
-        [spec for spec in inputs if not fits_any(spec.name, values)],
-    )
+    arrays = fixed_arrays(values, inputs, "--freeze")
+    left = [spec for spec in inputs if not fits_any(spec.name, values)]
     if not left:
         raise InputError("--freeze would leave the model with no input. Use --feed to give an input one value.")
     rest = without_frozen(texts, values)

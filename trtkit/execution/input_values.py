@@ -99,9 +99,8 @@ class Probe:
         return not np.max(self._growth(self._run(0, 255 * multiplier, offset))) <= MOST_GROWTH
 
     def _run(self, seed: int, factor: float, offset: float = 0) -> Arrays:
-        return self.runner.run(
-            {**self._feed, **{name: self._card(name, seed) * factor + offset for name in self._layouts}}
-        )
+        cards = {name: self._card(name, seed) * factor + offset for name in self._layouts}
+        return self.runner.run({**self._feed, **cards})
 
     def _card(self, name: str, seed: int) -> Array:
         """Return a picture from 0 to 1 of 8 x 8 coloured patches, with some grain."""

@@ -107,9 +107,8 @@ def _groups(model: ir.Model) -> Iterator[list[ir.Node]]:
     size = closed_until = 0
     for index, node in enumerate(main):
         own = list(with_preparations([node]))
-        added = sum(
-            4 * value.const_value.size for each in own for value in reads(each) if value.const_value is not None
-        )
+        weights = (value.const_value for each in own for value in reads(each))
+        added = sum(4 * weight.size for weight in weights if weight is not None)
         if size and size + added > STAGE_BYTES and index > closed_until:
             yield list(group)
             group, size = {}, 0

@@ -138,9 +138,8 @@ class Workload:
         if not wanted:
             return {}, 1
         batch = next(self.data.batches(1))
-        return {
-            name: array.shape for name, array in self.runner(self.model, wanted).run(batch.feed).items()
-        }, batch.count
+        arrays = self.runner(self.model, wanted).run(batch.feed)
+        return {name: array.shape for name, array in arrays.items()}, batch.count
 
     @cached_property
     def sizes(self) -> dict[str, int]:

@@ -1,6 +1,5 @@
 """Type and shape inference that copies no big weights."""
 
-import re
 from collections.abc import Iterator
 
 import onnx
@@ -10,6 +9,7 @@ from onnx.shape_inference import InferenceError, infer_shapes
 from trtkit.graph.weights import skeleton
 
 _MAX_RANK = 64  # numpy's own limit
+_SOLE_TYPES = {"tensor(int64)": ir.DataType.INT64, "tensor(bool)": ir.DataType.BOOL}
 _FAILURES = (InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError)
 
 
@@ -45,10 +45,8 @@ def _share_types(node: ir.Node, opset: int) -> int:
             parameter = parameters[min(index, len(parameters) - 1)]  # the last may be variadic
             if value is not None and value.name and parameter.is_homogeneous:
                 alike.setdefault(parameter.type_str, []).append(value)
-                if len(parameter.types) == 1 and (
-                    only := re.fullmatch(r"tensor\((int64|bool)\)", min(parameter.types))
-                ):
-                    stated[parameter.type_str] = ir.DataType[only[1].upper()]
+                if len(parameter.types) == 1 and (only := _SOLE_TYPES.get(min(parameter.types))):
+                    stated[parameter.type_str] = only
     if node.op_type == "Cast" and isinstance(target := node.attributes["to"].value, int):
         stated["T2"] = ir.DataType(target)
     elif node.op_type == "ConstantOfShape":

@@ -46,9 +46,8 @@ def read_info(model: Path) -> ModelInfo:
     reader = _Reader(model, outline)
     if not outline.inputs:
         with suppress(InputError):  # which loading the file explains
-            if sniff.kind(model) == "engine" and (
-                header := split_header(files.read_bytes(model, MAX_PREFIX), "")[0].metadata
-            ):
+            is_engine = sniff.kind(model) == "engine"
+            if is_engine and (header := split_header(files.read_bytes(model, MAX_PREFIX), "")[0].metadata):
                 reader.ultralytics(header, "the engine's metadata")
         return reader.info
     if outline.picture and outline.metadata.get("task") in _ULTRALYTICS and "names" in outline.metadata:

@@ -103,12 +103,8 @@ def _pair(pictures: Mapping[str, PictureFiles]) -> dict[str, Sequence[int]]:
         firsts = ", ".join(f"{each[0]} for '{name}'" for name, each in labels.items())
         raise InputError(f"Pictures are paired by name, and no name is there for every input: the first are {firsts}.")
     paired = set(common)
-    if alone := [
-        f"{name}={labels[name][index]}"
-        for name, each in places.items()
-        for key, index in each.items()
-        if key not in paired
-    ]:
+    unpaired = [(name, index) for name, each in places.items() for key, index in each.items() if key not in paired]
+    if alone := [f"{name}={labels[name][index]}" for name, index in unpaired]:
         log.warning("Left out, for want of a picture of the same name for every input: %s.", listing(alone))
     return {name: [each[key] for key in common] for name, each in places.items()}
 

@@ -85,9 +85,8 @@ def open_picture(path: Path, mode: str | None) -> Image.Image:
         limit = 2 * (Image.MAX_IMAGE_PIXELS or 0)
         raise InputError(f"{path} is over the limit of {limit:,} pixels. Scale it down, or remove it.") from error
     except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
-        raise InputError(
-            f"Cannot read the picture {path}: {str(error).strip().rstrip('.')}. Remove or replace it."
-        ) from error
+        reason = str(error).strip().rstrip(".")
+        raise InputError(f"Cannot read the picture {path}: {reason}. Remove or replace it.") from error
 
 
 def exif_orientation(path: Path) -> int:
@@ -151,9 +150,8 @@ def fit_picture(picture: Image.Image, placement: Placement, settings: Preprocess
         right, bottom = left + width, top + height
         if settings.resize == "crop" and size[0] * size[1] > _STRIP_AREA * width * height:
             factor = _crop_factor(picture.size, placement.canvas, settings.crop_fraction)
-            return picture.resize(
-                (width, height), method, (left / factor, top / factor, right / factor, bottom / factor)
-            )
+            box = left / factor, top / factor, right / factor, bottom / factor
+            return picture.resize((width, height), method, box)
         return picture.resize(size, method).crop((left, top, right, bottom))
     canvas = Image.new(picture.mode, (width, height), (settings.pad_value or 0,) * len(picture.mode))
     canvas.paste(picture.resize(size, method), placement.corner)

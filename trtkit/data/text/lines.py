@@ -76,9 +76,8 @@ class Lines:
         length = out.shape[-1]
         encoded = self._tokenizer.encode(self._texts[index], length)
         role = self._roles[name]
-        values = {"ids": encoded.ids, "mask": encoded.attention_mask, "types": encoded.type_ids}.get(
-            role, range(length)
-        )
+        by_role = {"ids": encoded.ids, "mask": encoded.attention_mask, "types": encoded.type_ids}
+        values = by_role.get(role, range(length))
         out[...] = self._tokenizer.padding_id if role == "ids" else 0
         out[..., : len(values)] = np.array(values[:length])
         if role == "padding":
@@ -86,11 +85,10 @@ class Lines:
 
     def describe(self, path: PathLike) -> str:
         kind = "pairs of texts" if isinstance(self._texts[0], tuple) else "texts"
-        origin = (
-            f"texts from {path}: {len(self) // 2} pairs, read apart and"
-            if self.paired
-            else f"lines from {path}: {kind}"
-        )
+        if self.paired:
+            origin = f"texts from {path}: {len(self) // 2} pairs, read apart and"
+        else:
+            origin = f"lines from {path}: {kind}"
         lengths = " or ".join(map(str, sorted(set(self._lengths))))
         return f"{origin} padded to {lengths} tokens" + (f", {self._cut} of them cut" if self._cut else "")
 
@@ -121,7 +119,6 @@ def _roles(inputs: Sequence[TensorSpec]) -> dict[str, str]:
             "attention_mask and token_type_ids, give the others a value with --feed, or use --data."
         )
     if unfilled := [spec.name for spec in inputs if spec.name != ids and roles.get(spec.name, "ids") == "ids"]:
-        raise InputError(
-            f"--text leaves inputs without data. Add {' and '.join(f'--feed {n}:VALUE' for n in unfilled)}."
-        )
+        options = " and ".join(f"--feed {name}:VALUE" for name in unfilled)
+        raise InputError(f"--text leaves inputs without data. Add {options}.")
     return roles

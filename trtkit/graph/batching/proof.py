@@ -144,9 +144,8 @@ class _Proof:
                 raise Unproven(NO_RULE)
             if any(each.has_position or step.holds_batch_size(each) for each in (first, second)):
                 raise Unproven(NO_RULE)
-            results.append(
-                Fact(tuple(a if a == b else step.algebra.symbol() for a, b in pairs), first.axis, first.outer)
-            )
+            shape = tuple(a if a == b else step.algebra.symbol() for a, b in pairs)
+            results.append(Fact(shape, first.axis, first.outer))
         return results
 
 

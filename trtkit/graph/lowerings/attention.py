@@ -49,9 +49,8 @@ def expand_attention(op: Expansion, node: ir.Node) -> bool:
     bias, live = reduce(partial(op, "Add"), biases) if biases else None, None
     stages.append(scores if bias is None else op("Add", scores, bias))
     # A row that is hidden altogether gives zeros. Causality alone leaves none such.
-    if bias is not None and (
-        mask is not None or lengths is not None or attributes.get_int("left_window_size", -1) >= 0
-    ):
+    may_hide_rows = mask is not None or lengths is not None or attributes.get_int("left_window_size", -1) >= 0
+    if bias is not None and may_hide_rows:
         seen = op("Greater", op.reduce("ReduceMax", bias, [-1]), -math.inf)
         bias, live = op("Where", seen, bias, 0.0), op("Cast", seen, to=op.dtype)
     weights = op("Softmax", scores if bias is None else op("Add", scores, bias), axis=-1)

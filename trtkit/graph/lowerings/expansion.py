@@ -76,9 +76,8 @@ class Expansion:
                 rewriter.replace(old, made[-1])
         remove_node(node)
         originals = rewriter.origins.of_node(name_of(node))
-        successor = next(filter(is_weighted, self._added), None) or next(
-            n for n in self._added if not made or made[0] in n.outputs
-        )
+        layer = next(filter(is_weighted, self._added), None)
+        successor = layer or next(each for each in self._added if not made or made[0] in each.outputs)
         successor.name = node.name
         rewriter.origins.nodes.update({name_of(each): originals for each in self._added if each is not successor})
         return True

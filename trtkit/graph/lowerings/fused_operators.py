@@ -26,11 +26,10 @@ def is_fused(node: ir.Node) -> bool:
 
 def expand_fused(op: Expansion, node: ir.Node) -> bool:
     results = _RULES[node.op_type](op)
-    if results is None or any(
-        is_used(node, i) and (*results, *[None] * 4)[i] is None for i in range(len(node.outputs))
-    ):
+    used = [index for index in range(len(node.outputs)) if is_used(node, index)]
+    if results is None or any(index >= len(results) or results[index] is None for index in used):
         return False
-    return op.finish(*(each if is_used(node, index) else None for index, each in enumerate(results)))
+    return op.finish(*(each if index in used else None for index, each in enumerate(results)))
 
 
 def _gelu(op: Expansion, x: ir.Value, approximate: bool = False) -> ir.Value:

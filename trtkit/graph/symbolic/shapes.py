@@ -171,13 +171,12 @@ def _window(op: Operands) -> Shape:
     result = []
     for axis, (size, taps, stride, dilation) in enumerate(zip(sizes, kernel, strides, dilations, strict=True)):
         before, after = pads[axis :: len(sizes)] or (0, 0)
-        slack = tidy(size - 1 if mode.startswith("SAME") else size + before + after - dilation * (taps - 1) - 1)
+        span = dilation * (taps - 1) + 1
+        slack = tidy(size - 1 if mode.startswith("SAME") else size + before + after - span)
         if attributes.get_int("ceil_mode", 0) and not mode.startswith("SAME"):
             count = tidy(algebra.floor_divide(tidy(slack + stride - 1), stride) + 1)
             # Runtimes disagree on a last window that starts in the padding.
-            inside = (
-                after + stride <= dilation * (taps - 1) + 1 or algebra.less((count - 1) * stride, size + before) == 1
-            )
+            inside = after + stride <= span or algebra.less((count - 1) * stride, size + before) == 1
             result.append(count if inside else algebra.symbol())
         elif isinstance(slack, int) and slack < 0 and size:
             raise ShapeError(f"its window of {taps} does not fit in the size {size}")
