@@ -1,13 +1,13 @@
 """The options that describe one build. The command line and trtkit.toml both take theirs from here."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import click
 
 from trtkit.commands.build_options import (
     FILE,
+    PATH,
     builder_options,
     check_options,
     precision_options,
@@ -20,7 +20,7 @@ from trtkit.spec.build import BuildSpec
 
 
 @click.command()
-@click.argument("model", type=click.Path(path_type=Path), required=False)
+@click.argument("model", type=PATH, required=False)
 @click.option("-o", "--output", type=FILE, help="The engine to write [MODEL's name with .trt].")
 @precision_options
 @click.option("--plan", type=FILE, help="Take the precision and the calibration from what `trtkit tune` saved.")

@@ -28,7 +28,7 @@ class _File(click.Path):
         return super().convert(value, param, ctx)
 
 
-MODEL = click.Path(path_type=Path)  # which may be a folder or a hub name
+PATH = click.Path(path_type=Path)  # which may be a folder, or for a model a hub name
 FILE = _File(path_type=Path, dir_okay=False)
 
 
@@ -165,21 +165,21 @@ shape_option = click.option(
     help="1x3x224x224 or MIN..OPT..MAX. NAME may be a glob. Repeat it for more profiles.",
 )
 weights_option = click.option("--weights", type=FILE, help="A Caffe model's weights [the .caffemodel beside it].")
-plugin_option = click.option("--plugin", "plugins", type=FILE, multiple=True, help="A plugin library or Python file.")
 
 _RUNTIME = [
     click.option("--backend", type=choice(BackendName), help="Which TensorRT to use [auto]."),
     click.option("--device", type=int, help="The GPU's index [0]."),
-    plugin_option,
+    click.option("--plugin", "plugins", type=FILE, multiple=True, help="A plugin library or Python file."),
 ]
-
-_OPTIMIZE = click.option("--optimize/--no-optimize", default=None, help="Rewrite the graph for speed first [on].")
 
 _FREEZE = click.option(
     "--freeze", type=NamedValue(), multiple=True, help="Make an input a constant: numbers or a .npy file. Repeatable."
 )
 
-_ENDS = [
+_QUANTIZER = [
+    *_RUNTIME,
+    _FREEZE,
+    click.option("--optimize/--no-optimize", default=None, help="Rewrite the graph for speed first [on]."),
     click.option("--frame", metavar="HxW", help="Take uint8 frames of this size or MIN..OPT..MAX, and resize them."),
     click.option("--frame-order", type=click.Choice(["rgb", "bgr"], False), help="The order of their channels [rgb]."),
     _flag("--decode", help="End in answers: boxes after NMS, the best classes, or a unit embedding."),
@@ -195,16 +195,13 @@ def _builder(freeze: Sequence[str] = (), **rest: Any) -> BuilderOptions:
 
 runtime_options = option_group("options", _builder, _RUNTIME)
 model_options = option_group("options", _builder, [*_RUNTIME, _FREEZE])
-quantizer_options = option_group("options", _builder, [*_RUNTIME, _FREEZE, _OPTIMIZE, *_ENDS])
+quantizer_options = option_group("options", _builder, _QUANTIZER)
 
 builder_options = option_group(
     "options",
     _builder,
     [
-        *_RUNTIME,
-        _FREEZE,
-        _OPTIMIZE,
-        *_ENDS,
+        *_QUANTIZER,
         click.option("--workspace", type=parse_size, metavar="SIZE", help="The builder's scratch memory, such as 2G."),
         click.option("--optimization-level", type=int, help="0 builds quickest, 5 searches longest [3]."),
         click.option("--max-aux-streams", type=int, metavar="N", help="Let branches run on this many more streams."),

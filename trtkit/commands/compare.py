@@ -3,18 +3,18 @@ from typing import Any
 
 import click
 
-from trtkit.commands.build_options import FILE, MODEL, model_options, shape_option, weights_option
+from trtkit.commands.build_options import FILE, PATH, model_options, shape_option, weights_option
 from trtkit.commands.data_options import data_options
 from trtkit.commands.output import Output, output_options
 from trtkit.core import files
 
 
 @click.command()
-@click.argument("reference", metavar="A", type=click.Path(path_type=Path))
-@click.argument("other", metavar="B", type=click.Path(path_type=Path))
+@click.argument("reference", metavar="A", type=PATH)
+@click.argument("other", metavar="B", type=PATH)
 @click.option("--tensor", "tensors", multiple=True, metavar="GLOB", help="Compare these tensors [all that both have].")
 @click.option("--max-error", type=float, help="Gate: the largest relative L2 error of any compared tensor.")
-@click.option("--model", type=MODEL, help="The ONNX graph to trace through, if neither side leads to it.")
+@click.option("--model", type=PATH, help="The ONNX graph to trace through, if neither side leads to it.")
 @click.option("--html", type=FILE, help="Also write a page with plots.")
 @click.option("--save-results", type=FILE, help="Also write both sides' tensors as Polygraphy's results JSON.")
 @data_options

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from trtkit.commands.build_options import choice, option_group
+from trtkit.commands.build_options import PATH, choice, option_group
 from trtkit.commands.named_paths import FileOrName, NamedFolder, NamedValue, PresetOrFile
 from trtkit.core.errors import InputError
 from trtkit.core.values import parse_values
@@ -28,7 +28,6 @@ from trtkit.spec.data import (
 from trtkit.spec.options import flag
 from trtkit.spec.transforms import TransformFile
 
-_PATH = click.Path(path_type=Path)
 _OPTIONS: dict[str, dict[str, Any]] = {
     "images": {
         "type": NamedFolder(),
@@ -37,13 +36,13 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "Those for several inputs are paired by file name.",
     },
     "data": {
-        "type": _PATH,
+        "type": PATH,
         "metavar": "PATH",
         "help": "A .npy, .npz or raw .bin file, a folder of them, Polygraphy JSON, or a script with load_data(). "
         "With none of this, --images and --text, the data is synthetic.",
     },
     "text": {
-        "type": _PATH,
+        "type": PATH,
         "metavar": "FILE",
         "help": "For a model that takes tokens: a text on each line, or a .csv, .tsv or .jsonl of texts or pairs.",
     },
@@ -112,8 +111,8 @@ def validation_options(command: Callable[..., Any]) -> Callable[..., Any]:
         return command(*args, validation=validation, **values)
 
     purpose = "that only check, and never calibrate [some of the data is set aside]."
-    decorated = click.option("--val-text", type=_PATH, metavar="FILE", help=f"Texts {purpose}")(with_validation)
-    decorated = click.option("--val-data", type=_PATH, metavar="PATH", help=f"Arrays {purpose}")(decorated)
+    decorated = click.option("--val-text", type=PATH, metavar="FILE", help=f"Texts {purpose}")(with_validation)
+    decorated = click.option("--val-data", type=PATH, metavar="PATH", help=f"Arrays {purpose}")(decorated)
     return click.option("--val-images", type=NamedFolder(), multiple=True, help=f"Pictures {purpose}")(decorated)
 
 

@@ -5,6 +5,7 @@ import click
 
 from trtkit.commands.build_options import (
     FILE,
+    PATH,
     builder_options,
     check_options,
     parse_pair,
@@ -18,7 +19,7 @@ from trtkit.core.errors import InputError
 
 
 @click.command()
-@click.argument("source", metavar="ENGINE|MODEL", type=click.Path(path_type=Path))
+@click.argument("source", metavar="ENGINE|MODEL", type=PATH)
 @click.option(
     "-o",
     "--output",

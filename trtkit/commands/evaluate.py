@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from trtkit.commands.build_options import FILE, MODEL, model_options, shape_option, weights_option
+from trtkit.commands.build_options import FILE, PATH, model_options, shape_option, weights_option
 from trtkit.commands.data_options import data_options
 from trtkit.commands.output import MARKDOWN_HELP, Output, output_options
 from trtkit.commands.task_options import task_options
@@ -11,8 +11,8 @@ from trtkit.core import files
 
 
 @click.command()
-@click.argument("model", metavar="MODEL|ENGINE", type=click.Path(path_type=Path))
-@click.option("--reference", type=MODEL, metavar="MODEL|ENGINE", help="Compare with this, usually the float model.")
+@click.argument("model", metavar="MODEL|ENGINE", type=PATH)
+@click.option("--reference", type=PATH, metavar="MODEL|ENGINE", help="Compare with this, usually the float model.")
 @task_options
 @click.option("--max-drop", type=float, help="Gate: the most that a task's main metric may lose. 0.01 is one point.")
 @click.option("--mask", metavar="INPUT", help="Leave out the positions where this input is 0 [an attention mask].")

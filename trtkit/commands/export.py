@@ -1,16 +1,15 @@
-from pathlib import Path
 from typing import Any
 
 import click
 
-from trtkit.commands.build_options import FILE, runtime_options
+from trtkit.commands.build_options import FILE, PATH, runtime_options
 from trtkit.commands.output import Output, output_options
 from trtkit.commands.task_options import names_option
 
 
 @click.command()
 @click.argument("engine", type=FILE)
-@click.option("--triton", type=click.Path(path_type=Path), metavar="DIR", help="Add it to this model repository.")
+@click.option("--triton", type=PATH, metavar="DIR", help="Add it to this model repository.")
 @click.option("--name", help="The model's name in that repository [the engine's].")
 @click.option("--deepstream", type=FILE, help="Write the configuration of Gst-nvinfer.")
 @click.option("--ultralytics", type=FILE, help="Write the engine with the header that Ultralytics loads.")

@@ -3,12 +3,12 @@ from typing import Any
 
 import click
 
-from trtkit.commands.build_options import runtime_options, weights_option
+from trtkit.commands.build_options import PATH, runtime_options, weights_option
 from trtkit.commands.output import Output, output_options
 
 
 @click.command()
-@click.argument("file", type=click.Path(path_type=Path))
+@click.argument("file", type=PATH)
 @runtime_options
 @weights_option
 @output_options

@@ -4,14 +4,7 @@ from typing import Any
 
 import click
 
-from trtkit.commands.build_options import (
-    FILE,
-    Callback,
-    builder_options,
-    option_group,
-    precision_options,
-    weights_option,
-)
+from trtkit.commands.build_options import FILE, PATH, builder_options, option_group, precision_options, weights_option
 from trtkit.commands.data_options import data_options
 from trtkit.commands.output import MARKDOWN_HELP, Output, output_options
 from trtkit.core.errors import GateError, InputError
@@ -42,16 +35,13 @@ _EXPORTS = {
     "trtexec-profile": ("--export-profile", "Write layer times as trtexec's --exportProfile does."),
     "trtexec-times": ("--export-times", "Write each query's times as trtexec's --exportTimes does."),
 }
-
-
-def _export_options(function: Callback) -> Callback:
-    for flag, text in reversed(_EXPORTS.values()):
-        function = click.option(flag, type=FILE, help=text)(function)
-    return function
+_export_options = option_group(
+    "paths", dict, [click.option(flag, type=FILE, help=text) for flag, text in _EXPORTS.values()]
+)
 
 
 @click.command()
-@click.argument("sources", nargs=-1, required=True, type=click.Path(path_type=Path), metavar="ENGINE|MODEL|PROFILE...")
+@click.argument("sources", nargs=-1, required=True, type=PATH, metavar="ENGINE|MODEL|PROFILE...")
 @click.option("--shape", "shapes", multiple=True, metavar="NAME:SHAPE", help="The shape to time [the optimum].")
 @_timing_options
 @click.option(
@@ -74,7 +64,7 @@ def _export_options(function: Callback) -> Callback:
 @builder_options
 @weights_option
 @output_options
-def command(sources: tuple[Path, ...], merge: bool, out: Output, **rest: Any) -> None:
+def command(sources: tuple[Path, ...], merge: bool, paths: dict[str, Path], out: Output, **rest: Any) -> None:
     """Show where an engine's time goes, and gate it against a baseline.
 
     A model is built first, with the precision and builder options. Saved profiles, trtkit's or trtexec's, need no GPU.
@@ -89,7 +79,7 @@ def command(sources: tuple[Path, ...], merge: bool, out: Output, **rest: Any) ->
 
     view = View(*map(rest.pop, ("sort", "top", "group_by", "depth")))
     timing = Timing(**rest.pop("timing"))
-    exports = {kind: path for kind, (flag, _) in _EXPORTS.items() if (path := rest.pop(flag[2:].replace("-", "_")))}
+    exports = {kind: path for kind, (flag, _) in _EXPORTS.items() if (path := paths.get(flag[2:].replace("-", "_")))}
     # Saving over the baseline would let the next run pass a gate that this one missed.
     require_outputs([*exports.values(), timing.runtime_cache], [sources, rest])
     for_one = [kind for kind in exports if kind in FOR_ONE]

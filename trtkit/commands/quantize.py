@@ -1,10 +1,10 @@
-from pathlib import Path
 from typing import Any
 
 import click
 
 from trtkit.commands.build_options import (
     FILE,
+    PATH,
     check_options,
     quantize_precision_options,
     quantizer_options,
@@ -18,7 +18,7 @@ from trtkit.commands.task_options import task_options
 
 
 @click.command(cls=SectionedCommand)
-@click.argument("model", type=click.Path(path_type=Path))
+@click.argument("model", type=PATH)
 @click.option("-o", "--output", type=FILE, required=True, help="The ONNX model to write.")
 @quantize_precision_options
 @validation_options

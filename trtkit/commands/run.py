@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from trtkit.commands.build_options import MODEL, model_options, shape_option, weights_option
+from trtkit.commands.build_options import PATH, model_options, shape_option, weights_option
 from trtkit.commands.data_options import feed_option, picture_options, tokenizer_option
 from trtkit.commands.output import Output, output_options
 from trtkit.commands.task_options import names_option, task_option
@@ -11,11 +11,9 @@ from trtkit.core.values import parse_values
 
 
 @click.command()
-@click.argument("model", metavar="MODEL|ENGINE", type=MODEL)
+@click.argument("model", metavar="MODEL|ENGINE", type=PATH)
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
-@click.option(
-    "-o", "--output", type=click.Path(path_type=Path), metavar="DIR", help="Draw the answers into this folder."
-)
+@click.option("-o", "--output", type=PATH, metavar="DIR", help="Draw the answers into this folder.")
 @click.option("--confidence", type=float, help="The lowest score to show [0.25 for boxes, or the engine's own].")
 @names_option
 @task_option

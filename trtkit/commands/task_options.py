@@ -1,10 +1,8 @@
 """The TASK options: what a model's outputs mean, and what they are scored against."""
 
-from pathlib import Path
-
 import click
 
-from trtkit.commands.build_options import FILE, option_group
+from trtkit.commands.build_options import FILE, PATH, option_group
 from trtkit.spec.tasks import KINDS, TaskOptions
 
 task_option = click.option(
@@ -25,7 +23,7 @@ task_options = option_group(
         task_option,
         click.option(
             "--labels",
-            type=click.Path(path_type=Path),
+            type=PATH,
             metavar="PATH",
             help="YOLO text files or their YAML, COCO's JSON, a table or a .npy of classes, findings or scores, "
             "a folder of masks, the pictures' folder if its subfolders are the classes, or the table of --text.",
