@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 from click.core import ParameterSource
@@ -9,10 +9,8 @@ from trtkit.commands.build_arguments import PARAMETERS, to_spec
 from trtkit.commands.build_options import FILE
 from trtkit.commands.output import MARKDOWN_HELP, Output, output_options
 from trtkit.core.errors import GateError
-
-if TYPE_CHECKING:
-    from trtkit.builder import BuildResult
-    from trtkit.spec.build import BuildSpec
+from trtkit.core.files import require_distinct
+from trtkit.spec.build import BuildSpec
 
 
 @click.command(cls=trtexec.Command, params=[*PARAMETERS.values(), *trtexec.OPTIONS])
@@ -47,7 +45,8 @@ def command(out: Output, only_list: bool, markdown: Path | None, **_: Any) -> No
         return
 
     from trtkit.builder import run_build
-    from trtkit.report.build import show_build, show_builds
+    from trtkit.report.build import builds_markdown, show_build, show_builds
+    from trtkit.report.markdown import write_markdown
 
     if markdown:
         _require_summary(markdown, list(requested.values()) if isinstance(requested, dict) else [requested])
@@ -63,12 +62,14 @@ def command(out: Output, only_list: bool, markdown: Path | None, **_: Any) -> No
         passed = error.result if isinstance(requested, dict) and isinstance(error.result, dict) else {}
         if not out.as_json:
             out.show(passed, show_builds)
-        _summarize(markdown, passed, error)
+        if markdown:
+            write_markdown(markdown, builds_markdown(passed, error))
         raise
-    _summarize(markdown, results, None)
+    if markdown:
+        write_markdown(markdown, builds_markdown(results, None))
 
 
-def _list(requested: "BuildSpec | dict[str, BuildSpec]", markdown: Path | None, out: Output) -> None:
+def _list(requested: BuildSpec | dict[str, BuildSpec], markdown: Path | None, out: Output) -> None:
     from trtkit.pipeline.matrix import matrix_of
 
     if not isinstance(requested, dict):
@@ -79,8 +80,7 @@ def _list(requested: "BuildSpec | dict[str, BuildSpec]", markdown: Path | None, 
     out.show(matrix, lambda console, _: console.print(*requested, sep="\n", soft_wrap=True))
 
 
-def _require_summary(path: Path, specs: "list[BuildSpec]") -> None:
-    from trtkit.core.files import require_distinct
+def _require_summary(path: Path, specs: list[BuildSpec]) -> None:
     from trtkit.execution.outputs import require_outputs
     from trtkit.pipeline.preflight.requirements import inputs_of
 
@@ -88,15 +88,7 @@ def _require_summary(path: Path, specs: "list[BuildSpec]") -> None:
     require_outputs([path], [inputs_of(spec) for spec in specs])
 
 
-def _summarize(path: Path | None, results: "dict[str, BuildResult]", missed: GateError | None) -> None:
-    if path:
-        from trtkit.report.markdown import write_markdown
-        from trtkit.report.summaries import builds_markdown
-
-        write_markdown(path, builds_markdown(results, missed))
-
-
-def requested_builds(context: click.Context) -> "BuildSpec | dict[str, BuildSpec]":
+def requested_builds(context: click.Context) -> BuildSpec | dict[str, BuildSpec]:
     """Return the build that a parsed command line asks for or, with --config, the builds by name."""
     values, source = context.params, context.get_parameter_source
     trtexec.note_dropped(context)

@@ -33,10 +33,9 @@ def command(model: Path, html: Path | None, markdown: Path | None, out: Output, 
     from trtkit.evaluation.labels.places import inputs_behind_yaml
     from trtkit.evaluation.results import Evaluation
     from trtkit.execution.outputs import require_outputs
-    from trtkit.report.evaluate import show_evaluation
+    from trtkit.report.evaluate import evaluation_markdown, show_evaluation
     from trtkit.report.evaluate_html import evaluation_page
     from trtkit.report.markdown import write_markdown
-    from trtkit.report.summaries import evaluation_markdown
 
     inputs = [arguments[name] for name in ("reference", "weights", "data", "task", "options")]
     require_outputs(

@@ -9,11 +9,13 @@ from rich.console import Console
 
 from trtkit.builder import BuildResult, QuantizeResult
 from trtkit.core.ends import Ends
+from trtkit.core.errors import GateError
 from trtkit.core.names import listing
 from trtkit.core.record import Record
 from trtkit.core.results import Accuracy, FormatSummary, Gate, OutputError, Split, summaries_of
 from trtkit.core.shapes import ShapeRange, show
 from trtkit.evaluation.gates import where_checked
+from trtkit.report.markdown import escaped, table
 from trtkit.report.scores import describe, describe_held, figure_cells
 from trtkit.report.text import print_line, print_wrapped, size, with_module
 from trtkit.spec.data import Preprocess, as_options
@@ -39,6 +41,16 @@ def show_builds(console: Console, results: Mapping[str, BuildResult]) -> None:
             console.print()
         console.print(f"[{name}]", style="bold")
         show_build(console, result)
+
+
+def builds_markdown(results: Mapping[str, BuildResult], missed: GateError | None) -> str:
+    """Return the builds as Markdown, for a CI job's summary."""
+    blocks = []
+    for name, result in results.items():
+        blocks += [f"## {escaped(name)}", escaped(headline(result)), table(("", "Engine"), record_rows(result.record))]
+    if missed:
+        blocks += ["## A gate was missed", escaped(str(missed).replace("\n", " "))]
+    return "\n\n".join(blocks) + "\n"
 
 
 def show_record(console: Console, record: Record) -> None:

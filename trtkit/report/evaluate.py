@@ -1,10 +1,11 @@
-"""What `evaluate` measured, for the terminal."""
+"""What `evaluate` measured, for the terminal and as Markdown."""
 
 from rich.console import Console
 
 from trtkit.core.names import listing
 from trtkit.evaluation.gates import gated_tasks
 from trtkit.evaluation.results import Evaluation, SampleLoss
+from trtkit.report.markdown import escaped, table
 from trtkit.report.scores import describe, describe_held, figure_cells, shown
 from trtkit.report.text import print_line, print_prose, print_rows, print_wrapped
 
@@ -36,6 +37,19 @@ def show_evaluation(console: Console, result: Evaluation) -> None:
     if result.max_drop is not None and not result.missed:
         console.print()
         print_prose(console, gate_verdict(result), "bold")
+
+
+def evaluation_markdown(result: Evaluation) -> str:
+    """Return the evaluation as Markdown, for a CI job's summary."""
+    facts = [*facts_of(result).items(), *(("Task", describe(task)) for task in result.tasks)]
+    rows = ([name, *figure_cells(figure)] for name, figure in result.metrics.items())
+    blocks = [
+        f"## Accuracy of {escaped(str(result.model))}",
+        *([] if result.max_drop is None else [f"**{escaped(gate_verdict(result))}**"]),
+        "\n".join(f"- {label}: {escaped(text)}" for label, text in facts),
+        table(("Metric", *FIGURE_HEADINGS), rows, FIGURE_HEADINGS),
+    ]
+    return "\n\n".join(blocks) + "\n"
 
 
 def _print_table(console: Console, headings: tuple[str, ...], rows: list[tuple[list[str], str | None]]) -> None:
