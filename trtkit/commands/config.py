@@ -6,10 +6,11 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+from trtkit.builder import BuildResult, run_build
 from trtkit.commands.build_arguments import PARAMETERS, to_spec
 from trtkit.commands.data_options import PICTURE_OPTIONS
 from trtkit.commands.named_paths import WithPath
@@ -28,9 +29,6 @@ if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
-
-if TYPE_CHECKING:
-    from trtkit.builder import BuildResult
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +56,7 @@ _DISPLACES = {
 @files.protecting()
 def build_config(
     path: PathLike = "trtkit.toml", *, only: Sequence[str] = (), overrides: Mapping[str, Any] | None = None
-) -> "dict[str, BuildResult]":
+) -> dict[str, BuildResult]:
     """Run the builds in a trtkit.toml, or those whose names match a glob in `only`, and return them by name.
 
     `overrides` takes the file's keys and values, with paths relative to the working directory. A missed gate does not
@@ -104,9 +102,7 @@ def read_builds(path: Path, only: Sequence[str], given: OptionValues) -> dict[st
     return builds
 
 
-def run_builds(builds: Mapping[str, BuildSpec]) -> "dict[str, BuildResult]":
-    from trtkit.builder import run_build
-
+def run_builds(builds: Mapping[str, BuildSpec]) -> dict[str, BuildResult]:
     results, missed = {}, []
     for number, (name, spec) in enumerate(builds.items(), 1):
         log.info("Build '%s', %d of %d", name, number, len(builds))

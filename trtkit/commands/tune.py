@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Mapping
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 from click.core import ParameterSource
@@ -20,9 +20,7 @@ from trtkit.commands.output import Output, output_options
 from trtkit.core import files
 from trtkit.core.errors import GateError
 from trtkit.spec.options import QUANTIZED, Precision
-
-if TYPE_CHECKING:
-    from trtkit.tuning.results import TuneResult
+from trtkit.tuning.results import TuneResult, TuningInterrupted
 
 _ONLY_FOR_BUILD = ("plan", "force", "save_onnx", "calibrator", "debug_tensors", "debug_unfused", "measure_latency")
 _TYPED = "trtkit.typed"
@@ -68,11 +66,10 @@ def command(budget: float, html: Path | None, out: Output, **values: Any) -> Non
     from trtkit.report.tune import show_tuning
     from trtkit.report.tune_html import tuning_page
     from trtkit.tuning.api import run_tune, tuning_files
-    from trtkit.tuning.results import TuneResult, TuningInterrupted
 
     require_outputs([html], [*inputs_of(spec), *tuning_files(spec), *spec.cache_files, spec.options.timing_cache])
 
-    def finished(result: "TuneResult") -> "TuneResult":
+    def finished(result: TuneResult) -> TuneResult:
         if result.plan:
             options = _options_to_repeat({name: context.meta[_TYPED][name] for name in given}, result)
             result = replace(
@@ -93,7 +90,7 @@ def command(budget: float, html: Path | None, out: Output, **values: Any) -> Non
     out.show(finished(result), show_tuning)
 
 
-def _options_to_repeat(typed: Mapping[str, Any], result: "TuneResult") -> Typed:
+def _options_to_repeat(typed: Mapping[str, Any], result: TuneResult) -> Typed:
     options = {"model": typed["model"], "output": str(result.engine), "plan": str(result.plan)}
     options |= {name: typed[name] for name in PARAMETERS if name in typed and name not in _NOT_REPEATED}
     from trtkit.runtime.building.timing_cache import cache_folder
