@@ -6,29 +6,23 @@ import sys
 from typing import Any, TextIO
 
 
-class Sink(io.RawIOBase):
+class Sink(io.FileIO):
     """A descriptor whose first failure is kept in `error`, so that the work goes on. Later writes are dropped."""
 
     def __init__(self, descriptor: int) -> None:
-        self._file = open(descriptor, "wb", buffering=0, closefd=False)  # noqa: SIM115
+        super().__init__(descriptor, "wb", closefd=False)
         self.error: OSError | None = None
 
     def write(self, data: Any) -> int:
         if self.error is None:
             try:
-                return self._file.write(data)
+                return super().write(data)
             except OSError as error:
                 self.error = error
         return len(data)
 
-    def writable(self) -> bool:
-        return True
-
-    def fileno(self) -> int:
-        return self._file.fileno()
-
-    def isatty(self) -> bool:
-        return self._file.isatty()
+    def seekable(self) -> bool:
+        return False  # a position means nothing once writes are dropped
 
 
 def fill_closed_descriptors() -> None:

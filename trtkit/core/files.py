@@ -194,13 +194,11 @@ def locked(path: PathLike) -> Iterator[None]:
     name = hashlib.sha256(os.fsencode(home) + os.fsencode(os.path.realpath(path))).hexdigest()[:24]
     lock = FileLock(Path(tempfile.gettempdir()) / f"trtkit-{name}.lock")
     try:
-        lock.acquire()
+        held = lock.acquire()
     except OSError as error:
         raise TrtkitError(f"Cannot lock {lock.lock_file}: {error.strerror}. Set TMPDIR to another folder.") from error
-    try:
+    with held:
         yield
-    finally:
-        lock.release()
 
 
 def write(path: PathLike, content: bytes | str) -> None:
