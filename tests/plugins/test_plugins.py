@@ -22,7 +22,7 @@ from trtkit.runtime.backend import load_backend
 from trtkit.runtime.plugins.adapter import output_expressions
 from trtkit.runtime.plugins.base import create, fields_of, restore, save
 from trtkit.runtime.plugins.files import plugins_in
-from trtkit.runtime.plugins.registry import load_plugins, require_ops
+from trtkit.runtime.plugins.registry import load_plugins, require_op
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "plugin"
 WINDOW = {"kernel_shape": (3, 2), "strides": (2, 1), "pads": (1, 0, 2, 1)}
@@ -278,10 +278,11 @@ def test_a_library_without_plugins_is_pointed_out_once(rtx, tmp_path, caplog):
 
 
 def test_a_missing_op_says_what_supplies_it(rtx):
-    require_ops(rtx, ["Conv", "ROIAlign_TRT", "TRT_FP8QuantizeLinear", "SimplifiedLayerNormalization"])
+    for op in ("Conv", "ROIAlign_TRT", "TRT_FP8QuantizeLinear", "SimplifiedLayerNormalization"):
+        require_op(rtx, op)
     with pytest.raises(UnsupportedError, match=r"EfficientNMS_TRT.*pip install tensorrt"):
-        require_ops(rtx, ["Conv", "EfficientNMS_TRT"])
+        require_op(rtx, "EfficientNMS_TRT")
     with pytest.raises(UnsupportedError, match="Python plugins, such as MaxPoolPlugin"):
-        require_ops(rtx, ["MaxPoolPlugin"])
+        require_op(rtx, "MaxPoolPlugin")
     with pytest.raises(InputError, match=r"MyOp.*--plugin"):
-        require_ops(rtx, ["MyOp"])
+        require_op(rtx, "MyOp")

@@ -46,9 +46,6 @@ class NativeCalibration:
     device: int | None = 0
     produced: str | None = field(default=None, init=False)
 
-    def __post_init__(self) -> None:
-        require_calibrator(self.backend)
-
     @contextmanager
     def attach(self, builder: Any, network: Any, config: Any) -> Iterator[None]:
         text = None

@@ -26,7 +26,7 @@ from trtkit.graph.sizes import deciding_inputs, inputs_that_size, settling_optio
 from trtkit.quantization.existing import is_quantized
 from trtkit.runtime.backend import Backend
 from trtkit.runtime.building.compile import parser_problems
-from trtkit.runtime.plugins.registry import require_ops
+from trtkit.runtime.plugins.registry import require_op
 
 _REPLACE = "Export the model without it, or with that step moved into your own code"
 _FIX_SIZES = "trtkit rewrites it where its sizes are fixed: give --shape one size, or --freeze the inputs that set them"
@@ -183,7 +183,7 @@ def _known_faults(node: ir.Node, backend: Backend, is_ranged: bool) -> Iterator[
         yield Fault(node, "its branches give results of different ranks", remedy)
     elif not is_standard(node):
         try:
-            require_ops(backend, [node.op_type])
+            require_op(backend, node.op_type)
         except TrtkitError as error:
             if node.domain.startswith("com.microsoft"):
                 yield Fault(node, "onnxruntime's optimizer made it", _UNFUSED)

@@ -52,32 +52,30 @@ def load_plugins(backend: Backend, paths: Sequence[PathLike]) -> None:
             _load_library(backend, file)
 
 
-def require_ops(backend: Backend, op_types: Iterable[str]) -> None:
+def require_op(backend: Backend, op: str) -> None:
     """Fail on an op that neither ONNX, the parser nor a plugin knows. Call `load_plugins` first."""
     import onnx
 
     _load_standard(backend)
-    known = {creator.name for creator in _creators(backend)}
-    for op in sorted(set(op_types) - known):
-        if onnx.defs.has(op) or implemented_ops(backend, [op]):
-            continue
-        if op in _BUNDLED:
-            _require_python_plugins(backend, op)
-            raise InputError(f'The model uses the plugin {op}, which is not loaded. Pass --plugin "{_BUNDLED[op]}".')
-        if op in _STANDARD or op.endswith("_TRT"):
-            remedy = (
-                "Build with TensorRT (`pip install tensorrt`, on a machine with a GPU)"
-                if backend.name == "rtx"
-                else "Use a TensorRT that has it, pass a library of it with --plugin"
-            )
-            raise UnsupportedError(
-                f"The model uses the standard plugin {op}, which {backend} does not have. "
-                f"{remedy}, or export the model without it."
-            )
-        raise InputError(
-            f"The model uses the op {op}, which is neither part of ONNX nor a loaded plugin. "
-            "Pass the library or Python file that implements it with --plugin."
+    if op in {creator.name for creator in _creators(backend)} or onnx.defs.has(op) or implemented_ops(backend, [op]):
+        return
+    if op in _BUNDLED:
+        _require_python_plugins(backend, op)
+        raise InputError(f'The model uses the plugin {op}, which is not loaded. Pass --plugin "{_BUNDLED[op]}".')
+    if op in _STANDARD or op.endswith("_TRT"):
+        remedy = (
+            "Build with TensorRT (`pip install tensorrt`, on a machine with a GPU)"
+            if backend.name == "rtx"
+            else "Use a TensorRT that has it, pass a library of it with --plugin"
         )
+        raise UnsupportedError(
+            f"The model uses the standard plugin {op}, which {backend} does not have. "
+            f"{remedy}, or export the model without it."
+        )
+    raise InputError(
+        f"The model uses the op {op}, which is neither part of ONNX nor a loaded plugin. "
+        "Pass the library or Python file that implements it with --plugin."
+    )
 
 
 def implemented_ops(backend: Backend, op_types: Iterable[str]) -> set[str]:
