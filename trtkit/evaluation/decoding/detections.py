@@ -51,7 +51,7 @@ def add_detections(
         return output + (op.count(samples) * 0).cast(FLOAT).unsqueeze(1, 2) if layout.picture else output
 
     def chosen(columns: Columns) -> Tensor:
-        return table(columns).padded(padding, 3).take(rows, _width(columns))
+        return table(columns).padded(padding).take(rows, _width(columns))
 
     scores = _probabilities(table(layout.scores), layout)
     if layout.objectness:

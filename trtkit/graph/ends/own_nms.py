@@ -63,7 +63,7 @@ def _selected(op: Nodes, nms: ir.Node, back: BackEnd, classes: int) -> ir.Value:
     assert back.candidates and back.max_detections and back.overlap is not None and back.confidence is not None
     (boxes, scores), count = (op.tensor(each).cast(FLOAT) for each in nms.inputs[:2]), back.candidates
     best, rows, labels = best_candidates(scores.transpose(0, 2, 1), classes, count, count, several=True)
-    boxes = boxes.padded(count, 3).take(rows, 4)
+    boxes = boxes.padded(count).take(rows, 4)
     first, second = boxes.slice(0, 2), boxes.slice(2, 4)
     if nms.attributes.get_int("center_point_box", 0):
         first, second = first - second / 2, first + second / 2

@@ -16,7 +16,7 @@ def best_candidates(
 
     `padding` adds rows of zeros, for a table that may have fewer than `count`.
     """
-    scores = scores.padded(padding, 3)
+    scores = scores.padded(padding)
     best, rows = scores.reduce("Max", 2).top(count)
     if classes == 1:
         return best, rows, rows * 0

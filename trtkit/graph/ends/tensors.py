@@ -80,9 +80,9 @@ class Tensor:
         values, places = self.op.add("TopK", [self, self.op.sizes(count)], [self.dtype, INT64], axis=-1)
         return values, places.cast(INT32)
 
-    def padded(self, rows: int, rank: int) -> "Tensor":
-        """Append rows of zeros along the second axis."""
-        return self.op("Pad", self, np.array([*[0] * (rank + 1), rows, *[0] * (rank - 2)], np.int64)) if rows else self
+    def padded(self, rows: int) -> "Tensor":
+        """Append rows of zeros to each sample's table."""
+        return self.op("Pad", self, np.array([0, 0, 0, 0, rows, 0], np.int64)) if rows else self
 
     def take(self, places: "Tensor", width: int | None = None) -> "Tensor":
         """Return each sample's elements at these places or, from a table of this `width`, its rows."""
