@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from trtkit.core.arrays import Array, Arrays
-from trtkit.core.errors import InputError, TrtkitError
+from trtkit.core.errors import InputError
 from trtkit.core.names import suggest
 from trtkit.core.scripts import run_script, users_code
 from trtkit.evaluation.boxes.geometry import Boxes
@@ -76,13 +76,8 @@ class UserMetric(Metric):
         known = {"reference": reference and reference[1], "label": _plain(label), "inputs": inputs, "name": sample.name}
         # It gets copies, so that a function which works in place cannot change the other figures.
         arguments = {name: _copied(known[argument]) for name, argument in self._arguments.items()}
-        try:
-            with users_code():
-                result = self._function(_Watched(outputs, self.read), **arguments)
-        except (Exception, SystemExit) as error:
-            raise TrtkitError(
-                f"The metric {self.name} failed on {sample.name}: {type(error).__name__}: {error}"
-            ) from error
+        with users_code(f"The metric {self.name} failed on {sample.name}"):
+            result = self._function(_Watched(outputs, self.read), **arguments)
         figures = result if isinstance(result, Mapping) else {self.name: result}
         try:
             return {str(name): float(np.asarray(value).item()) for name, value in figures.items() if value is not None}
