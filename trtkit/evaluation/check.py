@@ -34,7 +34,12 @@ HELD_BYTES = 512 << 20  # of samples and outputs; for any more, the float model 
 class Simulator(Evaluator):
     """An evaluator of rewritings of the `workload`'s model, which it runs on the CPU."""
 
-    workload: Workload
+    def __init__(
+        self, workload: Workload, reference: Reference, tasks: TaskSet | None, corners: Sequence[Case], **options: bool
+    ) -> None:
+        shapes = reference.shapes(workload.model, workload.checked)
+        super().__init__(reference, shapes, tasks, corners, model=workload.model, **options)
+        self.workload = workload
 
     @classmethod
     def for_check(
@@ -54,12 +59,7 @@ class Simulator(Evaluator):
         require_mask_fits(check.mask, reference.held[0], workload.checked)
         if isinstance(task, TaskOptions):
             task = _find_tasks(workload, data, check.mask, task, reference.held, workload.checked)
-        shapes = reference.shapes(workload.model, workload.checked)
-        simulator = cls(
-            reference, shapes, task, corners, model=workload.model, error_intervals=check.max_error is not None
-        )
-        simulator.workload = workload
-        return simulator
+        return cls(workload, reference, task, corners, error_intervals=check.max_error is not None)
 
     @classmethod
     def for_search(
@@ -70,10 +70,7 @@ class Simulator(Evaluator):
         batches = partial(data.batches, workload.batch_size())
         reference = Reference(runner, batches, len(data), data.inputs, mask or data.mask).holding(math.inf)
         require_mask_fits(mask, reference.held[0], workload.checked)
-        shapes = reference.shapes(workload.model, workload.checked)
-        simulator = cls(reference, shapes, tasks, model=workload.model, for_search=True)
-        simulator.workload = workload
-        return simulator
+        return cls(workload, reference, tasks, (), for_search=True)
 
     @property
     def outputs(self) -> list[str]:
