@@ -36,9 +36,6 @@ class Metric(ABC):
     @abstractmethod
     def total(self, kept: Sequence[Any]) -> Total: ...
 
-    def values(self, kept: Sequence[Any]) -> dict[str, float]:
-        return self.total(kept)(np.ones(len(kept)))
-
     def judged(self, kept: Sequence[Any]) -> int:
         """Return how many samples, boxes or positions the figure rests on."""
         return len(kept)

@@ -84,7 +84,8 @@ def _has_nan(sample: Sample, outputs: Arrays) -> bool:
 
 
 def _alone(scores: Scores, measured: Any) -> float:
-    return next(iter(scores.metric.values([measured]).values()))
+    figures = scores.metric.total([measured])
+    return next(iter(figures(np.ones(1)).values()))
 
 
 def _loss(scores: Scores, value: float, reference: float | None, task: Task) -> float | None:

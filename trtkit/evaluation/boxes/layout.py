@@ -84,10 +84,7 @@ class Layout:
 
         The coordinates are the input's pixels.
         """
-
-        def table(columns: Columns) -> Array:
-            return self.rows(columns, outputs, sample)
-
+        table = functools.partial(self.rows, outputs=outputs, sample=sample)
         extras = table(self.extras) if self.extras else None
         with np.errstate(all="ignore"):
             corners = self._corners(table(self.boxes).astype(np.float64), sample) * np.tile(self.unit(sample), 2)

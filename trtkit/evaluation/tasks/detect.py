@@ -160,19 +160,18 @@ class Detect(Task):
     def read(self, outputs: Arrays, sample: Sample) -> Boxes:
         """Return the boxes as a benchmark takes them: down to a low score, and with several classes for a candidate."""
         several = self.layout.needs_nms or self.layout.activation == "sigmoid"
-        boxes = self.layout.candidates(outputs, sample, MIN_SCORE if several else None).best(MIN_SCORE, MAX_CANDIDATES)
-        return self._final(boxes, outputs, sample, MAX_OVERLAP)
+        return self._final(outputs, sample, MIN_SCORE, several, MAX_OVERLAP)
 
     def deployed(self, outputs: Arrays, sample: Sample, confidence: float = CONFIDENT / 2) -> Boxes:
         """Return the boxes that a user would see at a confidence, by default at half the usual one."""
         several = not self.layout.needs_nms and self.layout.activation == "sigmoid"
-        boxes = self.layout.candidates(outputs, sample, confidence if several else None)
-        return self._final(boxes.best(confidence, MAX_CANDIDATES), outputs, sample, AGREEMENT_OVERLAP)
+        return self._final(outputs, sample, confidence, several, AGREEMENT_OVERLAP)
 
-    def _final(self, boxes: Boxes, outputs: Arrays, sample: Sample, max_overlap: float) -> Boxes:
+    def _final(self, outputs: Arrays, sample: Sample, min_score: float, several: bool, max_overlap: float) -> Boxes:
         def limit(scores: Array) -> int:
             return int(np.clip((scores >= CONFIDENT).sum(), MAX_BOXES, MAX_CONFIDENT))
 
+        boxes = self.layout.candidates(outputs, sample, min_score if several else None).best(min_score, MAX_CANDIDATES)
         with np.errstate(all="ignore"):
             boxes = self.placed(boxes, outputs, sample)
         boxes = boxes[boxes.have_area]  # any other does not even overlap itself
