@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -75,8 +75,6 @@ def export(
         )
     preprocess = None if deepstream is None else _preprocessing(engine, record)
     folder = None if triton is None else Path(triton) / name
-    plugins = record.plugins if record else tuple(map(str, options.plugins))
-    obstacles = list(_obstacles(record, plugins, folder, deepstream is not None))
 
     stated = record.info.class_names if record and record.info else ()
     classes = read_names(names) or stated or (record.class_names if record else ())
@@ -88,6 +86,7 @@ def export(
         count = back.classes if back else first.shape[1] if len(first.shape) == 2 and not others else len(stated)
         if names and count and count > 1 and count != len(classes):
             raise InputError(f"--names gives {len(classes)} names, and the model has {count} classes.")
+        obstacles = list(_obstacles(interface, folder, deepstream is not None))
         obstacles += triton_obstacles(interface) if folder else ()
         obstacles += nvinfer_obstacles(interface) if preprocess else ()
         if obstacles:
@@ -97,13 +96,9 @@ def export(
             written[folder / "config.pbtxt"] = triton_config(name, interface, classes).encode()
             if classes:
                 written[folder / LABELS] = "".join(f"{' '.join(each.split())}\n" for each in classes).encode()
-        if deepstream is not None and preprocess and record:
-            library = _relative(plugins[0], deepstream) if plugins else None
-            relative = _relative(engine, deepstream)
+        if deepstream is not None and preprocess:
             labels = Path(deepstream).with_suffix(".labels.txt")
-            text, listed, differences = nvinfer_config(
-                relative, library, interface, preprocess, record.precision, classes, labels.name
-            )
+            text, listed, differences = nvinfer_config(deepstream, interface, preprocess, classes, labels.name)
             files.require_distinct([deepstream], written)
             written[Path(deepstream)] = text.encode(errors="surrogateescape")
             written |= {labels: listed.encode()} if listed else {}
@@ -129,7 +124,7 @@ def export(
             "This is a TensorRT-RTX engine, which loads in neither Triton nor DeepStream, nor Ultralytics. "
             "Build it again with --backend tensorrt, on the GPU and with the TensorRT that will serve it."
         )
-    for warning in (*(_triton_flags(record, plugins) if folder else ()), *differences):
+    for warning in (*(_triton_flags(interface) if folder else ()), *differences):
         log.warning("%s", warning)
     return Export(engine, tuple(written), str(record.target) if record else None, tuple(differences))
 
@@ -151,13 +146,9 @@ def _preprocessing(engine: Path, record: Record | None) -> Preprocess:
     return given
 
 
-def _relative(path: PathLike, config: PathLike) -> str:
-    """Return a path as nvinfer reads it, relative to its configuration, so that the two can move together."""
-    return Path(os.path.relpath(Path(path).resolve(), Path(config).resolve().parent)).as_posix()
-
-
-def _obstacles(record: Record | None, plugins: Sequence[str], folder: Path | None, nvinfer: bool) -> Iterator[str]:
+def _obstacles(interface: Interface, folder: Path | None, nvinfer: bool) -> Iterator[str]:
     """Yield each reason, apart from its inputs and outputs, why the engine would not be served, with its remedy."""
+    record, plugins = interface.record, interface.plugins
     if record and record.timing_only:
         yield "The engine was calibrated on random data, so its answers mean nothing. Build it with real data."
     for plugin in filter(is_python, plugins):
@@ -181,9 +172,9 @@ def _obstacles(record: Record | None, plugins: Sequence[str], folder: Path | Non
         )
 
 
-def _triton_flags(record: Record | None, plugins: Sequence[str]) -> Iterator[str]:
+def _triton_flags(interface: Interface) -> Iterator[str]:
     """Yield the flags that the server must be started with, since a model's configuration cannot say it."""
-    if plugins:
+    if plugins := interface.plugins:
         yield f"Start Triton with --backend-config={shlex.quote('tensorrt,plugins=' + ';'.join(plugins))}."
-    if built_with(record).options.version_compatible:
+    if built_with(interface.record).options.version_compatible:
         yield "Start Triton with --backend-config=tensorrt,version-compatible=true."

@@ -5,11 +5,14 @@ src/utils/nvdsinfer and gst-nvinfer of github.com/NVIDIA/DeepStream.
 """
 
 import math
+import os
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from statistics import fmean
 
 from trtkit.core.ends import DETECTIONS
 from trtkit.core.errors import UnsupportedError
+from trtkit.core.files import PathLike
 from trtkit.core.names import listing
 from trtkit.core.shapes import Dims, TensorSpec, show
 from trtkit.data.images.folder import find_layout, normalization
@@ -84,15 +87,12 @@ def _output_obstacles(interface: Interface) -> Iterator[str]:
 
 
 def nvinfer_config(
-    engine: str,
-    library: str | None,
-    interface: Interface,
-    given: Preprocess,
-    precision: str,
-    names: Sequence[str],
-    labels: str,
+    path: PathLike, interface: Interface, given: Preprocess, names: Sequence[str], labels: str
 ) -> tuple[str, str, list[str]]:
-    """Return the file's text, that of `labels`, and each way in which nvinfer will differ from trtkit."""
+    """Return the text of `path`, that of `labels`, and each way in which nvinfer will differ from trtkit."""
+    assert interface.record  # which is where the preprocessing comes from
+    precision = interface.record.precision
+    library = _relative(interface.plugins[0], path) if interface.plugins else None
     [spec], settings = interface.inputs, resolve(given)
     shapes, in_bytes = interface.profiles[0][spec.name], spec.dtype == "uint8"
     planar = find_layout(spec.name, shapes.opt, None if in_bytes else given.layout) == "nchw"
@@ -103,7 +103,7 @@ def nvinfer_config(
     scaling, core = _FILTERS[str(settings.interpolation)], interface.dla_core
     keys: dict[str, object] = {
         "gie-unique-id": 1,
-        "model-engine-file": _text(engine),
+        "model-engine-file": _text(_relative(interface.path, path)),
         **({"custom-lib-path": _text(library)} if library else {}),
         **({} if core is None else {"enable-dla": 1, "use-dla-core": core}),
         "network-mode": 1 if "INT8" in precision else 2 if "FP16" in precision else 0,
@@ -192,6 +192,11 @@ def _of_the_engine(interface: Interface) -> Iterator[str]:
         yield "nvinfer uses only the engine's first profile."
     if shapes.max[0] > 1 and not interface.independence.proven:
         yield f"nvinfer is set to take one frame at a time, since {interface.independence.reason}."
+
+
+def _relative(path: PathLike, config: PathLike) -> str:
+    """Return a path as nvinfer reads it, relative to its configuration, so that the two can move together."""
+    return Path(os.path.relpath(Path(path).resolve(), Path(config).resolve().parent)).as_posix()
 
 
 def _text(value: str) -> str:

@@ -5,7 +5,6 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -40,8 +39,9 @@ class Interface:
     """
 
     def __init__(self, path: Path, record: Record | None, options: BuilderOptions, stack: ExitStack) -> None:
-        self._record, self._plugins, self.dla_core = record, options.plugins, record.dla_core if record else None
-        self._path, self._options, self.ends = path, options, record.ends if record else Ends()
+        self.path, self.record, self._options = path, record, options
+        self.ends, self.dla_core = record.ends if record else Ends(), record.dla_core if record else None
+        self.plugins = record.plugins if record else tuple(map(str, options.plugins))
         self._engine: LoadedEngine | None = None
         try:
             engine = stack.enter_context(closing(load_engine(path, options)))
@@ -63,9 +63,9 @@ class Interface:
         self.independence = self._independence()
 
     @cached_property
-    def _model(self) -> ir.Model | None:
+    def model(self) -> ir.Model | None:
         """The model as the engine has it, between its ends."""
-        model = recorded_model(self._record, self._plugins)
+        model = recorded_model(self.record, self._options.plugins)
         return model if model is None or ends_in(model.metadata_props) else with_ends(model, self.ends)
 
     def class_scores(self, classes: int) -> str | None:
@@ -73,24 +73,21 @@ class Interface:
         found = [spec.name for spec in self.outputs if spec.shape[1:2] == (classes,) and set(spec.shape[2:]) <= {1}]
         return found[0] if len(found) == 1 and not self.ends.back else None
 
-    def model_metadata(self) -> dict[str, Any]:
-        return dict(self._model.metadata_props) if self._model else {}
-
     def tasks(self) -> list[Task]:
         """Return what the outputs mean, from a run of the model or else the engine on noise."""
         shapes, random = self.profiles[0], np.random.default_rng(0)
         feed = {name: random.random((each.min[0], *each.opt[1:]), np.float32) for name, each in shapes.items()}
         names = [spec.name for spec in self.outputs]
-        with OnnxRunner(self._model, names) if self._model else EngineRunner(self._path, self._options) as runner:
+        with OnnxRunner(self.model, names) if self.model else EngineRunner(self.path, self._options) as runner:
             case = Case(Batch(feed, 1, [""], [0]), runner.run(feed), self.inputs)
-        return list(find_tasks(seen_outputs([case], names), given_kinds(built_with(self._record).task)))
+        return list(find_tasks(seen_outputs([case], names), given_kinds(built_with(self.record).task)))
 
     def _independence(self) -> Independence:
         """Return what the build proved about the batch or, if its record is too old, what the model proves now."""
-        if self._record and self._record.independence:
-            return self._record.independence
-        if (model := self._model) is None:
-            lack = f"{self._record.model} is gone or has changed" if self._record else "the engine has no record"
+        if self.record and self.record.independence:
+            return self.record.independence
+        if (model := self.model) is None:
+            lack = f"{self.record.model} is gone or has changed" if self.record else "the engine has no record"
             return Independence(False, f"nothing shows that samples are independent: {lack}, so build it again")
         known = tensors(model)
         if absent := [spec.name for spec in self.outputs if spec.name not in known]:
@@ -109,10 +106,10 @@ class Interface:
             return _output_shapes(self._engine, shapes)
         if self.ends.back:  # whose outputs have only the batch open
             return {spec.name: (next(iter(shapes.values()))[0], *spec.shape[1:]) for spec in self.outputs}
-        if self._record is None or (model := self._model) is None:
+        if self.record is None or (model := self.model) is None:
             return None
         by_data = {value.name for value in from_data(model)[1]}
-        found = {spec.name: spec.shape for spec in self._record.outputs}
+        found = {spec.name: spec.shape for spec in self.record.outputs}
         wanted = [name for name, shape in found.items() if -1 in shape and name not in by_data]
         feed = {spec.name: np.zeros(shapes[spec.name], dtype_of(spec)) for spec in input_specs(model)}
         try:

@@ -32,7 +32,7 @@ def ultralytics_header(interface: Interface, names: Sequence[str], data: Data) -
         settings = resolve(given)
         if settings.bgr or not settings.scale or (settings.mean, settings.std) != ((0, 0, 0), (1, 1, 1)):
             raise InputError("Ultralytics gives RGB from 0 to 1, and the engine was built for other values.")
-    metadata: dict[str, Any] = interface.model_metadata()
+    metadata: dict[str, Any] = dict(interface.model.metadata_props) if interface.model else {}
     for key in metadata.keys() & {"stride", "names", "args", "end2end", "kpt_shape", "kpt_names"}:
         with suppress(ValueError, SyntaxError):
             metadata[key] = ast.literal_eval(metadata[key])
