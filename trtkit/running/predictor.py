@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from functools import cached_property
 from itertools import takewhile
@@ -42,7 +42,7 @@ from trtkit.spec.options import BuilderOptions
 from trtkit.spec.tasks import TaskOptions
 
 
-class Predictor:
+class Predictor(AbstractContextManager["Predictor"]):
     """A model on the CPU or an engine, kept open to answer as `run` does. Calls from several threads take turns."""
 
     def __init__(
@@ -183,9 +183,6 @@ class Predictor:
     def close(self) -> None:
         """Free the GPU's memory now, rather than when the object is collected."""
         self._stack.close()
-
-    def __enter__(self) -> "Predictor":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
