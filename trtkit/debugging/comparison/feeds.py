@@ -39,12 +39,10 @@ def choose_feeds(
     """Return words for the data, its number of samples, and the feeds. A recording dictates them."""
     live = [side for side in sides if side.runner]
     inputs = live[0].inputs if live else input_specs(model) if model else ()
-    if len(live) == 2:
-        require_same_inputs(live[0], live[1], _SAME_OPTIONS)
-    recordings = [side for side in sides if not side.runner]
-    if recordings:
-        description, held = _recorded(recordings, inputs, live, data, loader.data_shapes, model)
+    if len(live) < 2:
+        description, held = _recorded(sides, inputs, data, loader.data_shapes, model)
         return description, sum(feed.samples or 1 for feed in held), iter(held)
+    require_same_inputs(live[0], live[1], _SAME_OPTIONS)
     if all(side.model for side in live):  # an engine's record has had its say
         data = as_the_model_takes(data, model, loader.data_shapes)
     dataset, wanted = loader.data(live, data, model)
@@ -69,13 +67,10 @@ def _spec(name: str, array: Array) -> TensorSpec:
 
 
 def _recorded(
-    sides: Sequence[TracedSide],
-    inputs: Sequence[TensorSpec],
-    live: Sequence[TracedSide],
-    data: Data,
-    shapes: Shapes,
-    model: ir.Model | None,
+    both: Sequence[TracedSide], inputs: Sequence[TensorSpec], data: Data, shapes: Shapes, model: ir.Model | None
 ) -> tuple[str, list[Feed]]:
+    sides = [side for side in both if not side.runner]
+    live = [side for side in both if side.runner]
     count = min(len(side.recorded) for side in sides)
     known = [(side, found) for side in sides if (found := _inputs_of(side, inputs))]
     if len(known) == 2 and not all(map(_same, known[0][1], known[1][1])):

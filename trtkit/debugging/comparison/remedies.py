@@ -11,7 +11,6 @@ import onnx_ir as ir
 from trtkit.core import progress
 from trtkit.core.arrays import Arrays, peak
 from trtkit.core.errors import TrtkitError
-from trtkit.core.results import Accuracy
 from trtkit.data.dataset import Batch
 from trtkit.debugging.comparison.feeds import Feed
 from trtkit.debugging.comparison.results import Comparison, Remedy, Suspect
@@ -51,7 +50,7 @@ def with_remedies(
         simulation, scorer = Simulation(graph, other), _Scorer(graph, feeds, renamed)
         options = [list(_adjustments(suspect, simulation, run, scorer)) for suspect in suspects[:SUSPECTS]]
         before = scorer.measure(simulation.model)
-        if other.model is None and before.accuracy.error < max(run.output_errors, default=0) / 2:
+        if other.model is None and before.error < max(run.output_errors, default=0) / 2:
             return replace(result, untried_because=f"the fault of {other.name} does not show in simulation")
         adjustments, results = dict.fromkeys(chain(*options)), {}
         with progress.track("Trying remedies", len(adjustments) + 1, at_most=True) as advance:
@@ -76,7 +75,7 @@ def with_remedies(
 class _Result:
     """One simulation's figures. `drop` is how far the figure `metric` is from perfect."""
 
-    accuracy: Accuracy
+    error: float
     loss: float
     metric: str
     value: float
@@ -106,8 +105,8 @@ class _Scorer:
         known = [task for task in accuracy.tasks if task.outputs[0] in outcome.decided and task.drop is not None]
         if task := max(known, key=lambda task: task.drop or 0, default=None):
             value = accuracy.metrics[str(task.metric)].value
-            return _Result(accuracy, outcome.loss, str(task.metric), value or 0, task.drop or 0)
-        return _Result(accuracy, outcome.loss, "error", accuracy.error, accuracy.error)
+            return _Result(accuracy.error, outcome.loss, str(task.metric), value or 0, task.drop or 0)
+        return _Result(accuracy.error, outcome.loss, "error", accuracy.error, accuracy.error)
 
 
 def _rows(feed: Arrays) -> int:
@@ -161,7 +160,7 @@ def _near_overflow(graph: ir.Model, run: Run) -> Iterator[str]:
 def _remedy(adjustment: Adjustment, simulation: Simulation, before: _Result, after: _Result) -> Remedy:
     ranged = (node for node, tensor in simulation.quantized_readers() if tensor in dict(adjustment.ranges))
     nodes = tuple(dict.fromkeys((*adjustment.keep_float, *adjustment.keep_fp32, *ranged)))
-    errors = before.accuracy.error, after.accuracy.error
+    errors = before.error, after.error
     if before.metric != after.metric:
         return Remedy(adjustment.flags, nodes, "error", *errors, errors)
     return Remedy(adjustment.flags, nodes, after.metric, before.value, after.value, errors)
