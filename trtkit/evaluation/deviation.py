@@ -109,7 +109,5 @@ def _slices(
         else:
             # A place that hardly varies, such as a letterbox's padding, counts as an average one.
             average = along(count / np.maximum(counts, 1), axis)
-            yield (
-                axis,
-                root_ratio(along(error / scale, axis), np.maximum(along(variation / scale, axis), average)).ravel(),
-            )
+            spread = np.maximum(along(variation / scale, axis), average)
+            yield axis, root_ratio(along(error / scale, axis), spread).ravel()

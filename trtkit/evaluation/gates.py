@@ -218,11 +218,9 @@ def undecided(accuracy: Accuracy, check: Check) -> str | None:
 
 
 def undecided_drop(tasks: Sequence[TaskScore], samples: int, max_drop: float) -> str | None:
-    return (
-        None
-        if _collapsed_task(tasks) or _deviates(tasks, max_drop)
-        else _doubt(samples, list(_drop_intervals(tasks, max_drop)))
-    )
+    if _collapsed_task(tasks) or _deviates(tasks, max_drop):
+        return None
+    return _doubt(samples, list(_drop_intervals(tasks, max_drop)))
 
 
 _Interval = tuple[str, float, float, float]  # what it is of, its ends, and the most that the gate allows

@@ -73,9 +73,8 @@ class DetailedScorecard(Scorecard):
                 reference = references.get(index) if main.labelled else main.metric.perfect
                 if (loss := _loss(main, value, reference, task)) is not None:
                     # A class with one sample can only win or lose all, so the larger goes first among equals.
-                    ranked.append(
-                        ((-loss, -count, index), ClassLoss(metric, index, names[index], value, reference, count))
-                    )
+                    place = -loss, -count, index
+                    ranked.append((place, ClassLoss(metric, index, names[index], value, reference, count)))
             yield from (found for _, found in sorted(ranked, key=lambda each: each[0])[:LISTED])
 
 

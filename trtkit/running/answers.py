@@ -93,9 +93,8 @@ class Reader:
         answers: list[Answer] = []
         for [count], boxes, scores, classes in zip(*(outputs[name] for name in DETECTIONS), strict=True):
             count = np.count_nonzero(scores[:count] >= least)
-            found = zip(
-                _entries(classes[:count].astype(int), scores[:count], names), boxes[:count].tolist(), strict=True
-            )
+            entries = _entries(classes[:count].astype(int), scores[:count], names)
+            found = zip(entries, boxes[:count].tolist(), strict=True)
             listed = [entry | {"box": box} for entry, box in found if box[0] < box[2] and box[1] < box[3]]
             answers.append({"name": str(len(answers)), "boxes": listed})
         return answers

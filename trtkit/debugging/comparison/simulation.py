@@ -34,9 +34,8 @@ class Adjustment:
 
     @property
     def flags(self) -> tuple[str, ...]:
-        given = [("--keep-float", name) for name in self.keep_float] + [
-            ("--keep-fp32", name) for name in self.keep_fp32
-        ]
+        given = [("--keep-float", name) for name in self.keep_float]
+        given += [("--keep-fp32", name) for name in self.keep_fp32]
         given += [("--tensor-range", f"{name}:{limit:g}") for name, limit in self.ranges]
         return tuple(word for pair in given for word in pair)
 
@@ -150,7 +149,6 @@ def _rebuilt(original: ir.Model, side: TracedSide) -> ir.Model:
                 wide = editor.insert(node, "Cast", [value], "wide", FLOAT, to=FLOAT)
                 rounded = editor.insert(node, "QuantizeLinear", [wide, *operands], "quantize", format.dtype)
                 rounded = editor.insert(node, "DequantizeLinear", [rounded, *operands], "dequantize", FLOAT)
-                node.replace_input_with(
-                    index, editor.insert(node, "Cast", [rounded], "narrow", value.dtype, to=value.dtype)
-                )
+                narrow = editor.insert(node, "Cast", [rounded], "narrow", value.dtype, to=value.dtype)
+                node.replace_input_with(index, narrow)
     return model

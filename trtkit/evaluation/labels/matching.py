@@ -29,9 +29,8 @@ def _parts(name: str) -> Parts:
 def _loose_parts(name: str) -> Parts:
     """Split a path into its parts, without letter case, the file's type, or folders such as `images` and `labels`."""
     *folders, file = _parts(unicodedata.normalize("NFC", name).casefold())
-    return *(each for each in folders if each not in _KINDS), file.rpartition(".")[0] if file.endswith(
-        SUFFIXES
-    ) else file
+    stem = file.rpartition(".")[0] if file.endswith(SUFFIXES) else file
+    return *(each for each in folders if each not in _KINDS), stem
 
 
 class _Folders:

@@ -90,9 +90,8 @@ class BoxLoss(Loss):
                 theirs = self._task.placed(theirs[seen], case.want, sample)
                 for similarity in self._task.smooth_similarities():
                     # A box with no area is not even like itself.
-                    lost = np.nan_to_num(similarity(theirs, theirs)) - np.nan_to_num(similarity(ours, theirs)).clip(
-                        0, 1
-                    )
+                    perfect = np.nan_to_num(similarity(theirs, theirs))
+                    lost = perfect - np.nan_to_num(similarity(ours, theirs)).clip(0, 1)
                     # mAP's thresholds span 0.5 to 1, so a loss of 0.5 is as bad as that of the whole score.
                     errors += np.square(2 * scores[seen] * lost).sum()
             yield float(errors), float(np.square(scores).sum())

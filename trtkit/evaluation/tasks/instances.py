@@ -216,9 +216,8 @@ class Instances(Detect):
         """Colour each mask by its class, the smallest on top."""
         shape = at_most(shown.extras.masks.shape, DRAWN_SIDE)
         classes = np.zeros(shape, np.int32)
-        for row in sorted(
-            np.flatnonzero(~shown.extras.blank), key=lambda row: -int(rle.area(shown.extras.encoded(row)))
-        ):
+        rows = np.flatnonzero(~shown.extras.blank)
+        for row in sorted(rows, key=lambda row: -int(rle.area(shown.extras.encoded(row)))):
             classes[resized(decoded(shown.extras.encoded(row)), shape) > 0] = shown.classes[row] + 1
         return replace(view, mask=classes)
 
