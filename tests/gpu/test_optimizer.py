@@ -6,7 +6,7 @@ import pytest
 import trtkit
 from tests.search.test_methods import mobile
 from tests.support import encoders, models
-from tests.support.rewriting import CLASSIFIER, CONVNEXT, WEIGHTS
+from tests.support.rewriting import BATCHES, CLASSIFIER, CONVNEXT, WEIGHTS, attention
 
 pytestmark = pytest.mark.gpu
 
@@ -85,6 +85,15 @@ def test_short_texts_in_a_long_batch_need_no_fp32(tmp_path, causal):
     source = models.save(model, tmp_path / "bert.onnx")
     record = trtkit.build(source, precision=trtkit.Precision(fp16=True), data=[texts]).record
     assert not record.fp32_nodes and record.accuracy.ran_on == "engine"
+
+
+@pytest.mark.parametrize("given", [{}, {"int8": True}, {"int8": True, "keep_float": ["p_node"]}])
+def test_attention_is_right_at_every_batch_of_a_range(tmp_path, given):
+    source, data = models.save(attention(), tmp_path / "a.onnx"), models.normal(24, 17, 128)
+    precision = trtkit.Precision(fp16=True, **given)
+    with trtkit.load_or_build(source, precision=precision, data=data, shapes={"x": BATCHES}) as engine:
+        for feed in ({"x": data[:count]} for count in range(1, 9)):
+            assert models.error(engine.infer(feed)["y"], models.run(source, feed)["y"]) < 0.05
 
 
 def test_an_equalized_depthwise_block_builds(tmp_path):

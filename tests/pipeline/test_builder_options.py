@@ -4,6 +4,7 @@ import pytest
 
 from tests.support import models
 from tests.support.builds import RANGE
+from trtkit.core.threads import thread_count
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
@@ -29,6 +30,7 @@ def test_auxiliary_streams_reach_tensorrt(build, given, streams):
 def test_the_defaults(build, given):
     done = build()
     assert "TF32" in given().flags and given().config.max_aux_streams == -1
+    assert given().builder.max_threads == thread_count()
     assert given().config.profiling_verbosity == given().builder.trt.ProfilingVerbosity.DETAILED
     assert done.record.profiles == ({"input": "1x3x16x16"},)
     assert "dynamic batch, set to 1" in done.err

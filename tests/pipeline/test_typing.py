@@ -1,11 +1,13 @@
 """Precision in the graph, or by the builder's flags."""
 
+import onnx
 import pytest
 
 import trtkit
 from tests.support import encoders, models
 from tests.support.builds import FEED, IMAGES, INT8, int8_layers
 from tests.support.machine import Refusal
+from tests.support.rewriting import BATCHES, attention
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
@@ -50,8 +52,31 @@ def test_tensorrt_8_gets_float_attention_beside_int8_pinned_to_fp16(machine, rel
         models.save(encoders.bert(head=head, batch=8), "b.onnx"), precision=precision, data=[encoders.tokens(8)]
     )
     halves = {name for name, kind in machine.engines[-1].pinned.items() if kind == "HALF"}
-    block = {f"{name}_node" for name in ("q0_cut", "k0_heads", "scores0", "weights0", "context0", "joined0")}
-    assert (block <= halves and "q0_product_node" not in halves) if pinned else not halves
+    block = {f"{name}_node" for name in ("q0_cut", "k0_heads", "scores0", "context0", "joined0")}
+    assert (block <= halves and not halves & {"q0_product_node", "weights0_node"}) if pinned else not halves
+
+
+@pytest.mark.parametrize(("shape", "int8", "rank"), [("8x17x128", False, 4), (BATCHES, False, 3), (BATCHES, True, 3)])
+def test_tensorrt_8_gets_attention_on_three_axes_if_the_batch_varies(machine, shape, int8, rank):
+    machine.install("8.6")
+    source, precision = models.save(attention(), "a.onnx"), trtkit.Precision(int8=int8, fp16=True)
+    trtkit.build(source, precision=precision, data=models.normal(24, 17, 128), shapes={"x": shape})
+    graph = onnx.shape_inference.infer_shapes(built := machine.engines[-1].model).graph
+    makers = {node.output[0]: node for node in graph.node}
+    product = next(node for node in graph.node if node.name == "context_node")
+    assert [makers[name].op_type == "DequantizeLinear" for name in product.input] == [int8, int8]
+    weights = next(each for each in graph.value_info if each.name == product.input[0])
+    assert len(weights.type.tensor_type.shape.dim) == rank
+    feed = {"x": models.normal(3, 17, 128, seed=1)}
+    assert models.error(models.run(built, feed)["y"], models.run(source, feed)["y"]) < (0.05 if int8 else 1e-5)
+
+
+@pytest.mark.parametrize("shape", ["8x17x128", BATCHES])
+def test_float_attention_on_three_axes_is_not_pinned(machine, shape):
+    machine.install("8.6")
+    source, precision = models.save(attention(), "a.onnx"), trtkit.Precision(int8=True, keep_float=["p_node"])
+    trtkit.build(source, precision=precision, data=models.normal(24, 17, 128), shapes={"x": shape})
+    assert bool(machine.engines[-1].pinned) == (shape != BATCHES)
 
 
 FP16 = trtkit.Precision(fp16=True)

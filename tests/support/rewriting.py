@@ -54,6 +54,22 @@ def patches_and_split():
     return models.model(text, **{name: models.weight(*shape, seed=n) for n, (name, shape) in enumerate(shapes.items())})
 
 
+BATCHES = "1x17x128..8x17x128..8x17x128"
+
+
+def attention():
+    """A block with two heads of 64 and no mask, as in ViT."""
+    text = """(float[N, 17, 128] x) => (float[N, 17, 128] y) {
+        a = MatMul (x, w0)  b = Reshape (a, cut)  q = Transpose <perm = [0, 2, 1, 3]> (b)
+        c = MatMul (x, w1)  d = Reshape (c, cut)  k = Transpose <perm = [0, 2, 3, 1]> (d)
+        e = MatMul (x, w2)  f = Reshape (e, cut)  v = Transpose <perm = [0, 2, 1, 3]> (f)
+        s = MatMul (q, k)  scaled = Mul (s, scale)  p = Softmax (scaled)  context = MatMul (p, v)
+        g = Transpose <perm = [0, 2, 1, 3]> (context)  h = Reshape (g, rows)  out = MatMul (h, w3)  y = Add (out, x)
+    }"""
+    weights = {f"w{n}": weight(128, 128, seed=n) for n in range(4)}
+    return models.model(text, **weights, cut=[0, 17, 2, 64], rows=[0, 17, 128], scale=0.03)
+
+
 # Models for the late passes, which share their weights.
 CONVNEXT = """(float[N, 32, 8, 8] x) => (float[N, 8, 8, 32] y) {
     mixed = Conv <group = 32, pads = [3, 3, 3, 3]> (x, kernel)  last = Transpose <perm = [0, 2, 3, 1]> (mixed)

@@ -133,13 +133,16 @@ def branches(gpu):
     return "branches.onnx", "--data", "x.npy", "--max-error", "0.1", "--optimization-level", "0", "--json"
 
 
-@pytest.mark.parametrize(("with_streams", "kept"), [(40, 3), (49.8, -1), (60, -1)])
-def test_auxiliary_streams_stay_if_they_win_and_the_plan_builds_with_them(branches, gpu, cli, with_streams, kept):
+@pytest.mark.parametrize(("with_streams", "kept"), [(40, 3), (50.2, 3), (60, 0)])
+@pytest.mark.parametrize("by_default", [True, False])
+def test_the_plan_builds_with_the_quicker_number_of_streams(branches, gpu, cli, with_streams, kept, by_default):
+    if not by_default:
+        branches, kept = (*branches, "--no-optimize"), 3 if with_streams < 50 else -1
     gpu.latency = lambda engine: (
         200 if "QuantizeLinear" in kinds(engine) else with_streams if engine.config.max_aux_streams > 0 else 50
     )
     result = cli("tune", *branches).json["result"]
-    assert "FP16, 3 auxiliary streams" in [row["name"] for row in result["candidates"]]
+    assert f"FP16, {'no' if by_default else 3} auxiliary streams" in [row["name"] for row in result["candidates"]]
     command = shlex.split(result["command"])[1:]
     assert "Up to date" in cli(*command).out
     assert cli(*command, "--force").code == 0 and gpu.engine("branches.trt").config.max_aux_streams == kept

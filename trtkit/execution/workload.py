@@ -120,6 +120,10 @@ class Workload:
         """The model that a simulation is compared with, so that the check also holds the optimizer's rewrites."""
         return self.original if tensors(self.original).keys() >= set(self.checked) else self.model
 
+    @property
+    def shapes_vary(self) -> bool:
+        return any(each.min != each.max for profile in self.profiles for each in profile.values())
+
     @cached_property
     def layers(self) -> dict[str, WeightedLayer]:
         return find_layers(self.model)[0]

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from trtkit.graph.edit import constant, name_of, operand
 from trtkit.graph.layers import Product, describe, is_weighted
-from trtkit.graph.ops import FLOAT, LAYOUT
+from trtkit.graph.ops import FLOAT, LAYOUT, QDQ
 from trtkit.graph.patterns import either_order, made_by, only_reader, readers
 
 _SELECTORS = ("Gather", "Slice", "Split")  # which take the values out of one projection for Q, K and V
@@ -94,13 +94,14 @@ def _projection(value: ir.Value) -> tuple[ir.Node, Product, ir.Node | None] | No
     return (node, layer, add) if operand(node, 2) is None or constant(node.inputs[2]) is not None else None
 
 
-def find_attention(model: ir.Model) -> list[Attention]:
+def find_attention(model: ir.Model, quantized: bool = False) -> list[Attention]:
+    """Return the blocks in float and, with `quantized`, also those whose probabilities pass a Q/DQ pair."""
     found = []
     for softmax in model.graph:
         if softmax.op_type != "Softmax" or softmax.outputs[0].dtype != FLOAT:
             continue
         probabilities = softmax.outputs[0]
-        while step := only_reader(probabilities, "Cast", "Identity", "Reshape"):
+        while step := only_reader(probabilities, "Cast", "Identity", "Reshape", *QDQ * quantized):
             probabilities = step.outputs[0]
         context, scores = only_reader(probabilities, "MatMul"), _first_product(softmax.inputs[0])
         if scores and context and context.inputs[0] is probabilities and not is_weighted(context):

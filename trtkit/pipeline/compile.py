@@ -16,11 +16,13 @@ from trtkit.evaluation.decoding.attach import with_ends
 from trtkit.execution.engine_runner import parser_source
 from trtkit.execution.workload import Workload
 from trtkit.graph.edit import name_of, tensors
+from trtkit.graph.layers import side_share
 from trtkit.pipeline.candidate import Candidate
 from trtkit.pipeline.ends import outer, outer_profiles
 from trtkit.pipeline.preflight.refusals import require_supported
 from trtkit.pipeline.weak_typing import weak_typing, without_unsafe_pins
 from trtkit.plugins.equivalents import plugin_nodes
+from trtkit.quantization.dialect import Dialect, dialect_of
 from trtkit.quantization.existing import TIMING_ONLY
 from trtkit.quantization.formats import FP16, INT8, Format, formats_in, label_of
 from trtkit.quantization.plan import Plan
@@ -37,6 +39,9 @@ from trtkit.spec.options import BuilderOptions
 log = logging.getLogger(__name__)
 
 _TYPING = {True: "builder flags", False: "strong typing"}
+AUX_STREAMS = 3  # for four branches at once. Each costs memory, since branches that overlap cannot share theirs
+# Of the convolutions. YOLOv8n has a fifth beside its longest chain and gains 10%, and YOLOX-nano a quarter and 22%.
+LEAST_SIDE_SHARE = 1 / 6
 
 
 @dataclass(frozen=True)
@@ -95,6 +100,8 @@ def _compile(spec: BuildSpec, candidate: Candidate, backend: Backend, weak: bool
     model = candidate.portable() if weak else candidate.typed
     if (safe := without_unsafe_pins(model, plan, workload.ends, backend)) is not plan:
         plan, model = safe, replace(candidate, recipe=replace(candidate.recipe, plan=safe)).portable()
+    if options.max_aux_streams is None and options.dla_core is None and takes_streams(workload, dialect_of(backend)):
+        options = replace(options, max_aux_streams=AUX_STREAMS)
     formats = built_formats(model, plan, weak)
     model = with_ends(model, workload.ends)
     native = _native_calibration(spec, candidate, backend) if plan.implicit else None
@@ -105,7 +112,7 @@ def _compile(spec: BuildSpec, candidate: Candidate, backend: Backend, weak: bool
             outer_profiles(workload.profiles, workload.ends.front),
             _for_able_gpus(options, backend, formats),
             name=TIMING_ONLY if candidate.timing_only else f"trtkit {label_of(formats)}",
-            weak_typing=weak_typing(workload.model, model, plan, formats, backend) if weak else None,
+            weak_typing=weak_typing(workload, model, plan, formats, backend) if weak else None,
             debug_tensors=[*debugged, *map(rescaled_name, debugged)],
             shape_values=_shape_values(workload),
             prepare=native.attach if native else None,
@@ -124,6 +131,14 @@ def _compile(spec: BuildSpec, candidate: Candidate, backend: Backend, weak: bool
         native.produced if native else None,
         compiled.tensors,
     )
+
+
+def takes_streams(workload: Workload, dialect: Dialect) -> bool:
+    """Return whether the model gets auxiliary streams by default."""
+    if not (dialect.needs_streams and workload.options.optimize):
+        return False
+    convolutions = {name: layer for name, layer in workload.layers.items() if layer.is_convolution}
+    return side_share(workload.model, convolutions) > LEAST_SIDE_SHARE
 
 
 def _for_able_gpus(options: BuilderOptions, backend: Backend, formats: set[Format]) -> BuilderOptions:

@@ -56,9 +56,9 @@ def optimize(spec: BuildSpec, workload: Workload, dialect: Dialect, passes: Sequ
     kept = {*_named_tensors(spec, workload.model), *workload.checked}
     half = bool(spec.precision.half or workload.half_nodes)
     setting = Setting(kept, dialect.opset, reduced=half or spec.precision.label != "FP32", half=half)
-    # With a range of shapes, INT8 attention was not seen to fuse after flattened projections.
-    one_shape = all(each.min == each.max for profile in workload.profiles for each in profile.values())
-    setting = replace(setting, before_int8=one_shape and "int8" in spec.precision.quantized)
+    # With a range of shapes, flattened projections gain nothing.
+    vary = workload.shapes_vary
+    setting = replace(setting, before_int8=not vary and "int8" in spec.precision.quantized, shapes_vary=vary)
     done = _run(passes, start, setting, lambda _: None)
     if not done:
         return workload

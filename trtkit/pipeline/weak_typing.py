@@ -7,9 +7,11 @@ import onnx_ir as ir
 
 from trtkit.core import names
 from trtkit.core.ends import Ends
+from trtkit.execution.workload import Workload
 from trtkit.graph.attention import find_attention
 from trtkit.graph.edit import name_of
 from trtkit.graph.ends.tensors import DECODING
+from trtkit.graph.symbolic.analysis import Analysis
 from trtkit.quantization.formats import FORMATS, FP16, Format
 from trtkit.quantization.plan import Plan
 from trtkit.quantization.rewrite import pinned_nodes
@@ -19,11 +21,11 @@ from trtkit.runtime.building.compile import WeakTyping
 log = logging.getLogger(__name__)
 
 
-def weak_typing(original: ir.Model, model: ir.Model, plan: Plan, formats: set[Format], backend: Backend) -> WeakTyping:
+def weak_typing(workload: Workload, model: ir.Model, plan: Plan, formats: set[Format], backend: Backend) -> WeakTyping:
     """Express the precision as builder flags. Whatever must not be half precision is pinned."""
     nodes = {name_of(node): node for node in model.graph.all_nodes()}
     quantized = {name for name, node in nodes.items() if _reads_int8(node)}  # whose Q/DQ pairs give their precision
-    pinned = pinned_nodes(original, model, plan)
+    pinned = pinned_nodes(workload.model, model, plan)
     if FP16 in formats and plan.half is not FP16:  # the flag is only for the parts that the model has in FP16
         pinned = {name for name, node in nodes.items() if node.outputs[0].dtype == ir.DataType.FLOAT}
     if FP16 in formats:
@@ -33,17 +35,22 @@ def weak_typing(original: ir.Model, model: ir.Model, plan: Plan, formats: set[Fo
     outputs = {name: list(map(name_of, nodes[name].outputs)) for name in (pinned & nodes.keys()) - quantized}
     flags = [str(each) for each in FORMATS.values() if each in formats]
     asks_for_fp16 = plan.half is FP16 and not backend.can.strong_typing and _has_int8_products(model)
-    return WeakTyping(flags, outputs, nodes.keys(), _float_attention(model) if asks_for_fp16 else ())
+    return WeakTyping(
+        flags, outputs, nodes.keys(), _float_attention(model, workload.shapes_vary) if asks_for_fp16 else ()
+    )
 
 
-def _float_attention(model: ir.Model) -> set[str]:
+def _float_attention(model: ir.Model, shapes_vary: bool) -> set[str]:
     """Return the nodes of the attention blocks that are not quantized.
 
     Beside INT8 matrix products, TensorRT 8.6 runs those unfused and in FP32 unless they are pinned to FP16.
+    A pin on the Softmax only slows the fused kernel. Pinned on three axes, with a range of shapes, they do not build.
     """
-    blocks = (
-        [each.scores, *each.masking, each.softmax, each.context, *each.layout()] for each in find_attention(model)
+    known = Analysis(model)
+    fit = (
+        each for each in find_attention(model) if not shapes_vary or len(known.shape(each.context.outputs[0]) or ()) > 3
     )
+    blocks = ([each.scores, *each.masking, each.context, *each.layout()] for each in fit)
     return {name_of(node) for nodes in blocks if not any(map(_reads_int8, nodes)) for node in nodes}
 
 

@@ -1,6 +1,7 @@
 """The forms of graph that the TensorRT which will build a model can parse, and makes fast."""
 
 from dataclasses import dataclass
+from typing import get_args
 
 from trtkit.graph.old_parser import OPSET
 from trtkit.graph.passes import Form
@@ -14,17 +15,19 @@ class Dialect:
     """One form of graph. `opset` is the newest whose operators trtkit may bring in.
 
     With `int8_attention`, attention in a graph with Q/DQ pairs fuses only if it is quantized too. `forms` are
-    those that the optimizer's passes may need.
+    those that the optimizer's passes may need. With `needs_streams`, branches run one after another unless it is
+    given auxiliary streams.
     """
 
     opset: int
     int8_attention: bool
     forms: tuple[Form, ...] = ()
+    needs_streams: bool = False
 
 
 # TensorRT 8.6 runs float attention unfused and in TF32 there, which takes six times as long as its INT8 kernel.
 # It fuses Swin's attention only with the scale on the scores, where the guide of TensorRT 11 wants that on Q or K.
-PORTABLE = Dialect(OPSET, int8_attention=True, forms=("scaled scores", "flat INT8", "one bias", "tanh epilogue"))
+PORTABLE = Dialect(OPSET, int8_attention=True, forms=get_args(Form), needs_streams=True)
 # What every TensorRT from 10 on reads.
 TYPED = Dialect(opset=GELU_OPSET, int8_attention=False)
 

@@ -9,6 +9,7 @@ from trtkit.graph.edit import name_of, tensors
 from trtkit.graph.layers import before_layers, side_share
 from trtkit.graph.modules import nodes_for
 from trtkit.pipeline.candidate import Candidate
+from trtkit.pipeline.compile import AUX_STREAMS, takes_streams
 from trtkit.pipeline.optimize import passes_of
 from trtkit.pipeline.planning import plan_precision
 from trtkit.profiling.join import is_opaque, is_reformat
@@ -20,7 +21,6 @@ from trtkit.spec.build import BuildSpec
 from trtkit.tuning.cut_outs import role_of
 
 HIGHEST_LEVEL = 5
-AUX_STREAMS = 3  # for four branches at once. Each costs memory, since branches that overlap cannot share theirs
 MOST_REGIONS, MOST_PLACES = 3, 4  # changes of one kind. Each costs a build, and the default budget is ten minutes
 # The share of the time that a change might save where no profile shows it. These are estimates, and only decide what
 # is tried first. Float attention in INT8 is unfused on TensorRT 8.6.
@@ -39,7 +39,9 @@ def propose(
             changes.append(Change("skip", (each.id,), f"without {each.name}", _SAVINGS["skip"]))
     if not plan.quantized and passes and len(workload.rewrites) > len(changes):
         changes.append(Change("skip", tuple(each.id for each in passes), "without the optimizer", _SAVINGS["skip"]))
-    if spec.options.max_aux_streams is None and (share := side_share(workload.model, workload.layers)) > NOISE:
+    if spec.options.max_aux_streams is None and takes_streams(workload, dialect):
+        changes.append(Change("streams", ("0",), "no auxiliary streams", _SAVINGS["skip"]))
+    elif spec.options.max_aux_streams is None and (share := side_share(workload.model, workload.layers)) > NOISE:
         changes.append(Change("streams", (str(AUX_STREAMS),), f"{AUX_STREAMS} auxiliary streams", share))
     if spec.options.optimization_level is None:
         level = str(HIGHEST_LEVEL)

@@ -255,6 +255,12 @@ OPTIMIZED = [
         **WINDOW_WEIGHTS,
     ),
     case(
+        "merged heads",
+        "float[N, 2, 2, 2, 2] x",
+        f"{WINDOWS}  p = Softmax <axis = 3> (scaled)  y = MatMul (p, q)",
+        **WINDOW_WEIGHTS,
+    ),
+    case(
         "GELU epilogues",
         ROWS,
         """h = MatMul (x, w)  b = Add (h, gain)  a = Div (b, root)  e = Erf (a)  gate = Add (e, one)
@@ -475,7 +481,7 @@ def check(proto, apply, allowed=0):
 @pytest.mark.parametrize(("name", "proto"), OPTIMIZED)
 def test_the_optimizer(name, proto):
     (each,) = (each for each in PASSES if each.name == name)
-    setting = Setting((), 23, reduced=name == "attention masks", half=True, before_int8=True)
+    setting = Setting((), 23, name == "attention masks", half=True, before_int8=True, shapes_vary=True)
     check(proto, lambda model: each.apply(model, setting), 0 if each.exact else 5e-4)
 
 

@@ -18,6 +18,7 @@ from trtkit.graph.passes.gelu import GELU_OPSET, fuse_gelus
 from trtkit.graph.passes.gelu_epilogue import gelus_as_epilogues
 from trtkit.graph.passes.grouped_depthwise import group_depthwise
 from trtkit.graph.passes.masks import narrow_masks
+from trtkit.graph.passes.merged_heads import merge_heads
 from trtkit.graph.passes.normalizations import RMS_OPSET, fuse_layer_norms, fuse_rms_norms
 from trtkit.graph.passes.patch_embedding import patches_as_matmul
 from trtkit.graph.passes.projection_shortcuts import merge_shortcuts
@@ -32,7 +33,7 @@ from trtkit.graph.passes.window_masks import windows_as_heads
 LEAST_OPSET = 13  # the passes read and write operators in the form that they have from here on
 _SINCE = {"LayerNormalization": 17, "Gelu": GELU_OPSET, "RMSNormalization": RMS_OPSET}
 
-Form = Literal["scaled scores", "flat INT8", "one bias", "tanh epilogue"]
+Form = Literal["scaled scores", "flat INT8", "one bias", "three axes", "tanh epilogue"]
 """A form of graph that only some TensorRTs make fast."""
 
 
@@ -93,5 +94,6 @@ PASSES = (
     Pass("grouped-depthwise", "grouped depthwise layers", group_depthwise, either_way=True, late=True),
     Pass("projection-shortcuts", "projection shortcuts", merge_shortcuts, either_way=True, late=True),
     Pass("window-masks", "window masks", windows_as_heads, either_way=True, needs="one bias", late=True),
+    Pass("merged-heads", "merged heads", merge_heads, either_way=True, needs="three axes", late=True),
     Pass("gelu-epilogues", "GELU epilogues", gelus_as_epilogues, needs="tanh epilogue", late=True, exact=False),
 )

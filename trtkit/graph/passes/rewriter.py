@@ -23,7 +23,7 @@ class Setting:
     The `kept` tensors must survive, and no operator may be newer than `opset`. Only a model that is `reduced` in
     precision may get a rewrite that is nearly exact. With `half`, all but the `fp32_nodes` run in half precision.
     `before_int8`, its Q/DQ pairs are still to come. With `own_pairs` they have come from trtkit and not from the user,
-    so their weights may be rounded anew.
+    so their weights may be rounded anew. `shapes_vary` if a profile has a range of them.
     """
 
     kept: Collection[str] = ()
@@ -33,6 +33,7 @@ class Setting:
     fp32_nodes: Collection[str] = ()
     before_int8: bool = False
     own_pairs: bool = False
+    shapes_vary: bool = False
 
 
 class Rewriter(Editor):

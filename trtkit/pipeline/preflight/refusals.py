@@ -120,9 +120,8 @@ def _require_fixed_sizes(workload: Workload) -> None:
 
 
 def _faults(model: ir.Model, workload: Workload, backend: Backend) -> list[Fault]:
-    is_ranged = any(ranges.min != ranges.max for profile in workload.profiles for ranges in profile.values())
     unusual = [node for node in model.graph.all_nodes() if not _is_everyday(node)]
-    faults = [fault for node in unusual for fault in _known_faults(node, backend, is_ranged)]
+    faults = [fault for node in unusual for fault in _known_faults(node, backend, workload.shapes_vary)]
     for node in () if backend.can.opset_18 else model.graph.all_nodes():
         if ignored := ignored_part(node):
             faults.append(Fault(node, f"it would ignore its {ignored}", _other_tensorrt(backend), elsewhere=True))

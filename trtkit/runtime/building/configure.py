@@ -7,6 +7,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
+from trtkit.core.threads import thread_count
 from trtkit.runtime.backend import Backend
 from trtkit.runtime.target import rtx_capabilities, target_of
 from trtkit.spec.options import BuilderOptions
@@ -41,6 +42,7 @@ def configure(backend: Backend, builder: Any, config: Any, options: BuilderOptio
     """Set the builder's config from the options, and fail on one that this TensorRT lacks."""
     require_options(backend, options)
     trt = backend.trt
+    builder.max_threads = thread_count()  # 8.6 compiles for a minute on each shape of INT8 product with a rescaled GELU
     if options.workspace is not None:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace)
     if options.optimization_level is not None:
