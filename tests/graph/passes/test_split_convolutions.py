@@ -34,6 +34,7 @@ def test_each_part_gets_a_convolution_and_keeps_its_name(cut):
 def test_other_cuts_are_left_alone():
     assert split("a, b = Split <axis = 2> (silu)", channels=64).count == 0
     assert split(CUTS["Slices"].replace("(silu, eight", "(silu, nine"), channels=31).count == 0
+    assert split(CUTS["Slices"].replace("eight", "nine")).count == 0
 
 
 def test_a_named_tensor_survives():

@@ -13,7 +13,7 @@ from trtkit.graph.layers import is_weighted, weight_of
 from trtkit.graph.passes.rewriter import Rewriter
 from trtkit.graph.patterns import integers, readers, scalar, shape_is_read
 
-MIN_CHANNELS = 8  # narrower convolutions leave the tensor cores idle
+MIN_CHANNELS = 8  # tensor cores take multiples of it. TensorRT 8.6 runs the parts of DEIMv2, which have 10, in FP32
 MAX_PARTS = 4
 _ELEMENTWISE = {
     "Add", "Clip", "Div", "Elu", "Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Mish", "Mul", "Relu",
@@ -70,9 +70,9 @@ def _parts(cut: ir.Node, weight_shape: Sequence[int]) -> list[Part]:
 
 
 def _tile(parts: Sequence[Part], channels: int) -> bool:
-    """Whether the parts hold each channel once, and are few and wide enough."""
+    """Whether the parts hold each channel once, and are few and of widths that run well."""
     starts, ends = [part[0] for part in parts], [part[1] for part in parts]
-    wide = all(end - start >= MIN_CHANNELS and value.uses() for start, end, value in parts)
+    wide = all(end > start and (end - start) % MIN_CHANNELS == 0 and value.uses() for start, end, value in parts)
     return 2 <= len(parts) <= MAX_PARTS and wide and [*starts, channels] == [0, *ends]
 
 
