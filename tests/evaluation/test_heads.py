@@ -17,6 +17,7 @@ from tests.evaluation import lookup, prepared
 from tests.evaluation.lookup import SIDE, evaluate
 from tests.evaluation.test_detection import CELLS, COUNT, IN_INPUT, PICTURE, TRUTH, corners
 from trtkit.evaluation.boxes.geometry import Boxes, hull
+from trtkit.evaluation.tasks.pose import Pose
 from trtkit.evaluation.tasks.rotated import rotated_overlap
 
 MAIN = {"pose": "keypoint_map", "instances": "mask_map", "rotated": "map"}
@@ -469,6 +470,17 @@ def test_an_error_in_the_prototypes_that_changes_no_mask_misses_no_gate(tmp_path
     outputs["output1"][:, 2:] *= -1
     other = lookup.model(tmp_path / "other.onnx", **outputs)
     assert evaluate(other, photos, good, max_drop=0.01, labels=labels).tasks[0].metric == "map"
+
+
+@pytest.mark.parametrize("form", ["raw", "final"])
+@pytest.mark.parametrize(("pixels", "passes"), [(0.02, True), (0.2, False)])
+def test_the_default_gate_feels_keypoints_that_move_by_a_little(form, pixels, passes):
+    outputs, feed = head("pose", form), {"images": np.zeros((COUNT, 3, SIDE, SIDE))}
+    judge = prepared.evaluator(feed, [head("pose", form)], with_tasks=True)
+    (outputs["output0"][:, 7::3] if form == "raw" else outputs["output0"][..., 6::3])[...] += pixels
+    figures = prepared.outcome(judge, outputs).accuracy.tasks[0].stand_ins
+    assert (figures["the change of the keypoints"] < Pose.default_drop) == passes
+    assert figures["the change of the boxes"] == pytest.approx(0, abs=1e-9)
 
 
 def test_the_gate_holds_the_boxes_beside_the_keypoints(tmp_path, photos):

@@ -27,7 +27,6 @@ BEST_BOXES = 20  # behind so many in its picture, the same goes for any box that
 ENOUGH_BOXES = 2 * 8 * CONFIDENT**2  # in squared scores: eight barely confident boxes on each side, or one sure one
 LIKELIEST = 100  # candidates in a picture, as many as COCO scores
 LEAST_SCORE = 1e-6  # near the least that FP16 holds
-_SHAPES = {"mask_map": "masks", "keypoint_map": "keypoints"}
 
 
 class Flips(StandIn):
@@ -130,5 +129,5 @@ class BoxChange(StandIn):
 
     def values(self, kept: Sequence[Array]) -> dict[str, float]:
         *errors, squares = np.sum(kept, 0).tolist()
-        names = [f"the change of the {_SHAPES.get(each.name, 'boxes')}" for each in self._criteria]
+        names = [f"the change of the {'masks' if each.name == 'mask_map' else 'boxes'}" for each in self._criteria]
         return {name: error / squares for name, error in zip(names, errors, strict=True) if squares >= ENOUGH_BOXES}

@@ -9,12 +9,13 @@ from pycocotools.cocoeval import Params
 from trtkit.core.arrays import Array, Arrays
 from trtkit.data.samples import Placement, Size
 from trtkit.evaluation.boxes.annotation import Annotation
-from trtkit.evaluation.boxes.geometry import CONFIDENT, Boxes, onto_picture
+from trtkit.evaluation.boxes.geometry import CONFIDENT, Boxes, Similarity, box_overlap, onto_picture
 from trtkit.evaluation.boxes.layout import Layout
 from trtkit.evaluation.boxes.precision import Criterion
 from trtkit.evaluation.boxes.recognition import LARGEST_FRACTION, Beside, Head, are_fractions
 from trtkit.evaluation.grids import WHOLE
 from trtkit.evaluation.sample import Sample
+from trtkit.evaluation.stand_ins import BoxChange
 from trtkit.evaluation.task import Output, Task, Unread, View
 from trtkit.evaluation.tasks.detect import Detect
 
@@ -56,17 +57,50 @@ def keypoint_similarity(got: Boxes, want: Boxes) -> Array:
     return np.asarray(np.where(counted, closeness, 0).sum(1) / counted.sum(1))
 
 
+def _nearness(got: Boxes, want: Boxes) -> Array:
+    """Return a similarity that falls with the distance, as an overlap does. That of COCO falls with its square."""
+    return np.asarray(1 - np.sqrt(np.abs(1 - keypoint_similarity(got, want))))
+
+
+class _PoseChange(BoxChange):
+    """The change of the boxes, and that of each confident candidate's keypoints against its own.
+
+    Past NMS a neighbour may have won, whose keypoints are other ones but no worse.
+    """
+
+    def __init__(self, task: "Pose") -> None:
+        super().__init__([Criterion()])
+        self._task = task
+
+    def measure(self, got: Arrays, want: Arrays, sample: Sample, answers: tuple[Boxes, Boxes]) -> Array:
+        task = self._task
+        sides = zip((got, want), task.confident_pairs(got, want, sample), strict=True)
+        with np.errstate(all="ignore"):
+            ours, theirs = (
+                task.placed(task.layout.candidates(each, sample)[rows], each, sample) for each, rows in sides
+            )
+            errors = np.fmin(np.square(2 * (1 - _nearness(ours, theirs))), 1)
+        squares = np.square(theirs.scores) * theirs.have_area
+        return np.array([*super().measure(got, want, sample, answers), squares @ errors, squares.sum()])
+
+    def values(self, kept: Sequence[Array]) -> dict[str, float]:
+        found, (errors, squares) = super().values([each[:2] for each in kept]), np.sum(kept, 0)[2:].tolist()
+        return {"the change of the keypoints": errors / squares, **found} if found and squares else found
+
+
 class Pose(Detect):
     """Each of the `points` is x and y, and perhaps a visibility."""
 
     kind = "pose"
     shapes = "boxes with keypoints"
     gated = ("map",)
+    default_drop = 0.012  # YOLOv8n loses 1.6 points of keypoint mAP at 0.021
     criteria = Criterion("keypoint_map", keypoint_similarity, lambda want: ~want.extras.visible.any(1), 20), Criterion()
 
     def __init__(self, layout: Layout, outputs: Sequence[Output], points: int, step: int) -> None:
         super().__init__(layout, outputs, f"{points} keypoint{'s' * (points > 1)}")
         self.points, self.step = points, step
+        self.stand_in = _PoseChange(self)
 
     @classmethod
     def find(cls, output: Output, others: Sequence[Output], given: bool) -> Task | None:
@@ -107,6 +141,9 @@ class Pose(Detect):
             areas[row] = each.area or areas[row]
             sigmas = sigmas if each.sigmas is None else each.sigmas
         return replace(boxes, extras=Keypoints(table[..., :2], table[..., 2] > 0, areas, sigmas, placement.size))
+
+    def smooth_similarities(self) -> Sequence[Similarity]:
+        return _nearness, box_overlap
 
     def unread(self, got: Arrays, want: Arrays, sample: Sample, confirmed: bool) -> Iterator[Unread]:
         """Yield the keypoints too: the similarity reads no visibility, and hardly feels one point among many."""
