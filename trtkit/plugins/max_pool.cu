@@ -34,6 +34,7 @@ __device__ void store(Half* target, float value) {
         top = max(top, 0), left = max(left, 0);                                                                     \
         float result = average ? 0.0f : load(plane[(long long)top * width + left]);                                 \
         for (int row = top; row < bottom; ++row)                                                                    \
+            _Pragma("unroll 1") /* windows are narrow */                                                            \
             for (int column = left; column < right; ++column) {                                                     \
                 float value = load(plane[(long long)row * width + column]);                                         \
                 result = average ? result + value : fmaxf(result, value);                                           \
