@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-import trtkit
+import trtkit.pipeline.compile
 from tests.evaluation import lookup, test_detection, test_heads
 from tests.evaluation.test_detection import photos  # noqa: F401
 from tests.support import detectors, models, pictures
