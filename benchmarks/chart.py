@@ -54,7 +54,8 @@ def compact(svg: str) -> str:
         r'(?s)<metadata>.*</metadata>|<g id="\S*">|</?g>| clip-path=".*?"|(?<=\.\d)\d{4,}| transform="rotate\(-0 .*?"'
     )
     svg = re.sub(r"\s*\n\s*", "\n", re.sub(rf"{idle}| font-family:.*?;", "", svg))
-    return svg.replace("<svg ", '<svg font-family="DejaVu Sans, sans-serif" ')
+    svg = re.sub(r"M (\S+ \S+)\nL (\S+) \S+\nL \S+ (\S+)\nL (\S+) \S+\nz\n", r"M\1H\2V\3H\4z", svg)  # a rectangle
+    return svg.replace("; text-anchor: start", "").replace("<svg ", '<svg font-family="DejaVu Sans, sans-serif" ')
 
 
 def main() -> None:

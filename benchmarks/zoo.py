@@ -39,7 +39,7 @@ ZOO = {
     "convnext_tiny": Entry("images", "imagenet", 32, (*CNN, *DYNAMIC)),
     "swin_tiny": Entry("images", "imagenet", 32, (*COMMON, *DYNAMIC)),
     "sst2": Entry("sst2-dev.tsv", "distilbert/distilbert-base-uncased-finetuned-sst-2-english", 32, COMMON),
-    "dinov2": Entry("images", "imagenet", 32, COMMON, labelled=False),
+    "dinov2": Entry("images", "imagenet", 32, (*COMMON, *DYNAMIC), labelled=False),
     "vit": Entry("images", "vit", 32, COMMON),
     "resnet50": Entry("images", "imagenet", 32, CNN),
     "resnet18": Entry("images", "imagenet", 32, CNN),
