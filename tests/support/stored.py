@@ -8,9 +8,13 @@ from pathlib import Path
 
 
 @cache
-def unpacked(name):
-    """Gives a folder with the files of that folder of tests/fixtures. Tests share it, so copy what you change."""
+def _archive():
     folder = Path(tempfile.mkdtemp(prefix="trtkit-fixtures-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    shutil.unpack_archive(Path(__file__).parents[1] / "fixtures" / name / "files.tar.xz", folder, filter="data")
+    shutil.unpack_archive(Path(__file__).parents[1] / "fixtures/files.tar.xz", folder, filter="data")
     return folder
+
+
+def unpacked(name):
+    """Gives a folder of the fixtures' archive. Tests share it, so copy what you change."""
+    return _archive() / name
