@@ -49,6 +49,8 @@ def test_your_own_preprocessing_is_taken_to_stretch():
     assert answer["boxes"][0]["box"] == [32, 16, 48, 24]
     with pytest.raises(trtkit.InputError, match="gives 64x128x3"):
         trtkit.run("squares.onnx", "a.png", preprocess=np.asarray)
+    with pytest.raises(trtkit.InputError, match="leaves none for the samples"):
+        trtkit.Predictor("squares.onnx", feed={"images": 1})(picture())
 
 
 def test_no_picture_is_lost(cli):

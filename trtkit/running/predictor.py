@@ -107,7 +107,9 @@ class Predictor(AbstractContextManager["Predictor"]):
     def _input(self) -> TensorSpec:
         """The input that takes the samples."""
         left = sorted((spec for spec in self._side.inputs if spec.name not in self._fed), key=lambda s: -len(s.shape))
-        if len(left) != 1:
+        if not left:
+            raise InputError("--feed gives every input its value, which leaves none for the samples.")
+        if len(left) > 1:
             others = " ".join(f"--feed {spec.name}:VALUE" for spec in left[1:])
             raise InputError(f"One input must be left for the samples, and the model has {len(left)}. Give {others}.")
         return left[0]
