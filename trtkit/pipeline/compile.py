@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 
 _TYPING = {True: "builder flags", False: "strong typing"}
 AUX_STREAMS = 3  # for four branches at once. Each costs memory, since branches that overlap cannot share theirs
-# Of the convolutions. YOLOv8n has a fifth beside its longest chain and gains 10%, and YOLOX-nano a quarter and 22%.
+# Of the convolutions. YOLOv8n has a fifth beside its longest chain and gains 12%, and YOLOX-nano a quarter and 22%.
 LEAST_SIDE_SHARE = 1 / 6
 
 

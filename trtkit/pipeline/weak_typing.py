@@ -35,9 +35,8 @@ def weak_typing(workload: Workload, model: ir.Model, plan: Plan, formats: set[Fo
     outputs = {name: list(map(name_of, nodes[name].outputs)) for name in (pinned & nodes.keys()) - quantized}
     flags = [str(each) for each in FORMATS.values() if each in formats]
     asks_for_fp16 = plan.half is FP16 and not backend.can.strong_typing and _has_int8_products(model)
-    return WeakTyping(
-        flags, outputs, nodes.keys(), _float_attention(model, workload.shapes_vary) if asks_for_fp16 else ()
-    )
+    halves = _float_attention(model, workload.shapes_vary) if asks_for_fp16 else ()
+    return WeakTyping(flags, outputs, nodes.keys(), halves)
 
 
 def _float_attention(model: ir.Model, shapes_vary: bool) -> set[str]:
@@ -46,10 +45,9 @@ def _float_attention(model: ir.Model, shapes_vary: bool) -> set[str]:
     Beside INT8 matrix products, TensorRT 8.6 runs those unfused and in FP32 unless they are pinned to FP16.
     A pin on the Softmax only slows the fused kernel. Pinned on three axes, with a range of shapes, they do not build.
     """
-    known = Analysis(model)
-    fit = (
-        each for each in find_attention(model) if not shapes_vary or len(known.shape(each.context.outputs[0]) or ()) > 3
-    )
+    fit, known = find_attention(model), Analysis(model)
+    if shapes_vary:
+        fit = [each for each in fit if len(known.shape(each.context.outputs[0]) or ()) > 3]
     blocks = ([each.scores, *each.masking, each.context, *each.layout()] for each in fit)
     return {name_of(node) for nodes in blocks if not any(map(_reads_int8, nodes)) for node in nodes}
 
