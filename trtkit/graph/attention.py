@@ -8,6 +8,7 @@ from trtkit.graph.edit import constant, name_of, operand
 from trtkit.graph.layers import Product, describe, is_weighted
 from trtkit.graph.ops import FLOAT, LAYOUT, QDQ
 from trtkit.graph.patterns import either_order, made_by, only_reader, readers
+from trtkit.graph.symbolic.analysis import Analysis, is_static
 
 _SELECTORS = ("Gather", "Slice", "Split")  # which take the values out of one projection for Q, K and V
 
@@ -41,6 +42,12 @@ class Attention:
         while (later := readers(nodes[-1].outputs[0])[0]) is not self.softmax:
             nodes.append(later)
         return nodes[1:]
+
+    def has_fixed_heads(self, known: Analysis) -> bool:
+        """Return whether the operands share a batch and heads, all else is fixed, and the Softmax is over the keys."""
+        shapes = [known.shape(value) or () for _, _, value in self.operands]
+        alike = all(len(shape) == 4 and shape[:2] == shapes[0][:2] and is_static(shape[1:]) for shape in shapes)
+        return alike and self.softmax.attributes.get_int("axis", -1) in (-1, 3)
 
     def path_to_result(self) -> list[ir.Value]:
         """The tensors from the second product to the one in which the heads are side by side again."""

@@ -45,8 +45,9 @@ def _float_attention(model: ir.Model, shapes_vary: bool) -> set[str]:
     Beside INT8 matrix products, TensorRT 8.6 runs those unfused and in FP32 unless they are pinned to FP16.
     A pin on the Softmax only slows the fused kernel. Pinned on three axes, with a range of shapes, they do not build.
     """
-    fit, known = find_attention(model), Analysis(model)
+    fit = find_attention(model)
     if shapes_vary:
+        known = Analysis(model)
         fit = [each for each in fit if len(known.shape(each.context.outputs[0]) or ()) > 3]
     blocks = ([each.scores, *each.masking, each.context, *each.layout()] for each in fit)
     return {name_of(node) for nodes in blocks if not any(map(_reads_int8, nodes)) for node in nodes}

@@ -29,13 +29,11 @@ def merge_heads(rewriter: Rewriter) -> int:
 
 def _is_plain(block: Attention, nodes: list[ir.Node], known: Analysis) -> bool:
     """Return whether the operands have the same batch and heads, and the scores are only scaled and rounded."""
-    scores = known.shape(block.scores.outputs[0]) or ()
     shapes = [known.shape(value) or () for _, _, value in block.operands]
-    alike = all(len(shape) == 4 and shape[:2] == scores[:2] and is_static(shape[1:]) for shape in shapes)
     steps = (node for node in nodes[1:-1] if node is not block.softmax)
     plain = all(_by_tensor(node, known) or scaling(node.outputs[0]) for node in steps)
-    varies = not is_static(scores) and not any(0 in shape for shape in shapes)
-    return alike and plain and varies and block.softmax.attributes.get_int("axis", -1) in (-1, 3)
+    varies = not is_static(shapes[0]) and not any(0 in shape for shape in shapes)
+    return block.has_fixed_heads(known) and plain and varies
 
 
 def _by_tensor(node: ir.Node, known: Analysis) -> bool:

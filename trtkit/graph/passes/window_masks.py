@@ -33,13 +33,11 @@ def windows_as_heads(rewriter: Rewriter) -> int:
 
 def _is_plain(block: Attention, known: Analysis) -> bool:
     """Return whether the operands are float tensors with the same batch and heads, and otherwise fixed sizes."""
-    shapes = [known.shape(value) or () for _, _, value in block.operands]
-    alike = all(len(shape) == 4 and shape[:2] == shapes[0][:2] and is_static(shape[1:]) for shape in shapes)
     direct = block.context.inputs[0] is block.softmax.outputs[0] and not made_by(
         block.scores.inputs[0], "DequantizeLinear"
     )
     same_scores = known.shape(block.softmax.inputs[0]) == known.shape(block.scores.outputs[0])
-    return alike and direct and same_scores and block.softmax.attributes.get_int("axis", -1) in (-1, 3)
+    return block.has_fixed_heads(known) and direct and same_scores
 
 
 def _scale_and_bias(block: Attention, known: Analysis) -> tuple[float, Array] | None:
