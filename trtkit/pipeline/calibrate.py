@@ -18,6 +18,7 @@ from trtkit.pipeline.scales import with_unscaled_in_float
 from trtkit.pipeline.splits import Splits, split_data, splits_for_tuned, without_check
 from trtkit.pipeline.storage.cache import CachedCalibration
 from trtkit.pipeline.storage.provenance import usable_cache
+from trtkit.pipeline.weak_typing import with_products_in_half
 from trtkit.quantization.dialect import Dialect
 from trtkit.quantization.existing import is_quantized, is_timing_only
 from trtkit.quantization.half_ranges import observed_tensors
@@ -62,7 +63,11 @@ def calibrate(spec: BuildSpec, workload: Workload, dialect: Dialect) -> Candidat
     if plan.half_io and spec.has_real_data:
         require_io_in_range(workload, splits.calibration)
     start = replace(start, plan=with_uncompared_in_fp32(start.plan, workload, check, splits.test))
-    return _candidate(spec, workload, start, cached, splits)
+    candidate = _candidate(spec, workload, start, cached, splits)
+    if not dialect.unsafe_pins:
+        return candidate
+    plan = with_products_in_half(candidate.recipe.plan, workload, precision)
+    return replace(candidate, recipe=replace(candidate.recipe, plan=plan))
 
 
 def recalibrate(spec: BuildSpec, candidate: Candidate) -> Candidate | None:

@@ -7,16 +7,19 @@ import onnx_ir as ir
 
 from trtkit.core import names
 from trtkit.core.ends import Ends
+from trtkit.core.reasons import Reason
 from trtkit.execution.workload import Workload
 from trtkit.graph.attention import find_attention
 from trtkit.graph.edit import name_of
 from trtkit.graph.ends.tensors import DECODING
 from trtkit.graph.symbolic.analysis import Analysis
-from trtkit.quantization.formats import FORMATS, FP16, Format
+from trtkit.quantization.formats import FORMATS, FP16, INT8, Format
 from trtkit.quantization.plan import Plan
 from trtkit.quantization.rewrite import pinned_nodes
+from trtkit.quantization.selection import select
 from trtkit.runtime.backend import Backend
 from trtkit.runtime.building.compile import WeakTyping
+from trtkit.spec.options import Precision
 
 log = logging.getLogger(__name__)
 
@@ -61,13 +64,35 @@ def _reads_int8(node: ir.Node) -> bool:
     return any(source.op_type == "DequantizeLinear" for source in node.predecessors())
 
 
+def _pins(plan: Plan, ends: Ends) -> list[str]:
+    """Return what must stay FP32 beside FP16."""
+    decoding = ["the decoding of boxes"] if ends.back and ends.back.candidates else []
+    return [*plan.fp32_nodes, *decoding] if plan.half is FP16 else []
+
+
+def with_products_in_half(plan: Plan, workload: Workload, precision: Precision) -> Plan:
+    """Keep FP16 for a convolutional model that has pins, by leaving its matrix products out of INT8.
+
+    Otherwise `without_unsafe_pins` would take it from every layer. A product that a glob asks for stays.
+    """
+    int8 = plan.only(INT8)
+    kinds = {layer.origin: layer.op_type for layer in workload.layers.values()}
+    products = [name for name in int8.quantized if not kinds.get(name, "MatMul").startswith("Conv")]
+    if not _pins(plan, workload.ends) or all(kinds.get(name) == "Gemm" for name in products):
+        return plan
+    if select(workload.original, precision, workload.removed_nodes).quantized.keys() & products:
+        return plan
+    reason = "TensorRT 8.6 takes no INT8 matrix product beside FP16 and FP32 nodes"
+    rest = plan.with_float(products, Reason.PLACEMENT, reason)
+    return rest if 2 * rest.only(INT8).share(workload.work) > int8.share(workload.work) else plan
+
+
 def without_unsafe_pins(model: ir.Model, plan: Plan, ends: Ends, backend: Backend) -> Plan:
     """Drop FP16 from a plan that TensorRT 8.6 would build wrongly.
 
     It gives wrong answers where FP32 pins, FP16 and INT8 matrix products meet in one compiled subgraph.
     """
-    pinned = [*plan.fp32_nodes, *["the decoding of boxes"] * bool(ends.back and ends.back.candidates)]
-    if backend.can.strong_typing or plan.half is not FP16 or not pinned or not _has_int8_products(model):
+    if backend.can.strong_typing or not (pinned := _pins(plan, ends)) or not _has_int8_products(model):
         return plan
     log.warning(
         "The engine is built without FP16, since %s must stay FP32, and %s can give wrong answers when such nodes meet "

@@ -16,18 +16,19 @@ class Dialect:
 
     With `int8_attention`, attention in a graph with Q/DQ pairs fuses only if it is quantized too. `forms` are
     those that the optimizer's passes may need. With `needs_streams`, branches run one after another unless it is
-    given auxiliary streams.
+    given auxiliary streams. With `unsafe_pins`, FP32 nodes, FP16 and INT8 matrix products may not all meet.
     """
 
     opset: int
     int8_attention: bool
     forms: tuple[Form, ...] = ()
     needs_streams: bool = False
+    unsafe_pins: bool = False
 
 
 # TensorRT 8.6 runs float attention unfused and in TF32 there, which takes six times as long as its INT8 kernel.
 # It fuses Swin's attention only with the scale on the scores, where the guide of TensorRT 11 wants that on Q or K.
-PORTABLE = Dialect(OPSET, int8_attention=True, forms=get_args(Form), needs_streams=True)
+PORTABLE = Dialect(OPSET, int8_attention=True, forms=get_args(Form), needs_streams=True, unsafe_pins=True)
 # What every TensorRT from 10 on reads.
 TYPED = Dialect(opset=GELU_OPSET, int8_attention=False)
 

@@ -261,6 +261,30 @@ OPTIMIZED = [
         **WINDOW_WEIGHTS,
     ),
     case(
+        "undone Concats",
+        ROWS,
+        """twice = Mul (x, two)  both = Concat <axis = 2> (x, twice)  one_of = Unsqueeze (both, i0)
+        again = Gather <axis = 0> (one_of, last)  a, b = Split <axis = -1> (again, halves)  y = Sub (a, b)""",
+        last=-1,
+        halves=[8, 8],
+    ),
+    case(
+        "undone Concats",
+        ROWS,
+        """a = Unsqueeze (x, i2)  b = Tanh (a)  all = Concat <axis = -2> (a, b, a)  c = Slice (all, i1, i2, i2)
+        d = Gather <axis = 2> (all, last)  e = Gather <axis = 2> (all, second)  f = Squeeze (c, i2)
+        y = Sum (d, e, f)""",
+        last=-1,
+        second=1,
+    ),
+    case(
+        "long TopKs",
+        "float[N, 1, 8000] x",
+        """tied = Floor (x)  best, order = TopK <axis = 2, largest = 1> (tied, many)  places = Cast <to = 1> (order)
+        y = Concat <axis = 2> (best, places)""",
+        many=[300],
+    ),
+    case(
         "GELU epilogues",
         ROWS,
         """h = MatMul (x, w)  b = Add (h, gain)  a = Div (b, root)  e = Erf (a)  gate = Add (e, one)

@@ -17,6 +17,7 @@ from trtkit.graph.passes.fold_constants import fold_constants
 from trtkit.graph.passes.gelu import GELU_OPSET, fuse_gelus
 from trtkit.graph.passes.gelu_epilogue import gelus_as_epilogues
 from trtkit.graph.passes.grouped_depthwise import group_depthwise
+from trtkit.graph.passes.long_top_k import shorten_top_k
 from trtkit.graph.passes.masks import narrow_masks
 from trtkit.graph.passes.merged_heads import merge_heads
 from trtkit.graph.passes.normalizations import RMS_OPSET, fuse_layer_norms, fuse_rms_norms
@@ -27,13 +28,14 @@ from trtkit.graph.passes.row_moves import gather_moved_rows
 from trtkit.graph.passes.space_to_depth import stack_by_transpose
 from trtkit.graph.passes.split_convolutions import split_convolutions
 from trtkit.graph.passes.split_projections import split_projections
+from trtkit.graph.passes.undone_concats import skip_undone_concats
 from trtkit.graph.passes.unread_rows import skip_unread_rows
 from trtkit.graph.passes.window_masks import windows_as_heads
 
 LEAST_OPSET = 13  # the passes read and write operators in the form that they have from here on
 _SINCE = {"LayerNormalization": 17, "Gelu": GELU_OPSET, "RMSNormalization": RMS_OPSET}
 
-Form = Literal["scaled scores", "flat INT8", "one bias", "three axes", "tanh epilogue"]
+Form = Literal["scaled scores", "flat INT8", "one bias", "three axes", "short TopK", "tanh epilogue"]
 """A form of graph that only some TensorRTs make fast."""
 
 
@@ -88,6 +90,7 @@ PASSES = (
     Pass("split-convolutions", "split convolutions", split_convolutions, either_way=True),
     Pass("dfl-tails", "DFL tails", weigh_bins_in_place),
     Pass("row-moves", "rolls and merges", gather_moved_rows, either_way=True),
+    Pass("undone-concats", "undone Concats", skip_undone_concats, late=True),
     Pass("unread-rows", "products with unread rows", skip_unread_rows, either_way=True, late=True),
     Pass("flat-products", "flattened products", flatten_products, either_way=True, late=True),
     Pass("flat-projections", "flattened projections", flatten_projections, True, needs="flat INT8", late=True),
@@ -95,5 +98,6 @@ PASSES = (
     Pass("projection-shortcuts", "projection shortcuts", merge_shortcuts, either_way=True, late=True),
     Pass("window-masks", "window masks", windows_as_heads, either_way=True, needs="one bias", late=True),
     Pass("merged-heads", "merged heads", merge_heads, either_way=True, needs="three axes", late=True),
+    Pass("long-top-k", "long TopKs", shorten_top_k, either_way=True, needs="short TopK", late=True),
     Pass("gelu-epilogues", "GELU epilogues", gelus_as_epilogues, needs="tanh epilogue", late=True, exact=False),
 )
