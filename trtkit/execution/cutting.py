@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import onnx_ir as ir
 
 from trtkit.execution.onnx_runner import part_for
-from trtkit.execution.stages import can_cross, reads
-from trtkit.graph.edit import name_of
+from trtkit.execution.stages import can_cross
+from trtkit.graph.edit import name_of, reads
 from trtkit.graph.inference import infer_types
 from trtkit.graph.layers import is_weighted
 from trtkit.graph.weights import is_large, mark_large

@@ -13,8 +13,7 @@ import onnx
 import onnx_ir as ir
 
 from trtkit.core.arrays import Array
-from trtkit.graph.edit import name_of
-from trtkit.graph.ops import subgraphs
+from trtkit.graph.edit import name_of, reads
 
 STAGE_BYTES = 96 << 20  # of weights in FP32
 
@@ -74,13 +73,6 @@ class StagedSession:
 def _info(value: ir.Value) -> onnx.ValueInfoProto:
     assert value.dtype is not None
     return onnx.helper.make_tensor_value_info(name_of(value), int(value.dtype), None)
-
-
-def reads(node: ir.Node) -> Iterator[ir.Value]:
-    """Yield the main graph's values that a node reads, also from inside its branches."""
-    inner = [each for graph in subgraphs(node) for each in (graph, *graph.subgraphs())]
-    nested = [value for graph in inner for value in (*graph.outputs, *(v for each in graph for v in each.inputs))]
-    return (value for value in (*node.inputs, *nested) if value is not None and value.graph is node.graph)
 
 
 def can_cross(value: ir.Value) -> bool:

@@ -57,6 +57,12 @@ def all_operands(node: ir.Node) -> list[ir.Value]:
     return [value for each in with_inner(node) for value in each.inputs if value is not None]
 
 
+def reads(node: ir.Node) -> Iterator[ir.Value]:
+    """Yield the values of its own graph that a node reads, also from inside its branches."""
+    returned = (value for each in with_inner(node) for graph in subgraphs(each) for value in graph.outputs)
+    return (value for value in (*all_operands(node), *returned) if value.graph is node.graph)
+
+
 def upstream(starts: Iterable[ir.Value | None], through: Callable[[ir.Node], bool]) -> Iterator[ir.Value]:
     """Yield these tensors and all that they are computed from, going only `through` some nodes."""
     seen = {value for value in starts if value is not None}

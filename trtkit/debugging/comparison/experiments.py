@@ -1,6 +1,6 @@
 """Two experiments on a model: running each node on given inputs, and planting one error to see what it does."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +11,7 @@ from trtkit.core.arrays import Array, Arrays
 from trtkit.data.tensor_files.encoding import widen
 from trtkit.debugging.comparison.difference import error_of
 from trtkit.execution.onnx_runner import OnnxRunner
-from trtkit.graph.edit import Editor, name_of, redirect, tensors
+from trtkit.graph.edit import Editor, name_of, reads, redirect, tensors
 
 Edge = tuple[str, int]
 """A node's name, and which of its inputs."""
@@ -24,12 +24,6 @@ class Fault:
     tensor: str
     edges: Sequence[Edge]
     delta: Array
-
-
-def reads(node: ir.Node) -> Iterator[ir.Value]:
-    """Yield a node's inputs, and the outer tensors that its subgraphs use."""
-    for inner in ir.traversal.RecursiveGraphIterator([node]):  # type: ignore[arg-type]
-        yield from (value for value in inner.inputs if value is not None and value.graph is node.graph)
 
 
 def replay(model: ir.Model, names: Collection[str], given: Arrays, on_edges: Mapping[Edge, Array]) -> dict[str, Array]:

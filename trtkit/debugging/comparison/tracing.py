@@ -12,11 +12,11 @@ import onnx_ir as ir
 from trtkit.core.arrays import Array, Arrays, peak
 from trtkit.core.errors import TrtkitError
 from trtkit.debugging.comparison.difference import gap, norm, without_masks
-from trtkit.debugging.comparison.experiments import Edge, reads, replay
+from trtkit.debugging.comparison.experiments import Edge, replay
 from trtkit.debugging.comparison.results import Suspect
 from trtkit.debugging.comparison.sides import TracedSide
 from trtkit.debugging.dumping.pairs import Grid, origin
-from trtkit.graph.edit import name_of, tensors
+from trtkit.graph.edit import name_of, reads, tensors
 
 log = logging.getLogger(__name__)
 
