@@ -180,11 +180,9 @@ class Evaluator:
         def run(item: tuple[Case, Sequence[Expected]]) -> tuple[Case, Sequence[Expected], Arrays]:
             return *item, runner.run(item[0].batch.feed)
 
-        def runs() -> Generator[tuple[Case, Sequence[Expected], Arrays], None, None]:
-            yield from map_ahead(run, cases, runner.workers)
-
+        cases = self._cases(preview := self._preview() if stops else ())
         # After an error too, their threads must have ended before an engine is closed.
-        with closing(self._cases(preview := self._preview() if stops else ())) as cases, closing(runs()) as results:
+        with closing(cases), closing(map_ahead(run, cases, runner.workers)) as results:
             for done, (case, expected, got) in enumerate(results, 1):
                 tallies[case.batch.convention].add(case, expected, got)
                 advance(case.batch.count)
