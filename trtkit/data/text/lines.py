@@ -1,6 +1,5 @@
 """Lines of text as samples: token ids, with their mask, types and positions."""
 
-import logging
 import re
 from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
@@ -17,8 +16,6 @@ from trtkit.data.text.pairs import Pairs
 from trtkit.data.text.reading import read_texts
 from trtkit.data.text.tokenizer import Tokenizer
 from trtkit.spec.data import TextFile
-
-log = logging.getLogger(__name__)
 
 DEFAULT_LENGTH = 512  # where neither the model nor --shape gives one: the most that BERT and its like take
 
