@@ -7,6 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -34,6 +35,12 @@ class Gelu:
     result: ir.Value
     approximate: bool
     nodes: list[ir.Node]
+
+    def step(self, rewriter: Rewriter, op_type: str, *inputs: ir.Value | float) -> ir.Value:
+        """Add a node of another spelling. A plain number gets the source's type."""
+        dtype = (self.source.dtype or FLOAT).numpy()
+        operands = [each if isinstance(each, ir.Value) else np.array(each, dtype) for each in inputs]
+        return rewriter.add(op_type, operands, self.nodes, op_type.lower())
 
 
 def fuse_gelus(rewriter: Rewriter) -> int:
@@ -138,10 +145,7 @@ def _as_operator(rewriter: Rewriter, gelu: Gelu) -> ir.Value:
 
 
 def _as_pieces(rewriter: Rewriter, gelu: Gelu) -> ir.Value:
-    def step(op_type: str, *inputs: ir.Value | float) -> ir.Value:
-        operands = [each if isinstance(each, ir.Value) else np.float32(each) for each in inputs]
-        return rewriter.add(op_type, operands, gelu.nodes, op_type.lower())
-
+    step = partial(gelu.step, rewriter)
     if gelu.approximate:
         bounded = step("Clip", gelu.source, -SATURATED, SATURATED)  # the cube would overflow FP16
         slope = step("Add", step("Mul", step("Mul", bounded, bounded), ROOT * CUBIC), ROOT)

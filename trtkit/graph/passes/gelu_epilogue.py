@@ -4,7 +4,8 @@ With the Erf form the layer takes up to twice as long, in FP16 and in INT8. The 
 which is FP16's own rounding of a 1.
 """
 
-import numpy as np
+from functools import partial
+
 import onnx_ir as ir
 
 from trtkit.graph.edit import constant, source_of
@@ -42,11 +43,6 @@ def _is_smoothed(value: ir.Value) -> bool:
 
 def _tanh_form(rewriter: Rewriter, gelu: Gelu) -> ir.Value:
     """Spell the cube with Pow, as TensorRT matches no other way. Should it overflow, the Tanh is still right."""
-    dtype = (gelu.source.dtype or ir.DataType.FLOAT).numpy()
-
-    def step(op_type: str, *inputs: ir.Value | float) -> ir.Value:
-        operands = [each if isinstance(each, ir.Value) else np.array(each, dtype) for each in inputs]
-        return rewriter.add(op_type, operands, gelu.nodes, op_type.lower())
-
+    step = partial(gelu.step, rewriter)
     bent = step("Add", gelu.source, step("Mul", step("Pow", gelu.source, 3), CUBIC))
     return step("Mul", step("Mul", gelu.source, 0.5), step("Add", step("Tanh", step("Mul", bent, ROOT)), 1))
