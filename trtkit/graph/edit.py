@@ -25,6 +25,13 @@ def name_of(item: ir.Value | ir.Node) -> str:
     return item.name
 
 
+def producer_of(value: ir.Value) -> ir.Node:
+    """Return the node behind a tensor that is known to be computed."""
+    node = value.producer()
+    assert node is not None
+    return node
+
+
 def operand(node: ir.Node, index: int) -> ir.Value | None:
     """Return a node's input, or None if it is left out."""
     return node.inputs[index] if index < len(node.inputs) else None

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from trtkit.graph.edit import Editor, cast_after, constant, name_of, operand, redirect, source_of
+from trtkit.graph.edit import Editor, cast_after, constant, name_of, operand, producer_of, redirect, source_of
 from trtkit.graph.layers import weight_of
 from trtkit.graph.ops import FLOAT, HALF_TYPES, LAYOUT
 from trtkit.graph.opsets import opset_of
@@ -108,7 +108,7 @@ def _compute_factors(edit: "NodeEditor") -> None:
     op_type, stored = ("Abs", factors) if factors.min() >= 0 else ("Neg", -factors)
     numbers = edit.editor.constant(f"{mul.name}/factors", stored)
     mul.replace_input_with(1, computed := edit.editor.insert(mul, op_type, [numbers], f"{mul.name}/{op_type}"))
-    edit.added.append(_producer(computed))
+    edit.added.append(producer_of(computed))
 
 
 class NodeEditor:
@@ -123,7 +123,7 @@ class NodeEditor:
         name = f"{self.node.name}/{op_type}"
         result = self.editor.insert(self.node, op_type, self._values(inputs), name, dtype, **attributes)
         result.shape = None
-        self.added.append(_producer(result))
+        self.added.append(producer_of(result))
         return result
 
     def become(self, op_type: str, *inputs: Operand) -> None:
@@ -144,19 +144,13 @@ class NodeEditor:
                 narrow = cast_after(value, value.dtype, f"{self.node.name}/narrow", self.editor)
                 value.name, narrow.name, value.type = self.editor.name(f"{name}_fp32"), name, ir.TensorType(FLOAT)
                 redirect(value, narrow, uses)
-                self.added.append(_producer(narrow))
+                self.added.append(producer_of(narrow))
 
     def _values(self, inputs: tuple[Operand, ...]) -> list[ir.Value | None]:
         like = inputs[0].dtype if isinstance(inputs[0], ir.Value) else None
         arrays = [np.array(each, (like or FLOAT).numpy()) if isinstance(each, int | float) else each for each in inputs]
         name, graph = f"{self.node.name}/constant", self.node.graph
         return [x if isinstance(x, ir.Value | None) else self.editor.constant(name, x, graph) for x in arrays]
-
-
-def _producer(value: ir.Value) -> ir.Node:
-    node = value.producer()
-    assert node is not None
-    return node
 
 
 def _integers(*values: int) -> np.ndarray[Any, Any]:

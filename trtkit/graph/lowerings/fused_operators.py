@@ -60,7 +60,7 @@ def _layer_norm(op: Expansion, x: ir.Value, first: int) -> ir.Value:
 
 def _rms_norm(op: Expansion, x: ir.Value, scale: int, epsilon: float) -> ir.Value | None:
     axis = op.node.attributes.get_int("axis", -1)
-    axes = list(range(axis, 0 if axis < 0 else len(op.rewriter.known.shape(x) or ())))
+    axes = list(range(axis, 0 if axis < 0 else op.rewriter.known.rank(x)))
     if not axes:
         return None
     mean = op.reduce("ReduceMean", op("Pow", x, 2.0), axes)

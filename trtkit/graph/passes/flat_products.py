@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from trtkit.graph.edit import name_of
+from trtkit.graph.edit import name_of, producer_of
 from trtkit.graph.ops import ELEMENTWISE, QDQ
 from trtkit.graph.passes.rewriter import Rewriter
 from trtkit.graph.patterns import constant_shape, made_by, readers
@@ -28,7 +28,7 @@ class _Rows(NamedTuple):
 
 def flatten_products(rewriter: Rewriter) -> int:
     """Flatten the products on four axes or more."""
-    return _flatten(rewriter, lambda source: len(rewriter.known.shape(source) or ()) > 3)
+    return _flatten(rewriter, lambda source: rewriter.known.rank(source) > 3)
 
 
 def flatten_projections(rewriter: Rewriter) -> int:
@@ -37,7 +37,7 @@ def flatten_projections(rewriter: Rewriter) -> int:
     def is_shared(source: ir.Value) -> bool:
         products = sum(node.op_type == "MatMul" for node in readers(source))
         quantized = rewriter.setting.before_int8 or made_by(source, "DequantizeLinear")
-        return bool(quantized) and products > 1 and len(rewriter.known.shape(source) or ()) == 3
+        return bool(quantized) and products > 1 and rewriter.known.rank(source) == 3
 
     return _flatten(rewriter, is_shared)
 
@@ -98,8 +98,7 @@ def _with_quantization(product: ir.Node, sources: dict[ir.Node, list[ir.Value]])
 def _unflattened(rewriter: Rewriter, found: _Rows) -> ir.Value:
     """Give the rows their leading axes again, which are read from the root if several of them vary."""
     rows, shape, root = found
-    node = rows.producer()
-    assert node is not None
+    node = producer_of(rows)
     if (fixed := constant_shape((), shape)) is not None:
         return rewriter.add("Reshape", [rows, fixed], [node], "unflattened")
     ends = [np.array([end], np.int64) for end in (0, -1)]

@@ -39,7 +39,7 @@ def _simplify(rewriter: Rewriter, node: ir.Node) -> None:
         node.op_type, node.attributes["to"] = "Cast", ir.AttrInt64("to", dtype)
         node.resize_inputs(1)
     elif node.op_type == "Reshape" and (source := _transposed_in_pieces(rewriter, node)):
-        rank = len(known.shape(source) or ())
+        rank = known.rank(source)
         node.op_type = "Transpose"
         node.attributes.clear()
         node.attributes["perm"] = ir.AttrInt64s("perm", [*range(rank - 2), rank - 1, rank - 2])

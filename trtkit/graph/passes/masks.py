@@ -91,7 +91,7 @@ class _Masks:
             raise NoMaskError
         scores, live, self._masking = split.rest, None, _maker(logits)
         if split.level is not None:
-            if len(self._known.shape(split.level) or ()) < -axis:
+            if self._known.rank(split.level) < -axis:
                 raise NoMaskError
             level = self._unrepeater(self._known.shape(scores) or ()).of(split.level)
             hidden = self._add("Less", level, self._best(level, axis))
@@ -156,7 +156,7 @@ class _Masks:
         product = only_reader(guarded, "MatMul")
         if live is None:
             guarded.replace_all_uses_with(weights)
-        elif product and axis == -1 and product.inputs[1] is not guarded and self._is_matrix(product.inputs[1]):
+        elif product and axis == -1 and product.inputs[1] is not guarded and self._known.rank(product.inputs[1]) > 1:
             product.replace_input_with(0, weights)
             if not self._clear_after_projection(product, live, guard):
                 self._rewriter.follow(product.outputs[0], "Mul", [live], guard, "live_rows")
@@ -186,9 +186,6 @@ class _Masks:
         by_token = self._add("Cast", self._add("Squeeze", live, (1,)), to=ir.DataType.BOOL)
         rewriter.follow(last.outputs[0], "Where", [by_token, bias or np.float32(0)], guard, "live_rows", position=1)
         return True
-
-    def _is_matrix(self, value: ir.Value | None) -> bool:
-        return len(self._known.shape(value) or ()) > 1
 
     def ask_levels(self, node: ir.Node) -> None:
         """Let a node that only tests or measures a mask read its levels, so that the huge constant is left unused."""

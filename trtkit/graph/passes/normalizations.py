@@ -67,10 +67,8 @@ def _first_axis(mean: ir.Node, known: Analysis) -> int | None:
     axes, source = integers(mean, "axes", 1), mean.inputs[0]
     if not axes or source is None or not mean.attributes.get_int("keepdims", 1):
         return None
-    rank = len(known.shape(source) or ())
-    return (
-        -len(axes) if sorted(axis - rank if axis >= 0 else axis for axis in axes) == [*range(-len(axes), 0)] else None
-    )
+    from_the_end = sorted(axis - known.rank(source) if axis >= 0 else axis for axis in axes)
+    return -len(axes) if from_the_end == [*range(-len(axes), 0)] else None
 
 
 def _squared(node: ir.Node) -> ir.Value | None:

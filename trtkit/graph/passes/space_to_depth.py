@@ -61,7 +61,7 @@ def _rewrite(rewriter: Rewriter, concat: ir.Node) -> bool:
 def _lattice(value: ir.Value | None, known: Analysis) -> _Lattice:
     """It has no rows or no columns where their number is not fixed."""
     if (node := made_by(value, "Slice")) is None or not (cuts := fixed_cuts(node, known)) or cuts.keys() - {2, 3}:
-        is_map = len(known.shape(value) or ()) == 4
+        is_map = known.rank(value) == 4
         height, width = (known.size(value, axis) or 0 for axis in (2, 3))
         return _Lattice(value if is_map else None, [], range(height), range(width))
     source, slices, rows, columns = _lattice(node.inputs[0], known)

@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from trtkit.core.arrays import Array
-from trtkit.graph.edit import constant, name_of
+from trtkit.graph.edit import constant, name_of, producer_of
 from trtkit.graph.inference import is_standard
 from trtkit.graph.ops import is_random, subgraphs
 from trtkit.graph.symbolic.algebra import Algebra, Bounds, ShapeError, Size
@@ -67,6 +67,10 @@ class Analysis:
     def shape(self, tensor: ir.Value | None) -> Shape | None:
         """Return a tensor's sizes, as numbers or expressions, or None if not even its rank is known."""
         return self._of(tensor).shape
+
+    def rank(self, tensor: ir.Value | None) -> int:
+        """Return a tensor's number of axes, or 0 if that is not known."""
+        return len(self.shape(tensor) or ())
 
     def size(self, tensor: ir.Value | None, axis: int) -> int | None:
         """Return the size of one axis, if it is fixed."""
@@ -261,8 +265,7 @@ def _upstream(
         if is_known(waiting[-1]):
             waiting.pop()
             continue
-        node = waiting[-1].producer()
-        assert node is not None
+        node = producer_of(waiting[-1])
         if lacking := [value for value in sources(node) if not is_known(value)]:
             waiting += lacking
         else:
