@@ -202,7 +202,17 @@ class Detect(Task):
 
     def confident_pairs(self, got: Arrays, want: Arrays, sample: Sample) -> tuple[Array, Array]:
         """Return the model's and the reference's rows for its confident boxes. A lost box counts in the metric."""
+        return self._paired(self.layout.candidates(got, sample), self.layout.candidates(want, sample))
+
+    def confident_boxes(
+        self, got: Arrays, want: Arrays, sample: Sample, most: int | None = None
+    ) -> tuple[Boxes, Boxes]:
+        """Return the boxes of the `confident_pairs`, placed in the picture."""
         ours, theirs = self.layout.candidates(got, sample), self.layout.candidates(want, sample)
+        rows, places = self._paired(ours, theirs)
+        return self.placed(ours[rows[:most]], got, sample), self.placed(theirs[places[:most]], want, sample)
+
+    def _paired(self, ours: Boxes, theirs: Boxes) -> tuple[Array, Array]:
         sure = np.flatnonzero(theirs.scores >= CONFIDENT)
         if self.layout.needs_nms and len(ours) == len(theirs):  # each candidate keeps its place
             return sure, sure

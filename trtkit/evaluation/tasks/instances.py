@@ -204,10 +204,7 @@ class Instances(Detect):
         if got[self.prototypes].shape != want[self.prototypes].shape:
             yield self.prototypes, got[self.prototypes], want[self.prototypes]
             return
-        ours, theirs = (
-            self.placed(self.layout.candidates(each, sample)[rows[:MAX_BOXES]], each, sample)
-            for each, rows in zip((got, want), self.confident_pairs(got, want, sample), strict=True)
-        )
+        ours, theirs = self.confident_boxes(got, want, sample, MAX_BOXES)
         pixels = [np.stack(pair).reshape(2, -1) for pair in _probabilities(ours, theirs)]
         first, second = np.hstack([np.zeros((2, 0)), *pixels])[..., np.newaxis]
         yield self.prototypes, first, second

@@ -73,12 +73,8 @@ class _PoseChange(BoxChange):
         self._task = task
 
     def measure(self, got: Arrays, want: Arrays, sample: Sample, answers: tuple[Boxes, Boxes]) -> Array:
-        task = self._task
-        sides = zip((got, want), task.confident_pairs(got, want, sample), strict=True)
         with np.errstate(all="ignore"):
-            ours, theirs = (
-                task.placed(task.layout.candidates(each, sample)[rows], each, sample) for each, rows in sides
-            )
+            ours, theirs = self._task.confident_boxes(got, want, sample)
             errors = np.fmin(np.square(2 * (1 - _nearness(ours, theirs))), 1)
         squares = np.square(theirs.scores) * theirs.have_area
         return np.array([*super().measure(got, want, sample, answers), squares @ errors, squares.sum()])
