@@ -31,8 +31,9 @@ def absorbs_shift(node: ir.Node) -> bool:
     return bool(bias_slot(node)) and not any(node.attributes.get_ints("pads", ())) and not (pads_itself and has_window)
 
 
-def add_to_bias(editor: Editor, slot: Slot, change: Array) -> None:
+def add_to_bias(editor: Editor, slot: Slot | None, change: Array) -> None:
     """Give the slot a constant of its own, since the old one may be shared."""
+    assert slot is not None
     node, index = slot
     bias = constant(operand(node, index))
     node.resize_inputs(max(len(node.inputs), index + 1))

@@ -4,6 +4,7 @@ import onnx_ir as ir
 
 from trtkit.core.errors import InputError
 from trtkit.graph.edit import constant, operand
+from trtkit.graph.ops import QDQ
 
 TIMING_ONLY = "trtkit INT8 calibrated on random data: timing only"
 _TIMING_ONLY_KEY = "trtkit.timing_only"
@@ -35,14 +36,14 @@ def is_quantized(model: ir.Model) -> bool:
                 f"The model is already quantized, in a form that TensorRT cannot use: node '{node.name}' {reason}. "
                 "Give trtkit the float model, with --int8."
             )
-        found |= node.op_type in ("QuantizeLinear", "DequantizeLinear")
+        found |= node.op_type in QDQ
     return found
 
 
 def _unusable(node: ir.Node) -> str | None:
     if node.op_type in _INTEGER_OPS or node.op_type.startswith("QLinear"):
         return f"is a {node.op_type}, where only Q/DQ pairs will do"
-    if node.op_type not in ("QuantizeLinear", "DequantizeLinear"):
+    if node.op_type not in QDQ:
         return None
     quantized = node.outputs[0] if node.op_type == "QuantizeLinear" else node.inputs[0]
     zero, scale = constant(operand(node, 2)), constant(operand(node, 1))

@@ -157,7 +157,7 @@ class _Rescaler:
         spread[0, channels], spread[1, channels] = scales, 0 if shift is None else shift
         self._fold(folds, spread[0])
         if shift is not None:
-            self._add_to_bias(bias_slot(node), -spread[1])
+            add_to_bias(self._editor, bias_slot(node), -spread[1])
         self._undo(block.path_to_result()[-1], None, scales, shift)
         self._rename([node.outputs[0], *path, *block.path_to_result()])
 
@@ -181,7 +181,7 @@ class _Rescaler:
         elif scales is not None:
             result = self._insert(self._first_reader(value), "Mul", value, name, 1 / scales, reader)
         if shift is not None and bias and result is value:
-            self._add_to_bias(bias, -np.broadcast_to(shift, reader.inputs))
+            add_to_bias(self._editor, bias, -np.broadcast_to(shift, reader.inputs))
             changed = [value, *changed]
         elif shift is not None and may_insert:
             result = self._insert(self._first_reader(value), "Add", result, name, -shift, reader)
@@ -200,7 +200,7 @@ class _Rescaler:
                 self._replace(node, 1, partial(_with_columns_scaled, layer, scales))
             if shift is not None:
                 columns = layer.per_column(np.broadcast_to(shift, layer.inputs))[..., None]
-                self._add_to_bias(bias_slot(node), (layer.as_matrix(weight_of(node)) @ columns).reshape(-1))
+                add_to_bias(self._editor, bias_slot(node), (layer.as_matrix(weight_of(node)) @ columns).reshape(-1))
 
     def _first_reader(self, value: ir.Value) -> ir.Node:
         nodes = {node for node, _ in smoothed_readers(value)}
@@ -211,10 +211,6 @@ class _Rescaler:
     ) -> ir.Value:
         fixed = self._editor.constant(f"{name}/factors", _by_channel(numbers, reader))
         return self._editor.insert(before, op_type, [value, fixed], f"{name}/rescale")
-
-    def _add_to_bias(self, slot: Slot | None, change: Array) -> None:
-        assert slot is not None
-        add_to_bias(self._editor, slot, change)
 
     def _replace(self, node: ir.Node, index: int, change: Callable[[Array], Array]) -> None:
         made = self._make_weight(f"{name_of(node)}/rescaled_{index}", node.inputs[index], change)

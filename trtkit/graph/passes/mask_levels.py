@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtkit.core.arrays import Array
-from trtkit.graph.edit import constant
+from trtkit.graph.edit import constant, upstream
 from trtkit.graph.ops import FLOAT
 from trtkit.graph.passes.rewriter import Rewriter
 from trtkit.graph.patterns import either_order, made_by, scalar
@@ -66,13 +66,11 @@ def _fill(node: ir.Node) -> Array | None:
 
 def _float_sources(value: ir.Value) -> list[ir.Node]:
     """Return the nodes that compute a float tensor from the last layers, integers and conditions."""
-    seen, waiting = dict[ir.Node, None](), [value]
-    while waiting:
-        node = (each := waiting.pop()).producer()
-        if node is not None and node not in seen and each.dtype == FLOAT and node.op_type in _CARRYING:
-            seen[node] = None
-            waiting += filter(None, node.inputs)
-    return list(seen)
+
+    def carries(node: ir.Node) -> bool:
+        return node.op_type in _CARRYING and node.outputs[0].dtype == FLOAT
+
+    return [node for each in upstream([value], carries) if (node := each.producer()) and carries(node)]
 
 
 def _has_mask(value: ir.Value) -> bool:
