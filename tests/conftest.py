@@ -11,6 +11,7 @@ from tests.support import models, pictures
 from tests.support.machine import StandInMachine
 from tests.support.machine.cuda import Driver
 from tests.support.quick import slow_tests
+from trtkit.graph.load import load_model
 from trtkit.runtime.backend import load_backend
 from trtkit.runtime.cuda.driver import why_no_gpu
 from trtkit.runtime.target import target_of, usable_gpu
@@ -62,6 +63,17 @@ def device_library(request, monkeypatch):
         pytest.importorskip("pycuda")
     monkeypatch.setenv("TRTKIT_DEVICE_LIBRARY", request.param)
     return request.param
+
+
+@pytest.fixture
+def load(tmp_path):
+    return lambda proto: load_model(models.save(proto, tmp_path / "model.onnx"))
+
+
+@pytest.fixture
+def rtx():
+    pytest.importorskip("tensorrt_rtx")
+    return load_backend("rtx")
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """Models, pictures and text files as users really have them, from the command line to the engine."""
 
-import io
 import pickle
 import zipfile
 
@@ -230,25 +229,10 @@ def test_a_half_written_picture_and_an_empty_folder_are_errors(build, tmp_path):
     assert "none holds no files" in refusal_of(build(models.cnn(), *INT8, "--images", "none"), tmp_path)
 
 
-def checkpoint():
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as file:
+def test_a_checkpoint_is_named_for_what_it_is(build, tmp_path):
+    with zipfile.ZipFile("net.onnx", "w") as file:
         file.writestr("model/data.pkl", pickle.dumps({}))
-    return buffer.getvalue()
-
-
-@pytest.mark.parametrize(
-    ("content", "advice"),
-    [
-        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "git lfs pull"),
-        (b"<!DOCTYPE html><html>", "web page"),
-        (checkpoint(), "torch.onnx.export"),
-    ],
-    ids=["lfs", "html", "torch"],
-)
-def test_a_file_that_is_no_model_is_named_for_what_it_is(build, tmp_path, content, advice):
-    (tmp_path / "net.onnx").write_bytes(content)
-    assert advice in refusal_of(build("net.onnx"), tmp_path)
+    assert "torch.onnx.export" in refusal_of(build("net.onnx"), tmp_path)
 
 
 def test_an_engine_is_not_taken_for_a_model(build, tmp_path):

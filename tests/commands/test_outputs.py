@@ -26,6 +26,13 @@ def contents():
     return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
 
 
+def assert_refused(cli, *arguments):
+    before = contents()
+    done = cli(*arguments)
+    assert done.code == 2 and "already an input" in done.err, done.err
+    assert contents() == before
+
+
 @pytest.mark.parametrize(
     ("first", "line"),
     [
@@ -61,10 +68,7 @@ def test_an_output_that_is_also_read_is_refused(cli, first, line):
     Path("metric.py").write_text("def mine(outputs, reference, label): return 1\n")
     Path("trtkit.toml").write_text("[builds.a]\nmodel='model.onnx'\noutput='weights.bin'\n[builds.b]\nmodel='net.onnx'")
     assert not first or cli(*first.split()).code == 0
-    before = contents()
-    done = cli(*line.split())
-    assert done.code == 2 and "already an input" in done.err, done.err
-    assert contents() == before
+    assert_refused(cli, *line.split())
 
 
 LABELLED = "model.onnx --images set/images/val --labels set/data.yaml"
@@ -116,10 +120,7 @@ def indirect():
 )
 def test_an_output_that_is_reached_indirectly_is_refused(cli, indirect, first, line):
     assert not first or cli(*first.split()).code == 0
-    before = contents()
-    done = cli(*line.split())
-    assert done.code == 2 and "already an input" in done.err, done.err
-    assert contents() == before
+    assert_refused(cli, *line.split())
 
 
 @pytest.mark.parametrize(
@@ -132,10 +133,7 @@ def test_an_output_that_is_reached_indirectly_is_refused(cli, indirect, first, l
 )
 def test_no_build_replaces_what_a_later_one_reads(cli, indirect, first, second):
     Path("trtkit.toml").write_text(TWO_BUILDS.format(first, second))
-    before = contents()
-    done = cli("build", "--config")
-    assert done.code == 2 and "already an input" in done.err, done.err
-    assert contents() == before
+    assert_refused(cli, "build", "--config")
 
 
 def test_a_dump_keeps_the_tensor_that_its_data_script_reads(cli):

@@ -261,7 +261,7 @@ def test_a_folder_may_have_an_equals_sign_in_its_name(cli):
     assert cli("quantize", "model.onnx", "-o", "out.onnx", "--fp16", "--images", "split=val").code == 0
 
 
-def test_trtkit_toml_takes_them_all_with_paths_from_its_own_folder(cli):
+def test_trtkit_toml_takes_them_all_with_paths_from_its_own_folder():
     Path("project").mkdir()
     for name in ("images", stereo(), models.save(with_sizes(), "sizes.onnx")):
         shutil.move(name, "project")

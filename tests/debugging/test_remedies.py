@@ -90,7 +90,7 @@ def test_a_classifiers_remedy_is_told_by_agreement_and_a_dump_is_simulated(cli):
 
 
 @pytest.mark.parametrize("dumped", [False, True])
-def test_an_overflow_stays_in_fp32_until_it_is_small_again(cli, dumped):
+def test_an_overflow_stays_in_fp32_until_it_is_small_again(dumped):
     other = in_half(models.save(transformer(gain=400), "float.onnx"), "half.onnx")
     if dumped:
         other = trtkit.dump_tensors(other, "dump", runtime="onnxruntime", data=TOKENS).folder

@@ -204,7 +204,7 @@ def test_validation_texts_judge_and_never_calibrate(cli):
     assert (accuracy["samples"], accuracy["held_out"], accuracy["metrics"]["top1"]["reference"]) == (10, True, 0.8)
 
 
-def test_validation_texts_in_a_config_need_no_others(cli):
+def test_validation_texts_in_a_config_need_no_others():
     Path("project").mkdir()
     Path("project/val.tsv").write_text(lines("{text}\t{n}"))
     Path("project/trtkit.toml").write_text(

@@ -8,14 +8,8 @@ from tests.support import models
 from trtkit.core.errors import InputError, TrtkitError
 from trtkit.execution.onnx_runner import CannotRun, OnnxRunner
 from trtkit.execution.weight_pairs import fold_weight_pairs
-from trtkit.graph.load import load_model
 
 FEED = {"input": models.normal(2, 3, 16, 16)}
-
-
-@pytest.fixture
-def load(tmp_path):
-    return lambda proto: load_model(models.save(proto, tmp_path / "model.onnx"))
 
 
 def test_any_tensor_is_an_output_and_the_model_is_unchanged(load):

@@ -18,11 +18,6 @@ FEED = {"input": models.normal(2, 3, 16, 16)}
 
 
 @pytest.fixture
-def load(tmp_path):
-    return lambda proto: load_model(models.save(proto, tmp_path / "model.onnx"))
-
-
-@pytest.fixture
 def external(tmp_path):
     path = tmp_path / "source" / "model.onnx"
     path.parent.mkdir()

@@ -98,7 +98,7 @@ def test_a_file_that_is_no_model(cli, content, message):
         Path("other.onnx").write_bytes(content)
     done = cli("build", "other.onnx")
     assert (done.code, done.out) == (2, "")
-    assert message in done.err
+    assert message in done.err and not list(Path().glob("other.trt*"))
 
 
 def unparsable():

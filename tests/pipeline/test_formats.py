@@ -61,7 +61,7 @@ def test_a_model_that_is_already_quantized_is_labelled_and_reused(build, cli, fo
     assert cli("build", "q.onnx", "--target-gpu", "7.5").code == 4
 
 
-def test_modelopts_own_fp8_operators_are_fp8(build, cli):
+def test_modelopts_own_fp8_operators_are_fp8(build):
     text = """(float[8, 32] x) => (float[8, 32] y) <uint8[8, 32] q> {
         q = trt.TRT_FP8QuantizeLinear (x, scale)  d = trt.TRT_FP8DequantizeLinear (q, scale)
         wq = trt.TRT_FP8QuantizeLinear (w, scale)  wd = trt.TRT_FP8DequantizeLinear (wq, scale)  y = MatMul (d, wd)

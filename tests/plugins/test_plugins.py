@@ -18,7 +18,6 @@ from trtkit.core.errors import InputError, UnsupportedError
 from trtkit.graph.edit import tensors
 from trtkit.graph.load import load_model
 from trtkit.plugins.equivalents import substitute
-from trtkit.runtime.backend import load_backend
 from trtkit.runtime.plugins.adapter import output_expressions
 from trtkit.runtime.plugins.base import create, fields_of, restore, save
 from trtkit.runtime.plugins.files import plugins_in
@@ -49,12 +48,6 @@ class Gate(trtkit.Plugin):
             make_node("Sigmoid", ["scaled"], outputs),
         ]
 """
-
-
-@pytest.fixture
-def rtx():
-    pytest.importorskip("tensorrt_rtx")
-    return load_backend("rtx")
 
 
 def written(folder, text, name="plugin.py"):

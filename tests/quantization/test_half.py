@@ -9,7 +9,6 @@ from trtkit.execution.half_simulation import simulate_half
 from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.graph.edit import constant, tensors
 from trtkit.graph.inference import infer_types
-from trtkit.graph.load import load_model
 from trtkit.graph.opsets import opset_of, upgrade
 from trtkit.quantization.formats import FORMATS, FP16
 from trtkit.quantization.half_conversion import convert_half
@@ -24,11 +23,6 @@ both = pytest.mark.parametrize("half", TYPES)
 
 def plan_half(model, half, peaks, **choices):
     return nodes_for_fp32(model, FORMATS[half], peaks, **choices)
-
-
-@pytest.fixture
-def load(tmp_path):
-    return lambda proto: load_model(models.save(proto, tmp_path / "model.onnx"))
 
 
 def plan_for(model, half, feed, **choices):

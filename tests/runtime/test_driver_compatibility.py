@@ -53,7 +53,7 @@ def test_newer_bindings_are_used_where_the_driver_has_their_functions(cli, machi
 
 @pytest.mark.parametrize("listed", [(), (12, 13)])
 @pytest.mark.parametrize("loaded", [12, 13])
-def test_where_pip_cannot_tell_which_build_is_loaded_rtx_is_asked(cli, machine, caplog, listed, loaded):
+def test_where_pip_cannot_tell_which_build_is_loaded_rtx_is_asked(cli, machine, listed, loaded):
     machine.install(cuda="12.6", tensorrt_cuda=loaded)
     machine.packages = {f"tensorrt-rtx-cu{cuda}-libs": "1.7" for cuda in listed}
     done = cli("build", "model.onnx", "--fp16", "--tensorrt-log", "error")

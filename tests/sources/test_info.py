@@ -232,7 +232,7 @@ def test_compare_and_dump_use_the_files(cli):
         assert "mean 0.485" in cli(*command, "--images", photos, "--json").json["result"]["data"]
 
 
-def test_the_record_keeps_the_info_and_a_change_rebuilds(cli):
+def test_the_record_keeps_the_info_and_a_change_rebuilds():
     model = classifier(shape="N, C, H, W", config=CONFIG, preprocessor_config=BIT)
     data = trtkit.ImageFolder(pictures.folder(Path("photos")))
     first = trtkit.build(model, data=data)
@@ -255,24 +255,27 @@ def test_with_no_pictures_bytes_and_deepstream_get_the_files_normalization(cli):
     assert "offsets=123.675;116.28;103.53" in Path("infer.txt").read_text()
 
 
+def embedder():
+    text = "(int64[N, L] input_ids) => (float[N, L, 4] y) { y = Gather(table, input_ids) }"
+    onnx.save(models.model(text, table=models.weight(6, 4)), "m/model.onnx")
+
+
 @pytest.mark.parametrize(("kind", "longest"), [("bert", 130), ("roberta", 128), ("mpnet", 128)])
 def test_the_longest_text_fits_the_table_of_positions(kind, longest):
     write("m/config.json", {"model_type": kind, "vocab_size": 6, "hidden_size": 4, "max_position_embeddings": 130})
-    text = "(int64[N, L] input_ids) => (float[N, L, 4] y) { y = Gather(table, input_ids) }"
-    onnx.save(models.model(text, table=models.weight(6, 4)), "m/model.onnx")
+    embedder()
     assert read_info(Path("m/model.onnx")).shapes == (f"input_ids:1x1..1x128..1x{longest}",)
 
 
 def test_text_gets_the_models_tokenizer_and_a_profile(cli):
     pytest.importorskip("tokenizers")
-    text = "(int64[N, L] input_ids) => (float[N, L, 4] y) { y = Gather(table, input_ids) }"
     write("m/config.json", {"model_type": "bert", "vocab_size": 6, "hidden_size": 4, "max_position_embeddings": 512})
     write("m/sentence_bert_config.json", {"max_seq_length": 256})
     write("m/tokenizer_config.json", {"model_max_length": 10**30})
     write("m/1_Pooling/config.json", {"pooling_mode_cls_token": False, "pooling_mode_mean_tokens": True})
     Path("m/vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\nred\nblue\n")
     Path("lines.txt").write_text("red\nblue red\n")
-    onnx.save(models.model(text, table=models.weight(6, 4)), "m/model.onnx")
+    embedder()
     record = trtkit.build(
         "m/model.onnx", precision=trtkit.Precision(fp16=True), data=trtkit.TextFile("lines.txt")
     ).record

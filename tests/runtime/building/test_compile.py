@@ -11,12 +11,6 @@ from trtkit.runtime.building.compile import Job, compile_engine
 RELU = models.model("(float[N, 4] x) => (float[N, 4] y) { y = Relu (x) }").SerializeToString()
 
 
-@pytest.fixture
-def rtx():
-    pytest.importorskip("tensorrt_rtx")
-    return load_backend("rtx")
-
-
 def job(least=1, **options):
     return Job(RELU, [{"x": ShapeRange((least, 4), (2, 4), (3, 4))}], BuilderOptions(optimization_level=0, **options))
 
