@@ -103,7 +103,10 @@ def workdir(no_gpu, tmp_path, monkeypatch):
 
 @pytest.fixture
 def cli(capsys):
-    """Runs a command line in this process, and gives its `code`, `out`, `err` and, after --json, `json`."""
+    """Runs a command line in this process, and gives its `code`, `out`, `err` and, after --json, `json`.
+
+    `cli.ok` also requires success. `cli.refusal` requires the exit code of bad input, and gives `err`.
+    """
     from trtkit.cli import run
 
     def invoke(*arguments):
@@ -112,4 +115,15 @@ def cli(capsys):
         out, err = capsys.readouterr()
         return SimpleNamespace(code=code, out=out, err=err, json=json.loads(out) if "--json" in arguments else None)
 
+    def ok(*arguments):
+        done = invoke(*arguments)
+        assert done.code == 0, done.err
+        return done
+
+    def refusal(*arguments):
+        done = invoke(*arguments)
+        assert done.code == 2, done.err
+        return done.err
+
+    invoke.ok, invoke.refusal = ok, refusal
     return invoke

@@ -23,8 +23,7 @@ def model(tmp_path):
 def test_json_that_nests_too_deeply(cli, model, tmp_path):
     (tmp_path / "deep.json").write_text("[" * 1_000_000)
     for arguments in (["profile"], ["quantize", model, "-o", tmp_path / "out.onnx", "--data"]):
-        result = cli(*arguments, tmp_path / "deep.json")
-        assert result.code == 2 and "deep.json nests its JSON too deeply" in result.err
+        assert "deep.json nests its JSON too deeply" in cli.refusal(*arguments, tmp_path / "deep.json")
 
 
 @pytest.mark.parametrize(
@@ -35,8 +34,7 @@ def test_json_that_nests_too_deeply(cli, model, tmp_path):
 def test_metadata_before_an_engine(cli, tmp_path, inside, message):
     metadata = b"{" + inside + b"}"
     (tmp_path / "a.engine").write_bytes(len(metadata).to_bytes(4, "little") + metadata + b"ftrt")
-    result = cli("inspect", tmp_path / "a.engine")
-    assert result.code == 2 and message in result.err
+    assert message in cli.refusal("inspect", tmp_path / "a.engine")
 
 
 def test_a_model_file_past_what_protobuf_reads(cli, model):

@@ -67,8 +67,7 @@ def run(cli):
     """Runs a command line that must succeed."""
 
     def invoke(line):
-        done = cli(*line.split(), "--json")
-        assert done.code == 0, done.err
+        done = cli.ok(*line.split(), "--json")
         done.result = done.json["result"]
         return done
 

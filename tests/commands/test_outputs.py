@@ -28,8 +28,7 @@ def contents():
 
 def assert_refused(cli, *arguments):
     before = contents()
-    done = cli(*arguments)
-    assert done.code == 2 and "already an input" in done.err, done.err
+    assert "already an input" in cli.refusal(*arguments)
     assert contents() == before
 
 
@@ -153,8 +152,8 @@ def test_profiling_a_model_does_not_build_over_the_baseline(cli, machine):
 
 def test_what_a_script_read_for_one_command_may_be_written_by_the_next(cli, indirect):
     evaluate = ("evaluate", "model.onnx", "--images", "images")
-    assert cli(*evaluate, "--metric", "metric.py").code == 0
-    assert cli(*evaluate, "--reference", "model.onnx", "--markdown", "notes.md").code == 0
+    cli.ok(*evaluate, "--metric", "metric.py")
+    cli.ok(*evaluate, "--reference", "model.onnx", "--markdown", "notes.md")
 
 
 def test_outputs_beside_the_inputs_can_be_written_again(cli):
@@ -165,22 +164,21 @@ def test_outputs_beside_the_inputs_can_be_written_again(cli):
         f"{QUANTIZE} --images images -o images/q.onnx --calib-cache images/cache.txt",
         f"{QUANTIZE} -o max",
     ]:
-        done = cli(*line.split())
-        assert done.code == 0, done.err
+        cli.ok(*line.split())
 
 
 def test_an_engine_built_through_a_link_has_its_record_by_both_names(cli):
     cli("build", "model.onnx", "-o", "store/v1.trt")
     Path("current.trt").symlink_to("store/v1.trt")
     assert cli("build", "model.onnx", "-o", "current.trt", "--json").json["result"]["reused"]
-    assert cli("build", "model.onnx", "--fp16", "-o", "current.trt").code == 0
+    cli.ok("build", "model.onnx", "--fp16", "-o", "current.trt")
     assert Path("current.trt").is_symlink()
     assert read_record("store/v1.trt").precision == read_record("current.trt").precision == "FP16"
 
 
 def test_reuse_needs_no_write_access(cli):
     line = ["build", "model.onnx", "--int8", "--method", "max", "--images", "images", "--calib-cache", "c", "--json"]
-    assert cli(*line).code == 0
+    cli.ok(*line)
     # Modes do not stop root, so any attempt to write is made an error.
     script = f"""
 import os, sys

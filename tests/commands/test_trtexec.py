@@ -57,14 +57,13 @@ def test_a_timing_run_gets_noise():
 def test_a_trtexec_line_builds_an_engine(tmp_path, cli):
     proto = models.model("(float[N, 3] a, float[N, 3] b) => (float[N, 3] y) { y = Add (a, b) }")
     proto.graph.input[0].name = proto.graph.node[0].input[0] = "a:0"
-    shown = cli(
+    cli.ok(
         "build",
         f"--onnx={models.save(proto, tmp_path / 'm.onnx')}",
         f"--saveEngine={tmp_path / 'm.plan'}",
         *("--fp16", "--minShapes='a:0':1x3,b:1x3", "--optShapes='a:0':2x3,b:2x3", "--maxShapes='a:0':8x3,b:8x3"),
         *("--memPoolSize=workspace:2048M", "--builderOptimizationLevel=0", "--noTF32", "--skipInference"),
     )
-    assert shown.code == 0, shown.err
     record = trtkit.inspect(tmp_path / "m.plan").record
     assert (record.precision, record.profiles) == ("FP16", ({"a:0": "1x3..2x3..8x3", "b": "1x3..2x3..8x3"},))
     assert record.settings["options"]["workspace"] == 2 << 30
@@ -103,8 +102,7 @@ def test_what_does_not_carry_over_is_explained(cli, line, message):
 
 
 def test_a_flag_that_changes_nothing_gets_a_note_and_half_formats_reach_the_engine(workdir, cli):
-    shown = cli("build", "--onnx=model.onnx", "--explicitBatch", "--inputIOFormats=fp16:chw", "--save-onnx=out.onnx")
-    assert shown.code == 0, shown.err
+    shown = cli.ok("build", "--onnx=model.onnx", "--explicitBatch", "--inputIOFormats=fp16:chw", "--save-onnx=out.onnx")
     assert "--explicitBatch changes nothing" in shown.err
     assert trtkit.inspect("out.onnx").inputs[0].dtype == "float16"
 

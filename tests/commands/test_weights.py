@@ -18,13 +18,12 @@ def network(workdir):
 
 
 def test_compare_gives_them_to_the_caffe_side(cli, network):
-    assert cli("quantize", "net.prototxt", *network, "--fp16", "-o", "half.onnx").code == 0
+    cli.ok("quantize", "net.prototxt", *network, "--fp16", "-o", "half.onnx")
     assert 0 < cli("compare", "net.prototxt", "half.onnx", *network, "--json").json["result"]["error"] < 0.01
     assert "--weights only applies" in cli("compare", "half.onnx", "half.onnx", *network).err
 
 
 def test_profile_builds_with_them(cli, machine, network):
     machine.on_build(lambda engine: engine.times.append(("it", 0.1)))
-    done = cli("profile", "net.prototxt", *network, "--iterations", 10, "--warmup", 0)
-    assert done.code == 0, done.err
+    cli.ok("profile", "net.prototxt", *network, "--iterations", 10, "--warmup", 0)
     assert "--weights only applies" in cli("profile", "net.fp32.profile.trt", *network).err

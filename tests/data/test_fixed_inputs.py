@@ -53,8 +53,7 @@ def first_feed(data, inputs, size=2, **shapes):
 
 def test_pictures_and_a_fed_size_calibrate_and_the_size_stays_an_input(cli):
     model = models.save(with_sizes(), "sizes.onnx")
-    refused = cli("build", model, *INT8, "--images", "images")
-    assert refused.code == 2 and "--feed sizes:VALUE" in refused.err
+    assert "--feed sizes:VALUE" in cli.refusal("build", model, *INT8, "--images", "images")
     arguments = ("build", model, *INT8, "--images", "images", "--json", "--feed")
     record = cli(*arguments, "sizes:640,480").json["result"]["record"]
     assert record["int8"]["layers"] == 1 and not record["timing_only"]
@@ -110,8 +109,7 @@ def test_pictures_fill_a_batch_beside_a_fed_recurrent_state():
     ],
 )
 def test_a_bad_value_is_explained(cli, option, text, message):
-    result = cli("build", models.save(with_sizes(), "sizes.onnx"), option, text)
-    assert result.code == 2 and message in result.err
+    assert message in cli.refusal("build", models.save(with_sizes(), "sizes.onnx"), option, text)
 
 
 def test_a_frozen_input_follows_the_batch():
@@ -157,22 +155,20 @@ def test_the_size_of_a_frozen_input_reaches_every_command(cli):
     model = models.save(masked_mean(), "mean.onnx")
     np.save("x.npy", normal(8, 6))
     given = ("--freeze", "mask:1", "--shape", "x:1x6", "--shape", "mask:1x6", "--data", "x.npy")
-    assert cli("quantize", model, "-o", "small.onnx", "--fp16", *given).code == 0
+    cli.ok("quantize", model, "-o", "small.onnx", "--fp16", *given)
     for arguments in (
         ("compare", model, "small.onnx", "--tensor", "y", "--max-error", "0.01"),
         ("evaluate", "small.onnx", "--reference", model),
         ("dump-tensors", model, "-o", "dump", "--runtime", "onnxruntime", "--fp16"),
     ):
-        result = cli(*arguments, *given)
-        assert result.code == 0, result.err
+        cli.ok(*arguments, *given)
 
 
 def test_a_model_is_frozen_at_the_sizes_of_the_engine_beside_it(cli, machine):
     model = models.save(masked_mean(), "mean.onnx")
     np.save("x.npy", normal(8, 6))
-    assert cli("build", model, "--freeze", "mask:1", "--shape", "x:1x6", "--shape", "mask:1x6").code == 0
-    result = cli("compare", model, "mean.trt", "--data", "x.npy", "--max-error", "0.01")
-    assert result.code == 0, result.err
+    cli.ok("build", model, "--freeze", "mask:1", "--shape", "x:1x6", "--shape", "mask:1x6")
+    cli.ok("compare", model, "mean.trt", "--data", "x.npy", "--max-error", "0.01")
 
 
 def test_a_frozen_ratio_sets_the_size():
@@ -194,7 +190,7 @@ def test_a_frozen_file_counts_by_its_content_for_the_engine_and_the_cache(cli):
     model = models.save(with_sizes(), "sizes.onnx")
     arguments = ("build", model, *INT8, "--images", "images", "--freeze", "sizes:s.npy", "--calib-cache", "c", "--json")
     np.save("s.npy", [[1, 2]])
-    assert cli(*arguments).code == 0
+    cli.ok(*arguments)
     assert cli(*arguments).json["result"]["reused"]
     np.save("s.npy", [[1, 3]])
     again = cli(*arguments)
@@ -203,15 +199,14 @@ def test_a_frozen_file_counts_by_its_content_for_the_engine_and_the_cache(cli):
 
 def test_a_frozen_model_is_compared_evaluated_and_dumped(cli):
     model, frozen = models.save(with_sizes(), "sizes.onnx"), ("--freeze", "sizes:4,2", "--images", "images")
-    assert cli("quantize", model, "-o", "small.onnx", "--fp16", *frozen).code == 0
+    cli.ok("quantize", model, "-o", "small.onnx", "--fp16", *frozen)
     assert len(onnx.load("small.onnx").graph.input) == 1
     for arguments in (
         ("compare", model, "small.onnx", "--tensor", "y", "--max-error", "0.01"),
         ("evaluate", "small.onnx", "--reference", model),
         ("dump-tensors", model, "-o", "dump", "--runtime", "onnxruntime"),
     ):
-        result = cli(*arguments, *frozen)
-        assert result.code == 0, result.err
+        cli.ok(*arguments, *frozen)
 
 
 def test_pictures_are_paired_by_name_whatever_their_type(caplog):
@@ -252,13 +247,12 @@ def test_two_folders_calibrate_a_model_with_two_pictures(cli):
 )
 def test_folders_that_do_not_fill_the_inputs_are_explained(cli, folders, message):
     grey_pictures("odd", zzz_png=0)
-    result = cli("build", stereo(), *INT8, *(f"--images={folder}" for folder in folders))
-    assert result.code == 2 and message in result.err
+    assert message in cli.refusal("build", stereo(), *INT8, *(f"--images={folder}" for folder in folders))
 
 
 def test_a_folder_may_have_an_equals_sign_in_its_name(cli):
     Path("images").rename("split=val")
-    assert cli("quantize", "model.onnx", "-o", "out.onnx", "--fp16", "--images", "split=val").code == 0
+    cli.ok("quantize", "model.onnx", "-o", "out.onnx", "--fp16", "--images", "split=val")
 
 
 def test_trtkit_toml_takes_them_all_with_paths_from_its_own_folder():

@@ -173,5 +173,4 @@ def test_an_engine_is_reused_until_the_text_changes(cli):
 )
 def test_the_options_go_together(cli, arguments, message):
     models.save(models.cnn(), Path("model.onnx"))
-    result = cli("build", "model.onnx", *arguments)
-    assert result.code == 2 and message in result.err
+    assert message in cli.refusal("build", "model.onnx", *arguments)

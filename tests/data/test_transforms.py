@@ -101,12 +101,12 @@ def test_the_command_line_and_the_file_of_builds_take_it_from_a_file(cli):
     Path("code/mine.py").write_text(SCRIPT)
     Path("code/neighbour.py").write_text("SIZE = 16, 16")
     for name, flags in [("a", ("--resize", "stretch")), ("b", ("--preprocess", "code/mine.py"))]:
-        assert cli("quantize", "model.onnx", "-o", f"{name}.onnx", *INT8, "--images", "images", *flags).code == 0
+        cli.ok("quantize", "model.onnx", "-o", f"{name}.onnx", *INT8, "--images", "images", *flags)
     assert Path("a.onnx").read_bytes() == Path("b.onnx").read_bytes()
 
     table = '[builds.net]\nmodel = "../model.onnx"\nimages = "../images"\nfp16 = true\npreprocess = "mine.py:doubled"'
     Path("code/trtkit.toml").write_text(table)
-    assert cli("build", "--config", "code/trtkit.toml").code == 0
+    cli.ok("build", "--config", "code/trtkit.toml")
     recorded = BuildSpec.recorded(read_record("code/net.trt")).data
     np.testing.assert_allclose(
         whole(recorded)["input"], 2 * whole(trtkit.ImageFolder("images", planes))["input"], atol=1e-6
@@ -119,8 +119,7 @@ def test_the_command_line_and_the_file_of_builds_take_it_from_a_file(cli):
         (("--preprocess", "code/mine.py", "--save-onnx", "code/mine.py"), "already an input"),
         (("--preprocess", "resnet"), "FILE.py"),
     ]:
-        done = cli("build", "model.onnx", "--fp16", "--images", "images", *flags)
-        assert done.code == 2 and words in done.err, done.err
+        assert words in cli.refusal("build", "model.onnx", "--fp16", "--images", "images", *flags)
 
 
 def test_a_loaders_labels_are_left_out():

@@ -197,8 +197,7 @@ def test_a_change_of_shape_and_a_subgraph(tmp_path):
 
 
 def dump(cli, model, folder, *options):
-    done = cli("dump-tensors", model, "-o", folder, "--runtime", "onnxruntime", *options)
-    assert done.code == 0, done.err
+    cli.ok("dump-tensors", model, "-o", folder, "--runtime", "onnxruntime", *options)
     return folder
 
 
@@ -223,10 +222,9 @@ def test_a_partial_dump_narrows_the_fault_to_the_nodes_between_its_tensors(cli, 
 
 def test_other_data_is_refused(cli, pair):
     first, second = dump(cli, pair[0], "a", "--seed", 1), dump(cli, pair[0], "b", "--seed", 2)
-    assert cli("compare", pair[0], first, "--seed", 1, "--max-error", 0).code == 0
+    cli.ok("compare", pair[0], first, "--seed", 1, "--max-error", 0)
     for arguments, reason in (((first, second), "different inputs"), ((pair[0], first, "--seed", 2), "other data")):
-        done = cli("compare", *arguments)
-        assert done.code == 2 and reason in done.err
+        assert reason in cli.refusal("compare", *arguments)
 
 
 @pytest.mark.parametrize("with_summary", [True, False])
@@ -261,7 +259,7 @@ def test_polygraphy_reads_our_results_and_we_read_its(cli, pair):
     from polygraphy.comparator import RunResults
 
     np.save("x.npy", models.normal(2, 3, 16, 16))
-    assert cli("compare", *pair, "--data", "x.npy", "--save-results", "ours.json").code == 0
+    cli.ok("compare", *pair, "--data", "x.npy", "--save-results", "ours.json")
     (_, good), (_, bad) = RunResults.load("ours.json")
     want = models.run(pair[1], {"input": np.load("x.npy")})
     assert len(good) == 2 and models.error(bad[1]["logits"], want["logits"][1:]) < 1e-5
@@ -283,7 +281,7 @@ def test_the_gate_the_table_and_the_page(cli, pair, tmp_path):
     assert not re.search(r'\b(?:[xy]\d?|c[xy]|points|height)="[^"]*(?:nan|inf)', page)
     as_json = cli("compare", *pair, "--max-error", 0.01, "--json")
     assert as_json.code == 3 and as_json.json["result"]["first_wrong"]["node"] == "conv1_node"
-    assert cli("compare", *pair, "--max-error", 0.01, "--tensor", "stem").code == 0
+    cli.ok("compare", *pair, "--max-error", 0.01, "--tensor", "stem")
     assert "identical" in cli("compare", pair[0], pair[0], "--html", "page.html").out
 
 
@@ -330,5 +328,4 @@ def test_bad_requests(cli, pair, tmp_path):
         "Cannot read": ["missing.onnx"],
     }
     for reason, arguments in cases.items():
-        done = cli("compare", pair[0], *arguments)
-        assert done.code == 2 and reason in done.err, done.err
+        assert reason in cli.refusal("compare", pair[0], *arguments)

@@ -65,12 +65,12 @@ def test_the_reference_from_the_cpu(cli, model):
 
 def test_globs_formats_and_assigned_files(cli, model, tmp_path):
     options = "--tensor", "relu[01]", "--format", "raw, text", "--tensor-file", "logits:out.npy"
-    assert cli("dump-tensors", model, "-o", "dump", *CPU, *options).code == 0
+    cli.ok("dump-tensors", model, "-o", "dump", *CPU, *options)
     stems = "0000_relu0", "0001_relu1", "0002_logits"
     expected = {"tensor_summary.json", "dump_inputs.npz", *(stem + end for stem in stems for end in (".raw", ".str"))}
     assert {path.name for path in (tmp_path / "dump").iterdir()} == expected
     assert np.load("out.npy").shape == (1, 10)
-    assert cli("dump-tensors", model, "-o", "dump", *CPU, "--summary-only").code == 0
+    cli.ok("dump-tensors", model, "-o", "dump", *CPU, "--summary-only")
     assert [path.name for path in (tmp_path / "dump").iterdir()] == ["tensor_summary.json"]
 
 
@@ -122,8 +122,7 @@ def test_bad_requests(cli, model, engines, tmp_path):
         "Did you mean relu2": [engines["marked"], "--tensor", "rleu2"],
     }
     for reason, arguments in cases.items():
-        done = cli("dump-tensors", *arguments, "-o", "dump")
-        assert done.code == 2 and reason in done.err, done.err
+        assert reason in cli.refusal("dump-tensors", *arguments, "-o", "dump")
     assert not (tmp_path / "dump").exists()
 
 
@@ -156,8 +155,7 @@ def test_an_engine_that_stays_silent(cli, built, tmp_path):
         engine = built("unfused", debug_unfused=True)
     else:
         record_path(engine := built("foreign")).unlink()
-    done = cli("dump-tensors", engine, "-o", "dump")
-    assert done.code == 2 and "no debug tensors" in done.err
+    assert "no debug tensors" in cli.refusal("dump-tensors", engine, "-o", "dump")
     assert json.loads((tmp_path / "dump/tensor_summary.json").read_text())["metadata"]["complete"] is False
 
 
@@ -195,10 +193,10 @@ def test_like_takes_the_precision_and_the_data_from_the_record(cli, model):
     pytest.importorskip("tensorrt_rtx")
     np.save("calibration.npy", models.normal(12, 3, 16, 16))
     settings = "--int8", "--method", "max", "--data", "calibration.npy"
-    assert cli("build", model, *settings, "--no-gate", *RTX).code == 0
+    cli.ok("build", model, *settings, "--no-gate", *RTX)
     like = cli("dump-tensors", model, "-o", "like", *CPU, "--like", "model.trt", "--json")
     assert like.json["result"]["precision"] == "INT8+FP16" and like.json["result"]["like"]["shows"]
-    assert cli("dump-tensors", model, "-o", "same", *CPU, *settings, "--fp16").code == 0
+    cli.ok("dump-tensors", model, "-o", "same", *CPU, *settings, "--fp16")
     assert trtkit.compare("like", "same").error == 0
 
 
@@ -213,7 +211,7 @@ def test_a_rescaled_tensor_answers_to_its_name_in_the_model(cli, tmp_path):
 
 
 def test_a_model_that_changed_since_the_build_is_not_traced_through(cli, model, built):
-    assert cli("build", model, "--debug-tensor", "relu*").code == 0
+    cli.ok("build", model, "--debug-tensor", "relu*")
     assert trtkit.compare("model.trt", "model.trt").measured
     models.save(models.cnn(gain=2), model)
     assert not trtkit.compare("model.trt", "model.trt").measured
@@ -224,7 +222,7 @@ def test_a_caffe_network_at_another_size(cli, shared, tmp_path):
     alone, shape = shutil.copy(network, tmp_path), ("--shape", "data:1x3x40x30")
     done = cli("dump-tensors", alone, "--weights", weights, "-o", tmp_path / "dump", *CPU, *shape, "--json")
     assert arrays(done)["prob1"].shape == (1, 2, 15, 10)
-    assert cli("compare", network, tmp_path / "dump", *shape, "--max-error", 0).code == 0
+    cli.ok("compare", network, tmp_path / "dump", *shape, "--max-error", 0)
     assert trtkit.compare(tmp_path / "dump", tmp_path / "dump").measured
 
 
@@ -235,11 +233,10 @@ def test_an_input_of_bytes(cli, model, tmp_path):
     floats = arrays(cli("dump-tensors", model, "-o", "floats", *CPU, *images, "--json"))
     as_bytes = arrays(cli("dump-tensors", model, "-o", "good", *CPU, *images, "--input-type", "uint8", "--json"))
     assert models.error(as_bytes["logits"], floats["logits"]) < 1e-5
-    assert cli("dump-tensors", bad, "-o", "bad", *CPU, *images, "--input-type", "uint8").code == 0
+    cli.ok("dump-tensors", bad, "-o", "bad", *CPU, *images, "--input-type", "uint8")
     result = trtkit.compare("good", "bad")
     assert result.first_wrong.node == "conv1_node" and result.measured
-    done = cli("compare", model, "good")
-    assert done.code == 2 and "uint8 1x16x16x3" in done.err
+    assert "uint8 1x16x16x3" in cli.refusal("compare", model, "good")
 
 
 def test_spaces_around_a_glob(cli, model):
@@ -263,14 +260,13 @@ def test_spaces_around_a_glob(cli, model):
     ],
 )
 def test_no_output_replaces_the_data(cli, model, line):
-    done = cli(*line.split(), "--data", "x.npy")
-    assert done.code == 2 and "already an input" in done.err, done.err
+    assert "already an input" in cli.refusal(*line.split(), "--data", "x.npy")
     np.testing.assert_array_equal(np.load("x.npy"), models.normal(1, 3, 16, 16))
 
 
 @pytest.mark.parametrize("name", ["0000_logits.npy", "dump_inputs.npz"])
 def test_a_dump_with_a_damaged_header(cli, model, tmp_path, name):
-    assert cli("dump-tensors", model, "-o", "dump", *CPU, "--tensor", "logits").code == 0
+    cli.ok("dump-tensors", model, "-o", "dump", *CPU, "--tensor", "logits")
     path = tmp_path / "dump" / name
     damaged = (tmp_path / "x.npy").read_bytes().replace(b"}", b"(", 1)
     if path.suffix == ".npy":
@@ -278,8 +274,7 @@ def test_a_dump_with_a_damaged_header(cli, model, tmp_path, name):
     else:
         with zipfile.ZipFile(path, "w") as archive:
             archive.writestr("input.npy", damaged)
-    done = cli("compare", model, "dump")
-    assert done.code == 2 and name in done.err, done.err
+    assert name in cli.refusal("compare", model, "dump")
 
 
 def test_gates_shape_the_model_that_is_dumped_as_they_do_a_build(cli, model):

@@ -51,8 +51,7 @@ def test_precisions_of_a_quantized_model(tmp_path):
 
 def test_every_node_that_the_parser_rejects_is_named(tmp_path, cli):
     proto = models.model("(float[1, 4] x) => (float[1, 4] y) { a = Frobnicate (x) y = Twiddle (a) }")
-    shown = cli("inspect", models.save(proto, tmp_path / "m.onnx"), "--backend", "rtx")
-    assert shown.code == 0
+    shown = cli.ok("inspect", models.save(proto, tmp_path / "m.onnx"), "--backend", "rtx")
     assert "node 'a_node' (Frobnicate)" in shown.out
     assert "node 'y_node' (Twiddle)" in shown.out
 
@@ -77,8 +76,7 @@ def test_engine_without_a_gpu_shows_its_record_and_header(engine, cli):
     info = trtkit.inspect(engine)
     assert (info.kind, info.size, info.contents) == ("engine", engine.stat().st_size, None)
     assert (info.header.backend, info.header.version) == ("rtx", info.record.target.version)
-    shown = cli("inspect", engine)
-    assert shown.code == 0
+    shown = cli.ok("inspect", engine)
     assert "FP16" in shown.out
     assert "needs an NVIDIA GPU" in shown.out
 

@@ -82,7 +82,7 @@ def test_a_classifiers_remedy_is_told_by_agreement_and_a_dump_is_simulated(cli):
     proto.graph.node[1].name = "the head; $1"
     models.save(proto, "float.onnx"), models.save(quantized(proto, {"a": 500}), "int8.onnx")
     np.save("rows.npy", normal(16, 32))
-    assert cli("dump-tensors", "int8.onnx", "-o", "dump", "--runtime", "onnxruntime", "--data", "rows.npy").code == 0
+    cli.ok("dump-tensors", "int8.onnx", "-o", "dump", "--runtime", "onnxruntime", "--data", "rows.npy")
     for other in (("int8.onnx", "--data", "rows.npy"), ("dump",)):
         remedy = cli("compare", "float.onnx", *other, "--json").json["result"]["remedies"][0]
         assert (remedy["metric"], remedy["after"], remedy["nodes"]) == ("agreement", 1, ["the head; $1"])
@@ -123,7 +123,7 @@ def test_the_report_has_the_users_names_though_the_model_was_rewritten(cli, refe
     proto = split_in_two(np.logspace(-2, 2, 16))
     models.save(proto, "float.onnx")
     error_after(cli)
-    assert cli("quantize", "float.onnx", "-o", "half.onnx", "--fp16", "--data", "data.npy").code == 0
+    cli.ok("quantize", "float.onnx", "-o", "half.onnx", "--fp16", "--data", "data.npy")
     assert any("channels_" in node.name for node in onnx.load("int8.onnx").graph.node)
     done = cli("compare", reference, "int8.onnx", "--data", "data.npy", "--json")
     assert "channels_" not in done.out
@@ -147,8 +147,8 @@ def test_no_gate_passes_on_an_output_that_was_not_compared(cli):
     two_layers("a.onnx", "logits = MatMul (a, w1)", "logits")
     two_layers("longer.onnx", "logits = MatMul (a, w1)  out = Neg (logits)", "out")
     two_layers("nan.onnx", "b = MatMul (a, w1)  logits = Sqrt (b)", "logits")
-    assert cli("dump-tensors", "a.onnx", "-o", "part", "--runtime", "onnxruntime", "--tensor", "a").code == 0
+    cli.ok("dump-tensors", "a.onnx", "-o", "part", "--runtime", "onnxruntime", "--tensor", "a")
     for sides in (("a.onnx", "longer.onnx"), ("a.onnx", "part"), ("part", "a.onnx"), ("nan.onnx", "nan.onnx")):
         done = cli("compare", *sides, "--max-error", 0.01)
         assert done.code == 3 and "was not compared" in done.err and "Every tensor is within" not in done.out
-        assert cli("compare", *sides, "--max-error", 0.01, "--tensor", "a").code == 0
+        cli.ok("compare", *sides, "--max-error", 0.01, "--tensor", "a")

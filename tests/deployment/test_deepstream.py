@@ -113,8 +113,7 @@ def export(request, cli, machine):
         machine.install("10.16")
         if text:
             models.save(models.model(text, rows=[-1, 6]), "model.onnx")
-        built = cli("build", "model.onnx", "--no-measure-latency", *IMAGES, *flags)
-        assert built.code == 0, built.err
+        cli.ok("build", "model.onnx", "--no-measure-latency", *IMAGES, *flags)
         edit_record(**record)
         if request.param == "with no GPU":
             machine.install(None, gpu=None)
@@ -174,8 +173,7 @@ def test_an_output_whose_size_depends_on_the_data_is_refused(cli, machine):
     outputs = [{"name": "y", "dtype": "int64", "shape": [1, -1]}]
     edit_record(independence=None, outputs=outputs, key=record.key | {"model": digest})
     machine.install(None, gpu=None)
-    done = cli("export", "model.trt", "--deepstream", "nvinfer.txt")
-    assert done.code == 2 and "may depend on the data" in done.err
+    assert "may depend on the data" in cli.refusal("export", "model.trt", "--deepstream", "nvinfer.txt")
     Path("model.onnx").unlink()
     assert cli("export", "model.trt", "--deepstream", "nvinfer.txt").code == 4 and "nvinfer.txt" not in listed()
 
@@ -197,7 +195,7 @@ def test_all_that_the_next_build_needs_is_named_at_once(cli):
     }"""
     models.save(models.model(text, w=models.weight(4, 3, 3, 3)), "net.onnx")
     pictures.folder(Path("photos"), 8)
-    assert cli("build", "net.onnx", "--fp16", "--images", "photos", "--feed", "gain:2").code == 0
+    cli.ok("build", "net.onnx", "--fp16", "--images", "photos", "--feed", "gain:2")
     done = cli("export", "net.trt", "--deepstream", "nvinfer.txt")
     assert done.code == 2 and "--freeze gain:VALUE" in done.err and "--preprocess imagenet" in done.err
 

@@ -32,14 +32,12 @@ def exported(request, cli, schema, machine):
     def run(*flags, model=None):
         if model:
             models.save(model, "model.onnx")
-        built = cli("build", "model.onnx", "--no-measure-latency", *flags)
-        assert built.code == 0, built.err
+        cli.ok("build", "model.onnx", "--no-measure-latency", *flags)
         if request.param != "with the engine loaded":
             machine.install(None, gpu=None)
         if request.param == "with a record of 0.2":
             edit_record(independence=None)
-        done = cli("export", "model.trt", "--triton", "repository")
-        assert done.code == 0, done.err
+        done = cli.ok("export", "model.trt", "--triton", "repository")
         assert Path("repository/model/1/model.plan").read_bytes() == Path("model.trt").read_bytes()
         config = text_format.Parse(Path("repository/model/config.pbtxt").read_text("ascii"), schema.ModelConfig())
         assert (config.name, config.platform) == ("model", "tensorrt_plan")
@@ -137,7 +135,7 @@ def test_a_scalar_is_refused_and_the_remedy_works(cli, machine, loads):
     machine.install("10.16")
     proto.graph.output.pop()
     cli("build", models.save(proto, "model.onnx"), "--freeze", "gain:2")
-    assert cli("export", "model.trt", "--triton", "r").code == 0
+    cli.ok("export", "model.trt", "--triton", "r")
 
 
 def test_names_stay_text(exported):
@@ -154,8 +152,7 @@ def test_nothing_of_the_users_is_replaced_without_force(cli):
     assert cli(*arguments).code == cli(*arguments).code == 0
     config = Path("repository/mine/config.pbtxt")
     config.write_text("# tuned")
-    done = cli(*arguments, "--deepstream", "nvinfer.txt")
-    assert done.code == 2 and "--force" in done.err
+    assert "--force" in cli.refusal(*arguments, "--deepstream", "nvinfer.txt")
     assert config.read_text() == "# tuned" and "nvinfer.txt" not in listed()
     assert cli(*arguments, "--force").code == 0 and "tensorrt_plan" in config.read_text()
     for path in ("model.trt", "model.trt.json", "model.onnx"):
@@ -172,8 +169,7 @@ def test_bad_usage(cli):
         (("model.trt", "--triton", "model.onnx"), "is a file"),
         (("model.trt", "--deepstream", "n.txt"), "Build it with the picture options"),
     ]:
-        done = cli("export", *arguments)
-        assert done.code == 2 and words in done.err, done.err
+        assert words in cli.refusal("export", *arguments)
     assert "r" not in listed()
 
 
@@ -223,8 +219,8 @@ def test_the_flags_that_the_server_needs_are_given(cli):
     cli("build", "model.onnx")
     record_version_compatibility()
     edit_record(plugins=["/a.so", "/b.so"])
-    done = cli("export", "model.trt", "--triton", "r")
-    assert done.code == 0 and "'tensorrt,plugins=/a.so;/b.so'" in done.err and "version-compatible=true" in done.err
+    done = cli.ok("export", "model.trt", "--triton", "r")
+    assert "'tensorrt,plugins=/a.so;/b.so'" in done.err and "version-compatible=true" in done.err
 
 
 def test_the_metadata_of_ultralytics_is_left_out_of_the_plan():

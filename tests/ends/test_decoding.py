@@ -71,7 +71,7 @@ def test_a_models_own_nms_is_replaced_and_gives_the_same_boxes(workdir, cli):
         255
     )
     assert "--decode replaces" in cli("build", "own.onnx").err
-    assert cli("build", "own.onnx", "--decode", *YOLO, "--shape", "2x3x64x64", "--save-onnx", "new.onnx").code == 0
+    cli.ok("build", "own.onnx", "--decode", *YOLO, "--shape", "2x3x64x64", "--save-onnx", "new.onnx")
     feed = {"images": pictures}
     got, table = models.run("new.onnx", feed), models.run("own.onnx", feed)["output"]
     assert got["num_dets"][0] >= 9

@@ -220,8 +220,7 @@ def test_validation_texts_in_a_config_need_no_others():
 )
 def test_validation_texts_go_with_a_tokenizer_alone(cli, arguments, message):
     models.save(models.cnn(), Path("model.onnx"))
-    result = cli("build", "model.onnx", "--val-text", "a", *arguments)
-    assert result.code == 2 and message in result.err
+    assert message in cli.refusal("build", "model.onnx", "--val-text", "a", *arguments)
 
 
 @pytest.mark.parametrize(("row", "stale"), [("{text}", False), ("{text}\t{n}", False), ("{text}\t{word}", True)])

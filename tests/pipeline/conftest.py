@@ -11,8 +11,7 @@ def build(cli):
     """A build that must succeed. It gives the record, and the model that TensorRT was given."""
 
     def run(*arguments, model="model.onnx"):
-        done = cli("build", model, "--save-onnx", "saved.onnx", *arguments)
-        assert done.code == 0, done.err
+        done = cli.ok("build", model, "--save-onnx", "saved.onnx", *arguments)
         done.record, done.saved = read_record(Path(model).with_suffix(".trt")), onnx.load("saved.onnx")
         return done
 

@@ -22,8 +22,7 @@ def test_int8_from_random_data_is_labelled_wherever_it_goes(build, cli, given):
 
     Path("saved.onnx").rename("noise.onnx")
     assert build(*IMAGES, model="noise.onnx").record.timing_only
-    gated = cli("build", "noise.onnx", *IMAGES, "--max-error", 0.5)
-    assert gated.code == 2 and "random data" in gated.err
+    assert "random data" in cli.refusal("build", "noise.onnx", *IMAGES, "--max-error", 0.5)
 
 
 def test_the_report_leads_with_the_verdict_and_stays_short_for_many_outputs(cli):
@@ -37,8 +36,7 @@ def test_the_report_leads_with_the_verdict_and_stays_short_for_many_outputs(cli)
 
 def test_a_gate_that_does_not_apply(cli):
     proto = models.model("(float[N, 4, 4, 4] x) => (float[N, 4, 4, 4] y) { y = Tanh (x) }")
-    done = cli("build", models.save(proto, "map.onnx"), "--fp16", "--min-agreement", 0.9)
-    assert done.code == 2 and "Use --max-error" in done.err
+    assert "Use --max-error" in cli.refusal("build", models.save(proto, "map.onnx"), "--fp16", "--min-agreement", 0.9)
 
 
 def test_a_collapse_is_reported_also_when_the_engine_is_reused(build):

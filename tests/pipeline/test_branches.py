@@ -89,7 +89,7 @@ def test_a_model_that_is_written_with_no_shape_keeps_both_branches():
 @pytest.mark.parametrize("command", ["quantize -o", "build --save-onnx"])
 def test_a_written_model_is_right_at_every_shape_that_it_declares(cli, command, condition, shape):
     (command, option), proto = command.split(), by_batch(condition)
-    assert cli(command, models.save(proto, "a.onnx"), option, "b.onnx", "--fp16", "--shape", shape).code == 0
+    cli.ok(command, models.save(proto, "a.onnx"), option, "b.onnx", "--fp16", "--shape", shape)
     written = onnx.load("b.onnx")
     static = written.graph.input[0].type.tensor_type.shape.dim[0].dim_value
     assert bool(static) == (shape == "4x16")

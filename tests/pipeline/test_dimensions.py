@@ -23,10 +23,9 @@ def test_one_shape_settles_every_input_that_shares_its_names():
 
 
 def test_a_dump_takes_one_shape_too(cli):
-    result = cli(
+    cli.ok(
         "dump-tensors", models.save(pair(), "pair.onnx"), "-o", "dump", "--shape", "a:2x7", "--runtime", "onnxruntime"
     )
-    assert result.code == 0, result.err
 
 
 def test_shapes_that_contradict_the_model_are_refused():

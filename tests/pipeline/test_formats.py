@@ -54,7 +54,7 @@ def test_int4_builds_whatever_the_size_of_a_layer(build, inputs, outputs, label)
 
 @pytest.mark.parametrize(("format", "least"), [("fp8", 8.9), ("int4", 8.0)])
 def test_a_model_that_is_already_quantized_is_labelled_and_reused(build, cli, format, least):
-    assert cli("quantize", "mlp.onnx", "-o", "q.onnx", f"--{format}", *DATA).code == 0
+    cli.ok("quantize", "mlp.onnx", "-o", "q.onnx", f"--{format}", *DATA)
     record = build(model="q.onnx").record
     assert record.precision == format.upper() and min(map(float, record.target.compute_capabilities)) == least
     assert cli("build", "q.onnx", "--json").json["result"]["reused"]
@@ -117,8 +117,7 @@ def test_an_early_tensorrt_10_builds_them_strongly_typed_and_checks_the_engine(b
     ],
 )
 def test_options_that_contradict_are_exit_2(cli, flags, words):
-    done = cli("quantize", "mlp.onnx", "-o", "q.onnx", *flags)
-    assert done.code == 2 and words in done.err
+    assert words in cli.refusal("quantize", "mlp.onnx", "-o", "q.onnx", *flags)
 
 
 @pytest.mark.parametrize("format", ["--fp8", "--int4"])
@@ -126,7 +125,7 @@ def test_evaluate_dump_and_compare_see_the_format(cli, format):
     cli("quantize", "mlp.onnx", "-o", "q.onnx", format, "--fp16", *DATA)
     done = cli("evaluate", "q.onnx", "--reference", "mlp.onnx", "--task", "embed", *DATA, "--json")
     assert 0.99 < done.json["result"]["metrics"]["cosine"]["value"] < 0.99999
-    assert cli("dump-tensors", "mlp.onnx", format, *DATA, "--runtime", "onnxruntime", "-o", "dump").code == 0
+    cli.ok("dump-tensors", "mlp.onnx", format, *DATA, "--runtime", "onnxruntime", "-o", "dump")
     for other in (["dump"], ["q.onnx", *DATA]):
         assert 0.005 < cli("compare", "mlp.onnx", *other, "--json").json["result"]["error"] < 0.2
 
@@ -171,5 +170,4 @@ def test_sparsity_is_off_by_default_and_never_prunes(build, cli, given):
     assert build("--sparsity=disable", model=pruned()).record.sparsity is None
     assert "SPARSE_WEIGHTS" not in given().flags
     assert "changes nothing" in build("--sparsity", "--fp16", model="mlp.onnx").err
-    forced = cli("build", "mlp.onnx", "--sparsity=force")
-    assert forced.code == 2 and "wrong answers" in forced.err
+    assert "wrong answers" in cli.refusal("build", "mlp.onnx", "--sparsity=force")

@@ -45,8 +45,8 @@ def test_bare_values_have_the_type_that_the_file_declares(cli):
     proto, precision = convolutions("float16", HALF), trtkit.Precision(fp16=True)
     raw, typed = (build(proto, data=trtkit.DataFiles(f), precision=precision).record for f in ("x.bin", "x.npy"))
     assert (raw.accuracy.samples, raw.accuracy.error) == (2, typed.accuracy.error)
-    result = cli("evaluate", "built.onnx", "--reference", "given.onnx", "--data", "x.bin")
-    assert result.code == 0 and "2 samples from x.bin" in result.out + result.err
+    result = cli.ok("evaluate", "built.onnx", "--reference", "given.onnx", "--data", "x.bin")
+    assert "2 samples from x.bin" in result.out + result.err
 
 
 def test_the_portable_form_keeps_those_types_too():

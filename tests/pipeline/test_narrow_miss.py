@@ -25,8 +25,7 @@ def chain(workdir, machine, cli):
     graph = f"(float[N, 16, 8, 8] x) => (float[N, 16, 8, 8] y) {{ {nodes} }}"
     models.save(models.model(graph, **weights), "chain.onnx")
     np.save("data.npy", models.normal(48, 16, 8, 8))
-    plain = cli("build", *INT8, "--max-error", 1, "-o", "plain.trt")
-    assert plain.code == 0, plain.err
+    cli.ok("build", *INT8, "--max-error", 1, "-o", "plain.trt")
     error = read_record("plain.trt").accuracy.error
     machine.engines.clear()
 
@@ -44,8 +43,8 @@ def chain(workdir, machine, cli):
 
 def test_a_narrow_miss_is_built_once_more_and_the_cache_keeps_the_new_layers(chain, cli, machine):
     arguments = "build", *INT8, *chain(0.6), "--calib-cache", "chain.cache"
-    done = cli(*arguments)
-    assert done.code == 0 and "Building again" in done.err and "may flatter" in done.err
+    done = cli.ok(*arguments)
+    assert "Building again" in done.err and "may flatter" in done.err
     first, second = (int8_layers(engine.model) for engine in machine.engines)
     record = read_record("chain.trt")
     assert second < first and machine.engine("chain.trt") is machine.engines[1]
@@ -56,7 +55,7 @@ def test_a_narrow_miss_is_built_once_more_and_the_cache_keeps_the_new_layers(cha
 
 
 def test_the_second_build_takes_what_margin_the_least_share_allows(chain, cli):
-    assert cli("build", *INT8, *chain(0.5), "--min-int8-share", 0.8).code == 0
+    cli.ok("build", *INT8, *chain(0.5), "--min-int8-share", 0.8)
     assert read_record("chain.trt").int8.layers == 5 and read_record("chain.trt").accuracy.helped_choose
 
 
@@ -101,8 +100,8 @@ def test_an_engine_whose_fp16_is_wrong_gets_its_sums_and_then_all_in_fp32(workdi
 
 def test_tune_tries_the_engine_that_build_ends_with(chain, cli, machine):
     gate = chain(0.6)
-    assert cli("build", *INT8, *gate, "-o", "built.trt").code == 0
+    cli.ok("build", *INT8, *gate, "-o", "built.trt")
     result = cli("tune", *INT8, *gate, "--json").json["result"]
     assert result["conclusion"].endswith("in float for the gate.") and result["record"]["accuracy"]["helped_choose"]
-    assert cli(*shlex.split(result["command"])[1:], "--force").code == 0
+    cli.ok(*shlex.split(result["command"])[1:], "--force")
     assert int8_layers(machine.engine("chain.trt").model) == int8_layers(machine.engine("built.trt").model)

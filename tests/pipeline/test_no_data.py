@@ -152,7 +152,7 @@ def test_fp16_does_not_overflow_on_bytes(tmp_path, channels):
 @pytest.mark.usefixtures("workdir")
 def test_only_trtexecs_spellings_give_an_engine_for_timing(cli, build):
     models.save(convolutions(channels=8), "latent.onnx")
-    assert cli("build", "--onnx=latent.onnx", "--int8").code == 0
+    cli.ok("build", "--onnx=latent.onnx", "--int8")
     record = trtkit.inspect("latent.trt").record
     assert record.timing_only and record.int8.share == 1
     right = build("--int8", model="latent.onnx")

@@ -118,8 +118,7 @@ def test_the_library_builds_from_an_iterable():
 
 
 def test_quantize_takes_int8_options_without_the_flag(cli):
-    done = cli("quantize", "model.onnx", "-o", "q.onnx", "--method", "max", "--keep-float", "stem*", *IMAGES)
-    assert done.code == 0, done.err
+    cli.ok("quantize", "model.onnx", "-o", "q.onnx", "--method", "max", "--keep-float", "stem*", *IMAGES)
     assert int8_layers(onnx.load("q.onnx")) == {"conv1_node", "conv2_node"}
-    assert cli("quantize", "model.onnx", "-o", "q.onnx", "--fp16").code == 0
+    cli.ok("quantize", "model.onnx", "-o", "q.onnx", "--fp16")
     assert not int8_layers(onnx.load("q.onnx"))

@@ -209,7 +209,7 @@ def test_bytes_as_input_ask_which_convention_to_build_in(cli):
     line = ("quantize", network(), "-o", "out.onnx", "--int8", "--input-type", "uint8", "--images", "photos")
     done = cli(*line)
     assert done.code == 2 and "--preprocess imagenet" in done.err and not Path("out.onnx").exists()
-    assert cli(*line, "--preprocess", "yolo").code == 0
+    cli.ok(*line, "--preprocess", "yolo")
 
 
 def test_bytes_as_input_ask_also_where_there_are_no_pictures(cli):
@@ -219,7 +219,8 @@ def test_bytes_as_input_ask_also_where_there_are_no_pictures(cli):
 
 def test_a_cache_brings_the_convention_that_was_built_in(cli):
     line = ("quantize", network(), "--input-type", "uint8", "--calib-cache", "c", "-o")
-    assert cli(*line, "a.onnx", "--images", "photos", "--preprocess", "imagenet").code == cli(*line, "b.onnx").code == 0
+    cli.ok(*line, "a.onnx", "--images", "photos", "--preprocess", "imagenet")
+    cli.ok(*line, "b.onnx")
     assert Path("a.onnx").read_bytes() == Path("b.onnx").read_bytes()
     Path("c.trtkit").unlink()
     assert "nothing says which" in cli(*line, "b.onnx").err

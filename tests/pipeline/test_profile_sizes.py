@@ -65,11 +65,11 @@ def test_the_size_and_the_option_are_named(cli, command, name, shapes, size, end
     [("skip", "1x3x8x8..1x3x64x64..2x3x96x96"), ("sliced positions", "1x1..1x8..2x16"), ("counted positions", "2x15")],
 )
 def test_ends_that_run_are_built(cli, name, shape):
-    assert cli("build", save(name), "--shape", shape, "--optimization-level", "0").code == 0
+    cli.ok("build", save(name), "--shape", shape, "--optimization-level", "0")
 
 
 def test_random_data_that_the_model_never_takes_is_not_blamed_on_the_size(cli):
     text = """(float[1, L] x) => (float[1, L] y) { far = Add (x, offset)  index = Cast <to = 7> (far)
     y = Gather (table, index) }"""
     proto = models.model(text, offset=np.float32(1000), table=weight(16))
-    assert cli("build", models.save(proto, "sized.onnx"), "--shape", "1x1..1x8..1x32").code == 0
+    cli.ok("build", models.save(proto, "sized.onnx"), "--shape", "1x1..1x8..1x32")

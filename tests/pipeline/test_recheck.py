@@ -50,7 +50,7 @@ def stamps():
 @pytest.mark.parametrize("source", SOURCES)
 def test_a_gate_is_missed_once_what_the_metric_reads_has_changed(cli, set_limit, source):
     write_metric(source)
-    assert cli(*BUILD, "--fp16").code == 0
+    cli.ok(*BUILD, "--fp16")
     before = stamps()
     assert cli(*BUILD, "--fp16").json["result"]["reused"]
     set_limit(1e-9)

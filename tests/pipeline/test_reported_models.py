@@ -152,7 +152,7 @@ def test_feed_and_freeze_take_globs(cli):
     np.save("empty.npy", np.zeros((1, 1, 0, 32), np.float32))
     np.save("ids.npy", np.arange(6)[None])
     dump = ("dump-tensors", "given.onnx", "-o", "dump", "--runtime", "onnxruntime", "--data", "ids.npy")
-    assert cli(*dump, "--feed", "past_*:empty.npy").code == 0
+    cli.ok(*dump, "--feed", "past_*:empty.npy")
     assert np.load(next(Path("dump").rglob("*present_value*.npy"))).shape == (1, 1, 6, 32)
     assert "'pats_*' names no input" in cli(*dump, "--feed", "pats_*:0").err
     assert len(build(decoder(), [SHAPES[0], "past_*:1x1x2x32"], freeze={"past_*": 0}).model.graph.input) == 1

@@ -39,8 +39,7 @@ def again(cli):
     """Builds, and gives the reason for rebuilding: "" for a first build, and None if the engine was reused."""
 
     def run(*arguments):
-        done = cli(*arguments, "--json")
-        assert done.code == 0, done.err
+        done = cli.ok(*arguments, "--json")
         result = done.json["result"]
         assert (result["rebuilt_because"] or "") in done.err
         return None if result["reused"] else result["rebuilt_because"] or ""

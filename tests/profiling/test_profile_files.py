@@ -79,7 +79,7 @@ def test_trtexec_files_open_join_merge_and_gate(measured, cli, tmp_path):
     fast = trtexec_file(tmp_path / "fast.json", recorded["times"])
     slow = trtexec_file(tmp_path / "slow.json", [(name, 2 * ms) for name, ms in recorded["times"]], count=30)
     assert "INT8" in cli("profile", fast, "--layer-info", tmp_path / "layers.json", "--group-by", "precision").out
-    assert cli("profile", fast, "--baseline", slow, "--max-slowdown", 0).code == 0
+    cli.ok("profile", fast, "--baseline", slow, "--max-slowdown", 0)
     both = cli("profile", slow, fast, "--baseline", fast, "--max-slowdown", 99)
     assert both.code == 3 and "+100.0%" in both.out and "passed" in both.out
     assert cli("profile", export(measured, tmp_path, "json"), "--baseline", slow, "--max-slowdown", 5).code == 2
@@ -115,8 +115,7 @@ def test_the_gap_between_merged_runs_counts_as_noise(measured):
 def test_a_damaged_baseline_is_exit_2(measured, cli, tmp_path, damage, words):
     good = export(measured, tmp_path, "json")
     (tmp_path / "bad.json").write_text(json.dumps(damage(json.loads(good.read_text()))))
-    done = cli("profile", good, "--baseline", tmp_path / "bad.json", "--max-slowdown", 5)
-    assert done.code == 2 and words in done.err
+    assert words in cli.refusal("profile", good, "--baseline", tmp_path / "bad.json", "--max-slowdown", 5)
 
 
 def test_a_saved_profile_cannot_be_timed_again(measured, cli, tmp_path):

@@ -58,8 +58,7 @@ def test_an_engine_that_cannot_be_run_says_why(engine, cli):
     engine.inputs["input"] = plain._replace(holds_shape=True)
     assert "'input' holds a shape. Give --data" in cli("profile", engine.path).err
     engine.inputs["input"], engine.format = plain, "CHW32"
-    done = cli("profile", engine.path)
-    assert done.code == 2 and "'input' is float32 in the format CHW32" in done.err
+    assert "'input' is float32 in the format CHW32" in cli.refusal("profile", engine.path)
     assert not engine.runs
 
 
@@ -95,8 +94,8 @@ def test_warnings(machine, engine, caplog):
 @pytest.mark.parametrize("streams", [0, 3])
 def test_auxiliary_streams_bring_a_note_on_the_layer_times(engine, cli, streams):
     engine.config.max_aux_streams = streams
-    done = cli("profile", engine.path, *FLAGS)
-    assert done.code == 0 and ("--max-aux-streams 0" in done.err) == bool(streams)
+    done = cli.ok("profile", engine.path, *FLAGS)
+    assert ("--max-aux-streams 0" in done.err) == bool(streams)
 
 
 def test_an_interruption_frees_everything(machine, engine, cli):
@@ -142,7 +141,7 @@ def test_noise_that_stays_is_exit_1(engine, baseline):
 
 
 def test_too_few_queries_decide_nothing(engine, baseline, cli, tmp_path):
-    assert cli("profile", engine.path, "--iterations", 3, "--save", tmp_path / "short.json").code == 0
+    cli.ok("profile", engine.path, "--iterations", 3, "--save", tmp_path / "short.json")
     assert cli("profile", tmp_path / "short.json", "--baseline", baseline, "--max-slowdown", 50).code == 1
 
 
@@ -173,13 +172,13 @@ def test_layers_are_matched_by_nodes_when_fusions_differ(machine, engine, tmp_pa
 def test_what_json_prints_serves_as_a_baseline(engine, cli, tmp_path):
     printed = cli("profile", engine.path, *FLAGS, "--json").json
     (tmp_path / "printed.json").write_text(json.dumps(printed))
-    assert cli("profile", engine.path, *FLAGS, "--baseline", tmp_path / "printed.json", "--max-slowdown", 1).code == 0
+    cli.ok("profile", engine.path, *FLAGS, "--baseline", tmp_path / "printed.json", "--max-slowdown", 1)
 
 
 def test_a_model_is_built_apart_from_the_users_engine(machine, cli, tmp_path):
     model, theirs = models.save(models.cnn(2), tmp_path / "cnn.onnx"), tmp_path / "cnn.trt"
     theirs.write_bytes(b"ptrt")
-    assert cli("profile", model, *FLAGS, "--optimization-level", 0).code == 0
+    cli.ok("profile", model, *FLAGS, "--optimization-level", 0)
     assert theirs.read_bytes() == b"ptrt" and machine.engine(tmp_path / "cnn.fp32.profile.trt").runs
 
 
@@ -213,8 +212,7 @@ def test_no_gpu_is_exit_4_before_any_build(no_gpu, cli, tmp_path):
 )
 def test_bad_usage(engine, baseline, cli, monkeypatch, tmp_path, flags, words):
     monkeypatch.chdir(tmp_path)
-    done = cli("profile", engine.path, *flags)
-    assert done.code == 2 and words in done.err
+    assert words in cli.refusal("profile", engine.path, *flags)
 
 
 def test_the_runtime_cache_is_read_extended_and_never_replaces_a_strange_file(machine, tmp_path, caplog):

@@ -17,7 +17,7 @@ def test_a_stored_profile_opens_whole(path, precision):
 
 
 def test_the_gate_passes_two_runs_of_one_engine(cli):
-    assert cli("profile", INT8_AGAIN, "--baseline", INT8, "--max-slowdown", 5).code == 0
+    cli.ok("profile", INT8_AGAIN, "--baseline", INT8, "--max-slowdown", 5)
 
 
 def test_the_gate_fails_fp16_against_int8_and_matches_their_layers_by_node(cli):

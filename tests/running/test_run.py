@@ -119,8 +119,7 @@ def test_outputs_that_no_task_reads_are_listed():
 )
 def test_bad_input(cli, arguments, words):
     picture(), np.save("x.npy", [1]), Path("two.txt").write_text("a\nb\n")
-    done = cli("run", detector(), *arguments.split(" "))
-    assert done.code == 2 and words in done.err
+    assert words in cli.refusal("run", detector(), *arguments.split(" "))
 
 
 @pytest.mark.parametrize(
@@ -128,7 +127,7 @@ def test_bad_input(cli, arguments, words):
 )
 def test_an_engine_answers_as_its_model_does_call_after_call(cli, machine, flags):
     pixels = picture()
-    assert cli("build", detector(), "--images", "a.png", *flags.split()).code == 0
+    cli.ok("build", detector(), "--images", "a.png", *flags.split())
     Path("squares.onnx").unlink()
     assert_found(trtkit.run("squares.trt", "a.png").samples[0])
     with trtkit.Predictor("squares.trt") as predictor:

@@ -178,8 +178,8 @@ def test_samples_of_several_lengths_all_count(cli, tmp_path):
         np.save(tmp_path / "data" / f"{length}.npy", np.full((1, length, 16), 100 / length, np.float32))
     cache = tmp_path / "ranges.cache"
     options = "--data", tmp_path / "data", "--shape", "x:1x7x16", "--method", "max", "--calib-cache", cache
-    done = cli("quantize", models.save(proto, tmp_path / "m.onnx"), "-o", tmp_path / "q.onnx", "--no-gate", *options)
-    assert done.code == 0 and "from 3 samples" in done.out
+    done = cli.ok("quantize", models.save(proto, tmp_path / "m.onnx"), "-o", tmp_path / "q.onnx", "--no-gate", *options)
+    assert "from 3 samples" in done.out
     assert cli("inspect", cache).out.count("33.3") == 1
 
 

@@ -89,8 +89,7 @@ def test_a_folder_builds_an_engine_of_its_name_and_reuses_it(folder, cli):
     ],
 )
 def test_every_command_takes_a_folder(folder, cli, line):
-    done = cli(*line.format(folder).split())
-    assert done.code == 0, done.err
+    cli.ok(*line.format(folder).split())
 
 
 def test_a_model_proto_is_built_and_reused_by_its_content(workdir):

@@ -90,14 +90,14 @@ def test_what_another_program_downloaded_serves_offline(hub):
 def test_external_data_is_fetched_and_the_record_finds_it(workdir, hub, cli):
     graph = hub.files / "onnx/model.onnx"
     onnx.save(onnx.load(graph), graph, save_as_external_data=True, location="weights.pb", size_threshold=0)
-    assert cli("build", "hf://owner/net").code == 0
+    cli.ok("build", "hf://owner/net")
     assert recorded_model(read_record("net.trt"), ()) is not None
 
 
 def test_a_configuration_file_takes_a_hub_name(workdir, hub, cli):
     Path("project").mkdir()
     Path("project/trtkit.toml").write_text('[builds.net]\nmodel = "hf://owner/net"\n')
-    assert cli("build", "--config", "project/trtkit.toml").code == 0
+    cli.ok("build", "--config", "project/trtkit.toml")
     assert Path("project/net.trt").is_file()
 
 

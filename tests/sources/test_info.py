@@ -190,8 +190,7 @@ def test_words_are_numbered_as_the_model_numbers_them(cli):
     )
     assert result.metrics[result.tasks[0].metric].value == 1 and "numbered as in" in result.labels
     Path("photos/blue").rename("photos/Navy")
-    refused = cli("evaluate", "m/model.onnx", "--images", "photos", "--labels", "photos")
-    assert refused.code == 2 and "'Navy'" in refused.err
+    assert "'Navy'" in cli.refusal("evaluate", "m/model.onnx", "--images", "photos", "--labels", "photos")
 
 
 def test_words_are_not_numbered_past_a_damaged_config(cli):
@@ -213,8 +212,8 @@ def test_a_report_names_the_classes_of_numbered_labels():
 
 def test_ultralytics_classifier_gets_no_advice_on_presets(cli):
     model = classifier(metadata={"task": "classify", "imgsz": "[16, 16]", "names": "{0: 'a', 1: 'b', 2: 'c'}"})
-    result = cli("evaluate", model, "--reference", model, "--images", pictures.folder(Path("photos")))
-    assert result.code == 0 and "--preprocess" not in result.err and "by the model's metadata: crop" in result.out
+    result = cli.ok("evaluate", model, "--reference", model, "--images", pictures.folder(Path("photos")))
+    assert "--preprocess" not in result.err and "by the model's metadata: crop" in result.out
 
 
 def test_inspect_names_each_source(cli):
@@ -248,10 +247,10 @@ def test_the_record_keeps_the_info_and_a_change_rebuilds():
 
 def test_with_no_pictures_bytes_and_deepstream_get_the_files_normalization(cli):
     model = classifier(preprocessor_config=BIT)
-    assert cli("build", model, "--input-type", "uint8", "--save-onnx", "bytes.onnx").code == 0
+    cli.ok("build", model, "--input-type", "uint8", "--save-onnx", "bytes.onnx")
     [got] = models.run(onnx.load("bytes.onnx"), {"x": np.zeros((1, 16, 16, 3), np.uint8)}).values()
     assert got[0] == pytest.approx(-np.divide(MEAN, STD), abs=1e-4)
-    assert cli("export", trtkit.build(model).engine, "--deepstream", "infer.txt").code == 0
+    cli.ok("export", trtkit.build(model).engine, "--deepstream", "infer.txt")
     assert "offsets=123.675;116.28;103.53" in Path("infer.txt").read_text()
 
 
@@ -298,8 +297,8 @@ def test_tune_and_profile_take_a_folder_with_its_files(cli, machine):
     machine.install("10.3", gpu=H100)
     classifier(shape="N, C, H, W", config=CONFIG, preprocessor_config=BIT)
     photos = ("--images", pictures.folder(Path("photos"), 12))
-    tuned = cli("tune", "m", *photos)
-    assert tuned.code == 0 and read_record(Path("m.trt")).profiles == ({"x": "1x3x16x16"},)
+    tuned = cli.ok("tune", "m", *photos)
+    assert read_record(Path("m.trt")).profiles == ({"x": "1x3x16x16"},)
     assert "by preprocessor_config.json" in tuned.err
     for source in ("m", "m.trt"):
         assert "mean 0.485" in cli("profile", source, *photos, "--iterations", "10", "--warmup", "0").err

@@ -61,7 +61,7 @@ def test_an_encoder_with_every_change_is_right_and_is_built_again(encoder, gpu, 
     assert attention in winner["name"] and winner["accuracy"]["error"] < 0.1
     built = gpu.engine("bert.trt")
     assert len({engine.model.SerializeToString() for engine in gpu.engines}) == len(gpu.engines)
-    assert cli(*shlex.split(result["command"])[1:], "--force").code == 0
+    cli.ok(*shlex.split(result["command"])[1:], "--force")
     assert gpu.engine("bert.trt") is not built and gpu.engine("bert.trt").model == built.model
 
 
@@ -115,7 +115,7 @@ def test_an_int8_engine_is_also_tried_with_its_focus_layer_as_it_was(gpu, cli):
     options = "--data", "x.npy", "--max-error", "0.1", "--optimization-level", "0", "--json"
     result = cli("tune", "focus.onnx", *options).json["result"]
     assert result["conclusion"].endswith("the engine is INT8+FP16, without Focus layers.")
-    assert cli(*shlex.split(result["command"])[1:], "--force").code == 0
+    cli.ok(*shlex.split(result["command"])[1:], "--force")
     assert {"Slice", "QuantizeLinear"} <= kinds(gpu.engine("focus.trt"))
 
 
@@ -150,5 +150,5 @@ def test_the_plan_builds_with_the_quicker_number_of_streams(branches, gpu, cli, 
 
 
 def test_the_users_number_of_streams_holds_for_every_candidate(branches, gpu, cli):
-    assert cli("tune", *branches, "--max-aux-streams", 0).code == 0
+    cli.ok("tune", *branches, "--max-aux-streams", 0)
     assert {engine.config.max_aux_streams for engine in gpu.engines} == {0}

@@ -76,8 +76,8 @@ def test_a_plan_is_held_to_a_gate_and_never_altered_for_it(tuned, gpu, cli):
 
 def test_a_tuned_engine_can_be_dumped_as_it_was_built(tuned, cli):
     arguments = "--like", tuned["engine"], "--runtime", "onnxruntime", "-o", "dump", "--json"
-    done = cli("dump-tensors", "model.onnx", *arguments)
-    assert done.code == 0 and "INT8" in Path("dump/tensor_summary.json").read_text("utf-8"), done.err
+    cli.ok("dump-tensors", "model.onnx", *arguments)
+    assert "INT8" in Path("dump/tensor_summary.json").read_text("utf-8")
 
 
 def test_a_plan_that_does_not_fit_is_refused(tuned, cli):

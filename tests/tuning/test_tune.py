@@ -172,7 +172,7 @@ def test_builds_share_a_timing_cache_and_the_level_is_tried_last(tune, gpu):
 
 def test_tuning_starts_from_the_timings_of_an_earlier_build(tune, gpu, cli):
     level = ("--optimization-level", "1")
-    assert cli("build", "model.onnx", "-o", "other.trt", "--shape", "input:4x3x16x16", *level).code == 0
+    cli.ok("build", "model.onnx", "-o", "other.trt", "--shape", "input:4x3x16x16", *level)
     assert tune("--budget", "0", level=level).code == 0
     assert ["stem_node" in engine.timed for engine in gpu.engines] == [True, False]
 
@@ -235,8 +235,7 @@ def test_a_bad_request_is_refused_before_any_build(tune, gpu, arguments, message
 
 
 def test_it_needs_real_data(gpu, cli):
-    done = cli("tune", "model.onnx")
-    assert done.code == 2 and "--images" in done.err
+    assert "--images" in cli.refusal("tune", "model.onnx")
 
 
 def test_the_function_takes_an_iterator_and_gives_a_plan_that_build_takes(gpu):

@@ -17,8 +17,8 @@ pytestmark = pytest.mark.usefixtures("workdir")
 
 
 def test_checks_and_dumps_see_the_specialized_kernels(cli, machine):
-    assert cli("build", "model.onnx", "--fp16", "--shape", RANGE, "--debug-tensor", "relu1").code == 0
-    assert cli("dump-tensors", "model.trt", "-o", "dump").code == 0
+    cli.ok("build", "model.onnx", "--fp16", "--shape", RANGE, "--debug-tensor", "relu1")
+    cli.ok("dump-tensors", "model.trt", "-o", "dump")
     contexts = machine.engine("model.trt").contexts
     assert len(contexts) >= 3 and {context.specialization for context in contexts} == {"EAGER"}
 
@@ -28,7 +28,7 @@ def test_an_engine_that_needs_the_callers_memory_gets_it(cli, machine):
     with trtkit.load_or_build("model.onnx", data=[FEED]) as engine:
         feed = {"input": FEED["input"][:1]}
         assert models.error(engine.infer(feed)["logits"], logits("model.onnx")[:1]) < 1e-5
-    assert cli("profile", "model.trt", "--iterations", 3, "--streams", 2).code == 0
+    cli.ok("profile", "model.trt", "--iterations", 3, "--streams", 2)
 
 
 @pytest.mark.parametrize(("gpu", "target", "helper"), [(RTX_2080, "7.5", "SM75"), (RTX_4090, "12.0", "SM89")])
@@ -36,8 +36,7 @@ def test_the_engine_for_calibration_is_for_the_gpu_at_hand(cli, machine, gpu, ta
     machine.install(gpu=gpu)
     text = "(float[1, 3, 16, 16] x) => (float[1, 32, 12, 12] y) { a = Conv (x, v)  y = Conv (a, w) }"
     models.save(models.model(text, v=models.weight(32, 3, 3, 3), w=models.weight(32, 32, 3, 3)), "model.onnx")
-    done = cli("build", "model.onnx", *INT8, *IMAGES, "--calibrate-on", "gpu", "--target-gpu", target)
-    assert done.code == 0, done.err
+    cli.ok("build", "model.onnx", *INT8, *IMAGES, "--calibrate-on", "gpu", "--target-gpu", target)
     assert machine.engines[0].targets == [helper] and machine.engines[0].runs
 
 
