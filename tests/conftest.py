@@ -11,6 +11,7 @@ from tests.support import models, pictures
 from tests.support.machine import StandInMachine
 from tests.support.machine.cuda import Driver
 from tests.support.quick import slow_tests
+from trtkit.graph.load import load_model
 from trtkit.runtime.backend import load_backend
 from trtkit.runtime.cuda.driver import why_no_gpu
 from trtkit.runtime.target import target_of, usable_gpu
@@ -65,6 +66,17 @@ def device_library(request, monkeypatch):
 
 
 @pytest.fixture
+def load(tmp_path):
+    return lambda proto: load_model(models.save(proto, tmp_path / "model.onnx"))
+
+
+@pytest.fixture
+def rtx():
+    pytest.importorskip("tensorrt_rtx")
+    return load_backend("rtx")
+
+
+@pytest.fixture
 def no_gpu(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings.driver", Driver(gpu=None))
 
@@ -91,7 +103,10 @@ def workdir(no_gpu, tmp_path, monkeypatch):
 
 @pytest.fixture
 def cli(capsys):
-    """Runs a command line in this process, and gives its `code`, `out`, `err` and, after --json, `json`."""
+    """Runs a command line in this process, and gives its `code`, `out`, `err` and, after --json, `json`.
+
+    `cli.ok` also requires success. `cli.refusal` requires the exit code of bad input, and gives `err`.
+    """
     from trtkit.cli import run
 
     def invoke(*arguments):
@@ -100,4 +115,15 @@ def cli(capsys):
         out, err = capsys.readouterr()
         return SimpleNamespace(code=code, out=out, err=err, json=json.loads(out) if "--json" in arguments else None)
 
+    def ok(*arguments):
+        done = invoke(*arguments)
+        assert done.code == 0, done.err
+        return done
+
+    def refusal(*arguments):
+        done = invoke(*arguments)
+        assert done.code == 2, done.err
+        return done.err
+
+    invoke.ok, invoke.refusal = ok, refusal
     return invoke

@@ -25,6 +25,13 @@ def name_of(item: ir.Value | ir.Node) -> str:
     return item.name
 
 
+def producer_of(value: ir.Value) -> ir.Node:
+    """Return the node behind a tensor that is known to be computed."""
+    node = value.producer()
+    assert node is not None
+    return node
+
+
 def operand(node: ir.Node, index: int) -> ir.Value | None:
     """Return a node's input, or None if it is left out."""
     return node.inputs[index] if index < len(node.inputs) else None
@@ -55,6 +62,12 @@ def with_inner(node: ir.Node) -> list[ir.Node]:
 def all_operands(node: ir.Node) -> list[ir.Value]:
     """Return a node's operands, with those that its branches or its loop's body read."""
     return [value for each in with_inner(node) for value in each.inputs if value is not None]
+
+
+def reads(node: ir.Node) -> Iterator[ir.Value]:
+    """Yield the values of its own graph that a node reads, also from inside its branches."""
+    returned = (value for each in with_inner(node) for graph in subgraphs(each) for value in graph.outputs)
+    return (value for value in (*all_operands(node), *returned) if value.graph is node.graph)
 
 
 def upstream(starts: Iterable[ir.Value | None], through: Callable[[ir.Node], bool]) -> Iterator[ir.Value]:
