@@ -16,7 +16,7 @@ from trtkit.data.samples import fixed_batch
 from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.execution.runner import Runner
 from trtkit.graph.attention import find_attention
-from trtkit.graph.edit import name_of, tensors
+from trtkit.graph.edit import name_of, reads, tensors, with_inner
 from trtkit.graph.inference import is_standard
 from trtkit.graph.layers import WeightedLayer, before_layers, find_layers, is_recurrent, is_weighted, recurrent_work
 from trtkit.graph.origins import origins_of
@@ -76,7 +76,7 @@ class Workload:
         """The tensors that depend on a plugin which onnxruntime cannot stand in for."""
         found: set[str] = set()
         for node in self.runnable(self.model).graph:
-            if not is_standard(node) or any(value is not None and value.name in found for value in node.inputs):
+            if not all(map(is_standard, with_inner(node))) or any(value.name in found for value in reads(node)):
                 found.update(value.name for value in node.outputs if value.name)
         return found
 
@@ -86,10 +86,10 @@ class Workload:
         graph = self.model.graph
         body, computed, found = before_layers(self.model), set[ir.Node](), set(self.beyond_cpu)
         for node in graph:
-            if is_weighted(node) or computed.intersection(node.predecessors()):
+            if is_weighted(node) or computed.intersection(value.producer() for value in reads(node)):
                 computed.add(node)
                 chooses = _is_choice(node) and node not in body
-                if chooses or any(value is not None and value.name in found for value in node.inputs):
+                if chooses or any(value.name in found for value in reads(node)):
                     found.update(value.name for value in node.outputs if value.name)
         return found
 
@@ -101,7 +101,7 @@ class Workload:
         blocked = [node for node in graph if any(value.name in self.unchecked for value in node.outputs)]
         if any(map(is_weighted, blocked)):
             return []
-        entering = [value for node in blocked for value in node.inputs if value is not None and value.producer()]
+        entering = [value for node in blocked for value in reads(node) if value.producer()]
         entering = [value for value in entering if value.name not in self.unchecked]
         numbers = [value for value in entering if value.dtype is None or value.dtype.is_floating_point()]
         return list(dict.fromkeys(outputs + [name_of(value) for value in numbers or entering]))
