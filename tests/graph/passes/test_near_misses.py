@@ -285,6 +285,31 @@ OPTIMIZED = [
         many=[300],
     ),
     case(
+        "Clips",
+        ROWS,
+        f"""{SCORES}  s = MatMul (q, k)  p = Softmax (s)  mixed = MatMul (p, x)  a = Clip (mixed, half, two)
+        b = Clip (mixed, , one)  c = Clip (mixed, eps)  y = Sum (a, b, c)""",
+    ),
+    case(
+        "folded Pads",
+        "float[N, 2, 5, 6] x",
+        """wide = Pad (x, sides, zero)  a = Conv <pads = [0, 0, 0, 0], strides = [2, 1]> (wide, kernel)
+        b = MaxPool <kernel_shape = [3, 2], strides = [2, 1], ceil_mode = 0, pads = [0, 0, 0, 0]> (wide)
+        y = Concat <axis = 1> (a, b)""",
+        sides=[0, 0, 1, 0, 0, 0, 2, 1],
+        kernel=weight(2, 2, 3, 2),
+    ),
+    case(
+        "folded Pads",
+        "float[N, 2, L, 6] x",
+        """wide = Pad (x, sides)  q = QuantizeLinear (wide, half, centre)  d = DequantizeLinear (q, half, other)
+        y = Conv <pads = [1, 0, 0, 1], dilations = [1, 2]> (d, kernel)""",
+        sides=[0, 0, 0, 0, 0, 0, 1, 1],
+        kernel=weight(2, 2, 3, 2),
+        centre=np.int8(0),
+        other=np.int8(0),
+    ),
+    case(
         "GELU epilogues",
         ROWS,
         """h = MatMul (x, w)  b = Add (h, gain)  a = Div (b, root)  e = Erf (a)  gate = Add (e, one)

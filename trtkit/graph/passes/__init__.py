@@ -12,6 +12,7 @@ from trtkit.graph.opsets import upgrade
 from trtkit.graph.origins import Origins, set_origins
 from trtkit.graph.passes.attention_scales import move_attention_scales
 from trtkit.graph.passes.box_distributions import weigh_bins_in_place
+from trtkit.graph.passes.clip_bounds import clips_as_bounds
 from trtkit.graph.passes.flat_products import flatten_products, flatten_projections
 from trtkit.graph.passes.fold_constants import fold_constants
 from trtkit.graph.passes.gelu import GELU_OPSET, fuse_gelus
@@ -31,11 +32,12 @@ from trtkit.graph.passes.split_projections import split_projections
 from trtkit.graph.passes.undone_concats import skip_undone_concats
 from trtkit.graph.passes.unread_rows import skip_unread_rows
 from trtkit.graph.passes.window_masks import windows_as_heads
+from trtkit.graph.passes.window_pads import fold_pads
 
 LEAST_OPSET = 13  # the passes read and write operators in the form that they have from here on
 _SINCE = {"LayerNormalization": 17, "Gelu": GELU_OPSET, "RMSNormalization": RMS_OPSET}
 
-Form = Literal["scaled scores", "flat INT8", "one bias", "three axes", "short TopK", "tanh epilogue"]
+Form = Literal["scaled scores", "flat INT8", "one bias", "three axes", "short TopK", "no Clip", "tanh epilogue"]
 """A form of graph that only some TensorRTs make fast."""
 
 
@@ -91,6 +93,7 @@ PASSES = (
     Pass("dfl-tails", "DFL tails", weigh_bins_in_place),
     Pass("row-moves", "rolls and merges", gather_moved_rows, either_way=True),
     Pass("undone-concats", "undone Concats", skip_undone_concats, late=True),
+    Pass("window-pads", "folded Pads", fold_pads, either_way=True, late=True),
     Pass("unread-rows", "products with unread rows", skip_unread_rows, either_way=True, late=True),
     Pass("flat-products", "flattened products", flatten_products, either_way=True, late=True),
     Pass("flat-projections", "flattened projections", flatten_projections, True, needs="flat INT8", late=True),
@@ -99,5 +102,6 @@ PASSES = (
     Pass("window-masks", "window masks", windows_as_heads, either_way=True, needs="one bias", late=True),
     Pass("merged-heads", "merged heads", merge_heads, either_way=True, needs="three axes", late=True),
     Pass("long-top-k", "long TopKs", shorten_top_k, either_way=True, needs="short TopK", late=True),
+    Pass("clip-bounds", "Clips", clips_as_bounds, either_way=True, needs="no Clip", late=True),
     Pass("gelu-epilogues", "GELU epilogues", gelus_as_epilogues, needs="tanh epilogue", late=True, exact=False),
 )

@@ -1,0 +1,32 @@
+"""A Clip among a transformer's layers as a Max and a Min.
+
+TensorRT 8.6 compiles such layers together, but for a Clip, which cuts them into parts with no fusion between them.
+"""
+
+from trtkit.graph.attention import find_attention
+from trtkit.graph.edit import operand, upstream
+from trtkit.graph.ops import floats
+from trtkit.graph.passes.rewriter import Rewriter
+from trtkit.graph.patterns import made_by
+
+
+def clips_as_bounds(rewriter: Rewriter) -> int:
+    """Leave the Clips among convolutions, which join those kernels."""
+    if not find_attention(rewriter.model, quantized=True):
+        return 0
+    convolutions = rewriter.nodes("Conv", "ConvTranspose")
+    among = set(upstream((node.inputs[0] for node in convolutions), lambda _: True))
+    count = 0
+    for node in rewriter.nodes("Clip"):
+        source = node.inputs[0]
+        bounds = [(op_type, bound) for index, op_type in ((1, "Max"), (2, "Min")) if (bound := operand(node, index))]
+        if not bounds or not floats([source]) or node.outputs[0] in among or made_by(source, "Conv", "ConvTranspose"):
+            continue
+        if any(rewriter.known.shape(bound) != () for _, bound in bounds):
+            continue
+        if len(bounds) == 2:
+            source = rewriter.add("Max", [source, node.inputs[1]], [node], "at_least")
+        node.op_type, bound = bounds[-1]  # it keeps its name, and so any pin
+        rewriter.replace(node.outputs[0], rewriter.redo(node, [source, bound], "bounded")[0])
+        count += 1
+    return count
