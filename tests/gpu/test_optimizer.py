@@ -6,7 +6,7 @@ import pytest
 import trtkit
 from tests.search.test_methods import mobile
 from tests.support import encoders, models
-from tests.support.rewriting import BATCHES, CLASSIFIER, CONVNEXT, WEIGHTS, attention
+from tests.support.rewriting import BATCHES, CLASSIFIER, CONVNEXT, WEIGHTS, attention, detector
 
 pytestmark = pytest.mark.gpu
 
@@ -94,6 +94,23 @@ def test_attention_is_right_at_every_batch_of_a_range(tmp_path, given):
     with trtkit.load_or_build(source, precision=precision, data=data, shapes={"x": BATCHES}) as engine:
         for feed in ({"x": data[:count]} for count in range(1, 9)):
             assert models.error(engine.infer(feed)["y"], models.run(source, feed)["y"]) < 0.05
+
+
+def test_a_detectors_rewrites_keep_its_choices_where_scores_are_equal(tmp_path):
+    source, options = models.save(detector(), tmp_path / "d.onnx"), trtkit.BuilderOptions(optimization_level=1)
+    feed = {"x": models.normal(2, 8, 10, 10) - 1, "scores": np.floor(4 * models.normal(2, 8000))}
+    with trtkit.load_or_build(source, shapes={name: each.shape for name, each in feed.items()}, options=options) as e:
+        got, want = e.infer(feed), models.run(source, feed)
+    assert np.array_equal(got["best"], want["best"]) and np.array_equal(got["places"], want["places"])
+    assert models.error(got["y"], want["y"]) < 0.005
+
+
+@pytest.mark.parametrize("length", [1000, 8000])
+def test_a_top_k_of_values_beyond_fp16_is_pinned(tmp_path, length):
+    text = f"(float[2, {length}] x) => (float[2, 9] best, int64[2, 9] places) {{ best, places = TopK (x, nine) }}"
+    source, feed = models.save(models.model(text, nine=[9]), tmp_path / "t.onnx"), {"x": 1e6 * models.normal(2, length)}
+    with trtkit.load_or_build(source, precision=trtkit.Precision(fp16=True), data=[feed]) as engine:
+        assert np.array_equal(engine.infer(feed)["best"], models.run(source, feed)["best"])
 
 
 def test_an_equalized_depthwise_block_builds(tmp_path):

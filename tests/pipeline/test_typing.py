@@ -7,7 +7,7 @@ import trtkit
 from tests.support import encoders, models
 from tests.support.builds import FEED, IMAGES, INT8, int8_layers
 from tests.support.machine import Refusal
-from tests.support.rewriting import BATCHES, attention
+from tests.support.rewriting import BATCHES, attention, detector
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
@@ -154,3 +154,42 @@ def test_an_fp32_build_is_given_no_form_that_the_parser_misreads(build, machine,
     nodes = machine.engine("sum.trt").model.graph.node
     assert "ReduceLogSumExp" not in {node.op_type for node in nodes}
     assert {record.origins.get(node.name, (node.name,)) for node in nodes} == {("y_node",)}
+
+
+@pytest.mark.parametrize(("release", "count"), [("8.6", 1), ("10.3", None)])
+def test_a_detectors_rewrites_keep_the_pins_of_the_nodes_that_they_replace(machine, release, count):
+    machine.install(release)
+    kept = ["held_node", "best_node", "y_node"]
+    precision, check = trtkit.Precision(fp16=True, keep_fp32=kept), trtkit.Check(gate=False)
+    record = trtkit.build(models.save(detector(), "d.onnx"), precision=precision, check=check).record
+    assert {"undone Concats", "folded Pads"} <= record.rewrites.keys()
+    assert record.rewrites.get("Clips") == record.rewrites.get("long TopKs") == count
+    [engine] = machine.engines
+    nodes = [node for node in engine.model.graph.node if node.op_type in ("Clip", "Min", "TopK") or node.name in kept]
+    nodes += [node for node in engine.model.graph.node if node.name == "held_node/at_least"]
+    assert len(nodes) == 3 + 2 * bool(count) and {engine.pinned[node.name] for node in nodes} == {"FLOAT"}
+
+
+@pytest.mark.parametrize(
+    ("release", "width", "asked", "products", "half"),
+    [
+        ("8.6", 8, {}, False, True),
+        ("8.6", 512, {}, True, False),
+        ("10.3", 8, {}, True, True),
+        ("8.6", 8, {"y_node": "int8"}, True, False),
+    ],
+)
+def test_pins_cost_a_convolutional_model_its_int8_products_and_not_fp16(machine, release, width, asked, products, half):
+    machine.install(release)
+    text = """(float[2, 16, 8, 8] x) => (float[2, 36, C] y) {
+        map = Conv (x, kernel)  flat = Reshape (map, rows)  tokens = Transpose <perm = [0, 2, 1]> (flat)
+        bent = Tanh (tokens)  y = MatMul (bent, w)
+    }"""
+    proto = models.model(text, kernel=models.weight(16, 16, 3, 3), w=models.weight(16, width), rows=[2, 16, 36])
+    precision = trtkit.Precision(int8=True, method="max", keep_fp32=["bent_node"], layer_precision=asked)
+    given = {"precision": precision, "data": models.normal(8, 16, 8, 8), "check": trtkit.Check(gate=False)}
+    record = trtkit.build(models.save(proto, "m.onnx"), **given).record
+    built = machine.engines[-1].model
+    pairs = sum(node.op_type == "DequantizeLinear" for node in built.graph.node)
+    assert int8_layers(built) == {"map_node"} and pairs == 2 + 2 * products
+    assert ("y_node" not in record.int8.float_nodes, "FP16" in machine.engines[-1].flags) == (products, half)

@@ -70,6 +70,20 @@ def attention():
     return models.model(text, **weights, cut=[0, 17, 2, 64], rows=[0, 17, 128], scale=0.03)
 
 
+def detector():
+    """The parts of a DETR that the optimizer rewrites, from HGNet's padded pool to the choice of the best scores."""
+    text = """(float[N, 8, 10, 10] x, float[N, 8000] scores)
+        => (float[100, N, 8] y, float[N, 300] best, int64[N, 300] places) {
+        wide = Pad (x, sides)  pooled = MaxPool <kernel_shape = [2, 2]> (wide)  map = Conv (pooled, kernel)
+        flat = Reshape (map, rows)  tokens = Transpose <perm = [0, 2, 1]> (flat)
+        s = MatMul (tokens, flat)  p = Softmax (s)  mixed = MatMul (p, tokens)  held = Clip (mixed, low, high)
+        both = Concat <axis = 2> (held, tokens)  a, b = Split <axis = 2> (both)  sum = Add (a, b)
+        first = Transpose <perm = [1, 0, 2]> (sum)  y = MatMul (first, w)  best, places = TopK (scores, many)
+    }"""
+    sizes = {"sides": [0, 0, 0, 0, 0, 0, 1, 1], "rows": [0, 8, 100], "many": [300]}
+    return models.model(text, **sizes, kernel=weight(8, 8, 1, 1), w=weight(8, 8), low=-0.5, high=0.5)
+
+
 # Models for the late passes, which share their weights.
 CONVNEXT = """(float[N, 32, 8, 8] x) => (float[N, 8, 8, 32] y) {
     mixed = Conv <group = 32, pads = [3, 3, 3, 3]> (x, kernel)  last = Transpose <perm = [0, 2, 3, 1]> (mixed)

@@ -285,6 +285,12 @@ OPTIMIZED = [
         many=[300],
     ),
     case(
+        "projections moved before a Transpose",
+        ROWS,
+        """t = Transpose <perm = [1, 0, 2]> (x)  a = MatMul (t, w)  b = Add (gain, a)  c = MatMul (t, w)
+        n = Shape (a)  d = Reshape (c, n)  y = Mul (b, d)""",
+    ),
+    case(
         "Clips",
         ROWS,
         f"""{SCORES}  s = MatMul (q, k)  p = Softmax (s)  mixed = MatMul (p, x)  a = Clip (mixed, half, two)

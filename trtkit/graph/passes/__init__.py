@@ -26,6 +26,7 @@ from trtkit.graph.passes.patch_embedding import patches_as_matmul
 from trtkit.graph.passes.projection_shortcuts import merge_shortcuts
 from trtkit.graph.passes.rewriter import Rewriter, Setting
 from trtkit.graph.passes.row_moves import gather_moved_rows
+from trtkit.graph.passes.sequence_first import project_batch_first
 from trtkit.graph.passes.space_to_depth import stack_by_transpose
 from trtkit.graph.passes.split_convolutions import split_convolutions
 from trtkit.graph.passes.split_projections import split_projections
@@ -94,6 +95,7 @@ PASSES = (
     Pass("row-moves", "rolls and merges", gather_moved_rows, either_way=True),
     Pass("undone-concats", "undone Concats", skip_undone_concats, late=True),
     Pass("window-pads", "folded Pads", fold_pads, either_way=True, late=True),
+    Pass("batch-first", "projections moved before a Transpose", project_batch_first, either_way=True, late=True),
     Pass("unread-rows", "products with unread rows", skip_unread_rows, either_way=True, late=True),
     Pass("flat-products", "flattened products", flatten_products, either_way=True, late=True),
     Pass("flat-projections", "flattened projections", flatten_projections, True, needs="flat INT8", late=True),

@@ -19,7 +19,8 @@ def fold_pads(rewriter: Rewriter) -> int:
         pairs, pads = _pair_after(pad), _spatial_pads(pad)
         padded = [pad, *pairs][-1].outputs[0]
         windows = padded.consumers()
-        fit = pads and windows and all(_takes(rewriter, node, padded, pads) for node in windows)
+        needed = pairs or any(node.op_type == "MaxPool" for node in windows)
+        fit = pads and needed and all(_takes(rewriter, node, padded, pads) for node in windows)
         if not fit or not rewriter.may_remove([pad, *pairs]) or any(map(shape_is_read, [pad, *pairs])):
             continue
         source = pad.inputs[0]

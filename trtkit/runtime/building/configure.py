@@ -94,10 +94,12 @@ def pin_to_fp32(
             continue
         if layer.type in (trt.LayerType.QUANTIZE, trt.LayerType.DEQUANTIZE):
             continue
+        if layer.type == trt.LayerType.TOPK:  # whose second output has the indices
+            outputs = outputs[:1]
         if any(tensor.dtype != trt.DataType.FLOAT or tensor.is_shape_tensor for tensor in outputs):
             continue
         layer.precision = trt.DataType.FLOAT
-        for index in range(layer.num_outputs):
+        for index in range(len(outputs)):
             layer.set_output_type(index, trt.DataType.FLOAT)
         needed |= {tensor.name for tensor in map(layer.get_input, range(layer.num_inputs)) if tensor is not None}
 
