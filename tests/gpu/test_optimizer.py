@@ -100,7 +100,7 @@ def test_a_detectors_rewrites_keep_its_choices_where_scores_are_equal(tmp_path):
     source, options = models.save(detector(), tmp_path / "d.onnx"), trtkit.BuilderOptions(optimization_level=1)
     feed = {"x": models.normal(2, 8, 10, 10) - 1, "scores": np.floor(4 * models.normal(2, 8000))}
     with trtkit.load_or_build(source, shapes={name: each.shape for name, each in feed.items()}, options=options) as e:
-        got, want = e.infer(feed), models.run(source, feed)
+        got, want = e.infer(feed), models.run(source, feed, optimize=False)
     assert np.array_equal(got["best"], want["best"]) and np.array_equal(got["places"], want["places"])
     assert models.error(got["y"], want["y"]) < 0.005
 

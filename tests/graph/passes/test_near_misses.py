@@ -307,13 +307,9 @@ OPTIMIZED = [
     ),
     case(
         "folded Pads",
-        "float[N, 2, L, 6] x",
-        """wide = Pad (x, sides)  q = QuantizeLinear (wide, half, centre)  d = DequantizeLinear (q, half, other)
-        y = Conv <pads = [1, 0, 0, 1], dilations = [1, 2]> (d, kernel)""",
-        sides=[0, 0, 0, 0, 0, 0, 1, 1],
-        kernel=weight(2, 2, 3, 2),
-        centre=np.int8(0),
-        other=np.int8(0),
+        "float[N, 2, 6] x",
+        "active = Relu (x)  wide = Pad (active, sides)  y = MaxPool <kernel_shape = [3], strides = [2]> (wide)",
+        sides=[0, 0, 1, 0, 0, 1],
     ),
     case(
         "GELU epilogues",

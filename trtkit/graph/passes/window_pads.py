@@ -1,6 +1,7 @@
-"""A Pad of zeros before convolutions or a MaxPool, as their own padding.
+"""A Pad of zeros before a MaxPool as the pool's own padding, and that of any convolution beside it.
 
-TensorFlow's "same" padding and HGNet's stem are exported so. TensorRT 8.6 copies the whole tensor for it, in FP32.
+The stems of Keras's ResNet and of HGNet are exported so. TensorRT 8.6 copies the whole tensor for such a Pad, in FP32.
+One that only convolutions read it folds by itself.
 """
 
 import numpy as np
@@ -10,25 +11,21 @@ from trtkit.core.arrays import Array
 from trtkit.graph.edit import constant, operand
 from trtkit.graph.ops import floats
 from trtkit.graph.passes.rewriter import Rewriter
-from trtkit.graph.patterns import made_by, only_reader, scalar, shape_is_read
+from trtkit.graph.patterns import made_by, scalar
 
 
 def fold_pads(rewriter: Rewriter) -> int:
     count = 0
     for pad in rewriter.nodes("Pad"):
-        pairs, pads = _pair_after(pad), _spatial_pads(pad)
-        padded = [pad, *pairs][-1].outputs[0]
+        source, padded, pads = pad.inputs[0], pad.outputs[0], _spatial_pads(pad)
         windows = padded.consumers()
-        needed = pairs or any(node.op_type == "MaxPool" for node in windows)
-        fit = pads and needed and all(_takes(rewriter, node, padded, pads) for node in windows)
-        if not fit or not rewriter.may_remove([pad, *pairs]) or any(map(shape_is_read, [pad, *pairs])):
+        pools = [node for node in windows if node.op_type == "MaxPool"]
+        fit = pads and pools and all(_takes(rewriter, node, padded, pads) for node in windows)
+        if not fit or not rewriter.may_remove([pad]):
             continue
-        source = pad.inputs[0]
-        for node in pairs:
-            (source,) = rewriter.redo(node, [source, *node.inputs[1:]], "unpadded")
+        for pool in () if made_by(source, "Relu") else pools:
+            rewriter.follow(pool.outputs[0], "Max", [_border(rewriter, pool, padded, pads)], [pool], "border")
         for node in windows:
-            if node.op_type == "MaxPool" and not made_by(pad.inputs[0], "Relu"):
-                rewriter.follow(node.outputs[0], "Max", [_border(rewriter, node, padded, pads)], [node], "border")
             own = node.attributes.get_ints("pads", [0] * len(pads))
             node.attributes["pads"] = ir.AttrInt64s("pads", np.add(own, pads).tolist())
             node.attributes.pop("auto_pad", None)
@@ -44,15 +41,6 @@ def _spatial_pads(pad: ir.Node) -> list[int]:
     if pads is None or not zeros or operand(pad, 3) is not None or (sides := pads.reshape(2, -1))[:, :2].any():
         return []
     return sides[:, 2:].ravel().tolist() if (sides >= 0).all() else []
-
-
-def _pair_after(pad: ir.Node) -> list[ir.Node]:
-    """Return the Q/DQ pair that alone reads a Pad. It leaves zeros as they are."""
-    first = only_reader(pad.outputs[0], "QuantizeLinear")
-    second = first and only_reader(first.outputs[0], "DequantizeLinear")
-    if not (first and second) or any(scalar(node.inputs[1]) is None for node in (first, second)):
-        return []
-    return [first, second] if all(not operand(n, 2) or scalar(n.inputs[2]) == 0 for n in (first, second)) else []
 
 
 def _takes(rewriter: Rewriter, node: ir.Node, padded: ir.Value, pads: list[int]) -> bool:
