@@ -8,6 +8,8 @@ from tests.support import models
 from trtkit.core.errors import InputError, TrtkitError
 from trtkit.execution.onnx_runner import CannotRun, OnnxRunner
 from trtkit.execution.weight_pairs import fold_weight_pairs
+from trtkit.pipeline.prepare import prepare
+from trtkit.spec.build import BuildSpec
 
 FEED = {"input": models.normal(2, 3, 16, 16)}
 
@@ -112,3 +114,23 @@ def test_pairs_on_weights_are_computed_beforehand_as_onnxruntime_would(load, kin
     np.testing.assert_array_equal(OnnxRunner(model).run(feed)["y"], models.run(proto, feed, optimize=False)["y"])
     fold_weight_pairs(model)
     assert len(model.graph) == (3 if zero else 1)
+
+
+@pytest.mark.parametrize(("before", "inside"), [("My_TRT (a)", "Relu (p)"), ("Abs (a)", "My_TRT (p)")])
+def test_a_simulation_stops_before_a_plugin_that_a_branch_reads_or_holds(tmp_path, before, inside):
+    text = f"""(float[2] x, bool c) => (float[2] y) {{
+        a = Neg (x)  p = {before}
+        y = If (c) <then_branch = t () => (float[2] u) {{ u = {inside} }}, else_branch = e () => (float[2] v)
+        {{ v = Neg (p) }}>
+    }}"""
+    workload = prepare(BuildSpec(models.save(models.model(text), tmp_path / "m.onnx"), tmp_path / "m.trt"))
+    assert workload.checked == ["a" if "My" in before else "p"]
+    assert workload.runner(workload.model, workload.checked).run({"x": models.normal(2), "c": np.array(True)})
+
+
+def test_the_zeros_of_a_pad_count_in_the_max_pool_after_it(load):
+    text = """(float[1, 1, 2, 2] x) => (float[1, 1, 2, 2] y) {
+        low = Sub (x, far)  wide = Pad (low, sides)  y = MaxPool <kernel_shape = [2, 2]> (wide)
+    }"""
+    runner = OnnxRunner(load(models.model(text, far=9.0, sides=[0, 0, 0, 0, 0, 0, 1, 1])))
+    assert runner.run({"x": np.ones((1, 1, 2, 2), np.float32)})["y"].ravel().tolist() == [-8, 0, 0, 0]

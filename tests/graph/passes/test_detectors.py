@@ -1,15 +1,11 @@
 """The rewrites that a DETR gets. test_near_misses.py has their answers on many other forms."""
 
-from contextlib import closing
-
 import numpy as np
-import onnx_ir as ir
 import pytest
 
 from tests.support import models
 from tests.support.models import normal, weight
 from tests.support.rewriting import detector, rewritten
-from trtkit.execution.onnx_runner import OnnxRunner
 from trtkit.graph.passes.clip_bounds import clips_as_bounds
 from trtkit.graph.passes.long_top_k import shorten_top_k
 from trtkit.graph.passes.sequence_first import project_batch_first
@@ -61,12 +57,3 @@ def test_a_clip_among_convolutions_stays_in_a_model_with_attention():
         clips_as_bounds, models.model(text, kernel=weight(8, 8, 1, 1), low=0.0, high=6.0), {"x": normal(2, 8, 4, 4)}
     )
     assert (got.count, got.ops["Clip"]) == (1, 2)
-
-
-def test_the_reference_keeps_the_zeros_of_a_pad_before_a_max_pool(tmp_path):
-    text = """(float[1, 1, 2, 2] x) => (float[1, 1, 2, 2] y) {
-        low = Sub (x, far)  wide = Pad (low, sides)  y = MaxPool <kernel_shape = [2, 2]> (wide)
-    }"""
-    source = models.save(models.model(text, far=9.0, sides=[0, 0, 0, 0, 0, 0, 1, 1]), tmp_path / "pool.onnx")
-    with closing(OnnxRunner(ir.load(source))) as runner:
-        assert runner.run({"x": np.ones((1, 1, 2, 2), np.float32)})["y"].ravel().tolist() == [-8, 0, 0, 0]

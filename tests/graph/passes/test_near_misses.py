@@ -285,7 +285,7 @@ OPTIMIZED = [
         many=[300],
     ),
     case(
-        "projections moved before a Transpose",
+        "sequence-first projections",
         ROWS,
         """t = Transpose <perm = [1, 0, 2]> (x)  a = MatMul (t, w)  b = Add (gain, a)  c = MatMul (t, w)
         n = Shape (a)  d = Reshape (c, n)  y = Mul (b, d)""",

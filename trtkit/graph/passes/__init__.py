@@ -95,7 +95,7 @@ PASSES = (
     Pass("row-moves", "rolls and merges", gather_moved_rows, either_way=True),
     Pass("undone-concats", "undone Concats", skip_undone_concats, late=True),
     Pass("window-pads", "folded Pads", fold_pads, either_way=True, late=True),
-    Pass("batch-first", "projections moved before a Transpose", project_batch_first, either_way=True, late=True),
+    Pass("batch-first", "sequence-first projections", project_batch_first, either_way=True, late=True),
     Pass("unread-rows", "products with unread rows", skip_unread_rows, either_way=True, late=True),
     Pass("flat-products", "flattened products", flatten_products, either_way=True, late=True),
     Pass("flat-projections", "flattened projections", flatten_projections, True, needs="flat INT8", late=True),
