@@ -40,7 +40,7 @@ _CUDA_SETTINGS = {
     "cudnn_conv_use_max_workspace": 0,
     "arena_extend_strategy": "kSameAsRequested",
 }
-# It drops a Relu before an FP8 QuantizeLinear, as if that type had no negative numbers. It also gives a MaxPool the
+# It drops a Relu before an FP8 QuantizeLinear, as if that type had no negative numbers. 1.23 also gives a MaxPool the
 # Pad before it, whose zeros then no longer beat negative values.
 WRONG_REWRITES = {"ReluQuantRewrite", "ClipQuantRewrite", "Pad_Fusion"}
 

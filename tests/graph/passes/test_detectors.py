@@ -7,6 +7,8 @@ from tests.support import models
 from tests.support.models import normal, weight
 from tests.support.rewriting import detector, rewritten
 from trtkit.graph.passes.clip_bounds import clips_as_bounds
+from trtkit.graph.passes.gelu import fuse_gelus
+from trtkit.graph.passes.gelu_epilogue import gelus_as_epilogues
 from trtkit.graph.passes.long_top_k import shorten_top_k
 from trtkit.graph.passes.sequence_first import project_batch_first
 from trtkit.graph.passes.undone_concats import skip_undone_concats
@@ -57,3 +59,17 @@ def test_a_clip_among_convolutions_stays_in_a_model_with_attention():
         clips_as_bounds, models.model(text, kernel=weight(8, 8, 1, 1), low=0.0, high=6.0), {"x": normal(2, 8, 4, 4)}
     )
     assert (got.count, got.ops["Clip"]) == (1, 2)
+
+
+def test_the_clip_in_trtkits_own_gelu_does_not_hide_it_from_the_epilogue():
+    text = """(float[N, 4, 4] x) => (float[N, 4, 4] y) {
+        s = MatMul (x, x)  p = Softmax (s)  mixed = MatMul (p, x)  h = MatMul (mixed, w)
+        cube = Pow (h, three)  small = Mul (cube, cubic)  bent = Add (h, small)  a = Mul (bent, root)  t = Tanh (a)
+        gate = Add (t, one)  halved = Mul (h, half)  y = Mul (halved, gate)
+    }"""
+    numbers = {"three": 3.0, "cubic": 0.044715, "root": (2 / np.pi) ** 0.5, "one": 1.0, "half": 0.5}
+    proto, feed = models.model(text, w=weight(4, 4), **numbers), {"x": normal(2, 4, 4)}
+    for rewrite, count in ((fuse_gelus, 1), (clips_as_bounds, 0), (gelus_as_epilogues, 1)):
+        got = rewritten(rewrite, proto, feed, half=True)
+        proto = got.model
+        assert (got.count, got.ops["Clip"]) == (count, rewrite is not gelus_as_epilogues)

@@ -6,16 +6,18 @@ TensorRT 8.6 compiles such layers together, but for a Clip, which cuts them into
 from trtkit.graph.attention import find_attention
 from trtkit.graph.edit import operand, upstream
 from trtkit.graph.ops import floats
+from trtkit.graph.passes.gelu import ROUNDED, find_gelus
 from trtkit.graph.passes.rewriter import Rewriter
 from trtkit.graph.patterns import made_by
 
 
 def clips_as_bounds(rewriter: Rewriter) -> int:
-    """Leave the Clips among convolutions, which join those kernels."""
+    """Leave the Clips among convolutions, which join those kernels, and those in a GELU, which a later pass must find."""
     if not find_attention(rewriter.model, quantized=True):
         return 0
     convolutions = rewriter.nodes("Conv", "ConvTranspose")
     among = set(upstream((node.inputs[0] for node in convolutions), lambda _: True))
+    among |= {node.outputs[0] for gelu in find_gelus(rewriter.model, ROUNDED) for node in gelu.nodes}
     count = 0
     for node in rewriter.nodes("Clip"):
         source = node.inputs[0]
