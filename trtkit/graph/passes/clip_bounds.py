@@ -12,7 +12,7 @@ from trtkit.graph.patterns import made_by
 
 
 def clips_as_bounds(rewriter: Rewriter) -> int:
-    """Leave the Clips among convolutions, which join those kernels, and those in a GELU, which a later pass must find."""
+    """Rewrite all but those among convolutions, whose kernels take them, and in a GELU, which a later pass seeks."""
     if not find_attention(rewriter.model, quantized=True):
         return 0
     convolutions = rewriter.nodes("Conv", "ConvTranspose")
