@@ -198,11 +198,18 @@ def test_accuracy_control_returns_the_layers_behind_a_deviation(tmp_path):
     assert max(each.value for task in got.result.accuracy.tasks for each in task.deviations) < 0.4
 
 
-def test_an_output_past_a_final_choice_is_held_by_what_it_is_picked_from(tmp_path):
-    tail = """raw = Reshape (main, rows)  corner = Slice (raw, zero, four, one)  candidates = Add (corner, corners)
+IN_A_BRANCH = """top = ReduceMax <keepdims = 0> (scores)  floor = ReduceMin <keepdims = 0> (flat)
+    any = Greater (top, floor)
+    extras = If (any) <then_branch = t () => (float[8, 16] u) { u = Gather (table, order) },
+    else_branch = e () => (float[8, 16] v) { v = Gather (table, labels) }>"""
+
+
+@pytest.mark.parametrize("picking", ["extras = Gather (table, order)", IN_A_BRANCH], ids=["plain", "in a branch"])
+def test_an_output_past_a_final_choice_is_held_by_what_it_is_picked_from(tmp_path, picking):
+    tail = f"""raw = Reshape (main, rows)  corner = Slice (raw, zero, four, one)  candidates = Add (corner, corners)
         logit = Slice (raw, four, five, one)  unit = Sigmoid (logit)  flat = Reshape (unit, column)
         scores, order = TopK (flat, k)  boxes = Gather (candidates, order)  labels = Mod (order, k)
-        table = Reshape (fine, rows)  extras = Gather (table, order)"""
+        table = Reshape (fine, rows)  {picking}"""
     text, weights = fragile("float[8, 4] boxes, float[8] scores, int64[8] labels, float[8, 16] extras", tail)
     numbers = {"rows": [64, 16], "column": [64], "k": [8], "zero": [0], "one": [1], "four": [4], "five": [5]}
     proto = models.model(text, corners=[10.0, 10.0, 50.0, 70.0], **numbers, **weights)

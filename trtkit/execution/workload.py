@@ -112,7 +112,7 @@ class Workload:
         for node in reversed(self.model.graph):
             reached = [value for value in node.outputs if value.name in found and value.name in self.unchecked]
             if reached and (not _is_choice(node) or (node.op_type == "TopK" and node.outputs[0] in reached)):
-                found.update(value.name for value in node.inputs if value is not None and value.name)
+                found.update(value.name for value in reads(node) if value.name)
         return found
 
     @property
