@@ -51,7 +51,7 @@ def _float_attention(model: ir.Model, shapes_vary: bool) -> set[str]:
     fit = find_attention(model)
     if shapes_vary:
         known = Analysis(model)
-        fit = [each for each in fit if len(known.shape(each.context.outputs[0]) or ()) > 3]
+        fit = [each for each in fit if known.rank(each.context.outputs[0]) > 3]
     blocks = ([each.scores, *each.masking, each.context, *each.layout()] for each in fit)
     return {name_of(node) for nodes in blocks if not any(map(_reads_int8, nodes)) for node in nodes}
 

@@ -13,13 +13,14 @@ from trtkit.graph.patterns import made_by
 
 def clips_as_bounds(rewriter: Rewriter) -> int:
     """Rewrite all but those among convolutions, whose kernels take them, and in a GELU, which a later pass seeks."""
-    if not find_attention(rewriter.model, quantized=True):
+    clips = rewriter.nodes("Clip")
+    if not clips or not find_attention(rewriter.model, quantized=True):
         return 0
     convolutions = rewriter.nodes("Conv", "ConvTranspose")
     among = set(upstream((node.inputs[0] for node in convolutions), lambda _: True))
     among |= {node.outputs[0] for gelu in find_gelus(rewriter.model, ROUNDED) for node in gelu.nodes}
     count = 0
-    for node in rewriter.nodes("Clip"):
+    for node in clips:
         source = node.inputs[0]
         bounds = [(op_type, bound) for index, op_type in ((1, "Max"), (2, "Min")) if (bound := operand(node, index))]
         if not bounds or not floats([source]) or node.outputs[0] in among or made_by(source, "Conv", "ConvTranspose"):

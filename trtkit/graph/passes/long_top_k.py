@@ -9,6 +9,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from trtkit.graph.edit import producer_of
 from trtkit.graph.passes.rewriter import Rewriter
 from trtkit.graph.patterns import scalar
 
@@ -50,8 +51,7 @@ def _rewrite(rewriter: Rewriter, node: ir.Node, axis: int, parts: int, length: i
     values, within = rewriter.redo(node, [reshaped(node.inputs[0], "parts", parts, length), node.inputs[1]], "of_parts")
     starts = np.arange(parts, dtype=np.int64).reshape(*[1] * axis, parts, 1) * length
     places = reshaped(rewriter.add("Add", [within, starts], [node], "places"), "all_places", parts * best)
-    first = values.producer()
-    assert first is not None
+    first = producer_of(values)
     # The second step takes the name, since a pin on it reaches back to the new nodes before it.
     values, chosen = rewriter.redo(first, [reshaped(values, "candidates", parts * best), node.inputs[1]], "of_all")
     rewriter.replace(node.outputs[0], values)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from trtkit.graph.edit import Editor, name_of
+from trtkit.graph.edit import Editor, name_of, producer_of
 from trtkit.graph.layers import WEIGHTED
 from trtkit.graph.origins import origins_of
 from trtkit.graph.symbolic.analysis import Analysis
@@ -107,9 +107,7 @@ class Rewriter(Editor):
         result = self.add(op_type, [*others[:position], None, *others[position:]], replaces, role)
         self.replace(value, result)
         value.name = self.name(f"{name_of(result)}/before_{role}")
-        node = result.producer()
-        assert node is not None
-        node.replace_input_with(position, value)
+        producer_of(result).replace_input_with(position, value)
         return result
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:

@@ -45,7 +45,7 @@ def _rewrite(rewriter: Rewriter, stack: ir.Node) -> bool:
 
 def _axis(stack: ir.Node, known: Analysis) -> int | None:
     axes = [stack.attributes.get_int("axis", 0)] if stack.op_type == "Concat" else integers(stack, "axes", 1) or []
-    rank = len(known.shape(stack.outputs[0]) or ())
+    rank = known.rank(stack.outputs[0])
     return axes[0] % rank if len(axes) == 1 and rank else None
 
 
@@ -61,7 +61,7 @@ def _taken(node: ir.Node, joined: ir.Value, axis: int, known: Analysis) -> list[
     if node.op_type == "Slice":
         cuts = fixed_cuts(node, known)
         return [cuts[axis].indices(length)[:2]] if cuts.keys() == {axis} and cuts[axis].step == 1 else []
-    if node.attributes.get_int("axis", 0) not in (axis, axis - len(known.shape(joined) or ())):
+    if node.attributes.get_int("axis", 0) not in (axis, axis - known.rank(joined)):
         return []
     if node.op_type == "Gather" and (index := constant(node.inputs[1])) is not None and index.ndim == 0:
         return [(index.item() % length, index.item() % length + 1)]

@@ -12,6 +12,7 @@ from trtkit.graph.edit import constant, operand
 from trtkit.graph.ops import floats
 from trtkit.graph.passes.rewriter import Rewriter
 from trtkit.graph.patterns import made_by, scalar
+from trtkit.graph.symbolic.analysis import is_static
 
 
 def fold_pads(rewriter: Rewriter) -> int:
@@ -55,7 +56,7 @@ def _takes(rewriter: Rewriter, node: ir.Node, padded: ir.Value, pads: list[int])
     kernel, shape = attributes.get_ints("kernel_shape", ()), rewriter.known.shape(padded) or ()
     rounds = attributes.get_int("ceil_mode", 0) and set(attributes.get_ints("strides", [1])) != {1}
     plain = not (rounds or any(attributes.get_ints("pads", ()))) and set(attributes.get_ints("dilations", [1])) == {1}
-    fixed = len(shape) > 2 and all(isinstance(size, int) for size in shape[2:])
+    fixed = len(shape) > 2 and is_static(shape[2:])
     return plain and fixed and bool(floats([padded])) and all(np.less(pads, [*kernel, *kernel]))
 
 
